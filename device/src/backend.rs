@@ -1,0 +1,151 @@
+//! The little that the dispatcher needs from a device, and from an op.
+#![allow(unsafe_code, reason = "declares the contracts of issuing work")]
+
+use std::ops::Range;
+
+use crate::cpu::Host;
+use crate::cuda::{GpuDevice, GpuLane};
+use crate::dispatch::Timing;
+use crate::error::DeviceError;
+use crate::view::{Operand, View};
+
+/// Each lane has this many events, and records them in turn.
+pub const EVENTS_PER_LANE: usize = 32;
+
+/// How many lanes a device has. Compute lanes are numbered first.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    /// The lanes that run kernels.
+    pub compute: usize,
+}
+
+impl Lanes {
+    /// The lanes for transfers to and from the host. With two, a huge one holds up no other.
+    pub const COPY: usize = 2;
+    /// The most compute lanes: the dispatcher keeps a bit for each lane in one word.
+    pub const MAX_COMPUTE: usize = u64::BITS as usize - Self::COPY;
+
+    /// Compute and copy lanes together.
+    pub fn total(self) -> usize {
+        self.compute + Self::COPY
+    }
+}
+
+/// A device as the dispatcher sees it. It is dropped after its streams and its memory.
+pub trait Backend: Send + Sync + 'static {
+    /// A name for people.
+    fn name(&self) -> String;
+
+    /// The pool's limit where the user sets none.
+    fn default_memory_limit(&self) -> usize;
+
+    /// The unit in which memory is mapped.
+    fn page_size(&self) -> usize;
+
+    /// Reserves `bytes` of addresses, with nothing behind them.
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError>;
+
+    /// Makes a stream for each lane.
+    fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError>;
+
+    /// Whether a task has already run by the time that its launch returns.
+    fn is_synchronous(&self) -> bool {
+        false
+    }
+
+    /// The GPU, if this is one.
+    fn as_gpu(&self) -> Option<&GpuDevice> {
+        None
+    }
+}
+
+/// A reserved range of addresses. Dropping it unmaps and frees all of it.
+pub trait Memory: Send {
+    /// The address of offset zero.
+    fn base(&self) -> usize;
+
+    /// Puts memory behind all of these whole pages, or behind none of them.
+    fn map(&mut self, offsets: Range<usize>) -> Result<(), DeviceError>;
+
+    /// Gives these whole pages back to the system.
+    ///
+    /// # Safety
+    /// Nothing is using them, or will before they are mapped again.
+    unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError>;
+
+    /// The process is exiting with work in flight, so dropping must leave the pages alone.
+    fn abandon(&mut self) {}
+}
+
+/// How far a launch got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The whole task is on the stream.
+    Issued,
+    /// The task is on the stream up to this point. Record an event, then resume from there.
+    Until(usize),
+    /// Nothing more fits until one of this lane's events has been seen to finish.
+    Starved,
+}
+
+/// An in-order queue of work, driven by one worker. No method waits for the device.
+pub trait Stream: Send {
+    /// Readies the calling thread to drive this stream.
+    fn attach(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Puts `op` on the stream. `resume` is zero, or what [`Progress::Until`] last said.
+    ///
+    /// # Safety
+    /// The operands are those that the op's documentation asks for. They lie in mapped memory until
+    /// the work has finished, and stream order or events separate it from every other access to
+    /// them, except that reads may overlap reads.
+    unsafe fn launch(
+        &mut self,
+        op: &dyn Op,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError>;
+
+    /// Fills a dense view with one-bits, which are NaN in every dtype.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], with `view` written.
+    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError>;
+
+    /// Makes this lane's `event` stand for all that is on the stream now.
+    fn record(&mut self, event: usize) -> Result<(), DeviceError>;
+
+    /// Makes later work on this stream wait for the latest record of another lane's `event`.
+    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError>;
+
+    /// Whether the work before this lane's `event` has finished. Events are asked about in the
+    /// order of their recording, each until it first says yes.
+    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError>;
+}
+
+/// The body of a task. Built-in and custom ops come through this same door.
+pub trait Op: Send + Sync + 'static {
+    /// A name for errors.
+    fn name(&self) -> &str;
+
+    /// Does the work, on the calling thread.
+    fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError>;
+
+    /// Enqueues the work on the lane's stream and nowhere else, touching only `operands`.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], on the thread attached to `lane`.
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError>;
+
+    /// Where to keep measurements, for an op that is submitted without a cost.
+    fn timing(&self) -> Option<&Timing> {
+        None
+    }
+}

@@ -1,0 +1,167 @@
+//! Safe access to a running task's operands. All CPU ops are written against this.
+//!
+//! A strided view never becomes a slice, because its gaps may be another task's elements. Reads
+//! borrow the `Host` and writes need it exclusively, so an operand may alias another.
+
+use std::borrow::Cow;
+use std::{ptr, slice};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::view::{Access, DType, Operand, View};
+use crate::walk::Walk;
+
+/// The operands of the task that this thread is running. Ranges count elements in row-major order.
+pub struct Host<'a> {
+    operands: &'a [Operand],
+}
+
+/// The memory of a dense operand.
+pub enum HostSlice<'a> {
+    /// One that is only read.
+    Shared(&'a [u8]),
+    /// One that is written.
+    Exclusive(&'a mut [u8]),
+}
+
+impl<'a> Host<'a> {
+    /// # Safety
+    /// For `'a`, the operands are mapped host memory, no other thread writes them, and no other
+    /// thread touches those that are written.
+    pub(super) unsafe fn new(operands: &'a [Operand]) -> Self {
+        Self { operands }
+    }
+
+    /// What the task declared.
+    pub fn operands(&self) -> &'a [Operand] {
+        self.operands
+    }
+
+    /// A slice for each operand.
+    ///
+    /// # Panics
+    /// If an operand has gaps, or a written one overlaps another.
+    pub fn into_slices(self) -> Vec<HostSlice<'a>> {
+        let slice_of = |(index, operand): (usize, &Operand)| {
+            assert!(operand.geometry.is_dense(), "operand {index} has gaps");
+            let (start, len) = (pointer(operand, 0), operand.bytes());
+            if operand.access == Access::Read {
+                // SAFETY: mapped and without gaps. A writer that overlapped would panic below.
+                return HostSlice::Shared(unsafe { slice::from_raw_parts(start, len) });
+            }
+            // SAFETY: mapped, without gaps, this task's alone, and apart from its other operands.
+            HostSlice::Exclusive(unsafe { slice::from_raw_parts_mut(start, len) })
+        };
+        for (index, a) in self.operands.iter().enumerate() {
+            for b in &self.operands[..index] {
+                let shared = (a.address + a.bytes()).min(b.address + b.bytes());
+                let both_read = a.access == Access::Read && b.access == Access::Read;
+                assert!(both_read || shared <= a.address.max(b.address), "operands overlap");
+            }
+        }
+        self.operands.iter().enumerate().map(slice_of).collect()
+    }
+
+    /// Copies elements from the `first` on into `bytes`.
+    pub(crate) fn gather(&self, index: usize, first: usize, bytes: &mut [u8]) {
+        let packed = bytes.as_mut_ptr();
+        for_each_stretch(&self.operands[index], first, bytes.len(), |at, done, len| {
+            // SAFETY: `at` starts `len` bytes of this operand, and `done + len` is within `bytes`,
+            // which is exclusive and so no operand's memory.
+            unsafe { ptr::copy_nonoverlapping(at, packed.add(done), len) }
+        });
+    }
+
+    /// Copies `bytes` over elements from the `first` on.
+    pub(crate) fn scatter(&mut self, index: usize, first: usize, bytes: &[u8]) {
+        let operand = &self.operands[index];
+        assert_ne!(operand.access, Access::Read);
+        for_each_stretch(operand, first, bytes.len(), |at, done, len| {
+            // SAFETY: `at` starts `len` bytes that this task may write, and `&mut self` means that
+            // no slice of an operand is alive.
+            unsafe { ptr::copy_nonoverlapping(bytes[done..done + len].as_ptr(), at, len) }
+        });
+    }
+
+    /// [`Host::gather`], widened to `f32`.
+    pub(crate) fn read(&self, index: usize, first: usize, values: &mut [f32]) {
+        let dtype = self.operands[index].dtype;
+        if dtype == DType::F32 {
+            return self.gather(index, first, cast_slice_mut(values));
+        }
+        let mut bits = vec![0u16; values.len()];
+        self.gather(index, first, cast_slice_mut(&mut bits));
+        match dtype {
+            DType::F16 => cast_slice::<_, f16>(&bits).convert_to_f32_slice(values),
+            _ => cast_slice::<_, bf16>(&bits).convert_to_f32_slice(values),
+        }
+    }
+
+    /// [`Host::scatter`], rounded from `f32`.
+    pub(crate) fn write(&mut self, index: usize, first: usize, values: &[f32]) {
+        let dtype = self.operands[index].dtype;
+        if dtype == DType::F32 {
+            return self.scatter(index, first, cast_slice(values));
+        }
+        let mut bits = vec![0u16; values.len()];
+        match dtype {
+            DType::F16 => cast_slice_mut::<_, f16>(&mut bits).convert_from_f32_slice(values),
+            _ => cast_slice_mut::<_, bf16>(&mut bits).convert_from_f32_slice(values),
+        }
+        self.scatter(index, first, cast_slice(&bits));
+    }
+
+    /// `count` elements from the `first` on, without a copy where that is possible.
+    pub(crate) fn load(&self, index: usize, first: usize, count: usize) -> Cow<'_, [f32]> {
+        let operand = &self.operands[index];
+        if operand.dtype == DType::F32 && operand.geometry.is_contiguous() {
+            // SAFETY: mapped and without gaps. No other thread writes it, and this one cannot while
+            // `self` is borrowed.
+            let bytes = unsafe { slice::from_raw_parts(pointer(operand, 0), operand.bytes()) };
+            return Cow::Borrowed(&cast_slice(bytes)[first..first + count]);
+        }
+        let mut values = vec![0.0; count];
+        self.read(index, first, &mut values);
+        Cow::Owned(values)
+    }
+
+    /// A whole operand.
+    pub(crate) fn load_all(&self, index: usize) -> Cow<'_, [f32]> {
+        self.load(index, 0, self.operands[index].geometry.len())
+    }
+}
+
+pub(super) fn pointer(view: &View, offset: usize) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(view.address + offset * view.dtype.size())
+}
+
+/// Calls `visit(pointer, bytes done, len)` for each gapless stretch of `bytes` bytes of elements.
+fn for_each_stretch(
+    view: &View,
+    first: usize,
+    bytes: usize,
+    mut visit: impl FnMut(*mut u8, usize, usize),
+) {
+    let size = view.dtype.size();
+    let count = bytes / size;
+    assert!(bytes.is_multiple_of(size) && first + count <= view.geometry.len());
+    let mut done = 0;
+    for ([start], run) in Walk::logical([&view.geometry]).runs(first, count) {
+        let [stride] = run.strides;
+        let mut each = |size| {
+            for step in 0..run.extent {
+                visit(pointer(view, start + step * stride), done + step * size, size);
+            }
+        };
+        match (stride, size) {
+            (1, _) => visit(pointer(view, start), done, run.extent * size),
+            // A constant size turns each copy into one move.
+            (_, 2) => each(2),
+            (_, 4) => each(4),
+            _ => each(size),
+        }
+        done += run.extent * size;
+    }
+}

@@ -1,0 +1,75 @@
+//! Host address space that pages are mapped into, as the driver's is on a GPU.
+
+use std::io;
+use std::ops::Range;
+use std::ptr;
+
+use crate::backend::Memory;
+use crate::error::DeviceError;
+
+const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
+
+pub(super) fn physical_bytes() -> usize {
+    // SAFETY: `sysconf` only reads a system constant.
+    let constant = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
+    let known = constant(libc::_SC_PHYS_PAGES).zip(constant(libc::_SC_PAGESIZE));
+    known.map_or(4 << 30, |(pages, page)| pages * page)
+}
+
+/// Unmapped pages stay inaccessible, so a stray access faults instead of corrupting.
+pub(super) struct HostMemory {
+    base: usize,
+    len: usize,
+}
+
+impl HostMemory {
+    pub(super) fn reserve(len: usize) -> Result<Self, DeviceError> {
+        // SAFETY: a new mapping, at an address that the system chooses.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, RESERVED, -1, 0) };
+        check("mmap", base != libc::MAP_FAILED)?;
+        let base = base.expose_provenance();
+        Ok(Self { base, len })
+    }
+
+    fn start_of(&self, offsets: &Range<usize>) -> *mut libc::c_void {
+        assert!(offsets.start <= offsets.end && offsets.end <= self.len);
+        ptr::with_exposed_provenance_mut(self.base + offsets.start)
+    }
+}
+
+impl Memory for HostMemory {
+    fn base(&self) -> usize {
+        self.base
+    }
+
+    fn map(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the pages are ours, and allowing access invalidates nothing.
+        let status = unsafe { libc::mprotect(self.start_of(&offsets), offsets.len(), access) };
+        check("mprotect", status == 0)
+    }
+
+    unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
+        let (start, flags) = (self.start_of(&offsets), RESERVED | libc::MAP_FIXED);
+        // SAFETY: replaces pages of ours, which the caller says are unused, with empty ones.
+        let at = unsafe { libc::mmap(start, offsets.len(), libc::PROT_NONE, flags, -1, 0) };
+        check("mmap", at != libc::MAP_FAILED)
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its workers have ended.
+        let status = unsafe { libc::munmap(self.start_of(&(0..self.len)), self.len) };
+        if let Err(error) = check("munmap", status == 0) {
+            tracing::warn!(%error, "the pool's addresses were not freed");
+        }
+    }
+}
+
+fn check(call: &'static str, succeeded: bool) -> Result<(), DeviceError> {
+    match succeeded {
+        true => Ok(()),
+        false => Err(DeviceError::from_os(call, &io::Error::last_os_error())),
+    }
+}

@@ -1,0 +1,105 @@
+//! A cuBLAS handle, tied to one stream and one workspace.
+
+use std::ffi::{CStr, c_char, c_int, c_longlong, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t,
+    cudaDataType,
+};
+
+use super::driver::Stream;
+use super::libraries::api;
+use super::memory::DeviceBuffer;
+use super::{freed, pointer};
+use crate::error::DeviceError;
+
+api! {
+    fn cublasGetProperty(c_int, *mut c_int) -> u32;
+    fn cublasGetStatusName(u32) -> *const c_char;
+    fn cublasCreate_v2(*mut cublasHandle_t) -> u32;
+    fn cublasDestroy_v2(cublasHandle_t) -> u32;
+    fn cublasSetStream_v2(cublasHandle_t, *mut c_void) -> u32;
+    fn cublasSetWorkspace_v2(cublasHandle_t, *mut c_void, usize) -> u32;
+    fn cublasSetMathMode(cublasHandle_t, cublasMath_t) -> u32;
+    fn cublasGemmStridedBatchedEx(
+        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const f32,
+        *const c_void, cudaDataType, c_int, c_longlong,
+        *const c_void, cudaDataType, c_int, c_longlong, *const f32,
+        *mut c_void, cudaDataType, c_int, c_longlong,
+        c_int, cublasComputeType_t, cublasGemmAlgo_t
+    ) -> u32;
+}
+
+/// Makes a cuBLAS call, and names it in the error.
+macro_rules! cublas {
+    ($api:expr, $call:ident($($argument:expr),* $(,)?)) => {
+        $api.check(stringify!($call), ($api.$call)($($argument),*))
+    };
+}
+pub(crate) use cublas;
+
+impl Api {
+    pub(crate) fn check(&self, call: &'static str, status: u32) -> Result<(), DeviceError> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any value.
+        let name = unsafe { CStr::from_ptr((self.cublasGetStatusName)(status)) };
+        let status = format!("{} ({status})", name.to_string_lossy());
+        Err(DeviceError::Call { call, status })
+    }
+
+    pub(super) fn version(&self) -> Result<String, DeviceError> {
+        let mut parts = [0; 3];
+        for (property, part) in (0..).zip(&mut parts) {
+            // SAFETY: properties 0 to 2 are the parts of the version, and it writes one integer.
+            unsafe { cublas!(self, cublasGetProperty(property, part)) }?;
+        }
+        Ok(format!("{}.{}.{}", parts[0], parts[1], parts[2]))
+    }
+}
+
+pub(crate) struct Handle {
+    pub(crate) raw: cublasHandle_t,
+    pub(crate) api: &'static Api,
+    workspace: DeviceBuffer,
+    stream: Arc<Stream>,
+}
+
+// SAFETY: a handle may change threads as long as one uses it at a time, and it is not `Sync`.
+unsafe impl Send for Handle {}
+
+impl Handle {
+    pub(super) fn new(api: &'static Api, stream: Arc<Stream>) -> Result<Self, DeviceError> {
+        let context = stream.context.clone();
+        // What NVIDIA recommends for Hopper and later, and for the cards before.
+        let workspace_len = if context.info.capability.0 >= 9 { 32 << 20 } else { 4 << 20 };
+        let workspace = DeviceBuffer::new(&context, workspace_len)?;
+        context.with(|| {
+            let mut raw = ptr::null_mut();
+            // SAFETY: writes one handle.
+            unsafe { cublas!(api, cublasCreate_v2(&mut raw)) }?;
+            let handle = Self { raw, api, workspace, stream };
+            let workspace = pointer(handle.workspace.address);
+            let strict = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+            // SAFETY: the handle owns the stream and the workspace. Setting the stream discards the
+            // workspace, so it comes first.
+            unsafe {
+                cublas!(api, cublasSetStream_v2(raw, handle.stream.raw.cast()))?;
+                cublas!(api, cublasSetWorkspace_v2(raw, workspace, workspace_len))?;
+                cublas!(api, cublasSetMathMode(raw, strict))?;
+            }
+            Ok(handle)
+        })
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and is not used again.
+        let destroy = || unsafe { cublas!(self.api, cublasDestroy_v2(self.raw)) };
+        freed(self.stream.context.with(destroy));
+    }
+}

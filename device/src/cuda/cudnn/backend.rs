@@ -1,0 +1,293 @@
+//! cuDNN's backend API: descriptors that are created, given attributes, and finalised.
+//!
+//! Enumerations are read as plain integers, because a newer cuDNN has values that no binding knows.
+
+use std::ptr;
+
+pub(crate) use cudarc::cudnn::sys::{
+    cudnnBackendAttributeName_t as Name, cudnnBackendDescriptorType_t as Sort,
+};
+use cudarc::cudnn::sys::{
+    cudnnBackendAttributeType_t as Type, cudnnBackendHeurMode_t, cudnnConvolutionMode_t,
+    cudnnDataType_t, cudnnHandle_t, cudnnPointwiseMode_t,
+};
+
+use super::{Api, Descriptor, Handle, Raw, cudnn};
+use crate::error::DeviceError;
+
+/// More than any list that is read here has.
+const MOST_VALUES: usize = 64;
+
+/// A type that an attribute can hold.
+///
+/// # Safety
+/// It has the layout of the C type that `TYPE` stands for.
+pub(crate) unsafe trait Value: Copy {
+    const TYPE: Type;
+}
+
+/// An address on the device.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Address(usize);
+
+/// Another backend descriptor, which must outlive the one that it is set on.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Child(Raw);
+
+macro_rules! enumerations {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[repr(transparent)]
+        pub(crate) struct $name(pub(crate) u32);
+    )*};
+}
+enumerations!(NumericalNote, BehaviorNote, KnobType);
+
+macro_rules! values {
+    ($($rust:ty => $c:ident,)*) => {$(
+        // SAFETY: the pairs below are those of cuDNN's header.
+        unsafe impl Value for $rust {
+            const TYPE: Type = Type::$c;
+        }
+    )*};
+}
+values! {
+    bool => CUDNN_TYPE_BOOLEAN,
+    i64 => CUDNN_TYPE_INT64,
+    f32 => CUDNN_TYPE_FLOAT,
+    Address => CUDNN_TYPE_VOID_PTR,
+    Child => CUDNN_TYPE_BACKEND_DESCRIPTOR,
+    NumericalNote => CUDNN_TYPE_NUMERICAL_NOTE,
+    BehaviorNote => CUDNN_TYPE_BEHAVIOR_NOTE,
+    KnobType => CUDNN_TYPE_KNOB_TYPE,
+    cudnnHandle_t => CUDNN_TYPE_HANDLE,
+    cudnnDataType_t => CUDNN_TYPE_DATA_TYPE,
+    cudnnConvolutionMode_t => CUDNN_TYPE_CONVOLUTION_MODE,
+    cudnnPointwiseMode_t => CUDNN_TYPE_POINTWISE_MODE,
+    cudnnBackendHeurMode_t => CUDNN_TYPE_HEUR_MODE,
+}
+
+impl Descriptor {
+    pub(crate) fn backend(api: &'static Api, sort: Sort) -> Result<Self, DeviceError> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: writes one descriptor.
+        unsafe { cudnn!(api, cudnnBackendCreateDescriptor(sort, &mut raw)) }?;
+        let destroy = api.cudnnBackendDestroyDescriptor;
+        Ok(Self { raw, api, destroy })
+    }
+
+    pub(crate) fn child(&self) -> Child {
+        Child(self.raw)
+    }
+
+    pub(crate) fn set<T: Value>(self, name: Name, values: &[T]) -> Result<Self, DeviceError> {
+        let (count, values) = (values.len() as i64, values.as_ptr().cast());
+        // SAFETY: cuDNN checks the type against the attribute, and copies `count` values.
+        unsafe {
+            cudnn!(self.api, cudnnBackendSetAttribute(self.raw, name, T::TYPE, count, values))
+        }?;
+        Ok(self)
+    }
+
+    pub(crate) fn finalize(self) -> Result<Self, DeviceError> {
+        // SAFETY: it is alive, and so are its children.
+        unsafe { cudnn!(self.api, cudnnBackendFinalize(self.raw)) }?;
+        Ok(self)
+    }
+
+    fn get<T: Value + Default>(&self, name: Name) -> Result<T, DeviceError> {
+        let mut value = [T::default()];
+        self.fill(name, &mut value)?;
+        Ok(value[0])
+    }
+
+    fn list<T: Value + Default>(&self, name: Name) -> Result<Vec<T>, DeviceError> {
+        let mut values = vec![T::default(); MOST_VALUES];
+        let count = self.fill(name, &mut values)?;
+        values.truncate(count);
+        Ok(values)
+    }
+
+    /// cuDNN fills descriptors that the caller has created.
+    fn children(&self, name: Name, sort: Sort, most: usize) -> Result<Vec<Self>, DeviceError> {
+        let children = (0..most).map(|_| Self::backend(self.api, sort));
+        let mut children = children.collect::<Result<Vec<_>, _>>()?;
+        let mut raw: Vec<_> = children.iter().map(Self::child).collect();
+        children.truncate(self.fill(name, &mut raw)?);
+        Ok(children)
+    }
+
+    fn fill<T: Value>(&self, name: Name, values: &mut [T]) -> Result<usize, DeviceError> {
+        let (api, room, mut count) = (self.api, values.len() as i64, 0);
+        let start = values.as_mut_ptr().cast();
+        // SAFETY: cuDNN checks the type against the attribute, and writes at most `room` values.
+        unsafe {
+            cudnn!(api, cudnnBackendGetAttribute(self.raw, name, T::TYPE, room, &mut count, start))
+        }?;
+        Ok(count.clamp(0, room) as usize)
+    }
+}
+
+/// Descriptors that are kept together, and freed parents first.
+#[derive(Default)]
+pub(crate) struct Family(Vec<Descriptor>);
+
+impl Family {
+    /// Finalises `descriptor` and keeps it.
+    pub(crate) fn adopt(&mut self, descriptor: Descriptor) -> Result<Child, DeviceError> {
+        let child = descriptor.child();
+        self.0.push(descriptor.finalize()?);
+        Ok(child)
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        while self.0.pop().is_some() {}
+    }
+}
+
+/// An engine with its settings. It is plain data, so every handle can build a plan from it.
+#[derive(Clone, Debug)]
+pub(crate) struct Engine {
+    index: i64,
+    knobs: Vec<(KnobType, i64)>,
+    pub(crate) numerics: Vec<NumericalNote>,
+    pub(crate) behavior: Vec<BehaviorNote>,
+}
+
+/// A finalised operation graph.
+pub(crate) struct Graph {
+    graph: Child,
+    family: Family,
+}
+
+impl Graph {
+    pub(crate) fn new(
+        handle: &Handle,
+        operations: &[Child],
+        mut family: Family,
+    ) -> Result<Self, DeviceError> {
+        let graph = Descriptor::backend(handle.api, Sort::CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)?
+            .set(Name::CUDNN_ATTR_OPERATIONGRAPH_HANDLE, &[handle.raw])?;
+        let graph = family.adopt(graph)?;
+        Ok(Self { graph, family })
+    }
+
+    /// The engines that cuDNN suggests, best first.
+    pub(crate) fn engines(
+        &self,
+        handle: &Handle,
+        mode: cudnnBackendHeurMode_t,
+    ) -> Result<Vec<Engine>, DeviceError> {
+        let heuristics =
+            Descriptor::backend(handle.api, Sort::CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
+                .set(Name::CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &[self.graph])?
+                .set(Name::CUDNN_ATTR_ENGINEHEUR_MODE, &[mode])?
+                .finalize()?;
+        let sort = Sort::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR;
+        let configs =
+            heuristics.children(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, sort, MOST_VALUES)?;
+        configs.iter().filter_map(|config| describe(config).transpose()).collect()
+    }
+
+    pub(crate) fn into_plan(self, handle: &Handle, engine: &Engine) -> Result<Plan, DeviceError> {
+        let Self { graph, mut family } = self;
+        let new = |sort| Descriptor::backend(handle.api, sort);
+        let mut knobs = Vec::new();
+        for &(knob, value) in &engine.knobs {
+            let choice = new(Sort::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)?
+                .set(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, &[knob])?
+                .set(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, &[value])?;
+            knobs.push(family.adopt(choice)?);
+        }
+        let chosen = new(Sort::CUDNN_BACKEND_ENGINE_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_ENGINE_OPERATION_GRAPH, &[graph])?
+            .set(Name::CUDNN_ATTR_ENGINE_GLOBAL_INDEX, &[engine.index])?;
+        let mut config = new(Sort::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_ENGINECFG_ENGINE, &[family.adopt(chosen)?])?;
+        if !knobs.is_empty() {
+            config = config.set(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, &knobs)?;
+        }
+        let plan = new(Sort::CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &[handle.raw])?
+            .set(Name::CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &[family.adopt(config)?])?
+            .finalize()?;
+        let workspace: i64 = plan.get(Name::CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?;
+        Ok(Plan {
+            plan,
+            _family: family,
+            owner: Address(handle.raw.addr()),
+            workspace: workspace as usize,
+        })
+    }
+}
+
+fn describe(config: &Descriptor) -> Result<Option<Engine>, DeviceError> {
+    let sort = Sort::CUDNN_BACKEND_ENGINE_DESCRIPTOR;
+    let Some(engine) = config.children(Name::CUDNN_ATTR_ENGINECFG_ENGINE, sort, 1)?.pop() else {
+        return Ok(None);
+    };
+    let sort = Sort::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR;
+    let choices = config.children(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, sort, MOST_VALUES)?;
+    let knob = |choice: &Descriptor| {
+        Ok((
+            choice.get(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)?,
+            choice.get(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE)?,
+        ))
+    };
+    Ok(Some(Engine {
+        index: engine.get(Name::CUDNN_ATTR_ENGINE_GLOBAL_INDEX)?,
+        knobs: choices.iter().map(knob).collect::<Result<_, DeviceError>>()?,
+        numerics: engine.list(Name::CUDNN_ATTR_ENGINE_NUMERICAL_NOTE)?,
+        behavior: engine.list(Name::CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE)?,
+    }))
+}
+
+/// An execution plan, for the handle that built it.
+pub(crate) struct Plan {
+    plan: Descriptor,
+    _family: Family,
+    owner: Address,
+    /// The bytes of workspace that it needs.
+    pub(crate) workspace: usize,
+}
+
+/// Addresses for one execution of a plan.
+pub(crate) struct Bindings(Descriptor);
+
+impl Plan {
+    /// Gives the tensor with each of `ids` its address.
+    pub(crate) fn bind(
+        &self,
+        ids: &[i64],
+        addresses: impl Iterator<Item = usize>,
+        workspace: usize,
+    ) -> Result<Bindings, DeviceError> {
+        let addresses: smallvec::SmallVec<[_; 8]> = addresses.map(Address).collect();
+        Descriptor::backend(self.plan.api, Sort::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids)?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &addresses)?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &[Address(workspace)])?
+            .finalize()
+            .map(Bindings)
+    }
+
+    /// # Safety
+    /// The addresses hold tensors as the graph describes them and a large enough workspace, all of
+    /// which the work may use until it has finished. The plan lives until then.
+    pub(crate) unsafe fn execute(
+        &self,
+        handle: &Handle,
+        bindings: &Bindings,
+    ) -> Result<(), DeviceError> {
+        assert_eq!(self.owner.0, handle.raw.addr(), "a plan ran on a foreign handle");
+        // SAFETY: the caller's promise.
+        unsafe {
+            cudnn!(handle.api, cudnnBackendExecute(handle.raw, self.plan.raw, bindings.0.raw))
+        }
+    }
+}

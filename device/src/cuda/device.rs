@@ -1,0 +1,138 @@
+//! A GPU as a [`Backend`].
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::cudnn;
+use super::driver::{Context, Event, Stream as CudaStream};
+use super::lane::GpuLane;
+use super::libraries::Libraries;
+use super::memory::{self, PagedMemory};
+use super::module::Module;
+use super::turnstile::Turnstile;
+use crate::backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Stream};
+use crate::error::DeviceError;
+use crate::ops::elementwise::Kernels;
+
+/// What all lanes of one [`GpuDevice`] use.
+pub(super) struct Common {
+    pub(super) context: Arc<Context>,
+    pub(super) libraries: &'static Libraries,
+    pub(super) kernels: Kernels,
+    pub(super) turnstile: Arc<Turnstile>,
+    pub(super) plan_limit: usize,
+}
+
+/// One GPU. It makes the lanes, each a stream with its own cuBLAS and cuDNN handle.
+pub struct GpuDevice {
+    /// The planner's own, made when the first plan is.
+    planning_handle: Mutex<Option<cudnn::Handle>>,
+    common: Arc<Common>,
+    page: usize,
+    free_at_start: usize,
+    library_bytes: AtomicUsize,
+}
+
+impl GpuDevice {
+    /// Opens the GPU. Libraries in `folder` are preferred, and each lane keeps `plan_limit` plans.
+    pub fn open(
+        ordinal: usize,
+        folder: Option<&Path>,
+        plan_limit: usize,
+    ) -> Result<Self, DeviceError> {
+        let context = Context::retain(ordinal)?;
+        let libraries = Libraries::load(folder)?;
+        libraries.cublas()?;
+        let module = Module::build(&context, libraries, Kernels::SOURCE)?;
+        Ok(Self {
+            planning_handle: Mutex::new(None),
+            page: memory::page_size(&context)?,
+            free_at_start: context.free_memory()?,
+            library_bytes: AtomicUsize::new(0),
+            common: Arc::new(Common {
+                kernels: Kernels::load(&module)?,
+                turnstile: Turnstile::of(&context)?,
+                context,
+                libraries,
+                plan_limit,
+            }),
+        })
+    }
+
+    /// Compiles CUDA C for this GPU.
+    pub fn compile(&self, source: &str) -> Result<Arc<Module>, DeviceError> {
+        Module::build(&self.common.context, self.common.libraries, source)
+    }
+
+    /// Makes the lanes, compute lanes first.
+    pub fn open_lanes(&self, lanes: Lanes) -> Result<Vec<GpuLane>, DeviceError> {
+        let context = &self.common.context;
+        let free_before = context.free_memory()?;
+        // The driver deals its hardware queues out to streams in turn. Making ours before cuDNN makes
+        // its internal ones gives each lane a queue of its own, for as many as there are.
+        let streams = (0..lanes.total()).map(|_| CudaStream::new(context));
+        let streams = streams.collect::<Result<Vec<_>, _>>()?;
+        let events = (0..lanes.total() * EVENTS_PER_LANE).map(|_| Event::new(context));
+        let events = events.collect::<Result<Arc<[_]>, _>>()?;
+        let open = |(index, stream)| {
+            let computes = index < lanes.compute;
+            GpuLane::open(self.common.clone(), index, stream, events.clone(), computes)
+        };
+        let lanes = streams.into_iter().enumerate().map(open).collect();
+        let taken = free_before.saturating_sub(context.free_memory()?);
+        self.library_bytes.store(taken, Ordering::Relaxed);
+        lanes
+    }
+
+    /// The device memory that making the lanes took.
+    pub fn library_bytes(&self) -> usize {
+        self.library_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Lends the planner's cuDNN handle. No work is ever enqueued with it.
+    pub(crate) fn plan_with<T>(
+        &self,
+        plan: impl FnOnce(&cudnn::Handle) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let Common { context, libraries, .. } = &*self.common;
+        let mut slot = self.planning_handle.lock();
+        let handle = match slot.take() {
+            Some(handle) => handle,
+            None => cudnn::Handle::new(libraries.cudnn()?, Arc::new(CudaStream::new(context)?))?,
+        };
+        let outcome = context.with(|| plan(slot.insert(handle)));
+        super::rearm_exit_hook();
+        outcome
+    }
+}
+
+impl Backend for GpuDevice {
+    fn name(&self) -> String {
+        self.common.context.info.name.clone()
+    }
+
+    /// The rest is for the libraries, which load kernels and keep workspaces outside the pool.
+    fn default_memory_limit(&self) -> usize {
+        self.free_at_start / 5 * 4
+    }
+
+    fn page_size(&self) -> usize {
+        self.page
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError> {
+        Ok(Box::new(PagedMemory::reserve(&self.common.context, bytes, self.page)?))
+    }
+
+    fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
+        let lanes = self.open_lanes(lanes)?;
+        Ok(lanes.into_iter().map(|lane| Box::new(lane) as _).collect())
+    }
+
+    fn as_gpu(&self) -> Option<&GpuDevice> {
+        Some(self)
+    }
+}

@@ -1,0 +1,236 @@
+//! One stream with the handles, plans and staging memory that only its worker uses.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use lru::LruCache;
+
+use super::device::Common;
+use super::driver::{self, Event, driver};
+use super::staging::Staging;
+use super::{cublas, cudnn, freed};
+use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
+use crate::error::DeviceError;
+use crate::ops::elementwise::Kernels;
+use crate::view::{Operand, View};
+
+type LanePlan = Box<dyn Any + Send>;
+
+/// Names a choice that all lanes share. Each lane builds its own plan from it, because a plan
+/// belongs to the cuDNN handle that built it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PlanId(u64);
+
+impl PlanId {
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// A lane of a [`GpuDevice`](super::GpuDevice). Fields are freed in this order.
+pub struct GpuLane {
+    plans: LruCache<PlanId, LanePlan>,
+    /// A plan may own the code of kernels in flight. It waits here for the next event, and then in
+    /// `evicted_before` for that event to finish.
+    evicted: Vec<LanePlan>,
+    evicted_before: [Vec<LanePlan>; EVENTS_PER_LANE],
+    cudnn: Option<cudnn::Handle>,
+    cublas: Option<cublas::Handle>,
+    staging: Option<Staging>,
+    stream: Arc<driver::Stream>,
+    /// Those of all lanes, lane by lane.
+    events: Arc<[Event]>,
+    index: usize,
+    common: Arc<Common>,
+}
+
+impl GpuLane {
+    pub(super) fn open(
+        common: Arc<Common>,
+        index: usize,
+        stream: driver::Stream,
+        events: Arc<[Event]>,
+        computes: bool,
+    ) -> Result<Self, DeviceError> {
+        let (stream, libraries) = (Arc::new(stream), common.libraries);
+        // Without cuDNN, all but convolutions and RNNs still works.
+        let cudnn = libraries.cudnn().ok().filter(|_| computes);
+        let cublas = libraries.cublas().ok().filter(|_| computes);
+        Ok(Self {
+            plans: LruCache::sparse(
+                NonZeroUsize::new(common.plan_limit).unwrap_or(NonZeroUsize::MIN),
+            ),
+            evicted: Vec::new(),
+            evicted_before: std::array::from_fn(|_| Vec::new()),
+            cudnn: (cudnn.map(|api| cudnn::Handle::new(api, stream.clone()))).transpose()?,
+            cublas: (cublas.map(|api| cublas::Handle::new(api, stream.clone()))).transpose()?,
+            staging: (!computes).then(|| Staging::new(&common.context)).transpose()?,
+            stream,
+            events,
+            index,
+            common,
+        })
+    }
+
+    /// The `CUstream`.
+    pub fn raw_stream(&self) -> *mut c_void {
+        self.stream.raw.cast()
+    }
+
+    /// The `cublasHandle_t` of a compute lane.
+    pub fn raw_cublas(&self) -> Option<*mut c_void> {
+        self.cublas.as_ref().map(|handle| handle.raw.cast())
+    }
+
+    /// The `cudnnHandle_t` of a compute lane, if cuDNN is installed.
+    pub fn raw_cudnn(&self) -> Option<*mut c_void> {
+        self.cudnn.as_ref().map(|handle| handle.raw.cast())
+    }
+
+    /// Blocks until the stream is empty. Workers never do.
+    pub fn synchronize(&self) -> Result<(), DeviceError> {
+        self.stream.synchronize()
+    }
+
+    pub(crate) fn kernels(&self) -> &Kernels {
+        &self.common.kernels
+    }
+
+    pub(crate) fn cublas(&self) -> Result<&cublas::Handle, DeviceError> {
+        self.cublas.as_ref().ok_or_else(|| wrong_lane("cuBLAS"))
+    }
+
+    pub(crate) fn cudnn(&self) -> Result<&cudnn::Handle, DeviceError> {
+        self.cudnn.as_ref().ok_or_else(|| wrong_lane("cuDNN"))
+    }
+
+    pub(crate) fn staging(&mut self) -> Result<&mut Staging, DeviceError> {
+        self.staging.as_mut().ok_or_else(|| wrong_lane("staging memory"))
+    }
+
+    /// Lends this lane's plan for `id`, which `build` makes if the lane has none.
+    pub(crate) fn with_plan<P: Any + Send, T>(
+        &mut self,
+        id: PlanId,
+        build: impl FnOnce(&cudnn::Handle) -> Result<P, DeviceError>,
+        body: impl FnOnce(&mut P, Calls<'_>) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let calls = Calls {
+            cudnn: self.cudnn.as_ref().ok_or_else(|| wrong_lane("cuDNN"))?,
+            stream: &self.stream,
+            common: &self.common,
+        };
+        if let Some(plan) = self.plans.get_mut(&id).and_then(|plan| plan.downcast_mut()) {
+            return body(plan, calls);
+        }
+        let mut plan = Box::new(build(calls.cudnn)?);
+        let outcome = body(&mut plan, calls);
+        self.evicted.extend(self.plans.push(id, plan).map(|(_, old)| old));
+        super::rearm_exit_hook();
+        outcome
+    }
+
+    /// Enqueues a copy between any two of device memory and staging memory.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], with `len` bytes read at `from` and written at `to`.
+    pub(crate) unsafe fn copy(
+        &self,
+        from: usize,
+        to: usize,
+        len: usize,
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuMemcpyAsync(to as u64, from as u64, len, self.stream.raw)) }
+    }
+
+    fn event(&self, lane: usize, event: usize) -> &Event {
+        &self.events[lane * EVENTS_PER_LANE + event]
+    }
+}
+
+/// What a lane's plan runs with.
+#[derive(Clone, Copy)]
+pub(crate) struct Calls<'a> {
+    pub(crate) cudnn: &'a cudnn::Handle,
+    stream: &'a driver::Stream,
+    common: &'a Common,
+}
+
+impl Calls<'_> {
+    /// Keeps what `enqueue` puts on the stream apart from all other exclusive work on this GPU.
+    pub(crate) fn exclusively(
+        &self,
+        enqueue: impl FnOnce() -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        self.common.turnstile.pass(self.stream, enqueue)
+    }
+}
+
+fn wrong_lane(missing: &str) -> DeviceError {
+    DeviceError::Unsupported(format!("this lane has no {missing}"))
+}
+
+impl Stream for GpuLane {
+    fn attach(&mut self) -> Result<(), DeviceError> {
+        self.common.context.bind()
+    }
+
+    unsafe fn launch(
+        &mut self,
+        op: &dyn Op,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
+        // A library reports an earlier kernel's trap as a failure of this call.
+        outcome.map_err(|error| self.stream.fatal_error().unwrap_or(error))
+    }
+
+    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
+        let (start, len) = (view.address as u64, view.bytes());
+        // SAFETY: the caller promises that these bytes are mapped and this task's to write.
+        unsafe { driver!(cuMemsetD8Async(start, 0xff, len, self.stream.raw)) }
+    }
+
+    fn record(&mut self, event: usize) -> Result<(), DeviceError> {
+        self.evicted_before[event].append(&mut self.evicted);
+        if let Some(staging) = &mut self.staging {
+            staging.recorded(event);
+        }
+        self.stream.record(self.event(self.index, event))
+    }
+
+    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError> {
+        self.stream.wait(self.event(lane, event))
+    }
+
+    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError> {
+        let finished = self.event(self.index, event).is_finished()?;
+        if finished {
+            self.evicted_before[event].clear();
+            if let Some(staging) = &mut self.staging {
+                staging.finished(event);
+            }
+        }
+        Ok(finished)
+    }
+}
+
+impl Drop for GpuLane {
+    fn drop(&mut self) {
+        freed(self.common.context.with(|| {
+            // The stream is empty unless the device was lost, when tasks complete without it.
+            let outcome = self.stream.synchronize();
+            self.plans.clear();
+            self.evicted.clear();
+            self.evicted_before.iter_mut().for_each(Vec::clear);
+            outcome
+        }));
+    }
+}

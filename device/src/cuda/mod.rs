@@ -1,0 +1,38 @@
+//! The CUDA device: the driver through cudarc, and cuBLAS, cuDNN and NVRTC found at run time.
+//!
+//! Every driver and library resource here has an owner that frees it, and every status is checked.
+//! A failure while freeing is logged, since nobody is left to hear of it.
+#![allow(unsafe_code, reason = "this is the boundary to the driver and its libraries")]
+
+pub(crate) mod cublas;
+pub(crate) mod cudnn;
+mod device;
+mod driver;
+mod exit;
+mod lane;
+mod libraries;
+mod memory;
+mod module;
+mod nvrtc;
+pub(crate) mod staging;
+mod turnstile;
+
+pub use device::GpuDevice;
+pub use driver::{GpuInfo, driver_version, gpus};
+pub(crate) use exit::{rearm_exit_hook, stop_at_exit};
+pub use lane::GpuLane;
+pub(crate) use lane::{Calls, PlanId};
+pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};
+pub use module::{Function, Module, argument};
+
+/// Logs a failure to free something.
+fn freed(outcome: Result<(), crate::DeviceError>) {
+    if let Err(error) = outcome {
+        tracing::warn!(%error, "a CUDA resource was not freed");
+    }
+}
+
+/// A device address as the libraries take it.
+pub(crate) fn pointer(address: usize) -> *mut std::ffi::c_void {
+    std::ptr::without_provenance_mut(address)
+}

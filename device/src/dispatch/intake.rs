@@ -1,0 +1,283 @@
+//! Where a task gets its memory and its place in the order (rule 1).
+#![allow(unsafe_code, reason = "declares the contract of committing a task")]
+
+use std::cmp::Reverse;
+
+use gpulanes_pool::{Block, BlockId, Pool, Shortage};
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::device::{Device, Shared};
+use super::failure::Group;
+use super::keeper::Chore;
+use super::task::{Job, Task, TaskId, Tasks};
+use crate::error::DeviceError;
+use crate::sync::MutexGuard;
+
+/// A new task looks among the blocks of this many of its predecessors for one to inherit.
+const BEQUEATHERS: usize = 4;
+
+/// Why a task did not get its place.
+#[derive(Debug)]
+pub enum Refusal {
+    /// There is no room, memory or plan yet. [`Device::until`] knows when to try again.
+    NotYet,
+    /// Its memory cannot fit beside what is live.
+    OutOfMemory {
+        /// The bytes that the task needs.
+        requested: usize,
+        /// The bytes in use by tensors.
+        live: usize,
+        /// The pool's limit.
+        limit: usize,
+    },
+    /// No plan could be made for it.
+    Unplannable(DeviceError),
+    /// The device is lost.
+    Lost(DeviceError),
+    /// The device has been shut down.
+    Closed,
+}
+
+/// What a new task must wait for.
+#[derive(Default)]
+pub struct Edges {
+    after: SmallVec<[TaskId; 4]>,
+    sources: Tasks,
+}
+
+impl Edges {
+    /// The new task runs after `task`, whatever becomes of that.
+    pub fn after(&mut self, task: TaskId) {
+        self.after.push(task);
+    }
+
+    /// The new task reads what `task` writes, and is skipped if that fails.
+    pub fn reads_from(&mut self, task: &Task) {
+        if !task.succeeded() {
+            self.after.push(task.id());
+            self.sources.push(task.clone());
+        }
+    }
+}
+
+/// Ownership of a block. Dropping it never blocks, and tasks that use the block keep it.
+pub struct Lease {
+    device: Device,
+    block: Block,
+}
+
+impl Lease {
+    /// The block's name.
+    pub fn block(&self) -> BlockId {
+        self.block.id
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> usize {
+        self.device.shared().base + self.block.offset
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let shared = self.device.shared();
+        shared.dropped.push(self.block.id);
+        shared.board.room.raise();
+    }
+}
+
+struct Entry {
+    task: Task,
+    /// The place of the first task of its chain.
+    chain: u64,
+    has_heir: bool,
+}
+
+/// Everything under the intake lock.
+pub(super) struct Ledger {
+    pub(super) pool: Pool,
+    /// The tasks not yet known to be complete.
+    tasks: Slab<Entry>,
+    latest: Option<TaskId>,
+    pub(super) closed: bool,
+}
+
+impl Ledger {
+    pub(super) fn new(pool: Pool) -> Self {
+        Self { pool, tasks: Slab::new(), latest: None, closed: false }
+    }
+
+    /// Takes in what was dropped and what completed since the lock was last held.
+    pub(super) fn catch_up(&mut self, shared: &Shared) {
+        while let Some(block) = shared.dropped.pop() {
+            self.pool.release(block);
+        }
+        while let Some(task) = shared.board.take_finished() {
+            for operand in &task.0.operands {
+                self.pool.let_go(operand.block);
+            }
+            self.tasks.remove(task.id().slot);
+        }
+    }
+
+    pub(super) fn pending(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// The place that the next task will take.
+    pub(super) fn next_place(&self) -> u64 {
+        self.latest.map_or(0, |task| task.place + 1)
+    }
+
+    pub(super) fn pending_in(&self, group: &Group) -> Vec<Task> {
+        let tasks = self.tasks.iter().map(|(_, entry)| &entry.task);
+        (tasks.filter(|task| task.0.group.is_within(group)).cloned()).collect()
+    }
+
+    fn entry(&self, id: TaskId) -> Option<&Entry> {
+        self.tasks.get(id.slot).filter(|entry| entry.task.id() == id)
+    }
+
+    fn inherit(&mut self, bytes: usize, edges: &Edges) -> Option<Block> {
+        edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
+            let task = &self.tasks.get(id.slot)?.task;
+            let mut operands = (task.id() == id).then(|| task.0.operands.iter())?;
+            operands.find_map(|operand| self.pool.inherit(operand.block, bytes, id.place))
+        })
+    }
+
+    /// Of several predecessors in one chain, the latest stands for all. Latest first.
+    fn frontier(&self, after: &[TaskId]) -> SmallVec<[&Entry; 4]> {
+        let mut entries: SmallVec<[_; 4]> = after.iter().filter_map(|&id| self.entry(id)).collect();
+        if entries.len() > 1 {
+            entries.sort_unstable_by_key(|entry| (entry.chain, Reverse(entry.task.id())));
+            entries.dedup_by_key(|entry| entry.chain);
+            entries.sort_unstable_by_key(|entry| Reverse(entry.task.id()));
+        }
+        entries
+    }
+}
+
+/// The intake lock, held. Drop no [`Lease`] and no op while it is: either can run a user's code.
+pub struct Intake<'a> {
+    device: &'a Device,
+    ledger: MutexGuard<'a, Ledger>,
+}
+
+impl<'a> Intake<'a> {
+    pub(super) fn open(device: &'a Device) -> Result<Self, Refusal> {
+        let shared = device.shared();
+        let ledger = shared.ledger();
+        if ledger.closed {
+            return Err(Refusal::Closed);
+        }
+        if let Some(error) = shared.board.lost() {
+            return Err(Refusal::Lost(error.clone()));
+        }
+        Ok(Self { device, ledger })
+    }
+
+    /// Checks that the queue has room for a task, counting its reserve or not.
+    pub fn check_room(&self, use_reserve: bool) -> Result<(), Refusal> {
+        let config = &self.device.shared().config;
+        let room = match use_reserve {
+            true => config.most_tasks(),
+            false => config.queue_capacity,
+        };
+        (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet)
+    }
+
+    /// Whether `task` may still be running.
+    pub fn is_pending(&self, task: TaskId) -> bool {
+        self.ledger.entry(task).is_some()
+    }
+
+    /// A block for each of `sizes`, or none at all. They may still be in use by the tasks in
+    /// `edges`, so the first task to touch them must be committed with these edges.
+    pub fn allocate(
+        &mut self,
+        sizes: &[usize],
+        edges: &Edges,
+    ) -> Result<SmallVec<[Lease; 2]>, Refusal> {
+        let ledger = &mut *self.ledger;
+        let mut blocks = SmallVec::<[Block; 2]>::new();
+        for &bytes in sizes {
+            if let Some(block) =
+                (ledger.inherit(bytes, edges)).or_else(|| ledger.pool.allocate(bytes))
+            {
+                blocks.push(block);
+                continue;
+            }
+            // Decided while the earlier blocks are taken, so that all fit together afterwards.
+            let shortage = ledger.pool.make_room(bytes);
+            blocks.iter().for_each(|block| ledger.pool.release(block.id));
+            return Err(match shortage {
+                Shortage::Remap(remap) => {
+                    self.device.shared().assign(Chore::Remap(remap));
+                    Refusal::NotYet
+                }
+                Shortage::Wait => Refusal::NotYet,
+                Shortage::Exhausted => Refusal::OutOfMemory {
+                    requested: sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)),
+                    live: ledger.pool.stats().live,
+                    limit: ledger.pool.stats().limit,
+                },
+            });
+        }
+        let lease = |block| Lease { device: self.device.clone(), block };
+        Ok(blocks.into_iter().map(lease).collect())
+    }
+
+    /// Gives the job its place. [`Intake::check_room`] has passed.
+    ///
+    /// # Safety
+    /// The operands are those that the op asks for, and each lies inside its block, whose lease is
+    /// alive. `edges` reach, directly or not, every pending task that writes what this one touches
+    /// or touches what this one writes, and include those that its blocks were allocated with.
+    pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Task {
+        let shared = self.device.shared();
+        let ledger = &mut *self.ledger;
+        if shared.config.serial {
+            edges.after.extend(ledger.latest);
+        }
+        let id = TaskId { place: ledger.next_place(), slot: ledger.tasks.vacant_key() };
+        for operand in &job.operands {
+            let follows = |place| edges.after.iter().any(|task| task.place == place);
+            ledger.pool.hold(operand.block, id.place, follows);
+        }
+
+        let frontier = ledger.frontier(&edges.after);
+        let parent = (frontier.iter()).find(|entry| {
+            !entry.has_heir && entry.task.0.kind == job.kind && !shared.config.serial
+        });
+        let chain = parent.map_or(id.place, |entry| entry.chain);
+        let parent_id = parent.map(|entry| entry.task.id());
+        let task = Task::new(
+            id,
+            job,
+            parent.map(|entry| entry.task.clone()),
+            frontier.iter().map(|entry| entry.task.clone()).collect(),
+            edges.sources,
+        );
+        for predecessor in frontier.into_iter().map(|entry| &entry.task) {
+            if Some(predecessor.id()) == parent_id {
+                predecessor.add_heir(&task);
+            } else {
+                predecessor.add_follower(&shared.board, &task);
+            }
+        }
+        if let Some(parent) = parent_id {
+            ledger.tasks[parent.slot].has_heir = true;
+        }
+        ledger.latest = Some(id);
+        ledger.tasks.insert(Entry { task: task.clone(), chain, has_heir: false });
+        shared.board.release(task.clone());
+        task
+    }
+}

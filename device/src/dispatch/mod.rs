@@ -1,0 +1,56 @@
+//! Takes tasks with their edges, and runs each on a free lane.
+//!
+//! # A task's life
+//!
+//! | phase | meaning |
+//! |---|---|
+//! | queued | on the host |
+//! | issued | on a lane's stream |
+//! | visible | an event covers it, and little work lies ahead of that event |
+//! | complete | the event was seen to finish |
+//!
+//! A worker records an event after a batch of tasks. The batch with its event is a *mark*, and a
+//! lane numbers its marks from one.
+//!
+//! # Rules
+//!
+//! 1. Tasks take their place under the intake lock, with their memory. Workers never take that lock
+//!    and never allocate device memory, so a task that has its place always completes.
+//! 2. A task has at most one *heir*: a successor that continues its chain. The heir is ready once
+//!    the task is issued, and goes to the same lane for as long as that lane has started nothing
+//!    else. Every other successor is a *follower*, and is ready once the task is visible. An heir
+//!    that misses its lane becomes a follower.
+//! 3. So a lane waits only on events that are already recorded, and only behind little work. What
+//!    depends on a long task is on that task's lane or on the host.
+//! 4. A lane starts a new chain only while it is free: its estimated backlog is short.
+//! 5. A failed or skipped task passes through the same phases, waits included. It completes after
+//!    its predecessors and after whatever it enqueued. Its failure is set before it is issued, so
+//!    its readers see it in time to be skipped.
+//! 6. A task's phase changes only under its own lock, and successors and wakers register under that
+//!    lock. No thread holds two tasks' locks, or runs a user's code under one.
+//! 7. Whoever makes work available and whoever goes to sleep each write first, then fence, then read
+//!    what the other wrote. One of the two always notices.
+//! 8. Once the device is lost, workers call the backend no more and fail every task. Nothing runs
+//!    after that, so it is harmless that such tasks complete early.
+
+mod blocking;
+mod board;
+mod cost;
+mod device;
+mod failure;
+mod intake;
+mod keeper;
+mod signal;
+mod task;
+mod timeline;
+mod worker;
+
+pub(crate) use blocking::spawn;
+pub use blocking::{WouldDeadlock, block_on};
+pub use board::LaneKind;
+pub use cost::Timing;
+pub(crate) use device::Shared;
+pub use device::{Config, Device, Stats};
+pub use failure::{Cause, Failure, Group};
+pub use intake::{Edges, Intake, Lease, Refusal};
+pub use task::{Job, Task, TaskId};

@@ -1,0 +1,191 @@
+//! The thread of one lane: what it issues next, and how it waits when there is nothing.
+
+use std::time::{Duration, Instant};
+
+use super::blocking::{self, CROWDED_SPIN};
+use super::board::{Board, LaneKind, Mail};
+use super::device::Shared;
+use super::task::Task;
+use super::timeline::Timeline;
+use crate::backend::Stream;
+use crate::sync::Parker;
+
+/// A chain gives way to waiting ones after this much work, each task counting at least `TURN_STEP`.
+const TURN: Duration = Duration::from_millis(8);
+const TURN_STEP: Duration = Duration::from_micros(125);
+/// While nobody waits, an idle worker lets this pass before it records or polls an event. More
+/// work usually arrives first, and driver calls slow the other lanes down.
+const LINGER: Duration = Duration::from_micros(20);
+/// How long an idle worker with a core of its own stays awake.
+const SPIN: Duration = Duration::from_micros(200);
+/// The same while someone waits for its work.
+const WATCHED_SPIN: Duration = Duration::from_millis(1);
+/// After that it polls between naps, each an eighth of the time waited so far.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+pub(super) struct Worker<'a> {
+    board: &'a Board,
+    lane: usize,
+    kind: LaneKind,
+    timeline: Timeline<'a>,
+    parker: Parker,
+    has_own_core: bool,
+    is_only_lane: bool,
+    /// The ready heir of the last task issued.
+    heir: Option<Task>,
+    /// The work done for the current chain.
+    turn: Duration,
+    searching: bool,
+    idle_since: Option<Instant>,
+    last_poll: Instant,
+}
+
+impl<'a> Worker<'a> {
+    pub(super) fn new(
+        shared: &'a Shared,
+        lane: usize,
+        stream: &'a mut dyn Stream,
+        parker: Parker,
+    ) -> Self {
+        let (board, config) = (&shared.board, &shared.config);
+        let kind = match lane < config.lanes.compute {
+            true => LaneKind::Compute,
+            false => LaneKind::Copy,
+        };
+        Self {
+            board,
+            lane,
+            kind,
+            timeline: Timeline::new(board, lane, stream, config, shared.synchronous),
+            parker,
+            has_own_core: blocking::has_cores_for(config.lanes.total()),
+            is_only_lane: kind == LaneKind::Compute && config.lanes.compute == 1,
+            heir: None,
+            turn: Duration::ZERO,
+            searching: false,
+            idle_since: None,
+            last_poll: Instant::now(),
+        }
+    }
+
+    pub(super) fn run(mut self) {
+        while !self.board.is_stopping() {
+            self.read_mail();
+            let Some(task) = self.next_task() else {
+                self.idle();
+                continue;
+            };
+            self.idle_since = None;
+            self.set_searching(false);
+            self.board.recruit(self.kind);
+            let (cost, heir) = self.timeline.issue(task);
+            self.turn += cost.max(TURN_STEP);
+            self.heir = heir;
+        }
+    }
+
+    fn read_mail(&mut self) {
+        let mail = self.board.take_mail(self.lane);
+        if mail & Mail::WATCHED != 0 && !self.timeline.is_idle() {
+            self.timeline.watched = true;
+            self.timeline.mark();
+        }
+        if mail & Mail::HEIR != 0 && self.heir.is_none() {
+            self.heir = self.timeline.tail().and_then(Task::take_heir);
+        }
+    }
+
+    fn next_task(&mut self) -> Option<Task> {
+        if self.heir.is_some() && self.turn >= TURN && self.board.has_ready(self.kind) {
+            let heir = self.heir.take();
+            self.start_turn(heir);
+        }
+        if let Some(heir) = &self.heir {
+            let may_issue = match heir.0.exclusive {
+                true => self.is_free(),
+                false => self.timeline.has_room(),
+            };
+            return self.heir.take_if(|_| may_issue);
+        }
+        if !self.is_free() {
+            return None;
+        }
+        let task = self.board.take_ready(self.kind)?;
+        self.start_turn(None);
+        Some(task)
+    }
+
+    fn start_turn(&mut self, heir: Option<Task>) {
+        // Leaving may enqueue an heir, and this worker is not the one to be counted on for it.
+        self.set_searching(false);
+        self.timeline.leave_chain(heir);
+        self.turn = Duration::ZERO;
+    }
+
+    /// Rule 4. The only lane keeps a second task queued, since no other can fill its gaps.
+    fn is_free(&self) -> bool {
+        let keeps_ahead = self.is_only_lane && self.timeline.in_flight() < 2;
+        self.timeline.has_room() && (self.timeline.has_short_backlog() || keeps_ahead)
+    }
+
+    fn idle(&mut self) {
+        let now = Instant::now();
+        let waited = now - *self.idle_since.get_or_insert(now);
+        let available = self.heir.is_none() && self.is_free();
+        if self.searching && !available {
+            self.set_searching(false);
+            self.board.recruit(self.kind);
+        }
+        let spin = match (self.has_own_core, self.timeline.watched) {
+            (true, true) => WATCHED_SPIN,
+            (true, false) => SPIN,
+            (false, _) => CROWDED_SPIN,
+        };
+        let drowsy = waited >= spin;
+
+        if drowsy || !available || waited >= LINGER {
+            self.timeline.mark();
+        }
+        if drowsy || self.timeline.watched || now - self.last_poll >= LINGER {
+            self.last_poll = now;
+            if self.timeline.poll() {
+                self.idle_since = None;
+                return;
+            }
+        }
+        if drowsy {
+            self.sleep(available, waited);
+        } else {
+            self.set_searching(available);
+            blocking::relax(self.has_own_core);
+        }
+    }
+
+    fn sleep(&mut self, available: bool, waited: Duration) {
+        self.set_searching(false);
+        if available {
+            self.board.set_asleep(self.kind, self.lane, true);
+        }
+        if !(available && self.board.has_ready(self.kind)) {
+            if self.timeline.is_idle() {
+                self.parker.park();
+                // Work that woke this lane may go to another. More is likely to follow.
+                self.idle_since = None;
+            } else {
+                (self.parker).park_timeout((waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+            }
+        }
+        if available {
+            // Still free, so the next turn of the loop takes a task and recruits, or finds none.
+            self.board.set_asleep(self.kind, self.lane, false);
+            self.set_searching(true);
+        }
+    }
+
+    fn set_searching(&mut self, searching: bool) {
+        if std::mem::replace(&mut self.searching, searching) != searching {
+            self.board.set_searching(self.kind, searching);
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Lanes, dispatch to free lanes, and the CUDA and CPU devices.
+//!
+//! **Internal to `gpulanes`**: this crate changes without notice.
+//!
+//! This layer executes and trusts its caller. The `gpulanes` crate checks shapes and works out which
+//! task must follow which; here a task arrives with its edges, and the only errors are those nobody
+//! could foresee. One dispatcher, [`Device`], drives any [`Backend`]: [`cuda::GpuDevice`],
+//! [`cpu::CpuDevice`], or the simulated device of the tests.
+
+mod backend;
+pub mod cpu;
+pub mod cuda;
+mod dispatch;
+mod error;
+pub mod ops;
+mod sync;
+mod view;
+mod walk;
+
+pub use backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Op, Progress, Stream};
+pub use dispatch::{
+    Cause, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease, Refusal, Stats,
+    Task, TaskId, Timing, WouldDeadlock, block_on,
+};
+pub use error::DeviceError;
+pub use gpulanes_pool::BlockId;
+pub use view::{Access, DType, Dims, Footing, Geometry, MAX_RANK, Operand, View};

@@ -1,0 +1,252 @@
+//! One cuDNN call: its operation graph, and the engines that may run it.
+
+use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
+use cudarc::cudnn::sys::cudnnPointwiseMode_t::{
+    self, CUDNN_POINTWISE_ADD, CUDNN_POINTWISE_RELU_FWD,
+};
+use cudarc::cudnn::sys::{
+    cudnnBackendBehaviorNote_t as Behavior, cudnnBackendNumericalNote_t as Note,
+    cudnnConvolutionMode_t, cudnnDataType_t::CUDNN_DATA_FLOAT,
+};
+use smallvec::SmallVec;
+
+use super::Window;
+use crate::cuda::cudnn::backend::{Child, Engine, Family, Graph, Name, Plan, Sort};
+use crate::cuda::cudnn::{Descriptor, Handle, data_type};
+use crate::error::DeviceError;
+use crate::ops::Numerics;
+use crate::view::{DType, Geometry};
+
+/// The tensors in memory are numbered from one in the order of a task's operands.
+pub(super) const IDS: [i64; 5] = [1, 2, 3, 4, 5];
+
+type Numbers = SmallVec<[i64; 5]>;
+
+/// A convolution whose tensors are all aligned and in one layout.
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub(super) dtype: DType,
+    pub(super) channels_last: bool,
+    pub(super) x: Geometry,
+    pub(super) w: Geometry,
+    pub(super) bias: bool,
+    pub(super) residual: Option<Geometry>,
+    pub(super) relu: bool,
+    pub(super) y: Geometry,
+    pub(super) window: Window,
+}
+
+impl Call {
+    /// The acceptable engines from the first that builds within `most_workspace` on, and the
+    /// workspace of that one.
+    pub(super) fn choose(
+        &self,
+        handle: &Handle,
+        numerics: Numerics,
+        most_workspace: usize,
+        may_compile: bool,
+    ) -> Result<(Vec<Engine>, usize), DeviceError> {
+        let mut refusal = DeviceError::Unsupported(format!(
+            "cuDNN has no engine within {most_workspace} bytes of workspace for {self:?}"
+        ));
+        let graph = self.graph(handle)?;
+        for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
+            let mut engines = graph.engines(handle, mode).unwrap_or_else(|error| {
+                refusal = error;
+                Vec::new()
+            });
+            engines.retain(|e| self.accepts(e, numerics) && (may_compile || !is_compiled(e)));
+            // Each lane would compile it again, and stall for as long.
+            engines.sort_by_key(is_compiled);
+            if let Ok((first, plan)) = self.build(handle, &engines, most_workspace) {
+                tracing::debug!(call = ?self, engine = ?engines[first], plan.workspace, "planned");
+                return Ok((engines.split_off(first), plan.workspace));
+            }
+        }
+        Err(refusal)
+    }
+
+    /// A plan for the first of `engines` that builds within `most_workspace`, and its index.
+    pub(super) fn build(
+        &self,
+        handle: &Handle,
+        engines: &[Engine],
+        most_workspace: usize,
+    ) -> Result<(usize, Plan), DeviceError> {
+        let mut refusal = DeviceError::Unsupported(format!("no cuDNN engine runs {self:?}"));
+        for (index, engine) in engines.iter().enumerate() {
+            match self.graph(handle)?.into_plan(handle, engine) {
+                Ok(plan) if plan.workspace <= most_workspace => return Ok((index, plan)),
+                Ok(_) => {}
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
+    }
+
+    fn accepts(&self, engine: &Engine, numerics: Numerics) -> bool {
+        let has = |note: Note| engine.numerics.iter().any(|known| known.0 == note as u32);
+        let strict = self.dtype == DType::F32 && !numerics.tf32;
+        // The transforms lose several bits, and spread one NaN over its whole tile.
+        !(has(Note::CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS)
+            || has(Note::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)
+            || has(Note::CUDNN_NUMERICAL_NOTE_FFT)
+            || has(Note::CUDNN_NUMERICAL_NOTE_WINOGRAD)
+            || has(Note::CUDNN_NUMERICAL_NOTE_TENSOR_CORE) && strict
+            || has(Note::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) && numerics.deterministic)
+    }
+
+    fn graph(&self, handle: &Handle) -> Result<Graph, DeviceError> {
+        let mut builder = Builder {
+            call: self,
+            handle,
+            family: Family::default(),
+            operations: Vec::new(),
+            real: 0,
+            steps_left: usize::from(self.bias)
+                + self.residual.iter().len()
+                + usize::from(self.relu),
+        };
+        let (x, w) = (builder.real(&self.x)?, builder.real(&self.w)?);
+        let mut bias_dims = vec![1; self.y.dims.len()];
+        bias_dims[1] = self.y.dims[1];
+        let bias = self.bias.then(|| Geometry::packed_as(&bias_dims, self.channels_last));
+        let bias = bias.map(|bias| builder.real(&bias)).transpose()?;
+        let residual = self.residual.as_ref().map(|z| builder.real(z)).transpose()?;
+
+        let mut result = builder.convolve(x, w)?;
+        for term in [residual, bias].into_iter().flatten() {
+            result = builder.pointwise(CUDNN_POINTWISE_ADD, result, Some(term))?;
+        }
+        if self.relu {
+            builder.pointwise(CUDNN_POINTWISE_RELU_FWD, result, None)?;
+        }
+        Graph::new(handle, &builder.operations, builder.family)
+    }
+
+    /// Extents and strides as cuDNN wants them: at least two spatial axes, and strides that show the
+    /// layout even along axes of extent one.
+    fn lifted(&self, geometry: &Geometry) -> (Numbers, Numbers) {
+        let Geometry { mut dims, mut strides } = geometry.clone();
+        if dims.len() == 3 {
+            dims.insert(2, 1);
+            strides.insert(2, 0);
+        }
+        let packed = Geometry::packed_as(&dims, self.channels_last);
+        let mut inner_to_outer: Vec<_> = (0..dims.len()).rev().collect();
+        if self.channels_last {
+            inner_to_outer[..dims.len() - 1].rotate_right(1);
+        }
+        let mut reach = 1;
+        for axis in inner_to_outer {
+            if dims[axis] == 1 {
+                strides[axis] = reach.max(packed.strides[axis]);
+            }
+            reach = strides[axis] * dims[axis];
+        }
+        let numbers = |values: &[usize]| values.iter().map(|&value| value as i64).collect();
+        (numbers(&dims), numbers(&strides))
+    }
+
+    fn spatial(&self, values: [usize; 3], neutral: i64) -> Numbers {
+        let rank = self.x.dims.len() - 2;
+        let lift = (rank == 1).then_some(neutral);
+        lift.into_iter().chain(values[..rank].iter().map(|&value| value as i64)).collect()
+    }
+}
+
+fn is_compiled(engine: &Engine) -> bool {
+    let compiled = Behavior::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32;
+    engine.behavior.iter().any(|note| note.0 == compiled)
+}
+
+struct Builder<'a> {
+    call: &'a Call,
+    handle: &'a Handle,
+    family: Family,
+    operations: Vec<Child>,
+    /// How many tensors in memory there are so far.
+    real: usize,
+    /// How many pointwise operations are still to come.
+    steps_left: usize,
+}
+
+impl Builder<'_> {
+    fn new(&self, sort: Sort) -> Result<Descriptor, DeviceError> {
+        Descriptor::backend(self.handle.api, sort)
+    }
+
+    fn tensor(&self, geometry: &Geometry, id: i64) -> Result<Descriptor, DeviceError> {
+        let (dims, strides) = self.call.lifted(geometry);
+        self.new(Sort::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_TENSOR_DIMENSIONS, &dims)?
+            .set(Name::CUDNN_ATTR_TENSOR_STRIDES, &strides)?
+            .set(Name::CUDNN_ATTR_TENSOR_UNIQUE_ID, &[id])?
+            .set(Name::CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &[16i64])
+    }
+
+    fn real(&mut self, geometry: &Geometry) -> Result<Child, DeviceError> {
+        let tensor = (self.tensor(geometry, IDS[self.real])?)
+            .set(Name::CUDNN_ATTR_TENSOR_DATA_TYPE, &[data_type(self.call.dtype)])?;
+        self.real += 1;
+        self.family.adopt(tensor)
+    }
+
+    /// The next operation's output: `y` for the last, and otherwise a value in registers.
+    fn output(&mut self) -> Result<Child, DeviceError> {
+        let call = self.call;
+        if self.steps_left == 0 {
+            return self.real(&call.y);
+        }
+        let tensor = (self.tensor(&call.y, (IDS.len() + self.steps_left) as i64)?)
+            .set(Name::CUDNN_ATTR_TENSOR_DATA_TYPE, &[CUDNN_DATA_FLOAT])?
+            .set(Name::CUDNN_ATTR_TENSOR_IS_VIRTUAL, &[true])?;
+        self.steps_left -= 1;
+        self.family.adopt(tensor)
+    }
+
+    fn convolve(&mut self, x: Child, w: Child) -> Result<Child, DeviceError> {
+        let (call, window) = (self.call, self.call.window);
+        let padding = call.spatial(window.padding, 0);
+        let mode = cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
+        let settings = (self.new(Sort::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
+            .set(Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &[CUDNN_DATA_FLOAT])?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_CONV_MODE, &[mode])?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[padding.len() as i64])?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &padding)?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &padding)?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_DILATIONS, &call.spatial(window.dilation, 1))?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &call.spatial(window.stride, 1))?;
+        let (settings, y) = (self.family.adopt(settings)?, self.output()?);
+        let operation = (self.new(Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?)
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &[x])?
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &[w])?
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &[y])?
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &[settings])?
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &[1f32])?
+            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &[0f32])?;
+        self.operations.push(self.family.adopt(operation)?);
+        Ok(y)
+    }
+
+    fn pointwise(
+        &mut self,
+        mode: cudnnPointwiseMode_t,
+        x: Child,
+        term: Option<Child>,
+    ) -> Result<Child, DeviceError> {
+        let settings = (self.new(Sort::CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?)
+            .set(Name::CUDNN_ATTR_POINTWISE_MODE, &[mode])?
+            .set(Name::CUDNN_ATTR_POINTWISE_MATH_PREC, &[CUDNN_DATA_FLOAT])?;
+        let (settings, y) = (self.family.adopt(settings)?, self.output()?);
+        let mut operation = (self.new(Sort::CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?)
+            .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &[settings])?
+            .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_XDESC, &[x])?
+            .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_YDESC, &[y])?;
+        if let Some(term) = term {
+            operation = operation.set(Name::CUDNN_ATTR_OPERATION_POINTWISE_BDESC, &[term])?;
+        }
+        self.operations.push(self.family.adopt(operation)?);
+        Ok(y)
+    }
+}

@@ -1,0 +1,130 @@
+//! Convolution forward, with bias, residual and ReLU.
+
+mod cpu;
+mod gpu;
+mod graph;
+
+use std::sync::Arc;
+
+pub use gpu::BareConv;
+
+use super::{Numerics, Planned};
+use crate::backend::{Op, Progress};
+use crate::cpu::Host;
+use crate::cuda::{GpuDevice, GpuLane};
+use crate::error::DeviceError;
+use crate::view::{DType, Footing, Operand};
+
+/// The most elements that an operand may span. cuDNN's engines index with 32 bits.
+pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+/// How the filter moves. Each array has an entry for each spatial axis, and is neutral beyond them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// Zeros on both sides of the input.
+    pub padding: [usize; 3],
+    /// The step between outputs.
+    pub stride: [usize; 3],
+    /// The step between taps.
+    pub dilation: [usize; 3],
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { padding: [0; 3], stride: [1; 3], dilation: [1; 3] }
+    }
+}
+
+/// `y = relu(x ⋆ w + residual + bias)`, summed in `f32`.
+///
+/// The operands are `x`, `w`, the bias and the residual if there are any, `y`, and scratch memory if
+/// the plan asks for it. `y` may be the very same view as the residual, and overlaps nothing else.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    /// The type of all operands.
+    pub dtype: DType,
+    /// `[N, C, spatial…]`, with one to three spatial axes.
+    pub x: Footing,
+    /// `[K, C / groups, spatial…]`.
+    pub w: Footing,
+    /// `[K]`.
+    pub bias: Option<Footing>,
+    /// Shaped like `y`.
+    pub residual: Option<Footing>,
+    /// `[N, K, spatial…]`.
+    pub y: Footing,
+    /// How the filter moves.
+    pub window: Window,
+    /// Divides both `C` and `K`.
+    pub groups: usize,
+    /// Negative results become zero.
+    pub relu: bool,
+    /// The result is added to `y`.
+    pub accumulate: bool,
+    /// `y` is the residual.
+    pub in_place: bool,
+    /// What engines are acceptable.
+    pub numerics: Numerics,
+}
+
+/// Where each optional operand is among a task's.
+struct Positions {
+    bias: Option<usize>,
+    residual: Option<usize>,
+    y: usize,
+}
+
+impl Conv {
+    pub(super) fn plan(
+        &self,
+        gpu: Option<&GpuDevice>,
+        memory_limit: usize,
+    ) -> Result<Planned, DeviceError> {
+        let route = gpu.map(|gpu| gpu::Route::choose(self, gpu, memory_limit)).transpose()?;
+        let [x, w, y] = [&self.x, &self.w, &self.y].map(|operand| operand.geometry.len());
+        let flops = 2.0 * y as f64 * (w / self.w.geometry.dims[0].max(1)) as f64;
+        Ok(Planned {
+            scratch: route.as_ref().map_or(0, gpu::Route::scratch),
+            cost: super::estimate(flops, (x + w + y) * self.dtype.size(), self.dtype),
+            exclusive: false,
+            op: Arc::new(PlannedConv { conv: self.clone(), route }),
+        })
+    }
+
+    fn positions(&self) -> Positions {
+        let after_bias = 2 + usize::from(self.bias.is_some());
+        Positions {
+            bias: self.bias.as_ref().map(|_| 2),
+            residual: self.residual.as_ref().map(|_| after_bias),
+            y: after_bias + usize::from(self.residual.is_some()),
+        }
+    }
+}
+
+struct PlannedConv {
+    conv: Conv,
+    route: Option<gpu::Route>,
+}
+
+impl Op for PlannedConv {
+    fn name(&self) -> &str {
+        "conv"
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        cpu::run(&self.conv, &mut host);
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        let route = self.route.as_ref().expect("a GPU's planner gives a route");
+        // SAFETY: the caller's promise.
+        unsafe { route.issue(&self.conv, lane, operands) }?;
+        Ok(Progress::Issued)
+    }
+}

@@ -1,0 +1,125 @@
+// Elementwise kernels. They include no header, because NVRTC from a wheel finds none.
+
+typedef unsigned long long u64;
+
+// Axes from innermost to outermost, for N views. `Axes` in gpu.rs has the same layout.
+template <int N> struct Axes {
+    u64 rank;
+    u64 extents[8];
+    u64 strides[8][N];
+};
+
+// `Terms` in gpu.rs has the same layout.
+struct Terms {
+    void *views[4]; // The output, then the inputs.
+    int inputs;
+    float constant;
+    int relu;
+    int accumulate;
+};
+
+struct f32 {
+    float bits;
+    __device__ float get() const { return bits; }
+    __device__ void set(float value) { bits = value; }
+};
+
+struct f16 {
+    unsigned short bits;
+    __device__ float get() const {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+        return value;
+    }
+    __device__ void set(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+};
+
+// Rounded by hand, since cards before Ampere have no instruction for it.
+struct bf16 {
+    unsigned short bits;
+    __device__ float get() const { return __uint_as_float((unsigned)bits << 16); }
+    __device__ void set(float value) {
+        unsigned wide = __float_as_uint(value);
+        bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+};
+
+// What one thread moves at once.
+template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH) Packet {
+    T elements[WIDTH];
+};
+
+__device__ u64 first_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ u64 index_step() { return (u64)gridDim.x * blockDim.x; }
+
+template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
+    for (int view = 0; view < N; view++) offsets[view] = 0;
+#pragma unroll
+    for (int axis = 0; axis < 8; axis++) {
+        if (axis == axes.rank) break;
+        u64 extent = axes.extents[axis], outer = 0;
+        if (axis + 1 < axes.rank) {
+            // Division in 64 bits is several times slower, so only huge tensors pay for it.
+            outer = (index | extent) >> 32 ? index / extent : (unsigned)index / (unsigned)extent;
+        }
+        u64 position = index - outer * extent;
+        for (int view = 0; view < N; view++) offsets[view] += position * axes.strides[axis][view];
+        index = outer;
+    }
+}
+
+template <typename T, int WIDTH>
+__device__ void combine(const Terms &terms, const Axes<4> &axes, u64 count) {
+    typedef Packet<T, WIDTH> P;
+    for (u64 index = first_index(); index < count; index += index_step()) {
+        u64 offsets[4];
+        locate(axes, index, offsets);
+        // Adding to negative zero changes nothing, not even the sign of a zero.
+        float sums[WIDTH];
+        for (int i = 0; i < WIDTH; i++) sums[i] = terms.inputs ? -0.0f : terms.constant;
+#pragma unroll
+        for (int view = 1; view < 4; view++) {
+            if (view > terms.inputs) break;
+            P input = ((const P *)terms.views[view])[offsets[view]];
+            for (int i = 0; i < WIDTH; i++) sums[i] += input.elements[i].get();
+        }
+        if (terms.relu) {
+            for (int i = 0; i < WIDTH; i++) sums[i] = sums[i] < 0.0f ? 0.0f : sums[i];
+        }
+        P *output = (P *)terms.views[0] + offsets[0], result;
+        if (terms.accumulate) {
+            result = *output;
+            for (int i = 0; i < WIDTH; i++) sums[i] += result.elements[i].get();
+        }
+        for (int i = 0; i < WIDTH; i++) result.elements[i].set(sums[i]);
+        *output = result;
+    }
+}
+
+template <typename T>
+__device__ void copy(T *to, const T *from, const Axes<2> &axes, u64 first, u64 end) {
+    for (u64 index = first + first_index(); index < end; index += index_step()) {
+        u64 offsets[2];
+        locate(axes, index, offsets);
+        to[offsets[0]] = from[offsets[1]];
+    }
+}
+
+#define COMBINE(T, WIDTH)                                                                   \
+    extern "C" __global__ void combine_##T##x##WIDTH(Terms terms, Axes<4> axes, u64 count) { \
+        combine<T, WIDTH>(terms, axes, count);                                              \
+    }
+COMBINE(f32, 1)
+COMBINE(f32, 4)
+COMBINE(f16, 1)
+COMBINE(f16, 8)
+COMBINE(bf16, 1)
+COMBINE(bf16, 8)
+
+#define COPY(BYTES, T)                                                                            \
+    extern "C" __global__ void copy_##BYTES(T *to, const T *from, Axes<2> axes, u64 first, u64 end) { \
+        copy(to, from, axes, first, end);                                                         \
+    }
+COPY(2, unsigned short)
+COPY(4, unsigned)
+COPY(16, uint4)

@@ -1,0 +1,27 @@
+//! Matrix products on the host.
+
+use super::{Gemm, Matrices};
+use crate::cpu::Host;
+use crate::cpu::matmul::{Matrix, matmul};
+
+pub(super) fn run(op: &Gemm, host: &mut Host<'_>) {
+    let [a, b, c] = [0, 1, 2].map(|index| Matrices::of(&host.operands()[index].geometry));
+    if host.operands()[2].geometry.is_empty() {
+        return;
+    }
+    let mut product = vec![0.0; c.rows * c.columns];
+    for item in 0..c.batch {
+        let load = |index, matrices: Matrices| {
+            let len = matrices.rows * matrices.columns;
+            host.load(index, item % matrices.batch * len, len)
+        };
+        let (left, right) = (load(0, a), load(1, b));
+        if op.beta != 0.0 {
+            host.read(2, item * product.len(), &mut product);
+        }
+        let left = Matrix::new(&left, a.rows, a.columns);
+        let right = Matrix::new(&right, b.rows, b.columns);
+        matmul(op.alpha, left, right, op.beta, &mut product, c.columns);
+        host.write(2, item * product.len(), &product);
+    }
+}

@@ -1,0 +1,160 @@
+//! Recurrent networks, forward.
+
+mod cpu;
+mod gpu;
+mod network;
+mod setup;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use network::{Cell, Network, Part};
+
+use super::{Numerics, Planned};
+use crate::backend::{Op, Progress};
+use crate::cpu::Host;
+use crate::cuda::{GpuDevice, GpuLane};
+use crate::error::DeviceError;
+use crate::view::{DType, Operand};
+
+/// The longest sequence that cuDNN takes.
+pub const MAX_STEPS: usize = u16::MAX as usize;
+
+/// What an operand is to a recurrent network. A task's operands come in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// `[steps, batch, input]`.
+    Input,
+    /// Flat, as [`Network`] lays them out.
+    Weights,
+    /// `[layers × directions, batch, hidden]`, like every state. Zero if absent.
+    InitialHidden,
+    /// Only for an LSTM.
+    InitialCell,
+    /// `[steps, batch, directions × hidden]`, and zero past each sequence's end.
+    Output,
+    /// The state after each sequence's last step.
+    FinalHidden,
+    /// Only for an LSTM.
+    FinalCell,
+}
+
+impl Role {
+    /// All, in order.
+    pub const ALL: [Self; 7] = [
+        Self::Input,
+        Self::Weights,
+        Self::InitialHidden,
+        Self::InitialCell,
+        Self::Output,
+        Self::FinalHidden,
+        Self::FinalCell,
+    ];
+    /// The initial and final role of each state.
+    const STATES: [(Self, Self); 2] =
+        [(Self::InitialHidden, Self::FinalHidden), (Self::InitialCell, Self::FinalCell)];
+}
+
+/// Whether a role has an operand, and whether a library can use it where it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Presence {
+    /// It has none.
+    Absent,
+    /// Contiguous and aligned.
+    Plain,
+    /// Anything else.
+    Awkward,
+}
+
+/// One run of a network. The operands are those of the roles that are present, and scratch memory if
+/// the plan asks for it. No output overlaps another operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rnn {
+    /// The network.
+    pub network: Network,
+    /// The type of all operands.
+    pub dtype: DType,
+    /// At most [`MAX_STEPS`].
+    pub steps: usize,
+    /// The number of sequences.
+    pub batch: usize,
+    /// The length of each sequence, unless all have every step.
+    pub lengths: Option<Arc<[usize]>>,
+    /// By [`Role`].
+    pub operands: [Presence; 7],
+    /// The result is added to the output.
+    pub accumulate: bool,
+    /// Kernels that keep the weights on the chip may be used.
+    pub persistent: bool,
+    /// What arithmetic is acceptable.
+    pub numerics: Numerics,
+}
+
+impl Rnn {
+    pub(super) fn plan(&self, gpu: Option<&GpuDevice>) -> Result<Planned, DeviceError> {
+        /// Steps cannot overlap, and each takes at least this long.
+        const STEP: Duration = Duration::from_micros(2);
+
+        let route = gpu.map(|gpu| gpu::Route::choose(self, gpu)).transpose()?;
+        let weights = self.network.weights();
+        let flops = 2.0 * weights as f64 * (self.steps * self.batch) as f64;
+        let bytes = (weights * self.dtype.size()).saturating_mul(self.steps) / 8;
+        let steps = u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX);
+        Ok(Planned {
+            scratch: route.as_ref().map_or(0, gpu::Route::scratch),
+            cost: super::estimate(flops, bytes, self.dtype) + STEP * steps,
+            exclusive: route.as_ref().is_some_and(gpu::Route::is_exclusive),
+            op: Arc::new(PlannedRnn { rnn: self.clone(), route }),
+        })
+    }
+
+    /// The shape of the operand in `role`.
+    pub fn dims(&self, role: Role) -> crate::view::Dims {
+        let Self { network, steps, batch, .. } = *self;
+        match role {
+            Role::Input => [steps, batch, network.input][..].into(),
+            Role::Weights => [network.weights()][..].into(),
+            Role::Output => [steps, batch, network.directions() * network.hidden][..].into(),
+            _ => [network.layers * network.directions(), batch, network.hidden][..].into(),
+        }
+    }
+
+    /// Where the operand in `role` is among a task's.
+    fn position(&self, role: Role) -> Option<usize> {
+        let is_present = |presence: &&Presence| **presence != Presence::Absent;
+        let earlier = self.operands[..role as usize].iter().filter(is_present);
+        is_present(&&self.operands[role as usize]).then(|| earlier.count())
+    }
+
+    fn length(&self, sequence: usize) -> usize {
+        self.lengths.as_ref().map_or(self.steps, |lengths| lengths[sequence])
+    }
+}
+
+struct PlannedRnn {
+    rnn: Rnn,
+    route: Option<gpu::Route>,
+}
+
+impl Op for PlannedRnn {
+    fn name(&self) -> &str {
+        "rnn"
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        cpu::run(&self.rnn, &mut host);
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        let route = self.route.as_ref().expect("a GPU's planner gives a route");
+        // SAFETY: the caller's promise.
+        unsafe { route.issue(&self.rnn, lane, operands) }?;
+        Ok(Progress::Issued)
+    }
+}

@@ -1,0 +1,191 @@
+//! Moves elements between the host and one operand, in row-major order of their indices.
+//!
+//! On a GPU a transfer goes through its copy lane's staging memory, a piece for each launch.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use parking_lot::Mutex;
+
+use super::elementwise::copy_range;
+use crate::backend::{Op, Progress};
+use crate::cpu::Host;
+use crate::cuda::GpuLane;
+use crate::cuda::staging::{PIECE, Sink};
+use crate::error::DeviceError;
+use crate::view::{Geometry, Operand, View};
+
+/// The time of a transfer in either direction.
+pub fn cost(bytes: usize) -> Duration {
+    const BYTES_PER_MICROSECOND: u64 = 10_000;
+    Duration::from_micros(5 + bytes as u64 / BYTES_PER_MICROSECOND)
+}
+
+/// Writes host data to its operand.
+pub struct Upload<T, D> {
+    data: D,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
+    /// `T` has the size of the operand's dtype.
+    pub fn new(data: D) -> Self {
+        let element = PhantomData;
+        Self { data, element }
+    }
+
+    /// `as_ref` is a user's code, so its length is checked at every use.
+    fn bytes_for(&self, view: &View) -> Result<&[u8], DeviceError> {
+        let bytes: &[u8] = cast_slice(self.data.as_ref());
+        let (found, needed) = (bytes.len(), view.bytes());
+        (found == needed).then_some(bytes).ok_or_else(|| {
+            DeviceError::Body(format!("its data changed from {needed} to {found} bytes"))
+        })
+    }
+}
+
+impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
+    fn name(&self) -> &str {
+        "upload"
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        host.scatter(0, 0, self.bytes_for(&host.operands()[0])?);
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError> {
+        let piece = Piece::new(&operands[0], resume);
+        if piece.bytes.is_empty() {
+            return Ok(Progress::Issued);
+        }
+        let bytes = &self.bytes_for(piece.view)?[piece.bytes.clone()];
+        let Some(staged) = lane.staging()?.send(bytes) else {
+            return Ok(Progress::Starved);
+        };
+        // SAFETY: the caller's promise, and the staging memory holds the piece.
+        unsafe { piece.issue(lane, &piece.staged_at(staged), piece.view) }
+    }
+}
+
+/// Reads its operand into a vector.
+pub struct Download<T>(Arc<Received<T>>);
+
+/// What a [`Download`] has read. It is whole once the task has succeeded.
+pub struct Received<T>(Mutex<Vec<T>>);
+
+impl<T: Pod> Download<T> {
+    /// `T` has the size of the operand's dtype.
+    pub fn new() -> (Self, Arc<Received<T>>) {
+        let received = Arc::new(Received(Mutex::new(Vec::new())));
+        (Self(received.clone()), received)
+    }
+}
+
+impl<T> Received<T> {
+    /// Takes the elements out.
+    pub fn take(&self) -> Vec<T> {
+        std::mem::take(&mut self.0.lock())
+    }
+
+    fn reserve(&self, len: usize) -> Result<(), DeviceError> {
+        let call = "allocating the host's copy";
+        (self.0.lock().try_reserve_exact(len)).map_err(|_| DeviceError::OutOfMemory { call })
+    }
+}
+
+impl<T: Pod + Send> Sink for Received<T> {
+    fn append(&self, bytes: &[u8]) {
+        self.0.lock().extend_from_slice(cast_slice(bytes));
+    }
+}
+
+impl<T: Pod + Send> Op for Download<T> {
+    fn name(&self) -> &str {
+        "read"
+    }
+
+    fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError> {
+        let len = host.operands()[0].geometry.len();
+        self.0.reserve(len)?;
+        let mut values = self.0.0.lock();
+        values.resize(len, T::zeroed());
+        host.gather(0, 0, cast_slice_mut(&mut values));
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError> {
+        let piece = Piece::new(&operands[0], resume);
+        if piece.bytes.is_empty() {
+            return Ok(Progress::Issued);
+        }
+        if resume == 0 {
+            self.0.reserve(piece.view.geometry.len())?;
+        }
+        let Some(staged) = lane.staging()?.receive(piece.bytes.len(), self.0.clone()) else {
+            return Ok(Progress::Starved);
+        };
+        // SAFETY: the caller's promise, and the staging memory has room for the piece.
+        unsafe { piece.issue(lane, piece.view, &piece.staged_at(staged)) }
+    }
+}
+
+/// The part of a transfer that one launch moves.
+struct Piece<'a> {
+    view: &'a View,
+    /// Counted in the host's copy.
+    bytes: Range<usize>,
+}
+
+impl<'a> Piece<'a> {
+    fn new(view: &'a View, start: usize) -> Self {
+        let bytes = start..view.bytes().min(start + PIECE);
+        Self { view, bytes }
+    }
+
+    /// The host's whole copy, placed so that this piece of it lies at `address`.
+    fn staged_at(&self, address: usize) -> View {
+        View {
+            address: address.wrapping_sub(self.bytes.start),
+            dtype: self.view.dtype,
+            geometry: Geometry::contiguous(self.view.dims()),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`], for this piece of both views.
+    unsafe fn issue(
+        &self,
+        lane: &GpuLane,
+        from: &View,
+        to: &View,
+    ) -> Result<Progress, DeviceError> {
+        let Range { start, end } = self.bytes;
+        if self.view.geometry.is_contiguous() {
+            let [from, to] = [from, to].map(|view| view.address.wrapping_add(start));
+            // SAFETY: the caller's promise.
+            unsafe { lane.copy(from, to, end - start) }?;
+        } else {
+            let size = self.view.dtype.size();
+            // SAFETY: the caller's promise. Kernels reach staging memory by its host address.
+            unsafe { copy_range(lane, from, to, start / size..end / size) }?;
+        }
+        Ok(match end == self.view.bytes() {
+            true => Progress::Issued,
+            false => Progress::Until(end),
+        })
+    }
+}

@@ -1,0 +1,294 @@
+//! How elements lie in device memory.
+
+use std::fmt;
+
+use gpulanes_pool::BlockId;
+use smallvec::{SmallVec, smallvec};
+
+use crate::walk::Walk;
+
+/// The most dimensions that a tensor may have.
+pub const MAX_RANK: usize = 8;
+
+/// Extents or strides, counted in elements.
+pub type Dims = SmallVec<[usize; 4]>;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE 754 single precision.
+    F32,
+    /// IEEE 754 half precision.
+    F16,
+    /// Brain float: the range of `F32` with 8 bits of precision.
+    BF16,
+}
+
+impl DType {
+    /// The bytes that one element takes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+        })
+    }
+}
+
+/// Logical extents, and the stride of each.
+///
+/// The product of the non-zero extents fits an `isize`: whoever makes one from a user's numbers
+/// checks that first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Geometry {
+    /// The extents.
+    pub dims: Dims,
+    /// As many strides.
+    pub strides: Dims,
+}
+
+impl Geometry {
+    /// Row-major.
+    pub fn contiguous(dims: &[usize]) -> Self {
+        Self::packed(dims, (0..dims.len()).rev())
+    }
+
+    /// `[N, C, spatial…]` with `C` innermost.
+    pub fn channels_last(dims: &[usize]) -> Self {
+        Self::packed(dims, channels_last_order(dims.len()))
+    }
+
+    /// One of the two.
+    pub fn packed_as(dims: &[usize], channels_last: bool) -> Self {
+        match channels_last {
+            true => Self::channels_last(dims),
+            false => Self::contiguous(dims),
+        }
+    }
+
+    /// Stretched to `dims` as NumPy would, by strides of zero.
+    pub(crate) fn broadcast(&self, dims: &[usize]) -> Self {
+        let mut strides: Dims = smallvec![0; dims.len() - self.dims.len()];
+        let own = self.dims.iter().zip(&self.strides);
+        strides.extend(own.map(|(&dim, &stride)| if dim == 1 { 0 } else { stride }));
+        let dims = Dims::from_slice(dims);
+        Self { dims, strides }
+    }
+
+    fn packed(dims: &[usize], inner_to_outer: impl Iterator<Item = usize>) -> Self {
+        let mut strides: Dims = smallvec![0; dims.len()];
+        let mut stride = 1;
+        for axis in inner_to_outer {
+            strides[axis] = stride;
+            stride *= dims[axis].max(1);
+        }
+        Self { dims: Dims::from_slice(dims), strides }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.dims.contains(&0)
+    }
+
+    /// The distance from the first element to just past the last.
+    pub fn span(&self) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        let reach = self.dims.iter().zip(&self.strides);
+        1 + reach.map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
+    }
+
+    /// Whether the elements leave no gaps, in whatever order. Not meant for broadcast strides.
+    pub fn is_dense(&self) -> bool {
+        self.span() == self.len()
+    }
+
+    /// Whether it is row-major without gaps.
+    pub fn is_contiguous(&self) -> bool {
+        self.is_packed((0..self.dims.len()).rev())
+    }
+
+    /// Whether it is channels-last without gaps.
+    pub fn is_channels_last(&self) -> bool {
+        self.is_packed(channels_last_order(self.dims.len()))
+    }
+
+    /// Whether it has channels, and they are innermost. Gaps are allowed.
+    pub fn leans_channels_last(&self) -> bool {
+        self.dims.len() > 2 && self.strides[1] == 1
+    }
+
+    /// Whether both reach the same elements by the same indices. The stride of an extent of one
+    /// means nothing.
+    pub fn same_order(&self, other: &Self) -> bool {
+        let same = |axis: usize| self.dims[axis] == 1 || self.strides[axis] == other.strides[axis];
+        self.dims == other.dims && (0..self.dims.len()).all(same)
+    }
+
+    /// Whether both reach the same offsets, by whatever indices.
+    pub fn same_offsets(&self, other: &Self) -> bool {
+        Walk::physical([self]).axes == Walk::physical([other]).axes
+    }
+
+    /// The same elements in the same row-major order with other extents, if strides can say that.
+    /// `dims` has as many elements.
+    pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
+        let mut reshaped = Self::contiguous(dims);
+        if self.is_contiguous() {
+            return Some(reshaped);
+        }
+        // Each new axis must lie within one evenly spaced run of the old ones.
+        let mut runs = Walk::logical([self]).axes;
+        let mut run = runs.pop()?;
+        for (&dim, stride) in dims.iter().zip(&mut reshaped.strides).rev() {
+            if run.extent == 1 && dim > 1 {
+                run = runs.pop()?;
+            }
+            if !run.extent.is_multiple_of(dim) {
+                return None;
+            }
+            *stride = run.strides[0];
+            run.extent /= dim;
+            run.strides[0] *= dim;
+        }
+        Some(reshaped)
+    }
+
+    fn is_packed(&self, mut inner_to_outer: impl Iterator<Item = usize>) -> bool {
+        let mut stride = 1;
+        self.is_empty()
+            || inner_to_outer.all(|axis| {
+                let in_place = self.dims[axis] == 1 || self.strides[axis] == stride;
+                stride *= self.dims[axis];
+                in_place
+            })
+    }
+}
+
+fn channels_last_order(rank: usize) -> impl Iterator<Item = usize> {
+    (1..rank.min(2)).chain((2..rank).rev()).chain(0..rank.min(1))
+}
+
+/// Typed elements at an address on the device.
+#[derive(Clone, Debug)]
+pub struct View {
+    /// Where the first element is.
+    pub address: usize,
+    /// What the elements are.
+    pub dtype: DType,
+    /// Where the others are.
+    pub geometry: Geometry,
+}
+
+impl View {
+    /// The extents.
+    pub fn dims(&self) -> &[usize] {
+        &self.geometry.dims
+    }
+
+    /// The bytes that the elements take, gaps left out.
+    pub fn bytes(&self) -> usize {
+        self.geometry.len() * self.dtype.size()
+    }
+
+    /// Whether it starts where the libraries' 16-byte accesses can.
+    pub fn is_aligned(&self) -> bool {
+        self.address.is_multiple_of(16)
+    }
+
+    /// All that a plan depends on.
+    pub fn footing(&self) -> Footing {
+        Footing { geometry: self.geometry.clone(), aligned: self.is_aligned() }
+    }
+
+    /// Other elements of the same type, starting `offset` elements further on.
+    pub fn with(&self, offset: usize, geometry: Geometry) -> Self {
+        Self { address: self.address + offset * self.dtype.size(), dtype: self.dtype, geometry }
+    }
+
+    /// The part with indices `start..start + len` along `axis`.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        let mut geometry = self.geometry.clone();
+        geometry.dims[axis] = len;
+        // An empty part could otherwise start past the end of its block.
+        let offset = match geometry.is_empty() {
+            true => 0,
+            false => start * geometry.strides[axis],
+        };
+        self.with(offset, geometry)
+    }
+}
+
+/// A view without its address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Footing {
+    /// Where the elements are, from the first.
+    pub geometry: Geometry,
+    /// See [`View::is_aligned`].
+    pub aligned: bool,
+}
+
+/// What a task does with an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Only reads it.
+    Read,
+    /// Writes all of it, and does not depend on what it held.
+    Overwrite,
+    /// Reads and writes it.
+    Update,
+    /// Has it to itself while it runs.
+    Scratch,
+}
+
+/// Memory that a task has declared.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// The elements.
+    pub view: View,
+    /// What the task does with them.
+    pub access: Access,
+    /// The block they lie in, which the task holds until it completes.
+    pub block: BlockId,
+    /// The block was allocated for this task, and the view is all of it.
+    pub fresh: bool,
+}
+
+impl std::ops::Deref for Operand {
+    type Target = View;
+
+    fn deref(&self) -> &View {
+        &self.view
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn channels_last_puts_the_second_axis_innermost() {
+        let geometry = Geometry::channels_last(&[2, 3, 4, 5]);
+        assert_eq!(geometry.strides[..], [60, 1, 15, 3]);
+        assert!(geometry.is_channels_last() && geometry.is_dense() && !geometry.is_contiguous());
+        assert!(Geometry::channels_last(&[2, 1, 4, 5]).is_contiguous());
+        assert!(Geometry::channels_last(&[7]).is_contiguous());
+        assert_eq!(Geometry::channels_last(&[]).len(), 1);
+    }
+}

@@ -1,0 +1,99 @@
+//! Steps through several views of one shape together, with as few axes as their strides allow.
+
+use std::cmp::Reverse;
+
+use smallvec::SmallVec;
+
+use crate::view::{Dims, Geometry, MAX_RANK};
+
+/// One axis of a walk over `N` views.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Axis<const N: usize> {
+    pub(crate) extent: usize,
+    pub(crate) strides: [usize; N],
+}
+
+/// Axes from outermost to innermost. There is at least one.
+pub(crate) struct Walk<const N: usize> {
+    pub(crate) axes: SmallVec<[Axis<N>; MAX_RANK]>,
+}
+
+impl<const N: usize> Walk<N> {
+    /// Visits the elements in row-major order of their indices.
+    pub(crate) fn logical(views: [&Geometry; N]) -> Self {
+        Self::along(views, 0..views[0].dims.len())
+    }
+
+    /// Visits the elements in the order in which the first view holds them.
+    pub(crate) fn physical(views: [&Geometry; N]) -> Self {
+        let mut order: Dims = (0..views[0].dims.len()).collect();
+        order.sort_by_key(|&axis| Reverse(views[0].strides[axis]));
+        Self::along(views, order.into_iter())
+    }
+
+    fn along(views: [&Geometry; N], order: impl Iterator<Item = usize>) -> Self {
+        let mut axes = SmallVec::<[Axis<N>; MAX_RANK]>::new();
+        for axis in order.filter(|&axis| views[0].dims[axis] != 1) {
+            let extent = views[0].dims[axis];
+            let strides = views.map(|view| view.strides[axis]);
+            match axes.last_mut() {
+                Some(outer) if outer.strides == strides.map(|stride| stride * extent) => {
+                    outer.extent *= extent;
+                    outer.strides = strides;
+                }
+                _ => axes.push(Axis { extent, strides }),
+            }
+        }
+        if axes.is_empty() {
+            axes.push(Axis { extent: 1, strides: [1; N] });
+        }
+        Self { axes }
+    }
+
+    /// Covers `count` elements from the `first` on, as stretches of the innermost axis. Yields the
+    /// offsets at which each stretch starts, and the stretch.
+    pub(crate) fn runs(
+        &self,
+        mut first: usize,
+        count: usize,
+    ) -> impl Iterator<Item = ([usize; N], Axis<N>)> {
+        let end = first + count;
+        let inner = self.axes[self.axes.len() - 1];
+        std::iter::from_fn(move || {
+            if first == end {
+                return None;
+            }
+            let (mut offsets, mut rest) = ([0; N], first);
+            for axis in self.axes.iter().rev() {
+                for (offset, stride) in offsets.iter_mut().zip(axis.strides) {
+                    *offset += rest % axis.extent * stride;
+                }
+                rest /= axis.extent;
+            }
+            let extent = (inner.extent - first % inner.extent).min(end - first);
+            first += extent;
+            Some((offsets, Axis { extent, ..inner }))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_layouts_are_flat_only_in_physical_order() {
+        let geometry = Geometry::channels_last(&[2, 3, 4, 5]);
+        assert_eq!(Walk::physical([&geometry, &geometry]).axes.len(), 1);
+        assert_eq!(Walk::logical([&geometry]).axes.len(), 3);
+    }
+
+    #[test]
+    fn runs_start_and_end_inside_rows() {
+        let columns =
+            Geometry { dims: Dims::from_slice(&[3, 4]), strides: Dims::from_slice(&[10, 2]) };
+        let walk = Walk::logical([&columns]);
+        let runs: Vec<_> = walk.runs(3, 7).map(|(at, run)| (at[0], run.extent)).collect();
+        assert_eq!(runs, [(6, 1), (10, 4), (20, 2)]);
+    }
+}
