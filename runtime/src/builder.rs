@@ -1,0 +1,222 @@
+//! A runtime's settings, and the choice of its device.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use gpulanes_device::cpu::CpuDevice;
+use gpulanes_device::cuda::GpuDevice;
+use gpulanes_device::ops::Numerics;
+use gpulanes_device::{Backend, Config, Device, Lanes};
+
+use crate::error::Error;
+use crate::runtime::{Core, Runtime};
+
+const MOST_QUEUED: usize = 1 << 20;
+const MOST_PLANS: usize = 1 << 20;
+/// The pool reserves many times its limit in addresses, of which a process has 47 bits.
+const MOST_MEMORY: usize = 1 << 42;
+
+/// Where tasks run. As text it is `auto`, `cpu`, `cuda` or `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The first GPU if it can be opened, and otherwise the CPU. [`Runtime::fallback_reason`] says why.
+    #[default]
+    Auto,
+    /// The host's cores, a thread for each lane.
+    Cpu,
+    /// The GPU with this ordinal. It never falls back to the CPU.
+    Cuda(usize),
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let kind = match text {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            _ => text.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
+        };
+        kind.ok_or_else(|| {
+            Error::setting("device", format_args!("{text:?} is not auto, cpu, cuda or cuda:N"))
+        })
+    }
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// The settings of a [`Runtime`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RuntimeBuilder {
+    device: DeviceKind,
+    config: Config,
+    numerics: Numerics,
+    persistent_rnns: bool,
+    library_folder: Option<PathBuf>,
+}
+
+impl Default for RuntimeBuilder {
+    fn default() -> Self {
+        Self {
+            device: DeviceKind::Auto,
+            config: Config {
+                lanes: Lanes { compute: 4 },
+                memory_limit: None,
+                queue_capacity: 1024,
+                plan_limit: 1024,
+                serial: false,
+                poison: false,
+            },
+            numerics: Numerics::default(),
+            persistent_rnns: true,
+            library_folder: None,
+        }
+    }
+}
+
+impl RuntimeBuilder {
+    /// Where tasks run. The default is [`DeviceKind::Auto`].
+    pub fn device(mut self, device: DeviceKind) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// How many lanes run kernels, from 1 to 62. The default is 4. Transfers have two of their own.
+    pub fn lanes(mut self, lanes: usize) -> Self {
+        self.config.lanes.compute = lanes;
+        self
+    }
+
+    /// The most bytes that tensors and scratch memory may take. The default is four fifths of a GPU's
+    /// free memory, or half of the host's. The pool grows only as needed.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.config.memory_limit = Some(bytes);
+        self
+    }
+
+    /// How many tasks may be unfinished before `submit` waits. The default is 1,024.
+    pub fn queue_capacity(mut self, tasks: usize) -> Self {
+        self.config.queue_capacity = tasks;
+        self
+    }
+
+    /// How many convolution and RNN shapes keep their plans. The default is 1,024.
+    pub fn plan_limit(mut self, plans: usize) -> Self {
+        self.config.plan_limit = plans;
+        self
+    }
+
+    /// Starts each task only when the one before has finished, for debugging.
+    pub fn serial(mut self, serial: bool) -> Self {
+        self.config.serial = serial;
+        self
+    }
+
+    /// Fills each op's new tensors and scratch memory with NaN before it runs, for debugging.
+    pub fn poison_memory(mut self, poison: bool) -> Self {
+        self.config.poison = poison;
+        self
+    }
+
+    /// Makes results identical bit for bit, for any number of lanes, load and memory limit, on one
+    /// kind of device with one set of libraries.
+    pub fn deterministic(mut self, deterministic: bool) -> Self {
+        self.numerics.deterministic = deterministic;
+        self
+    }
+
+    /// Lets a GPU round the factors of `f32` products to 10 bits of mantissa, to use its tensor
+    /// cores. Without this, `f32` is strict.
+    pub fn tf32(mut self, tf32: bool) -> Self {
+        self.numerics.tf32 = tf32;
+        self
+    }
+
+    /// Whether small RNNs may use cuDNN's persistent kernels, as they do by default.
+    ///
+    /// Two such kernels at once could deadlock the GPU. The runtimes of one process take turns; turn
+    /// this off if other code runs them on the same GPU at the same time.
+    pub fn persistent_rnns(mut self, persistent: bool) -> Self {
+        self.persistent_rnns = persistent;
+        self
+    }
+
+    /// Looks for cuBLAS, cuDNN and NVRTC here first. The default is `$GPULANES_CUDA_DIR`. A process
+    /// loads them once, so all its runtimes must agree.
+    pub fn library_folder(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.library_folder = Some(folder.into());
+        self
+    }
+
+    /// Opens the device and starts its threads.
+    pub fn build(self) -> Result<Runtime, Error> {
+        self.check()?;
+        let open_gpu = |ordinal| {
+            GpuDevice::open(ordinal, self.library_folder.as_deref(), self.config.plan_limit)
+                .map_err(Error::of_device)
+        };
+        match self.device {
+            DeviceKind::Cpu => self.start(Arc::new(CpuDevice), DeviceKind::Cpu, None),
+            DeviceKind::Cuda(ordinal) => {
+                self.start(Arc::new(open_gpu(ordinal)?), self.device, None)
+            }
+            DeviceKind::Auto => match open_gpu(0) {
+                Ok(gpu) => self.start(Arc::new(gpu), DeviceKind::Cuda(0), None),
+                Err(reason) => self.start(Arc::new(CpuDevice), DeviceKind::Cpu, Some(reason)),
+            },
+        }
+    }
+
+    /// Starts on a backend that runs the CPU form of ops.
+    #[cfg(feature = "internal-backends")]
+    #[doc(hidden)]
+    pub fn build_on(self, backend: Arc<dyn Backend>) -> Result<Runtime, Error> {
+        self.check()?;
+        self.start(backend, DeviceKind::Cpu, None)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let config = &self.config;
+        let settings = [
+            ("lanes", config.lanes.compute, Lanes::MAX_COMPUTE),
+            ("queue_capacity", config.queue_capacity, MOST_QUEUED),
+            ("plan_limit", config.plan_limit, MOST_PLANS),
+            ("memory_limit", config.memory_limit.unwrap_or(1), MOST_MEMORY),
+        ];
+        match settings.iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
+            Some((name, value, most)) => {
+                Err(Error::setting(name, format_args!("{value} is not between 1 and {most}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn start(
+        &self,
+        backend: Arc<dyn Backend>,
+        kind: DeviceKind,
+        fallback: Option<Error>,
+    ) -> Result<Runtime, Error> {
+        Ok(Runtime::new(Core {
+            device: Device::start(backend, self.config.clone()).map_err(Error::of_device)?,
+            everything: Arc::default(),
+            numerics: self.numerics,
+            persistent_rnns: self.persistent_rnns,
+            kind,
+            fallback,
+        }))
+    }
+}

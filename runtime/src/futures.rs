@@ -1,0 +1,133 @@
+//! Waiting for tasks, with or without an executor.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use gpulanes_device::ops::transfer::Received;
+use gpulanes_device::{Device, Group, Task, block_on};
+use smallvec::SmallVec;
+
+use crate::Element;
+use crate::error::Error;
+
+/// Resolves when some tasks have finished, to the error of the first that did not do its work.
+///
+/// The tasks run whether or not it is polled. Dropping or forgetting it cancels nothing, and the
+/// runtime keeps their memory until they have finished.
+pub struct Completion(State);
+
+enum State {
+    Waiting {
+        device: Device,
+        /// Oldest first.
+        tasks: SmallVec<[Task; 1]>,
+        /// The tasks from this one on have completed.
+        completed_from: usize,
+        /// For a flush: its group, and the place of the first task that it does not cover.
+        flush: Option<(Arc<Group>, u64)>,
+    },
+    Done(Result<(), Error>),
+}
+
+impl Completion {
+    pub(crate) fn of(device: &Device, mut tasks: SmallVec<[Task; 1]>) -> Self {
+        tasks.sort_unstable_by_key(Task::id);
+        Self::waiting(device, tasks, None)
+    }
+
+    pub(crate) fn flush(device: &Device, group: &Arc<Group>) -> Self {
+        let (tasks, end) = device.pending_in(group);
+        Self::waiting(device, tasks.into(), Some((group.clone(), end)))
+    }
+
+    pub(crate) fn refused(error: Error) -> Self {
+        Self(State::Done(Err(error)))
+    }
+
+    fn waiting(
+        device: &Device,
+        tasks: SmallVec<[Task; 1]>,
+        flush: Option<(Arc<Group>, u64)>,
+    ) -> Self {
+        Self(State::Waiting { device: device.clone(), completed_from: tasks.len(), tasks, flush })
+    }
+
+    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    pub fn wait(self) -> Result<(), Error> {
+        block_on(self).map_err(Error::would_deadlock)?
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<(), Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let failure = match &mut self.0 {
+            State::Done(outcome) => return Poll::Ready(outcome.clone()),
+            State::Waiting { device, tasks, completed_from, flush } => {
+                // The newest tends to finish last, so starting there takes the fewest wake-ups.
+                while let Some(task) = tasks[..*completed_from].last() {
+                    ready!(device.poll(task, context.waker()));
+                    *completed_from -= 1;
+                }
+                match flush {
+                    Some((group, end)) => group.take_failure(*end),
+                    None => tasks.iter().find_map(Task::failure).cloned(),
+                }
+            }
+        };
+        let outcome = failure.map_or(Ok(()), |failure| Err(Error::of_failure(&failure)));
+        self.0 = State::Done(outcome.clone());
+        Poll::Ready(outcome)
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}
+
+/// Resolves to a tensor's elements, in row-major order of their indices.
+///
+/// The read is already submitted. If this is dropped or forgotten, the read still runs, into memory
+/// that the runtime owns.
+#[must_use = "the elements are lost unless it is awaited or waited for"]
+pub struct Reading<T> {
+    completion: Completion,
+    received: Option<Arc<Received<T>>>,
+}
+
+impl<T: Element> Reading<T> {
+    pub(crate) fn new(completion: Completion, received: Arc<Received<T>>) -> Self {
+        let received = Some(received);
+        Self { completion, received }
+    }
+
+    pub(crate) fn refused(error: Error) -> Self {
+        Self { completion: Completion::refused(error), received: None }
+    }
+
+    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    pub fn wait(self) -> Result<Vec<T>, Error> {
+        block_on(self).map_err(Error::would_deadlock)?
+    }
+}
+
+impl<T: Element> Future for Reading<T> {
+    type Output = Result<Vec<T>, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        ready!(Pin::new(&mut self.completion).poll(context))?;
+        let received = self.received.take().expect("a `Reading` was polled after it resolved");
+        Poll::Ready(Ok(received.take()))
+    }
+}
+
+impl<T> fmt::Debug for Reading<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reading").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! A runtime that keeps one GPU full of small work.
+//!
+//! Tasks declare what they read and write. The runtime infers their order, runs independent ones on
+//! parallel CUDA streams, and owns all memory in flight. Nobody places a stream, an event or a free.
+//!
+//! ```
+//! use gpulanes::Runtime;
+//!
+//! # fn main() -> Result<(), gpulanes::Error> {
+//! let rt = Runtime::builder().lanes(8).build()?; // A GPU if there is one, else the CPU.
+//! let x = rt.upload(vec![1f32; 2 * 4 * 4], [1, 2, 4, 4])?;
+//! let wide = rt.upload(vec![0.5f32; 2 * 3 * 3], [1, 2, 3, 3])?;
+//! let narrow = rt.upload(vec![1f32, 2.0], [1, 2, 1, 1])?;
+//!
+//! let a = rt.conv(&x, &wide).padding([1, 1]).relu().submit()?; // Returns at once.
+//! let b = rt.conv(&x, &narrow).submit()?; // Overlaps with `a`.
+//! let sum = rt.add(&a, &b).submit()?; // Waits for both, on the device.
+//!
+//! let values: Vec<f32> = sum.read().wait()?; // Or `.await`.
+//! assert_eq!(values[..2], [7.0, 9.0]);
+//! # Ok(()) }
+//! ```
+//!
+//! # Submitting
+//!
+//! Every op in [`ops`] is a builder that ends in one of three ways.
+//!
+//! | | when the queue is full, or a plan or memory is still being made |
+//! |---|---|
+//! | `submit` | blocks |
+//! | `try_submit` | hands the work back in [`TrySubmitError::Busy`] |
+//! | `submit_async` | awaits; dropped before it resolves, it submits nothing |
+//!
+//! Results equal those of running the tasks one by one in the order in which these calls succeed.
+//! Any handle or future may be dropped at any moment, on any thread: submitted work runs on, and
+//! keeps its memory until it has finished.
+//!
+//! # Errors
+//!
+//! A mistake is refused at submit, and harms nothing that is queued. A task that fails later marks
+//! its outputs. Their readers are skipped and name it, an overwrite clears the mark, and all other
+//! work runs on. [`Scope::flush`] reports failures that no future was asked about.
+
+mod builder;
+mod element;
+mod error;
+mod futures;
+mod installation;
+pub mod ops;
+mod order;
+mod runtime;
+mod scope;
+mod shape;
+mod submit;
+mod tensor;
+
+pub use builder::{DeviceKind, RuntimeBuilder};
+pub use element::Element;
+pub use error::{Error, TaskLabel, TrySubmitError};
+pub use futures::{Completion, Reading};
+pub use gpulanes_device::DType;
+pub use half::{bf16, f16};
+pub use installation::{Gpu, Installation, Library, LibraryFile};
+pub use runtime::{Runtime, Stats};
+pub use scope::Scope;
+pub use shape::Layout;
+pub use tensor::Tensor;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;

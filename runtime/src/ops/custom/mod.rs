@@ -1,0 +1,135 @@
+//! Tasks whose body is the caller's own code.
+
+mod cpu;
+mod cuda;
+mod op;
+
+use std::time::Duration;
+
+pub use cpu::CpuTask;
+pub use cuda::{CublasHandle, CudaStream, CudaTask, CudnnHandle, DevicePointer};
+use gpulanes_device::{Access, LaneKind};
+pub use op::{BodyError, CustomOp, OperandInfo};
+use smallvec::{SmallVec, smallvec};
+
+use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
+use crate::{Completion, Error, Scope, Tensor};
+
+/// One task of a [`CustomOp`]. See [`Scope::custom`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Custom {
+    scope: Scope,
+    op: CustomOp,
+    operands: SmallVec<[(Tensor, Access); 4]>,
+    scratch: usize,
+    cost: Option<Duration>,
+}
+
+impl Scope {
+    /// Runs `op` on the operands that are declared next, which its body finds by their index in the
+    /// order of declaration. One that is written may overlap no other.
+    ///
+    /// ```
+    /// use gpulanes::ops::CustomOp;
+    /// use gpulanes::{DType, DeviceKind, Runtime};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let square = CustomOp::new("square").on_cpu(|mut task| {
+    ///     let (input, output) = (task.read::<f32>(0)?, task.write::<f32>(1)?);
+    ///     output.iter_mut().zip(input).for_each(|(y, x)| *y = x * x);
+    ///     Ok(())
+    /// });
+    /// let rt = Runtime::builder().device(DeviceKind::Cpu).build()?;
+    /// let x = rt.upload([1f32, 2.0, 3.0], [3])?;
+    /// let y = rt.empty(DType::F32, [3]).submit()?;
+    /// rt.custom(&square).reads(&x).overwrites(&y).submit()?;
+    /// assert_eq!(y.read::<f32>().wait()?, [1.0, 4.0, 9.0]);
+    /// # Ok(()) }
+    /// ```
+    pub fn custom(&self, op: &CustomOp) -> Custom {
+        Custom {
+            scope: self.clone(),
+            op: op.clone(),
+            operands: SmallVec::new(),
+            scratch: 0,
+            cost: None,
+        }
+    }
+}
+
+impl Custom {
+    /// Declares an operand that the body only reads.
+    pub fn reads(self, tensor: &Tensor) -> Self {
+        self.declare(tensor, Access::Read)
+    }
+
+    /// Declares an operand that the body writes all of, without reading what it held.
+    pub fn overwrites(self, tensor: &Tensor) -> Self {
+        self.declare(tensor, Access::Overwrite)
+    }
+
+    /// Declares an operand that the body reads and writes.
+    pub fn updates(self, tensor: &Tensor) -> Self {
+        self.declare(tensor, Access::Update)
+    }
+
+    /// Gives the body this much memory of its own from the pool, aligned to 256 bytes.
+    pub fn scratch(mut self, bytes: usize) -> Self {
+        self.scratch = bytes;
+        self
+    }
+
+    /// Roughly how long the task takes on the device. No other work queues behind a long task.
+    ///
+    /// Without this, the op's tasks count as long until one has been timed, and as that one after.
+    pub fn cost(mut self, cost: Duration) -> Self {
+        self.cost = Some(cost);
+        self
+    }
+
+    submit_methods!(Completion);
+
+    fn declare(mut self, tensor: &Tensor, access: Access) -> Self {
+        self.operands.push((tensor.clone(), access));
+        self
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let (name, is_gpu) = (self.op.name(), self.scope.device().is_gpu());
+        self.op.check_form(is_gpu)?;
+        let has_gaps = |(tensor, _): &(Tensor, _)| !is_gpu && !tensor.geometry().is_dense();
+        match self.operands.iter().position(has_gaps) {
+            Some(index) => {
+                let tensor = &self.operands[index].0;
+                let problem = format_args!(
+                    "operand {index}, {tensor:?}, has gaps and cannot be a slice; copy it first"
+                );
+                Err(Error::shape(name, problem))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl Work for Custom {
+    type Output = Completion;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Completion, Stall> {
+        self.check()?;
+        let mut draft = Draft::new(&self.scope, self.op.name());
+        for (index, (tensor, access)) in self.operands.iter().enumerate() {
+            draft.uses(Name::Index(index), tensor, *access);
+        }
+        let body = Body {
+            scratch: self.scratch,
+            ..Body::new(self.op.as_op(), LaneKind::Compute, self.cost)
+        };
+        let task = draft.place(body, caller)?.task;
+        Ok(Completion::of(self.scope.device(), smallvec![task]))
+    }
+}

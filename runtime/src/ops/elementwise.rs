@@ -1,0 +1,174 @@
+//! Fill, copy and add.
+
+use std::sync::Arc;
+
+use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
+use gpulanes_device::{DType, Dims, Footing, LaneKind, Op};
+
+use super::target::{Target, target_methods};
+use crate::error::check_dtype;
+use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::{Layout, Scope, Tensor, shape};
+
+impl Scope {
+    /// Makes a tensor in which every element is `value`, rounded to `dtype`.
+    pub fn full(&self, dtype: DType, shape: impl AsRef<[usize]>, value: f32) -> Fill {
+        Fill {
+            scope: self.clone(),
+            dtype,
+            shape: shape.as_ref().into(),
+            value,
+            target: Target::default(),
+        }
+    }
+
+    /// Sets every element of `tensor` to `value`.
+    pub fn fill(&self, tensor: &Tensor, value: f32) -> Fill {
+        self.full(tensor.dtype(), tensor.shape(), value).overwrite(tensor)
+    }
+
+    /// Copies `source` bit for bit. A new tensor is channels-last if the source is, and otherwise
+    /// row-major.
+    pub fn copy(&self, source: &Tensor) -> CopyTensor {
+        CopyTensor { scope: self.clone(), source: source.clone(), target: Target::default() }
+    }
+
+    /// Adds two tensors, broadcasting as NumPy does. The output may be either of them.
+    pub fn add(&self, a: &Tensor, b: &Tensor) -> Add {
+        Add {
+            scope: self.clone(),
+            terms: [a.clone(), b.clone()],
+            relu: false,
+            target: Target::default(),
+        }
+    }
+}
+
+fn body(op: Arc<dyn Op>, dtype: DType, output: &Footing) -> Body {
+    Body::new(op, LaneKind::Compute, elementwise::cost(dtype, &output.geometry))
+}
+
+/// A constant. See [`Scope::full`] and [`Scope::fill`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Fill {
+    scope: Scope,
+    dtype: DType,
+    shape: Dims,
+    value: f32,
+    target: Target,
+}
+
+impl Fill {
+    target_methods!(layout, overwrite, accumulate);
+    submit_methods!(Tensor);
+}
+
+impl Work for Fill {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        const OP: &str = "fill";
+        let output = self.target.resolve(OP, self.dtype, &self.shape, Layout::RowMajor)?;
+        let op = Arc::new(Combine {
+            name: OP,
+            constant: self.value,
+            relu: false,
+            accumulate: self.target.accumulate,
+        });
+        let body = body(op, self.dtype, &output);
+        self.target.place(Draft::new(&self.scope, OP), self.dtype, output, body, caller)
+    }
+}
+
+/// A copy on the device. See [`Scope::copy`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct CopyTensor {
+    scope: Scope,
+    source: Tensor,
+    target: Target,
+}
+
+impl CopyTensor {
+    target_methods!(layout, overwrite, accumulate);
+    submit_methods!(Tensor);
+}
+
+impl Work for CopyTensor {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        const OP: &str = "copy";
+        let (source, dtype) = (&self.source, self.source.dtype());
+        let usual = Layout::following(source.geometry());
+        let output = self.target.resolve(OP, dtype, source.shape(), usual)?;
+        let op: Arc<dyn Op> = match self.target.accumulate {
+            true => Arc::new(Combine { name: OP, accumulate: true, ..Combine::default() }),
+            false => Arc::new(Duplicate),
+        };
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.reads_in_place("the source", source);
+        let body = body(op, dtype, &output);
+        self.target.place(draft, dtype, output, body, caller)
+    }
+}
+
+/// A sum of two tensors. See [`Scope::add`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Add {
+    scope: Scope,
+    terms: [Tensor; 2],
+    relu: bool,
+    target: Target,
+}
+
+impl Add {
+    /// Turns negative sums into zero.
+    pub fn relu(mut self) -> Self {
+        self.relu = true;
+        self
+    }
+
+    target_methods!(layout, overwrite, accumulate);
+    submit_methods!(Tensor);
+}
+
+impl Work for Add {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        const OP: &str = "add";
+        let [a, b] = &self.terms;
+        let dtype = a.dtype();
+        check_dtype(OP, "the second term", b.dtype(), dtype)?;
+        let shape = shape::broadcast(OP, a.shape(), b.shape())?;
+        let model = self.terms.iter().find(|term| term.shape() == &shape[..]);
+        let usual = model.map_or(Layout::RowMajor, |term| Layout::following(term.geometry()));
+        let output = self.target.resolve(OP, dtype, &shape, usual)?;
+        let op = Arc::new(Combine {
+            name: OP,
+            constant: 0.0,
+            relu: self.relu,
+            accumulate: self.target.accumulate,
+        });
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.reads_in_place("the first term", a);
+        draft.reads_in_place("the second term", b);
+        let body = body(op, dtype, &output);
+        self.target.place(draft, dtype, output, body, caller)
+    }
+}

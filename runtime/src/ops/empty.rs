@@ -1,0 +1,51 @@
+//! Memory without a task.
+
+use gpulanes_device::{DType, Dims, Edges, View};
+
+use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::{Layout, Scope, Tensor};
+
+/// A tensor for later tasks to write. See [`Scope::empty`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Empty {
+    scope: Scope,
+    dtype: DType,
+    shape: Dims,
+    layout: Layout,
+}
+
+impl Scope {
+    /// Allocates a tensor without writing it. Tasks may fill it piece by piece, and a read of a part
+    /// that none has been submitted to write is refused.
+    pub fn empty(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Empty {
+        Empty { scope: self.clone(), dtype, shape: shape.as_ref().into(), layout: Layout::RowMajor }
+    }
+}
+
+impl Empty {
+    /// Sets the layout of the new tensor.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.layout = layout;
+        self
+    }
+
+    submit_methods!(Tensor);
+}
+
+impl Work for Empty {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, _: Caller) -> Result<Tensor, Stall> {
+        let geometry = self.layout.arrange("empty", &self.shape)?;
+        let bytes = geometry.len() * self.dtype.size();
+        // With no edges to follow, it gets a block that no task is using.
+        let lease = self.scope.device().intake()?.allocate(&[bytes], &Edges::default())?.remove(0);
+        let view = View { address: lease.address(), dtype: self.dtype, geometry };
+        Ok(Tensor::new(&self.scope.core, lease, view, None))
+    }
+}

@@ -1,0 +1,151 @@
+//! Matrix products.
+
+use std::sync::Arc;
+
+use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
+use gpulanes_device::{Dims, Geometry, LaneKind};
+
+use super::target::{Target, target_methods};
+use crate::error::{check_at_most, check_dtype};
+use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::{Error, Layout, Scope, Tensor, shape};
+
+const OP: &str = "gemm";
+
+/// A matrix product. See [`Scope::gemm`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Gemm {
+    scope: Scope,
+    factors: [Tensor; 2],
+    transposed: [bool; 2],
+    alpha: f32,
+    beta: Option<f32>,
+    target: Target,
+}
+
+impl Scope {
+    /// Multiplies `[m, k]` by `[k, n]`. Either may be a batch, `[batch, rows, columns]`; a single
+    /// matrix or a batch of one serves every product.
+    ///
+    /// In each matrix, the rows or the columns must have no gaps. The output overlaps neither factor.
+    pub fn gemm(&self, a: &Tensor, b: &Tensor) -> Gemm {
+        Gemm {
+            scope: self.clone(),
+            factors: [a.clone(), b.clone()],
+            transposed: [false; 2],
+            alpha: 1.0,
+            beta: None,
+            target: Target::default(),
+        }
+    }
+}
+
+impl Gemm {
+    /// The first factor is `[k, m]`.
+    pub fn transpose_a(mut self) -> Self {
+        self.transposed[0] = true;
+        self
+    }
+
+    /// The second factor is `[n, k]`.
+    pub fn transpose_b(mut self) -> Self {
+        self.transposed[1] = true;
+        self
+    }
+
+    /// Scales the product.
+    pub fn alpha(mut self, alpha: f32) -> Self {
+        self.alpha = alpha;
+        self
+    }
+
+    /// Scales what the output of [`accumulate`](Self::accumulate) holds, before the product is added.
+    pub fn beta(mut self, beta: f32) -> Self {
+        self.beta = Some(beta);
+        self
+    }
+
+    target_methods!(overwrite, accumulate);
+    submit_methods!(Tensor);
+
+    fn factor(&self, index: usize, name: &str) -> Result<Tensor, Error> {
+        let factor = &self.factors[index];
+        let factor = match (factor.shape(), self.transposed[index]) {
+            ([_, _] | [_, _, _], false) => factor.clone(),
+            ([_, _], true) => factor.permute([1, 0])?,
+            ([_, _, _], true) => factor.permute([0, 2, 1])?,
+            (shape, _) => {
+                let problem =
+                    format_args!("{name} is {shape:?}, but a matrix or a batch of them is needed");
+                return Err(Error::shape(OP, problem));
+            }
+        };
+        check_layout(name, factor.geometry())?;
+        Ok(factor)
+    }
+
+    fn effective_beta(&self) -> Result<f32, Error> {
+        match (self.target.accumulate, self.beta) {
+            (true, beta) => Ok(beta.unwrap_or(1.0)),
+            (false, None | Some(0.0)) => Ok(0.0),
+            (false, Some(beta)) => Err(Error::setting(
+                OP,
+                format_args!("a beta of {beta} needs an output to accumulate into"),
+            )),
+        }
+    }
+}
+
+fn check_layout(name: &str, geometry: &Geometry) -> Result<(), Error> {
+    let Geometry { dims, strides } = geometry;
+    for &extent in dims {
+        check_at_most(OP, format_args!("an extent of {name}"), extent as u128, MAX_EXTENT)?;
+    }
+    if gemm::is_blas_layout(geometry) {
+        return Ok(());
+    }
+    let problem = format_args!(
+        "{name} is {dims:?} with strides {strides:?}, but one of its last two strides must be 1 and \
+         the other at most {MAX_EXTENT}; copy it to the row-major layout first"
+    );
+    Err(Error::shape(OP, problem))
+}
+
+fn product_shape(a: &[usize], b: &[usize]) -> Result<Dims, Error> {
+    let ((a_batch, a_matrix), (b_batch, b_matrix)) =
+        (a.split_at(a.len() - 2), b.split_at(b.len() - 2));
+    match shape::broadcast(OP, a_batch, b_batch) {
+        Ok(batch) if a_matrix[1] == b_matrix[0] => {
+            Ok(batch.into_iter().chain([a_matrix[0], b_matrix[1]]).collect())
+        }
+        _ => Err(Error::shape(OP, format_args!("{a:?} cannot be multiplied by {b:?}"))),
+    }
+}
+
+impl Work for Gemm {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        let (a, b) = (self.factor(0, "the first factor")?, self.factor(1, "the second factor")?);
+        let dtype = a.dtype();
+        check_dtype(OP, "the second factor", b.dtype(), dtype)?;
+        let shape = product_shape(a.shape(), b.shape())?;
+        let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;
+        check_layout("the output", &output.geometry)?;
+        let op = Arc::new(gemm::Gemm {
+            alpha: self.alpha,
+            beta: self.effective_beta()?,
+            tf32: self.scope.core.numerics.tf32,
+        });
+        let cost = gemm::cost(dtype, a.geometry(), b.geometry(), &output.geometry);
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.reads("the first factor", &a);
+        draft.reads("the second factor", &b);
+        self.target.place(draft, dtype, output, Body::new(op, LaneKind::Compute, cost), caller)
+    }
+}

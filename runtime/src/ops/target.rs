@@ -1,0 +1,96 @@
+//! Where an op's result goes: to a new tensor, or into a given one.
+
+use gpulanes_device::{Access, DType, Footing};
+
+use crate::submit::{Body, Caller, Draft, Stall};
+use crate::{Error, Layout, Tensor};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Target {
+    pub(super) given: Option<Tensor>,
+    pub(super) accumulate: bool,
+    /// For a new tensor.
+    pub(super) layout: Option<Layout>,
+}
+
+impl Target {
+    pub(super) fn set(&mut self, tensor: &Tensor, accumulate: bool) {
+        self.given = Some(tensor.clone());
+        self.accumulate = accumulate;
+    }
+
+    /// Checks a given tensor against the result, or lays out a new one, by default as `usual`.
+    pub(super) fn resolve(
+        &self,
+        op: &str,
+        dtype: DType,
+        shape: &[usize],
+        usual: Layout,
+    ) -> Result<Footing, Error> {
+        match (&self.given, self.layout) {
+            (Some(_), Some(layout)) => Err(Error::setting(
+                op,
+                format_args!("the layout {layout:?} is for a new tensor, but an output was given"),
+            )),
+            (Some(tensor), None) => {
+                tensor.expect(op, "the output", dtype, shape)?;
+                Ok(tensor.0.view.footing())
+            }
+            (None, layout) => {
+                Ok(Footing { geometry: layout.unwrap_or(usual).arrange(op, shape)?, aligned: true })
+            }
+        }
+    }
+
+    /// Declares the output that [`Target::resolve`] returned.
+    pub(super) fn declare<'a>(&'a self, draft: &mut Draft<'a>, dtype: DType, output: Footing) {
+        match &self.given {
+            Some(tensor) if self.accumulate => draft.uses("the output", tensor, Access::Update),
+            Some(tensor) => draft.uses("the output", tensor, Access::Overwrite),
+            None => draft.creates(dtype, output.geometry),
+        }
+    }
+
+    /// Places a task whose last operand is its only output, and returns that.
+    pub(super) fn place<'a>(
+        &'a self,
+        mut draft: Draft<'a>,
+        dtype: DType,
+        output: Footing,
+        body: Body,
+        caller: Caller,
+    ) -> Result<Tensor, Stall> {
+        self.declare(&mut draft, dtype, output);
+        let mut new_tensors = draft.place(body, caller)?.new_tensors;
+        Ok(self.given.clone().unwrap_or_else(|| new_tensors.remove(0)))
+    }
+}
+
+/// Defines the named methods on a builder that has a `target`.
+macro_rules! target_methods {
+    (@ layout) => {
+        /// Sets the layout of the new tensor.
+        pub fn layout(mut self, layout: $crate::Layout) -> Self {
+            self.target.layout = Some(layout);
+            self
+        }
+    };
+    (@ overwrite) => {
+        /// Writes the result over `output` instead of making a new tensor.
+        pub fn overwrite(mut self, output: &$crate::Tensor) -> Self {
+            self.target.set(output, false);
+            self
+        }
+    };
+    (@ accumulate) => {
+        /// Adds the result to `output` instead of making a new tensor.
+        pub fn accumulate(mut self, output: &$crate::Tensor) -> Self {
+            self.target.set(output, true);
+            self
+        }
+    };
+    ($($method:ident),*) => {$(
+        $crate::ops::target::target_methods!(@ $method);
+    )*};
+}
+pub(super) use target_methods;

@@ -1,0 +1,139 @@
+//! Uploads and reads.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use gpulanes_device::ops::transfer::{self, Download};
+use gpulanes_device::{Dims, LaneKind, Op};
+use smallvec::smallvec;
+
+use super::target::{Target, target_methods};
+use crate::error::check_dtype;
+use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::{Completion, DType, Element, Error, Layout, Reading, Scope, Tensor};
+
+impl Scope {
+    /// Submits a copy of `data` to a new row-major tensor. Short for
+    /// [`prepare_upload`](Self::prepare_upload) and `submit`.
+    #[track_caller]
+    pub fn upload<T: Element>(
+        &self,
+        data: impl AsRef<[T]> + Send + Sync + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Tensor, Error> {
+        self.prepare_upload(data, shape).submit()
+    }
+
+    /// Copies `data` to the device. It is in row-major order of the indices, whatever the layout of
+    /// the tensor. The runtime owns it until the copy has finished; pass an `Arc<[T]>` to keep it.
+    pub fn prepare_upload<T: Element>(
+        &self,
+        data: impl AsRef<[T]> + Send + Sync + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Upload {
+        Upload {
+            scope: self.clone(),
+            dtype: T::DTYPE,
+            len: data.as_ref().len(),
+            op: Arc::new(transfer::Upload::new(data)),
+            shape: shape.as_ref().into(),
+            target: Target::default(),
+        }
+    }
+
+    /// Copies `tensor` to the host, like [`Tensor::read`] but with all three ways to submit.
+    pub fn prepare_read<T: Element>(&self, tensor: &Tensor) -> Read<T> {
+        Read {
+            scope: self.clone(),
+            tensor: tensor.clone(),
+            use_reserve: false,
+            element: PhantomData,
+        }
+    }
+}
+
+/// A copy from the host. See [`Scope::prepare_upload`].
+#[derive(Clone)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Upload {
+    scope: Scope,
+    dtype: DType,
+    len: usize,
+    op: Arc<dyn Op>,
+    shape: Dims,
+    target: Target,
+}
+
+impl Upload {
+    target_methods!(layout, overwrite);
+    submit_methods!(Tensor);
+}
+
+impl Work for Upload {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        const OP: &str = "upload";
+        let Self { dtype, len, ref shape, .. } = *self;
+        let output = self.target.resolve(OP, dtype, shape, Layout::RowMajor)?;
+        let needed = output.geometry.len();
+        if len != needed {
+            let problem = format_args!("{shape:?} has {needed} elements, but the data has {len}");
+            return Err(Error::shape(OP, problem).into());
+        }
+        let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(len * dtype.size()));
+        self.target.place(Draft::new(&self.scope, OP), dtype, output, body, caller)
+    }
+}
+
+impl fmt::Debug for Upload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Upload({} {:?})", self.dtype, self.shape)
+    }
+}
+
+/// A copy to the host. See [`Scope::prepare_read`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Read<T> {
+    scope: Scope,
+    tensor: Tensor,
+    use_reserve: bool,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Read<T> {
+    pub(crate) fn using_reserve(mut self) -> Self {
+        self.use_reserve = true;
+        self
+    }
+
+    submit_methods!(Reading<T>, T);
+}
+
+impl<T: Element> Work for Read<T> {
+    type Output = Reading<T>;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Reading<T>, Stall> {
+        const OP: &str = "read";
+        check_dtype(OP, "the tensor", self.tensor.dtype(), T::DTYPE)?;
+        let (op, received) = Download::<T>::new();
+        let body = Body {
+            use_reserve: self.use_reserve,
+            ..Body::new(Arc::new(op), LaneKind::Copy, transfer::cost(self.tensor.0.view.bytes()))
+        };
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.reads("the tensor", &self.tensor);
+        let task = draft.place(body, caller)?.task;
+        Ok(Reading::new(Completion::of(self.scope.device(), smallvec![task]), received))
+    }
+}

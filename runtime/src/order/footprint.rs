@@ -1,0 +1,173 @@
+//! Which part of its buffer a view covers.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use gpulanes_device::{Dims, Geometry};
+use smallvec::{SmallVec, smallvec};
+
+use super::area::Area;
+
+/// A buffer's extents from outermost to innermost in memory, without those of one.
+pub(crate) struct Frame(Dims);
+
+/// Disjoint boxes that cover a view.
+#[derive(Clone, Debug)]
+pub(crate) struct Footprint {
+    pub(super) areas: SmallVec<[Area; 1]>,
+    /// They cover nothing else. Only a slice of a reshaped view can be inexact.
+    pub(super) exact: bool,
+}
+
+impl Frame {
+    /// The frame of a new, dense tensor.
+    pub(crate) fn of(Geometry { dims, strides }: &Geometry) -> Self {
+        let mut axes: Dims = (0..dims.len()).filter(|&axis| dims[axis] != 1).collect();
+        axes.sort_unstable_by_key(|&axis| Reverse(strides[axis]));
+        Self(axes.into_iter().map(|axis| dims[axis]).collect())
+    }
+
+    pub(crate) fn whole(&self) -> Footprint {
+        let mut areas = SmallVec::new();
+        if !self.0.contains(&0) {
+            areas.push(Area::new(self.0.iter().map(|&extent| 0..extent)));
+        }
+        Footprint { areas, exact: true }
+    }
+
+    /// The footprint of a view that starts `offset` elements into the buffer.
+    pub(crate) fn footprint(&self, offset: usize, geometry: &Geometry) -> Footprint {
+        let mut areas = SmallVec::new();
+        if geometry.is_empty() {
+            return Footprint { areas, exact: true };
+        }
+        if let Some(area) = self.as_box(offset, geometry) {
+            let areas = smallvec![area];
+            return Footprint { areas, exact: true };
+        }
+        self.cover(&mut Vec::new(), offset..offset + geometry.span(), &mut areas);
+        let exact = geometry.is_dense();
+        Footprint { areas, exact }
+    }
+
+    /// The box between the view's first and last element, if that is just what the view reaches.
+    fn as_box(&self, offset: usize, geometry: &Geometry) -> Option<Area> {
+        let mut between = Geometry::contiguous(&self.0);
+        let last = offset + geometry.span() - 1;
+        let mut area = Area::new([]);
+        for (extent, stride) in between.dims.iter_mut().zip(&between.strides) {
+            let (start, end) = (offset / stride % *extent, last / stride % *extent + 1);
+            *extent = end.checked_sub(start).filter(|&extent| extent > 0)?;
+            area.0.push((start, end));
+        }
+        between.same_offsets(geometry).then_some(area)
+    }
+
+    /// Adds boxes that cover exactly these offsets into the slab at the indices `outer`.
+    fn cover(
+        &self,
+        outer: &mut Vec<Range<usize>>,
+        span: Range<usize>,
+        areas: &mut SmallVec<[Area; 1]>,
+    ) {
+        if span.is_empty() {
+            return;
+        }
+        let inner = &self.0[outer.len() + 1..];
+        let slab: usize = inner.iter().product();
+        let (first, last) = (span.start / slab, (span.end - 1) / slab);
+        let whole = span.start.div_ceil(slab)..span.end / slab;
+        if !whole.is_empty() {
+            let inner = inner.iter().map(|&extent| 0..extent);
+            areas.push(Area::new(outer.iter().cloned().chain([whole.clone()]).chain(inner)));
+        }
+        let ends = std::iter::once(first).chain((last != first).then_some(last));
+        for index in ends.filter(|index| !whole.contains(index)) {
+            let start = index * slab;
+            outer.push(index..index + 1);
+            self.cover(outer, span.start.saturating_sub(start)..slab.min(span.end - start), areas);
+            outer.pop();
+        }
+    }
+}
+
+impl Footprint {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        other.areas.iter().any(|area| self.shared(area) > 0)
+    }
+
+    /// How many of its elements are in `area`.
+    pub(super) fn shared(&self, area: &Area) -> usize {
+        self.areas.iter().map(|own| own.shared(area)).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn offsets(offset: usize, geometry: &Geometry) -> Vec<usize> {
+        let axes = geometry.dims.iter().zip(&geometry.strides);
+        axes.fold(vec![offset], |offsets, (&dim, &stride)| {
+            offsets.iter().flat_map(|at| (0..dim).map(move |i| at + i * stride)).collect()
+        })
+    }
+
+    fn covered(frame: &Frame, footprint: &Footprint) -> Vec<usize> {
+        let strides = Geometry::contiguous(&frame.0).strides;
+        let of_area = |area: &Area| {
+            let offset = area.0.iter().zip(&strides).map(|(range, stride)| range.0 * stride).sum();
+            let dims = area.0.iter().map(|range| range.1 - range.0).collect();
+            offsets(offset, &Geometry { dims, strides: strides.clone() })
+        };
+        footprint.areas.iter().flat_map(of_area).collect()
+    }
+
+    #[test]
+    fn channel_slices_of_a_channels_last_tensor_are_apart() {
+        let mut geometry = Geometry::channels_last(&[2, 8, 3, 3]);
+        let frame = Frame::of(&geometry);
+        geometry.dims[1] = 4;
+        let [low, middle, high] = [0, 2, 4].map(|offset| frame.footprint(offset, &geometry));
+        assert!(
+            low.exact && !low.overlaps(&high) && middle.overlaps(&low) && middle.overlaps(&high)
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn a_footprint_covers_its_view_and_an_exact_one_nothing_else(
+            dims in prop::collection::vec(1..5usize, 1..5),
+            steps in prop::collection::vec((0..3u8, 0..64usize, 0..64usize), 0..8),
+        ) {
+            let (mut offset, mut view) = (0, Geometry::channels_last(&dims));
+            let frame = Frame::of(&view);
+            for (kind, a, b) in steps {
+                let (axis, other) = (a % view.dims.len(), b % view.dims.len());
+                if kind == 0 {
+                    let start = b % view.dims[axis];
+                    offset += start * view.strides[axis];
+                    view.dims[axis] = 1 + a % (view.dims[axis] - start);
+                } else if kind == 1 {
+                    view.dims.swap(axis, other);
+                    view.strides.swap(axis, other);
+                } else if let Some(rows) = (1 + a % 6..=view.len()).find(|&n| view.len() % n == 0)
+                    && let Some(reshaped) = view.reshaped(&[rows, 1, view.len() / rows])
+                {
+                    prop_assert_eq!(offsets(0, &reshaped), offsets(0, &view));
+                    view = reshaped;
+                }
+            }
+            let footprint = frame.footprint(offset, &view);
+            let listed = covered(&frame, &footprint);
+            let (boxes, view) = (BTreeSet::from_iter(listed.clone()), BTreeSet::from_iter(offsets(offset, &view)));
+            prop_assert_eq!(listed.len(), boxes.len());
+            prop_assert!(boxes.is_superset(&view));
+            prop_assert_eq!(footprint.exact, boxes == view);
+        }
+    }
+}

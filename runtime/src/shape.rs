@@ -1,0 +1,56 @@
+//! Checks on a user's shapes, and the layouts of new tensors.
+
+use gpulanes_device::{Dims, Geometry, MAX_RANK};
+
+use crate::error::{Error, check_at_most};
+
+/// Far more than any memory holds, and few enough that no count of bytes overflows.
+const MOST_ELEMENTS: usize = usize::MAX >> 8;
+
+/// How a new tensor's elements lie in memory. Its shape is the same either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Layout {
+    /// The last axis is innermost: NCHW for images.
+    #[default]
+    RowMajor,
+    /// Axis 1 is innermost: NHWC for images. Tensor cores convolve fastest in this layout.
+    ChannelsLast,
+}
+
+impl Layout {
+    /// The layout that a result computed from `geometry` gets.
+    pub(crate) fn following(geometry: &Geometry) -> Self {
+        match geometry.leans_channels_last() {
+            true => Self::ChannelsLast,
+            false => Self::RowMajor,
+        }
+    }
+
+    pub(crate) fn arrange(self, op: &str, dims: &[usize]) -> Result<Geometry, Error> {
+        check(op, dims)?;
+        Ok(Geometry::packed_as(dims, self == Self::ChannelsLast))
+    }
+}
+
+/// Refuses a shape that no tensor may have. Extents of zero do not excuse the others, since strides
+/// are made from those.
+pub(crate) fn check(op: &str, dims: &[usize]) -> Result<(), Error> {
+    check_at_most(op, format_args!("the rank of {dims:?}"), dims.len() as u128, MAX_RANK)?;
+    let size = dims.iter().fold(1u128, |size, &dim| size.saturating_mul(dim.max(1) as u128));
+    check_at_most(op, format_args!("the size of {dims:?}"), size, MOST_ELEMENTS)
+}
+
+/// The shape that both stretch to, by NumPy's rule.
+pub(crate) fn broadcast(op: &str, a: &[usize], b: &[usize]) -> Result<Dims, Error> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut dims = Dims::from_slice(long);
+    for (dim, &other) in dims.iter_mut().rev().zip(short.iter().rev()) {
+        if *dim == 1 {
+            *dim = other;
+        } else if other != 1 && other != *dim {
+            return Err(Error::shape(op, format_args!("{a:?} and {b:?} do not broadcast")));
+        }
+    }
+    Ok(dims)
+}

@@ -1,0 +1,224 @@
+//! Tensors, and views of them.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use gpulanes_device::{DType, Geometry, Lease, Task, View};
+use parking_lot::Mutex;
+
+use crate::error::{Error, check_dtype};
+use crate::futures::{Completion, Reading};
+use crate::order::{Footprint, Frame, History};
+use crate::runtime::Core;
+use crate::{Element, Scope, shape};
+
+/// One block of memory, shared by all views of it.
+pub(crate) struct Buffer {
+    pub(crate) lease: Lease,
+    pub(crate) history: Mutex<History>,
+    pub(crate) version: AtomicU64,
+    pub(crate) core: Arc<Core>,
+    frame: Frame,
+}
+
+pub(crate) struct Inner {
+    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) view: View,
+    pub(crate) footprint: Footprint,
+}
+
+/// Elements on a device, which tasks may still be writing.
+///
+/// A clone or a view aliases the same memory; [`Scope::copy`] copies. The memory returns to the pool
+/// when the last handle is gone and the last task that uses it has finished. Dropping never blocks.
+#[derive(Clone)]
+pub struct Tensor(pub(crate) Arc<Inner>);
+
+impl Tensor {
+    /// The tensor that fills `lease`. `writer` writes all of it.
+    pub(crate) fn new(core: &Arc<Core>, lease: Lease, view: View, writer: Option<&Task>) -> Self {
+        let frame = Frame::of(&view.geometry);
+        let (footprint, mut history) = (frame.whole(), History::default());
+        if let Some(writer) = writer {
+            history.add_write(&footprint, writer);
+        }
+        let buffer = Arc::new(Buffer {
+            lease,
+            history: Mutex::new(history),
+            version: AtomicU64::new(writer.is_some().into()),
+            core: core.clone(),
+            frame,
+        });
+        Self(Arc::new(Inner { buffer, view, footprint }))
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.view.dtype
+    }
+
+    /// Its logical extents, such as `[N, C, H, W]`, whatever its layout.
+    pub fn shape(&self) -> &[usize] {
+        self.0.view.dims()
+    }
+
+    /// The distance in elements between neighbours along each axis.
+    pub fn strides(&self) -> &[usize] {
+        &self.geometry().strides
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.geometry().len()
+    }
+
+    /// Whether an extent is zero.
+    pub fn is_empty(&self) -> bool {
+        self.geometry().is_empty()
+    }
+
+    /// Grows whenever a task is submitted that writes any view of this tensor's buffer. Whatever was
+    /// derived from the buffer is current for as long as this stays the same.
+    pub fn version(&self) -> u64 {
+        self.0.buffer.version.load(Ordering::Acquire)
+    }
+
+    /// A view of the indices `start..start + len` along `axis`.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self, Error> {
+        let shape = self.shape();
+        let fits = |&extent: &usize| start.checked_add(len).is_some_and(|end| end <= extent);
+        if !shape.get(axis).is_some_and(fits) {
+            let problem =
+                format_args!("{shape:?} has no {len} indices from {start} on along axis {axis}");
+            return Err(Error::shape("narrow", problem));
+        }
+        let (buffer, view) = (self.0.buffer.clone(), self.0.view.narrow(axis, start, len));
+        let offset = (view.address - buffer.lease.address()) / view.dtype.size();
+        let footprint = buffer.frame.footprint(offset, &view.geometry);
+        Ok(Self(Arc::new(Inner { buffer, view, footprint })))
+    }
+
+    /// A view whose axis `i` is this tensor's axis `order[i]`.
+    pub fn permute(&self, order: impl AsRef<[usize]>) -> Result<Self, Error> {
+        let (order, Geometry { dims, strides }) = (order.as_ref(), self.geometry());
+        if order.len() != dims.len() || !(0..dims.len()).all(|axis| order.contains(&axis)) {
+            let problem = format_args!("{order:?} is not an order of the axes of {dims:?}");
+            return Err(Error::shape("permute", problem));
+        }
+        Ok(self.rearranged(Geometry {
+            dims: order.iter().map(|&axis| dims[axis]).collect(),
+            strides: order.iter().map(|&axis| strides[axis]).collect(),
+        }))
+    }
+
+    /// A view of the same elements, in the same row-major order, with another shape. It never
+    /// copies, so it fails where strides cannot express that.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self, Error> {
+        let (new, Geometry { dims, strides }) = (shape.as_ref(), self.geometry());
+        shape::check("reshape", new)?;
+        if new.iter().product::<usize>() != self.len() {
+            let problem = format_args!("{dims:?} and {new:?} differ in their number of elements");
+            return Err(Error::shape("reshape", problem));
+        }
+        let geometry = self.geometry().reshaped(new).ok_or_else(|| {
+            let problem = format_args!(
+                "{dims:?} with strides {strides:?} has no view of shape {new:?}; copy it to the \
+                 row-major layout first"
+            );
+            Error::shape("reshape", problem)
+        })?;
+        Ok(self.rearranged(geometry))
+    }
+
+    /// Submits a copy of the elements to the host, in row-major order of their indices.
+    ///
+    /// The read takes its place now, so later writes do not affect it. It may use a reserve as large
+    /// as the queue, and blocks only when that is full too; [`Scope::prepare_read`] never has to.
+    #[track_caller]
+    pub fn read<T: Element>(&self) -> Reading<T> {
+        let read = Scope::root(self.0.buffer.core.clone()).prepare_read(self);
+        read.using_reserve().submit().unwrap_or_else(Reading::refused)
+    }
+
+    /// Resolves when the tasks submitted so far to write these elements have finished.
+    pub fn ready(&self) -> Completion {
+        let Inner { buffer, footprint, .. } = &*self.0;
+        let mut writers = smallvec::SmallVec::new();
+        let found =
+            buffer.history.lock().for_each_writer(footprint, |task| writers.push(task.clone()));
+        match found {
+            Ok(()) => Completion::of(buffer.lease.device(), writers),
+            Err(_) => Completion::refused(Error::NeverWritten {
+                op: "ready".into(),
+                operand: "the tensor".into(),
+            }),
+        }
+    }
+
+    pub(crate) fn geometry(&self) -> &Geometry {
+        &self.0.view.geometry
+    }
+
+    /// Whether both reach the same elements by the same indices.
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.buffer, &other.0.buffer)
+            && self.0.view.address == other.0.view.address
+            && self.geometry().same_order(other.geometry())
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.buffer, &other.0.buffer)
+            && self.0.footprint.overlaps(&other.0.footprint)
+    }
+
+    /// Refuses an `operand` of `op` that has another dtype or shape.
+    pub(crate) fn expect(
+        &self,
+        op: &str,
+        operand: &str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<(), Error> {
+        check_dtype(op, operand, self.dtype(), dtype)?;
+        if self.shape() != shape {
+            let problem = format_args!("{operand} is {:?}, but {shape:?} is needed", self.shape());
+            return Err(Error::shape(op, problem));
+        }
+        Ok(())
+    }
+
+    /// The same elements by other indices.
+    fn rearranged(&self, geometry: Geometry) -> Self {
+        Self(Arc::new(Inner {
+            buffer: self.0.buffer.clone(),
+            view: self.0.view.with(0, geometry),
+            footprint: self.0.footprint.clone(),
+        }))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} {:?}, strides {:?})", self.dtype(), self.shape(), self.strides())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, DeviceKind, Runtime};
+
+    #[test]
+    fn history_keeps_no_entry_for_each_past_reader_or_row() {
+        let rt = Runtime::builder().device(DeviceKind::Cpu).queue_capacity(16).build().unwrap();
+        let row = rt.full(DType::F32, [1, 4], 1.0).submit().unwrap();
+        let table = rt.empty(DType::F32, [5000, 4]).submit().unwrap();
+        for index in 0..5000 {
+            rt.copy(&row).overwrite(&table.narrow(0, index, 1).unwrap()).submit().unwrap();
+        }
+        for tensor in [&row, &table] {
+            assert!(tensor.0.buffer.history.lock().entries() < 200);
+        }
+        assert_eq!(table.read::<f32>().wait().unwrap(), [1.0; 20_000]);
+    }
+}
