@@ -1,1 +1,70 @@
-fn main() {}
+//! The `gpulanes` program.
+
+mod bench;
+mod doctor;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand};
+use gpulanes::DeviceKind;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+/// A multi-stream GPU runtime.
+#[derive(Parser)]
+#[command(name = "gpulanes", version)]
+struct Arguments {
+    #[command(flatten)]
+    common: Common,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The flags that every command takes.
+#[derive(Args)]
+struct Common {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, global = true, default_value = "auto")]
+    device: DeviceKind,
+    /// Lane counts, separated by commas [default for bench: 1 and 8, or the CPU's cores if fewer]
+    #[arg(long, global = true, value_delimiter = ',', value_name = "N,...")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=62))]
+    lanes: Vec<usize>,
+    /// Print one JSON object instead of text
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the GPUs and libraries that were found, and what to install if one is missing
+    Doctor,
+    /// Run a workload, and show throughput, latency and speed-up for each lane count
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    let Arguments { common, command } = Arguments::parse();
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_ansi(io::stderr().is_terminal())
+        .with_writer(io::stderr)
+        .init();
+    let outcome = match command {
+        Command::Doctor => doctor::run(&common),
+        Command::Bench(options) => bench::run(&common, &options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // Whoever closed the pipe has seen enough.
+            if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+                eprintln!("error: {error:#}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}

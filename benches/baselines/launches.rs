@@ -1,0 +1,95 @@
+//! Empty kernels with declared data, beside bare launches.
+#![allow(unsafe_code, reason = "launches a kernel")]
+
+use std::ffi::c_void;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpulanes::ops::CustomOp;
+use gpulanes::{DType, Runtime, Tensor};
+use gpulanes_device::DeviceError;
+use gpulanes_device::cuda::{Function, GpuDevice, argument};
+
+use crate::bare::Bare;
+use crate::{ROUNDS, contest, median, microseconds, on_gpu, queued};
+
+pub const CHAINS: usize = 8;
+
+#[derive(Clone)]
+pub struct EmptyKernel(Function);
+
+impl EmptyKernel {
+    pub fn new(gpu: &GpuDevice) -> Result<Self> {
+        let module = gpu.compile(r#"extern "C" __global__ void empty(void *data) {}"#)?;
+        Ok(Self(module.function(c"empty")?))
+    }
+
+    pub fn as_op(&self) -> CustomOp {
+        let kernel = self.clone();
+        // SAFETY: the kernel goes on the task's stream and touches nothing.
+        unsafe {
+            CustomOp::new("empty").on_cuda(move |task| {
+                let data = task.pointer(0).ok_or("no operand")?;
+                Ok(kernel.launch(task.stream().as_ptr(), data.as_ptr())?)
+            })
+        }
+    }
+
+    fn launch(&self, stream: *mut c_void, data: *mut c_void) -> Result<(), DeviceError> {
+        // SAFETY: every caller passes its own lane's stream, and the kernel ignores its argument.
+        unsafe { self.0.launch(stream, 1, 1, &mut [argument(&data)]) }
+    }
+}
+
+pub fn chain_heads(runtime: &Runtime) -> Result<Vec<Tensor>> {
+    (0..CHAINS).map(|_| Ok(runtime.full(DType::F32, [64], 0.0).submit()?)).collect()
+}
+
+pub fn chains() -> Result<()> {
+    const COUNT: usize = 80_000;
+    let (runtime, mut bare) = (on_gpu(8).build()?, Bare::new(1)?);
+    let kernel = EmptyKernel::new(&bare.gpu)?;
+    let (op, heads) = (kernel.as_op(), chain_heads(&runtime)?);
+    let submit = |index: usize| {
+        runtime.custom(&op).updates(&heads[index % CHAINS]).submit()?;
+        Ok(())
+    };
+    let mut bare_loop = || {
+        bare.time(&mut [()], COUNT, |lane, ()| {
+            Ok(kernel.launch(lane.raw_stream(), std::ptr::null_mut())?)
+        })
+    };
+    let [ours, bare] = contest(ROUNDS, [&mut || queued(&runtime, COUNT, submit), &mut bare_loop])?;
+    println!(
+        "{CHAINS} chains: {ours:.2} µs a task, bare loop {bare:.2} µs: {:.2} times as fast",
+        bare / ours
+    );
+    Ok(runtime.shutdown()?)
+}
+
+pub fn latency() -> Result<()> {
+    let (runtime, bare) = (on_gpu(8).build()?, Bare::new(1)?);
+    let kernel = EmptyKernel::new(&bare.gpu)?;
+    let (op, heads, lane) = (kernel.as_op(), chain_heads(&runtime)?, &bare.lanes[0]);
+    let ours = || Ok(runtime.custom(&op).updates(&heads[0]).submit()?.wait()?);
+    let bare = || {
+        kernel.launch(lane.raw_stream(), std::ptr::null_mut())?;
+        Ok(lane.synchronize()?)
+    };
+    for (name, pause, count) in [("back to back", 0, 1000), ("after 10 ms idle", 10, 10)] {
+        let sample = |body: &dyn Fn() -> Result<()>| {
+            let once = |_| {
+                sleep(Duration::from_millis(pause));
+                microseconds(body)
+            };
+            (0..count).map(once).collect::<Result<_>>().map(median)
+        };
+        let [ours, bare] = contest(ROUNDS, [&mut || sample(&ours), &mut || sample(&bare)])?;
+        println!(
+            "{name}: {ours:.1} µs, bare launch and sync {bare:.1} µs: ratio {:.2}",
+            ours / bare
+        );
+    }
+    Ok(runtime.shutdown()?)
+}

@@ -1,0 +1,88 @@
+//! The public API, driven by one thread, beside bare driver and cuDNN calls in the same run.
+//!
+//! Arguments choose sections by name. All but `million` need a GPU.
+
+mod bare;
+mod convs;
+mod launches;
+mod million;
+mod rnns;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use gpulanes::{DeviceKind, Runtime, RuntimeBuilder, f16};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+const ROUNDS: usize = 7;
+
+type Section = fn() -> Result<()>;
+
+fn main() -> Result<()> {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let probe = Runtime::builder().lanes(1).build()?;
+    println!("device: {}", probe.device_name());
+    probe.shutdown()?;
+    let sections: [(_, Section); 5] = [
+        ("convs", convs::run),
+        ("chains", launches::chains),
+        ("latency", launches::latency),
+        ("rnns", rnns::run),
+        ("million", million::run),
+    ];
+    for (name, run) in sections {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            println!("\n{name}");
+            match probe.fallback_reason().filter(|_| name != "million") {
+                Some(reason) => println!("SKIPPED: {reason}"),
+                None => run()?,
+            }
+        }
+    }
+    Ok(())
+}
+
+fn on_gpu(lanes: usize) -> RuntimeBuilder {
+    Runtime::builder().device(DeviceKind::Cuda(0)).lanes(lanes)
+}
+
+fn random_halves(len: usize, scale: f32) -> Vec<f16> {
+    let mut rng = StdRng::seed_from_u64(len as u64);
+    (0..len).map(|_| f16::from_f32(rng.random_range(-scale..scale))).collect()
+}
+
+fn microseconds(body: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    body()?;
+    Ok(start.elapsed().as_secs_f64() * 1e6)
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// The median of each contender. They take turns, so that a drift of the host's speed hits all
+/// alike, and their first turn is a warm-up.
+fn contest<const N: usize>(
+    rounds: usize,
+    mut contenders: [&mut dyn FnMut() -> Result<f64>; N],
+) -> Result<[f64; N]> {
+    let mut samples = [(); N].map(|()| Vec::new());
+    for _ in 0..=rounds {
+        for (contender, samples) in contenders.iter_mut().zip(&mut samples) {
+            samples.push(contender()?);
+        }
+    }
+    Ok(samples.map(|mut samples| median(samples.split_off(1))))
+}
+
+/// The microseconds for each of `count` tasks that `submit` queues.
+fn queued(runtime: &Runtime, count: usize, submit: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let total = microseconds(|| {
+        (0..count).try_for_each(submit)?;
+        Ok(runtime.flush().wait()?)
+    })?;
+    Ok(total / count as f64)
+}

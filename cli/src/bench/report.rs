@@ -1,0 +1,92 @@
+//! The results, as a table or as JSON. The names of the fields are public.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Precision;
+use super::check::Verdict;
+use super::measure::Timing;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub device: Value,
+    pub dtype: Precision,
+    pub rounds: usize,
+    pub runs: Vec<Run>,
+}
+
+/// The results for one lane count.
+#[derive(Serialize)]
+pub struct Run {
+    pub lanes: usize,
+    pub rows: Vec<RowResult>,
+    /// All rows queued together.
+    pub workload: Figures,
+}
+
+#[derive(Serialize)]
+pub struct RowResult {
+    pub line: usize,
+    pub task: String,
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub check: Option<Verdict>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Figures {
+    #[serde(flatten)]
+    timing: Timing,
+    /// Of throughput, over the first lane count.
+    speedup: f64,
+}
+
+impl Figures {
+    pub fn new(timing: Timing, first: Option<Self>) -> Self {
+        Self {
+            timing,
+            speedup: first.map_or(1.0, |first| first.timing.us_per_task / timing.us_per_task),
+        }
+    }
+}
+
+impl Report {
+    pub fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
+        let rows = &self.runs[0].rows;
+        let width =
+            rows.iter().map(|row| row.task.len()).fold("all rows together".len(), usize::max);
+        let checked = if rows[0].check.is_some() { "  check" } else { "" };
+        writeln!(
+            out,
+            "line  {:width$}  lanes     µs/task  latency µs    GFLOP/s  speed-up{checked}",
+            "task"
+        )?;
+        let mut write =
+            |line: &str, task: &str, lanes: usize, figures: Figures, check: Option<Verdict>| {
+                let Figures { timing: Timing { us_per_task, latency_us, gflops }, speedup } =
+                    figures;
+                let verdict = check.map_or(String::new(), |Verdict { passed, error, .. }| {
+                    format!("  {} ({error:.0e})", if passed { "ok" } else { "MISMATCH" })
+                });
+                write!(out, "{line:>4}  {task:width$}  {lanes:>5}  {us_per_task:>10.2}  ")?;
+                writeln!(out, "{latency_us:>10.1}  {gflops:>9.1}  {speedup:>7.2}x{verdict}")
+            };
+        for index in 0..rows.len() {
+            for run in &self.runs {
+                let row = &run.rows[index];
+                write(&row.line.to_string(), &row.task, run.lanes, row.figures, row.check)?;
+            }
+        }
+        self.runs
+            .iter()
+            .try_for_each(|run| write("", "all rows together", run.lanes, run.workload, None))
+    }
+
+    /// The lane count, row and verdict of each check that failed.
+    pub fn mismatches(&self) -> impl Iterator<Item = (usize, &RowResult, Verdict)> {
+        let rows = self.runs.iter().flat_map(|run| run.rows.iter().map(|row| (run.lanes, row)));
+        rows.filter_map(|(lanes, row)| Some((lanes, row, row.check.filter(|check| !check.passed)?)))
+    }
+}

@@ -1,0 +1,118 @@
+//! Tasks that finish when the test says so.
+#![allow(unsafe_code, reason = "a gate on a GPU is a kernel that watches host memory")]
+
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, sys};
+use gpulanes::ops::{Custom, CustomOp};
+use gpulanes::{Completion, Scope, Tensor};
+use gpulanes_device::cuda::{Function, GpuDevice, argument};
+use parking_lot::{Condvar, Mutex};
+
+use crate::sim::Simulator;
+use crate::{Bed, Kind};
+
+const MOST_GATES: usize = 1024;
+/// It gives up after ten seconds, so that no test can hang the card.
+const KERNEL: &str = r#"
+extern "C" __global__ void gate(volatile unsigned *open) {
+    unsigned long long start, now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    do {
+        __nanosleep(20000);
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    } while (!*open && now - start < 10000000000ull);
+}"#;
+
+/// The kernel, and a pinned word for each gate. Freeing either would wait for the device.
+static ON_GPU: LazyLock<(Function, &[AtomicU32])> = LazyLock::new(|| {
+    let module = GpuDevice::open(0, None, 1).and_then(|gpu| gpu.compile(KERNEL));
+    let kernel = module.and_then(|module| module.function(c"gate")).expect("the kernel compiles");
+    let _current = CudaContext::new(0).expect("the GPU is open");
+    let mut start = std::ptr::null_mut();
+    // SAFETY: the words are allocated and zeroed here, and never freed.
+    let words = unsafe {
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        sys::cuMemHostAlloc(&mut start, 4 * MOST_GATES, flags).result().expect("a page is pinned");
+        start.write_bytes(0, 4 * MOST_GATES);
+        std::slice::from_raw_parts(start.cast(), MOST_GATES)
+    };
+    (kernel, words)
+});
+
+enum Latch {
+    Simulated(Simulator),
+    Cpu(Arc<(Mutex<bool>, Condvar)>),
+    Cuda(&'static AtomicU32),
+}
+
+/// An op that changes nothing, and keeps its lane until the gate is dropped.
+pub struct Gate {
+    op: CustomOp,
+    latch: Latch,
+}
+
+impl Gate {
+    /// A closed gate for the bed's latest runtime.
+    pub fn new(bed: &Bed) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let op = CustomOp::new(format!("gate {number}"));
+        match (bed.kind, bed.simulator()) {
+            (_, Some(simulator)) => {
+                simulator.hold(op.name());
+                Self { op: op.on_cpu(|_| Ok(())), latch: Latch::Simulated(simulator) }
+            }
+            (Kind::Cuda, _) => {
+                let (kernel, word) = (&ON_GPU.0, &ON_GPU.1[number]);
+                // SAFETY: the kernel goes on the task's stream and touches no operand.
+                let op = unsafe {
+                    op.on_cuda(move |task| {
+                        let arguments = &mut [argument(&word)];
+                        Ok(kernel.launch(task.stream().as_ptr(), 1, 1, arguments)?)
+                    })
+                };
+                Self { op, latch: Latch::Cuda(word) }
+            }
+            _ => {
+                let latch = Arc::new((Mutex::new(false), Condvar::new()));
+                let watched = latch.clone();
+                let op = op.on_cpu(move |_| {
+                    watched.1.wait_while(&mut watched.0.lock(), |open| !*open);
+                    Ok(())
+                });
+                Self { op, latch: Latch::Cpu(latch) }
+            }
+        }
+    }
+
+    /// A task that declares no cost.
+    pub fn untimed_task(&self, scope: &Scope) -> Custom {
+        scope.custom(&self.op)
+    }
+
+    /// A task that says that it takes two seconds.
+    pub fn task(&self, scope: &Scope) -> Custom {
+        self.untimed_task(scope).cost(Duration::from_secs(2))
+    }
+
+    /// Holds back every later task that touches `tensor`.
+    pub fn hold(&self, scope: &Scope, tensor: &Tensor) -> Completion {
+        self.task(scope).updates(tensor).submit().expect("the gate is submitted")
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        match &self.latch {
+            Latch::Simulated(simulator) => simulator.release(self.op.name()),
+            Latch::Cuda(word) => word.store(1, Ordering::SeqCst),
+            Latch::Cpu(latch) => {
+                *latch.0.lock() = true;
+                latch.1.notify_all();
+            }
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! A device that proves ordering without a GPU.
+//!
+//! An op runs on the CPU as it is issued, but its stream counts it as unfinished until a seeded
+//! random draw, or the test, lets it finish. Meanwhile the device reports any two conflicting
+//! accesses to a byte that no stream order, event wait or observed completion separates.
+#![allow(unsafe_code, reason = "implements the backend's unsafe methods by passing them on")]
+
+mod clocks;
+mod races;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpulanes_device::cpu::CpuDevice;
+use gpulanes_device::{Backend, DeviceError, Lanes, Memory, Op, Operand, Progress, Stream, View};
+use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use self::clocks::Clocks;
+use self::races::{Races, Touch};
+
+/// The calls that can be made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is the backend method of that name")]
+pub enum Call {
+    OpenStreams,
+    Map,
+    Launch,
+    Record,
+    IsFinished,
+}
+
+/// What the dispatcher has asked for so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Event waits.
+    pub waits: usize,
+    /// Streams and address ranges that have not been dropped.
+    pub resources: usize,
+}
+
+struct State {
+    rng: StdRng,
+    clocks: Clocks,
+    races: Races,
+    counts: Counts,
+    /// A call, how many more of them succeed, and the error of the one after.
+    fault: Option<(Call, usize, DeviceError)>,
+    ignored_wait: Option<usize>,
+}
+
+impl State {
+    fn call(&mut self, call: Call) -> Result<(), DeviceError> {
+        if let Some((.., error)) = self.fault.take_if(|fault| (fault.0, fault.1) == (call, 0)) {
+            return Err(error);
+        }
+        if let Some((_, spared, _)) = self.fault.as_mut().filter(|fault| fault.0 == call) {
+            *spared -= 1;
+        }
+        Ok(())
+    }
+}
+
+/// The device, and the test's handle on it.
+#[derive(Clone)]
+pub struct Simulator(Arc<Mutex<State>>);
+
+impl Simulator {
+    /// `seed` decides when work finishes.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            rng: StdRng::seed_from_u64(seed),
+            clocks: Clocks::default(),
+            races: Races::default(),
+            counts: Counts::default(),
+            fault: None,
+            ignored_wait: None,
+        })))
+    }
+
+    /// Keeps ops of this name from finishing.
+    pub fn hold(&self, name: &str) {
+        self.0.lock().clocks.held.insert(name.into());
+    }
+
+    /// Undoes [`Simulator::hold`].
+    pub fn release(&self, name: &str) {
+        self.0.lock().clocks.held.remove(name);
+    }
+
+    /// Lets `spared` such calls succeed, and fails the next.
+    pub fn fail(&self, call: Call, spared: usize, error: DeviceError) {
+        self.0.lock().fault = Some((call, spared, error));
+    }
+
+    /// Acts as if the dispatcher had forgotten its event wait with this number, counted from zero.
+    pub fn ignore_wait(&self, number: usize) {
+        self.0.lock().ignored_wait = Some(number);
+    }
+
+    /// The first races, in words.
+    pub fn races(&self) -> Vec<String> {
+        self.0.lock().races.found.clone()
+    }
+
+    /// The counts as they stand.
+    pub fn counts(&self) -> Counts {
+        self.0.lock().counts
+    }
+
+    fn resource(&self) -> Resource {
+        self.0.lock().counts.resources += 1;
+        Resource(self.0.clone())
+    }
+}
+
+impl Backend for Simulator {
+    fn name(&self) -> String {
+        "simulated".into()
+    }
+
+    fn default_memory_limit(&self) -> usize {
+        1 << 30
+    }
+
+    fn page_size(&self) -> usize {
+        CpuDevice.page_size()
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError> {
+        Ok(Box::new(WatchedMemory { real: CpuDevice.reserve(bytes)?, state: self.resource() }))
+    }
+
+    fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
+        self.0.lock().call(Call::OpenStreams)?;
+        self.0.lock().clocks.open(lanes.total());
+        let watch =
+            |(lane, real)| Box::new(WatchedStream { lane, real, state: self.resource() }) as _;
+        Ok(CpuDevice.open_streams(lanes)?.into_iter().enumerate().map(watch).collect())
+    }
+}
+
+struct Resource(Arc<Mutex<State>>);
+
+impl Drop for Resource {
+    fn drop(&mut self) {
+        self.0.lock().counts.resources -= 1;
+    }
+}
+
+struct WatchedMemory {
+    real: Box<dyn Memory>,
+    state: Resource,
+}
+
+impl Memory for WatchedMemory {
+    fn base(&self) -> usize {
+        self.real.base()
+    }
+
+    fn map(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
+        self.state.0.lock().call(Call::Map)?;
+        self.real.map(offsets)
+    }
+
+    unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
+        let State { clocks, races, .. } = &mut *self.state.0.lock();
+        let pages = Touch::writing(self.base() + offsets.start..self.base() + offsets.end);
+        races.check("unmapping", &pages, &clocks.observed);
+        // SAFETY: the caller's promise.
+        unsafe { self.real.unmap(offsets) }
+    }
+}
+
+struct WatchedStream {
+    lane: usize,
+    real: Box<dyn Stream>,
+    state: Resource,
+}
+
+impl WatchedStream {
+    fn enqueue(&self, name: &str, touches: Vec<Touch>) {
+        let State { clocks, races, .. } = &mut *self.state.0.lock();
+        let clock = clocks.launch(self.lane, name);
+        races.add(name, self.lane, touches, &clock, &clocks.observed);
+    }
+}
+
+impl Stream for WatchedStream {
+    unsafe fn launch(
+        &mut self,
+        op: &dyn Op,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError> {
+        self.state.0.lock().call(Call::Launch)?;
+        self.enqueue(op.name(), operands.iter().map(Touch::of).collect());
+        // A GPU moves large transfers in pieces, and can run out of staging memory.
+        let is_transfer = matches!(op.name(), "upload" | "read");
+        let draw = self.state.0.lock().rng.random_range(0..8);
+        match draw {
+            0 if is_transfer => Ok(Progress::Starved),
+            1 if is_transfer => Ok(Progress::Until(resume + 1)),
+            // SAFETY: the caller's promise. Tasks are issued after their predecessors, which have
+            // really finished by then.
+            _ => unsafe { self.real.launch(op, operands, 0) },
+        }
+    }
+
+    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
+        self.enqueue("poison", vec![Touch::writing(view.address..view.address + view.bytes())]);
+        // SAFETY: the caller's promise.
+        unsafe { self.real.poison(view) }
+    }
+
+    fn record(&mut self, event: usize) -> Result<(), DeviceError> {
+        let mut state = self.state.0.lock();
+        state.call(Call::Record)?;
+        state.clocks.record(self.lane, event);
+        Ok(())
+    }
+
+    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError> {
+        let mut state = self.state.0.lock();
+        if state.ignored_wait != Some(state.counts.waits) {
+            state.clocks.wait(self.lane, lane, event);
+        }
+        state.counts.waits += 1;
+        Ok(())
+    }
+
+    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError> {
+        let state = &mut *self.state.0.lock();
+        state.call(Call::IsFinished)?;
+        state.clocks.advance(&mut state.rng);
+        Ok(state.clocks.observe(self.lane, event))
+    }
+}

@@ -1,0 +1,167 @@
+//! Moves `f32` values into and out of tensors of any dtype and placement, and compares them.
+
+use std::fmt::Debug;
+use std::pin::Pin;
+use std::task::{Context, Waker};
+
+use gpulanes::{DType, Layout, Scope, Tensor, bf16, f16};
+use rand::RngExt;
+use rand::rngs::StdRng;
+
+/// Every dtype.
+pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+const CANARY: f32 = 77.0;
+
+/// Multiples of `scale / 64` up to `scale`. Where that is a power of two, every dtype holds them.
+pub fn random(rng: &mut StdRng, shape: &[usize], scale: f32) -> Vec<f32> {
+    let len = shape.iter().product();
+    (0..len).map(|_| rng.random_range(-64..=64) as f32 * scale / 64.0).collect()
+}
+
+/// Rounds `values` and writes them over `tensor`.
+pub fn write(scope: &Scope, tensor: &Tensor, values: &[f32]) {
+    let (each, shape) = (values.iter().copied(), tensor.shape());
+    let upload = match tensor.dtype() {
+        DType::F16 => scope.prepare_upload(Vec::from_iter(each.map(f16::from_f32)), shape),
+        DType::BF16 => scope.prepare_upload(Vec::from_iter(each.map(bf16::from_f32)), shape),
+        _ => scope.prepare_upload(values.to_vec(), shape),
+    };
+    upload.overwrite(tensor).submit().expect("the upload is accepted");
+}
+
+/// Submits a read now, and returns what waits for it.
+pub fn start_read(tensor: &Tensor) -> Box<dyn FnOnce() -> Vec<f32> + Send> {
+    fn widened<T: gpulanes::Element + Into<f32>>(
+        tensor: &Tensor,
+    ) -> Box<dyn FnOnce() -> Vec<f32> + Send> {
+        let reading = tensor.read::<T>();
+        Box::new(|| reading.wait().expect("the read succeeds").into_iter().map(T::into).collect())
+    }
+    match tensor.dtype() {
+        DType::F16 => widened::<f16>(tensor),
+        DType::BF16 => widened::<bf16>(tensor),
+        _ => widened::<f32>(tensor),
+    }
+}
+
+/// The elements, widened.
+pub fn read(tensor: &Tensor) -> Vec<f32> {
+    start_read(tensor)()
+}
+
+/// A new `f32` tensor of one value.
+pub fn constant(scope: &Scope, len: usize, value: f32) -> Tensor {
+    scope.full(DType::F32, [len], value).submit().expect("the fill is accepted")
+}
+
+/// Polls once.
+pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
+    Pin::new(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+/// A few roundings of a value near one.
+pub fn tolerance(dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => 4e-3,
+        DType::BF16 => 3e-2,
+        _ => 1e-5,
+    }
+}
+
+/// Differences count relative to the largest expected value, where that exceeds one.
+#[track_caller]
+pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, case: impl Debug) {
+    assert_eq!(found.len(), expected.len(), "{case:?}");
+    let allowed = tolerance * expected.iter().fold(1f32, |most, value| most.max(value.abs()));
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!(
+            (found - expected).abs() <= allowed,
+            "element {index} is {found}, not {expected}: {case:?}"
+        );
+    }
+}
+
+/// Where in a buffer a test puts an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// All of a new tensor.
+    Whole(Layout),
+    /// Some channels of a larger tensor, eight in.
+    Channels(Layout),
+    /// Row-major, one element into its buffer.
+    Misaligned,
+    /// With the first axis innermost.
+    Reversed,
+}
+
+/// An operand with canaries around it.
+pub struct Placed {
+    /// The operand.
+    pub tensor: Tensor,
+    surroundings: Vec<Tensor>,
+}
+
+impl Placement {
+    /// The plainest.
+    pub const ROW_MAJOR: Self = Self::Whole(Layout::RowMajor);
+    /// Every one.
+    pub const ALL: [Self; 6] = [
+        Self::ROW_MAJOR,
+        Self::Whole(Layout::ChannelsLast),
+        Self::Channels(Layout::RowMajor),
+        Self::Channels(Layout::ChannelsLast),
+        Self::Misaligned,
+        Self::Reversed,
+    ];
+
+    /// Uploads `values`, which are in row-major order.
+    pub fn place(self, scope: &Scope, dtype: DType, shape: &[usize], values: &[f32]) -> Placed {
+        let placed = self.try_place(scope, dtype, shape).expect("the views exist");
+        write(scope, &placed.tensor, values);
+        placed
+    }
+
+    fn try_place(
+        self,
+        scope: &Scope,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Placed, gpulanes::Error> {
+        let buffer =
+            |shape: &[usize], layout| scope.full(dtype, shape, CANARY).layout(layout).submit();
+        let middle = |whole: Tensor, axis, margin, len| {
+            let surroundings =
+                vec![whole.narrow(axis, 0, margin)?, whole.narrow(axis, margin + len, margin)?];
+            Ok((whole.narrow(axis, margin, len)?, surroundings))
+        };
+        let (tensor, surroundings) = match self {
+            Self::Whole(layout) => (buffer(shape, layout)?, Vec::new()),
+            Self::Channels(layout) => {
+                let (axis, mut wider) = (1.min(shape.len() - 1), shape.to_vec());
+                wider[axis] += 16;
+                middle(buffer(&wider, layout)?, axis, 8, shape[axis])?
+            }
+            Self::Misaligned => {
+                let len = shape.iter().product();
+                let (flat, surroundings) =
+                    middle(buffer(&[len + 2], Layout::RowMajor)?, 0, 1, len)?;
+                (flat.reshape(shape)?, surroundings)
+            }
+            Self::Reversed => {
+                let reversed: Vec<_> = shape.iter().rev().copied().collect();
+                let order: Vec<_> = (0..shape.len()).rev().collect();
+                (buffer(&reversed, Layout::RowMajor)?.permute(order)?, Vec::new())
+            }
+        };
+        Ok(Placed { tensor, surroundings })
+    }
+}
+
+impl Placed {
+    /// The elements, once the canaries have been found intact.
+    pub fn read(&self) -> Vec<f32> {
+        let mut canaries = self.surroundings.iter().flat_map(read);
+        assert!(canaries.all(|value| value == CANARY), "a task wrote outside {:?}", self.tensor);
+        read(&self.tensor)
+    }
+}

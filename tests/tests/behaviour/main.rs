@@ -1,0 +1,16 @@
+//! Behaviour that the simulated, CPU and CUDA devices share.
+
+mod asynchrony;
+mod custom;
+mod dispatch;
+mod ends;
+mod failures;
+mod faulty_device;
+mod memory;
+mod numerics;
+mod op_edges;
+mod placements;
+mod processes;
+mod programs;
+mod pytorch;
+mod refusals;

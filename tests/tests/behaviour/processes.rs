@@ -1,0 +1,173 @@
+//! What needs a process to itself: how it exits, and how its memory and threads grow.
+//!
+//! Each test runs itself again in a child, which does the work.
+
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs, thread};
+
+use gpulanes::{DType, Layout, Runtime};
+use gpulanes_tests::values::{constant, read};
+use gpulanes_tests::{Bed, Kind, on_every_device, skip};
+
+on_every_device!(
+    exit_with_work_queued_succeeds,
+    a_runtime_may_stay_in_a_static,
+    runtimes_come_and_go_without_growth,
+    unawaited_products_do_not_grow_memory,
+    distinct_shapes_do_not_grow_memory,
+    an_idle_runtime_sleeps,
+);
+
+const CHILD: &str = "GPULANES_TEST_CHILD";
+const REACHED_THE_END: &str = "the child reached its end";
+
+/// Runs `body` in a child, which must exit with status zero.
+fn alone(body: impl FnOnce()) {
+    if !cfg!(target_os = "linux") {
+        return skip("it needs /proc");
+    }
+    if env::var_os(CHILD).is_some() {
+        body();
+        return println!("{REACHED_THE_END}");
+    }
+    let test = thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(env::current_exe().unwrap());
+    let child = command.args(["--exact", &test, "--nocapture"]).env(CHILD, "1").output().unwrap();
+    let output = String::from_utf8_lossy(&[child.stdout, child.stderr].concat()).into_owned();
+    assert!(
+        child.status.success() && output.contains(REACHED_THE_END),
+        "{}\n{output}",
+        child.status
+    );
+}
+
+fn status(path: &str, field: &str) -> usize {
+    let status = fs::read_to_string(path).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    value.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn resident_mebibytes() -> usize {
+    status("/proc/self/status", "VmRSS:") >> 10
+}
+
+/// The folders in /proc of the runtime's threads.
+fn runtime_threads() -> Vec<String> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
+    let is_ours = |task: &std::path::PathBuf| {
+        fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("gpulanes-"))
+    };
+    tasks.filter(is_ours).map(|task| task.display().to_string()).collect()
+}
+
+fn queue_work(rt: &Runtime) {
+    let x = rt.full(DType::F32, [4, 16, 32, 32], 0.0).submit().unwrap();
+    let w = rt.full(DType::F32, [16, 16, 3, 3], 0.0).submit().unwrap();
+    for _ in 0..500 {
+        let matrix = rt.conv(&x, &w).submit().unwrap().reshape([64, 900]).unwrap();
+        rt.gemm(&matrix, &matrix).transpose_b().submit().unwrap();
+    }
+}
+
+fn exit_with_work_queued_succeeds(bed: &Bed) {
+    alone(|| {
+        let rt = bed.unowned_runtime(Runtime::builder().lanes(8));
+        queue_work(&rt);
+        println!("{REACHED_THE_END}");
+        std::process::exit(0);
+    });
+}
+
+fn a_runtime_may_stay_in_a_static(bed: &Bed) {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    alone(|| {
+        queue_work(RUNTIME.get_or_init(|| bed.unowned_runtime(Runtime::builder())));
+        // This one is still tearing itself down as the process ends.
+        queue_work(&bed.unowned_runtime(Runtime::builder()));
+    });
+}
+
+/// Runs `step` `count` times, and allows memory to grow only during the first quarter.
+fn assert_level(count: usize, most_mebibytes: usize, mut step: impl FnMut(usize)) {
+    (0..count / 4).for_each(&mut step);
+    let before = resident_mebibytes();
+    (count / 4..count).for_each(step);
+    let after = resident_mebibytes();
+    assert!(after <= before + most_mebibytes, "memory grew from {before} to {after} MiB");
+}
+
+fn runtimes_come_and_go_without_growth(bed: &Bed) {
+    alone(|| {
+        let free_on_gpu =
+            || (bed.kind == Kind::Cuda).then(|| cudarc::driver::result::mem_get_info().unwrap().0);
+        let _context =
+            (bed.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
+        let mut free_early = None;
+        assert_level(200, bed.scale(8, 32), |round| {
+            let rt = bed.unowned_runtime(Runtime::builder().lanes(2));
+            let x = rt.full(DType::F32, [1, 1, 1 << 18], 2.0).submit().unwrap();
+            let y =
+                rt.conv(&x.narrow(2, 0, 1).unwrap(), &x.narrow(2, 0, 1).unwrap()).submit().unwrap();
+            assert_eq!(read(&y), [4.0]);
+            drop((rt, x, y));
+            while !runtime_threads().is_empty() {
+                thread::yield_now();
+            }
+            if round == 10 {
+                free_early = free_on_gpu();
+            }
+        });
+        assert!(free_on_gpu().map(|free| free + (16 << 20)) >= free_early);
+    });
+}
+
+fn unawaited_products_do_not_grow_memory(bed: &Bed) {
+    alone(|| {
+        let rt = bed.with_lanes(4);
+        let a = rt.full(DType::F32, [16, 16], 1.0).submit().unwrap();
+        assert_level(100_000, 8, |_| drop(rt.gemm(&a, &a).submit().unwrap()));
+        assert!(rt.stats().peak_reserved_bytes <= 4 << 20, "{:?}", rt.stats());
+    });
+}
+
+fn distinct_shapes_do_not_grow_memory(bed: &Bed) {
+    alone(|| {
+        let rt = bed.runtime(Runtime::builder().lanes(2).plan_limit(256).queue_capacity(64));
+        let ones =
+            |shape| rt.full(DType::F16, shape, 1.0).layout(Layout::ChannelsLast).submit().unwrap();
+        let (w, canvas) = (ones([8, 8, 1, 1]), ones([1, 8, 100, 200]));
+        assert_level(20_000, bed.scale(4, 64), |index| {
+            // Every quarter has shapes of every size, so that all kernels are loaded in the first.
+            let (height, width) = (1 + index % 100, 1 + (index / 100 % 50) * 4 + index / 5000);
+            // Elsewhere there is only planning to test, so the batch is empty.
+            let x = canvas.narrow(0, 0, bed.scale(0, 1)).unwrap();
+            let x = x.narrow(2, 0, height).unwrap().narrow(3, 0, width).unwrap();
+            rt.conv(&x, &w).submit().unwrap();
+        });
+        rt.flush().wait().unwrap();
+        assert_eq!(rt.stats().cached_plans, 256);
+    });
+}
+
+/// Waits for a stretch in which no thread of the runtime is scheduled at all.
+fn an_idle_runtime_sleeps(bed: &Bed) {
+    alone(|| {
+        let rt = bed.with_lanes(4);
+        read(&constant(&rt, 1, 1.0));
+        let activity = || {
+            let of_thread = |task: &String| {
+                let path = format!("{task}/status");
+                let is_asleep = fs::read_to_string(&path).unwrap().contains("State:\tS");
+                is_asleep.then(|| status(&path, "voluntary_ctxt_switches:"))
+            };
+            runtime_threads().iter().map(of_thread).collect::<Option<Vec<_>>>()
+        };
+        let is_quiet = |_| {
+            let before = activity();
+            thread::sleep(std::time::Duration::from_millis(100));
+            before.is_some() && before == activity()
+        };
+        assert!(runtime_threads().len() >= 8 && (0..300).any(is_quiet));
+    });
+}
