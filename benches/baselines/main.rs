@@ -4,6 +4,7 @@
 
 mod bare;
 mod convs;
+mod executor;
 mod launches;
 mod million;
 mod rnns;
@@ -24,12 +25,13 @@ fn main() -> Result<()> {
     let probe = Runtime::builder().lanes(1).build()?;
     println!("device: {}", probe.device_name());
     probe.shutdown()?;
-    let sections: [(_, Section); 5] = [
+    let sections: [(_, Section); 6] = [
         ("convs", convs::run),
         ("chains", launches::chains),
         ("latency", launches::latency),
         ("rnns", rnns::run),
-        ("million", million::run),
+        ("executor", executor::run),
+("million", million::run),
     ];
     for (name, run) in sections {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {

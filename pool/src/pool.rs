@@ -1,6 +1,9 @@
 //! The pool's policy: the life of a block, and what to do when none fits.
 
+use std::cmp::Reverse;
 use std::ops::Range;
+
+use smallvec::SmallVec;
 
 use crate::ALIGNMENT;
 use crate::arena::{Arena, Vacancy};
@@ -11,8 +14,8 @@ const ADDRESSES_PER_LIMIT: usize = 8;
 const LARGE_PAGES: usize = 2;
 /// Growth maps up to this many pages more than was asked for.
 const MOST_SPARE_PAGES: usize = 32;
-/// The small arena stops growing while more than one part in this many of the limit is retired in
-/// it. Otherwise a submitter far ahead of the device would scatter its survivors over every page.
+/// Small requests wait while more than one part in this many of the limit is in retired small blocks.
+/// Otherwise a submitter far ahead of the device would scatter its survivors over every page.
 const SMALL_RETIRED_SHARE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,7 +152,7 @@ impl Pool {
 
     /// A free block of at least `bytes`. After `None`, ask [`Pool::make_room`].
     pub fn allocate(&mut self, bytes: usize) -> Option<Block> {
-        let (size, len) = self.round(bytes)?;
+        let (size, len) = self.round(bytes).filter(|&(size, _)| !self.would_scatter(size))?;
         let arena = &mut self.arenas[size as usize];
         let key = arena.take(len, Vacancy::Free)?;
         self.generation = self.generation.wrapping_add(1).max(1);
@@ -157,6 +160,29 @@ impl Pool {
         arena.tenant(key).generation = generation;
         self.live += len;
         Some(Block { id: BlockId { size, key, generation }, offset: arena.range(key).start })
+    }
+
+    /// A block for each of `sizes`, or none at all. `inherit` gets the first chance at each.
+    pub fn allocate_all(
+        &mut self,
+        sizes: &[usize],
+        mut inherit: impl FnMut(&mut Self, usize) -> Option<Block>,
+    ) -> Result<SmallVec<[Block; 2]>, Shortage> {
+        // Largest first, or a smaller block could keep taking the pages just mapped for a larger.
+        let mut order: SmallVec<[usize; 4]> = (0..sizes.len()).collect();
+        order.sort_by_key(|&index| Reverse(sizes[index]));
+        let mut blocks = SmallVec::<[(usize, Block); 2]>::new();
+        for index in order {
+            let Some(block) = inherit(self, sizes[index]).or_else(|| self.allocate(sizes[index])) else {
+                // Decided while the other blocks are taken, so that all fit together afterwards.
+                let shortage = self.make_room(sizes[index]);
+                blocks.iter().for_each(|(_, block)| self.release(block.id));
+                return Err(shortage);
+            };
+            blocks.push((index, block));
+        }
+        blocks.sort_by_key(|&(index, _)| index);
+        Ok(blocks.into_iter().map(|(_, block)| block).collect())
     }
 
     /// Revives `id` for a new owner whose first task runs after `holder`, if the block is retired,
@@ -217,15 +243,11 @@ impl Pool {
         else {
             return Shortage::Exhausted;
         };
-        let scattering = size == Size::Small
-            && self.retired[Size::Small as usize] > self.limit / SMALL_RETIRED_SHARE;
-        if self.unsettled_extents > 0 || scattering {
+        if self.unsettled_extents > 0 || self.would_scatter(size) {
             return Shortage::Wait;
         }
         let needed = len.next_multiple_of(self.page);
-        if self.refused.is_none_or(|refused| needed < refused)
-            && let Some(remap) = self.plan_remap(size, needed)
-        {
+        if let Some(remap) = self.plan_remap(size, needed) {
             return Shortage::Remap(remap);
         }
         if self.retired != [0; 2] {
@@ -261,7 +283,7 @@ impl Pool {
         self.unsettled_extents -= 1;
     }
 
-    /// Reports that the system has no `bytes` to give, even after a trim.
+    /// Reports that the system has no `bytes` to give.
     pub fn refuse(&mut self, bytes: usize) {
         self.refused = Some(bytes);
     }
@@ -277,10 +299,19 @@ impl Pool {
         }
     }
 
+    fn would_scatter(&self, size: Size) -> bool {
+        size == Size::Small && self.retired[size as usize] > self.limit / SMALL_RETIRED_SHARE
+    }
+
     fn plan_remap(&mut self, size: Size, needed: usize) -> Option<Remap> {
         let headroom = self.limit - self.mapped;
-        let missing = needed.saturating_sub(headroom);
-        if missing > 0 && self.free_pages().map(|run| run.2.len()).sum::<usize>() < missing {
+        let free = || self.free_pages().map(|run| run.2.len()).sum::<usize>();
+        let mut missing = needed.saturating_sub(headroom);
+        if self.refused.is_some_and(|refused| needed >= refused) {
+            // Something else has the memory that the limit promised, so give back all that we can.
+            missing = missing.max(free()).max(self.page);
+        }
+        if missing > 0 && free() < missing {
             return None;
         }
         let spare = (self.mapped / 4 / self.page).min(MOST_SPARE_PAGES) * self.page;

@@ -114,6 +114,10 @@ impl Tensor {
 
     /// A view of the same elements, in the same row-major order, with another shape. It never
     /// copies, so it fails where strides cannot express that.
+    ///
+    /// A slice of the result that cuts across the buffer's own axes, and has more than 256 gaps,
+    /// counts as all the memory that it spans: for order, overlaps and errors, and it can only be
+    /// written once that memory has been.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self, Error> {
         let (new, Geometry { dims, strides }) = (shape.as_ref(), self.geometry());
         shape::check("reshape", new)?;

@@ -42,12 +42,14 @@ impl Failure {
     }
 }
 
+/// Failures by their task's place. Each also stands for forgotten ones, up to a later place.
+type Remembered = BTreeMap<u64, (Arc<Failure>, u64)>;
+
 /// Tasks that are flushed together. A group includes the groups made from it.
 #[derive(Default)]
 pub struct Group {
     parent: Option<Arc<Group>>,
-    /// By the task's place in the order.
-    failures: Mutex<BTreeMap<u64, Arc<Failure>>>,
+    failures: Mutex<Remembered>,
 }
 
 impl Group {
@@ -60,7 +62,11 @@ impl Group {
     pub fn take_failure(&self, end: u64) -> Option<Arc<Failure>> {
         let mut failures = self.failures.lock();
         let later = failures.split_off(&end);
-        std::mem::replace(&mut *failures, later).into_values().next()
+        let earlier = std::mem::replace(&mut *failures, later);
+        if let Some(straddling) = earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last) {
+            remember(&mut failures, end, straddling.clone());
+        }
+        earlier.into_values().next().map(|(failure, _)| failure)
     }
 
     pub(super) fn is_within(&self, other: &Self) -> bool {
@@ -69,19 +75,25 @@ impl Group {
 
     pub(super) fn report(&self, place: u64, failure: &Arc<Failure>) {
         for group in self.lineage() {
-            let mut failures = group.failures.lock();
-            failures.insert(place, failure.clone());
-            // The earliest are for the next flush, and the latest for any that follows it.
-            if failures.len() > REMEMBERED
-                && let Some(&middle) = failures.keys().nth(REMEMBERED / 2)
-            {
-                failures.remove(&middle);
-            }
+            remember(&mut group.failures.lock(), place, (failure.clone(), place));
         }
     }
 
     fn lineage(&self) -> impl Iterator<Item = &Self> {
         successors(Some(self), |group| group.parent.as_deref())
+    }
+}
+
+fn remember(failures: &mut Remembered, place: u64, (failure, last): (Arc<Failure>, u64)) {
+    let known = failures.entry(place).or_insert((failure, last));
+    known.1 = known.1.max(last);
+    // The earliest are for the next flush, and the latest for any that follows it.
+    if failures.len() > REMEMBERED
+        && let Some(&middle) = failures.keys().nth(REMEMBERED / 2)
+        && let Some((_, forgotten)) = failures.remove(&middle)
+        && let Some((_, (_, last))) = failures.range_mut(..middle).next_back()
+    {
+        *last = forgotten.max(*last);
     }
 }
 

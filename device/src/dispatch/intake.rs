@@ -65,6 +65,7 @@ impl Edges {
 pub struct Lease {
     device: Device,
     block: Block,
+    retired: bool,
 }
 
 impl Lease {
@@ -86,9 +87,11 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let shared = self.device.shared();
-        shared.dropped.push(self.block.id);
-        shared.board.room.raise();
+        if !self.retired {
+            let shared = self.device.shared();
+            shared.dropped.push(self.block.id);
+            shared.board.room.raise();
+        }
     }
 }
 
@@ -144,11 +147,13 @@ impl Ledger {
         self.tasks.get(id.slot).filter(|entry| entry.task.id() == id)
     }
 
-    fn inherit(&mut self, bytes: usize, edges: &Edges) -> Option<Block> {
-        edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
-            let task = &self.tasks.get(id.slot)?.task;
-            let mut operands = (task.id() == id).then(|| task.0.operands.iter())?;
-            operands.find_map(|operand| self.pool.inherit(operand.block, bytes, id.place))
+    fn allocate(&mut self, sizes: &[usize], edges: &Edges) -> Result<SmallVec<[Block; 2]>, Shortage> {
+        self.pool.allocate_all(sizes, |pool, bytes| {
+            edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
+                let task = &self.tasks.get(id.slot)?.task;
+                let mut operands = (task.id() == id).then(|| task.0.operands.iter())?;
+                operands.find_map(|operand| pool.inherit(operand.block, bytes, id.place))
+            })
         })
     }
 
@@ -205,33 +210,28 @@ impl<'a> Intake<'a> {
         sizes: &[usize],
         edges: &Edges,
     ) -> Result<SmallVec<[Lease; 2]>, Refusal> {
-        let ledger = &mut *self.ledger;
-        let mut blocks = SmallVec::<[Block; 2]>::new();
-        for &bytes in sizes {
-            if let Some(block) =
-                (ledger.inherit(bytes, edges)).or_else(|| ledger.pool.allocate(bytes))
-            {
-                blocks.push(block);
-                continue;
+        let blocks = self.ledger.allocate(sizes, edges).map_err(|shortage| match shortage {
+            Shortage::Remap(remap) => {
+                self.device.shared().assign(Chore::Remap(remap));
+                Refusal::NotYet
             }
-            // Decided while the earlier blocks are taken, so that all fit together afterwards.
-            let shortage = ledger.pool.make_room(bytes);
-            blocks.iter().for_each(|block| ledger.pool.release(block.id));
-            return Err(match shortage {
-                Shortage::Remap(remap) => {
-                    self.device.shared().assign(Chore::Remap(remap));
-                    Refusal::NotYet
-                }
-                Shortage::Wait => Refusal::NotYet,
-                Shortage::Exhausted => Refusal::OutOfMemory {
-                    requested: sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)),
-                    live: ledger.pool.stats().live,
-                    limit: ledger.pool.stats().limit,
-                },
-            });
-        }
-        let lease = |block| Lease { device: self.device.clone(), block };
+            Shortage::Wait => Refusal::NotYet,
+            Shortage::Exhausted => Refusal::OutOfMemory {
+                requested: sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)),
+                live: self.ledger.pool.stats().live,
+                limit: self.ledger.pool.stats().limit,
+            },
+        })?;
+        let lease = |block| Lease { device: self.device.clone(), block, retired: false };
         Ok(blocks.into_iter().map(lease).collect())
+    }
+
+    /// Ends a lease at once. Were it dropped after the lock, another submitter could meanwhile count
+    /// its block as live, and fail where it should wait.
+    pub fn retire(&mut self, mut lease: Lease) {
+        assert!(lease.device.is(self.device));
+        self.ledger.pool.release(lease.block.id);
+        lease.retired = true;
     }
 
     /// Gives the job its place. [`Intake::check_room`] has passed.

@@ -49,9 +49,7 @@ impl Keeper {
         self.unmap(unmap);
         let range = map.range();
         let mut outcome = self.call(|memory| memory.map(range.clone())).map(|()| range.len());
-        if let Err(DeviceError::OutOfMemory { .. }) = outcome {
-            // Something else has the memory that the limit promised. Make do with the least.
-            self.trim();
+        if matches!(outcome, Err(DeviceError::OutOfMemory { .. })) && needed < range.len() {
             let least = range.start..range.start + needed;
             outcome = self.call(|memory| memory.map(least)).map(|()| needed);
         }

@@ -49,7 +49,10 @@ pub(super) struct Timeline<'a> {
     /// How many of `marks` are visible.
     visible: usize,
     backlog: Duration,
-    last_completion: Instant,
+    /// When the oldest mark was last seen unfinished.
+    seen_running: Instant,
+    /// The oldest mark's work started no earlier than this.
+    earliest_start: Instant,
     /// The latest mark of each lane that this stream has waited for.
     waited: Vec<u64>,
     /// The last task issued, until it completes or the lane leaves its chain.
@@ -78,7 +81,8 @@ impl<'a> Timeline<'a> {
             completed: 0,
             visible: 0,
             backlog: Duration::ZERO,
-            last_completion: Instant::now(),
+            seen_running: Instant::now(),
+ earliest_start: Instant::now(),
             waited: vec![0; config.lanes.total()],
             tail: None,
             watched: false,
@@ -175,7 +179,10 @@ impl<'a> Timeline<'a> {
         while !self.marks.is_empty() {
             let event = event_of(self.completed + 1);
             match self.essential(|stream| stream.is_finished(event)) {
-                Some(false) => break,
+                Some(false) => {
+                    self.seen_running = Instant::now();
+                    break;
+                }
                 Some(true) => self.complete_oldest(None),
                 None => self.complete_oldest(self.board.lost()),
             }
@@ -296,6 +303,10 @@ impl<'a> Timeline<'a> {
         for InFlight { task, op } in self.tasks.drain(..batch.tasks) {
             if let Some(error) = lost {
                 task.fail(op.name(), Cause::Lost(error.clone()));
+                if !self.synchronous && !matches!(error, DeviceError::Fatal { .. }) {
+                    // Its work may still be running, and nobody will learn when that ends.
+                    std::mem::forget(op.clone());
+                }
             }
             // In this order, a waiter finds the op's data dropped and the task's memory returned.
             shielded(|| drop(op));
@@ -309,11 +320,12 @@ impl<'a> Timeline<'a> {
     /// Times a task that had its mark to itself. In a batch that overran, nobody knows which task
     /// was slow, so all count as long again and get a mark each.
     fn learn_costs(&mut self, batch: &Batch) {
-        let previous = std::mem::replace(&mut self.last_completion, Instant::now());
+        // A mark that is seen late must not make the next one look short.
+        let earliest_start = std::mem::replace(&mut self.earliest_start, self.seen_running);
         let Some(issued) = batch.timed_from else {
             return;
         };
-        let took = self.last_completion - issued.max(previous);
+        let took = issued.max(earliest_start).elapsed();
         let ran = (self.tasks.range(..batch.tasks)).filter(|entry| entry.task.failure().is_none());
         for timing in ran.filter_map(|entry| entry.op.timing()) {
             if batch.tasks == 1 {

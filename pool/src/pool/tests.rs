@@ -12,28 +12,39 @@ const PAGE: usize = 4096;
 struct Owner {
     pool: Pool,
     pages: BTreeSet<usize>,
+    /// How many pages the system has, whatever the limit says.
+    available: usize,
 }
 
 impl Owner {
     fn new(pages: usize) -> Self {
-        Self { pool: Pool::new(pages * PAGE, PAGE), pages: BTreeSet::new() }
+        Self { pool: Pool::new(pages * PAGE, PAGE), pages: BTreeSet::new(), available: pages }
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Block, Shortage> {
-        if let Some(block) = self.pool.allocate(bytes) {
-            return Ok(block);
-        }
-        match self.pool.make_room(bytes) {
-            Shortage::Remap(remap) => {
-                self.unmap(remap.unmap);
-                let range = remap.map.range();
-                for page in range.clone().step_by(PAGE) {
-                    assert!(self.pages.insert(page / PAGE));
-                }
-                self.pool.settle(remap.map, range.len());
-                Ok(self.pool.allocate(bytes).unwrap())
+        self.allocate_all(&[bytes]).map(|blocks| blocks[0])
+    }
+
+    fn allocate_all(&mut self, sizes: &[usize]) -> Result<SmallVec<[Block; 2]>, Shortage> {
+        for _ in 0..20 {
+            match self.pool.allocate_all(sizes, |_, _| None) {
+                Err(Shortage::Remap(remap)) => self.remap(remap),
+                outcome => return outcome,
             }
-            other => Err(other),
+        }
+        panic!("remapping for {sizes:?} does not end");
+    }
+
+    fn remap(&mut self, Remap { unmap, map, needed }: Remap) {
+        self.unmap(unmap);
+        let (range, room) = (map.range(), (self.available - self.pages.len()) * PAGE);
+        let mapped = [range.len(), needed].into_iter().find(|&len| len <= room).unwrap_or(0);
+        for page in (range.start..range.start + mapped).step_by(PAGE) {
+            assert!(self.pages.insert(page / PAGE));
+        }
+        self.pool.settle(map, mapped);
+        if mapped == 0 {
+            self.pool.refuse(needed);
         }
     }
 
@@ -103,12 +114,41 @@ fn only_a_follower_of_every_holder_inherits() {
 }
 
 #[test]
-fn a_refusal_by_the_system_fails_one_request() {
-    let mut owner = Owner::new(10);
-    owner.pool.refuse(4 * PAGE);
-    owner.allocate(3 * PAGE).unwrap();
-    assert!(matches!(owner.allocate(4 * PAGE), Err(Shortage::Exhausted)));
-    owner.allocate(4 * PAGE).unwrap();
+fn a_system_short_of_memory_fails_one_request() {
+    let mut owner = Owner { available: 6, ..Owner::new(100) };
+    assert!(matches!(owner.allocate_all(&[4 * PAGE, 4 * PAGE]), Err(Shortage::Exhausted)));
+    let block = owner.allocate(6 * PAGE).unwrap();
+    owner.pool.release(block.id);
+    owner.available = 8;
+    owner.allocate_all(&[4 * PAGE, 4 * PAGE]).unwrap();
+}
+
+#[test]
+fn a_smaller_block_does_not_take_the_pages_mapped_for_a_larger() {
+    let mut owner = Owner::new(131);
+    let [hole, _] = [64, 2].map(|pages| owner.allocate(pages * PAGE).unwrap());
+    owner.pool.release(hole.id);
+    let blocks = owner.allocate_all(&[64 * PAGE, 65 * PAGE]).unwrap();
+    assert_eq!(blocks[0].offset, hole.offset);
+}
+
+#[test]
+fn a_submitter_far_ahead_does_not_scatter_survivors_over_mapped_pages() {
+    let mut owner = Owner::new(64);
+    let filling = [(); 64].map(|()| owner.allocate(PAGE).unwrap());
+    filling.iter().for_each(|block| owner.pool.release(block.id));
+    let mut held = Vec::new();
+    for _ in 0..60 {
+        let blocks = owner.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap_or_else(|_| {
+            held.drain(..).for_each(|id| owner.pool.let_go(id));
+            owner.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap()
+        });
+        owner.pool.hold(blocks[0].id, 1, |_| false);
+        owner.pool.release(blocks[0].id);
+        held.push(blocks[0].id);
+    }
+    held.into_iter().for_each(|id| owner.pool.let_go(id));
+    owner.allocate(40 * PAGE).unwrap();
 }
 
 #[test]
@@ -140,6 +180,23 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
+    #[test]
+    fn large_blocks_that_fit_together_are_placed(
+        earlier in prop::collection::vec((2..70usize, any::<bool>()), 0..6),
+        wanted in prop::collection::vec(2..70usize, 1..5),
+        system_is_the_limit: bool,
+    ) {
+        let kept = earlier.iter().filter(|block| block.1).map(|block| block.0).sum::<usize>();
+        let pages = kept + wanted.iter().sum::<usize>();
+        let mut owner = Owner { available: pages, ..Owner::new(pages * if system_is_the_limit { 3 } else { 1 }) };
+        let blocks: Vec<_> = earlier.iter().map(|block| owner.allocate(block.0 * PAGE)).collect();
+        for (block, _) in blocks.iter().zip(&earlier).filter(|(_, (_, keep))| !keep) {
+            block.iter().for_each(|block| owner.pool.release(block.id));
+        }
+        let sizes: Vec<_> = wanted.iter().map(|pages| pages * PAGE).collect();
+        prop_assert!(owner.allocate_all(&sizes).is_ok());
+    }
+
     #[test]
     fn blocks_are_aligned_disjoint_mapped_and_within_the_limit(
         steps in prop::collection::vec(step(), 1..300),

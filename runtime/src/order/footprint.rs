@@ -8,6 +8,9 @@ use smallvec::{SmallVec, smallvec};
 
 use super::area::Area;
 
+/// A view that is no box is tracked run by run up to this many, and beyond that by its whole span.
+const MOST_RUNS: usize = if cfg!(test) { 4 } else { 256 };
+
 /// A buffer's extents from outermost to innermost in memory, without those of one.
 pub(crate) struct Frame(Dims);
 
@@ -45,8 +48,12 @@ impl Frame {
             let areas = smallvec![area];
             return Footprint { areas, exact: true };
         }
-        self.cover(&mut Vec::new(), offset..offset + geometry.span(), &mut areas);
-        let exact = geometry.is_dense();
+        let runs = runs(offset, geometry);
+        let exact = runs.is_some();
+        let (starts, len) = runs.unwrap_or_else(|| (vec![offset], geometry.span()));
+        for start in starts {
+            self.cover(&mut Vec::new(), start..start + len, &mut areas);
+        }
         Footprint { areas, exact }
     }
 
@@ -89,6 +96,23 @@ impl Frame {
             outer.pop();
         }
     }
+}
+
+/// The starts of a view's gapless runs and their length, unless there are too many.
+fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usize>, usize)> {
+    let mut axes: Vec<_> = strides.iter().zip(dims).filter(|(_, dim)| **dim > 1).collect();
+    axes.sort_unstable();
+    let (mut starts, mut len) = (vec![offset], 1);
+    for (&stride, &dim) in axes {
+        if stride == len {
+            len *= dim;
+        } else if starts.len() * dim <= MOST_RUNS {
+            starts = (0..dim).flat_map(|i| starts.iter().map(move |at| at + i * stride)).collect();
+        } else {
+            return None;
+        }
+    }
+    Some((starts, len))
 }
 
 impl Footprint {

@@ -130,7 +130,7 @@ impl<'a> Draft<'a> {
         let mut intake = self.scope.device().intake()?;
         intake.check_room(body.use_reserve)?;
         let edges = self.find_edges()?;
-        let leases = intake.allocate(&sizes, &edges)?;
+        let mut leases = intake.allocate(&sizes, &edges)?;
         let mut unused = leases.iter();
         let operands = self.slots.iter().map(|slot| match slot {
             Slot::Given(Given { tensor, access, .. }) => Operand {
@@ -173,6 +173,9 @@ impl<'a> Draft<'a> {
                 buffer.history.lock().add_write(footprint, &task);
                 buffer.version.fetch_add(1, Ordering::Release);
             }
+        }
+        if body.scratch > 0 {
+            intake.retire(leases.remove(leases.len() - 1));
         }
         drop(intake);
 

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use gpulanes::{DType, Error, Layout, Runtime};
+use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{Placement, assert_close, constant, is_pending, random, read};
 use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
 use rand::SeedableRng;
@@ -14,6 +14,7 @@ on_every_device!(
     an_operand_may_repeat_but_a_product_is_never_in_place,
     a_writer_waits_for_every_reader,
     interleaved_slices_are_written_at_once,
+    columns_of_a_reshaped_tensor_are_apart,
     a_read_takes_its_place_when_it_is_submitted,
     a_flush_covers_its_own_scope_alone,
     serial_mode_overlaps_nothing,
@@ -84,6 +85,26 @@ fn interleaved_slices_are_written_at_once(bed: &Bed) {
     assert!(is_pending(&mut whole.ready()));
     drop(gate);
     assert_eq!(read(&whole), [[0.0; 4], [1.0; 4], [2.0; 4], [3.0; 4]].concat());
+}
+
+fn columns_of_a_reshaped_tensor_are_apart(bed: &Bed) {
+    let rt = bed.with_lanes(4);
+    let halves = |flat: &Tensor| {
+        let matrix = flat.reshape([flat.len() / 4, 4]).unwrap();
+        [0, 2].map(|start| matrix.narrow(1, start, 2).unwrap())
+    };
+    let flat = rt.empty(DType::F32, [12]).submit().unwrap();
+    let [left, right] = halves(&flat);
+    rt.fill(&left, 1.0).submit().unwrap();
+    rt.add(&left, &left).overwrite(&right).submit().unwrap();
+    assert_eq!(read(&flat), [1.0, 1.0, 2.0, 2.0].repeat(3));
+
+    // With this many gaps, a column counts as its whole span. That is slower, but still right.
+    let flat = constant(&rt, 4000, 0.0);
+    for (half, value) in halves(&flat).iter().zip([1.0, 2.0]) {
+        rt.fill(half, value).submit().unwrap();
+    }
+    assert_eq!(read(&flat), [1.0, 1.0, 2.0, 2.0].repeat(1000));
 }
 
 fn a_read_takes_its_place_when_it_is_submitted(bed: &Bed) {

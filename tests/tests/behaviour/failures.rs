@@ -11,6 +11,7 @@ on_every_device!(
     an_error_marks_only_its_region,
     a_skipped_task_completes_after_its_predecessors,
     a_flush_reports_each_failure_to_its_scope_once,
+    no_flush_misses_a_failure_among_very_many,
 );
 
 /// An op that runs `body` on any device, and enqueues nothing.
@@ -97,4 +98,15 @@ fn a_flush_reports_each_failure_to_its_scope_once(bed: &Bed) {
     for flush in [before, innocent.flush(), guilty.flush(), rt.flush()] {
         flush.wait().unwrap();
     }
+}
+
+fn no_flush_misses_a_failure_among_very_many(bed: &Bed) {
+    let rt = bed.with_lanes(2);
+    let flushes = [100, 1, 100].map(|count| {
+        for _ in 0..count {
+            rt.custom(&failing()).submit().unwrap().wait().unwrap_err();
+        }
+        rt.flush()
+    });
+    assert!(flushes.into_iter().all(|flush| flush.wait().is_err()));
 }

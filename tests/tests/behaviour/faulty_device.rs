@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Error, Runtime};
 use gpulanes_device::DeviceError;
 use gpulanes_tests::sim::{Call, Simulator};
@@ -82,4 +83,17 @@ fn the_last_handle_frees_the_device_only_after_its_queue() {
             std::thread::yield_now();
         }
     });
+}
+
+#[test]
+fn an_op_outlives_work_whose_end_can_no_longer_be_seen() {
+    let simulator = Simulator::new(0);
+    let rt = Runtime::builder().build_on(Arc::new(simulator.clone())).unwrap();
+    let owned = Arc::new(());
+    let watched = Arc::downgrade(&owned);
+    let op = CustomOp::new("owner").on_cpu(move |_| Ok(drop(owned.clone())));
+    simulator.fail(Call::IsFinished, 0, DeviceError::Call { call: "a query", status: "odd".into() });
+    let outcome = rt.custom(&op).submit().unwrap().wait();
+    drop(op);
+    assert!(matches!(outcome, Err(Error::DeviceLost { .. })) && watched.upgrade().is_some());
 }

@@ -7,6 +7,8 @@ use gpulanes::{DType, Error, Runtime, Tensor, TrySubmitError};
 use gpulanes_tests::values::{constant, is_pending, read};
 use gpulanes_tests::{Bed, Gate, on_every_device};
 
+use crate::failures::host_op;
+
 on_every_device!(
     a_delayed_reader_of_a_dropped_view_sees_the_old_data,
     a_delayed_upload_outlives_its_source,
@@ -16,6 +18,7 @@ on_every_device!(
     other_lanes_cycle_memory_while_one_holds_a_dropped_block,
     what_fits_serially_fits_on_eight_lanes,
     small_survivors_do_not_block_a_large_request,
+    threads_take_turns_at_scratch_memory,
     a_full_queue_hands_work_back,
     dropped_and_forgotten_futures_leave_nothing_behind,
     evicting_a_plan_in_use_is_safe,
@@ -166,6 +169,17 @@ fn small_survivors_do_not_block_a_large_request(bed: &Bed) {
     assert_eq!(rt.trim().unwrap(), before.reserved_bytes - bed.mebibytes(2));
     assert_eq!(rt.stats().reserved_bytes, bed.mebibytes(2));
     assert!(survivors.iter().all(|small| read(small) == [5.0; 16]));
+}
+
+fn threads_take_turns_at_scratch_memory(bed: &Bed) {
+    let rt = limited(bed, 2, 10);
+    let task = rt.custom(&host_op("roomy", || Ok(()))).scratch(bed.mebibytes(6));
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| (0..300).for_each(|_| drop(task.clone().submit().unwrap())));
+        }
+    });
+    rt.flush().wait().unwrap();
 }
 
 fn a_full_queue_hands_work_back(bed: &Bed) {

@@ -7,7 +7,7 @@ use gpulanes_tests::{Bed, Kind, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-on_every_device!(f32_is_strict, rounding_and_special_values_match_the_host);
+on_every_device!(f32_is_strict, a_fused_relu_keeps_nan, rounding_and_special_values_match_the_host);
 
 /// TF32 is off by ten times this or more in each case below.
 const STRICT: f32 = 1e-5;
@@ -115,4 +115,18 @@ fn rounding_and_special_values_match_the_host(bed: &Bed) {
     assert!(
         copy.read::<f16>().wait().unwrap().iter().map(|value| value.to_bits()).eq(0..=u16::MAX)
     );
+}
+
+fn a_fused_relu_keeps_nan(bed: &Bed) {
+    let rt = bed.with_lanes(1);
+    let mut kept = Vec::new();
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        for layout in [Layout::RowMajor, Layout::ChannelsLast] {
+            let full = |shape: &[usize], value| rt.full(dtype, shape, value).layout(layout).submit().unwrap();
+            let conv = rt.conv(&full(&[1, 64, 14, 14], f32::NAN), &full(&[64, 64, 3, 3], 1.0));
+            let y = conv.bias(&full(&[64], 1.0)).relu().submit().unwrap();
+            kept.push(read(&y).iter().all(|value| value.is_nan()));
+        }
+    }
+    assert_eq!(kept, [true; 6]);
 }

@@ -1,0 +1,34 @@
+//! The `gpulanes` program, as a user runs it.
+
+mod bench;
+mod installations;
+
+use std::env;
+use std::process::Command;
+
+struct Outcome {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, status: i32, words: &str) {
+        assert_eq!(self.status, Some(status), "{}", self.stderr);
+        assert!(self.stderr.contains(words), "{:?} lacks {words:?}", self.stderr);
+    }
+}
+
+/// A pack for a GPU host has the program beside its tests.
+fn gpulanes(arguments: &[&str], variables: &[(&str, &std::path::Path)]) -> Outcome {
+    let packed = env::current_exe().unwrap().with_file_name("gpulanes");
+    let program = if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_gpulanes").into() };
+    let output = Command::new(program).args(arguments).envs(variables.iter().copied()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Outcome { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
