@@ -31,7 +31,7 @@ fn main() -> Result<()> {
         ("latency", launches::latency),
         ("rnns", rnns::run),
         ("executor", executor::run),
-("million", million::run),
+        ("million", million::run),
     ];
     for (name, run) in sections {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {

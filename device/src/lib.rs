@@ -19,9 +19,9 @@ mod walk;
 
 pub use backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Op, Progress, Stream};
 pub use dispatch::{
-    Cause, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease, Refusal, Stats,
-    Task, TaskId, Timing, WouldDeadlock, block_on,
+    Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease, Refusal,
+    Stats, Task, TaskId, Timing, WouldDeadlock, block_on,
 };
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;
-pub use view::{Access, DType, Dims, Footing, Geometry, MAX_RANK, Operand, View};
+pub use view::{Access, DType, Dims, Footing, Geometry, MAX_RANK, Operand, View, dims_of};

@@ -1,17 +1,26 @@
 //! How elements lie in device memory.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use gpulanes_pool::BlockId;
-use smallvec::{SmallVec, smallvec};
+use tinyvec::ArrayVec;
 
 use crate::walk::Walk;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_RANK: usize = 8;
 
-/// Extents or strides, counted in elements.
-pub type Dims = SmallVec<[usize; 4]>;
+/// Extents or strides, counted in elements. A submit copies dozens of these, so they are plain data.
+pub type Dims = ArrayVec<[usize; MAX_RANK]>;
+
+/// # Panics
+/// If there are more than [`MAX_RANK`] values.
+#[inline]
+pub fn dims_of(values: &[usize]) -> Dims {
+    let padded = std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(0));
+    Dims::from_array_len(padded, values.len())
+}
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,7 +58,7 @@ impl fmt::Display for DType {
 ///
 /// The product of the non-zero extents fits an `isize`: whoever makes one from a user's numbers
 /// checks that first.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct Geometry {
     /// The extents.
     pub dims: Dims,
@@ -78,43 +87,46 @@ impl Geometry {
 
     /// Stretched to `dims` as NumPy would, by strides of zero.
     pub(crate) fn broadcast(&self, dims: &[usize]) -> Self {
-        let mut strides: Dims = smallvec![0; dims.len() - self.dims.len()];
+        let mut strides = Dims::from_array_len([0; MAX_RANK], dims.len() - self.dims.len());
         let own = self.dims.iter().zip(&self.strides);
         strides.extend(own.map(|(&dim, &stride)| if dim == 1 { 0 } else { stride }));
-        let dims = Dims::from_slice(dims);
+        let dims = dims_of(dims);
         Self { dims, strides }
     }
 
     fn packed(dims: &[usize], inner_to_outer: impl Iterator<Item = usize>) -> Self {
-        let mut strides: Dims = smallvec![0; dims.len()];
+        let mut strides = Dims::from_array_len([0; MAX_RANK], dims.len());
         let mut stride = 1;
         for axis in inner_to_outer {
             strides[axis] = stride;
             stride *= dims[axis].max(1);
         }
-        Self { dims: Dims::from_slice(dims), strides }
+        Self { dims: dims_of(dims), strides }
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.dims.iter().product()
     }
 
     /// Whether there are no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.dims.contains(&0)
     }
 
     /// The distance from the first element to just past the last.
+    #[inline]
     pub fn span(&self) -> usize {
         if self.is_empty() {
             return 0;
         }
-        let reach = self.dims.iter().zip(&self.strides);
-        1 + reach.map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
+        1 + self.axes().map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
     }
 
     /// Whether the elements leave no gaps, in whatever order. Not meant for broadcast strides.
+    #[inline]
     pub fn is_dense(&self) -> bool {
         self.span() == self.len()
     }
@@ -130,6 +142,7 @@ impl Geometry {
     }
 
     /// Whether it has channels, and they are innermost. Gaps are allowed.
+    #[inline]
     pub fn leans_channels_last(&self) -> bool {
         self.dims.len() > 2 && self.strides[1] == 1
     }
@@ -170,6 +183,11 @@ impl Geometry {
         Some(reshaped)
     }
 
+    #[inline]
+    fn axes(&self) -> impl Iterator<Item = (&usize, &usize)> {
+        self.dims.iter().zip(&self.strides)
+    }
+
     fn is_packed(&self, mut inner_to_outer: impl Iterator<Item = usize>) -> bool {
         let mut stride = 1;
         self.is_empty()
@@ -181,12 +199,28 @@ impl Geometry {
     }
 }
 
+// Every warm submit of a planned op hashes and compares several of these. The derived code calls
+// out for each slice, and takes three times as long.
+impl PartialEq for Geometry {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.dims.len() == other.dims.len() && self.axes().zip(other.axes()).all(|(a, b)| a == b)
+    }
+}
+
+impl Hash for Geometry {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.axes().for_each(|(dim, stride)| hasher.write_usize(dim ^ stride.rotate_left(32)));
+    }
+}
+
 fn channels_last_order(rank: usize) -> impl Iterator<Item = usize> {
     (1..rank.min(2)).chain((2..rank).rev()).chain(0..rank.min(1))
 }
 
 /// Typed elements at an address on the device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct View {
     /// Where the first element is.
     pub address: usize,
@@ -198,23 +232,27 @@ pub struct View {
 
 impl View {
     /// The extents.
+    #[inline]
     pub fn dims(&self) -> &[usize] {
         &self.geometry.dims
     }
 
     /// The bytes that the elements take, gaps left out.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.geometry.len() * self.dtype.size()
     }
 
     /// Whether it starts where the libraries' 16-byte accesses can.
+    #[inline]
     pub fn is_aligned(&self) -> bool {
         self.address.is_multiple_of(16)
     }
 
     /// All that a plan depends on.
+    #[inline]
     pub fn footing(&self) -> Footing {
-        Footing { geometry: self.geometry.clone(), aligned: self.is_aligned() }
+        Footing { geometry: self.geometry, aligned: self.is_aligned() }
     }
 
     /// Other elements of the same type, starting `offset` elements further on.
@@ -224,7 +262,7 @@ impl View {
 
     /// The part with indices `start..start + len` along `axis`.
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
-        let mut geometry = self.geometry.clone();
+        let mut geometry = self.geometry;
         geometry.dims[axis] = len;
         // An empty part could otherwise start past the end of its block.
         let offset = match geometry.is_empty() {
@@ -236,7 +274,7 @@ impl View {
 }
 
 /// A view without its address.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Footing {
     /// Where the elements are, from the first.
     pub geometry: Geometry,

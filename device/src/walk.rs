@@ -80,6 +80,7 @@ impl<const N: usize> Walk<N> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::view::dims_of;
 
     #[test]
     fn equal_layouts_are_flat_only_in_physical_order() {
@@ -90,8 +91,7 @@ mod tests {
 
     #[test]
     fn runs_start_and_end_inside_rows() {
-        let columns =
-            Geometry { dims: Dims::from_slice(&[3, 4]), strides: Dims::from_slice(&[10, 2]) };
+        let columns = Geometry { dims: dims_of(&[3, 4]), strides: dims_of(&[10, 2]) };
         let walk = Walk::logical([&columns]);
         let runs: Vec<_> = walk.runs(3, 7).map(|(at, run)| (at[0], run.extent)).collect();
         assert_eq!(runs, [(6, 1), (10, 4), (20, 2)]);

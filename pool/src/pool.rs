@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::ALIGNMENT;
 use crate::arena::{Arena, Vacancy};
@@ -168,17 +168,24 @@ impl Pool {
         sizes: &[usize],
         mut inherit: impl FnMut(&mut Self, usize) -> Option<Block>,
     ) -> Result<SmallVec<[Block; 2]>, Shortage> {
+        let mut take = |pool: &mut Self, bytes| {
+            inherit(pool, bytes)
+                .or_else(|| pool.allocate(bytes))
+                .ok_or_else(|| pool.make_room(bytes))
+        };
+        match *sizes {
+            [] => return Ok(SmallVec::new()),
+            [bytes] => return Ok(smallvec![take(self, bytes)?]),
+            _ => {}
+        }
         // Largest first, or a smaller block could keep taking the pages just mapped for a larger.
         let mut order: SmallVec<[usize; 4]> = (0..sizes.len()).collect();
         order.sort_by_key(|&index| Reverse(sizes[index]));
         let mut blocks = SmallVec::<[(usize, Block); 2]>::new();
         for index in order {
-            let Some(block) = inherit(self, sizes[index]).or_else(|| self.allocate(sizes[index])) else {
-                // Decided while the other blocks are taken, so that all fit together afterwards.
-                let shortage = self.make_room(sizes[index]);
-                blocks.iter().for_each(|(_, block)| self.release(block.id));
-                return Err(shortage);
-            };
+            // A shortage is judged while the other blocks are taken, so that all fit together later.
+            let block = take(self, sizes[index])
+                .inspect_err(|_| blocks.iter().for_each(|(_, block)| self.release(block.id)))?;
             blocks.push((index, block));
         }
         blocks.sort_by_key(|&(index, _)| index);

@@ -183,6 +183,11 @@ impl Error {
         Self::Setting { op: op.into(), problem: problem.to_string() }
     }
 
+    #[cold]
+    fn too_large(op: &str, what: &dyn fmt::Display, value: u128, limit: usize) -> Self {
+        Self::TooLarge { op: op.into(), what: what.to_string(), value, limit }
+    }
+
     pub(crate) fn would_deadlock(_: WouldDeadlock) -> Self {
         Self::WouldDeadlock
     }
@@ -210,6 +215,7 @@ impl Error {
 }
 
 /// Refuses a `value` above `limit`.
+#[inline]
 pub(crate) fn check_at_most(
     op: &str,
     what: impl fmt::Display,
@@ -219,7 +225,7 @@ pub(crate) fn check_at_most(
     if value <= limit as u128 {
         return Ok(());
     }
-    Err(Error::TooLarge { op: op.into(), what: what.to_string(), value, limit })
+    Err(Error::too_large(op, &what, value, limit))
 }
 
 /// Refuses an operand that is not of the `expected` dtype.

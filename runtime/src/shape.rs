@@ -1,8 +1,12 @@
 //! Checks on a user's shapes, and the layouts of new tensors.
 
-use gpulanes_device::{Dims, Geometry, MAX_RANK};
+use gpulanes_device::{Dims, Geometry, MAX_RANK, dims_of};
+use smallvec::SmallVec;
 
 use crate::error::{Error, check_at_most};
+
+/// A user's numbers for each axis, before anyone has checked how many there are.
+pub(crate) type Unchecked = SmallVec<[usize; 4]>;
 
 /// Far more than any memory holds, and few enough that no count of bytes overflows.
 const MOST_ELEMENTS: usize = usize::MAX >> 8;
@@ -44,7 +48,7 @@ pub(crate) fn check(op: &str, dims: &[usize]) -> Result<(), Error> {
 /// The shape that both stretch to, by NumPy's rule.
 pub(crate) fn broadcast(op: &str, a: &[usize], b: &[usize]) -> Result<Dims, Error> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut dims = Dims::from_slice(long);
+    let mut dims = dims_of(long);
     for (dim, &other) in dims.iter_mut().rev().zip(short.iter().rev()) {
         if *dim == 1 {
             *dim = other;

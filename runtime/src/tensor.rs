@@ -37,8 +37,14 @@ pub struct Tensor(pub(crate) Arc<Inner>);
 
 impl Tensor {
     /// The tensor that fills `lease`. `writer` writes all of it.
-    pub(crate) fn new(core: &Arc<Core>, lease: Lease, view: View, writer: Option<&Task>) -> Self {
-        let frame = Frame::of(&view.geometry);
+    pub(crate) fn new(
+        core: &Arc<Core>,
+        lease: Lease,
+        dtype: DType,
+        geometry: &Geometry,
+        writer: Option<&Task>,
+    ) -> Self {
+        let (frame, address) = (Frame::of(geometry), lease.address());
         let (footprint, mut history) = (frame.whole(), History::default());
         if let Some(writer) = writer {
             history.add_write(&footprint, writer);
@@ -50,7 +56,11 @@ impl Tensor {
             core: core.clone(),
             frame,
         });
-        Self(Arc::new(Inner { buffer, view, footprint }))
+        Self(Arc::new(Inner {
+            buffer,
+            view: View { address, dtype, geometry: *geometry },
+            footprint,
+        }))
     }
 
     /// The type of its elements.

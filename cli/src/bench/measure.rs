@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpulanes::{Error, Scope};
+use gpulanes::{Error, Runtime};
 use serde::Serialize;
 
 use super::case::Case;
@@ -22,20 +22,26 @@ pub struct Timing {
 }
 
 /// `flops` is the work of all `cases` together, and the latency is that of all of them too.
-pub fn time(scope: &Scope, cases: &[Case<'_>], flops: f64, rounds: usize) -> Result<Timing, Error> {
+pub fn time(
+    runtime: &Runtime,
+    cases: &[Case<'_>],
+    flops: f64,
+    rounds: usize,
+) -> Result<Timing, Error> {
     let round = |repeats: usize| {
         let start = Instant::now();
         for case in (0..repeats).flat_map(|_| cases) {
             case.submit()?;
         }
-        scope.flush().wait()?;
+        runtime.flush().wait()?;
         Ok(start.elapsed().as_secs_f64() / repeats as f64)
     };
     // Finding the number of repeats also grows the pool and gives each lane its plans.
-    let mut repeats = 1;
+    let fewest = runtime.lanes().div_ceil(cases.len());
+    let mut repeats = fewest;
     for _ in 0..3 {
-        repeats = ((ROUND.as_secs_f64() / round(repeats)?) as usize).clamp(1, MOST_REPEATS);
-        if repeats == 1 && cases.len() == 1 {
+        repeats = ((ROUND.as_secs_f64() / round(repeats)?) as usize).clamp(fewest, MOST_REPEATS);
+        if repeats == fewest {
             break;
         }
     }

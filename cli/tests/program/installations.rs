@@ -18,7 +18,9 @@ const VERSION_MISMATCH: usize = 1002;
 fn install(folder: &Path, major: usize, version_check: usize) {
     let names = BINDINGS.split("fn cudnn").skip(1).map(|rest| rest.split('(').next().unwrap());
     let define = |name| match name {
-        "GetErrorString" => r#"const char *cudnnGetErrorString() { return "MISMATCH"; }"#.to_owned(),
+        "GetErrorString" => {
+            r#"const char *cudnnGetErrorString() { return "MISMATCH"; }"#.to_owned()
+        }
         "GetVersion" => format!("long cudnnGetVersion() {{ return {major}7701; }}"),
         "GetCudartVersion" => "long cudnnGetCudartVersion() { return 12000; }".to_owned(),
         "AdvVersionCheck" => format!("int cudnnAdvVersionCheck() {{ return {version_check}; }}"),
@@ -27,7 +29,14 @@ fn install(folder: &Path, major: usize, version_check: usize) {
     fs::create_dir_all(folder).unwrap();
     let (source, library) = (folder.join("cudnn.c"), folder.join(format!("libcudnn.so.{major}")));
     fs::write(&source, String::from_iter(names.chain(["GetVersion"]).map(define))).unwrap();
-    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap().success());
+    assert!(
+        Command::new("cc")
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .status()
+            .unwrap()
+            .success()
+    );
     for part in PARTS {
         fs::copy(&library, folder.join(format!("libcudnn_{part}.so.{major}"))).unwrap();
     }
@@ -52,7 +61,10 @@ fn versioned_names_load_from_a_folder_or_a_wheel() {
         install(&root.path().join(layout), 9, 0);
         let found = cudnn_with(&[("GPULANES_CUDA_DIR", root.path())]);
         assert_eq!(found["version"], "9.77.1", "{found}");
-        assert!(Path::new(found["path"].as_str().unwrap()).ends_with(Path::new(layout).join("libcudnn.so.9")));
+        assert!(
+            Path::new(found["path"].as_str().unwrap())
+                .ends_with(Path::new(layout).join("libcudnn.so.9"))
+        );
     }
 }
 
@@ -72,7 +84,8 @@ fn a_broken_cudnn_is_reported_with_its_path_and_version() {
         assert_error(&cudnn_with(&[("GPULANES_CUDA_DIR", &folder)]), &words);
     }
     let nowhere = root.path().join("nowhere");
-    gpulanes(&["doctor"], &[("GPULANES_CUDA_DIR", &nowhere)]).assert_refused(1, "nowhere, does not exist");
+    gpulanes(&["doctor"], &[("GPULANES_CUDA_DIR", &nowhere)])
+        .assert_refused(1, "nowhere, does not exist");
 }
 
 #[test]
@@ -91,7 +104,11 @@ fn a_missing_cudnn_is_found_once_its_wheel_is_installed() {
 fn without_a_usable_gpu_auto_says_why_and_cuda_fails() {
     let hidden = [("CUDA_VISIBLE_DEVICES", Path::new(""))];
     let auto = gpulanes(&["doctor"], &hidden);
-    assert!(auto.status == Some(0) && auto.stdout.contains("device  cpu, because "), "{}", auto.stdout);
+    assert!(
+        auto.status == Some(0) && auto.stdout.contains("device  cpu, because "),
+        "{}",
+        auto.stdout
+    );
     gpulanes(&["doctor", "--device=cuda"], &hidden).assert_refused(1, "driver");
 }
 
@@ -103,7 +120,10 @@ fn products_work_without_cudnn_on_cuda() {
         let workload = root.path().join("gemm.jsonl");
         fs::write(&workload, r#"{"op":"gemm","m":3,"n":4,"k":5}"#).unwrap();
         let bench = |file: &[&str]| {
-            gpulanes(&[&["bench", "--check", "--device=cuda"], file].concat(), &[("GPULANES_CUDA_DIR", root.path())])
+            gpulanes(
+                &[&["bench", "--check", "--device=cuda"], file].concat(),
+                &[("GPULANES_CUDA_DIR", root.path())],
+            )
         };
         assert_eq!(bench(&[workload.to_str().unwrap()]).status, Some(0));
         bench(&[]).assert_refused(1, "cuDNN 9 is needed");

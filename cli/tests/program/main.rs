@@ -14,7 +14,8 @@ struct Outcome {
 
 impl Outcome {
     fn json(&self) -> serde_json::Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
     }
 
     #[track_caller]
@@ -28,7 +29,12 @@ impl Outcome {
 fn gpulanes(arguments: &[&str], variables: &[(&str, &std::path::Path)]) -> Outcome {
     let packed = env::current_exe().unwrap().with_file_name("gpulanes");
     let program = if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_gpulanes").into() };
-    let output = Command::new(program).args(arguments).envs(variables.iter().copied()).output().unwrap();
+    let output =
+        Command::new(program).args(arguments).envs(variables.iter().copied()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Outcome {
+        status: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }

@@ -28,7 +28,7 @@ pub(super) struct Common {
 
 /// One GPU. It makes the lanes, each a stream with its own cuBLAS and cuDNN handle.
 pub struct GpuDevice {
-    /// The planner's own, made when the first plan is.
+    /// The planner's own, made with the lanes if there is a cuDNN.
     planning_handle: Mutex<Option<cudnn::Handle>>,
     common: Arc<Common>,
     page: usize,
@@ -82,6 +82,10 @@ impl GpuDevice {
             GpuLane::open(self.common.clone(), index, stream, events.clone(), computes)
         };
         let lanes = streams.into_iter().enumerate().map(open).collect();
+        if let Ok(api) = self.common.libraries.cudnn() {
+            let handle = cudnn::Handle::new(api, Arc::new(CudaStream::new(context)?))?;
+            *self.planning_handle.lock() = Some(handle);
+        }
         let taken = free_before.saturating_sub(context.free_memory()?);
         self.library_bytes.store(taken, Ordering::Relaxed);
         lanes
@@ -97,13 +101,10 @@ impl GpuDevice {
         &self,
         plan: impl FnOnce(&cudnn::Handle) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
-        let Common { context, libraries, .. } = &*self.common;
-        let mut slot = self.planning_handle.lock();
-        let handle = match slot.take() {
-            Some(handle) => handle,
-            None => cudnn::Handle::new(libraries.cudnn()?, Arc::new(CudaStream::new(context)?))?,
-        };
-        let outcome = context.with(|| plan(slot.insert(handle)));
+        self.common.libraries.cudnn()?;
+        let handle = self.planning_handle.lock();
+        let handle = handle.as_ref().expect("lanes are opened before anything is planned");
+        let outcome = self.common.context.with(|| plan(handle));
         super::rearm_exit_hook();
         outcome
     }

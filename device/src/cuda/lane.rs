@@ -45,6 +45,7 @@ pub struct GpuLane {
     /// Those of all lanes, lane by lane.
     events: Arc<[Event]>,
     index: usize,
+    launches: u64,
     common: Arc<Common>,
 }
 
@@ -72,6 +73,7 @@ impl GpuLane {
             stream,
             events,
             index,
+            launches: 0,
             common,
         })
     }
@@ -188,6 +190,10 @@ impl Stream for GpuLane {
     ) -> Result<Progress, DeviceError> {
         // SAFETY: the caller's promise.
         let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
+        self.launches += 1;
+        if self.launches.is_power_of_two() {
+            super::rearm_exit_hook();
+        }
         // A library reports an earlier kernel's trap as a failure of this call.
         outcome.map_err(|error| self.stream.fatal_error().unwrap_or(error))
     }

@@ -19,7 +19,7 @@ mod turnstile;
 
 pub use device::GpuDevice;
 pub use driver::{GpuInfo, driver_version, gpus};
-pub(crate) use exit::{rearm_exit_hook, stop_at_exit};
+pub(crate) use exit::{rearm_exit_hook, stop_at_exit, watch_this_thread};
 pub use lane::GpuLane;
 pub(crate) use lane::{Calls, PlanId};
 pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};

@@ -1,6 +1,7 @@
 //! What workers share, all of it free of locks: ready tasks, each lane's progress, and who sleeps.
 
 use super::device::Config;
+use super::prefetch::prefetch;
 use super::signal::Signal;
 use super::task::Task;
 use crate::backend::Lanes;
@@ -49,9 +50,8 @@ struct Crew {
 pub(super) struct Board {
     lanes: Vec<Lane>,
     crews: [Crew; 2],
-    /// Complete tasks, on their way back to the intake. It frees their memory, and the tasks
-    /// themselves on the thread that allocated them.
-    finished: ArrayQueue<Task>,
+    /// The slots of complete tasks, on their way back to the intake, which frees their memory.
+    finished: ArrayQueue<usize>,
     /// Raised whenever a refused submission might now succeed.
     pub(super) room: CachePadded<Signal>,
     lost: OnceLock<DeviceError>,
@@ -125,7 +125,7 @@ impl Board {
 
     pub(super) fn take_ready(&self, kind: LaneKind) -> Option<Task> {
         let ready = &self.crew(kind).ready;
-        if ready.is_empty() { None } else { ready.pop() }
+        if ready.is_empty() { None } else { ready.pop().inspect(|task| prefetch(&*task.0)) }
     }
 
     pub(super) fn has_ready(&self, kind: LaneKind) -> bool {
@@ -176,11 +176,11 @@ impl Board {
         self.lanes[lane].completed.store(mark, Ordering::Release);
     }
 
-    pub(super) fn return_finished(&self, task: Task) {
-        push(&self.finished, task);
+    pub(super) fn return_finished(&self, task: &Task) {
+        push(&self.finished, task.id().slot);
     }
 
-    pub(super) fn take_finished(&self) -> Option<Task> {
+    pub(super) fn take_finished(&self) -> Option<usize> {
         let finished = &self.finished;
         if finished.is_empty() { None } else { finished.pop() }
     }
@@ -216,7 +216,7 @@ impl Board {
     }
 }
 
-fn push(queue: &ArrayQueue<Task>, task: Task) {
+fn push<T>(queue: &ArrayQueue<T>, task: T) {
     let pushed = queue.push(task).is_ok();
     assert!(pushed, "a queue has a slot for every task that is admitted");
 }

@@ -192,6 +192,9 @@ impl Device {
 
     /// Takes the intake lock, to submit one task.
     pub fn intake(&self) -> Result<Intake<'_>, Refusal> {
+        if self.is_gpu() {
+            cuda::watch_this_thread();
+        }
         Intake::open(self)
     }
 

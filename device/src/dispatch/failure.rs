@@ -63,7 +63,9 @@ impl Group {
         let mut failures = self.failures.lock();
         let later = failures.split_off(&end);
         let earlier = std::mem::replace(&mut *failures, later);
-        if let Some(straddling) = earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last) {
+        if let Some(straddling) =
+            earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last)
+        {
             remember(&mut failures, end, straddling.clone());
         }
         earlier.into_values().next().map(|(failure, _)| failure)

@@ -7,9 +7,11 @@ use gpulanes_pool::{Block, BlockId, Pool, Shortage};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::board::Board;
 use super::device::{Device, Shared};
 use super::failure::Group;
 use super::keeper::Chore;
+use super::prefetch::prefetch;
 use super::task::{Job, Task, TaskId, Tasks};
 use crate::error::DeviceError;
 use crate::sync::MutexGuard;
@@ -107,13 +109,15 @@ pub(super) struct Ledger {
     pub(super) pool: Pool,
     /// The tasks not yet known to be complete.
     tasks: Slab<Entry>,
+    /// The slots that [`Ledger::catch_up`] is about to empty.
+    finished: Vec<usize>,
     latest: Option<TaskId>,
     pub(super) closed: bool,
 }
 
 impl Ledger {
     pub(super) fn new(pool: Pool) -> Self {
-        Self { pool, tasks: Slab::new(), latest: None, closed: false }
+        Self { pool, tasks: Slab::new(), finished: Vec::new(), latest: None, closed: false }
     }
 
     /// Takes in what was dropped and what completed since the lock was last held.
@@ -121,11 +125,17 @@ impl Ledger {
         while let Some(block) = shared.dropped.pop() {
             self.pool.release(block);
         }
-        while let Some(task) = shared.board.take_finished() {
-            for operand in &task.0.operands {
+        while let Some(slot) = shared.board.take_finished() {
+            prefetch(&*self.tasks[slot].task.0);
+            self.finished.push(slot);
+        }
+        for &slot in &self.finished {
+            prefetch(&self.tasks[slot].task.0.operands[..]);
+        }
+        for slot in self.finished.drain(..) {
+            for operand in &self.tasks.remove(slot).task.0.operands {
                 self.pool.let_go(operand.block);
             }
-            self.tasks.remove(task.id().slot);
         }
     }
 
@@ -147,7 +157,11 @@ impl Ledger {
         self.tasks.get(id.slot).filter(|entry| entry.task.id() == id)
     }
 
-    fn allocate(&mut self, sizes: &[usize], edges: &Edges) -> Result<SmallVec<[Block; 2]>, Shortage> {
+    fn allocate(
+        &mut self,
+        sizes: &[usize],
+        edges: &Edges,
+    ) -> Result<SmallVec<[Block; 2]>, Shortage> {
         self.pool.allocate_all(sizes, |pool, bytes| {
             edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
                 let task = &self.tasks.get(id.slot)?.task;
@@ -240,7 +254,7 @@ impl<'a> Intake<'a> {
     /// The operands are those that the op asks for, and each lies inside its block, whose lease is
     /// alive. `edges` reach, directly or not, every pending task that writes what this one touches
     /// or touches what this one writes, and include those that its blocks were allocated with.
-    pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Task {
+    pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Committed<'a> {
         let shared = self.device.shared();
         let ledger = &mut *self.ledger;
         if shared.config.serial {
@@ -277,7 +291,28 @@ impl<'a> Intake<'a> {
         }
         ledger.latest = Some(id);
         ledger.tasks.insert(Entry { task: task.clone(), chain, has_heir: false });
-        shared.board.release(task.clone());
-        task
+        Committed { board: &shared.board, task: Some(task) }
+    }
+}
+
+/// A task that has its place, and may start once this is dropped. Until then no worker competes for
+/// its cache lines, and dropping it outside the intake lock keeps a wake-up out of that lock.
+pub struct Committed<'a> {
+    board: &'a Board,
+    task: Option<Task>,
+}
+
+impl Committed<'_> {
+    /// The task.
+    pub fn task(&self) -> &Task {
+        self.task.as_ref().expect("only dropping takes it")
+    }
+}
+
+impl Drop for Committed<'_> {
+    fn drop(&mut self) {
+        if let Some(task) = self.task.take() {
+            self.board.release(task);
+        }
     }
 }

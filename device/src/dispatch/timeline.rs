@@ -17,6 +17,8 @@ use crate::sync::Arc;
 /// a small launch, and a batch is what the rest of the runtime learns about at once.
 const BATCH_TASKS: usize = 16;
 const BATCH_COST: Duration = Duration::from_micros(150);
+/// A busy lane wakes blocked submitters this many times for each queue's worth of tasks.
+const ANNOUNCEMENTS: usize = 8;
 /// How often a lane that has run out of events or staging memory looks for some.
 const STARVED_POLL: Duration = Duration::from_micros(20);
 
@@ -49,6 +51,8 @@ pub(super) struct Timeline<'a> {
     /// How many of `marks` are visible.
     visible: usize,
     backlog: Duration,
+    /// Complete tasks that blocked submitters have not been told of.
+    unannounced: usize,
     /// When the oldest mark was last seen unfinished.
     seen_running: Instant,
     /// The oldest mark's work started no earlier than this.
@@ -81,8 +85,9 @@ impl<'a> Timeline<'a> {
             completed: 0,
             visible: 0,
             backlog: Duration::ZERO,
+            unannounced: 0,
             seen_running: Instant::now(),
- earliest_start: Instant::now(),
+            earliest_start: Instant::now(),
             waited: vec![0; config.lanes.total()],
             tail: None,
             watched: false,
@@ -138,6 +143,12 @@ impl<'a> Timeline<'a> {
             // Earlier tasks must not share an event with this one, or they would wait for it.
             self.mark();
         }
+        if cost > SHORT
+            || self.synchronous
+            || self.unannounced > self.config.queue_capacity / ANNOUNCEMENTS
+        {
+            self.announce();
+        }
         if declared.is_none() {
             self.open.timed_from.get_or_insert_with(Instant::now);
         }
@@ -192,8 +203,15 @@ impl<'a> Timeline<'a> {
         }
         self.reveal_short();
         self.watched &= !self.tasks.is_empty();
-        self.board.room.raise();
         true
+    }
+
+    /// Tells blocked submitters of the tasks that have completed. Waking one costs as much as a
+    /// launch, so a busy lane tells of many at once, but never waits or starts long work before it has.
+    pub(super) fn announce(&mut self) {
+        if std::mem::take(&mut self.unannounced) > 0 {
+            self.board.room.raise();
+        }
     }
 
     fn run(&mut self, task: &Task, payload: &Payload) -> Result<(), Cause> {
@@ -292,6 +310,7 @@ impl<'a> Timeline<'a> {
         self.completed += 1;
         self.board.set_completed(self.lane, self.completed);
         self.backlog -= batch.cost;
+        self.unannounced += batch.tasks;
         self.learn_costs(&batch);
         if self.visible == 0 {
             self.reveal(0..batch.tasks);
@@ -310,7 +329,7 @@ impl<'a> Timeline<'a> {
             }
             // In this order, a waiter finds the op's data dropped and the task's memory returned.
             shielded(|| drop(op));
-            self.board.return_finished(task.clone());
+            self.board.return_finished(&task);
             for waker in task.set_complete() {
                 shielded(|| waker.wake());
             }

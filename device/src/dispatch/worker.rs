@@ -130,6 +130,7 @@ impl<'a> Worker<'a> {
     }
 
     fn idle(&mut self) {
+        self.timeline.announce();
         let now = Instant::now();
         let waited = now - *self.idle_since.get_or_insert(now);
         let available = self.heir.is_none() && self.is_free();

@@ -36,7 +36,7 @@ impl StandIn {
 
     /// Its place in the scratch block at `scratch`.
     pub(super) fn at(&self, scratch: usize) -> View {
-        View { address: scratch + self.0.address, ..self.0.clone() }
+        View { address: scratch + self.0.address, ..self.0 }
     }
 }
 

@@ -1,11 +1,12 @@
 //! Convolution forward.
 
-use gpulanes_device::Dims;
 use gpulanes_device::ops::conv::{self, MAX_ELEMENTS, Window};
 use gpulanes_device::ops::{PlanKey, PlanSlot};
+use gpulanes_device::{Dims, Footing, Geometry, dims_of};
 
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype};
+use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Error, Layout, Scope, Tensor};
 
@@ -20,9 +21,9 @@ pub struct Conv {
     filter: Tensor,
     bias: Option<Tensor>,
     residual: Option<Tensor>,
-    padding: Option<Dims>,
-    stride: Option<Dims>,
-    dilation: Option<Dims>,
+    padding: Option<Unchecked>,
+    stride: Option<Unchecked>,
+    dilation: Option<Unchecked>,
     groups: usize,
     relu: bool,
     target: Target,
@@ -140,7 +141,7 @@ impl Conv {
 
     fn output_shape(&self, window: &Window) -> Result<Dims, Error> {
         let (x, w) = (self.input.shape(), self.filter.shape());
-        let mut shape = Dims::from_slice(&[x[0], w[0]]);
+        let mut shape = dims_of(&[x[0], w[0]]);
         for (axis, (&extent, &taps)) in x[2..].iter().zip(&w[2..]).enumerate() {
             let padded = extent + 2 * window.padding[axis];
             let reach = (taps - 1).saturating_mul(window.dilation[axis]).saturating_add(1);
@@ -160,25 +161,37 @@ impl Conv {
         Ok(shape)
     }
 
-    fn describe(&self) -> Result<conv::Conv, Error> {
+    /// Returns how the filter moves, and the output.
+    fn check(&self) -> Result<(Window, Footing), Error> {
         let dtype = self.input.dtype();
         check_dtype(OP, "the filter", self.filter.dtype(), dtype)?;
         self.check_channels()?;
         let window = self.window()?;
         let shape = self.output_shape(&window)?;
-        let checked = |tensor: &Option<Tensor>, name, shape| {
-            let footing = |tensor: &Tensor| {
-                tensor.expect(OP, name, dtype, shape).map(|()| tensor.0.view.footing())
-            };
-            tensor.as_ref().map(footing).transpose()
-        };
-        let conv = conv::Conv {
-            dtype,
-            x: self.input.0.view.footing(),
-            w: self.filter.0.view.footing(),
-            bias: checked(&self.bias, "the bias", &shape[1..2])?,
-            residual: checked(&self.residual, "the residual", &shape)?,
-            y: self.target.resolve(OP, dtype, &shape, Layout::following(self.input.geometry()))?,
+        for (term, name, shape) in
+            [(&self.bias, "the bias", &shape[1..2]), (&self.residual, "the residual", &shape)]
+        {
+            term.iter().try_for_each(|term| term.expect(OP, name, dtype, shape))?;
+        }
+        let y = self.target.resolve(OP, dtype, &shape, Layout::following(self.input.geometry()))?;
+        let spans =
+            [self.input.geometry(), self.filter.geometry(), &y.geometry].map(Geometry::span);
+        for (name, span) in ["input", "filter", "output"].into_iter().zip(spans) {
+            let what = format_args!("the number of elements that the {name} spans");
+            check_at_most(OP, what, span as u128, MAX_ELEMENTS)?;
+        }
+        Ok((window, y))
+    }
+
+    fn key(&self, window: Window, output: &Footing) -> PlanKey {
+        let footing = |tensor: &Tensor| tensor.0.view.footing();
+        PlanKey::Conv(conv::Conv {
+            dtype: self.input.dtype(),
+            x: footing(&self.input),
+            w: footing(&self.filter),
+            bias: self.bias.as_ref().map(footing),
+            residual: self.residual.as_ref().map(footing),
+            y: *output,
             window,
             groups: self.groups,
             relu: self.relu,
@@ -186,12 +199,7 @@ impl Conv {
             in_place: (self.residual.as_ref().zip(self.target.given.as_ref()))
                 .is_some_and(|(residual, output)| residual.is_same_view(output)),
             numerics: self.scope.core.numerics,
-        };
-        for (name, operand) in [("input", &conv.x), ("filter", &conv.w), ("output", &conv.y)] {
-            let what = format_args!("the number of elements that the {name} spans");
-            check_at_most(OP, what, operand.geometry.span() as u128, MAX_ELEMENTS)?;
-        }
-        Ok(conv)
+        })
     }
 }
 
@@ -203,9 +211,8 @@ impl Work for Conv {
     }
 
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
-        let conv = self.describe()?;
-        let (dtype, output) = (conv.dtype, conv.y.clone());
-        let planned = self.scope.device().plan(&PlanKey::Conv(conv), &mut self.plan)?;
+        let (window, output) = self.check()?;
+        let planned = self.scope.device().plan(&self.key(window, &output), &mut self.plan)?;
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the input", &self.input);
         draft.reads("the filter", &self.filter);
@@ -215,6 +222,6 @@ impl Work for Conv {
         if let Some(residual) = &self.residual {
             draft.reads_in_place("the residual", residual);
         }
-        self.target.place(draft, dtype, output, Body::planned(planned), caller)
+        self.target.place(&mut draft, self.input.dtype(), &output, Body::planned(planned), caller)
     }
 }

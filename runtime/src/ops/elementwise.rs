@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
-use gpulanes_device::{DType, Dims, Footing, LaneKind, Op};
+use gpulanes_device::{DType, Footing, LaneKind, Op};
 
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
+use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Layout, Scope, Tensor, shape};
 
@@ -54,7 +55,7 @@ fn body(op: Arc<dyn Op>, dtype: DType, output: &Footing) -> Body {
 pub struct Fill {
     scope: Scope,
     dtype: DType,
-    shape: Dims,
+    shape: Unchecked,
     value: f32,
     target: Target,
 }
@@ -81,7 +82,7 @@ impl Work for Fill {
             accumulate: self.target.accumulate,
         });
         let body = body(op, self.dtype, &output);
-        self.target.place(Draft::new(&self.scope, OP), self.dtype, output, body, caller)
+        self.target.place(&mut Draft::new(&self.scope, OP), self.dtype, &output, body, caller)
     }
 }
 
@@ -118,7 +119,7 @@ impl Work for CopyTensor {
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads_in_place("the source", source);
         let body = body(op, dtype, &output);
-        self.target.place(draft, dtype, output, body, caller)
+        self.target.place(&mut draft, dtype, &output, body, caller)
     }
 }
 
@@ -169,6 +170,6 @@ impl Work for Add {
         draft.reads_in_place("the first term", a);
         draft.reads_in_place("the second term", b);
         let body = body(op, dtype, &output);
-        self.target.place(draft, dtype, output, body, caller)
+        self.target.place(&mut draft, dtype, &output, body, caller)
     }
 }

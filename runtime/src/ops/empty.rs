@@ -1,7 +1,8 @@
 //! Memory without a task.
 
-use gpulanes_device::{DType, Dims, Edges, View};
+use gpulanes_device::{DType, Edges};
 
+use crate::shape::Unchecked;
 use crate::submit::{Caller, Stall, Work, submit_methods};
 use crate::{Layout, Scope, Tensor};
 
@@ -11,7 +12,7 @@ use crate::{Layout, Scope, Tensor};
 pub struct Empty {
     scope: Scope,
     dtype: DType,
-    shape: Dims,
+    shape: Unchecked,
     layout: Layout,
 }
 
@@ -45,7 +46,7 @@ impl Work for Empty {
         let bytes = geometry.len() * self.dtype.size();
         // With no edges to follow, it gets a block that no task is using.
         let lease = self.scope.device().intake()?.allocate(&[bytes], &Edges::default())?.remove(0);
-        let view = View { address: lease.address(), dtype: self.dtype, geometry };
-        Ok(Tensor::new(&self.scope.core, lease, view, None))
+
+        Ok(Tensor::new(&self.scope.core, lease, self.dtype, &geometry, None))
     }
 }

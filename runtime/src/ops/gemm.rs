@@ -146,6 +146,12 @@ impl Work for Gemm {
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the first factor", &a);
         draft.reads("the second factor", &b);
-        self.target.place(draft, dtype, output, Body::new(op, LaneKind::Compute, cost), caller)
+        self.target.place(
+            &mut draft,
+            dtype,
+            &output,
+            Body::new(op, LaneKind::Compute, cost),
+            caller,
+        )
     }
 }

@@ -185,7 +185,7 @@ impl Work for Rnn {
 
     fn attempt(&mut self, caller: Caller) -> Result<RnnOutput, Stall> {
         let rnn = self.describe()?;
-        let (dtype, state_shape) = (rnn.dtype, rnn.dims(Role::FinalHidden));
+        let (dtype, state) = (rnn.dtype, Geometry::contiguous(&rnn.dims(Role::FinalHidden)));
         let output = self.target.resolve(OP, dtype, &rnn.dims(Role::Output), Layout::RowMajor)?;
         let planned = self.scope.device().plan(&PlanKey::Rnn(rnn), &mut self.plan)?;
 
@@ -197,9 +197,9 @@ impl Work for Rnn {
                 draft.reads(name, state);
             }
         }
-        self.target.declare(&mut draft, dtype, output);
+        self.target.declare(&mut draft, dtype, &output);
         for _ in self.wants_final.iter().filter(|&&wanted| wanted) {
-            draft.creates(dtype, Geometry::contiguous(&state_shape));
+            draft.creates(dtype, &state);
         }
         let mut new = draft.place(Body::planned(planned), caller)?.new_tensors;
         let output = self.target.given.clone().unwrap_or_else(|| new.remove(0));

@@ -43,24 +43,24 @@ impl Target {
     }
 
     /// Declares the output that [`Target::resolve`] returned.
-    pub(super) fn declare<'a>(&'a self, draft: &mut Draft<'a>, dtype: DType, output: Footing) {
+    pub(super) fn declare<'a>(&'a self, draft: &mut Draft<'a>, dtype: DType, output: &'a Footing) {
         match &self.given {
             Some(tensor) if self.accumulate => draft.uses("the output", tensor, Access::Update),
             Some(tensor) => draft.uses("the output", tensor, Access::Overwrite),
-            None => draft.creates(dtype, output.geometry),
+            None => draft.creates(dtype, &output.geometry),
         }
     }
 
     /// Places a task whose last operand is its only output, and returns that.
     pub(super) fn place<'a>(
         &'a self,
-        mut draft: Draft<'a>,
+        draft: &mut Draft<'a>,
         dtype: DType,
-        output: Footing,
+        output: &'a Footing,
         body: Body,
         caller: Caller,
     ) -> Result<Tensor, Stall> {
-        self.declare(&mut draft, dtype, output);
+        self.declare(draft, dtype, output);
         let mut new_tensors = draft.place(body, caller)?.new_tensors;
         Ok(self.given.clone().unwrap_or_else(|| new_tensors.remove(0)))
     }

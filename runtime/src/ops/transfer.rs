@@ -5,11 +5,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use gpulanes_device::ops::transfer::{self, Download};
-use gpulanes_device::{Dims, LaneKind, Op};
+use gpulanes_device::{LaneKind, Op};
 use smallvec::smallvec;
 
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
+use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Completion, DType, Element, Error, Layout, Reading, Scope, Tensor};
 
@@ -61,7 +62,7 @@ pub struct Upload {
     dtype: DType,
     len: usize,
     op: Arc<dyn Op>,
-    shape: Dims,
+    shape: Unchecked,
     target: Target,
 }
 
@@ -87,7 +88,7 @@ impl Work for Upload {
             return Err(Error::shape(OP, problem).into());
         }
         let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(len * dtype.size()));
-        self.target.place(Draft::new(&self.scope, OP), dtype, output, body, caller)
+        self.target.place(&mut Draft::new(&self.scope, OP), dtype, &output, body, caller)
     }
 }
 
@@ -133,7 +134,7 @@ impl<T: Element> Work for Read<T> {
         };
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the tensor", &self.tensor);
-        let task = draft.place(body, caller)?.task;
+        let task = draft.place(body, caller)?.committed.task().clone();
         Ok(Reading::new(Completion::of(self.scope.device(), smallvec![task]), received))
     }
 }

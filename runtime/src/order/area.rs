@@ -1,12 +1,13 @@
 //! Boxes of elements.
 
 use std::ops::Range;
-
-use smallvec::SmallVec;
+use std::sync::Arc;
 
 /// A start and an end along each axis of a frame. It is never empty.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Area(pub(super) SmallVec<[(usize, usize); 4]>);
+///
+/// A view shares its boxes with the history entries of its tasks, which keeps those small.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Area(pub(super) Arc<[(usize, usize)]>);
 
 impl Area {
     pub(super) fn new(ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
@@ -19,36 +20,48 @@ impl Area {
 
     /// How many elements are in both.
     pub(super) fn shared(&self, other: &Self) -> usize {
-        let axes = self.0.iter().zip(&other.0);
+        let axes = self.0.iter().zip(&*other.0);
         axes.map(|(a, b)| a.1.min(b.1).saturating_sub(a.0.max(b.0))).product()
     }
 
     pub(super) fn contains(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).all(|(a, b)| a.0 <= b.0 && b.1 <= a.1)
+        self.is(other) || self.0.iter().zip(&*other.0).all(|(a, b)| a.0 <= b.0 && b.1 <= a.1)
+    }
+
+    /// A quick test that is true only of equal boxes.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// Yields disjoint boxes that cover what is left without `hole`, which overlaps this one.
     pub(super) fn subtract(mut self, hole: &Self, mut keep: impl FnMut(Self)) {
+        if hole.contains(&self) {
+            return;
+        }
         for (axis, &(hole_start, hole_end)) in hole.0.iter().enumerate() {
             let (start, end) = self.0[axis];
             for side in [(start, hole_start), (hole_end, end)] {
                 if side.0 < side.1 {
                     let mut piece = self.clone();
-                    piece.0[axis] = side;
+                    *piece.along(axis) = side;
                     keep(piece);
                 }
             }
-            self.0[axis] = (start.max(hole_start), end.min(hole_end));
+            *self.along(axis) = (start.max(hole_start), end.min(hole_end));
         }
     }
 
     /// Grows to take in `next`, if that continues this box along `axis`.
     pub(super) fn absorb(&mut self, next: &Self, axis: usize) -> bool {
-        let mut axes = self.0.iter().zip(&next.0).enumerate();
+        let mut axes = self.0.iter().zip(&*next.0).enumerate();
         let continues = axes.all(|(index, (a, b))| if index == axis { a.1 == b.0 } else { a == b });
         if continues {
-            self.0[axis].1 = next.0[axis].1;
+            self.along(axis).1 = next.0[axis].1;
         }
         continues
+    }
+
+    fn along(&mut self, axis: usize) -> &mut (usize, usize) {
+        &mut Arc::make_mut(&mut self.0)[axis]
     }
 }

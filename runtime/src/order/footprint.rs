@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use gpulanes_device::{Dims, Geometry};
+use gpulanes_device::{Dims, Geometry, MAX_RANK};
 use smallvec::{SmallVec, smallvec};
+use tinyvec::ArrayVec;
 
 use super::area::Area;
 
@@ -12,7 +13,7 @@ use super::area::Area;
 const MOST_RUNS: usize = if cfg!(test) { 4 } else { 256 };
 
 /// A buffer's extents from outermost to innermost in memory, without those of one.
-pub(crate) struct Frame(Dims);
+pub(crate) struct Frame(Area);
 
 /// Disjoint boxes that cover a view.
 #[derive(Clone, Debug)]
@@ -25,17 +26,24 @@ pub(crate) struct Footprint {
 impl Frame {
     /// The frame of a new, dense tensor.
     pub(crate) fn of(Geometry { dims, strides }: &Geometry) -> Self {
-        let mut axes: Dims = (0..dims.len()).filter(|&axis| dims[axis] != 1).collect();
-        axes.sort_unstable_by_key(|&axis| Reverse(strides[axis]));
-        Self(axes.into_iter().map(|axis| dims[axis]).collect())
+        let mut axes = ArrayVec::<[_; MAX_RANK]>::new();
+        for (&dim, &stride) in dims.iter().zip(strides).filter(|(dim, _)| **dim != 1) {
+            axes.push((stride, dim));
+        }
+        axes.sort_unstable_by_key(|&(stride, _)| Reverse(stride));
+        Self(Area::new(axes.iter().map(|&(_, dim)| 0..dim)))
     }
 
     pub(crate) fn whole(&self) -> Footprint {
-        let mut areas = SmallVec::new();
-        if !self.0.contains(&0) {
-            areas.push(Area::new(self.0.iter().map(|&extent| 0..extent)));
-        }
+        let areas = match self.0.volume() {
+            0 => SmallVec::new(),
+            _ => SmallVec::from_buf([self.0.clone()]),
+        };
         Footprint { areas, exact: true }
+    }
+
+    fn extents(&self) -> Dims {
+        self.0.0.iter().map(|&(_, end)| end).collect()
     }
 
     /// The footprint of a view that starts `offset` elements into the buffer.
@@ -59,15 +67,15 @@ impl Frame {
 
     /// The box between the view's first and last element, if that is just what the view reaches.
     fn as_box(&self, offset: usize, geometry: &Geometry) -> Option<Area> {
-        let mut between = Geometry::contiguous(&self.0);
+        let mut between = Geometry::contiguous(&self.extents());
         let last = offset + geometry.span() - 1;
-        let mut area = Area::new([]);
+        let mut ranges = SmallVec::<[_; MAX_RANK]>::new();
         for (extent, stride) in between.dims.iter_mut().zip(&between.strides) {
             let (start, end) = (offset / stride % *extent, last / stride % *extent + 1);
             *extent = end.checked_sub(start).filter(|&extent| extent > 0)?;
-            area.0.push((start, end));
+            ranges.push(start..end);
         }
-        between.same_offsets(geometry).then_some(area)
+        between.same_offsets(geometry).then(|| Area::new(ranges))
     }
 
     /// Adds boxes that cover exactly these offsets into the slab at the indices `outer`.
@@ -80,7 +88,7 @@ impl Frame {
         if span.is_empty() {
             return;
         }
-        let inner = &self.0[outer.len() + 1..];
+        let inner = &self.extents()[outer.len() + 1..];
         let slab: usize = inner.iter().product();
         let (first, last) = (span.start / slab, (span.end - 1) / slab);
         let whole = span.start.div_ceil(slab)..span.end / slab;
@@ -142,11 +150,11 @@ mod tests {
     }
 
     fn covered(frame: &Frame, footprint: &Footprint) -> Vec<usize> {
-        let strides = Geometry::contiguous(&frame.0).strides;
+        let strides = Geometry::contiguous(&frame.extents()).strides;
         let of_area = |area: &Area| {
             let offset = area.0.iter().zip(&strides).map(|(range, stride)| range.0 * stride).sum();
             let dims = area.0.iter().map(|range| range.1 - range.0).collect();
-            offsets(offset, &Geometry { dims, strides: strides.clone() })
+            offsets(offset, &Geometry { dims, strides })
         };
         footprint.areas.iter().flat_map(of_area).collect()
     }

@@ -57,6 +57,12 @@ impl History {
         footprint: &Footprint,
         mut visit: impl FnMut(&Task),
     ) -> Result<(), NeverWritten> {
+        if let ([write], [area]) = (&self.writes[..], &footprint.areas[..])
+            && write.area.is(area)
+        {
+            write.task.iter().for_each(visit);
+            return Ok(());
+        }
         let mut unwritten: usize = footprint.areas.iter().map(Area::volume).sum();
         for write in &self.writes {
             let shared = footprint.shared(&write.area);
@@ -78,7 +84,7 @@ impl History {
             self.reads.retain(|(_, task)| is_pending(*task));
             self.tidy_reads = self.reads.len();
         }
-        self.reads.extend(footprint.areas.iter().map(|area| (area.clone(), task)));
+        footprint.areas.iter().for_each(|area| self.reads.push((area.clone(), task)));
     }
 
     /// `task` follows all that [`History::find_edges`] found, so it now stands for them.
@@ -107,8 +113,8 @@ impl History {
         }
         for axis in (0..self.writes[0].area.0.len()).rev() {
             self.writes.sort_by_cached_key(|write| {
-                let mut key = write.area.clone();
-                key.0[axis..].rotate_left(1);
+                let mut key = write.area.0.to_vec();
+                key[axis..].rotate_left(1);
                 key
             });
             self.writes.dedup_by(|next, write| {

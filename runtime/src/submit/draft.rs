@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use gpulanes_device::ops::Planned;
-use gpulanes_device::{Access, DType, Edges, Geometry, Job, LaneKind, Op, Operand, Task, View};
+use gpulanes_device::{
+    Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View,
+};
 use smallvec::SmallVec;
 
 use super::{Caller, Stall};
@@ -47,7 +49,7 @@ struct Given<'a> {
 
 enum Slot<'a> {
     Given(Given<'a>),
-    New(DType, Geometry, Access),
+    New(DType, &'a Geometry),
 }
 
 /// What a task runs, and where.
@@ -75,8 +77,8 @@ impl Body {
     }
 }
 
-pub(crate) struct Placed {
-    pub(crate) task: Task,
+pub(crate) struct Placed<'a> {
+    pub(crate) committed: Committed<'a>,
     /// In the order of their declaration.
     pub(crate) new_tensors: SmallVec<[Tensor; 3]>,
 }
@@ -109,49 +111,26 @@ impl<'a> Draft<'a> {
     }
 
     /// A new tensor. `geometry` is dense.
-    pub(crate) fn creates(&mut self, dtype: DType, geometry: Geometry) {
-        self.slots.push(Slot::New(dtype, geometry, Access::Overwrite));
+    pub(crate) fn creates(&mut self, dtype: DType, geometry: &'a Geometry) {
+        self.slots.push(Slot::New(dtype, geometry));
     }
 
     /// Gives the task its memory and its place, or changes nothing.
-    pub(crate) fn place(mut self, body: Body, caller: Caller) -> Result<Placed, Stall> {
+    pub(crate) fn place(&self, body: Body, caller: Caller) -> Result<Placed<'a>, Stall> {
         self.check()?;
+        let mut sizes = SmallVec::<[usize; 4]>::new();
+        self.created().for_each(|(dtype, geometry)| sizes.push(geometry.len() * dtype.size()));
         if body.scratch > 0 {
-            let geometry = Geometry::contiguous(&[body.scratch.div_ceil(DType::F16.size())]);
-            self.slots.push(Slot::New(DType::F16, geometry, Access::Scratch));
+            sizes.push(body.scratch);
         }
-        let sizes: SmallVec<[usize; 4]> = (self.slots.iter())
-            .filter_map(|slot| match slot {
-                Slot::New(dtype, geometry, _) => Some(geometry.len().saturating_mul(dtype.size())),
-                Slot::Given(_) => None,
-            })
-            .collect();
 
         let mut intake = self.scope.device().intake()?;
         intake.check_room(body.use_reserve)?;
         let edges = self.find_edges()?;
         let mut leases = intake.allocate(&sizes, &edges)?;
-        let mut unused = leases.iter();
-        let operands = self.slots.iter().map(|slot| match slot {
-            Slot::Given(Given { tensor, access, .. }) => Operand {
-                view: tensor.0.view.clone(),
-                access: *access,
-                block: tensor.0.buffer.lease.block(),
-                fresh: false,
-            },
-            Slot::New(dtype, geometry, access) => {
-                let lease = unused.next().expect("each new operand has a lease");
-                Operand {
-                    view: view_at(lease.address(), *dtype, geometry.clone()),
-                    access: *access,
-                    block: lease.block(),
-                    fresh: true,
-                }
-            }
-        });
         let job = Job {
             op: body.op,
-            operands: operands.collect(),
+            operands: self.operands(&leases, body.scratch),
             kind: body.kind,
             cost: body.cost,
             exclusive: body.exclusive,
@@ -161,7 +140,8 @@ impl<'a> Draft<'a> {
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
         // view lies inside its buffer, whose lease it keeps. Every task on a buffer is recorded in
         // its history under this same lock, so the edges miss no conflict.
-        let task = unsafe { intake.commit(job, edges) };
+        let committed = unsafe { intake.commit(job, edges) };
+        let task = committed.task();
         for Given { tensor, access, .. } in self.given() {
             let (buffer, footprint) = (&tensor.0.buffer, &tensor.0.footprint);
             if *access == Access::Read {
@@ -170,7 +150,7 @@ impl<'a> Draft<'a> {
                     .lock()
                     .add_read(footprint, task.id(), |task| intake.is_pending(task));
             } else {
-                buffer.history.lock().add_write(footprint, &task);
+                buffer.history.lock().add_write(footprint, task);
                 buffer.version.fetch_add(1, Ordering::Release);
             }
         }
@@ -180,16 +160,41 @@ impl<'a> Draft<'a> {
         drop(intake);
 
         // Nobody else can name the new buffers yet, so their histories need no lock.
-        let new = self.slots.into_iter().filter_map(|slot| match slot {
-            Slot::New(dtype, geometry, Access::Overwrite) => Some((dtype, geometry)),
-            _ => None,
-        });
-        let tensor = |((dtype, geometry), lease): (_, gpulanes_device::Lease)| {
-            let view = view_at(lease.address(), dtype, geometry);
-            Tensor::new(&self.scope.core, lease, view, Some(&task))
+        let mut new_tensors = SmallVec::new();
+        for ((dtype, geometry), lease) in self.created().zip(leases) {
+            new_tensors.push(Tensor::new(&self.scope.core, lease, dtype, geometry, Some(task)));
+        }
+        Ok(Placed { committed, new_tensors })
+    }
+
+    /// `leases` are those of the new tensors, and then that of the scratch memory.
+    fn operands(&self, leases: &[Lease], scratch: usize) -> Vec<Operand> {
+        let mut leases = leases.iter();
+        let mut fresh = |dtype, geometry, access| {
+            let lease = leases.next().expect("each new operand has a lease");
+            let view = View { address: lease.address(), dtype, geometry };
+            Operand { view, access, block: lease.block(), fresh: true }
         };
-        let new_tensors = new.zip(leases).map(tensor).collect();
-        Ok(Placed { task, new_tensors })
+        let mut operands = Vec::with_capacity(self.slots.len() + usize::from(scratch > 0));
+        operands.extend(self.slots.iter().map(|slot| match *slot {
+            Slot::Given(Given { tensor, access, .. }) => {
+                let block = tensor.0.buffer.lease.block();
+                Operand { view: tensor.0.view, access, block, fresh: false }
+            }
+            Slot::New(dtype, geometry) => fresh(dtype, *geometry, Access::Overwrite),
+        }));
+        if scratch > 0 {
+            let geometry = Geometry::contiguous(&[scratch.div_ceil(DType::F16.size())]);
+            operands.push(fresh(DType::F16, geometry, Access::Scratch));
+        }
+        operands
+    }
+
+    fn created(&self) -> impl Iterator<Item = (DType, &'a Geometry)> {
+        self.slots.iter().filter_map(|slot| match *slot {
+            Slot::New(dtype, geometry) => Some((dtype, geometry)),
+            Slot::Given(_) => None,
+        })
     }
 
     fn push(&mut self, name: Name, tensor: &'a Tensor, access: Access, in_place: bool) {
@@ -239,8 +244,4 @@ impl<'a> Draft<'a> {
         }
         Ok(edges)
     }
-}
-
-fn view_at(address: usize, dtype: DType, geometry: Geometry) -> View {
-    View { address, dtype, geometry }
 }

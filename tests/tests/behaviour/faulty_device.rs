@@ -91,8 +91,15 @@ fn an_op_outlives_work_whose_end_can_no_longer_be_seen() {
     let rt = Runtime::builder().build_on(Arc::new(simulator.clone())).unwrap();
     let owned = Arc::new(());
     let watched = Arc::downgrade(&owned);
-    let op = CustomOp::new("owner").on_cpu(move |_| Ok(drop(owned.clone())));
-    simulator.fail(Call::IsFinished, 0, DeviceError::Call { call: "a query", status: "odd".into() });
+    let op = CustomOp::new("owner").on_cpu(move |_| {
+        drop(owned.clone());
+        Ok(())
+    });
+    simulator.fail(
+        Call::IsFinished,
+        0,
+        DeviceError::Call { call: "a query", status: "odd".into() },
+    );
     let outcome = rt.custom(&op).submit().unwrap().wait();
     drop(op);
     assert!(matches!(outcome, Err(Error::DeviceLost { .. })) && watched.upgrade().is_some());

@@ -122,7 +122,9 @@ fn a_fused_relu_keeps_nan(bed: &Bed) {
     let mut kept = Vec::new();
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         for layout in [Layout::RowMajor, Layout::ChannelsLast] {
-            let full = |shape: &[usize], value| rt.full(dtype, shape, value).layout(layout).submit().unwrap();
+            let full = |shape: &[usize], value| {
+                rt.full(dtype, shape, value).layout(layout).submit().unwrap()
+            };
             let conv = rt.conv(&full(&[1, 64, 14, 14], f32::NAN), &full(&[64, 64, 3, 3], 1.0));
             let y = conv.bias(&full(&[64], 1.0)).relu().submit().unwrap();
             kept.push(read(&y).iter().all(|value| value.is_nan()));

@@ -12,6 +12,7 @@ use gpulanes_tests::{Bed, Kind, on_every_device, skip};
 
 on_every_device!(
     exit_with_work_queued_succeeds,
+    any_thread_may_exit,
     a_runtime_may_stay_in_a_static,
     runtimes_come_and_go_without_growth,
     unawaited_products_do_not_grow_memory,
@@ -76,6 +77,17 @@ fn exit_with_work_queued_succeeds(bed: &Bed) {
         queue_work(&rt);
         println!("{REACHED_THE_END}");
         std::process::exit(0);
+    });
+}
+
+fn any_thread_may_exit(bed: &Bed) {
+    alone(|| {
+        let rt = bed.unowned_runtime(Runtime::builder().lanes(8));
+        queue_work(&rt);
+        rt.flush().wait().unwrap();
+        queue_work(&rt);
+        println!("{REACHED_THE_END}");
+        thread::spawn(|| std::process::exit(0)).join().unwrap();
     });
 }
 

@@ -124,7 +124,7 @@ impl Route {
         let y_stand_in = place(&conv.y, y_may_be_slice, conv.accumulate || conv.in_place);
 
         let seen = |stand_in: &Option<StandIn>, operand: &Footing| {
-            stand_in.as_ref().map_or(&operand.geometry, StandIn::geometry).clone()
+            *stand_in.as_ref().map_or(&operand.geometry, StandIn::geometry)
         };
         let has_epilogue = conv.bias.is_some() || conv.residual.is_some() || conv.relu;
         Self {
@@ -203,13 +203,11 @@ impl Route {
 
 /// Whether these are some of the channels of a channels-last tensor, with every pixel aligned.
 fn is_slice(geometry: &Geometry, conv: &Conv) -> bool {
-    let mut whole = geometry.dims.clone();
+    let mut whole = geometry.dims;
     whole[1] = geometry.strides[whole.len() - 1];
     let pixel_bytes = [whole[1], geometry.dims[1]].map(|channels| channels * conv.dtype.size());
-    let sliced = || Geometry {
-        dims: geometry.dims.clone(),
-        strides: Geometry::channels_last(&whole).strides,
-    };
+    let sliced =
+        || Geometry { dims: geometry.dims, strides: Geometry::channels_last(&whole).strides };
     conv.groups == 1
         && whole[1] >= geometry.dims[1]
         && pixel_bytes.iter().all(|bytes| bytes.is_multiple_of(16))
@@ -218,7 +216,7 @@ fn is_slice(geometry: &Geometry, conv: &Conv) -> bool {
 
 /// The bias with an axis of extent one for each spatial axis of `y`, so that it broadcasts.
 fn along_channels(bias: &View, y: &View) -> View {
-    let mut bias = bias.clone();
+    let mut bias = *bias;
     bias.geometry.dims.resize(y.dims().len() - 1, 1);
     bias.geometry.strides.resize(y.dims().len() - 1, 0);
     bias

@@ -127,7 +127,7 @@ impl Call {
     /// Extents and strides as cuDNN wants them: at least two spatial axes, and strides that show the
     /// layout even along axes of extent one.
     fn lifted(&self, geometry: &Geometry) -> (Numbers, Numbers) {
-        let Geometry { mut dims, mut strides } = geometry.clone();
+        let Geometry { mut dims, mut strides } = *geometry;
         if dims.len() == 3 {
             dims.insert(2, 1);
             strides.insert(2, 0);
@@ -172,13 +172,13 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn new(&self, sort: Sort) -> Result<Descriptor, DeviceError> {
+    fn create(&self, sort: Sort) -> Result<Descriptor, DeviceError> {
         Descriptor::backend(self.handle.api, sort)
     }
 
     fn tensor(&self, geometry: &Geometry, id: i64) -> Result<Descriptor, DeviceError> {
         let (dims, strides) = self.call.lifted(geometry);
-        self.new(Sort::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
+        self.create(Sort::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_TENSOR_DIMENSIONS, &dims)?
             .set(Name::CUDNN_ATTR_TENSOR_STRIDES, &strides)?
             .set(Name::CUDNN_ATTR_TENSOR_UNIQUE_ID, &[id])?
@@ -209,7 +209,7 @@ impl Builder<'_> {
         let (call, window) = (self.call, self.call.window);
         let padding = call.spatial(window.padding, 0);
         let mode = cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
-        let settings = (self.new(Sort::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
+        let settings = (self.create(Sort::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &[CUDNN_DATA_FLOAT])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_CONV_MODE, &[mode])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[padding.len() as i64])?
@@ -218,13 +218,14 @@ impl Builder<'_> {
             .set(Name::CUDNN_ATTR_CONVOLUTION_DILATIONS, &call.spatial(window.dilation, 1))?
             .set(Name::CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &call.spatial(window.stride, 1))?;
         let (settings, y) = (self.family.adopt(settings)?, self.output()?);
-        let operation = (self.new(Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?)
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &[x])?
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &[w])?
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &[y])?
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &[settings])?
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &[1f32])?
-            .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &[0f32])?;
+        let operation = (self
+            .create(Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?)
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &[x])?
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &[w])?
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &[y])?
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &[settings])?
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &[1f32])?
+        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &[0f32])?;
         self.operations.push(self.family.adopt(operation)?);
         Ok(y)
     }
@@ -235,11 +236,11 @@ impl Builder<'_> {
         x: Child,
         term: Option<Child>,
     ) -> Result<Child, DeviceError> {
-        let settings = (self.new(Sort::CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?)
+        let settings = (self.create(Sort::CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_POINTWISE_MODE, &[mode])?
             .set(Name::CUDNN_ATTR_POINTWISE_MATH_PREC, &[CUDNN_DATA_FLOAT])?;
         let (settings, y) = (self.family.adopt(settings)?, self.output()?);
-        let mut operation = (self.new(Sort::CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?)
+        let mut operation = (self.create(Sort::CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &[settings])?
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_XDESC, &[x])?
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_YDESC, &[y])?;

@@ -116,7 +116,7 @@ impl Combine {
         output: &View,
     ) -> Result<(), DeviceError> {
         // Absent inputs look like the output, so that they constrain neither axes nor packets.
-        let mut geometries = [(); 4].map(|()| output.geometry.clone());
+        let mut geometries = [(); 4].map(|()| output.geometry);
         let mut terms = Terms {
             views: [output.address; 4],
             inputs: 0,

@@ -15,7 +15,7 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{DType, Operand};
+use crate::view::{DType, Dims, Operand, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
@@ -109,13 +109,13 @@ impl Rnn {
     }
 
     /// The shape of the operand in `role`.
-    pub fn dims(&self, role: Role) -> crate::view::Dims {
+    pub fn dims(&self, role: Role) -> Dims {
         let Self { network, steps, batch, .. } = *self;
         match role {
-            Role::Input => [steps, batch, network.input][..].into(),
-            Role::Weights => [network.weights()][..].into(),
-            Role::Output => [steps, batch, network.directions() * network.hidden][..].into(),
-            _ => [network.layers * network.directions(), batch, network.hidden][..].into(),
+            Role::Input => dims_of(&[steps, batch, network.input]),
+            Role::Weights => dims_of(&[network.weights()]),
+            Role::Output => dims_of(&[steps, batch, network.directions() * network.hidden]),
+            _ => dims_of(&[network.layers * network.directions(), batch, network.hidden]),
         }
     }
 

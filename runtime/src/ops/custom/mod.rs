@@ -129,7 +129,7 @@ impl Work for Custom {
             scratch: self.scratch,
             ..Body::new(self.op.as_op(), LaneKind::Compute, self.cost)
         };
-        let task = draft.place(body, caller)?.task;
+        let task = draft.place(body, caller)?.committed.task().clone();
         Ok(Completion::of(self.scope.device(), smallvec![task]))
     }
 }
