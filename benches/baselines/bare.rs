@@ -51,7 +51,7 @@ impl Bare {
         &mut self,
         states: &mut [S],
         count: usize,
-        launch: impl Fn(&GpuLane, &S) -> Result<()> + Sync,
+        launch: impl Fn(&mut GpuLane, &S, usize) -> Result<()> + Sync,
     ) -> Result<f64> {
         let (threads, launch) = (self.lanes.len(), &launch);
         let barrier = &Barrier::new(threads);
@@ -61,7 +61,7 @@ impl Bare {
                     let attached = lane.attach();
                     barrier.wait();
                     let start = attached.map(|()| Instant::now())?;
-                    (0..count / threads).try_for_each(|_| launch(lane, state))?;
+                    (0..count / threads).try_for_each(|index| launch(lane, state, index))?;
                     lane.synchronize()?;
                     Ok((start, Instant::now()))
                 })

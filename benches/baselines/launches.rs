@@ -56,7 +56,7 @@ pub fn chains() -> Result<()> {
         Ok(())
     };
     let mut bare_loop = || {
-        bare.time(&mut [()], COUNT, |lane, ()| {
+        bare.time(&mut [()], COUNT, |lane, (), _| {
             Ok(kernel.launch(lane.raw_stream(), std::ptr::null_mut())?)
         })
     };

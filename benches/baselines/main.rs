@@ -25,8 +25,9 @@ fn main() -> Result<()> {
     let probe = Runtime::builder().lanes(1).build()?;
     println!("device: {}", probe.device_name());
     probe.shutdown()?;
-    let sections: [(_, Section); 6] = [
+    let sections: [(_, Section); _] = [
         ("convs", convs::run),
+        ("profile", convs::profile),
         ("chains", launches::chains),
         ("latency", launches::latency),
         ("rnns", rnns::run),

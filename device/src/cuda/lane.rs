@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use lru::LruCache;
 
+use super::cudnn::bindings::BindingsCache;
 use super::device::Common;
 use super::driver::{self, Event, driver};
 use super::staging::Staging;
@@ -38,6 +39,7 @@ pub struct GpuLane {
     /// `evicted_before` for that event to finish.
     evicted: Vec<LanePlan>,
     evicted_before: [Vec<LanePlan>; EVENTS_PER_LANE],
+    bindings: BindingsCache,
     cudnn: Option<cudnn::Handle>,
     cublas: Option<cublas::Handle>,
     staging: Option<Staging>,
@@ -66,6 +68,7 @@ impl GpuLane {
                 NonZeroUsize::new(common.plan_limit).unwrap_or(NonZeroUsize::MIN),
             ),
             evicted: Vec::new(),
+            bindings: BindingsCache::new(),
             evicted_before: std::array::from_fn(|_| Vec::new()),
             cudnn: (cudnn.map(|api| cudnn::Handle::new(api, stream.clone()))).transpose()?,
             cublas: (cublas.map(|api| cublas::Handle::new(api, stream.clone()))).transpose()?,
@@ -123,6 +126,7 @@ impl GpuLane {
     ) -> Result<T, DeviceError> {
         let calls = Calls {
             cudnn: self.cudnn.as_ref().ok_or_else(|| wrong_lane("cuDNN"))?,
+            bindings: &mut self.bindings,
             stream: &self.stream,
             common: &self.common,
         };
@@ -156,8 +160,8 @@ impl GpuLane {
 }
 
 /// What a lane's plan runs with.
-#[derive(Clone, Copy)]
 pub(crate) struct Calls<'a> {
+    pub(crate) bindings: &'a mut BindingsCache,
     pub(crate) cudnn: &'a cudnn::Handle,
     stream: &'a driver::Stream,
     common: &'a Common,

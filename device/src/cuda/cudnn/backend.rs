@@ -12,6 +12,7 @@ use cudarc::cudnn::sys::{
     cudnnDataType_t, cudnnHandle_t, cudnnPointwiseMode_t,
 };
 
+use super::bindings::Bindings;
 use super::{Api, Descriptor, Handle, Raw, cudnn};
 use crate::error::DeviceError;
 
@@ -29,7 +30,7 @@ pub(crate) unsafe trait Value: Copy {
 /// An address on the device.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct Address(usize);
+pub(crate) struct Address(pub(super) usize);
 
 /// Another backend descriptor, which must outlive the one that it is set on.
 #[derive(Clone, Copy)]
@@ -256,26 +257,7 @@ pub(crate) struct Plan {
     pub(crate) workspace: usize,
 }
 
-/// Addresses for one execution of a plan.
-pub(crate) struct Bindings(Descriptor);
-
 impl Plan {
-    /// Gives the tensor with each of `ids` its address.
-    pub(crate) fn bind(
-        &self,
-        ids: &[i64],
-        addresses: impl Iterator<Item = usize>,
-        workspace: usize,
-    ) -> Result<Bindings, DeviceError> {
-        let addresses: smallvec::SmallVec<[_; 8]> = addresses.map(Address).collect();
-        Descriptor::backend(self.plan.api, Sort::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
-            .set(Name::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids)?
-            .set(Name::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &addresses)?
-            .set(Name::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &[Address(workspace)])?
-            .finalize()
-            .map(Bindings)
-    }
-
     /// # Safety
     /// The addresses hold tensors as the graph describes them and a large enough workspace, all of
     /// which the work may use until it has finished. The plan lives until then.

@@ -1,6 +1,7 @@
 //! A cuDNN handle, tied to one stream, and owners for cuDNN's descriptors.
 
 pub(crate) mod backend;
+pub(crate) mod bindings;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;

@@ -6,10 +6,11 @@
 use smallvec::SmallVec;
 
 use super::Conv;
-use super::graph::{Call, IDS};
+use super::graph::Call;
 use crate::cuda::cudnn::Handle;
-use crate::cuda::cudnn::backend::{Bindings, Engine, Plan};
-use crate::cuda::{GpuDevice, GpuLane, PlanId};
+use crate::cuda::cudnn::backend::{Engine, Plan};
+use crate::cuda::cudnn::bindings::{Bindings, IDS};
+use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Combine;
 use crate::ops::scratch::{Scratch, StandIn, present};
@@ -175,7 +176,7 @@ impl Route {
                 |handle| LanePlan::build(self, handle, 0),
                 // SAFETY: the addresses hold the call's tensors, and the workspace follows the
                 // stand-ins in the task's scratch block. The lane keeps the plan long enough.
-                |plan, calls| unsafe { plan.execute(self, calls.cudnn, &addresses, workspace) },
+                |plan, calls| unsafe { plan.execute(self, calls, &addresses, workspace) },
             )?;
         }
         if !self.own_epilogue && stand_in.is_none() {
@@ -241,14 +242,15 @@ impl LanePlan {
     unsafe fn execute(
         &mut self,
         route: &Route,
-        handle: &Handle,
+        calls: Calls<'_>,
         addresses: &[usize],
         workspace: usize,
     ) -> Result<(), DeviceError> {
+        let handle = calls.cudnn;
+        let bindings = calls.bindings.get(handle.api, addresses, workspace)?;
         loop {
-            let bindings = self.bind(addresses, workspace)?;
             // SAFETY: the caller's promise.
-            match unsafe { self.plan.execute(handle, &bindings) } {
+            match unsafe { self.plan.execute(handle, bindings) } {
                 // Some engines only find out now that they cannot run the call.
                 Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
                     *self = Self::build(route, handle, self.engine + 1).or(Err(error))?;
@@ -260,46 +262,45 @@ impl LanePlan {
             }
         }
     }
-
-    fn bind(&self, addresses: &[usize], workspace: usize) -> Result<Bindings, DeviceError> {
-        self.plan.bind(&IDS[..addresses.len()], addresses.iter().copied(), workspace)
-    }
 }
 
 /// The plan that a lane would run, bound to fixed addresses: the baseline of the benchmarks.
 pub struct BareConv {
-    bindings: Bindings,
+    bindings: Vec<Bindings>,
     plan: LanePlan,
 }
 
 impl BareConv {
-    /// `addresses` are those of the operands, and `workspace` has [`Planned::scratch`] bytes.
-    ///
-    /// [`Planned::scratch`]: crate::ops::Planned::scratch
-    pub fn new(
-        conv: &Conv,
-        gpu: &GpuDevice,
-        lane: &GpuLane,
-        addresses: &[usize],
-        workspace: usize,
-    ) -> Result<Self, DeviceError> {
+    /// The plan, with no addresses yet.
+    pub fn new(conv: &Conv, gpu: &GpuDevice, lane: &GpuLane) -> Result<Self, DeviceError> {
         let route = Route::choose(conv, gpu, usize::MAX)?;
         if route.own_epilogue || route.scratch.bytes > 0 {
             let problem = format!("this is more than one cuDNN call: {conv:?}");
             return Err(DeviceError::Unsupported(problem));
         }
         let plan = LanePlan::build(&route, lane.cudnn()?, 0)?;
-        let bindings = plan.bind(addresses, workspace)?;
-        Ok(Self { bindings, plan })
+        Ok(Self { bindings: Vec::new(), plan })
     }
 
-    /// Makes the one cuDNN call.
+    /// Adds a binding. `addresses` are those of the operands, and `workspace` has
+    /// [`Planned::scratch`](crate::ops::Planned::scratch) bytes.
+    pub fn bind(
+        &mut self,
+        lane: &GpuLane,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<(), DeviceError> {
+        self.bindings.push(Bindings::new(lane.cudnn()?.api, addresses, workspace)?);
+        Ok(())
+    }
+
+    /// Makes the one cuDNN call, with the binding that has this index.
     ///
     /// # Safety
     /// `lane` is the one that this was made for, and is attached to this thread. The addresses stay
     /// mapped, and `self` lives, until the work has finished.
-    pub unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
+    pub unsafe fn launch(&self, lane: &GpuLane, binding: usize) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
-        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings) }
+        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings[binding]) }
     }
 }

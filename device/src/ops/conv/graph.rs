@@ -12,13 +12,11 @@ use smallvec::SmallVec;
 
 use super::Window;
 use crate::cuda::cudnn::backend::{Child, Engine, Family, Graph, Name, Plan, Sort};
+use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::cudnn::{Descriptor, Handle, data_type};
 use crate::error::DeviceError;
 use crate::ops::Numerics;
 use crate::view::{DType, Geometry};
-
-/// The tensors in memory are numbered from one in the order of a task's operands.
-pub(super) const IDS: [i64; 5] = [1, 2, 3, 4, 5];
 
 type Numbers = SmallVec<[i64; 5]>;
 

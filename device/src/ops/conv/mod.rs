@@ -101,6 +101,8 @@ impl Conv {
     }
 }
 
+/// Aligned so that it shares no cache line with its `Arc`'s count, which every submit changes.
+#[repr(align(128))]
 struct PlannedConv {
     conv: Conv,
     route: Option<gpu::Route>,

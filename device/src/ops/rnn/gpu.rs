@@ -6,18 +6,22 @@ use cudarc::cudnn::sys::cudnnRNNAlgo_t::{
 };
 
 use super::setup::Setup;
-use super::{Cell, Presence, Rnn, Role};
+use super::{Cell, Network, Presence, Rnn, Role};
 use crate::cuda::cudnn::Handle;
 use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
 use crate::ops::elementwise::{self, Combine};
 use crate::ops::scratch::{Scratch, StandIn, present};
-use crate::view::{Geometry, Operand, View};
+use crate::view::{DType, Geometry, Operand, View};
 
 /// With fewer steps, loading the weights onto the chip does not pay.
 const FEWEST_PERSISTENT_STEPS: usize = 4;
 /// With more sequences, the standard algorithm's large products win.
 const MOST_RESIDENT_SEQUENCES: usize = 16;
+/// Only the 16-bit LSTM's resident kernel uses tensor cores. The others take each sequence in turn,
+/// and lose beyond this hidden size or this many multiplications a step.
+const MOST_SCALAR_HIDDEN: usize = 1024;
+const MOST_SCALAR_PRODUCTS: usize = 12 << 20;
 
 pub(super) struct Route {
     id: PlanId,
@@ -37,9 +41,13 @@ fn candidates(rnn: &Rnn) -> Vec<Algorithm> {
         Cell::Lstm | Cell::Gru => 192,
         Cell::Tanh | Cell::Relu => 384,
     };
+    let Network { cell, hidden, .. } = rnn.network;
+    let keeps_up = (cell == Cell::Lstm && rnn.dtype != DType::F32)
+        || (hidden <= MOST_SCALAR_HIDDEN
+            && rnn.batch * cell.gates() * hidden * hidden <= MOST_SCALAR_PRODUCTS);
     let choices = [
-        (RESIDENT, may_persist && rnn.batch <= MOST_RESIDENT_SEQUENCES),
-        (SMALL, may_persist && rnn.network.hidden <= most_small),
+        (RESIDENT, may_persist && rnn.batch <= MOST_RESIDENT_SEQUENCES && keeps_up),
+        (SMALL, may_persist && hidden <= most_small),
         (STANDARD, true),
     ];
     choices.into_iter().filter_map(|(algorithm, fits)| fits.then_some(algorithm)).collect()

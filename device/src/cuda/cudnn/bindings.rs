@@ -1,0 +1,57 @@
+//! The addresses of one execution of a plan, which cuDNN calls a variant pack.
+
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
+
+use super::backend::{Address, Name, Sort};
+use super::{Api, Descriptor};
+use crate::error::DeviceError;
+
+/// The tensors in memory are numbered from one, in the order of their addresses.
+pub(crate) const IDS: [i64; 5] = [1, 2, 3, 4, 5];
+/// Enough for the outputs that a full queue of the default length cycles through.
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
+
+/// Says where each tensor and the workspace are. It belongs to no plan.
+pub(crate) struct Bindings(pub(super) Descriptor);
+
+impl Bindings {
+    pub(crate) fn new(
+        api: &'static Api,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<Self, DeviceError> {
+        let addresses: smallvec::SmallVec<[_; IDS.len()]> =
+            addresses.iter().copied().map(Address).collect();
+        Descriptor::backend(api, Sort::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &IDS[..addresses.len()])?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &addresses)?
+            .set(Name::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &[Address(workspace)])?
+            .finalize()
+            .map(Self)
+    }
+}
+
+/// A lane's recent bindings. Making one takes a tenth as long as a small convolution, and the pool
+/// hands the same addresses out again and again.
+pub(crate) struct BindingsCache(LruCache<[usize; IDS.len() + 1], Bindings>);
+
+impl BindingsCache {
+    pub(crate) fn new() -> Self {
+        Self(LruCache::sparse(REMEMBERED))
+    }
+
+    /// No address but the workspace's is zero.
+    pub(crate) fn get(
+        &mut self,
+        api: &'static Api,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<&Bindings, DeviceError> {
+        let mut key = [0; IDS.len() + 1];
+        key[0] = workspace;
+        key[1..=addresses.len()].copy_from_slice(addresses);
+        self.0.try_get_or_insert(key, || Bindings::new(api, addresses, workspace))
+    }
+}
