@@ -118,7 +118,7 @@ pub struct Pool {
     live: usize,
     retired: [usize; 2],
     unsettled_extents: usize,
-    /// The system would not map this many bytes, although the limit allowed them.
+    /// The system would not let `mapped` reach this, although the limit allowed it.
     refused: Option<usize>,
     generation: u32,
 }
@@ -292,7 +292,7 @@ impl Pool {
 
     /// Reports that the system has no `bytes` to give.
     pub fn refuse(&mut self, bytes: usize) {
-        self.refused = Some(bytes);
+        self.refused = Some(self.mapped + bytes);
     }
 
     /// The counts as they stand.
@@ -314,7 +314,7 @@ impl Pool {
         let headroom = self.limit - self.mapped;
         let free = || self.free_pages().map(|run| run.2.len()).sum::<usize>();
         let mut missing = needed.saturating_sub(headroom);
-        if self.refused.is_some_and(|refused| needed >= refused) {
+        if self.refused.is_some_and(|refused| self.mapped + needed >= refused) {
             // Something else has the memory that the limit promised, so give back all that we can.
             missing = missing.max(free()).max(self.page);
         }

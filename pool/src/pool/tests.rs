@@ -179,6 +179,14 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+#[test]
+fn a_refusal_does_not_count_against_pages_given_back_since() {
+    let mut owner = Owner { available: 125, ..Owner::new(375) };
+    let blocks = [51, 7, 25, 6, 36].map(|pages| owner.allocate(pages * PAGE).unwrap());
+    [0, 2, 3, 4].into_iter().for_each(|index| owner.pool.release(blocks[index].id));
+    assert!(owner.allocate_all(&[65 * PAGE, 53 * PAGE]).is_ok());
+}
+
 proptest! {
     #[test]
     fn large_blocks_that_fit_together_are_placed(
