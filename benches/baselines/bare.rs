@@ -2,15 +2,19 @@
 #![allow(unsafe_code, reason = "the baselines call the driver themselves")]
 
 use std::sync::Barrier;
-use std::thread;
 use std::time::Instant;
+use std::{ptr, thread};
 
 use anyhow::{Context, Result};
+use cudarc::driver::sys;
 use gpulanes::f16;
 use gpulanes_device::cuda::{GpuDevice, GpuLane};
-use gpulanes_device::{Backend, Lanes, Memory, Stream};
+use gpulanes_device::ops::Problem;
+use gpulanes_device::{Access, Backend, Footing, Lanes, Memory, Operand, Stream, View};
 
-const MEMORY: usize = 1 << 30;
+use crate::{microseconds, random_halves};
+
+const MEMORY: usize = 4 << 30;
 
 pub struct Bare {
     pub lanes: Vec<GpuLane>,
@@ -22,7 +26,7 @@ pub struct Bare {
 impl Bare {
     /// Also attaches the calling thread.
     pub fn new(compute: usize) -> Result<Self> {
-        let gpu = GpuDevice::open(0, None, 1)?;
+        let gpu = GpuDevice::open(0, None, 64)?;
         let mut lanes = gpu.open_lanes(Lanes { compute })?;
         lanes.truncate(compute);
         lanes[0].attach()?;
@@ -44,6 +48,72 @@ impl Bare {
         // SAFETY: the memory is mapped, and nothing else uses it yet.
         unsafe { cudarc::driver::result::memcpy_htod_sync(address as u64, values) }?;
         Ok(address)
+    }
+
+    /// The operands of each of `branches` runs of an `f16` problem, which share random inputs.
+    pub fn operands(
+        &mut self,
+        problem: &dyn Problem,
+        scratch: usize,
+        branches: usize,
+    ) -> Result<Vec<Vec<Operand>>> {
+        let ((dtype, operands), mut all) = (problem.operands(), vec![Vec::new(); branches]);
+        for (Footing { geometry, .. }, access) in operands {
+            let shared = (access == Access::Read)
+                .then(|| self.upload(&random_halves(geometry.len(), 0.03)))
+                .transpose()?;
+            for own in &mut all {
+                let address = shared.unwrap_or_else(|| self.take(geometry.len() * dtype.size()));
+                own.push(Operand { view: View { address, dtype, geometry }, access, fresh: false });
+            }
+        }
+        for own in all.iter_mut().filter(|_| scratch > 0) {
+            own.push(Operand {
+                view: View::of_bytes(self.take(scratch), scratch),
+                access: Access::Scratch,
+                fresh: false,
+            });
+        }
+        Ok(all)
+    }
+
+    /// Captures `depth` launches on each of the first lanes, forked and joined by events.
+    pub fn graph(
+        &mut self,
+        branches: usize,
+        depth: usize,
+        launch: impl Fn(&mut GpuLane, usize) -> Result<()>,
+    ) -> Result<BareGraph> {
+        for (branch, lane) in self.lanes[..branches].iter_mut().enumerate() {
+            launch(lane, branch)?;
+            lane.synchronize()?;
+        }
+        let origin = self.lanes[0].raw_stream().cast();
+        let mut enqueue = || -> Result<()> {
+            self.lanes[0].record(0)?;
+            for (branch, lane) in self.lanes[..branches].iter_mut().enumerate() {
+                lane.wait(0, 0)?;
+                (0..depth).try_for_each(|_| launch(lane, branch))?;
+                lane.record(1)?;
+            }
+            Ok((1..branches).try_for_each(|branch| self.lanes[0].wait(branch, 1))?)
+        };
+        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the capture is ended, and the graph freed once it has been instantiated.
+        unsafe {
+            sys::cuStreamBeginCapture_v2(
+                origin,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            )
+            .result()?;
+            let enqueued = enqueue();
+            sys::cuStreamEndCapture(origin, &mut graph).result()?;
+            let made = enqueued.and_then(|()| {
+                Ok(sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result()?)
+            });
+            sys::cuGraphDestroy(graph).result()?;
+            made.map(|()| BareGraph { executable, launches: branches * depth })
+        }
     }
 
     /// The microseconds for each of `count` launches, shared out between a thread for each lane.
@@ -75,5 +145,34 @@ impl Bare {
         let whole = spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let (start, end) = whole.context("there are no lanes")?;
         Ok((end - start).as_secs_f64() * 1e6 / count as f64)
+    }
+}
+
+/// It is dropped before the [`Bare`] that made it.
+pub struct BareGraph {
+    executable: sys::CUgraphExec,
+    launches: usize,
+}
+
+impl BareGraph {
+    /// The microseconds for each captured launch.
+    pub fn time(&self, bare: &Bare, replays: usize) -> Result<f64> {
+        let lane = &bare.lanes[0];
+        let total = microseconds(|| {
+            for _ in 0..replays {
+                // SAFETY: its memory and plans are `bare`'s, and the work finishes below.
+                unsafe { sys::cuGraphLaunch(self.executable, lane.raw_stream().cast()) }
+                    .result()?;
+            }
+            Ok(lane.synchronize()?)
+        })?;
+        Ok(total / (replays * self.launches) as f64)
+    }
+}
+
+impl Drop for BareGraph {
+    fn drop(&mut self) {
+        // SAFETY: it is ours.
+        unsafe { sys::cuGraphExecDestroy(self.executable) }.result().expect("the graph is freed");
     }
 }

@@ -29,14 +29,14 @@ impl EmptyKernel {
         let kernel = self.clone();
         // SAFETY: the kernel goes on the task's stream and touches nothing.
         unsafe {
-            CustomOp::new("empty").on_cuda(move |task| {
+            CustomOp::recordable("empty").on_cuda(move |task| {
                 let data = task.pointer(0).ok_or("no operand")?;
                 Ok(kernel.launch(task.stream().as_ptr(), data.as_ptr())?)
             })
         }
     }
 
-    fn launch(&self, stream: *mut c_void, data: *mut c_void) -> Result<(), DeviceError> {
+    pub fn launch(&self, stream: *mut c_void, data: *mut c_void) -> Result<(), DeviceError> {
         // SAFETY: every caller passes its own lane's stream, and the kernel ignores its argument.
         unsafe { self.0.launch(stream, 1, 1, &mut [argument(&data)]) }
     }

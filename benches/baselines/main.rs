@@ -5,6 +5,7 @@
 mod bare;
 mod convs;
 mod executor;
+mod graphs;
 mod launches;
 mod million;
 mod rnns;
@@ -31,6 +32,10 @@ fn main() -> Result<()> {
         ("chains", launches::chains),
         ("latency", launches::latency),
         ("rnns", rnns::run),
+        ("ragged", rnns::ragged),
+        ("graph-convs", graphs::convs),
+        ("graph-rnns", graphs::rnns),
+        ("graph-launches", graphs::empty_kernels),
         ("executor", executor::run),
         ("million", million::run),
     ];

@@ -1,48 +1,152 @@
-//! The persistent RNN algorithms beside the standard one, on both sides of where each is chosen.
+//! Eager LSTM calls: the persistent algorithms and the graph cache, beside plain standard calls.
+#![allow(unsafe_code, reason = "the baseline launches a plan itself")]
 
-use anyhow::Result;
-use gpulanes::Runtime;
-use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
+use std::cell::Cell as Counter;
+use std::fmt;
 
-use crate::{contest, on_gpu, queued, random_halves};
+use anyhow::{Context, Result};
+use gpulanes::ops::{self, Cell, RnnSpec, RnnWeights};
+use gpulanes::{DType, Runtime, Scope};
+use gpulanes_device::ops::rnn::{Network, Presence, Rnn};
+use gpulanes_device::ops::{Numerics, Problem};
+
+use crate::bare::Bare;
+use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
+
+const CALLS: usize = 128;
 
 /// Hidden size, batch and steps.
-const SHAPES: [[usize; 3]; 12] = [
-    [128, 1, 50],
-    [256, 4, 50],
-    [512, 4, 25],
-    [1024, 4, 25],
-    [256, 4, 2],
-    [256, 4, 4],
-    [256, 16, 50],
-    [256, 32, 50],
-    [256, 96, 50],
-    [1024, 16, 25],
-    [1024, 32, 25],
-    [128, 128, 50],
-];
+#[derive(Clone, Copy)]
+pub struct Lstm([usize; 3]);
 
-pub fn run() -> Result<()> {
-    let builder = |lanes, persistent| on_gpu(lanes).persistent_rnns(persistent).build();
-    let runtimes = [builder(1, true)?, builder(1, false)?, builder(8, true)?, builder(8, false)?];
-    println!("f16 LSTM, µs          1 lane: chosen  standard   8 lanes: chosen  standard");
-    for shape in SHAPES {
-        let times =
-            runtimes.iter().map(|runtime| time(runtime, shape)).collect::<Result<Vec<_>>>()?;
-        let name = format!("{shape:?}");
-        println!(
-            "{name:<28}{:>8.1}  {:>8.1}  {:>16.1}  {:>8.1}",
-            times[0], times[1], times[2], times[3]
-        );
+impl Lstm {
+    pub const SMALL: [Self; 3] = [Self([128, 1, 50]), Self([256, 4, 50]), Self([512, 4, 25])];
+    /// On both sides of where each algorithm is chosen.
+    const BORDERS: [Self; 5] = [
+        Self([256, 4, 2]),
+        Self([256, 4, 4]),
+        Self([256, 16, 50]),
+        Self([256, 32, 50]),
+        Self([128, 128, 50]),
+    ];
+
+    /// What makes a call, on random data.
+    pub fn upload(self, scope: &Scope) -> Result<impl Fn(&Scope) -> ops::Rnn + use<>> {
+        let [hidden, batch, steps] = self.0;
+        let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
+        let count = spec.weight_count()?;
+        let weights = RnnWeights::new(spec, &scope.upload(random_halves(count, 0.03), [count])?)?;
+        let x = scope.upload(random_halves(steps * batch * hidden, 1.0), [steps, batch, hidden])?;
+        Ok(move |scope: &Scope| scope.rnn(&x, &weights))
     }
-    Ok(runtimes.iter().try_for_each(Runtime::shutdown)?)
+
+    pub fn describe(self, lengths: Option<&[usize]>) -> Rnn {
+        let ([hidden, batch, steps], [plain, absent]) =
+            (self.0, [Presence::Plain, Presence::Absent]);
+        Rnn {
+            network: Network {
+                cell: Cell::Lstm,
+                input: hidden,
+                hidden,
+                layers: 1,
+                bidirectional: false,
+            },
+            dtype: DType::F16,
+            steps,
+            batch,
+            lengths: lengths.map(Into::into),
+            operands: [plain, plain, absent, absent, plain, absent, absent],
+            accumulate: false,
+            persistent: true,
+            numerics: Numerics::default(),
+        }
+    }
 }
 
-fn time(runtime: &Runtime, [hidden, batch, steps]: [usize; 3]) -> Result<f64> {
-    let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
-    let count = spec.weight_count()?;
-    let weights = RnnWeights::new(spec, &runtime.upload(random_halves(count, 0.03), [count])?)?;
-    let x = runtime.upload(random_halves(steps * batch * hidden, 1.0), [steps, batch, hidden])?;
-    let submit = |_| Ok(runtime.rnn(&x, &weights).submit().map(drop)?);
-    Ok(contest(3, [&mut || queued(runtime, 64, submit)])?[0])
+impl fmt::Display for Lstm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{:?}", self.0))
+    }
+}
+
+pub fn run() -> Result<()> {
+    println!("{:<20}lanes  default µs  no graphs  standard, no graphs", "f16 LSTM");
+    for lanes in [1, 8] {
+        let plain = || on_gpu(lanes).rnn_graph_limit(0);
+        let runtimes =
+            [on_gpu(lanes).build()?, plain().build()?, plain().persistent_rnns(false).build()?];
+        for lstm in Lstm::SMALL.into_iter().chain(Lstm::BORDERS) {
+            let [default, eager, standard] = runtimes.each_ref().map(|runtime| -> Result<f64> {
+                let call = lstm.upload(runtime)?;
+                Ok(contest(
+                    ROUNDS,
+                    [&mut || {
+                        queued(runtime, CALLS / 2, |_| Ok(call(runtime).submit().map(drop)?))
+                    }],
+                )?[0])
+            });
+            println!("{lstm:<20}{lanes:>5}{:>12.1}{:>11.1}{:>21.1}", default?, eager?, standard?);
+        }
+        runtimes.iter().try_for_each(Runtime::shutdown)?;
+    }
+    Ok(())
+}
+
+/// Unequal lengths, which only the standard algorithm takes.
+pub fn ragged() -> Result<()> {
+    let (runtime, plain, mut bare) =
+        (on_gpu(1).build()?, on_gpu(1).rnn_graph_limit(0).build()?, Bare::new(1)?);
+    println!(
+        "{:<20}repeating µs  bare µs  times as fast  never repeating µs  without the cache",
+        "f16 LSTM, 1 lane"
+    );
+    for lstm in &Lstm::SMALL[1..] {
+        let steps = lstm.0[2];
+        let lengths = [steps * 3 / 5, steps, steps / 5, steps * 4 / 5];
+        let (call, plain_call, rnn) =
+            (lstm.upload(&runtime)?, lstm.upload(&plain)?, lstm.describe(Some(&lengths)));
+        let planned = rnn
+            .candidates(&bare.gpu, usize::MAX, Some("standard"))?
+            .pop()
+            .context("cuDNN refuses it")?
+            .planned;
+        let mut operands = bare.operands(&rnn, planned.scratch, 1)?;
+        let drawn = Counter::new(0);
+        let new_lengths = || {
+            let number = drawn.replace(drawn.get() + 1);
+            [1 + number % steps, steps, 1 + number / steps % steps, 1 + number / steps / steps]
+        };
+        let [ours, bare, never, uncached] = contest(
+            ROUNDS,
+            [
+                &mut || {
+                    queued(&runtime, CALLS, |_| {
+                        Ok(call(&runtime).lengths(lengths).submit().map(drop)?)
+                    })
+                },
+                &mut || {
+                    bare.time(&mut operands, CALLS, |lane, operands, _| {
+                        // SAFETY: the operands are the problem's, and `time` waits for the work.
+                        Ok(unsafe { planned.op.issue_on_gpu(lane, operands, 0) }.map(drop)?)
+                    })
+                },
+                &mut || {
+                    queued(&runtime, CALLS, |_| {
+                        Ok(call(&runtime).lengths(new_lengths()).submit().map(drop)?)
+                    })
+                },
+                &mut || {
+                    queued(&plain, CALLS, |_| {
+                        Ok(plain_call(&plain).lengths(new_lengths()).submit().map(drop)?)
+                    })
+                },
+            ],
+        )?;
+        println!(
+            "{lstm:<20}{ours:>12.1}{bare:>9.1}{:>15.2}{never:>20.1}{uncached:>19.1}",
+            bare / ours
+        );
+    }
+    plain.shutdown()?;
+    Ok(runtime.shutdown()?)
 }

@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import shlex
 import statistics
 import subprocess
 import sys
@@ -98,22 +99,40 @@ def graph_microseconds(call: Call, rounds: int) -> float:
     return microseconds(graph.replay, rounds) / CALLS_PER_GRAPH
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="a workload in JSON Lines")
-    parser.add_argument("--program", default="target/release/gpulanes")
-    parser.add_argument("--lanes", default="1,8")
-    parser.add_argument("--dtype", choices=DTYPES, default="f16")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-
+def run_ours(options: argparse.Namespace, flags: str) -> list[dict[str, Any]]:
+    """The rows of the last lane count."""
     command = [options.program, "bench", str(options.file), "--json", "--device=cuda"]
-    command += [f"--{name}={getattr(options, name)}" for name in ("lanes", "dtype", "rounds")]
+    command += [f"--dtype={options.dtype}", f"--rounds={options.rounds}", *shlex.split(flags)]
     try:
         bench = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
-    runs = json.loads(bench.stdout)["runs"]
+    rows: list[dict[str, Any]] = json.loads(bench.stdout)["runs"][-1]["rows"]
+    return rows
+
+
+def print_row(name: str, eager: float, graph: float, ours: list[float]) -> None:
+    columns = "".join(f"{each:>12.2f} {eager / each:>6.2f}x" for each in ours)
+    verdict = "  LOSES" if min(ours) > eager else ""
+    print(f"{name:<42}{eager:>12.2f}{graph:>10.2f}{columns}{verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="a workload in JSON Lines")
+    parser.add_argument("--program", default="target/release/gpulanes")
+    parser.add_argument(
+        "--ours",
+        action="append",
+        metavar="FLAGS",
+        help="flags of `gpulanes bench` for one column; the default is --lanes=1 and --lanes=8",
+    )
+    parser.add_argument("--dtype", choices=DTYPES, default="f16")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--eager-only", action="store_true", help="leave out PyTorch's graphs")
+    options = parser.parse_args()
+    modes = options.ours or ["--lanes=1", "--lanes=8"]
+    runs = [run_ours(options, flags) for flags in modes]
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
@@ -125,16 +144,19 @@ def main() -> None:
     lines = options.file.read_text(encoding="utf-8").replace("\ufeff", "").split("\n")
 
     print(f"PyTorch {torch.__version__}, {options.dtype}: µs a task, and times as fast as eager")
-    lanes = "".join(f"{run['lanes']:>11} lane(s)" for run in runs)
-    print(f"{'task':<42}{'eager':>10}{'graph':>10}{lanes}")
-    for index, row in enumerate(runs[0]["rows"]):
-        task = json.loads(lines[row["line"] - 1])
+    print(f"{'task':<42}{'eager':>12}{'graph':>10}   {' | '.join(modes)}")
+    table = []
+    for rows in zip(*runs, strict=True):
+        task = json.loads(lines[rows[0]["line"] - 1])
         calls = list(makers[task["op"]](task, DTYPES[options.dtype]))
-        eager = min(microseconds(call, options.rounds) for call in calls)
-        graph = min(graph_microseconds(call, options.rounds) for call in calls)
-        times = [run["rows"][index]["us_per_task"] for run in runs]
-        ours = "".join(f"{each:>11.2f} {eager / each:>6.2f}x" for each in times)
-        print(f"{row['task']:<42}{eager:>10.2f}{graph:>10.2f}{ours}", flush=True)
+        eager, graph = min(microseconds(call, options.rounds) for call in calls), math.nan
+        if not options.eager_only:
+            graph = min(graph_microseconds(call, options.rounds) for call in calls)
+        ours = [row["us_per_task"] for row in rows]
+        print_row(rows[0]["task"], eager, graph, ours)
+        table.append([eager, graph, *ours])
+    eager, graph, *ours = map(sum, zip(*table, strict=True))
+    print_row("total", eager, graph, ours)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 //! The little that the dispatcher needs from a device, and from an op.
 #![allow(unsafe_code, reason = "declares the contracts of issuing work")]
 
+use std::any::Any;
 use std::ops::Range;
+use std::time::Instant;
 
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
@@ -11,6 +13,9 @@ use crate::view::{Operand, View};
 
 /// Each lane has this many events, and records them in turn.
 pub const EVENTS_PER_LANE: usize = 32;
+
+/// With this many bytes of workspace, no cuBLAS routine fails for want of more.
+pub const LEAST_BLAS_WORKSPACE: usize = 16 << 10;
 
 /// How many lanes a device has. Compute lanes are numbered first.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +56,11 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether a task has already run by the time that its launch returns.
     fn is_synchronous(&self) -> bool {
         false
+    }
+
+    /// Relates the device's clock to the host's, before [`Stream::stamp`] is used. It may wait.
+    fn set_clock(&self) -> Result<(), DeviceError> {
+        Ok(())
     }
 
     /// The GPU, if this is one.
@@ -114,6 +124,12 @@ pub trait Stream: Send {
     /// As for [`Stream::launch`], with `view` written.
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError>;
 
+    /// Has the device note the time at which it gets to this point.
+    fn stamp(&mut self) -> Result<(), DeviceError>;
+
+    /// The oldest time noted and not yet taken. An event after it has been seen to finish.
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError>;
+
     /// Makes this lane's `event` stand for all that is on the stream now.
     fn record(&mut self, event: usize) -> Result<(), DeviceError>;
 
@@ -126,7 +142,7 @@ pub trait Stream: Send {
 }
 
 /// The body of a task. Built-in and custom ops come through this same door.
-pub trait Op: Send + Sync + 'static {
+pub trait Op: Any + Send + Sync {
     /// A name for errors.
     fn name(&self) -> &str;
 
@@ -143,6 +159,11 @@ pub trait Op: Send + Sync + 'static {
         operands: &[Operand],
         resume: usize,
     ) -> Result<Progress, DeviceError>;
+
+    /// The bytes of workspace that the lane's cuBLAS handle needs while this op is recorded.
+    fn recorded_blas_workspace(&self) -> usize {
+        0
+    }
 
     /// Where to keep measurements, for an op that is submitted without a cost.
     fn timing(&self) -> Option<&Timing> {

@@ -39,6 +39,16 @@ pub enum DeviceError {
     /// A task's body panicked with this message.
     #[error("it panicked: {0}")]
     Panicked(String),
+    /// One task of a graph failed.
+    #[error("`{name}` (submitted at {location}): {cause}")]
+    Step {
+        /// The name of its op.
+        name: String,
+        /// Where it was recorded.
+        location: &'static std::panic::Location<'static>,
+        /// Why it failed.
+        cause: Box<DeviceError>,
+    },
     /// The process is ending, so the driver may no longer be called.
     #[error("the process is exiting")]
     Exiting,

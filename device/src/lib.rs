@@ -12,15 +12,20 @@ pub mod cpu;
 pub mod cuda;
 mod dispatch;
 mod error;
+mod folders;
+pub mod graph;
 pub mod ops;
 mod sync;
+pub mod tune;
 mod view;
 mod walk;
 
-pub use backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Op, Progress, Stream};
+pub use backend::{
+    Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Stream,
+};
 pub use dispatch::{
     Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease, Refusal,
-    Stats, Task, TaskId, Timing, WouldDeadlock, block_on,
+    Span, Stalls, Stats, Task, TaskId, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
 };
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use gpulanes_pool::BlockId;
 use tinyvec::ArrayVec;
 
 use crate::walk::Walk;
@@ -231,6 +230,12 @@ pub struct View {
 }
 
 impl View {
+    /// Scratch memory of at least `bytes`.
+    pub fn of_bytes(address: usize, bytes: usize) -> Self {
+        let geometry = Geometry::contiguous(&[bytes.div_ceil(DType::F16.size())]);
+        Self { address, dtype: DType::F16, geometry }
+    }
+
     /// The extents.
     #[inline]
     pub fn dims(&self) -> &[usize] {
@@ -302,9 +307,8 @@ pub struct Operand {
     pub view: View,
     /// What the task does with them.
     pub access: Access,
-    /// The block they lie in, which the task holds until it completes.
-    pub block: BlockId,
-    /// The block was allocated for this task, and the view is all of it.
+
+    /// Their block was allocated for this task, and the view is all of it.
     pub fresh: bool,
 }
 

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use gpulanes_device::cpu::CpuDevice;
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_device::ops::Numerics;
+use gpulanes_device::tune::{Objective, Tuning};
 use gpulanes_device::{Backend, Config, Device, Lanes};
 
-use crate::error::Error;
+use crate::error::{Error, check_at_most};
+use crate::graph::RnnGraphs;
 use crate::runtime::{Core, Runtime};
 
 const MOST_QUEUED: usize = 1 << 20;
@@ -65,6 +67,9 @@ pub struct RuntimeBuilder {
     config: Config,
     numerics: Numerics,
     persistent_rnns: bool,
+    rnn_graph_limit: usize,
+    objective: Option<Objective>,
+    tuning_cache: Option<PathBuf>,
     library_folder: Option<PathBuf>,
 }
 
@@ -79,9 +84,13 @@ impl Default for RuntimeBuilder {
                 plan_limit: 1024,
                 serial: false,
                 poison: false,
+                tuning: None,
             },
             numerics: Numerics::default(),
             persistent_rnns: true,
+            rnn_graph_limit: 32,
+            objective: None,
+            tuning_cache: None,
             library_folder: None,
         }
     }
@@ -113,7 +122,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How many convolution and RNN shapes keep their plans. The default is 1,024.
+    /// How many convolution, GEMM and RNN shapes keep their plans. The default is 1,024.
     pub fn plan_limit(mut self, plans: usize) -> Self {
         self.config.plan_limit = plans;
         self
@@ -151,6 +160,32 @@ impl RuntimeBuilder {
     /// this off if other code runs them on the same GPU at the same time.
     pub fn persistent_rnns(mut self, persistent: bool) -> Self {
         self.persistent_rnns = persistent;
+        self
+    }
+
+    /// How many distinct RNN calls keep a graph. The default is 32, and 0 turns this off.
+    ///
+    /// A small RNN takes the host longer to launch than the GPU to run. One that is submitted again and
+    /// again with the same shape, lengths and weights is replayed from a graph instead.
+    pub fn rnn_graph_limit(mut self, calls: usize) -> Self {
+        self.rnn_graph_limit = calls;
+        self
+    }
+
+    /// Chooses the engine of each new convolution, GEMM and RNN shape by timing the candidates, where
+    /// otherwise the libraries' heuristics do. Submitting that shape waits for the trials.
+    ///
+    /// Choices are kept in the [`tuning_cache`](Self::tuning_cache). The CPU device has nothing to choose,
+    /// and [`deterministic`](Self::deterministic) mode keeps to the heuristics, since times vary.
+    pub fn tune(mut self, objective: Objective) -> Self {
+        self.objective = Some(objective);
+        self
+    }
+
+    /// The file that keeps the tuner's choices, which processes may share. The default is
+    /// `gpulanes/tuning-v1.json` in `$XDG_CACHE_HOME` or `~/.cache`. Trouble with it is only a warning.
+    pub fn tuning_cache(mut self, file: impl Into<PathBuf>) -> Self {
+        self.tuning_cache = Some(file.into());
         self
     }
 
@@ -200,7 +235,12 @@ impl RuntimeBuilder {
             Some((name, value, most)) => {
                 Err(Error::setting(name, format_args!("{value} is not between 1 and {most}")))
             }
-            None => Ok(()),
+            None => check_at_most(
+                "rnn_graph_limit",
+                "the number",
+                self.rnn_graph_limit as u128,
+                MOST_PLANS,
+            ),
         }
     }
 
@@ -210,8 +250,15 @@ impl RuntimeBuilder {
         kind: DeviceKind,
         fallback: Option<Error>,
     ) -> Result<Runtime, Error> {
+        let tuning =
+            self.objective.map(|objective| Tuning { objective, cache: self.tuning_cache.clone() });
+        let config = Config { tuning, ..self.config.clone() };
+        // A device that runs each task as it is issued has no launches to save.
+        let rnn_graphs =
+            RnnGraphs::new(if backend.is_synchronous() { 0 } else { self.rnn_graph_limit });
         Ok(Runtime::new(Core {
-            device: Device::start(backend, self.config.clone()).map_err(Error::of_device)?,
+            device: Device::start(backend, config).map_err(Error::of_device)?,
+            rnn_graphs,
             everything: Arc::default(),
             numerics: self.numerics,
             persistent_rnns: self.persistent_rnns,

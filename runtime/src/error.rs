@@ -82,6 +82,15 @@ pub enum Error {
         /// Which operand.
         operand: String,
     },
+    /// Something cannot be part of a recording, or exists only inside one.
+    #[error("{op}: {problem}")]
+    #[non_exhaustive]
+    Recording {
+        /// What was called.
+        op: String,
+        /// What is wrong, and the remedy.
+        problem: String,
+    },
     /// The memory cannot fit beside the live tensors. The runtime goes on.
     #[error(
         "out of memory: {requested} bytes are needed, {live} are live and the limit is {limit}"
@@ -183,6 +192,27 @@ impl Error {
         Self::Setting { op: op.into(), problem: problem.to_string() }
     }
 
+    pub(crate) fn recording(op: &str, problem: impl fmt::Display) -> Self {
+        Self::Recording { op: op.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn outside_recording(op: &str, operand: impl fmt::Display) -> Self {
+        Self::recording(
+            op,
+            format_args!(
+                "{operand} exists only inside its recording; make it an output of the graph"
+            ),
+        )
+    }
+
+    pub(crate) fn waiting_for_recording(op: &str) -> Self {
+        Self::recording(op, "a wait cannot be recorded; wait for a replay instead")
+    }
+
+    pub(crate) fn never_written(op: &str, operand: impl fmt::Display) -> Self {
+        Self::NeverWritten { op: op.into(), operand: operand.to_string() }
+    }
+
     #[cold]
     fn too_large(op: &str, what: &dyn fmt::Display, value: u128, limit: usize) -> Self {
         Self::TooLarge { op: op.into(), what: what.to_string(), value, limit }
@@ -197,6 +227,10 @@ impl Error {
         let reason = error.to_string();
         match error {
             DeviceError::Fatal { .. } => Self::DeviceLost { reason },
+            DeviceError::Step { name, location, cause } => Self::recording(
+                &name,
+                format_args!("the task submitted at {location} cannot be recorded: {cause}"),
+            ),
             _ => Self::Unavailable { reason },
         }
     }

@@ -45,6 +45,7 @@ mod builder;
 mod element;
 mod error;
 mod futures;
+mod graph;
 mod installation;
 pub mod ops;
 mod order;
@@ -53,18 +54,22 @@ mod scope;
 mod shape;
 mod submit;
 mod tensor;
+mod trace;
 
 pub use builder::{DeviceKind, RuntimeBuilder};
 pub use element::Element;
 pub use error::{Error, TaskLabel, TrySubmitError};
 pub use futures::{Completion, Reading};
 pub use gpulanes_device::DType;
+pub use gpulanes_device::tune::Objective;
+pub use graph::{Graph, Recording};
 pub use half::{bf16, f16};
 pub use installation::{Gpu, Installation, Library, LibraryFile};
 pub use runtime::{Runtime, Stats};
 pub use scope::Scope;
 pub use shape::Layout;
 pub use tensor::Tensor;
+pub use trace::{Trace, Tracing};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
@@ -73,3 +78,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/graphs.md")]
+struct Graphs;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/traces.md")]
+struct Traces;

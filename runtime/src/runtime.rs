@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::{Device, Group};
 
+use crate::graph::RnnGraphs;
 use crate::{DeviceKind, Error, RuntimeBuilder, Scope};
 
 /// What every handle on one runtime shares.
@@ -15,6 +16,7 @@ pub(crate) struct Core {
     pub(crate) everything: Arc<Group>,
     pub(crate) numerics: Numerics,
     pub(crate) persistent_rnns: bool,
+    pub(crate) rnn_graphs: RnnGraphs,
     pub(crate) kind: DeviceKind,
     pub(crate) fallback: Option<Error>,
 }
@@ -37,7 +39,7 @@ pub struct Stats {
     pub reserved_bytes: usize,
     /// The most that it ever held.
     pub peak_reserved_bytes: usize,
-    /// In tensors that have a handle.
+    /// In tensors that have a handle, and in instances of graphs.
     pub live_bytes: usize,
     /// In scratch memory and dropped tensors that unfinished tasks still use.
     pub retired_bytes: usize,
@@ -45,8 +47,12 @@ pub struct Stats {
     pub library_bytes: usize,
     /// Tasks that are submitted and not finished.
     pub pending_tasks: usize,
-    /// Convolution and RNN shapes in the plan cache.
+    /// Convolution, GEMM and RNN shapes in the plan cache.
     pub cached_plans: usize,
+    /// Instances of graphs, those of repeated RNN calls included.
+    pub graph_instances: usize,
+    /// Candidates that the tuner has timed.
+    pub tuning_trials: usize,
 }
 
 impl Runtime {
@@ -91,11 +97,13 @@ impl Runtime {
             library_bytes: stats.library_bytes,
             pending_tasks: stats.pending_tasks,
             cached_plans: stats.plans,
+            graph_instances: stats.graph_instances,
+            tuning_trials: stats.trials,
         }
     }
 
-    /// Gives the pool's unused pages back to the system, and returns how many bytes that was. It
-    /// blocks until they are unmapped.
+    /// Drops the spare instances of graphs, gives the pool's unused pages back to the system, and
+    /// returns how many bytes that was. It blocks until they are unmapped.
     pub fn trim(&self) -> Result<usize, Error> {
         self.device().trim().map_err(Error::would_deadlock)
     }

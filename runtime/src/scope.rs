@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use gpulanes_device::{Device, Group};
 
+use crate::error::Error;
 use crate::futures::Completion;
+use crate::graph::Tape;
 use crate::runtime::Core;
+use crate::tensor::{Memory, Tensor};
 
 /// A cheap handle for submitting tasks that are flushed together, such as those of one request.
 ///
@@ -16,24 +19,51 @@ use crate::runtime::Core;
 pub struct Scope {
     pub(crate) core: Arc<Core>,
     pub(crate) group: Arc<Group>,
+    /// Where its tasks go if it records them.
+    pub(crate) tape: Option<Arc<Tape>>,
 }
 
 impl Scope {
     pub(crate) fn root(core: Arc<Core>) -> Self {
         let group = core.everything.clone();
-        Self { core, group }
+        Self { core, group, tape: None }
     }
 
     /// A new scope inside this one.
     pub fn scope(&self) -> Self {
-        Self { core: self.core.clone(), group: self.group.child() }
+        Self { group: self.group.child(), ..self.clone() }
     }
 
     /// Resolves when all tasks submitted so far through this scope, and those inside it, have
     /// finished. It reports the first failure among them that no flush of this scope has covered.
     #[must_use = "nothing waits unless it is awaited or waited for"]
     pub fn flush(&self) -> Completion {
-        Completion::flush(self.device(), &self.group)
+        match self.tape {
+            None => Completion::flush(self.device(), &self.group),
+            Some(_) => Completion::refused(Error::waiting_for_recording("flush")),
+        }
+    }
+
+    /// Refuses an `operand` of `op` that belongs to another runtime or recording.
+    #[inline]
+    pub(crate) fn check_usable(
+        &self,
+        op: &str,
+        operand: impl fmt::Display,
+        tensor: &Tensor,
+    ) -> Result<(), Error> {
+        let buffer = &tensor.0.buffer;
+        if !Arc::ptr_eq(&buffer.core, &self.core) {
+            return Err(Error::ForeignTensor { op: op.into(), operand: operand.to_string() });
+        }
+        match buffer.memory {
+            Memory::Recorded { recording, .. }
+                if self.tape.as_ref().is_none_or(|tape| tape.id != recording) =>
+            {
+                Err(Error::outside_recording(op, operand))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn device(&self) -> &Device {

@@ -13,9 +13,28 @@ use crate::order::{Footprint, Frame, History};
 use crate::runtime::Core;
 use crate::{Element, Scope, shape};
 
+/// Where a buffer's elements are.
+pub(crate) enum Memory {
+    Pool(Lease),
+    /// It exists only during replays. Its views' addresses count from its start.
+    Recorded {
+        recording: u64,
+        index: usize,
+    },
+}
+
+impl Memory {
+    fn start(&self) -> usize {
+        match self {
+            Self::Pool(lease) => lease.address(),
+            Self::Recorded { .. } => 0,
+        }
+    }
+}
+
 /// One block of memory, shared by all views of it.
 pub(crate) struct Buffer {
-    pub(crate) lease: Lease,
+    pub(crate) memory: Memory,
     pub(crate) history: Mutex<History>,
     pub(crate) version: AtomicU64,
     pub(crate) core: Arc<Core>,
@@ -36,21 +55,21 @@ pub(crate) struct Inner {
 pub struct Tensor(pub(crate) Arc<Inner>);
 
 impl Tensor {
-    /// The tensor that fills `lease`. `writer` writes all of it.
+    /// The tensor that fills `memory`. `writer` writes all of it.
     pub(crate) fn new(
         core: &Arc<Core>,
-        lease: Lease,
+        memory: Memory,
         dtype: DType,
         geometry: &Geometry,
         writer: Option<&Task>,
     ) -> Self {
-        let (frame, address) = (Frame::of(geometry), lease.address());
+        let (frame, address) = (Frame::of(geometry), memory.start());
         let (footprint, mut history) = (frame.whole(), History::default());
-        if let Some(writer) = writer {
+        if writer.is_some() {
             history.add_write(&footprint, writer);
         }
         let buffer = Arc::new(Buffer {
-            lease,
+            memory,
             history: Mutex::new(history),
             version: AtomicU64::new(writer.is_some().into()),
             core: core.clone(),
@@ -104,7 +123,7 @@ impl Tensor {
             return Err(Error::shape("narrow", problem));
         }
         let (buffer, view) = (self.0.buffer.clone(), self.0.view.narrow(axis, start, len));
-        let offset = (view.address - buffer.lease.address()) / view.dtype.size();
+        let offset = (view.address - buffer.memory.start()) / view.dtype.size();
         let footprint = buffer.frame.footprint(offset, &view.geometry);
         Ok(Self(Arc::new(Inner { buffer, view, footprint })))
     }
@@ -158,20 +177,41 @@ impl Tensor {
     /// Resolves when the tasks submitted so far to write these elements have finished.
     pub fn ready(&self) -> Completion {
         let Inner { buffer, footprint, .. } = &*self.0;
+        if let Memory::Recorded { .. } = buffer.memory {
+            return Completion::refused(Error::outside_recording("ready", "the tensor"));
+        }
         let mut writers = smallvec::SmallVec::new();
         let found =
             buffer.history.lock().for_each_writer(footprint, |task| writers.push(task.clone()));
         match found {
-            Ok(()) => Completion::of(buffer.lease.device(), writers),
-            Err(_) => Completion::refused(Error::NeverWritten {
-                op: "ready".into(),
-                operand: "the tensor".into(),
-            }),
+            Ok(()) => Completion::of(&buffer.core.device, writers),
+            Err(_) => Completion::refused(Error::never_written("ready", "the tensor")),
+        }
+    }
+
+    /// `None` for a tensor that exists only inside a recording.
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        match &self.0.buffer.memory {
+            Memory::Pool(lease) => Some(lease),
+            Memory::Recorded { .. } => None,
         }
     }
 
     pub(crate) fn geometry(&self) -> &Geometry {
         &self.0.view.geometry
+    }
+
+    /// A view of each box of `footprint` in this tensor's buffer.
+    pub(crate) fn views_of(&self, footprint: Footprint) -> impl Iterator<Item = Self> {
+        let buffer = &self.0.buffer;
+        let whole = View { address: buffer.memory.start(), ..self.0.view };
+        buffer.frame.views(footprint).map(move |(offset, geometry, footprint)| {
+            Self(Arc::new(Inner {
+                buffer: buffer.clone(),
+                view: whole.with(offset, geometry),
+                footprint,
+            }))
+        })
     }
 
     /// Whether both reach the same elements by the same indices.
@@ -190,7 +230,7 @@ impl Tensor {
     pub(crate) fn expect(
         &self,
         op: &str,
-        operand: &str,
+        operand: impl fmt::Display + Copy,
         dtype: DType,
         shape: &[usize],
     ) -> Result<(), Error> {

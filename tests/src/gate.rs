@@ -59,7 +59,7 @@ impl Gate {
     pub fn new(bed: &Bed) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        let op = CustomOp::new(format!("gate {number}"));
+        let op = CustomOp::recordable(format!("gate {number}"));
         match (bed.kind, bed.simulator()) {
             (_, Some(simulator)) => {
                 simulator.hold(op.name());

@@ -9,11 +9,18 @@ use super::Precision;
 use super::data::Random;
 use super::workload::{Row, Task};
 
-/// Submitting a clone runs the row once more, into a new tensor.
+/// The operands of a row's op.
 enum Work {
-    Conv(Box<ops::Conv>),
-    Rnn(ops::Rnn),
-    Gemm(ops::Gemm),
+    Conv {
+        x: Tensor,
+        w: Tensor,
+        bias: Option<Tensor>,
+        window: [Vec<usize>; 3],
+        groups: usize,
+        relu: bool,
+    },
+    Rnn(Tensor, RnnWeights),
+    Gemm(Tensor, Tensor),
 }
 
 pub struct Case<'a> {
@@ -40,20 +47,25 @@ impl<'a> Case<'a> {
                 let x = random(&conv.input, precision.layout(), &[])?;
                 let w =
                     random(&conv.filter, precision.layout(), conv.filter.get(1..).unwrap_or(&[]))?;
-                let [padding, stride, dilation] = conv.window();
-                let mut op = scope.conv(&x, &w).groups(conv.groups);
-                op = op.padding(padding).stride(stride).dilation(dilation);
-                if conv.bias {
-                    op = op.bias(&random(conv.filter.get(..1).unwrap_or(&[]), rows, &[])?);
+                let bias = conv
+                    .bias
+                    .then(|| random(conv.filter.get(..1).unwrap_or(&[]), rows, &[]))
+                    .transpose()?;
+                Work::Conv {
+                    x,
+                    w,
+                    bias,
+                    window: conv.window(),
+                    groups: conv.groups,
+                    relu: conv.relu,
                 }
-                Work::Conv(Box::new(if conv.relu { op.relu() } else { op }))
             }
             Task::Rnn(rnn) => {
                 let spec = RnnSpec::new(rnn.cell.into(), rnn.input(), rnn.hidden);
                 let spec = spec.layers(rnn.layers).bidirectional(rnn.bidirectional);
                 let x = random(&[rnn.steps, rnn.batch, rnn.input()], rows, &[])?;
                 let flat = random(&[spec.weight_count()?], rows, &[rnn.hidden.max(rnn.input())])?;
-                Work::Rnn(scope.rnn(&x, &RnnWeights::new(spec, &flat)?))
+                Work::Rnn(x, RnnWeights::new(spec, &flat)?)
             }
             Task::Gemm(gemm) => {
                 let mut factor = |[height, width]: [usize; 2], transposed, terms| match transposed {
@@ -62,17 +74,34 @@ impl<'a> Case<'a> {
                 };
                 let a = factor([gemm.m, gemm.k], gemm.transpose_a, &[])?;
                 let b = factor([gemm.k, gemm.n], gemm.transpose_b, std::slice::from_ref(&gemm.k))?;
-                Work::Gemm(scope.gemm(&a, &b))
+                Work::Gemm(a, b)
             }
         };
         Ok(Self { row, inputs, work })
     }
 
-    pub fn submit(&self) -> Result<Tensor, Error> {
+    /// Runs the row once more, into `output` or a new tensor.
+    pub fn submit(&self, scope: &Scope, output: Option<&Tensor>) -> Result<Tensor, Error> {
         match &self.work {
-            Work::Conv(conv) => ops::Conv::clone(conv).submit(),
-            Work::Rnn(rnn) => rnn.clone().submit().map(|result| result.output),
-            Work::Gemm(gemm) => gemm.clone().submit(),
+            Work::Conv { x, w, bias, window: [padding, stride, dilation], groups, relu } => {
+                let conv = scope
+                    .conv(x, w)
+                    .groups(*groups)
+                    .padding(padding)
+                    .stride(stride)
+                    .dilation(dilation);
+                let conv =
+                    bias.iter().fold(if *relu { conv.relu() } else { conv }, ops::Conv::bias);
+                output.into_iter().fold(conv, ops::Conv::overwrite).submit()
+            }
+            Work::Rnn(x, weights) => Ok(output
+                .into_iter()
+                .fold(scope.rnn(x, weights), ops::Rnn::overwrite)
+                .submit()?
+                .output),
+            Work::Gemm(a, b) => {
+                output.into_iter().fold(scope.gemm(a, b), ops::Gemm::overwrite).submit()
+            }
         }
     }
 

@@ -117,7 +117,7 @@ mod tests {
         let runtime = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
         for row in &Workload::load(None).unwrap().rows {
             let case = Case::new(&runtime, row, Precision::F32).unwrap();
-            let output = case.submit().unwrap();
+            let output = case.submit(&runtime, None).unwrap();
             let right: Vec<f32> = output.read().wait().unwrap();
             let passes =
                 |values: &[f32]| compare(&case, Precision::F32, output.shape(), values).passed;

@@ -2,59 +2,107 @@
 
 use std::time::{Duration, Instant};
 
-use gpulanes::{Error, Runtime};
+use gpulanes::{Error, Runtime, Tensor, Trace};
 use serde::Serialize;
 
+use super::Options;
 use super::case::Case;
+use super::load::Load;
 
 /// A round repeats its tasks until it takes about this long.
 const ROUND: Duration = Duration::from_millis(10);
 const MOST_REPEATS: usize = 20_000;
 const MOST_LATENCY_SAMPLES: usize = 31;
+const MOST_TRACED_TASKS: usize = 1000;
+/// A branch of a graph repeats its task for about this long, and at most this often.
+const BRANCH: Duration = Duration::from_millis(1);
+const MOST_DEPTH: usize = 32;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
-    /// With many queued at once, each into a new tensor.
+    /// With many queued at once.
     pub us_per_task: f64,
     /// From submit to completion, with nothing else queued.
     pub latency_us: f64,
     pub gflops: f64,
+    /// Of lanes, so there is none for a graph's branches.
+    pub overlap: Option<f64>,
+}
+
+pub struct Measurement {
+    pub timing: Timing,
+    /// Of a round of its own, since tracing slows tasks down.
+    pub trace: Result<Trace, Error>,
+    /// What the last row wrote, run as it was timed.
+    pub output: Tensor,
 }
 
 /// `flops` is the work of all `cases` together, and the latency is that of all of them too.
-pub fn time(
+pub fn measure(
     runtime: &Runtime,
     cases: &[Case<'_>],
     flops: f64,
-    rounds: usize,
-) -> Result<Timing, Error> {
-    let round = |repeats: usize| {
-        let start = Instant::now();
-        for case in (0..repeats).flat_map(|_| cases) {
-            case.submit()?;
+    options: &Options,
+) -> Result<Measurement, Error> {
+    let (load, alone) = match options.graph {
+        false => (Load::eager(runtime, cases), None),
+        true => {
+            let alone = latency(&Load::recorded(runtime, cases, 1, 1)?)?;
+            let depth =
+                ((BRANCH.as_secs_f64() / alone) as usize / cases.len()).clamp(1, MOST_DEPTH);
+            (
+                Load::recorded(runtime, cases, runtime.lanes().div_ceil(cases.len()), depth)?,
+                Some(alone),
+            )
         }
-        runtime.flush().wait()?;
-        Ok(start.elapsed().as_secs_f64() / repeats as f64)
     };
-    // Finding the number of repeats also grows the pool and gives each lane its plans.
-    let fewest = runtime.lanes().div_ceil(cases.len());
-    let mut repeats = fewest;
-    for _ in 0..3 {
-        repeats = ((ROUND.as_secs_f64() / round(repeats)?) as usize).clamp(fewest, MOST_REPEATS);
-        if repeats == fewest {
-            break;
-        }
-    }
-    let queued = median((0..rounds).map(|_| round(repeats)))?;
-    let alone = match repeats {
-        1 => queued,
-        _ => median((0..repeats.min(MOST_LATENCY_SAMPLES)).map(|_| round(1)))?,
-    };
-    Ok(Timing {
+    let repeats = warm_up(&load)?;
+    let queued = median((0..options.rounds).map(|_| round(&load, repeats)))?;
+    let alone = alone.map_or_else(|| latency(&load), Ok)?;
+
+    let tracing = runtime.trace();
+    round(&load, repeats.min(MOST_TRACED_TASKS / cases.len()).max(load.fewest_submits()))?;
+    let trace = tracing.map(|tracing| tracing.finish());
+    let timing = Timing {
         us_per_task: queued * 1e6 / cases.len() as f64,
         latency_us: alone * 1e6,
         gflops: flops / queued / 1e9,
-    })
+        overlap: trace.as_ref().ok().filter(|_| !options.graph).map(Trace::overlap),
+    };
+    let output = load.submit()?;
+    runtime.flush().wait()?;
+    Ok(Measurement { timing, trace, output })
+}
+
+/// The seconds for each pass over the rows.
+fn round(load: &Load<'_>, submits: usize) -> Result<f64, Error> {
+    let start = Instant::now();
+    (0..submits).try_for_each(|_| load.submit().map(drop))?;
+    load.runtime().flush().wait()?;
+    Ok(start.elapsed().as_secs_f64() / (submits * load.passes) as f64)
+}
+
+/// Finds the submits of a round. That also grows the pool and gives each lane its plans and graphs.
+fn warm_up(load: &Load<'_>) -> Result<usize, Error> {
+    const FEWEST_ROUNDS: usize = 3;
+    let (fewest, instances) = (load.fewest_submits(), || load.runtime().stats().graph_instances);
+    let (mut submits, mut settled) = (fewest, 0);
+    while settled < FEWEST_ROUNDS {
+        let before = instances();
+        let each = round(load, submits)? * load.passes as f64;
+        submits = ((ROUND.as_secs_f64() / each) as usize).clamp(fewest, MOST_REPEATS);
+        settled = match instances() > before && load.rows() == 1 {
+            true => 0,
+            false if each > ROUND.as_secs_f64() / 2.0 => FEWEST_ROUNDS,
+            false => settled + 1,
+        };
+    }
+    Ok(submits)
+}
+
+fn latency(load: &Load<'_>) -> Result<f64, Error> {
+    let samples = (ROUND.as_secs_f64() / round(load, 1)?) as usize;
+    median((0..samples.clamp(1, MOST_LATENCY_SAMPLES)).map(|_| round(load, 1)))
 }
 
 fn median(samples: impl Iterator<Item = Result<f64, Error>>) -> Result<f64, Error> {

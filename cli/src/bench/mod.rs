@@ -4,8 +4,10 @@ mod case;
 mod check;
 mod check_rnn;
 mod data;
+mod load;
 mod measure;
 mod report;
+mod trace_file;
 mod workload;
 
 use std::io::{self, Write};
@@ -15,12 +17,16 @@ use std::slice;
 use anyhow::{Context, Result, bail};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use gpulanes::{DType, DeviceKind, Layout, Runtime};
+use gpulanes::{
+    DType, DeviceKind, Error, Layout, Objective, Runtime, RuntimeBuilder, Tensor, Trace,
+};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use self::case::Case;
+use self::measure::{Measurement, measure};
 use self::report::{Figures, Report, RowResult, Run};
+use self::trace_file::TraceFile;
 use self::workload::{Row, Workload};
 use crate::{Common, doctor};
 
@@ -38,6 +44,37 @@ pub struct Options {
     /// Compare every row with an independent reference, and fail on a mismatch
     #[arg(long)]
     check: bool,
+    /// Replay each row from a graph that has a branch for each lane
+    #[arg(long)]
+    graph: bool,
+    /// Choose engines by timing them
+    #[arg(long, value_name = "OBJECTIVE")]
+    tune: Option<Goal>,
+    /// Where tuning choices are kept [default: in the user's cache folder]
+    #[arg(long, value_name = "FILE", requires = "tune")]
+    tuning_cache: Option<PathBuf>,
+    /// Write a timeline for Perfetto, of all rows together on the last lane count
+    #[arg(long, value_name = "OUT.json")]
+    trace: Option<PathBuf>,
+}
+
+impl Options {
+    fn builder(&self) -> RuntimeBuilder {
+        let builder = Runtime::builder().tf32(self.dtype == Precision::Tf32);
+        let builder = self.tuning_cache.iter().fold(builder, RuntimeBuilder::tuning_cache);
+        match self.tune {
+            None => builder,
+            Some(Goal::Latency) => builder.tune(Objective::Latency),
+            Some(Goal::Throughput) => builder.tune(Objective::Throughput),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Goal {
+    Latency,
+    Throughput,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
@@ -75,11 +112,18 @@ impl Precision {
 
 pub fn run(common: &Common, options: &Options) -> Result<()> {
     let workload = Workload::load(options.file.as_deref())?;
-    let builder = Runtime::builder().tf32(options.dtype == Precision::Tf32);
-    let probe = builder.clone().device(common.device).lanes(1).build()?;
+    let trace_file = options
+        .trace
+        .as_deref()
+        .map(|path| TraceFile::open(path, options.file.as_deref()))
+        .transpose()?;
+    let probe = Runtime::builder().device(common.device).lanes(1).build()?;
     eprintln!("device: {}", doctor::describe_device(&probe));
     let (device, kind) = (doctor::device_json(&probe), probe.device_kind());
     probe.shutdown()?;
+    if options.tune.is_some() && kind == DeviceKind::Cpu {
+        eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");
+    }
 
     let lane_counts =
         if common.lanes.is_empty() { usual_lanes(kind) } else { common.lanes.clone() };
@@ -87,15 +131,27 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?)
         .with_finish(ProgressFinish::AndClear);
     let bench = Bench { workload: &workload, options, progress };
-    let mut runs = Vec::new();
+    let (mut runs, mut last_trace) = (Vec::new(), None);
     for lanes in lane_counts {
-        let runtime = builder.clone().device(kind).lanes(lanes).build()?;
-        runs.push(bench.run(&runtime, runs.first())?);
+        let runtime = options.builder().device(kind).lanes(lanes).build()?;
+        let (run, trace) = bench.run(&runtime, runs.first())?;
+        runs.push(run);
+        last_trace = Some(trace);
         runtime.shutdown()?;
     }
     drop(bench);
+    if let Some((file, trace)) = trace_file.zip(last_trace) {
+        file.write(&trace?)?;
+    }
 
-    let report = Report { device, dtype: options.dtype, rounds: options.rounds, runs };
+    let report = Report {
+        device,
+        dtype: options.dtype,
+        rounds: options.rounds,
+        graph: options.graph,
+        tune: options.tune,
+        runs,
+    };
     let out = &mut io::stdout().lock();
     match common.json {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
@@ -127,8 +183,8 @@ struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    /// `first` is the run that speed-ups refer to.
-    fn run(&self, runtime: &Runtime, first: Option<&Run>) -> Result<Run> {
+    /// `first` is the run that speed-ups refer to. The trace is of all rows together.
+    fn run(&self, runtime: &Runtime, first: Option<&Run>) -> Result<(Run, Result<Trace, Error>)> {
         let locate = |row: &Row| self.workload.locate(row.line);
         // Every row runs once before any is timed, so that a bad one is refused early.
         let prepare = |row| self.prepare(runtime, row).with_context(|| locate(row));
@@ -145,19 +201,22 @@ impl<'a> Bench<'a> {
             self.progress.inc(1);
         }
         self.progress.set_message("all rows together");
-        let timing = measure::time(runtime, &cases, flops.iter().sum(), self.options.rounds)?;
+        let Measurement { timing, trace, .. } =
+            measure(runtime, &cases, flops.iter().sum(), self.options)?;
         self.progress.inc(1);
-        Ok(Run {
+        let run = Run {
             lanes: runtime.lanes(),
+            tuning_trials: runtime.stats().tuning_trials,
             rows,
             workload: Figures::new(timing, first.map(|run| run.workload)),
-        })
+        };
+        Ok((run, trace))
     }
 
     fn prepare(&self, runtime: &Runtime, row: &'a Row) -> Result<(Case<'a>, f64)> {
         self.progress.set_message(format!("preparing {}", row.task));
         let case = Case::new(runtime, row, self.options.dtype)?;
-        let flops = case.flops(&case.submit()?);
+        let flops = case.flops(&case.submit(runtime, None)?);
         runtime.flush().wait()?;
         Ok((case, flops))
     }
@@ -171,15 +230,15 @@ impl<'a> Bench<'a> {
     ) -> Result<RowResult> {
         let task = case.row.task.to_string();
         self.progress.set_message(format!("{task} on {} lane(s)", runtime.lanes()));
-        let timing = measure::time(runtime, slice::from_ref(case), flops, self.options.rounds)?;
-        let check = self.options.check.then(|| self.check(case)).transpose()?;
+        let Measurement { timing, output, .. } =
+            measure(runtime, slice::from_ref(case), flops, self.options)?;
+        let check = self.options.check.then(|| self.check(case, &output)).transpose()?;
         Ok(RowResult { line: case.row.line, task, figures: Figures::new(timing, first), check })
     }
 
-    fn check(&self, case: &Case<'_>) -> Result<check::Verdict> {
-        let output = case.submit()?;
+    fn check(&self, case: &Case<'_>, output: &Tensor) -> Result<check::Verdict> {
         let values =
-            tokio::runtime::Builder::new_current_thread().build()?.block_on(data::read(&output))?;
+            tokio::runtime::Builder::new_current_thread().build()?.block_on(data::read(output))?;
         Ok(check::compare(case, self.options.dtype, output.shape(), &values))
     }
 }

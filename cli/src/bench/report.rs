@@ -5,15 +5,17 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Precision;
 use super::check::Verdict;
 use super::measure::Timing;
+use super::{Goal, Precision};
 
 #[derive(Serialize)]
 pub struct Report {
     pub device: Value,
     pub dtype: Precision,
     pub rounds: usize,
+    pub graph: bool,
+    pub tune: Option<Goal>,
     pub runs: Vec<Run>,
 }
 
@@ -21,6 +23,7 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct Run {
     pub lanes: usize,
+    pub tuning_trials: usize,
     pub rows: Vec<RowResult>,
     /// All rows queued together.
     pub workload: Figures,
@@ -60,18 +63,24 @@ impl Report {
         let checked = if rows[0].check.is_some() { "  check" } else { "" };
         writeln!(
             out,
-            "line  {:width$}  lanes     µs/task  latency µs    GFLOP/s  speed-up{checked}",
+            "line  {:width$}  lanes     µs/task  latency µs    GFLOP/s  speed-up  overlap{checked}",
             "task"
         )?;
         let mut write =
             |line: &str, task: &str, lanes: usize, figures: Figures, check: Option<Verdict>| {
-                let Figures { timing: Timing { us_per_task, latency_us, gflops }, speedup } =
-                    figures;
+                let Figures {
+                    timing: Timing { us_per_task, latency_us, gflops, overlap },
+                    speedup,
+                } = figures;
+                let overlap = overlap.map_or("-".into(), |overlap| format!("{overlap:.1}"));
                 let verdict = check.map_or(String::new(), |Verdict { passed, error, .. }| {
                     format!("  {} ({error:.0e})", if passed { "ok" } else { "MISMATCH" })
                 });
                 write!(out, "{line:>4}  {task:width$}  {lanes:>5}  {us_per_task:>10.2}  ")?;
-                writeln!(out, "{latency_us:>10.1}  {gflops:>9.1}  {speedup:>7.2}x{verdict}")
+                writeln!(
+                    out,
+                    "{latency_us:>10.1}  {gflops:>9.1}  {speedup:>7.2}x  {overlap:>7}{verdict}"
+                )
             };
         for index in 0..rows.len() {
             for run in &self.runs {
@@ -79,9 +88,11 @@ impl Report {
                 write(&row.line.to_string(), &row.task, run.lanes, row.figures, row.check)?;
             }
         }
-        self.runs
-            .iter()
-            .try_for_each(|run| write("", "all rows together", run.lanes, run.workload, None))
+        for run in &self.runs {
+            write("", "all rows together", run.lanes, run.workload, None)?;
+        }
+        let trials: usize = self.runs.iter().map(|run| run.tuning_trials).sum();
+        self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))
     }
 
     /// The lane count, row and verdict of each check that failed.

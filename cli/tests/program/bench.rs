@@ -1,5 +1,6 @@
 //! `gpulanes bench`.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use gpulanes_tests::{Bed, Kind};
@@ -82,8 +83,92 @@ fn a_bad_workload_is_a_failure_that_names_its_line() {
 
 #[test]
 fn a_bad_flag_is_bad_usage() {
-    for flag in ["--lanes=0", "--lanes=1,x", "--dtype=f64", "--device=tpu", "--rounds=0", "--fast"]
-    {
+    for flag in [
+        "--lanes=0",
+        "--lanes=1,x",
+        "--dtype=f64",
+        "--device=tpu",
+        "--rounds=0",
+        "--fast",
+        "--tune=speed",
+        "--tuning-cache=file",
+    ] {
         gpulanes(&["bench", flag], &[]).assert_refused(2, flag.split('=').next().unwrap());
     }
+}
+
+fn replay_and_trace(device: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.json");
+    fs::write(&path, "x".repeat(1 << 22)).unwrap();
+    for (mode, names) in [("--graph", &["replay"][..]), ("--rounds=1", &["conv", "gemm", "rnn"])] {
+        let flags =
+            ["bench", "--check", "--json", "--lanes=2", "--dtype=f16", mode, "--device", device];
+        let outcome = gpulanes(&[&flags[..], &["--trace", path.to_str().unwrap()]].concat(), &[]);
+        assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
+        let overlap = outcome.json()["runs"][0]["workload"]["overlap"].as_f64();
+        assert!(
+            overlap.map_or(mode == "--graph", |overlap| (1.0..=2.0).contains(&overlap)),
+            "{overlap:?}"
+        );
+        let trace: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let tasks =
+            trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+        assert_eq!(
+            Vec::from_iter(BTreeSet::from_iter(tasks.map(|task| task["name"].as_str().unwrap()))),
+            names
+        );
+    }
+}
+
+#[test]
+fn graphs_pass_the_check_and_traces_are_written_on_the_cpu() {
+    replay_and_trace("cpu");
+}
+
+#[test]
+fn graphs_pass_the_check_and_traces_are_written_on_cuda() {
+    Bed::run(Kind::Cuda, |_| replay_and_trace("cuda"));
+}
+
+#[test]
+fn a_trace_is_refused_where_it_cannot_or_must_not_go() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tasks.jsonl");
+    fs::write(&path, GEMM).unwrap();
+    let name = path.to_str().unwrap();
+    gpulanes(&["bench", name, "--trace", name], &[]).assert_refused(1, "is the workload");
+    gpulanes(&["bench", name, "--trace", &format!("{name}/out")], &[])
+        .assert_refused(1, "cannot be written");
+    assert_eq!(fs::read_to_string(&path).unwrap(), GEMM);
+}
+
+#[test]
+fn a_second_process_runs_no_trials_on_cuda() {
+    Bed::run(Kind::Cuda, |_| {
+        let folder = tempfile::tempdir().unwrap();
+        let trials = |objective| {
+            let flags = [
+                "bench",
+                "--check",
+                "--json",
+                "--rounds=1",
+                "--lanes=2",
+                "--dtype=f16",
+                "--device=cuda",
+                objective,
+            ];
+            let outcome = gpulanes(&flags, &[("XDG_CACHE_HOME", folder.path())]);
+            assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
+            (
+                outcome.json()["runs"][0]["tuning_trials"].as_u64().unwrap() > 0,
+                outcome.stderr.contains("is ignored"),
+            )
+        };
+        assert_eq!(trials("--tune=throughput"), (true, false));
+        assert_eq!(trials("--tune=throughput"), (false, false));
+        assert_eq!(trials("--tune=latency"), (true, false));
+        fs::write(folder.path().join("gpulanes/tuning-v1.json"), "{\"version\": 1, \"cho").unwrap();
+        assert_eq!(trials("--tune=latency"), (true, true));
+    });
 }

@@ -30,7 +30,7 @@ impl<'a> Host<'a> {
     /// # Safety
     /// For `'a`, the operands are mapped host memory, no other thread writes them, and no other
     /// thread touches those that are written.
-    pub(super) unsafe fn new(operands: &'a [Operand]) -> Self {
+    pub(crate) unsafe fn new(operands: &'a [Operand]) -> Self {
         Self { operands }
     }
 

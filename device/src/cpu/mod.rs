@@ -5,6 +5,9 @@ mod host;
 pub(crate) mod matmul;
 mod memory;
 
+use std::collections::VecDeque;
+use std::time::Instant;
+
 pub use host::{Host, HostSlice};
 
 use crate::backend::{Backend, Lanes, Memory, Op, Progress, Stream};
@@ -36,7 +39,7 @@ impl Backend for CpuDevice {
     }
 
     fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
-        Ok((0..lanes.total()).map(|_| Box::new(CpuStream) as _).collect())
+        Ok((0..lanes.total()).map(|_| Box::new(CpuStream::default()) as _).collect())
     }
 
     fn is_synchronous(&self) -> bool {
@@ -45,7 +48,10 @@ impl Backend for CpuDevice {
 }
 
 /// Work is finished before an event is recorded after it, so events need no state.
-struct CpuStream;
+#[derive(Default)]
+struct CpuStream {
+    stamps: VecDeque<Instant>,
+}
 
 impl Stream for CpuStream {
     unsafe fn launch(
@@ -60,9 +66,18 @@ impl Stream for CpuStream {
     }
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller promises that these bytes are mapped and this task's to write.
-        unsafe { host::pointer(view, 0).write_bytes(0xff, view.bytes()) };
+        // SAFETY: the caller's promise.
+        unsafe { poison(view) };
         Ok(())
+    }
+
+    fn stamp(&mut self) -> Result<(), DeviceError> {
+        self.stamps.push_back(Instant::now());
+        Ok(())
+    }
+
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
+        Ok(self.stamps.pop_front().expect("each stamp is read once"))
     }
 
     fn record(&mut self, _: usize) -> Result<(), DeviceError> {
@@ -76,4 +91,11 @@ impl Stream for CpuStream {
     fn is_finished(&mut self, _: usize) -> Result<bool, DeviceError> {
         Ok(true)
     }
+}
+
+/// # Safety
+/// As for [`Stream::poison`].
+pub(crate) unsafe fn poison(view: &View) {
+    // SAFETY: the caller promises that these bytes are mapped and this task's to write.
+    unsafe { host::pointer(view, 0).write_bytes(0xff, view.bytes()) };
 }

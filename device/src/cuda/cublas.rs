@@ -9,7 +9,9 @@ use cudarc::cublas::sys::{
     cudaDataType,
 };
 
+use super::cublas_lt::{Algorithm, Raw, Suggestion};
 use super::driver::Stream;
+use super::graph::between_captures;
 use super::libraries::api;
 use super::memory::DeviceBuffer;
 use super::{freed, pointer};
@@ -29,6 +31,24 @@ api! {
         *const c_void, cudaDataType, c_int, c_longlong, *const f32,
         *mut c_void, cudaDataType, c_int, c_longlong,
         c_int, cublasComputeType_t, cublasGemmAlgo_t
+    ) -> u32;
+
+    // These are cuBLASLt's, which cuBLAS links. Its handles serve that library too.
+    fn cublasLtMatmulDescCreate(*mut Raw, cublasComputeType_t, cudaDataType) -> u32;
+    fn cublasLtMatmulDescSetAttribute(Raw, u32, *const c_void, usize) -> u32;
+    fn cublasLtMatmulDescDestroy(Raw) -> u32;
+    fn cublasLtMatrixLayoutCreate(*mut Raw, cudaDataType, u64, u64, i64) -> u32;
+    fn cublasLtMatrixLayoutSetAttribute(Raw, u32, *const c_void, usize) -> u32;
+    fn cublasLtMatrixLayoutDestroy(Raw) -> u32;
+    fn cublasLtMatmulPreferenceCreate(*mut Raw) -> u32;
+    fn cublasLtMatmulPreferenceSetAttribute(Raw, u32, *const c_void, usize) -> u32;
+    fn cublasLtMatmulPreferenceDestroy(Raw) -> u32;
+    fn cublasLtMatmulAlgoGetHeuristic(
+        cublasHandle_t, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut Suggestion, *mut c_int
+    ) -> u32;
+    fn cublasLtMatmul(
+        cublasHandle_t, Raw, *const f32, Raw, Raw, Raw, Raw, *const f32, Raw, Raw, Raw, Raw,
+        *const Algorithm, Raw, usize, Raw
     ) -> u32;
 }
 
@@ -72,27 +92,48 @@ pub(crate) struct Handle {
 unsafe impl Send for Handle {}
 
 impl Handle {
-    pub(super) fn new(api: &'static Api, stream: Arc<Stream>) -> Result<Self, DeviceError> {
+    /// A handle that only captures gets no workspace of its own: all its graphs would share that.
+    pub(super) fn new(
+        api: &'static Api,
+        stream: Arc<Stream>,
+        has_workspace: bool,
+    ) -> Result<Self, DeviceError> {
         let context = stream.context.clone();
         // What NVIDIA recommends for Hopper and later, and for the cards before.
-        let workspace_len = if context.info.capability.0 >= 9 { 32 << 20 } else { 4 << 20 };
-        let workspace = DeviceBuffer::new(&context, workspace_len)?;
-        context.with(|| {
-            let mut raw = ptr::null_mut();
-            // SAFETY: writes one handle.
-            unsafe { cublas!(api, cublasCreate_v2(&mut raw)) }?;
-            let handle = Self { raw, api, workspace, stream };
-            let workspace = pointer(handle.workspace.address);
-            let strict = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-            // SAFETY: the handle owns the stream and the workspace. Setting the stream discards the
-            // workspace, so it comes first.
-            unsafe {
-                cublas!(api, cublasSetStream_v2(raw, handle.stream.raw.cast()))?;
-                cublas!(api, cublasSetWorkspace_v2(raw, workspace, workspace_len))?;
-                cublas!(api, cublasSetMathMode(raw, strict))?;
-            }
-            Ok(handle)
+        let recommended = if context.info.capability.0 >= 9 { 32 << 20 } else { 4 << 20 };
+        let workspace_len = if has_workspace { recommended } else { 0 };
+        let workspace = DeviceBuffer::new(&context, workspace_len.max(1))?;
+        between_captures(|| {
+            context.with(|| {
+                let mut raw = ptr::null_mut();
+                // SAFETY: writes one handle.
+                unsafe { cublas!(api, cublasCreate_v2(&mut raw)) }?;
+                let handle = Self { raw, api, workspace, stream };
+                let workspace = pointer(handle.workspace.address);
+                let strict = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+                // SAFETY: the handle owns the stream and the workspace. Setting the stream discards the
+                // workspace, so it comes first.
+                unsafe {
+                    cublas!(api, cublasSetStream_v2(raw, handle.stream.raw.cast()))?;
+                    cublas!(api, cublasSetWorkspace_v2(raw, workspace, workspace_len))?;
+                    cublas!(api, cublasSetMathMode(raw, strict))?;
+                }
+                Ok(handle)
+            })
         })
+    }
+
+    /// Sets the workspace, by address and length, of a handle that has none of its own.
+    ///
+    /// # Safety
+    /// The work of the calls that follow may use these bytes until it has finished.
+    pub(crate) unsafe fn lend_workspace(
+        &self,
+        workspace: Option<(usize, usize)>,
+    ) -> Result<(), DeviceError> {
+        let (address, len) = workspace.unwrap_or((self.workspace.address, 0));
+        // SAFETY: the caller's promise.
+        unsafe { cublas!(self.api, cublasSetWorkspace_v2(self.raw, pointer(address), len)) }
     }
 }
 
@@ -100,6 +141,6 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: it is ours, and is not used again.
         let destroy = || unsafe { cublas!(self.api, cublasDestroy_v2(self.raw)) };
-        freed(self.stream.context.with(destroy));
+        freed(between_captures(|| self.stream.context.with(destroy)));
     }
 }

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+use super::clock::Anchor;
 use super::cudnn;
 use super::driver::{Context, Event, Stream as CudaStream};
-use super::lane::GpuLane;
+use super::lane::{GpuLane, Purpose};
 use super::libraries::Libraries;
 use super::memory::{self, PagedMemory};
 use super::module::Module;
@@ -24,12 +25,14 @@ pub(super) struct Common {
     pub(super) kernels: Kernels,
     pub(super) turnstile: Arc<Turnstile>,
     pub(super) plan_limit: usize,
+    /// What time stamps count from.
+    pub(super) origin: Mutex<Option<Arc<Anchor>>>,
 }
 
 /// One GPU. It makes the lanes, each a stream with its own cuBLAS and cuDNN handle.
 pub struct GpuDevice {
-    /// The planner's own, made with the lanes if there is a cuDNN.
-    planning_handle: Mutex<Option<cudnn::Handle>>,
+    /// Made with the other lanes.
+    planning_lane: Mutex<Option<GpuLane>>,
     common: Arc<Common>,
     page: usize,
     free_at_start: usize,
@@ -48,7 +51,7 @@ impl GpuDevice {
         libraries.cublas()?;
         let module = Module::build(&context, libraries, Kernels::SOURCE)?;
         Ok(Self {
-            planning_handle: Mutex::new(None),
+            planning_lane: Mutex::new(None),
             page: memory::page_size(&context)?,
             free_at_start: context.free_memory()?,
             library_bytes: AtomicUsize::new(0),
@@ -58,6 +61,7 @@ impl GpuDevice {
                 context,
                 libraries,
                 plan_limit,
+                origin: Mutex::new(None),
             }),
         })
     }
@@ -73,22 +77,23 @@ impl GpuDevice {
         let free_before = context.free_memory()?;
         // The driver deals its hardware queues out to streams in turn. Making ours before cuDNN makes
         // its internal ones gives each lane a queue of its own, for as many as there are.
-        let streams = (0..lanes.total()).map(|_| CudaStream::new(context));
+        let streams = (0..=lanes.total()).map(|_| CudaStream::new(context));
         let streams = streams.collect::<Result<Vec<_>, _>>()?;
         let events = (0..lanes.total() * EVENTS_PER_LANE).map(|_| Event::new(context));
         let events = events.collect::<Result<Arc<[_]>, _>>()?;
         let open = |(index, stream)| {
-            let computes = index < lanes.compute;
-            GpuLane::open(self.common.clone(), index, stream, events.clone(), computes)
+            let purpose = match index {
+                _ if index < lanes.compute => Purpose::Compute,
+                _ if index < lanes.total() => Purpose::Copy,
+                _ => Purpose::Planning,
+            };
+            GpuLane::open(self.common.clone(), index, stream, events.clone(), purpose)
         };
-        let lanes = streams.into_iter().enumerate().map(open).collect();
-        if let Ok(api) = self.common.libraries.cudnn() {
-            let handle = cudnn::Handle::new(api, Arc::new(CudaStream::new(context)?))?;
-            *self.planning_handle.lock() = Some(handle);
-        }
+        let mut lanes = streams.into_iter().enumerate().map(open).collect::<Result<Vec<_>, _>>()?;
+        *self.planning_lane.lock() = lanes.pop();
         let taken = free_before.saturating_sub(context.free_memory()?);
         self.library_bytes.store(taken, Ordering::Relaxed);
-        lanes
+        Ok(lanes)
     }
 
     /// The device memory that making the lanes took.
@@ -96,17 +101,29 @@ impl GpuDevice {
         self.library_bytes.load(Ordering::Relaxed)
     }
 
-    /// Lends the planner's cuDNN handle. No work is ever enqueued with it.
+    /// Lends the planner's lane, with its context current.
+    pub(crate) fn with_planning_lane<T>(
+        &self,
+        body: impl FnOnce(&mut GpuLane) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let mut lane = self.planning_lane.lock();
+        let lane = lane.as_mut().expect("lanes are opened before anything is planned");
+        let outcome = self.common.context.with(|| body(lane));
+        super::rearm_exit_hook();
+        outcome
+    }
+
+    /// Lends the planner's cuDNN handle.
     pub(crate) fn plan_with<T>(
         &self,
         plan: impl FnOnce(&cudnn::Handle) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
         self.common.libraries.cudnn()?;
-        let handle = self.planning_handle.lock();
-        let handle = handle.as_ref().expect("lanes are opened before anything is planned");
-        let outcome = self.common.context.with(|| plan(handle));
-        super::rearm_exit_hook();
-        outcome
+        self.with_planning_lane(|lane| plan(lane.cudnn()?))
+    }
+
+    pub(crate) fn libraries(&self) -> &'static Libraries {
+        self.common.libraries
     }
 }
 
@@ -131,6 +148,12 @@ impl Backend for GpuDevice {
     fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
         let lanes = self.open_lanes(lanes)?;
         Ok(lanes.into_iter().map(|lane| Box::new(lane) as _).collect())
+    }
+
+    fn set_clock(&self) -> Result<(), DeviceError> {
+        let origin = self.with_planning_lane(|lane| Anchor::now(lane.stream()))?;
+        *self.common.origin.lock() = Some(origin);
+        Ok(())
     }
 
     fn as_gpu(&self) -> Option<&GpuDevice> {

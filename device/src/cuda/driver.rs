@@ -10,9 +10,11 @@ use super::freed;
 use super::libraries::LoadError;
 use crate::error::DeviceError;
 
-/// The oldest driver that has every call made here.
+/// The oldest driver that can run tasks.
 const OLDEST_DRIVER: u32 = 12_000;
 
+/// The oldest that also has those of graphs and traces.
+const RECENT_DRIVER: u32 = 12_080;
 /// Statuses after which the context is unusable until the process ends.
 const STICKY: [u32; 17] =
     [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
@@ -45,6 +47,14 @@ pub fn driver_version() -> Result<u32, DeviceError> {
     // SAFETY: writes one integer, and needs no initialisation.
     unsafe { driver!(cuDriverGetVersion(&mut version)) }?;
     Ok(version.unsigned_abs())
+}
+
+pub(super) fn require_recent_driver(feature: &str) -> Result<(), DeviceError> {
+    if driver_version()? < RECENT_DRIVER {
+        let problem = format!("{feature} need a driver for CUDA 12.8 or later; update the driver");
+        return Err(DeviceError::Unsupported(problem));
+    }
+    Ok(())
 }
 
 /// A GPU as the driver describes it.
@@ -186,6 +196,13 @@ impl Stream {
         unsafe { driver!(cuStreamSynchronize(self.raw)) }
     }
 
+    pub(super) fn is_capturing(&self) -> Result<bool, DeviceError> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: it is alive, and the call writes one status.
+        unsafe { driver!(cuStreamIsCapturing(self.raw, &mut status)) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     /// The context's fatal error, if it has one.
     pub(super) fn fatal_error(&self) -> Option<DeviceError> {
         // SAFETY: it is alive.
@@ -201,7 +218,7 @@ impl Drop for Stream {
     }
 }
 
-/// An event without a time stamp, which makes it cheaper.
+/// A point on a stream.
 pub(super) struct Event {
     raw: sys::CUevent,
     context: Arc<Context>,
@@ -213,12 +230,29 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
+    /// One without a time stamp, which makes it cheaper.
     pub(super) fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
-        let (mut raw, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub(super) fn timed(context: &Arc<Context>) -> Result<Self, DeviceError> {
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: sys::CUevent_flags) -> Result<Self, DeviceError> {
+        let mut raw = ptr::null_mut();
         // SAFETY: writes one handle.
         context.with(|| unsafe { driver!(cuEventCreate(&mut raw, flags as u32)) })?;
         let context = context.clone();
         Ok(Self { raw, context })
+    }
+
+    /// Both are timed and have finished.
+    pub(super) fn seconds_since(&self, earlier: &Self) -> Result<f64, DeviceError> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both are alive, and it writes one number.
+        unsafe { driver!(cuEventElapsedTime_v2(&mut milliseconds, earlier.raw, self.raw)) }?;
+        Ok(f64::from(milliseconds) / 1e3)
     }
 
     pub(super) fn is_finished(&self) -> Result<bool, DeviceError> {

@@ -1,24 +1,28 @@
 //! One stream with the handles, plans and staging memory that only its worker uses.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use lru::LruCache;
 
+use super::clock::Stamps;
 use super::cudnn::bindings::BindingsCache;
 use super::device::Common;
 use super::driver::{self, Event, driver};
 use super::staging::Staging;
+use super::turnstile::Turnstile;
 use super::{cublas, cudnn, freed};
 use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Kernels;
 use crate::view::{Operand, View};
 
-type LanePlan = Box<dyn Any + Send>;
+pub(crate) type LanePlan = Box<dyn Any + Send>;
 
 /// Names a choice that all lanes share. Each lane builds its own plan from it, because a plan
 /// belongs to the cuDNN handle that built it.
@@ -32,6 +36,15 @@ impl PlanId {
     }
 }
 
+/// What a lane is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Compute,
+    Copy,
+    /// The planner's: it chooses engines, captures graphs and times them.
+    Planning,
+}
+
 /// A lane of a [`GpuDevice`](super::GpuDevice). Fields are freed in this order.
 pub struct GpuLane {
     plans: LruCache<PlanId, LanePlan>,
@@ -43,6 +56,9 @@ pub struct GpuLane {
     cudnn: Option<cudnn::Handle>,
     cublas: Option<cublas::Handle>,
     staging: Option<Staging>,
+    stamps: Stamps,
+    /// Exclusive work has been captured, which takes its turn only when its graph is launched.
+    captured_exclusive: Cell<bool>,
     stream: Arc<driver::Stream>,
     /// Those of all lanes, lane by lane.
     events: Arc<[Event]>,
@@ -57,9 +73,10 @@ impl GpuLane {
         index: usize,
         stream: driver::Stream,
         events: Arc<[Event]>,
-        computes: bool,
+        purpose: Purpose,
     ) -> Result<Self, DeviceError> {
         let (stream, libraries) = (Arc::new(stream), common.libraries);
+        let computes = purpose != Purpose::Copy;
         // Without cuDNN, all but convolutions and RNNs still works.
         let cudnn = libraries.cudnn().ok().filter(|_| computes);
         let cublas = libraries.cublas().ok().filter(|_| computes);
@@ -71,8 +88,12 @@ impl GpuLane {
             bindings: BindingsCache::new(),
             evicted_before: std::array::from_fn(|_| Vec::new()),
             cudnn: (cudnn.map(|api| cudnn::Handle::new(api, stream.clone()))).transpose()?,
-            cublas: (cublas.map(|api| cublas::Handle::new(api, stream.clone()))).transpose()?,
+            cublas: (cublas
+                .map(|api| cublas::Handle::new(api, stream.clone(), purpose == Purpose::Compute)))
+            .transpose()?,
             staging: (!computes).then(|| Staging::new(&common.context)).transpose()?,
+            stamps: Stamps::default(),
+            captured_exclusive: Cell::new(false),
             stream,
             events,
             index,
@@ -101,6 +122,47 @@ impl GpuLane {
         self.stream.synchronize()
     }
 
+    pub(crate) fn index(&self) -> usize {
+        self.index
+    }
+
+    pub(super) fn stream(&self) -> &driver::Stream {
+        &self.stream
+    }
+
+    pub(crate) fn new_turnstile(&self) -> Result<Turnstile, DeviceError> {
+        Turnstile::new(&self.common.context)
+    }
+
+    /// Orders what `enqueue` puts on the stream after all that has passed `turnstile`.
+    pub(crate) fn pass(
+        &self,
+        turnstile: &Turnstile,
+        enqueue: impl FnOnce() -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        turnstile.pass(&self.stream, enqueue)
+    }
+
+    /// See [`Calls::exclusively`]. The stream is not capturing.
+    pub(crate) fn exclusively(
+        &self,
+        enqueue: impl FnOnce() -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        self.pass(&self.common.turnstile, enqueue)
+    }
+
+    /// Whether exclusive work has been captured since the last call.
+    pub(crate) fn take_captured_exclusive(&mut self) -> bool {
+        self.captured_exclusive.take()
+    }
+
+    /// Hands over every plan, for the graph that was captured with them to keep.
+    pub(crate) fn take_plans(&mut self) -> Vec<LanePlan> {
+        let mut plans = std::mem::take(&mut self.evicted);
+        plans.extend(std::iter::from_fn(|| self.plans.pop_lru()).map(|(_, plan)| plan));
+        plans
+    }
+
     pub(crate) fn kernels(&self) -> &Kernels {
         &self.common.kernels
     }
@@ -127,6 +189,7 @@ impl GpuLane {
         let calls = Calls {
             cudnn: self.cudnn.as_ref().ok_or_else(|| wrong_lane("cuDNN"))?,
             bindings: &mut self.bindings,
+            captured_exclusive: &self.captured_exclusive,
             stream: &self.stream,
             common: &self.common,
         };
@@ -154,6 +217,23 @@ impl GpuLane {
         unsafe { driver!(cuMemcpyAsync(to as u64, from as u64, len, self.stream.raw)) }
     }
 
+    /// Enqueues the setting of `len` bytes from `start` on.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], with these bytes written.
+    pub(crate) unsafe fn set_bytes(
+        &self,
+        start: usize,
+        len: usize,
+        byte: u8,
+    ) -> Result<(), DeviceError> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuMemsetD8Async(start as u64, byte, len, self.stream.raw)) }
+    }
+
     fn event(&self, lane: usize, event: usize) -> &Event {
         &self.events[lane * EVENTS_PER_LANE + event]
     }
@@ -163,6 +243,7 @@ impl GpuLane {
 pub(crate) struct Calls<'a> {
     pub(crate) bindings: &'a mut BindingsCache,
     pub(crate) cudnn: &'a cudnn::Handle,
+    captured_exclusive: &'a Cell<bool>,
     stream: &'a driver::Stream,
     common: &'a Common,
 }
@@ -173,7 +254,10 @@ impl Calls<'_> {
         &self,
         enqueue: impl FnOnce() -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        self.common.turnstile.pass(self.stream, enqueue)
+        match self.stream.is_capturing()? {
+            true => enqueue().inspect(|()| self.captured_exclusive.set(true)),
+            false => self.common.turnstile.pass(self.stream, enqueue),
+        }
     }
 }
 
@@ -203,9 +287,17 @@ impl Stream for GpuLane {
     }
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        let (start, len) = (view.address as u64, view.bytes());
-        // SAFETY: the caller promises that these bytes are mapped and this task's to write.
-        unsafe { driver!(cuMemsetD8Async(start, 0xff, len, self.stream.raw)) }
+        // SAFETY: the caller's promise.
+        unsafe { self.set_bytes(view.address, view.bytes(), 0xff) }
+    }
+
+    fn stamp(&mut self) -> Result<(), DeviceError> {
+        self.stamps.push(&self.stream)
+    }
+
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
+        let origin = self.common.origin.lock().clone();
+        self.stamps.pop(&origin.expect("the clock is set before anything is traced"))
     }
 
     fn record(&mut self, event: usize) -> Result<(), DeviceError> {

@@ -9,6 +9,7 @@ use cudarc::driver::sys;
 
 use super::driver::{Context, driver};
 use super::freed;
+use super::graph::between_captures;
 use crate::backend::Memory;
 use crate::error::DeviceError;
 
@@ -148,7 +149,8 @@ impl DeviceBuffer {
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         // SAFETY: it is ours, and its lane has waited for its stream.
-        freed(self.context.with(|| unsafe { driver!(cuMemFree_v2(self.address as u64)) }));
+        let free = || unsafe { driver!(cuMemFree_v2(self.address as u64)) };
+        freed(between_captures(|| self.context.with(free)));
     }
 }
 
@@ -173,6 +175,7 @@ impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: it is ours, and its lane has waited for its stream.
-        freed(self.context.with(|| unsafe { driver!(cuMemFreeHost(start)) }));
+        let free = || unsafe { driver!(cuMemFreeHost(start)) };
+        freed(between_captures(|| self.context.with(free)));
     }
 }

@@ -4,11 +4,14 @@
 //! A failure while freeing is logged, since nobody is left to hear of it.
 #![allow(unsafe_code, reason = "this is the boundary to the driver and its libraries")]
 
+mod clock;
 pub(crate) mod cublas;
+pub(crate) mod cublas_lt;
 pub(crate) mod cudnn;
 mod device;
 mod driver;
 mod exit;
+pub(crate) mod graph;
 mod lane;
 mod libraries;
 mod memory;
@@ -21,9 +24,10 @@ pub use device::GpuDevice;
 pub use driver::{GpuInfo, driver_version, gpus};
 pub(crate) use exit::{rearm_exit_hook, stop_at_exit, watch_this_thread};
 pub use lane::GpuLane;
-pub(crate) use lane::{Calls, PlanId};
+pub(crate) use lane::{Calls, LanePlan, PlanId};
 pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};
 pub use module::{Function, Module, argument};
+pub(crate) use turnstile::Turnstile;
 
 /// Logs a failure to free something.
 fn freed(outcome: Result<(), crate::DeviceError>) {

@@ -8,6 +8,7 @@ use cudarc::driver::sys;
 
 use super::driver::{Context, driver};
 use super::freed;
+use super::graph::between_captures;
 use super::libraries::Libraries;
 use crate::error::DeviceError;
 
@@ -50,7 +51,8 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: it is ours, and whoever launched a function kept it until the kernel finished.
-        freed(self.context.with(|| unsafe { driver!(cuModuleUnload(self.raw)) }));
+        let unload = || unsafe { driver!(cuModuleUnload(self.raw)) };
+        freed(between_captures(|| self.context.with(unload)));
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::{env, fs, ptr};
+use std::path::Path;
+use std::{fs, ptr};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
@@ -14,7 +14,7 @@ use crate::error::DeviceError;
 
 /// The folder of this version of the cache. A file there is the checksum of a cubin (eight bytes,
 /// little-endian) and then the cubin. One that does not match is compiled again and replaced.
-const CACHE_FOLDER: &str = "gpulanes/kernels-v1";
+const CACHE_FOLDER: &str = "kernels-v1";
 
 api! {
     fn nvrtcVersion(*mut c_int, *mut c_int) -> u32;
@@ -74,7 +74,7 @@ impl Api {
         capability: (u32, u32),
     ) -> Result<Vec<u8>, DeviceError> {
         let name = format!("{:016x}", checksum((source, capability, self.version()?)));
-        let path = cache_folder().map(|folder| folder.join(name));
+        let path = crate::folders::cache().map(|folder| folder.join(CACHE_FOLDER).join(name));
         if let Some(cubin) = path.as_deref().and_then(read_cached) {
             return Ok(cubin);
         }
@@ -114,12 +114,6 @@ fn checksum(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let caches = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?;
-    Some(caches.join(CACHE_FOLDER))
 }
 
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
@@ -162,7 +156,10 @@ mod tests {
         let api = match Libraries::load(None).unwrap().nvrtc() {
             Ok(api) => api,
             Err(error) => {
-                assert!(env::var_os("GPULANES_REQUIRE_CUDA").is_none_or(|v| v != "1"), "{error}");
+                assert!(
+                    std::env::var_os("GPULANES_REQUIRE_CUDA").is_none_or(|v| v != "1"),
+                    "{error}"
+                );
                 return writeln!(io::stderr(), "SKIPPED compiling kernels: no NVRTC").unwrap();
             }
         };

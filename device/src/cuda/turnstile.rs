@@ -1,7 +1,7 @@
-//! Lets one persistent kernel at a time onto a GPU, whichever lane or runtime it comes from.
+//! Keeps pieces of work apart on the device, whichever lane or runtime they come from.
 //!
-//! Such a kernel synchronises across its blocks, so all must be resident. Two that each hold part
-//! of the card would wait for each other for ever.
+//! Each GPU has a turnstile for persistent kernels. Such a kernel synchronises across its blocks, so
+//! all must be resident. Two that each hold part of the card would wait for each other for ever.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -11,11 +11,20 @@ use parking_lot::Mutex;
 use super::driver::{Context, Event, Stream};
 use crate::error::DeviceError;
 
-/// Holds an event that follows the last kernel let through.
-pub(super) struct Turnstile(Mutex<Event>);
+/// Holds an event that follows the last work let through.
+pub(crate) struct Turnstile(Mutex<Event>);
 
 impl Turnstile {
-    /// The one of this GPU.
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
+        Ok(Self(Mutex::new(Event::new(context)?)))
+    }
+
+    /// Whether all that has passed is known to have finished. An error shows again at the next pass.
+    pub(crate) fn is_clear(&self) -> bool {
+        self.0.lock().is_finished().unwrap_or(false)
+    }
+
+    /// The one for this GPU's persistent kernels.
     pub(super) fn of(context: &Arc<Context>) -> Result<Arc<Self>, DeviceError> {
         static BY_GPU: Mutex<BTreeMap<i32, Weak<Turnstile>>> = Mutex::new(BTreeMap::new());
         let mut by_gpu = BY_GPU.lock();
@@ -23,7 +32,7 @@ impl Turnstile {
         if let Some(turnstile) = known.upgrade() {
             return Ok(turnstile);
         }
-        let turnstile = Arc::new(Self(Mutex::new(Event::new(context)?)));
+        let turnstile = Arc::new(Self::new(context)?);
         *known = Arc::downgrade(&turnstile);
         Ok(turnstile)
     }

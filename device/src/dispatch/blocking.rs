@@ -28,7 +28,7 @@ thread_local! {
 pub struct WouldDeadlock;
 
 /// Starts a thread that may never block on the runtime.
-pub(crate) fn spawn(
+pub(super) fn spawn(
     name: String,
     body: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>, DeviceError> {

@@ -11,13 +11,19 @@ use super::board::Board;
 use super::failure::Group;
 use super::intake::{Intake, Ledger, Refusal};
 use super::keeper::{Chore, Keeper};
+use super::planner::{self, Planner};
 use super::task::Task;
+
 use super::worker::Worker;
 use crate::backend::{Backend, Lanes};
 use crate::cuda;
 use crate::error::{DeviceError, shielded};
+use crate::graph::Replayers;
 use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
-use crate::sync::{Arc, CachePadded, Condvar, Mutex, MutexGuard, Parker, SegQueue};
+use crate::sync::{
+    Arc, AtomicUsize, CachePadded, Condvar, Mutex, MutexGuard, Ordering, Parker, SegQueue,
+};
+use crate::tune::Tuning;
 
 /// How a device is to run.
 #[derive(Clone, Debug)]
@@ -34,6 +40,8 @@ pub struct Config {
     pub serial: bool,
     /// Fresh blocks are filled with NaN before their first task.
     pub poison: bool,
+    /// Engines are chosen by timing them.
+    pub tuning: Option<Tuning>,
 }
 
 impl Config {
@@ -54,13 +62,21 @@ pub struct Stats {
     pub pending_tasks: usize,
     /// Plans in the cache.
     pub plans: usize,
+    /// Instances of graphs.
+    pub graph_instances: usize,
+    /// Candidates that the tuner has timed.
+    pub trials: usize,
 }
 
 /// What the handles and the threads of one device share.
 pub(crate) struct Shared {
     pub(super) config: Config,
     pub(super) board: Board,
-    pub(super) plans: Plans,
+    pub(crate) plans: Plans,
+    pub(super) planner: Planner,
+    pub(super) replayers: Replayers,
+    pub(crate) trials: AtomicUsize,
+    pub(crate) memory_limit: usize,
     /// Blocks whose lease was dropped, until the ledger catches up.
     pub(super) dropped: SegQueue<BlockId>,
     pub(super) base: usize,
@@ -80,6 +96,11 @@ impl Shared {
         let mut ledger = self.ledger.lock();
         ledger.catch_up(self);
         ledger
+    }
+
+    /// Fails if the device is lost.
+    pub(crate) fn check_alive(&self) -> Result<(), DeviceError> {
+        self.board.lost().cloned().map_or(Ok(()), Err)
     }
 
     pub(super) fn assign(&self, chore: Chore) {
@@ -122,10 +143,14 @@ impl Device {
         let streams = backend.open_streams(config.lanes)?;
         let parkers: Vec<_> = streams.iter().map(|_| Parker::new()).collect();
         let (chores, keeper_chores) = channel::unbounded();
-        let (plans, planner) = Plans::new(config.plan_limit);
+        let (planner, errands) = Planner::new();
         let shared = Arc::new(Shared {
             board: Board::new(&config, parkers.iter().map(|p| p.unparker().clone())),
-            plans,
+            plans: Plans::new(config.plan_limit),
+            planner,
+            replayers: Replayers::default(),
+            trials: AtomicUsize::new(0),
+            memory_limit: limit,
             dropped: SegQueue::new(),
             base: memory.base(),
             synchronous: backend.is_synchronous(),
@@ -152,9 +177,8 @@ impl Device {
             (keeper.threads).push(blocking::spawn(format!("gpulanes-{lane}"), work)?);
         }
         let for_planner = shared.clone();
-        keeper.threads.push(planner.start(backend, limit, move || {
-            for_planner.board.room.raise();
-        })?);
+        let plan = move || planner::serve(&for_planner, &*backend, errands);
+        keeper.threads.push(blocking::spawn("gpulanes-plans".into(), plan)?);
         let for_keeper = shared.clone();
         blocking::spawn("gpulanes-keeper".into(), move || {
             shielded(|| keeper.serve(&keeper_chores));
@@ -202,10 +226,8 @@ impl Device {
     /// being evicted before the caller comes back.
     pub fn plan(&self, key: &PlanKey, slot: &mut PlanSlot) -> Result<Planned, Refusal> {
         let shared = self.shared();
-        match shared.board.lost() {
-            Some(error) => Err(Refusal::Lost(error.clone())),
-            None => shared.plans.get(key, slot),
-        }
+        shared.check_alive().map_err(Refusal::Lost)?;
+        shared.plans.get(key, slot, &shared.planner)
     }
 
     /// Repeats `attempt` whenever something changed that a [`Refusal::NotYet`] may wait for.
@@ -230,19 +252,36 @@ impl Device {
     /// The counts as they stand.
     pub fn stats(&self) -> Stats {
         let shared = self.shared();
-        let plans = shared.plans.len();
+        let (plans, graph_instances) = (shared.plans.len(), shared.replayers.instances());
         let ledger = shared.ledger();
         Stats {
             pool: ledger.pool.stats(),
             library_bytes: shared.library_bytes,
             pending_tasks: ledger.pending(),
             plans,
+            graph_instances,
+            trials: shared.trials.load(Ordering::Relaxed),
         }
     }
 
-    /// Gives unused pages back to the system, and returns how many bytes that was.
+    /// Gives up the memory that only makes things faster. Returns whether some is yet to be
+    /// released, which [`Device::until`] will hear of.
+    pub fn evict_caches(&self) -> bool {
+        self.shared().replayers.shed_spares()
+    }
+
+    /// Blocks while the device's clock is read. `None` if the device has closed.
+    pub fn set_clock(&self) -> Result<Option<Result<(), DeviceError>>, WouldDeadlock> {
+        blocking::may_block()?;
+        let (answer, outcome) = channel::bounded(1);
+        self.planner().delegate(move |planning| drop(answer.send(planning.backend.set_clock())));
+        Ok(outcome.recv().ok())
+    }
+
+    /// Evicts caches, gives unused pages back to the system, and returns how many bytes that was.
     pub fn trim(&self) -> Result<usize, WouldDeadlock> {
         blocking::may_block()?;
+        self.evict_caches();
         let (answer, bytes) = channel::bounded(1);
         self.shared().assign(Chore::Trim(answer));
         Ok(bytes.recv().unwrap_or(0))
@@ -255,6 +294,14 @@ impl Device {
         shared.assign(Chore::Close);
         (shared.ended).wait_while(&mut shared.has_ended.lock(), |ended| !*ended);
         Ok(())
+    }
+
+    pub(crate) fn planner(&self) -> &Planner {
+        &self.shared().planner
+    }
+
+    pub(crate) fn replayers(&self) -> &Replayers {
+        &self.shared().replayers
     }
 
     pub(super) fn shared(&self) -> &Shared {

@@ -13,17 +13,29 @@ use super::failure::Group;
 use super::keeper::Chore;
 use super::prefetch::prefetch;
 use super::task::{Job, Task, TaskId, Tasks};
+use super::trace::{SharedLog, Ticket};
 use crate::error::DeviceError;
 use crate::sync::MutexGuard;
 
 /// A new task looks among the blocks of this many of its predecessors for one to inherit.
 const BEQUEATHERS: usize = 4;
 
+/// What a submitter has to wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Room in the queue.
+    Queue,
+    /// Pages, or blocks that tasks still hold.
+    Memory,
+    /// A plan, or an instance of a graph.
+    Plan,
+}
+
 /// Why a task did not get its place.
 #[derive(Debug)]
 pub enum Refusal {
-    /// There is no room, memory or plan yet. [`Device::until`] knows when to try again.
-    NotYet,
+    /// It has to wait. [`Device::until`] knows when to try again.
+    NotYet(Want),
     /// Its memory cannot fit beside what is live.
     OutOfMemory {
         /// The bytes that the task needs.
@@ -46,6 +58,8 @@ pub enum Refusal {
 pub struct Edges {
     after: SmallVec<[TaskId; 4]>,
     sources: Tasks,
+    /// While tracing: sources that need no edge, since they have succeeded.
+    finished: Option<Vec<TaskId>>,
 }
 
 impl Edges {
@@ -59,6 +73,8 @@ impl Edges {
         if !task.succeeded() {
             self.after.push(task.id());
             self.sources.push(task.clone());
+        } else if let Some(finished) = &mut self.finished {
+            finished.push(task.id());
         }
     }
 }
@@ -79,11 +95,6 @@ impl Lease {
     /// Where it starts.
     pub fn address(&self) -> usize {
         self.device.shared().base + self.block.offset
-    }
-
-    /// The device that it is on.
-    pub fn device(&self) -> &Device {
-        &self.device
     }
 }
 
@@ -113,11 +124,19 @@ pub(super) struct Ledger {
     finished: Vec<usize>,
     latest: Option<TaskId>,
     pub(super) closed: bool,
+    pub(super) trace: Option<SharedLog>,
 }
 
 impl Ledger {
     pub(super) fn new(pool: Pool) -> Self {
-        Self { pool, tasks: Slab::new(), finished: Vec::new(), latest: None, closed: false }
+        Self {
+            pool,
+            tasks: Slab::new(),
+            finished: Vec::new(),
+            latest: None,
+            closed: false,
+            trace: None,
+        }
     }
 
     /// Takes in what was dropped and what completed since the lock was last held.
@@ -129,13 +148,12 @@ impl Ledger {
             prefetch(&*self.tasks[slot].task.0);
             self.finished.push(slot);
         }
+        // Their lines come back now, rather than when the next task is written to them.
         for &slot in &self.finished {
             prefetch(&self.tasks[slot].task.0.operands[..]);
         }
         for slot in self.finished.drain(..) {
-            for operand in &self.tasks.remove(slot).task.0.operands {
-                self.pool.let_go(operand.block);
-            }
+            self.tasks.remove(slot).task.0.blocks.iter().for_each(|&block| self.pool.let_go(block));
         }
     }
 
@@ -165,8 +183,8 @@ impl Ledger {
         self.pool.allocate_all(sizes, |pool, bytes| {
             edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
                 let task = &self.tasks.get(id.slot)?.task;
-                let mut operands = (task.id() == id).then(|| task.0.operands.iter())?;
-                operands.find_map(|operand| pool.inherit(operand.block, bytes, id.place))
+                let mut blocks = (task.id() == id).then(|| task.0.blocks.iter())?;
+                blocks.find_map(|&block| pool.inherit(block, bytes, id.place))
             })
         })
     }
@@ -209,7 +227,12 @@ impl<'a> Intake<'a> {
             true => config.most_tasks(),
             false => config.queue_capacity,
         };
-        (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet)
+        (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet(Want::Queue))
+    }
+
+    /// The edges of a new task, none as yet.
+    pub fn edges(&self) -> Edges {
+        Edges { finished: self.ledger.trace.as_ref().map(|_| Vec::new()), ..Edges::default() }
     }
 
     /// Whether `task` may still be running.
@@ -227,17 +250,27 @@ impl<'a> Intake<'a> {
         let blocks = self.ledger.allocate(sizes, edges).map_err(|shortage| match shortage {
             Shortage::Remap(remap) => {
                 self.device.shared().assign(Chore::Remap(remap));
-                Refusal::NotYet
+                Refusal::NotYet(Want::Memory)
             }
-            Shortage::Wait => Refusal::NotYet,
-            Shortage::Exhausted => Refusal::OutOfMemory {
-                requested: sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)),
-                live: self.ledger.pool.stats().live,
-                limit: self.ledger.pool.stats().limit,
-            },
+            Shortage::Wait => Refusal::NotYet(Want::Memory),
+            Shortage::Exhausted => {
+                self.shortage(sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)))
+            }
         })?;
         let lease = |block| Lease { device: self.device.clone(), block, retired: false };
         Ok(blocks.into_iter().map(lease).collect())
+    }
+
+    /// Whether a cache may take `bytes`: half of the limit stays free even so.
+    pub(crate) fn has_to_spare(&self, bytes: usize) -> bool {
+        let stats = self.ledger.pool.stats();
+        bytes.saturating_add(stats.live + stats.retired) <= stats.limit / 2
+    }
+
+    /// The refusal of `requested` bytes.
+    pub(crate) fn shortage(&self, requested: usize) -> Refusal {
+        let stats = self.ledger.pool.stats();
+        Refusal::OutOfMemory { requested, live: stats.live, limit: stats.limit }
     }
 
     /// Ends a lease at once. Were it dropped after the lock, another submitter could meanwhile count
@@ -251,8 +284,8 @@ impl<'a> Intake<'a> {
     /// Gives the job its place. [`Intake::check_room`] has passed.
     ///
     /// # Safety
-    /// The operands are those that the op asks for, and each lies inside its block, whose lease is
-    /// alive. `edges` reach, directly or not, every pending task that writes what this one touches
+    /// The operands are those that the op asks for, and each lies inside one of its blocks, whose leases
+    /// are alive. `edges` reach, directly or not, every pending task that writes what this one touches
     /// or touches what this one writes, and include those that its blocks were allocated with.
     pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Committed<'a> {
         let shared = self.device.shared();
@@ -261,11 +294,15 @@ impl<'a> Intake<'a> {
             edges.after.extend(ledger.latest);
         }
         let id = TaskId { place: ledger.next_place(), slot: ledger.tasks.vacant_key() };
-        for operand in &job.operands {
+        for &block in &job.blocks {
             let follows = |place| edges.after.iter().any(|task| task.place == place);
-            ledger.pool.hold(operand.block, id.place, follows);
+            ledger.pool.hold(block, id.place, follows);
         }
 
+        let ticket = ledger.trace.as_ref().and_then(|log| {
+            let after = edges.after.iter().chain(edges.finished.iter().flatten());
+            Ticket::new(log, &ledger.pool, after.map(|task| task.place).collect(), job.stalls)
+        });
         let frontier = ledger.frontier(&edges.after);
         let parent = (frontier.iter()).find(|entry| {
             !entry.has_heir && entry.task.0.kind == job.kind && !shared.config.serial
@@ -278,6 +315,7 @@ impl<'a> Intake<'a> {
             parent.map(|entry| entry.task.clone()),
             frontier.iter().map(|entry| entry.task.clone()).collect(),
             edges.sources,
+            ticket,
         );
         for predecessor in frontier.into_iter().map(|entry| &entry.task) {
             if Some(predecessor.id()) == parent_id {

@@ -110,7 +110,9 @@ impl Drop for Keeper {
             _ => Poll::Pending,
         }));
         shared.board.stop();
-        shared.plans.close();
+        shielded(|| shared.replayers.shed_all());
+        shared.planner.close();
+        shared.plans.clear();
         for thread in self.threads.drain(..) {
             if thread.join().is_err() {
                 tracing::error!("a thread of the runtime panicked");

@@ -2,16 +2,19 @@
 
 use std::panic::Location;
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use gpulanes_pool::BlockId;
 use smallvec::SmallVec;
 
 use super::board::{Board, LaneKind, Mail};
 use super::failure::{Cause, Failure, Group};
+use super::trace::{Span, Stalls, Ticket};
 use crate::backend::Op;
 use crate::sync::{Arc, AtomicU8, AtomicU32, AtomicU64, Mutex, OnceLock, Ordering};
 use crate::view::Operand;
 
+type Blocks = SmallVec<[BlockId; 5]>;
 pub(super) type Tasks = SmallVec<[Task; 2]>;
 
 /// What a task is to do.
@@ -20,6 +23,8 @@ pub struct Job {
     pub op: Arc<dyn Op>,
     /// Its memory.
     pub operands: Vec<Operand>,
+    /// The blocks that it holds until it completes.
+    pub blocks: Blocks,
     /// Which lanes may run it.
     pub kind: LaneKind,
     /// Its time on the device, if known.
@@ -31,6 +36,8 @@ pub struct Job {
     pub group: Arc<Group>,
     /// Where it was submitted.
     pub location: &'static Location<'static>,
+    /// How long its submitter has waited.
+    pub stalls: Stalls,
 }
 
 /// Names a task without keeping it alive.
@@ -81,6 +88,8 @@ struct Links {
 pub(super) struct Node {
     pub(super) id: TaskId,
     pub(super) operands: Vec<Operand>,
+    pub(super) blocks: Blocks,
+    ticket: Option<Box<Ticket>>,
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
     pub(super) exclusive: bool,
@@ -105,10 +114,13 @@ impl Task {
         parent: Option<Task>,
         waits: Tasks,
         sources: Tasks,
+        ticket: Option<Box<Ticket>>,
     ) -> Self {
         Self(Arc::new(Node {
             id,
             operands: job.operands,
+            blocks: job.blocks,
+            ticket,
             kind: job.kind,
             cost: job.cost,
             exclusive: job.exclusive,
@@ -251,6 +263,29 @@ impl Task {
                 Arc::new(Failure { task: name.to_owned(), location: self.0.location, cause });
             self.0.group.report(self.0.id.place, &failure);
             failure
+        });
+    }
+
+    pub(super) fn is_traced(&self) -> bool {
+        self.0.ticket.is_some()
+    }
+
+    /// Adds a traced task that has finished to its log.
+    pub(super) fn log(&self, name: &str, start: Instant, end: Instant) {
+        let Some(Ticket { log, after, stalls, submitted }) = self.0.ticket.as_deref() else {
+            return;
+        };
+        log.lock().spans.push(Span {
+            place: self.0.id.place,
+            name: name.into(),
+            location: self.0.location,
+            after: after.clone(),
+            stalls: *stalls,
+            submitted: *submitted,
+            lane: self.stamp().lane,
+            start,
+            end,
+            failed: self.failure().is_some(),
         });
     }
 

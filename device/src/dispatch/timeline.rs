@@ -155,9 +155,11 @@ impl<'a> Timeline<'a> {
         for predecessor in &payload.waits {
             self.wait_for(predecessor.stamp());
         }
+        self.note_time(&task);
         if let Err(cause) = self.run(&task, &payload) {
             task.fail(payload.op.name(), cause);
         }
+        self.note_time(&task);
 
         let (heir, watched) = task.set_issued(Stamp { lane: self.lane, mark: self.next_mark() });
         let heir = heir.filter(Task::unblock);
@@ -257,6 +259,25 @@ impl<'a> Timeline<'a> {
         }
     }
 
+    fn note_time(&mut self, task: &Task) {
+        if task.is_traced() {
+            self.essential(|stream| stream.stamp());
+        }
+    }
+
+    /// Logs the traced ones among the oldest `count` tasks, which have finished.
+    fn log_times(&mut self, count: usize) {
+        for index in 0..count {
+            if self.tasks[index].task.is_traced()
+                && let Some((start, end)) =
+                    self.essential(|stream| Ok((stream.take_stamp()?, stream.take_stamp()?)))
+            {
+                let InFlight { task, op } = &self.tasks[index];
+                task.log(op.name(), start, end);
+            }
+        }
+    }
+
     fn wait_for(&mut self, Stamp { lane, mark }: Stamp) {
         if lane == self.lane || self.waited[lane] >= mark || self.board.completed(lane) >= mark {
             return;
@@ -312,6 +333,7 @@ impl<'a> Timeline<'a> {
         self.backlog -= batch.cost;
         self.unannounced += batch.tasks;
         self.learn_costs(&batch);
+        self.log_times(batch.tasks);
         if self.visible == 0 {
             self.reveal(0..batch.tasks);
         }

@@ -6,6 +6,7 @@
 pub mod conv;
 pub mod elementwise;
 pub mod gemm;
+mod key;
 mod plans;
 pub mod rnn;
 mod scratch;
@@ -13,8 +14,9 @@ pub mod transfer;
 
 use std::time::Duration;
 
+pub use key::{Candidate, PlanKey, Planned, Problem};
+pub use plans::PlanSlot;
 pub(crate) use plans::Plans;
-pub use plans::{PlanKey, PlanSlot, Planned};
 
 use crate::view::DType;
 
@@ -25,6 +27,22 @@ pub struct Numerics {
     pub tf32: bool,
     /// Results must repeat bit for bit.
     pub deterministic: bool,
+}
+
+/// The most ways to run one problem that the tuner times.
+const MOST_CANDIDATES: usize = 16;
+
+impl Numerics {
+    /// The workspace that an engine may ask for: `most`, and no more than an eighth of the pool unless
+    /// the choice must not depend on memory.
+    fn workspace_limit(self, most: usize, memory_limit: usize) -> usize {
+        if self.deterministic { most } else { most.min(memory_limit / 8) }
+    }
+}
+
+/// The words whose flags are set, each after a space.
+fn flags<const N: usize>(flags: [(bool, &str); N]) -> String {
+    flags.into_iter().filter(|flag| flag.0).flat_map(|flag| [" ", flag.1]).collect()
 }
 
 /// A rough time on a current GPU. Dispatch only needs to tell short tasks from long ones.

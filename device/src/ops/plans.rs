@@ -1,57 +1,20 @@
-//! The plans that all lanes share, and the thread that makes them.
+//! The plans that all lanes share.
 //!
 //! Choosing an engine takes milliseconds, so it happens on the planner's thread before the task has
 //! its place. A submitter hears [`Refusal::NotYet`] meanwhile.
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::thread::JoinHandle;
-use std::time::Duration;
 
-use crossbeam::channel::{self, Receiver, Sender};
 use lru::LruCache;
 
-use super::{conv, rnn};
-use crate::backend::{Backend, Op};
-use crate::dispatch::{self, Refusal};
+use super::{PlanKey, Planned};
+use crate::dispatch::{Planner, Planning, Refusal, Want};
 use crate::error::{DeviceError, guarded};
 use crate::sync::{Arc, Mutex, OnceLock};
 
 /// How many shapes may wait for the planner.
 const BACKLOG: usize = 64;
-
-/// Everything that a plan depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[allow(clippy::large_enum_variant, reason = "a warm submit builds one without allocating")]
-pub enum PlanKey {
-    /// A convolution.
-    Conv(conv::Conv),
-    /// A recurrent network.
-    Rnn(rnn::Rnn),
-}
-
-impl PlanKey {
-    /// Makes the plan, on the calling thread, for a pool of `memory_limit` bytes.
-    pub fn plan(&self, backend: &dyn Backend, memory_limit: usize) -> Result<Planned, DeviceError> {
-        match self {
-            Self::Conv(conv) => conv.plan(backend.as_gpu(), memory_limit),
-            Self::Rnn(rnn) => rnn.plan(backend.as_gpu()),
-        }
-    }
-}
-
-/// An op that is ready for any lane.
-#[derive(Clone)]
-pub struct Planned {
-    /// The op.
-    pub op: Arc<dyn Op>,
-    /// The bytes of its last operand. If zero, it has no such operand.
-    pub scratch: usize,
-    /// See [`Job::cost`](crate::Job::cost).
-    pub cost: Duration,
-    /// See [`Job::exclusive`](crate::Job::exclusive).
-    pub exclusive: bool,
-}
 
 struct Request {
     key: PlanKey,
@@ -59,9 +22,24 @@ struct Request {
 }
 
 impl Request {
-    fn answer(&self) -> Result<Planned, Refusal> {
-        let outcome = self.outcome.get().ok_or(Refusal::NotYet)?;
-        outcome.clone().map_err(Refusal::Unplannable)
+    fn fulfil(&self, Planning { shared, backend, tuner }: &mut Planning<'_>) {
+        let outcome = guarded(|| match tuner.as_mut().zip(backend.as_gpu()) {
+            Some((tuner, gpu)) => tuner.plan(&self.key, shared, gpu),
+            None => self.key.plan(*backend, shared.memory_limit),
+        });
+        if outcome.is_err() {
+            // The cause may pass, so only those who already wait hear of it.
+            shared.plans.0.lock().pop(&self.key);
+        }
+        self.outcome.get_or_init(|| outcome);
+    }
+
+    fn answer(&self, planner: &Planner) -> Result<Planned, Refusal> {
+        match self.outcome.get() {
+            Some(outcome) => outcome.clone().map_err(Refusal::Unplannable),
+            None if planner.backlog().is_none() => Err(Refusal::Closed),
+            None => Err(Refusal::NotYet(Want::Plan)),
+        }
     }
 }
 
@@ -75,79 +53,40 @@ impl fmt::Debug for PlanSlot {
     }
 }
 
-struct State {
-    cache: LruCache<PlanKey, Arc<Request>>,
-    /// `None` once the device closes.
-    planner: Option<Sender<Arc<Request>>>,
-}
-
-pub(crate) struct Plans(Arc<Mutex<State>>);
+pub(crate) struct Plans(Mutex<LruCache<PlanKey, Arc<Request>>>);
 
 impl Plans {
-    pub(crate) fn new(limit: usize) -> (Self, Planner) {
-        let (sender, requests) = channel::bounded(BACKLOG);
-        let state = Arc::new(Mutex::new(State {
-            cache: LruCache::sparse(NonZeroUsize::new(limit).unwrap_or(NonZeroUsize::MIN)),
-            planner: Some(sender),
-        }));
-        (Self(state.clone()), Planner { state, requests })
+    pub(crate) fn new(limit: usize) -> Self {
+        Self(Mutex::new(LruCache::sparse(NonZeroUsize::new(limit).unwrap_or(NonZeroUsize::MIN))))
     }
 
-    pub(crate) fn get(&self, key: &PlanKey, slot: &mut PlanSlot) -> Result<Planned, Refusal> {
-        let mut state = self.0.lock();
-        let State { cache, planner } = &mut *state;
-        let planner = planner.as_ref().ok_or(Refusal::Closed)?;
+    pub(crate) fn get(
+        &self,
+        key: &PlanKey,
+        slot: &mut PlanSlot,
+        planner: &Planner,
+    ) -> Result<Planned, Refusal> {
         if let Some(request) = slot.0.as_ref().filter(|request| request.key == *key) {
-            return request.answer();
+            return request.answer(planner);
         }
+        let mut cache = self.0.lock();
         if let Some(request) = cache.get(key) {
-            return request.answer().inspect_err(|_| slot.0 = Some(request.clone()));
+            return request.answer(planner).inspect_err(|_| slot.0 = Some(request.clone()));
         }
-        let request = Arc::new(Request { key: key.clone(), outcome: OnceLock::new() });
-        if planner.try_send(request.clone()).is_ok() {
+        if planner.backlog().ok_or(Refusal::Closed)? < BACKLOG {
+            let request = Arc::new(Request { key: key.clone(), outcome: OnceLock::new() });
             cache.put(key.clone(), request.clone());
-            slot.0 = Some(request);
+            slot.0 = Some(request.clone());
+            planner.delegate(move |planning| request.fulfil(planning));
         }
-        Err(Refusal::NotYet)
+        Err(Refusal::NotYet(Want::Plan))
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.lock().cache.len()
+        self.0.lock().len()
     }
 
-    /// Ends the planner after the plan that it is on.
-    pub(crate) fn close(&self) {
-        let mut state = self.0.lock();
-        state.planner = None;
-        state.cache.clear();
-    }
-}
-
-pub(crate) struct Planner {
-    state: Arc<Mutex<State>>,
-    requests: Receiver<Arc<Request>>,
-}
-
-impl Planner {
-    /// `announce` is called whenever a refused submitter should ask again.
-    pub(crate) fn start(
-        self,
-        backend: Arc<dyn Backend>,
-        memory_limit: usize,
-        announce: impl Fn() + Send + 'static,
-    ) -> Result<JoinHandle<()>, DeviceError> {
-        dispatch::spawn("gpulanes-plans".into(), move || {
-            let is_open = |_: &_| self.state.lock().planner.is_some();
-            for request in self.requests.iter().take_while(is_open) {
-                let outcome = guarded(|| request.key.plan(&*backend, memory_limit));
-                if outcome.is_err() {
-                    // The cause may pass, so only those who already wait hear of it.
-                    self.state.lock().cache.pop(&request.key);
-                }
-                request.outcome.get_or_init(|| outcome);
-                announce();
-            }
-            announce();
-        })
+    pub(crate) fn clear(&self) {
+        self.0.lock().clear();
     }
 }

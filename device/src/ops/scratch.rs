@@ -7,7 +7,7 @@ use crate::cuda::GpuLane;
 use crate::error::DeviceError;
 use crate::view::{DType, Geometry, View};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Scratch {
     pub(super) bytes: usize,
 }
@@ -27,6 +27,7 @@ impl Scratch {
 }
 
 /// A place in scratch memory for an operand that a library cannot use where it is.
+#[derive(Clone)]
 pub(super) struct StandIn(View);
 
 impl StandIn {

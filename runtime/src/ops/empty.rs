@@ -4,6 +4,7 @@ use gpulanes_device::{DType, Edges};
 
 use crate::shape::Unchecked;
 use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::tensor::Memory;
 use crate::{Layout, Scope, Tensor};
 
 /// A tensor for later tasks to write. See [`Scope::empty`].
@@ -43,10 +44,13 @@ impl Work for Empty {
 
     fn attempt(&mut self, _: Caller) -> Result<Tensor, Stall> {
         let geometry = self.layout.arrange("empty", &self.shape)?;
+        if let Some(tape) = &self.scope.tape {
+            return Ok(tape.empty(self.dtype, &geometry)?);
+        }
         let bytes = geometry.len() * self.dtype.size();
         // With no edges to follow, it gets a block that no task is using.
         let lease = self.scope.device().intake()?.allocate(&[bytes], &Edges::default())?.remove(0);
 
-        Ok(Tensor::new(&self.scope.core, lease, self.dtype, &geometry, None))
+        Ok(Tensor::new(&self.scope.core, Memory::Pool(lease), self.dtype, &geometry, None))
     }
 }

@@ -1,9 +1,9 @@
 //! Matrix products.
 
-use std::sync::Arc;
+use gpulanes_device::ops::{PlanKey, PlanSlot};
 
 use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
-use gpulanes_device::{Dims, Geometry, LaneKind};
+use gpulanes_device::{Dims, Geometry};
 
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype};
@@ -22,6 +22,7 @@ pub struct Gemm {
     alpha: f32,
     beta: Option<f32>,
     target: Target,
+    plan: PlanSlot,
 }
 
 impl Scope {
@@ -37,6 +38,7 @@ impl Scope {
             alpha: 1.0,
             beta: None,
             target: Target::default(),
+            plan: PlanSlot::default(),
         }
     }
 }
@@ -137,21 +139,17 @@ impl Work for Gemm {
         let shape = product_shape(a.shape(), b.shape())?;
         let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;
         check_layout("the output", &output.geometry)?;
-        let op = Arc::new(gemm::Gemm {
-            alpha: self.alpha,
-            beta: self.effective_beta()?,
-            tf32: self.scope.core.numerics.tf32,
+        let beta = self.effective_beta()?;
+        let key = PlanKey::Gemm(gemm::Product {
+            dtype,
+            operands: [a.0.view.footing(), b.0.view.footing(), output],
+            numerics: self.scope.core.numerics,
         });
-        let cost = gemm::cost(dtype, a.geometry(), b.geometry(), &output.geometry);
+        let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
+        gemm::scale(&mut planned, self.alpha, beta);
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the first factor", &a);
         draft.reads("the second factor", &b);
-        self.target.place(
-            &mut draft,
-            dtype,
-            &output,
-            Body::new(op, LaneKind::Compute, cost),
-            caller,
-        )
+        self.target.place(&mut draft, dtype, &output, Body::planned(planned), caller)
     }
 }

@@ -13,6 +13,7 @@ mod rnn_weights;
 mod target;
 mod transfer;
 
+pub use crate::graph::{Finish, Replay};
 pub use conv::Conv;
 pub use custom::{
     BodyError, CpuTask, CublasHandle, CudaStream, CudaTask, CudnnHandle, Custom, CustomOp,

@@ -9,6 +9,7 @@ use gpulanes_device::ops::{PlanKey, PlanSlot};
 use super::rnn_weights::{MOST_ELEMENTS, RnnWeights};
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype};
+use crate::graph::RnnCall;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Error, Layout, Scope, Tensor};
 
@@ -28,6 +29,8 @@ pub struct Rnn {
     lengths: Option<Arc<[usize]>>,
     target: Target,
     plan: PlanSlot,
+    /// An earlier attempt has told the graph cache of this call.
+    is_counted: bool,
 }
 
 /// What a run of a recurrent network writes.
@@ -55,6 +58,7 @@ impl Scope {
             lengths: None,
             target: Target::default(),
             plan: PlanSlot::default(),
+            is_counted: false,
         }
     }
 }
@@ -187,7 +191,17 @@ impl Work for Rnn {
         let rnn = self.describe()?;
         let (dtype, state) = (rnn.dtype, Geometry::contiguous(&rnn.dims(Role::FinalHidden)));
         let output = self.target.resolve(OP, dtype, &rnn.dims(Role::Output), Layout::RowMajor)?;
-        let planned = self.scope.device().plan(&PlanKey::Rnn(rnn), &mut self.plan)?;
+        let planned = self.scope.device().plan(&PlanKey::Rnn(rnn.clone()), &mut self.plan)?;
+        let graphs = Some(&self.scope.core.rnn_graphs)
+            .filter(|_| planned.launch_bound && self.scope.tape.is_none());
+        let fleet = graphs.and_then(|graphs| {
+            let call = RnnCall::new(
+                rnn,
+                self.weights.flat(),
+                !std::mem::replace(&mut self.is_counted, true),
+            );
+            graphs.fleet(self.scope.device(), call, &planned, caller)
+        });
 
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the input", &self.input);
@@ -201,7 +215,9 @@ impl Work for Rnn {
         for _ in self.wants_final.iter().filter(|&&wanted| wanted) {
             draft.creates(dtype, &state);
         }
-        let mut new = draft.place(Body::planned(planned), caller)?.new_tensors;
+        let mut new = draft
+            .place(fleet.map_or_else(|| Body::planned(planned), Body::replay), caller)?
+            .new_tensors;
         let output = self.target.given.clone().unwrap_or_else(|| new.remove(0));
         let [hidden, cell] = self.wants_final.map(|wanted| wanted.then(|| new.remove(0)));
         Ok(RnnOutput { output, hidden, cell })

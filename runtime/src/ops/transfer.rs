@@ -4,15 +4,15 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use gpulanes_device::ops::elementwise::{self, Duplicate};
 use gpulanes_device::ops::transfer::{self, Download};
-use gpulanes_device::{LaneKind, Op};
-use smallvec::smallvec;
+use gpulanes_device::{Geometry, LaneKind, Op};
 
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
 use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
-use crate::{Completion, DType, Element, Error, Layout, Reading, Scope, Tensor};
+use crate::{DType, Element, Error, Layout, Reading, Scope, Tensor};
 
 impl Scope {
     /// Submits a copy of `data` to a new row-major tensor. Short for
@@ -88,7 +88,27 @@ impl Work for Upload {
             return Err(Error::shape(OP, problem).into());
         }
         let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(len * dtype.size()));
-        self.target.place(&mut Draft::new(&self.scope, OP), dtype, &output, body, caller)
+        if self.scope.tape.is_none() {
+            return self.target.place(
+                &mut Draft::new(&self.scope, OP),
+                dtype,
+                &output,
+                body,
+                caller,
+            );
+        }
+
+        // The data goes to the device once, now, and each replay copies it from there.
+        let (eager, geometry) =
+            (Scope { tape: None, ..self.scope.clone() }, Geometry::contiguous(shape));
+        let mut upload = Draft::new(&eager, OP);
+        upload.creates(dtype, &geometry);
+        let constant = upload.place(body, caller)?.new_tensors.remove(0);
+        let mut copy = Draft::new(&self.scope, OP);
+        copy.reads("the data", &constant);
+        let body =
+            Body::new(Arc::new(Duplicate), LaneKind::Compute, elementwise::cost(dtype, &geometry));
+        self.target.place(&mut copy, dtype, &output, body, caller)
     }
 }
 
@@ -130,11 +150,11 @@ impl<T: Element> Work for Read<T> {
         let (op, received) = Download::<T>::new();
         let body = Body {
             use_reserve: self.use_reserve,
+            unrecordable: Some("make the tensor an output of the graph, and read that"),
             ..Body::new(Arc::new(op), LaneKind::Copy, transfer::cost(self.tensor.0.view.bytes()))
         };
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the tensor", &self.tensor);
-        let task = draft.place(body, caller)?.committed.task().clone();
-        Ok(Reading::new(Completion::of(self.scope.device(), smallvec![task]), received))
+        Ok(Reading::new(draft.place(body, caller)?.completion(&draft), received))
     }
 }

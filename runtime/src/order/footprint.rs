@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use gpulanes_device::{Dims, Geometry, MAX_RANK};
+use gpulanes_device::{Access, Dims, Geometry, MAX_RANK};
 use smallvec::{SmallVec, smallvec};
 use tinyvec::ArrayVec;
 
@@ -40,6 +40,19 @@ impl Frame {
             _ => SmallVec::from_buf([self.0.clone()]),
         };
         Footprint { areas, exact: true }
+    }
+
+    /// The offset, geometry and footprint of a view of each box.
+    pub(crate) fn views(
+        &self,
+        footprint: Footprint,
+    ) -> impl Iterator<Item = (usize, Geometry, Footprint)> {
+        let strides = Geometry::contiguous(&self.extents()).strides;
+        footprint.areas.into_iter().map(move |area| {
+            let offset = area.0.iter().zip(&strides).map(|(range, stride)| range.0 * stride).sum();
+            let dims = area.0.iter().map(|(start, end)| end - start).collect();
+            (offset, Geometry { dims, strides }, Footprint { areas: smallvec![area], exact: true })
+        })
     }
 
     fn extents(&self) -> Dims {
@@ -124,6 +137,12 @@ fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usi
 }
 
 impl Footprint {
+    /// Whether a task with this access depends on what the elements held. An inexact write takes over
+    /// the gaps in its view too, with whatever error they hold.
+    pub(crate) fn is_read_by(&self, access: Access) -> bool {
+        access != Access::Overwrite || !self.exact
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         other.areas.iter().any(|area| self.shared(area) > 0)
     }
@@ -150,13 +169,10 @@ mod tests {
     }
 
     fn covered(frame: &Frame, footprint: &Footprint) -> Vec<usize> {
-        let strides = Geometry::contiguous(&frame.extents()).strides;
-        let of_area = |area: &Area| {
-            let offset = area.0.iter().zip(&strides).map(|(range, stride)| range.0 * stride).sum();
-            let dims = area.0.iter().map(|range| range.1 - range.0).collect();
-            offsets(offset, &Geometry { dims, strides })
-        };
-        footprint.areas.iter().flat_map(of_area).collect()
+        frame
+            .views(footprint.clone())
+            .flat_map(|(offset, geometry, _)| offsets(offset, &geometry))
+            .collect()
     }
 
     #[test]

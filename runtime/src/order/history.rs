@@ -9,45 +9,105 @@ use super::footprint::Footprint;
 /// Lists shorter than this are not worth tidying.
 const SHORT: usize = 8;
 
-struct Write {
+/// A task as a history keeps it: submitted, or the index of a recorded one.
+pub(crate) trait Writer: Clone {
+    /// What stands for a reader.
+    type Id: Copy;
+    /// What collects a new task's edges.
+    type Edges;
+
+    fn id(&self) -> Self::Id;
+    fn succeeded(&self) -> bool;
+    fn add_order_edge(edges: &mut Self::Edges, task: Self::Id);
+    fn add_data_edge(&self, edges: &mut Self::Edges);
+}
+
+impl Writer for Task {
+    type Id = TaskId;
+    type Edges = Edges;
+
+    fn id(&self) -> TaskId {
+        Task::id(self)
+    }
+
+    fn succeeded(&self) -> bool {
+        Task::succeeded(self)
+    }
+
+    fn add_order_edge(edges: &mut Edges, task: TaskId) {
+        edges.after(task);
+    }
+
+    fn add_data_edge(&self, edges: &mut Edges) {
+        edges.reads_from(self);
+    }
+}
+
+impl Writer for usize {
+    type Id = usize;
+    type Edges = Vec<usize>;
+
+    fn id(&self) -> usize {
+        *self
+    }
+
+    fn succeeded(&self) -> bool {
+        false
+    }
+
+    fn add_order_edge(edges: &mut Vec<usize>, step: usize) {
+        edges.push(step);
+    }
+
+    fn add_data_edge(&self, edges: &mut Vec<usize>) {
+        edges.push(*self);
+    }
+}
+
+struct Write<W> {
     area: Area,
-    /// `None` once it is known to have succeeded.
-    task: Option<Task>,
+    /// `None` if nobody needs to wait for it.
+    task: Option<W>,
 }
 
 /// Some elements have no writer.
 pub(crate) struct NeverWritten;
 
-/// Changed only under the intake lock, so it follows the order of submission.
-#[derive(Default)]
-pub(crate) struct History {
+/// Changed only under the intake's or a recording's lock, so it follows the order of submission.
+pub(crate) struct History<W: Writer = Task> {
     /// Disjoint. What they do not cover has never been written.
-    writes: SmallVec<[Write; 1]>,
-    reads: SmallVec<[(Area, TaskId); 1]>,
+    writes: SmallVec<[Write<W>; 1]>,
+    reads: SmallVec<[(Area, W::Id); 1]>,
     /// Each list is tidied when it has doubled, which keeps the cost of an entry constant.
     tidy_writes: usize,
     tidy_reads: usize,
 }
 
-impl History {
-    /// Adds what a task with this access must wait for.
+impl<W: Writer> Default for History<W> {
+    fn default() -> Self {
+        Self { writes: SmallVec::new(), reads: SmallVec::new(), tidy_writes: 0, tidy_reads: 0 }
+    }
+}
+
+impl<W: Writer> History<W> {
+    /// Adds all that a task with this access must wait for, even if it then fails.
     pub(crate) fn find_edges(
         &self,
         footprint: &Footprint,
         access: Access,
-        edges: &mut Edges,
+        edges: &mut W::Edges,
     ) -> Result<(), NeverWritten> {
-        // An inexact write takes over the gaps in its view too, with whatever error they hold.
-        if access == Access::Overwrite && footprint.exact {
-            let writes = self.writes.iter().filter(|write| footprint.shared(&write.area) > 0);
-            writes.filter_map(|write| write.task.as_ref()).for_each(|task| edges.after(task.id()));
-        } else {
-            self.for_each_writer(footprint, |task| edges.reads_from(task))?;
-        }
         if access != Access::Read {
             let reads = self.reads.iter().filter(|(area, _)| footprint.shared(area) > 0);
-            reads.for_each(|&(_, task)| edges.after(task));
+            reads.for_each(|&(_, task)| W::add_order_edge(edges, task));
         }
+        if footprint.is_read_by(access) {
+            return self.for_each_writer(footprint, |task| task.add_data_edge(edges));
+        }
+        let writes = self.writes.iter().filter(|write| footprint.shared(&write.area) > 0);
+        writes
+            .filter_map(|write| write.task.as_ref())
+            .for_each(|task| W::add_order_edge(edges, task.id()));
         Ok(())
     }
 
@@ -55,7 +115,7 @@ impl History {
     pub(crate) fn for_each_writer(
         &self,
         footprint: &Footprint,
-        mut visit: impl FnMut(&Task),
+        mut visit: impl FnMut(&W),
     ) -> Result<(), NeverWritten> {
         if let ([write], [area]) = (&self.writes[..], &footprint.areas[..])
             && write.area.is(area)
@@ -74,11 +134,34 @@ impl History {
         if unwritten == 0 { Ok(()) } else { Err(NeverWritten) }
     }
 
+    /// The part of `footprint` that has no writer.
+    pub(crate) fn unwritten(&self, footprint: &Footprint) -> Footprint {
+        let mut areas = footprint.areas.clone();
+        for Write { area: hole, .. } in
+            self.writes.iter().filter(|write| footprint.shared(&write.area) > 0)
+        {
+            for area in std::mem::take(&mut areas) {
+                match area.shared(hole) {
+                    0 => areas.push(area),
+                    _ => area.subtract(hole, |piece| areas.push(piece)),
+                }
+            }
+        }
+        Footprint { areas, exact: true }
+    }
+
+    /// All that has been written, in few boxes.
+    pub(crate) fn into_written(mut self) -> Footprint {
+        self.writes.iter_mut().for_each(|write| write.task = None);
+        self.join_finished_writes();
+        Footprint { areas: self.writes.into_iter().map(|write| write.area).collect(), exact: true }
+    }
+
     pub(crate) fn add_read(
         &mut self,
         footprint: &Footprint,
-        task: TaskId,
-        is_pending: impl Fn(TaskId) -> bool,
+        task: W::Id,
+        is_pending: impl Fn(W::Id) -> bool,
     ) {
         if self.reads.len() >= SHORT + 2 * self.tidy_reads {
             self.reads.retain(|(_, task)| is_pending(*task));
@@ -88,7 +171,7 @@ impl History {
     }
 
     /// `task` follows all that [`History::find_edges`] found, so it now stands for them.
-    pub(crate) fn add_write(&mut self, footprint: &Footprint, task: &Task) {
+    pub(crate) fn add_write(&mut self, footprint: &Footprint, task: Option<&W>) {
         for area in &footprint.areas {
             self.reads.retain(|(read, _)| !area.contains(read));
             for index in (0..self.writes.len()).rev() {
@@ -97,7 +180,7 @@ impl History {
                     old.subtract(area, |area| self.writes.push(Write { area, task: task.clone() }));
                 }
             }
-            let (area, task) = (area.clone(), Some(task.clone()));
+            let (area, task) = (area.clone(), task.cloned());
             self.writes.push(Write { area, task });
         }
         if self.writes.len() >= SHORT + 2 * self.tidy_writes {
@@ -111,7 +194,7 @@ impl History {
         for write in &mut self.writes {
             write.task.take_if(|task| task.succeeded());
         }
-        for axis in (0..self.writes[0].area.0.len()).rev() {
+        for axis in (0..self.writes.first().map_or(0, |write| write.area.0.len())).rev() {
             self.writes.sort_by_cached_key(|write| {
                 let mut key = write.area.0.to_vec();
                 key[axis..].rotate_left(1);

@@ -6,22 +6,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use gpulanes_device::graph::Fleet;
 use gpulanes_device::ops::Planned;
 use gpulanes_device::{
     Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View,
 };
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Caller, Stall};
 use crate::error::Error;
+use crate::futures::Completion;
 use crate::scope::Scope;
-use crate::tensor::Tensor;
+use crate::tensor::{Memory, Tensor};
 
 /// What errors call an operand.
 #[derive(Clone, Copy)]
 pub(crate) enum Name {
     Role(&'static str),
     Index(usize),
+    Input(usize),
 }
 
 impl From<&'static str> for Name {
@@ -35,19 +38,29 @@ impl fmt::Display for Name {
         match self {
             Self::Role(role) => f.write_str(role),
             Self::Index(index) => write!(f, "operand {index}"),
+            Self::Input(index) => write!(f, "input {index}"),
         }
     }
 }
 
-struct Given<'a> {
-    name: Name,
-    tensor: &'a Tensor,
-    access: Access,
+/// What else an operand may overlap, where one of the two is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sharing {
+    Nothing,
     /// It is an input that may be the very same view as an output.
-    in_place: bool,
+    InPlace,
+    /// A graph uses it by address, and has itself ordered the uses of all such operands.
+    Bound,
 }
 
-enum Slot<'a> {
+pub(crate) struct Given<'a> {
+    pub(crate) name: Name,
+    pub(crate) tensor: &'a Tensor,
+    pub(crate) access: Access,
+    sharing: Sharing,
+}
+
+pub(crate) enum Slot<'a> {
     Given(Given<'a>),
     New(DType, &'a Geometry),
 }
@@ -61,11 +74,32 @@ pub(crate) struct Body {
     pub(crate) exclusive: bool,
     pub(crate) scratch: usize,
     pub(crate) use_reserve: bool,
+    /// Blocks that it holds besides those of its operands.
+    pub(crate) arenas: Option<Arc<[Arc<Lease>]>>,
+    /// Why it cannot be recorded, if it cannot.
+    pub(crate) unrecordable: Option<&'static str>,
 }
 
 impl Body {
     pub(crate) fn new(op: Arc<dyn Op>, kind: LaneKind, cost: impl Into<Option<Duration>>) -> Self {
-        Self { op, kind, cost: cost.into(), exclusive: false, scratch: 0, use_reserve: false }
+        Self {
+            op,
+            kind,
+            cost: cost.into(),
+            exclusive: false,
+            scratch: 0,
+            use_reserve: false,
+            arenas: None,
+            unrecordable: None,
+        }
+    }
+
+    pub(crate) fn replay(fleet: Fleet) -> Self {
+        Self {
+            exclusive: fleet.exclusive,
+            arenas: Some(fleet.arenas),
+            ..Self::new(fleet.op, LaneKind::Compute, fleet.cost)
+        }
     }
 
     pub(crate) fn planned(planned: Planned) -> Self {
@@ -78,9 +112,21 @@ impl Body {
 }
 
 pub(crate) struct Placed<'a> {
-    pub(crate) committed: Committed<'a>,
+    /// `None` if the task was recorded.
+    committed: Option<Committed<'a>>,
     /// In the order of their declaration.
     pub(crate) new_tensors: SmallVec<[Tensor; 3]>,
+}
+
+impl Placed<'_> {
+    pub(crate) fn completion(self, draft: &Draft<'_>) -> Completion {
+        match self.committed {
+            Some(committed) => {
+                Completion::of(draft.scope.device(), smallvec![committed.task().clone()])
+            }
+            None => Completion::refused(Error::waiting_for_recording(draft.op)),
+        }
+    }
 }
 
 /// The operands of a task, in the order that its op documents. Whoever makes one has checked their
@@ -98,7 +144,7 @@ impl<'a> Draft<'a> {
     }
 
     pub(crate) fn uses(&mut self, name: impl Into<Name>, tensor: &'a Tensor, access: Access) {
-        self.push(name.into(), tensor, access, false);
+        self.push(name.into(), tensor, access, Sharing::Nothing);
     }
 
     pub(crate) fn reads(&mut self, name: &'static str, tensor: &'a Tensor) {
@@ -107,7 +153,12 @@ impl<'a> Draft<'a> {
 
     /// An input that may be the very same view as the output.
     pub(crate) fn reads_in_place(&mut self, name: &'static str, tensor: &'a Tensor) {
-        self.push(name.into(), tensor, Access::Read, true);
+        self.push(name.into(), tensor, Access::Read, Sharing::InPlace);
+    }
+
+    /// Memory that a graph uses by address. These come after all other operands.
+    pub(crate) fn binds(&mut self, tensor: &'a Tensor, access: Access) {
+        self.push("a tensor that the graph uses".into(), tensor, access, Sharing::Bound);
     }
 
     /// A new tensor. `geometry` is dense.
@@ -118,6 +169,10 @@ impl<'a> Draft<'a> {
     /// Gives the task its memory and its place, or changes nothing.
     pub(crate) fn place(&self, body: Body, caller: Caller) -> Result<Placed<'a>, Stall> {
         self.check()?;
+        if let Some(tape) = &self.scope.tape {
+            let new_tensors = tape.record(self.op, &self.slots, body, caller.location)?;
+            return Ok(Placed { committed: None, new_tensors });
+        }
         let mut sizes = SmallVec::<[usize; 4]>::new();
         self.created().for_each(|(dtype, geometry)| sizes.push(geometry.len() * dtype.size()));
         if body.scratch > 0 {
@@ -126,16 +181,23 @@ impl<'a> Draft<'a> {
 
         let mut intake = self.scope.device().intake()?;
         intake.check_room(body.use_reserve)?;
-        let edges = self.find_edges()?;
+        let mut edges = intake.edges();
+        self.find_edges(&mut edges)?;
         let mut leases = intake.allocate(&sizes, &edges)?;
+        let mut blocks = SmallVec::new();
+        let arenas = body.arenas.iter().flat_map(|arenas| arenas.iter()).map(|arena| &**arena);
+        let given = self.given().filter_map(|given| given.tensor.lease());
+        given.chain(&leases).chain(arenas).for_each(|lease| blocks.push(lease.block()));
         let job = Job {
             op: body.op,
             operands: self.operands(&leases, body.scratch),
+            blocks,
             kind: body.kind,
             cost: body.cost,
             exclusive: body.exclusive,
             group: self.scope.group.clone(),
-            location: caller,
+            location: caller.location,
+            stalls: caller.stalls,
         };
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
         // view lies inside its buffer, whose lease it keeps. Every task on a buffer is recorded in
@@ -150,7 +212,7 @@ impl<'a> Draft<'a> {
                     .lock()
                     .add_read(footprint, task.id(), |task| intake.is_pending(task));
             } else {
-                buffer.history.lock().add_write(footprint, task);
+                buffer.history.lock().add_write(footprint, Some(task));
                 buffer.version.fetch_add(1, Ordering::Release);
             }
         }
@@ -162,30 +224,34 @@ impl<'a> Draft<'a> {
         // Nobody else can name the new buffers yet, so their histories need no lock.
         let mut new_tensors = SmallVec::new();
         for ((dtype, geometry), lease) in self.created().zip(leases) {
-            new_tensors.push(Tensor::new(&self.scope.core, lease, dtype, geometry, Some(task)));
+            new_tensors.push(Tensor::new(
+                &self.scope.core,
+                Memory::Pool(lease),
+                dtype,
+                geometry,
+                Some(task),
+            ));
         }
-        Ok(Placed { committed, new_tensors })
+        Ok(Placed { committed: Some(committed), new_tensors })
     }
 
     /// `leases` are those of the new tensors, and then that of the scratch memory.
     fn operands(&self, leases: &[Lease], scratch: usize) -> Vec<Operand> {
-        let mut leases = leases.iter();
-        let mut fresh = |dtype, geometry, access| {
-            let lease = leases.next().expect("each new operand has a lease");
-            let view = View { address: lease.address(), dtype, geometry };
-            Operand { view, access, block: lease.block(), fresh: true }
-        };
+        let mut addresses = leases.iter().map(Lease::address);
+        let mut next_address = || addresses.next().expect("each new operand has a lease");
         let mut operands = Vec::with_capacity(self.slots.len() + usize::from(scratch > 0));
         operands.extend(self.slots.iter().map(|slot| match *slot {
             Slot::Given(Given { tensor, access, .. }) => {
-                let block = tensor.0.buffer.lease.block();
-                Operand { view: tensor.0.view, access, block, fresh: false }
+                Operand { view: tensor.0.view, access, fresh: false }
             }
-            Slot::New(dtype, geometry) => fresh(dtype, *geometry, Access::Overwrite),
+            Slot::New(dtype, &geometry) => {
+                let view = View { address: next_address(), dtype, geometry };
+                Operand { view, access: Access::Overwrite, fresh: true }
+            }
         }));
         if scratch > 0 {
-            let geometry = Geometry::contiguous(&[scratch.div_ceil(DType::F16.size())]);
-            operands.push(fresh(DType::F16, geometry, Access::Scratch));
+            let view = View::of_bytes(next_address(), scratch);
+            operands.push(Operand { view, access: Access::Scratch, fresh: true });
         }
         operands
     }
@@ -197,8 +263,8 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn push(&mut self, name: Name, tensor: &'a Tensor, access: Access, in_place: bool) {
-        self.slots.push(Slot::Given(Given { name, tensor, access, in_place }));
+    fn push(&mut self, name: Name, tensor: &'a Tensor, access: Access, sharing: Sharing) {
+        self.slots.push(Slot::Given(Given { name, tensor, access, sharing }));
     }
 
     fn given(&self) -> impl Iterator<Item = &Given<'a>> {
@@ -209,21 +275,17 @@ impl<'a> Draft<'a> {
     }
 
     fn check(&self) -> Result<(), Error> {
-        for given in self.given() {
-            if !Arc::ptr_eq(&given.tensor.0.buffer.core, &self.scope.core) {
-                return Err(Error::ForeignTensor {
-                    op: self.op.into(),
-                    operand: given.name.to_string(),
-                });
-            }
-        }
+        self.given()
+            .try_for_each(|given| self.scope.check_usable(self.op, given.name, given.tensor))?;
         for output in self.given().filter(|given| given.access != Access::Read) {
             let clashes = |other: &&Given| {
                 !std::ptr::eq(*other, output)
                     && other.tensor.overlaps(output.tensor)
-                    && !(other.in_place && other.tensor.is_same_view(output.tensor))
+                    && !(other.sharing == Sharing::InPlace
+                        && other.tensor.is_same_view(output.tensor))
             };
-            if let Some(other) = self.given().find(clashes) {
+            let is_ordered = |other: &Given| [output.sharing, other.sharing] == [Sharing::Bound; 2];
+            if let Some(other) = self.given().take_while(|other| !is_ordered(other)).find(clashes) {
                 return Err(Error::Overlap {
                     op: self.op.into(),
                     output: output.name.to_string(),
@@ -234,14 +296,11 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    fn find_edges(&self) -> Result<Edges, Error> {
-        let mut edges = Edges::default();
-        for Given { name, tensor, access, .. } in self.given() {
-            let history = tensor.0.buffer.history.lock();
-            (history.find_edges(&tensor.0.footprint, *access, &mut edges)).map_err(|_| {
-                Error::NeverWritten { op: self.op.into(), operand: name.to_string() }
-            })?;
-        }
-        Ok(edges)
+    fn find_edges(&self, edges: &mut Edges) -> Result<(), Error> {
+        self.given().try_for_each(|Given { name, tensor, access, .. }| {
+            let found =
+                tensor.0.buffer.history.lock().find_edges(&tensor.0.footprint, *access, edges);
+            found.map_err(|_| Error::never_written(self.op, name))
+        })
     }
 }

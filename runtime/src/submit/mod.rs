@@ -7,18 +7,31 @@ mod draft;
 
 use std::panic::Location;
 use std::task::Poll;
+use std::time::Instant;
 
-pub(crate) use draft::{Body, Draft, Name};
-use gpulanes_device::{Refusal, block_on};
+pub(crate) use draft::{Body, Draft, Given, Name, Slot};
+use gpulanes_device::{Refusal, Stalls, Want, block_on};
 
 use crate::error::{Error, TrySubmitError};
 use crate::scope::Scope;
 
-pub(crate) type Caller = &'static Location<'static>;
+/// Where a task is submitted, and how long that has taken so far.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    pub(crate) location: &'static Location<'static>,
+    pub(crate) stalls: Stalls,
+}
+
+impl Caller {
+    #[track_caller]
+    pub(crate) fn here() -> Self {
+        Self { location: Location::caller(), stalls: Stalls::default() }
+    }
+}
 
 /// Why an attempt changed nothing.
 pub(crate) enum Stall {
-    NotYet,
+    NotYet(Want),
     Refused(Error),
 }
 
@@ -31,7 +44,7 @@ impl From<Error> for Stall {
 impl From<Refusal> for Stall {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(match refusal {
-            Refusal::NotYet => return Self::NotYet,
+            Refusal::NotYet(want) => return Self::NotYet(want),
             Refusal::OutOfMemory { requested, live, limit } => {
                 Error::OutOfMemory { requested, live, limit }
             }
@@ -51,37 +64,60 @@ pub(crate) trait Work: Sized {
     fn attempt(&mut self, caller: Caller) -> Result<Self::Output, Stall>;
 }
 
-fn poll<W: Work>(work: &mut W, caller: Caller) -> Poll<Result<W::Output, Error>> {
-    match work.attempt(caller) {
-        Ok(output) => Poll::Ready(Ok(output)),
-        Err(Stall::Refused(error)) => Poll::Ready(Err(error)),
-        Err(Stall::NotYet) => Poll::Pending,
+/// The outcome, or what to wait for. Memory counts as short only once the caches have given up theirs.
+fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, Want> {
+    let outcome = match work.attempt(caller) {
+        Err(Stall::Refused(error @ Error::OutOfMemory { requested, live, limit }))
+            if requested <= limit =>
+        {
+            let device = work.scope().device();
+            if device.evict_caches() {
+                return Err(Want::Memory);
+            }
+            // Another thread may be the one that evicted them.
+            if device.stats().pool.live < live { work.attempt(caller) } else { Err(error.into()) }
+        }
+        outcome => outcome,
+    };
+    match outcome {
+        Ok(output) => Ok(Ok(output)),
+        Err(Stall::Refused(error)) => Ok(Err(error)),
+        Err(Stall::NotYet(want)) => Err(want),
     }
 }
 
-async fn retry<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Error> {
-    let device = work.scope().device().clone();
-    device.until(|| poll(&mut work, caller)).await
+async fn retry<W: Work>(
+    mut work: W,
+    mut caller: Caller,
+    mut want: Want,
+) -> Result<W::Output, Error> {
+    let (device, mut since) = (work.scope().device().clone(), Instant::now());
+    let again = || {
+        let now = Instant::now();
+        caller.stalls.add(want, now - std::mem::replace(&mut since, now));
+        attempt(&mut work, caller).map_err(|next| want = next).map_or(Poll::Pending, Poll::Ready)
+    };
+    device.until(again).await
 }
 
 pub(crate) fn blocking<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Error> {
-    match poll(&mut work, caller) {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => block_on(retry(work, caller)).map_err(Error::would_deadlock)?,
+    match attempt(&mut work, caller) {
+        Ok(outcome) => outcome,
+        Err(want) => block_on(retry(work, caller, want)).map_err(Error::would_deadlock)?,
     }
 }
 
 pub(crate) fn once<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, TrySubmitError<W>> {
-    match poll(&mut work, caller) {
-        Poll::Ready(outcome) => outcome.map_err(TrySubmitError::Refused),
-        Poll::Pending => Err(TrySubmitError::Busy(work)),
+    match attempt(&mut work, caller) {
+        Ok(outcome) => outcome.map_err(TrySubmitError::Refused),
+        Err(_) => Err(TrySubmitError::Busy(work)),
     }
 }
 
 pub(crate) async fn awaiting<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Error> {
-    match poll(&mut work, caller) {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => retry(work, caller).await,
+    match attempt(&mut work, caller) {
+        Ok(outcome) => outcome,
+        Err(want) => retry(work, caller, want).await,
     }
 }
 
@@ -91,14 +127,14 @@ macro_rules! submit_methods {
         /// Submits it, blocking while the queue is full or its plan or memory is being made.
         #[track_caller]
         pub fn submit(self) -> Result<$output, $crate::Error> {
-            $crate::submit::blocking(self, std::panic::Location::caller())
+            $crate::submit::blocking(self, $crate::submit::Caller::here())
         }
 
         /// Submits it if that needs no waiting, and otherwise hands it back.
         #[track_caller]
         #[allow(clippy::result_large_err, reason = "the error is the work itself")]
         pub fn try_submit(self) -> Result<$output, $crate::TrySubmitError<Self>> {
-            $crate::submit::once(self, std::panic::Location::caller())
+            $crate::submit::once(self, $crate::submit::Caller::here())
         }
 
         /// Submits it as soon as that is possible. It takes its place in the order at the moment
@@ -107,7 +143,7 @@ macro_rules! submit_methods {
         pub fn submit_async(
             self,
         ) -> impl Future<Output = Result<$output, $crate::Error>> + Send + 'static + use<$($generic),*> {
-            $crate::submit::awaiting(self, std::panic::Location::caller())
+            $crate::submit::awaiting(self, $crate::submit::Caller::here())
         }
     };
 }

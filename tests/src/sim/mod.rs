@@ -10,6 +10,7 @@ mod races;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use gpulanes_device::cpu::CpuDevice;
 use gpulanes_device::{Backend, DeviceError, Lanes, Memory, Op, Operand, Progress, Stream, View};
@@ -212,6 +213,14 @@ impl Stream for WatchedStream {
         self.enqueue("poison", vec![Touch::writing(view.address..view.address + view.bytes())]);
         // SAFETY: the caller's promise.
         unsafe { self.real.poison(view) }
+    }
+
+    fn stamp(&mut self) -> Result<(), DeviceError> {
+        self.real.stamp()
+    }
+
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
+        self.real.take_stamp()
     }
 
     fn record(&mut self, event: usize) -> Result<(), DeviceError> {

@@ -9,14 +9,15 @@ use gpulanes_tests::{Bed, Kind, on_every_device};
 
 on_every_device!(a_body_gets_its_operands_and_scratch);
 
-fn a_body_gets_its_operands_and_scratch(bed: &Bed) {
-    let swap = CustomOp::new("swap").on_cpu(|mut task| {
+/// Exchanges two operands of two elements, through nine bytes of scratch memory.
+pub fn swap() -> CustomOp {
+    let swap = CustomOp::recordable("swap").on_cpu(|mut task| {
         assert!(task.scratch().len() >= 9 && task.operand(2).is_none());
         task.write::<f32>(0)?.swap_with_slice(task.write(1)?);
         Ok(())
     });
     // SAFETY: it copies between its two dense operands and its scratch, on its own stream.
-    let swap = unsafe {
+    unsafe {
         swap.on_cuda(|task| {
             assert!(task.operand(0).unwrap().shape() == [2] && task.pointer(2).is_none());
             assert!(!task.cublas().as_ptr().is_null() && task.cudnn().is_some());
@@ -27,8 +28,11 @@ fn a_body_gets_its_operands_and_scratch(bed: &Bed) {
             }
             Ok(())
         })
-    };
-    let rt = bed.with_lanes(2);
+    }
+}
+
+fn a_body_gets_its_operands_and_scratch(bed: &Bed) {
+    let (rt, swap) = (bed.with_lanes(2), swap());
     let x = rt.upload([1f32, 2.0, 3.0, 4.0], [4]).unwrap();
     let [low, high] = [0, 2].map(|start| x.narrow(0, start, 2).unwrap());
     rt.custom(&swap).updates(&low).updates(&high).scratch(9).submit().unwrap();

@@ -1,4 +1,4 @@
-//! Seeded random programs equal their serial run, bit for bit.
+//! Seeded random programs equal their serial run, and their replays, bit for bit.
 
 use std::sync::Arc;
 use std::thread;
@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-on_every_device!(random_programs_equal_their_serial_run);
+on_every_device!(random_programs_equal_their_serial_run, replayed_programs_equal_their_eager_run);
 
 const SHAPE: [usize; 4] = [2, 16, 4, 8];
+const LAYOUTS: [Layout; 2] = [Layout::RowMajor, Layout::ChannelsLast];
 const STEPS: usize = 240;
 const THREADS: usize = 3;
 
@@ -26,6 +27,8 @@ struct Program {
     filter: Tensor,
     weights: RnnWeights,
     reads: Vec<Box<dyn FnOnce() -> Vec<f32> + Send>>,
+    /// A program that may be recorded copies where another reads.
+    copies: Option<Vec<Tensor>>,
 }
 
 impl Program {
@@ -36,13 +39,22 @@ impl Program {
                 .place(scope, dtype, shape, &random(&mut rng, shape, scale))
                 .tensor
         };
-        let layouts = [Layout::RowMajor, Layout::ChannelsLast];
-        let tensors = (0..8).map(|index| new(&SHAPE, layouts[index % 2], 1.0)).collect();
+
+        let tensors = (0..8).map(|index| new(&SHAPE, LAYOUTS[index % 2], 1.0)).collect();
         let filter = new(&[16, 16, 3, 3], Layout::ChannelsLast, 0.125);
         let spec = RnnSpec::new(Cell::Lstm, 8, 8);
         let flat = new(&[spec.weight_count().unwrap()], Layout::RowMajor, 0.5);
         let weights = RnnWeights::new(spec, &flat).unwrap();
-        Self { scope: scope.scope(), rng, dtype, tensors, filter, weights, reads: Vec::new() }
+        Self {
+            scope: scope.scope(),
+            rng,
+            dtype,
+            tensors,
+            filter,
+            weights,
+            reads: Vec::new(),
+            copies: None,
+        }
     }
 
     fn whole(&mut self) -> Tensor {
@@ -114,9 +126,28 @@ impl Program {
                 }
                 self.tensors[replaced] = fresh;
             }
-            _ => self.reads.push(start_read(&a)),
+            _ => match &mut self.copies {
+                Some(copies) => copies.push(rt.copy(&a).submit()?),
+                None => self.reads.push(start_read(&a)),
+            },
         }
         Ok(())
+    }
+
+    /// Runs the steps that `seed` gives on `tensors`, and returns what they end with.
+    fn episode(&self, scope: &Scope, tensors: &[Tensor], seed: u64) -> Vec<Tensor> {
+        let mut episode = Self {
+            scope: scope.scope(),
+            rng: StdRng::seed_from_u64(seed),
+            dtype: self.dtype,
+            tensors: tensors.to_vec(),
+            filter: self.filter.clone(),
+            weights: self.weights.clone(),
+            reads: Vec::new(),
+            copies: Some(Vec::new()),
+        };
+        (0..STEPS / 3).for_each(|_| episode.step());
+        episode.tensors.into_iter().chain(episode.copies.unwrap()).collect()
     }
 
     /// The bits of all that it has read, and of its tensors.
@@ -167,6 +198,43 @@ fn random_programs_equal_their_serial_run(bed: &Bed) {
         });
         for (seed, expected) in seeds().zip(&expected) {
             assert!(run_programs(&rt, seed) == *expected, "seed {seed} differs on {lanes} lanes");
+        }
+    }
+}
+
+/// Three times the same episode, which writes the tensors that it starts from. A graph gets the first
+/// `inputs` of them as inputs, and binds the rest.
+fn run_episodes(rt: &Runtime, seed: u64, inputs: Option<usize>) -> Vec<u32> {
+    let mut program = Program::new(rt, seed);
+    let graph = inputs.map(|count| {
+        let (recording, mut tensors) = (rt.record(), program.tensors.clone());
+        for (tensor, layout) in tensors[..count].iter_mut().zip(LAYOUTS.iter().cycle()) {
+            *tensor = recording.input(program.dtype, SHAPE, *layout).unwrap();
+        }
+        let outputs = program.episode(&recording, &tensors, seed);
+        (recording.finish(&outputs).submit().unwrap(), count)
+    });
+    for _ in 0..3 {
+        let outputs = match &graph {
+            Some((graph, count)) => rt.replay(graph, &program.tensors[..*count]).submit().unwrap(),
+            None => program.episode(rt, &program.tensors, seed),
+        };
+        program.reads.extend(outputs.iter().map(start_read));
+    }
+    program.finish()
+}
+
+fn replayed_programs_equal_their_eager_run(bed: &Bed) {
+    let builder = || Runtime::builder().deterministic(true).poison_memory(true);
+    let eager = bed.runtime(builder().serial(true).rnn_graph_limit(0));
+    let runtimes = [1, 8].map(|lanes| bed.runtime(builder().lanes(lanes)));
+    for seed in 0..24 {
+        let expected = run_episodes(&eager, seed, None);
+        for (rt, inputs) in runtimes.iter().cycle().zip([0, 3, 8, 8]) {
+            assert!(
+                run_episodes(rt, seed, Some(inputs)) == expected,
+                "seed {seed} differs with {inputs} inputs"
+            );
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::failures::host_op;
 on_every_device!(mistakes_are_named_and_harm_nothing);
 
 #[track_caller]
-fn refused<T>(outcome: Result<T, Error>, words: &str) {
+pub fn refused<T>(outcome: Result<T, Error>, words: &str) {
     let error = outcome.map(drop).expect_err(words).to_string();
     assert!(error.contains(words), "{error:?} lacks {words:?}");
 }

@@ -2,7 +2,7 @@
 //!
 //! Enumerations are read as plain integers, because a newer cuDNN has values that no binding knows.
 
-use std::ptr;
+use std::{fmt, ptr};
 
 pub(crate) use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendDescriptorType_t as Sort,
@@ -157,6 +157,15 @@ pub(crate) struct Engine {
     knobs: Vec<(KnobType, i64)>,
     pub(crate) numerics: Vec<NumericalNote>,
     pub(crate) behavior: Vec<BehaviorNote>,
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut knobs: Vec<_> = self.knobs.iter().map(|(knob, value)| (knob.0, value)).collect();
+        knobs.sort_unstable();
+        write!(f, "engine {}", self.index)?;
+        knobs.iter().try_for_each(|(knob, value)| write!(f, " {knob}={value}"))
+    }
 }
 
 /// A finalised operation graph.

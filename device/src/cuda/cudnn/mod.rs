@@ -12,10 +12,10 @@ use cudarc::cudnn::sys::{
     cudnnDataType_t, cudnnDirectionMode_t, cudnnForwardMode_t, cudnnHandle_t, cudnnMathType_t,
     cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNDataLayout_t, cudnnRNNInputMode_t, cudnnRNNMode_t,
 };
-use parking_lot::Mutex;
 
 use super::driver::Stream;
 use super::freed;
+use super::graph::between_captures;
 use super::libraries::api;
 use crate::error::DeviceError;
 use crate::view::DType;
@@ -126,17 +126,18 @@ unsafe impl Send for Handle {}
 
 impl Handle {
     pub(super) fn new(api: &'static Api, stream: Arc<Stream>) -> Result<Self, DeviceError> {
-        // cuDNN wants the first creation finished before others start.
-        static CREATING: Mutex<()> = Mutex::new(());
-        let _one_at_a_time = CREATING.lock();
-        stream.context.clone().with(|| {
-            let mut raw = ptr::null_mut();
-            // SAFETY: writes one handle.
-            unsafe { cudnn!(api, cudnnCreate(&mut raw)) }?;
-            let handle = Self { raw, api, stream };
-            // SAFETY: the handle owns the stream.
-            unsafe { cudnn!(api, cudnnSetStream(raw, handle.stream.raw.cast())) }?;
-            Ok(handle)
+        // This also keeps creations apart, which cuDNN wants for the first.
+        let context = stream.context.clone();
+        between_captures(|| {
+            context.with(|| {
+                let mut raw = ptr::null_mut();
+                // SAFETY: writes one handle.
+                unsafe { cudnn!(api, cudnnCreate(&mut raw)) }?;
+                let handle = Self { raw, api, stream };
+                // SAFETY: the handle owns the stream.
+                unsafe { cudnn!(api, cudnnSetStream(raw, handle.stream.raw.cast())) }?;
+                Ok(handle)
+            })
         })
     }
 }
@@ -145,7 +146,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: it is ours, and is not used again.
         let destroy = || unsafe { cudnn!(self.api, cudnnDestroy(self.raw)) };
-        freed(self.stream.context.with(destroy));
+        freed(between_captures(|| self.stream.context.with(destroy)));
     }
 }
 

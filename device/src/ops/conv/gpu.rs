@@ -3,24 +3,21 @@
 //! The best route is one fused call on the operands where they are. Failing that, awkward operands
 //! get stand-ins in scratch memory, and then the epilogue becomes a kernel of ours.
 
+use std::collections::HashSet;
+
 use smallvec::SmallVec;
 
 use super::Conv;
-use super::graph::Call;
+use super::graph::{Call, is_compiled};
 use crate::cuda::cudnn::Handle;
 use crate::cuda::cudnn::backend::{Engine, Plan};
 use crate::cuda::cudnn::bindings::{Bindings, IDS};
 use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
+use crate::ops::MOST_CANDIDATES;
 use crate::ops::elementwise::Combine;
 use crate::ops::scratch::{Scratch, StandIn, present};
 use crate::view::{Footing, Geometry, Operand, View};
-
-/// The most workspace that an engine may ask for.
-const MOST_WORKSPACE: usize = 128 << 20;
-/// Nor may it ask for more than one part in this many of the pool, unless the choice must not
-/// depend on memory.
-const WORKSPACE_SHARE: usize = 8;
 
 /// What one route gives up.
 #[derive(Clone, Copy)]
@@ -46,6 +43,7 @@ const ATTEMPTS: [Attempt; 5] = {
     ]
 };
 
+#[derive(Clone)]
 pub(super) struct Route {
     id: PlanId,
     call: Call,
@@ -70,10 +68,7 @@ impl Route {
         if [&conv.x, &conv.w, &conv.y].iter().any(|operand| operand.geometry.is_empty()) {
             return Ok(Self::without_product(conv));
         }
-        let most_workspace = match conv.numerics.deterministic {
-            true => MOST_WORKSPACE,
-            false => MOST_WORKSPACE.min(memory_limit / WORKSPACE_SHARE),
-        };
+        let most_workspace = conv.workspace_limit(memory_limit);
         gpu.plan_with(|handle| {
             let try_route = |attempt: Attempt| {
                 let mut route = Self::lay_out(conv, attempt);
@@ -85,6 +80,34 @@ impl Route {
             let [best, rest @ ..] = ATTEMPTS;
             (rest.into_iter())
                 .fold(try_route(best), |found, next| found.or_else(|_| try_route(next)))
+        })
+    }
+
+    /// This route once for each of its engines that builds, or for `only` one, with that engine's name.
+    pub(super) fn by_engine(
+        &self,
+        gpu: &GpuDevice,
+        most_workspace: usize,
+        only: Option<&str>,
+    ) -> Result<Vec<(String, Self)>, DeviceError> {
+        let mut seen = HashSet::new();
+        let is_wanted = |engine: &&Engine| {
+            let name = engine.to_string();
+            only.is_none_or(|only| only == name)
+                && is_compiled(engine) == is_compiled(&self.engines[0])
+                && seen.insert(name)
+        };
+        let engines = self.engines.iter().filter(is_wanted);
+        gpu.plan_with(|handle| {
+            let route = |engine: &Engine| {
+                let engines = vec![engine.clone()];
+                let workspace = self.call.build(handle, &engines, most_workspace).ok()?.1.workspace;
+                Some((
+                    engine.to_string(),
+                    Self { id: PlanId::unique(), engines, workspace, ..self.clone() },
+                ))
+            };
+            Ok(engines.filter_map(route).take(MOST_CANDIDATES).collect())
         })
     }
 

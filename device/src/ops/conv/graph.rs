@@ -153,7 +153,7 @@ impl Call {
     }
 }
 
-fn is_compiled(engine: &Engine) -> bool {
+pub(super) fn is_compiled(engine: &Engine) -> bool {
     let compiled = Behavior::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32;
     engine.behavior.iter().any(|note| note.0 == compiled)
 }

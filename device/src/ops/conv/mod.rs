@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 pub use gpu::BareConv;
 
-use super::{Numerics, Planned};
+use super::key::listed;
+use super::{Candidate, Numerics, Planned, Problem};
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{DType, Footing, Operand};
+use crate::view::{Access, DType, Footing, Operand};
 
 /// The most elements that an operand may span. cuDNN's engines index with 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
@@ -74,21 +75,73 @@ struct Positions {
     y: usize,
 }
 
-impl Conv {
-    pub(super) fn plan(
+impl Problem for Conv {
+    fn plan(&self, gpu: Option<&GpuDevice>, memory_limit: usize) -> Result<Planned, DeviceError> {
+        Ok(self.planned(gpu.map(|gpu| gpu::Route::choose(self, gpu, memory_limit)).transpose()?))
+    }
+
+    fn candidates(
         &self,
-        gpu: Option<&GpuDevice>,
+        gpu: &GpuDevice,
         memory_limit: usize,
-    ) -> Result<Planned, DeviceError> {
-        let route = gpu.map(|gpu| gpu::Route::choose(self, gpu, memory_limit)).transpose()?;
+        only: Option<&str>,
+    ) -> Result<Vec<Candidate>, DeviceError> {
+        let routes = gpu::Route::choose(self, gpu, memory_limit)?.by_engine(
+            gpu,
+            self.workspace_limit(memory_limit),
+            only,
+        )?;
+        Ok(routes
+            .into_iter()
+            .map(|(name, route)| Candidate { name, planned: self.planned(Some(route)) })
+            .collect())
+    }
+
+    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+        let inputs = [Some(self.x), Some(self.w), self.bias, self.residual].into_iter().flatten();
+        (
+            self.dtype,
+            inputs.map(|input| (input, Access::Read)).chain([(self.y, Access::Update)]).collect(),
+        )
+    }
+
+    fn numerics(&self) -> Numerics {
+        self.numerics
+    }
+
+    fn settings(&self, memory_limit: usize) -> String {
+        let Window { padding, stride, dilation } = &self.window;
+        let [padding, stride, dilation] =
+            [padding, stride, dilation].map(|numbers| listed(numbers));
+        let flags = super::flags([
+            (self.bias.is_some(), "bias"),
+            (self.residual.is_some(), "residual"),
+            (self.relu, "relu"),
+            (self.accumulate, "accumulate"),
+            (self.in_place, "in-place"),
+        ]);
+        let (groups, workspace) = (self.groups, self.workspace_limit(memory_limit));
+        format!(
+            "conv pad {padding} stride {stride} dilation {dilation} groups {groups}{flags} workspace {workspace}"
+        )
+    }
+}
+
+impl Conv {
+    fn planned(&self, route: Option<gpu::Route>) -> Planned {
         let [x, w, y] = [&self.x, &self.w, &self.y].map(|operand| operand.geometry.len());
         let flops = 2.0 * y as f64 * (w / self.w.geometry.dims[0].max(1)) as f64;
-        Ok(Planned {
+        Planned {
             scratch: route.as_ref().map_or(0, gpu::Route::scratch),
             cost: super::estimate(flops, (x + w + y) * self.dtype.size(), self.dtype),
             exclusive: false,
+            launch_bound: false,
             op: Arc::new(PlannedConv { conv: self.clone(), route }),
-        })
+        }
+    }
+
+    fn workspace_limit(&self, memory_limit: usize) -> usize {
+        self.numerics.workspace_limit(128 << 20, memory_limit)
     }
 
     fn positions(&self) -> Positions {

@@ -1,69 +1,151 @@
 //! Matrix products by cuBLAS, which is column-major.
 
+use std::sync::Arc;
+
 use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cudaDataType};
 
-use super::{Gemm, Matrices};
+use super::{Gemm, Matrices, Product};
 use crate::cuda::cublas::cublas;
-use crate::cuda::{GpuLane, pointer};
+use crate::cuda::cublas_lt::{Matmul, Matrix, Problem, Suggestion};
+use crate::cuda::{GpuDevice, GpuLane, pointer};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Combine;
-use crate::view::{DType, View};
+use crate::view::{DType, Operand};
 
-/// # Safety
-/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu).
-pub(super) unsafe fn issue(
-    op: &Gemm,
-    lane: &GpuLane,
-    a: &View,
-    b: &View,
-    c: &View,
-) -> Result<(), DeviceError> {
-    if c.geometry.is_empty() {
-        return Ok(());
+pub(super) struct Route {
+    problem: Problem,
+    /// A row-major product is the column-major product of the transposes, in reverse.
+    reversed: bool,
+    /// Without one, cuBLAS chooses at each call and uses its handle's workspace.
+    choice: Option<(Arc<Matmul>, Suggestion)>,
+}
+
+impl Route {
+    /// For an empty product, and whatever else cuBLASLt has no suggestion for.
+    pub(super) fn plain(product: &Product) -> Self {
+        let [a, b, c] = product
+            .operands
+            .each_ref()
+            .map(|operand| (Matrices::of(&operand.geometry), operand.aligned));
+        let reversed = c.0.column_pitch().is_none();
+        let operands = match reversed {
+            true => [b, a, c].map(|(matrices, aligned)| (matrices.transposed(), aligned)),
+            false => [a, b, c],
+        };
+        let problem = Problem {
+            matrices: operands
+                .map(|(matrices, aligned)| in_memory(matrices, aligned, product.dtype)),
+            batch: c.0.batch,
+            dtype: match product.dtype {
+                DType::F32 => cudaDataType::CUDA_R_32F,
+                DType::F16 => cudaDataType::CUDA_R_16F,
+                DType::BF16 => cudaDataType::CUDA_R_16BF,
+            },
+            compute: match product.numerics.tf32 && product.dtype == DType::F32 {
+                true => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
+                false => cublasComputeType_t::CUBLAS_COMPUTE_32F,
+            },
+        };
+        Self { problem, reversed, choice: None }
     }
-    if a.geometry.is_empty() && op.beta == 0.0 {
-        // SAFETY: the caller's promise.
-        return unsafe { Combine::default().issue(lane, [], c) };
+
+    /// A route for each of up to `count` algorithms, best first.
+    pub(super) fn suggested(
+        product: &Product,
+        gpu: &GpuDevice,
+        most_workspace: usize,
+        count: usize,
+    ) -> Result<Vec<Self>, DeviceError> {
+        if product.operands.iter().any(|operand| operand.geometry.is_empty()) {
+            return Ok(Vec::new());
+        }
+        let Self { problem, reversed, .. } = Self::plain(product);
+        gpu.with_planning_lane(|lane| {
+            let matmul = Arc::new(Matmul::new(lane.cublas()?, &problem)?);
+            let suggestions = matmul
+                .suggestions(lane.cublas()?, &problem, most_workspace, count)
+                .unwrap_or_else(|error| {
+                    tracing::debug!(?problem, %error, "cuBLASLt has no algorithm");
+                    Vec::new()
+                });
+            let route =
+                |suggestion| Self { problem, reversed, choice: Some((matmul.clone(), suggestion)) };
+            Ok(suggestions.into_iter().map(route).collect())
+        })
     }
-    let [mut left, mut right, mut out] = [a, b, c].map(|view| Matrices::of(&view.geometry));
-    let [mut left_at, mut right_at, out_at] = [a, b, c].map(|view| pointer(view.address));
-    if out.column_pitch().is_none() {
-        // A row-major product is the column-major product of the transposes, in reverse.
-        (left, right, out) = (right.transposed(), left.transposed(), out.transposed());
-        (left_at, right_at) = (right_at, left_at);
+
+    pub(super) fn name(&self) -> String {
+        let words = self.choice.iter().flat_map(|(_, suggestion)| suggestion.algorithm.0);
+        words.fold("algorithm".into(), |name, word| format!("{name} {word:x}"))
     }
-    let [(left_op, left_pitch), (right_op, right_pitch), (_, out_pitch)] =
-        [left, right, out].map(|matrices| match matrices.column_pitch() {
-            Some(pitch) => (CUBLAS_OP_N, pitch),
-            // Only an empty input is neither, and it is never read.
-            None => (
-                CUBLAS_OP_T,
-                matrices.transposed().column_pitch().unwrap_or(matrices.columns.max(1)),
-            ),
-        });
-    let dtype = match c.dtype {
-        DType::F32 => cudaDataType::CUDA_R_32F,
-        DType::F16 => cudaDataType::CUDA_R_16F,
-        DType::BF16 => cudaDataType::CUDA_R_16BF,
+
+    pub(super) fn is_plain(&self) -> bool {
+        self.choice.is_none()
+    }
+
+    pub(super) fn workspace(&self) -> usize {
+        self.choice.as_ref().map_or(0, |(_, suggestion)| suggestion.workspace)
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), for the product that this was made for.
+    pub(super) unsafe fn issue(
+        &self,
+        op: &Gemm,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        if operands[2].geometry.is_empty() {
+            return Ok(());
+        }
+        if operands[0].geometry.is_empty() && op.beta == 0.0 {
+            // SAFETY: the caller's promise.
+            return unsafe { Combine::default().issue(lane, [], &operands[2]) };
+        }
+        let order = if self.reversed { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
+        let addresses = order.map(|index| operands.get(index).map_or(0, |operand| operand.address));
+        let handle = lane.cublas()?;
+        if let Some((matmul, suggestion)) = &self.choice {
+            // SAFETY: the caller's promise, and the scratch memory is the workspace.
+            return unsafe {
+                matmul.run((handle, lane.raw_stream()), suggestion, [op.alpha, op.beta], addresses)
+            };
+        }
+
+        let Problem { matrices: [left, right, out], batch, dtype, compute } = self.problem;
+        let [left_at, right_at, out_at, _] = addresses.map(pointer);
+        let terms = if left.operation == CUBLAS_OP_N { left.columns } else { left.rows };
+        // SAFETY: the caller's promise. The numbers describe exactly the three views, and fit their C
+        // types because each view has a BLAS layout.
+        #[rustfmt::skip]
+        unsafe {
+            cublas!(handle.api, cublasGemmStridedBatchedEx(
+                handle.raw, left.operation, right.operation,
+                out.rows as i32, out.columns as i32, terms as i32, &op.alpha,
+                left_at, dtype, left.pitch as i32, left.batch_stride as i64,
+                right_at, dtype, right.pitch as i32, right.batch_stride as i64, &op.beta,
+                out_at, dtype, out.pitch as i32, out.batch_stride as i64,
+                batch as i32, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            ))?;
+        };
+        Ok(())
+    }
+}
+
+fn in_memory(matrices: Matrices, aligned: bool, dtype: DType) -> Matrix {
+    let (operation, stored) = match matrices.column_pitch() {
+        Some(_) => (CUBLAS_OP_N, matrices),
+        None => (CUBLAS_OP_T, matrices.transposed()),
     };
-    let compute = match op.tf32 && c.dtype == DType::F32 {
-        true => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
-        false => cublasComputeType_t::CUBLAS_COMPUTE_32F,
-    };
-    let handle = lane.cublas()?;
-    // SAFETY: the caller's promise. The numbers describe exactly the three views, and fit their C
-    // types because each view has a BLAS layout.
-    #[rustfmt::skip]
-    unsafe {
-        cublas!(handle.api, cublasGemmStridedBatchedEx(
-            handle.raw, left_op, right_op,
-            out.rows as i32, out.columns as i32, left.columns as i32, &op.alpha,
-            left_at, dtype, left_pitch as i32, left.batch_stride as i64,
-            right_at, dtype, right_pitch as i32, right.batch_stride as i64, &op.beta,
-            out_at, dtype, out_pitch as i32, out.batch_stride as i64,
-            out.batch as i32, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-        ))?;
-    };
-    Ok(())
+    let all_aligned = aligned && (stored.batch_stride * dtype.size()).is_multiple_of(16);
+    Matrix {
+        operation,
+        rows: stored.rows,
+        columns: stored.columns,
+        // Only an empty operand is column-major neither way, and it is never touched.
+        pitch: stored.column_pitch().unwrap_or(stored.rows.max(1)),
+        batch_stride: stored.batch_stride,
+        alignment: if all_aligned { 16 } else { dtype.size() as u32 },
+    }
 }

@@ -3,35 +3,113 @@
 mod cpu;
 mod gpu;
 
-use std::time::Duration;
+use std::any::Any;
+use std::sync::Arc;
 
-use crate::backend::{Op, Progress};
+use super::{Candidate, Numerics, Planned, Problem};
+use crate::backend::{LEAST_BLAS_WORKSPACE, Op, Progress};
 use crate::cpu::Host;
-use crate::cuda::GpuLane;
+use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{DType, Geometry, Operand};
+use crate::view::{Access, DType, Footing, Geometry, Operand};
 
 /// The largest extent or stride of a matrix, and the largest batch.
 pub const MAX_EXTENT: usize = i32::MAX as usize;
 
-/// `c = alpha·a·b + beta·c`, summed in `f32`.
+/// `c = a·b`, summed in `f32`. [`scale`] makes its plan compute `c = alpha·a·b + beta·c`.
 ///
-/// The operands are `a`, `b` and `c`, of one dtype. Each is a matrix or a batch of them for which
-/// [`is_blas_layout`] holds. A batch of one serves every product, and `c` overlaps neither input.
-#[derive(Clone, Copy, Debug)]
-pub struct Gemm {
-    /// Scales the product.
-    pub alpha: f32,
-    /// Scales what `c` held. If it is zero, `c` is not read.
-    pub beta: f32,
-    /// See [`Numerics::tf32`](super::Numerics::tf32).
-    pub tf32: bool,
+/// The operands are `a`, `b`, `c`, and scratch memory if the plan asks for it. Each is a matrix or a
+/// batch of them for which [`is_blas_layout`] holds. A batch of one serves every product, and `c`
+/// overlaps neither input.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    /// The type of all operands.
+    pub dtype: DType,
+    /// `a`, `b` and `c`.
+    pub operands: [Footing; 3],
+    /// What arithmetic is acceptable.
+    pub numerics: Numerics,
 }
 
-/// The time of a product.
-pub fn cost(dtype: DType, a: &Geometry, b: &Geometry, c: &Geometry) -> Duration {
-    let flops = 2.0 * c.len() as f64 * Matrices::of(a).columns as f64;
-    super::estimate(flops, (a.len() + b.len() + c.len()) * dtype.size(), dtype)
+impl Problem for Product {
+    fn plan(&self, gpu: Option<&GpuDevice>, memory_limit: usize) -> Result<Planned, DeviceError> {
+        let Some(gpu) = gpu else {
+            return Ok(self.planned(None));
+        };
+        let best = gpu::Route::suggested(self, gpu, self.workspace_limit(memory_limit), 1)?.pop();
+        Ok(self.planned(Some(best.unwrap_or_else(|| gpu::Route::plain(self)))))
+    }
+
+    fn candidates(
+        &self,
+        gpu: &GpuDevice,
+        memory_limit: usize,
+        only: Option<&str>,
+    ) -> Result<Vec<Candidate>, DeviceError> {
+        let routes = gpu::Route::suggested(
+            self,
+            gpu,
+            self.workspace_limit(memory_limit),
+            super::MOST_CANDIDATES,
+        )?;
+        let candidates = routes
+            .into_iter()
+            .map(|route| Candidate { name: route.name(), planned: self.planned(Some(route)) });
+        Ok(candidates.filter(|candidate| only.is_none_or(|only| only == candidate.name)).collect())
+    }
+
+    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+        (
+            self.dtype,
+            self.operands.into_iter().zip([Access::Read, Access::Read, Access::Update]).collect(),
+        )
+    }
+
+    fn numerics(&self) -> Numerics {
+        self.numerics
+    }
+
+    fn settings(&self, memory_limit: usize) -> String {
+        format!("gemm workspace {}", self.workspace_limit(memory_limit))
+    }
+}
+
+impl Product {
+    fn planned(&self, route: Option<gpu::Route>) -> Planned {
+        let [a, b, c] = self.operands.each_ref().map(|operand| &operand.geometry);
+        let flops = 2.0 * c.len() as f64 * Matrices::of(a).columns as f64;
+        Planned {
+            scratch: route.as_ref().map_or(0, gpu::Route::workspace),
+            cost: super::estimate(
+                flops,
+                (a.len() + b.len() + c.len()) * self.dtype.size(),
+                self.dtype,
+            ),
+            exclusive: false,
+            launch_bound: false,
+            op: Arc::new(Gemm { alpha: 1.0, beta: 0.0, route: route.map(Arc::new) }),
+        }
+    }
+
+    fn workspace_limit(&self, memory_limit: usize) -> usize {
+        self.numerics.workspace_limit(32 << 20, memory_limit)
+    }
+}
+
+/// Sets the factors of a [`Product`]'s plan. They are no part of its key, since they may change with
+/// every task. If `beta` is zero, `c` is not read.
+pub fn scale(planned: &mut Planned, alpha: f32, beta: f32) {
+    if (alpha, beta) != (1.0, 0.0) {
+        let gemm: &Gemm =
+            (&*planned.op as &dyn Any).downcast_ref().expect("it is a product's plan");
+        planned.op = Arc::new(Gemm { alpha, beta, route: gemm.route.clone() });
+    }
+}
+
+struct Gemm {
+    alpha: f32,
+    beta: f32,
+    route: Option<Arc<gpu::Route>>,
 }
 
 /// Whether the rows or the columns have no gaps, and no number exceeds [`MAX_EXTENT`].
@@ -102,8 +180,17 @@ impl Op for Gemm {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
+        let route = self.route.as_ref().expect("a GPU's planner gives a route");
         // SAFETY: the caller's promise.
-        unsafe { gpu::issue(self, lane, &operands[0], &operands[1], &operands[2]) }?;
+        unsafe { route.issue(self, lane, operands) }?;
         Ok(Progress::Issued)
+    }
+
+    fn recorded_blas_workspace(&self) -> usize {
+        if self.route.as_ref().is_some_and(|route| route.is_plain()) {
+            LEAST_BLAS_WORKSPACE
+        } else {
+            0
+        }
     }
 }

@@ -34,27 +34,65 @@ pub(super) struct Route {
     workspace: usize,
 }
 
-fn candidates(rnn: &Rnn) -> Vec<Algorithm> {
-    let may_persist =
-        rnn.persistent && rnn.lengths.is_none() && rnn.steps >= FEWEST_PERSISTENT_STEPS;
+/// The algorithms that may run `rnn`, with their names.
+fn permitted(rnn: &Rnn) -> impl Iterator<Item = (Algorithm, &'static str)> {
+    let may_persist = rnn.persistent && rnn.lengths.is_none();
     let most_small = match rnn.network.cell {
         Cell::Lstm | Cell::Gru => 192,
         Cell::Tanh | Cell::Relu => 384,
     };
-    let Network { cell, hidden, .. } = rnn.network;
-    let keeps_up = (cell == Cell::Lstm && rnn.dtype != DType::F32)
-        || (hidden <= MOST_SCALAR_HIDDEN
-            && rnn.batch * cell.gates() * hidden * hidden <= MOST_SCALAR_PRODUCTS);
     let choices = [
-        (RESIDENT, may_persist && rnn.batch <= MOST_RESIDENT_SEQUENCES && keeps_up),
-        (SMALL, may_persist && hidden <= most_small),
-        (STANDARD, true),
+        may_persist.then_some((RESIDENT, "persistent static")),
+        (may_persist && rnn.network.hidden <= most_small).then_some((SMALL, "persistent small")),
+        Some((STANDARD, "standard")),
     ];
-    choices.into_iter().filter_map(|(algorithm, fits)| fits.then_some(algorithm)).collect()
+    choices.into_iter().flatten()
+}
+
+/// Whether `algorithm` can be expected to beat those after it.
+fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
+    let Network { cell, hidden, .. } = rnn.network;
+    let keeps_up = || {
+        (cell == Cell::Lstm && rnn.dtype != DType::F32)
+            || (hidden <= MOST_SCALAR_HIDDEN
+                && rnn.batch * cell.gates() * hidden * hidden <= MOST_SCALAR_PRODUCTS)
+    };
+    match algorithm {
+        STANDARD => true,
+        _ if rnn.steps < FEWEST_PERSISTENT_STEPS => false,
+        RESIDENT => rnn.batch <= MOST_RESIDENT_SEQUENCES && keeps_up(),
+        _ => true,
+    }
 }
 
 impl Route {
     pub(super) fn choose(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
+        let algorithms = permitted(rnn).map(|(algorithm, _)| algorithm);
+        Self::new(rnn, gpu, algorithms.filter(|&algorithm| is_promising(rnn, algorithm)))
+    }
+
+    /// A route for each algorithm that cuDNN accepts, or for `only` one, with that algorithm's name.
+    pub(super) fn by_algorithm(
+        rnn: &Rnn,
+        gpu: &GpuDevice,
+        only: Option<&str>,
+    ) -> Vec<(&'static str, Self)> {
+        let mut algorithms: Vec<_> =
+            permitted(rnn).filter(|(_, name)| only.is_none_or(|only| only == *name)).collect();
+        algorithms.sort_by_key(|&(algorithm, _)| !is_promising(rnn, algorithm));
+        let route = |(algorithm, name)| Some((name, Self::new(rnn, gpu, [algorithm]).ok()?));
+        algorithms
+            .into_iter()
+            .filter_map(route)
+            .filter(|(_, route)| !route.algorithms.is_empty())
+            .collect()
+    }
+
+    fn new(
+        rnn: &Rnn,
+        gpu: &GpuDevice,
+        algorithms: impl IntoIterator<Item = Algorithm>,
+    ) -> Result<Self, DeviceError> {
         let mut route = Self {
             id: PlanId::unique(),
             algorithms: Vec::new(),
@@ -73,7 +111,7 @@ impl Route {
                 .then(|| route.scratch.stand_in(rnn.dtype, geometry))
         });
         gpu.plan_with(|handle| {
-            for algorithm in candidates(rnn) {
+            for algorithm in algorithms {
                 let setup = Setup::new(handle, rnn, algorithm);
                 match setup.and_then(|setup| setup.check_weights(handle, rnn).map(|()| setup)) {
                     Ok(setup) => route.workspace = route.workspace.max(setup.workspace),

@@ -10,18 +10,27 @@ use std::time::Duration;
 
 pub use network::{Cell, Network, Part};
 
-use super::{Numerics, Planned};
+use super::key::listed;
+use super::{Candidate, Numerics, Planned, Problem};
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{DType, Dims, Operand, dims_of};
+use crate::view::{Access, DType, Dims, Footing, Geometry, Operand, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
+/// Steps cannot overlap, and each takes a GPU at least this long.
+const STEP: Duration = Duration::from_micros(2);
+/// The host's time for one step of the standard algorithm, and how many such a call costs besides.
+const STEP_LAUNCH: Duration = Duration::from_micros(14);
+const CALL_LAUNCHES: u32 = 2;
+/// A graph has a few nodes for each step of each pass. Beyond this many it takes too much memory.
+const MOST_GRAPHED_STEPS: u32 = 512;
+const TRIAL_STEPS: usize = 64;
 
 /// What an operand is to a recurrent network. A task's operands come in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// `[steps, batch, input]`.
     Input,
@@ -90,22 +99,79 @@ pub struct Rnn {
     pub numerics: Numerics,
 }
 
-impl Rnn {
-    pub(super) fn plan(&self, gpu: Option<&GpuDevice>) -> Result<Planned, DeviceError> {
-        /// Steps cannot overlap, and each takes at least this long.
-        const STEP: Duration = Duration::from_micros(2);
+impl Problem for Rnn {
+    fn plan(&self, gpu: Option<&GpuDevice>, _: usize) -> Result<Planned, DeviceError> {
+        Ok(self.planned(gpu.map(|gpu| gpu::Route::choose(self, gpu)).transpose()?))
+    }
 
-        let route = gpu.map(|gpu| gpu::Route::choose(self, gpu)).transpose()?;
+    fn candidates(
+        &self,
+        gpu: &GpuDevice,
+        _: usize,
+        only: Option<&str>,
+    ) -> Result<Vec<Candidate>, DeviceError> {
+        let candidate = |(name, route): (&str, _)| Candidate {
+            name: name.into(),
+            planned: self.planned(Some(route)),
+        };
+        Ok(gpu::Route::by_algorithm(self, gpu, only).into_iter().map(candidate).collect())
+    }
+
+    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+        let operand = |role: Role| {
+            let footing =
+                Footing { geometry: Geometry::contiguous(&self.dims(role)), aligned: true };
+            (footing, if role < Role::Output { Access::Read } else { Access::Update })
+        };
+        let present = Role::ALL.into_iter().filter(|&role| self.position(role).is_some());
+        (self.dtype, present.map(operand).collect())
+    }
+
+    fn numerics(&self) -> Numerics {
+        self.numerics
+    }
+
+    fn settings(&self, _: usize) -> String {
+        let cell = match self.network.cell {
+            Cell::Lstm => "lstm",
+            Cell::Gru => "gru",
+            Cell::Tanh => "tanh",
+            Cell::Relu => "relu",
+        };
+        let (layers, directions) = (self.network.layers, self.network.directions());
+        let roles = listed(&self.operands.map(|presence| presence as usize));
+        let flags = super::flags([
+            (self.lengths.is_some(), "ragged"),
+            (self.accumulate, "accumulate"),
+            (self.persistent, "persistent"),
+        ]);
+        format!("rnn {cell} layers {layers} directions {directions} roles {roles}{flags}")
+    }
+}
+
+impl Rnn {
+    fn planned(&self, route: Option<gpu::Route>) -> Planned {
         let weights = self.network.weights();
         let flops = 2.0 * weights as f64 * (self.steps * self.batch) as f64;
         let bytes = (weights * self.dtype.size()).saturating_mul(self.steps) / 8;
         let steps = u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX);
-        Ok(Planned {
+        let cost = super::estimate(flops, bytes, self.dtype) + STEP * steps;
+        let launches = steps.saturating_mul(self.network.directions() as u32);
+        Planned {
             scratch: route.as_ref().map_or(0, gpu::Route::scratch),
-            cost: super::estimate(flops, bytes, self.dtype) + STEP * steps,
+            cost,
             exclusive: route.as_ref().is_some_and(gpu::Route::is_exclusive),
+            launch_bound: (1..=MOST_GRAPHED_STEPS).contains(&launches)
+                && self.batch > 0
+                && cost < STEP_LAUNCH * (launches + CALL_LAUNCHES),
             op: Arc::new(PlannedRnn { rnn: self.clone(), route }),
-        })
+        }
+    }
+
+    /// The same with no more steps than it takes to tell algorithms apart.
+    pub(super) fn shortened(&self) -> Self {
+        let steps = if self.lengths.is_some() { self.steps } else { self.steps.min(TRIAL_STEPS) };
+        Self { steps, ..self.clone() }
     }
 
     /// The shape of the operand in `role`.

@@ -10,7 +10,7 @@ pub use cpu::CpuTask;
 pub use cuda::{CublasHandle, CudaStream, CudaTask, CudnnHandle, DevicePointer};
 use gpulanes_device::{Access, LaneKind};
 pub use op::{BodyError, CustomOp, OperandInfo};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
@@ -127,9 +127,10 @@ impl Work for Custom {
         }
         let body = Body {
             scratch: self.scratch,
+            unrecordable: (!self.op.is_recordable())
+                .then_some("make its op with `CustomOp::recordable`"),
             ..Body::new(self.op.as_op(), LaneKind::Compute, self.cost)
         };
-        let task = draft.place(body, caller)?.committed.task().clone();
-        Ok(Completion::of(self.scope.device(), smallvec![task]))
+        Ok(draft.place(body, caller)?.completion(&draft))
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use gpulanes_device::cpu::Host;
 use gpulanes_device::cuda::GpuLane;
-use gpulanes_device::{Access, DType, DeviceError, Op, Operand, Progress, Timing};
+use gpulanes_device::{
+    Access, DType, DeviceError, LEAST_BLAS_WORKSPACE, Op, Operand, Progress, Timing,
+};
 
 use super::{CpuTask, CudaTask};
 use crate::Error;
@@ -19,6 +21,7 @@ type CudaBody = dyn Fn(CudaTask<'_>) -> Result<(), BodyError> + Send + Sync;
 
 struct Bodies {
     name: String,
+    recordable: bool,
     cpu: Option<Arc<CpuBody>>,
     cuda: Option<Arc<CudaBody>>,
     timing: Timing,
@@ -35,7 +38,16 @@ pub struct CustomOp(Arc<Bodies>);
 impl CustomOp {
     /// An op with no body yet. Errors call it `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        Self::of(name.into(), None, None)
+        Self::of(name.into(), false, None, None)
+    }
+
+    /// An op with no body yet, whose tasks may be recorded into graphs.
+    ///
+    /// The CPU body runs at every replay. The CUDA body runs once for each instance of a graph, on a
+    /// stream that captures, and what it enqueued then is what every replay does. Its cuBLAS handle
+    /// has only 16 KiB of workspace there.
+    pub fn recordable(name: impl Into<String>) -> Self {
+        Self::of(name.into(), true, None, None)
     }
 
     /// Sets the body for the CPU device.
@@ -44,7 +56,7 @@ impl CustomOp {
         self,
         body: impl Fn(CpuTask<'_>) -> Result<(), BodyError> + Send + Sync + 'static,
     ) -> Self {
-        Self::of(self.0.name.clone(), Some(Arc::new(body)), self.0.cuda.clone())
+        Self::of(self.0.name.clone(), self.0.recordable, Some(Arc::new(body)), self.0.cuda.clone())
     }
 
     /// Sets the body for CUDA devices. It enqueues work and returns, with the GPU's primary context
@@ -55,13 +67,15 @@ impl CustomOp {
     /// - enqueues work only on the task's stream, or joins it back into that stream;
     /// - reads only the operands' elements, and writes only those declared written and the scratch;
     /// - writes every element of an operand that is declared overwritten;
-    /// - leaves the context, the stream and the library handles as it found them.
+    /// - leaves the context, the stream and the library handles as it found them;
+    /// - if the op is [`recordable`](Self::recordable), enqueues only work that is valid to repeat, also on
+    ///   several streams at once, for as long as the op lives.
     #[must_use]
     pub unsafe fn on_cuda(
         self,
         body: impl Fn(CudaTask<'_>) -> Result<(), BodyError> + Send + Sync + 'static,
     ) -> Self {
-        Self::of(self.0.name.clone(), self.0.cpu.clone(), Some(Arc::new(body)))
+        Self::of(self.0.name.clone(), self.0.recordable, self.0.cpu.clone(), Some(Arc::new(body)))
     }
 
     /// What errors call it.
@@ -69,9 +83,18 @@ impl CustomOp {
         &self.0.name
     }
 
-    fn of(name: String, cpu: Option<Arc<CpuBody>>, cuda: Option<Arc<CudaBody>>) -> Self {
+    fn of(
+        name: String,
+        recordable: bool,
+        cpu: Option<Arc<CpuBody>>,
+        cuda: Option<Arc<CudaBody>>,
+    ) -> Self {
         let timing = Timing::default();
-        Self(Arc::new(Bodies { name, cpu, cuda, timing }))
+        Self(Arc::new(Bodies { name, recordable, cpu, cuda, timing }))
+    }
+
+    pub(super) fn is_recordable(&self) -> bool {
+        self.0.recordable
     }
 
     pub(super) fn as_op(&self) -> Arc<dyn Op> {
@@ -114,6 +137,10 @@ impl Op for Bodies {
         body(CudaTask::new(lane, operands))
             .map_err(|error| DeviceError::Body(error.to_string()))?;
         Ok(Progress::Issued)
+    }
+
+    fn recorded_blas_workspace(&self) -> usize {
+        LEAST_BLAS_WORKSPACE
     }
 
     fn timing(&self) -> Option<&Timing> {

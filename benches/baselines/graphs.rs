@@ -1,0 +1,139 @@
+//! Replayed graphs, beside graphs that are captured by hand across streams.
+#![allow(unsafe_code, reason = "the baselines launch plans themselves")]
+
+use anyhow::{Context, Result};
+use gpulanes::{Graph, Objective, Runtime, Scope, Tensor};
+use gpulanes_device::ops::{Candidate, PlanKey};
+
+use crate::bare::{Bare, BareGraph};
+use crate::launches::{CHAINS, EmptyKernel, chain_heads};
+use crate::rnns::Lstm;
+use crate::{ROUNDS, contest, convs, on_gpu, queued};
+
+const BRANCHES: usize = 16;
+const REPLAYS: usize = 20;
+
+/// A runtime that tunes for throughput, with no choice from an earlier run.
+fn tuned(folder: &tempfile::TempDir) -> Result<Runtime> {
+    Ok(on_gpu(8).tune(Objective::Throughput).tuning_cache(folder.path().join("cache")).build()?)
+}
+
+/// Chains that each overwrite an output of their own, as the bare graphs do.
+fn record(
+    runtime: &Runtime,
+    depth: usize,
+    submit: impl Fn(&Scope, Option<&Tensor>) -> Result<Tensor>,
+) -> Result<Graph> {
+    let recording = runtime.record();
+    for _ in 0..BRANCHES {
+        let output = submit(runtime, None)?;
+        (0..depth).try_for_each(|_| submit(&recording, Some(&output)).map(drop))?;
+    }
+    Ok(recording.finish([]).submit()?)
+}
+
+/// The microseconds for each task.
+fn replay(runtime: &Runtime, graph: &Graph) -> Result<f64> {
+    let each = queued(runtime, REPLAYS, |_| Ok(runtime.replay(graph, []).submit().map(drop)?))?;
+    Ok(each / graph.tasks() as f64)
+}
+
+/// The fastest of the problem's candidates, as a bare graph.
+fn best_by_hand(bare: &mut Bare, key: &PlanKey, depth: usize) -> Result<(String, BareGraph)> {
+    let mut graphs = Vec::new();
+    for Candidate { name, planned } in key.problem().candidates(&bare.gpu, usize::MAX, None)? {
+        // Two persistent kernels at once could hang the card, so those form one chain.
+        let (branches, depth) =
+            if planned.exclusive { (1, BRANCHES * depth) } else { (BRANCHES, depth) };
+        let operands = bare.operands(key.problem(), planned.scratch, branches)?;
+        let graph = bare.graph(branches, depth, |lane, branch| {
+            // SAFETY: the operands are the problem's, and each branch has outputs of its own.
+            Ok(unsafe { planned.op.issue_on_gpu(lane, &operands[branch], 0) }.map(drop)?)
+        });
+        // cuDNN refuses some algorithms only when they are launched.
+        if let Ok(graph) = graph {
+            graphs.push((contest(3, [&mut || graph.time(bare, 3)])?[0], name, graph));
+        }
+    }
+    let (_, name, graph) =
+        graphs.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).context("no candidate runs")?;
+    Ok((name, graph))
+}
+
+pub fn convs() -> Result<()> {
+    const DEPTH: usize = 32;
+    let folder = tempfile::tempdir()?;
+    let (runtimes, mut bare) = ([tuned(&folder)?, on_gpu(8).build()?], Bare::new(BRANCHES)?);
+    println!("{:<28}tuned µs  best bare µs  ratio  untuned µs  gain", "16 branches");
+    for shape in convs::SHAPES {
+        let [tuned, untuned] = runtimes.each_ref().map(|runtime| {
+            let inputs = shape.upload(runtime)?;
+            record(runtime, DEPTH, |scope, output| {
+                Ok(output
+                    .into_iter()
+                    .fold(shape.on(scope, &inputs), |conv, y| conv.overwrite(y))
+                    .submit()?)
+            })
+        });
+        let (tuned, untuned) = (tuned?, untuned?);
+        let (_, best) = best_by_hand(&mut bare, &PlanKey::Conv(shape.describe()), DEPTH)?;
+        let [tuned, best, untuned] = contest(
+            ROUNDS,
+            [&mut || replay(&runtimes[0], &tuned), &mut || best.time(&bare, REPLAYS), &mut || {
+                replay(&runtimes[1], &untuned)
+            }],
+        )?;
+        let (ratio, gain) = (tuned / best, untuned / tuned);
+        println!("{shape:<28}{tuned:>8.2}{best:>14.2}{ratio:>7.2}{untuned:>12.2}{gain:>6.2}");
+    }
+    Ok(runtimes.iter().try_for_each(Runtime::shutdown)?)
+}
+
+pub fn rnns() -> Result<()> {
+    const DEPTH: usize = 2;
+    let folder = tempfile::tempdir()?;
+    let (runtime, mut bare) = (tuned(&folder)?, Bare::new(BRANCHES)?);
+    println!("{:<20}eager µs  graph µs  best bare µs  ratios      algorithm", "independent LSTMs");
+    for lstm in Lstm::SMALL {
+        let call = lstm.upload(&runtime)?;
+        let graph = record(&runtime, DEPTH, |scope, output| {
+            Ok(output.into_iter().fold(call(scope), |rnn, y| rnn.overwrite(y)).submit()?.output)
+        })?;
+        let (name, best) = best_by_hand(&mut bare, &PlanKey::Rnn(lstm.describe(None)), DEPTH)?;
+        let [eager, replayed, best] = contest(
+            ROUNDS,
+            [
+                &mut || queued(&runtime, 640, |_| Ok(call(&runtime).submit().map(drop)?)),
+                &mut || replay(&runtime, &graph),
+                &mut || best.time(&bare, REPLAYS),
+            ],
+        )?;
+        println!(
+            "{lstm:<20}{eager:>8.1}{replayed:>10.1}{best:>14.1}  {:.2}, {:.2}  {name}",
+            eager / best,
+            replayed / best
+        );
+    }
+    Ok(runtime.shutdown()?)
+}
+
+pub fn empty_kernels() -> Result<()> {
+    const DEPTH: usize = 1024 / CHAINS;
+    let (runtime, mut bare) = (on_gpu(8).build()?, Bare::new(CHAINS)?);
+    let kernel = EmptyKernel::new(&bare.gpu)?;
+    let (op, heads, recording) = (kernel.as_op(), chain_heads(&runtime)?, runtime.record());
+    for head in heads.iter().cycle().take(CHAINS * DEPTH) {
+        recording.custom(&op).updates(head).submit()?;
+    }
+    let graph = recording.finish([]).submit()?;
+    let by_hand = bare.graph(CHAINS, DEPTH, |lane, _| {
+        Ok(kernel.launch(lane.raw_stream(), std::ptr::null_mut())?)
+    })?;
+    let [ours, bare] =
+        contest(ROUNDS, [&mut || replay(&runtime, &graph), &mut || by_hand.time(&bare, REPLAYS)])?;
+    println!(
+        "1,024 in {CHAINS} branches: {ours:.3} µs a kernel, by hand {bare:.3} µs: ratio {:.2}",
+        ours / bare
+    );
+    Ok(runtime.shutdown()?)
+}

@@ -1,0 +1,66 @@
+//! Rows as a unit that is submitted again and again: task by task, or as one graph.
+
+use gpulanes::{Error, Graph, Layout, Runtime, Tensor};
+
+use super::case::Case;
+
+pub struct Load<'a> {
+    runtime: &'a Runtime,
+    cases: &'a [Case<'a>],
+    /// With the output of its last task.
+    graph: Option<(Graph, Tensor)>,
+    /// How often one submit runs each row.
+    pub passes: usize,
+}
+
+impl<'a> Load<'a> {
+    pub fn eager(runtime: &'a Runtime, cases: &'a [Case<'a>]) -> Self {
+        Self { runtime, cases, graph: None, passes: 1 }
+    }
+
+    /// Each row has `branches` outputs that only the graph writes, each `depth` times in a chain.
+    pub fn recorded(
+        runtime: &'a Runtime,
+        cases: &'a [Case<'a>],
+        branches: usize,
+        depth: usize,
+    ) -> Result<Self, Error> {
+        let (recording, mut last) = (runtime.record(), None);
+        for case in cases {
+            let model = case.submit(runtime, None)?;
+            let is_channels_last = model.shape().len() > 2 && model.strides()[1] == 1;
+            let layout = if is_channels_last { Layout::ChannelsLast } else { Layout::RowMajor };
+            for _ in 0..branches {
+                let output = runtime.empty(model.dtype(), model.shape()).layout(layout).submit()?;
+                (0..depth).try_for_each(|_| case.submit(&recording, Some(&output)).map(drop))?;
+                last = Some(output);
+            }
+        }
+        let graph = Some(recording.finish([]).submit()?).zip(last);
+        runtime.flush().wait()?;
+        Ok(Self { runtime, cases, graph, passes: branches * depth })
+    }
+
+    pub fn runtime(&self) -> &'a Runtime {
+        self.runtime
+    }
+
+    pub fn rows(&self) -> usize {
+        self.cases.len()
+    }
+
+    /// The fewest submits that give every lane some work.
+    pub fn fewest_submits(&self) -> usize {
+        if self.graph.is_some() { 1 } else { self.runtime.lanes().div_ceil(self.cases.len()) }
+    }
+
+    /// Returns an output of the last row.
+    pub fn submit(&self) -> Result<Tensor, Error> {
+        if let Some((graph, output)) = &self.graph {
+            return self.runtime.replay(graph, []).submit().map(|_| output.clone());
+        }
+        let (last, others) = self.cases.split_last().expect("a workload has rows");
+        others.iter().try_for_each(|case| case.submit(self.runtime, None).map(drop))?;
+        last.submit(self.runtime, None)
+    }
+}

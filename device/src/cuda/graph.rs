@@ -1,0 +1,143 @@
+//! Owners of CUDA graphs, and stream capture into them.
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use cudarc::driver::sys::{self, CUstreamCaptureMode, CUstreamCaptureStatus};
+use parking_lot::ReentrantMutex;
+
+use super::driver::{self, Context, driver};
+use super::{GpuLane, freed};
+use crate::error::{DeviceError, guarded};
+
+/// Runs `body` while no thread of this process captures.
+///
+/// A call that waits for the whole device breaks every capture in progress. Making or freeing a
+/// library handle may, and so may freeing memory or a module.
+pub(super) fn between_captures<T>(body: impl FnOnce() -> T) -> T {
+    static CAPTURING: ReentrantMutex<()> = ReentrantMutex::new(());
+    let _alone = CAPTURING.lock();
+    body()
+}
+
+/// Names a node for as long as its graph lives.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub(crate) struct Node(sys::CUgraphNode);
+
+/// A graph under construction, on the thread on which its context is current.
+pub(crate) struct Graph {
+    /// Null once a capture has broken: the driver does not say whether that destroys the graph.
+    raw: sys::CUgraph,
+    context: Arc<Context>,
+}
+
+impl Graph {
+    pub(crate) fn new(lane: &GpuLane) -> Result<Self, DeviceError> {
+        driver::require_recent_driver("graphs")?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: writes one handle.
+        unsafe { driver!(cuGraphCreate(&mut raw, 0)) }?;
+        Ok(Self { raw, context: lane.stream().context.clone() })
+    }
+
+    /// Adds what `enqueue` puts on the lane's stream, behind the distinct nodes `after`. Returns the
+    /// nodes that follow all of that.
+    ///
+    /// Each call is a capture of its own. In one long capture, cuDNN's internal streams would link
+    /// tasks that have nothing to do with each other.
+    pub(crate) fn capture(
+        &mut self,
+        lane: &mut GpuLane,
+        after: &[Node],
+        enqueue: impl FnOnce(&mut GpuLane) -> Result<(), DeviceError>,
+    ) -> Result<Vec<Node>, DeviceError> {
+        let (stream, count) = (lane.stream().raw, after.len());
+        let after = if after.is_empty() { ptr::null() } else { after.as_ptr().cast() };
+        // The libraries allocate and load kernels at a plan's first use, which other modes forbid.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        between_captures(|| {
+            // SAFETY: the nodes are this graph's, and the capture ends below whatever happens.
+            unsafe {
+                driver!(cuStreamBeginCaptureToGraph(
+                    stream,
+                    self.raw,
+                    after,
+                    ptr::null(),
+                    count,
+                    mode
+                ))
+            }?;
+            let ends = guarded(|| enqueue(lane)).and_then(|()| ends_of(stream));
+            // SAFETY: the handle that it writes is the one that we hold.
+            let ended = unsafe { driver!(cuStreamEndCapture(stream, &mut ptr::null_mut())) };
+            if ended.is_err() {
+                self.raw = ptr::null_mut();
+            }
+            ends.and_then(|ends| ended.map(|()| ends))
+        })
+    }
+
+    pub(crate) fn instantiate(self) -> Result<Executable, DeviceError> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: writes one handle, which does not need the graph afterwards.
+        unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)) }?;
+        Ok(Executable { raw, context: self.context.clone() })
+    }
+}
+
+/// What the next work on a capturing stream would follow.
+fn ends_of(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut nodes, mut edges, mut count) = (ptr::null(), ptr::null(), 0);
+    // SAFETY: it points `nodes` at `count` handles, which last until the next call on the stream.
+    unsafe {
+        driver!(cuStreamGetCaptureInfo_v3(
+            stream,
+            &mut status,
+            ptr::null_mut(),
+            ptr::null_mut(),
+            &mut nodes,
+            &mut edges,
+            &mut count
+        ))?;
+        Ok(match status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE && count > 0 {
+            true => slice::from_raw_parts(nodes.cast(), count).to_vec(),
+            false => Vec::new(),
+        })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if !self.raw.is_null() {
+            // SAFETY: it is ours, and no stream captures into it.
+            freed(unsafe { driver!(cuGraphDestroy(self.raw)) });
+        }
+    }
+}
+
+/// A graph that can be launched.
+pub(crate) struct Executable {
+    raw: sys::CUgraphExec,
+    context: Arc<Context>,
+}
+
+// SAFETY: it may change threads as long as one uses it at a time, and it is not `Sync`.
+unsafe impl Send for Executable {}
+
+impl Executable {
+    /// # Safety
+    /// The graph's work may use the memory, code and data that it names until it has finished.
+    pub(crate) unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuGraphLaunch(self.raw, lane.stream().raw)) }
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the driver lets a launch in flight finish.
+        freed(self.context.with(|| unsafe { driver!(cuGraphExecDestroy(self.raw)) }));
+    }
+}

@@ -1,0 +1,58 @@
+//! Pool memory for the planner's own use.
+
+use std::task::Poll;
+
+use gpulanes_pool::{Block, Shortage};
+
+use super::blocking;
+use super::device::Shared;
+use super::keeper::Chore;
+
+/// No task has this place.
+const HOLDER: u64 = u64::MAX;
+
+/// A block that counts as retired from the start, so a submitter that needs it waits and does not fail.
+pub(crate) struct Loan<'a> {
+    shared: &'a Shared,
+    block: Block,
+}
+
+impl<'a> Loan<'a> {
+    /// Waits for `bytes`, unless they cannot fit beside the live blocks.
+    pub(crate) fn new(shared: &'a Shared, bytes: usize) -> Option<Self> {
+        blocking::drive(shared.board.room.until(|| {
+            let mut ledger = shared.ledger();
+            if ledger.closed || shared.board.lost().is_some() {
+                return Poll::Ready(None);
+            }
+            match ledger.pool.allocate_all(&[bytes], |_, _| None) {
+                Ok(blocks) => {
+                    ledger.pool.hold(blocks[0].id, HOLDER, |_| false);
+                    ledger.pool.release(blocks[0].id);
+                    return Poll::Ready(Some(Self { shared, block: blocks[0] }));
+                }
+                Err(Shortage::Exhausted) => return Poll::Ready(None),
+                Err(Shortage::Remap(remap)) => shared.assign(Chore::Remap(remap)),
+                Err(Shortage::Wait) => {}
+            }
+            Poll::Pending
+        }))
+    }
+
+    /// The bytes of the limit that are not live.
+    pub(crate) fn most(shared: &Shared) -> usize {
+        let stats = shared.ledger().pool.stats();
+        stats.limit - stats.live
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.shared.base + self.block.offset
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.shared.ledger().pool.let_go(self.block.id);
+        self.shared.board.room.raise();
+    }
+}

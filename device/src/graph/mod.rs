@@ -1,0 +1,215 @@
+//! Recorded tasks, replayed as one task: on a GPU, as one CUDA graph.
+//!
+//! A [`Script`] is what was recorded. A [`Program`] is a script with its needless edges removed and
+//! its intermediates laid out in one *arena*. An *instance* is an arena, and on a GPU the CUDA graph
+//! that has that arena's addresses baked in. A [`Replayer`] keeps the instances of a program.
+//!
+//! # Rules
+//!
+//! 1. Two intermediates share bytes only if every user of one precedes every user of the other. So
+//!    the layout adds no edge.
+//! 2. An instance runs one replay at a time. The worker chooses it at issue, so a replay that waits
+//!    on the host holds up no other.
+//! 3. A replay holds the arena of every instance that it may choose, as any task holds its blocks.
+//! 4. Only a replayer's first instance can be essential. The others are a cache, and are given up
+//!    before a request for memory fails.
+//! 5. Exclusive steps follow each other, and a replay that has any passes the GPU's turnstile.
+#![allow(unsafe_code, reason = "issues recorded steps on an instance's memory")]
+
+mod capture;
+mod dot;
+mod layout;
+mod replay;
+mod replayer;
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use capture::Captured;
+pub(crate) use replayer::Replayers;
+pub use replayer::{Fleet, Replayer, Upkeep};
+
+use crate::backend::Op;
+use crate::error::DeviceError;
+use crate::view::{Access, Operand, View};
+
+/// The most steps of a program. Laying one out takes time and memory by the square of their number.
+pub const MAX_STEPS: usize = 16_384;
+/// About how many small steps a GPU runs at once.
+const OVERLAP: u32 = 8;
+
+/// Elements that a recorded task uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    /// The intermediate from whose start the view's address counts. Without one, it is a real address.
+    pub buffer: Option<usize>,
+    /// The elements.
+    pub view: View,
+}
+
+/// An operand of a recorded task.
+#[derive(Clone, Debug)]
+pub struct Argument {
+    /// The elements.
+    pub region: Region,
+    /// See [`Operand::access`].
+    pub access: Access,
+    /// See [`Operand::fresh`].
+    pub fresh: bool,
+}
+
+/// A recorded task.
+#[derive(Clone)]
+pub struct Step {
+    /// Its body, which runs on a compute lane.
+    pub op: Arc<dyn Op>,
+    /// Its operands.
+    pub arguments: Vec<Argument>,
+    /// Earlier steps that it must follow.
+    pub after: Vec<usize>,
+    /// See [`Job::cost`](crate::Job::cost).
+    pub cost: Option<Duration>,
+    /// See [`Job::exclusive`](crate::Job::exclusive).
+    pub exclusive: bool,
+    /// Where it was submitted.
+    pub location: &'static Location<'static>,
+}
+
+impl Step {
+    /// Says which step `error` is about, unless it is about the device.
+    fn blame(&self, error: DeviceError) -> DeviceError {
+        match error {
+            DeviceError::Fatal { .. } => error,
+            _ => DeviceError::Step {
+                name: self.op.name().into(),
+                location: self.location,
+                cause: Box::new(error),
+            },
+        }
+    }
+}
+
+/// A copy between one of a replay's operands and the program's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    /// The operand's index.
+    pub operand: usize,
+    /// Elements of the same shape and dtype.
+    pub region: Region,
+}
+
+/// Recorded tasks, in the order of their submission.
+#[derive(Clone, Default)]
+pub struct Script {
+    /// At most [`MAX_STEPS`].
+    pub steps: Vec<Step>,
+    /// The bytes of each intermediate.
+    pub buffers: Vec<usize>,
+    /// Copied in before the first step.
+    pub inputs: Vec<Port>,
+    /// Copied out after the last.
+    pub outputs: Vec<Port>,
+}
+
+impl Script {
+    /// Adds an intermediate, and returns its index.
+    pub fn add_buffer(&mut self, bytes: usize) -> usize {
+        self.buffers.push(bytes);
+        self.buffers.len() - 1
+    }
+
+    /// An intermediate for one step alone, unless it needs no `bytes`.
+    pub fn add_scratch(&mut self, bytes: usize) -> Option<Argument> {
+        (bytes > 0).then(|| {
+            let region =
+                Region { buffer: Some(self.add_buffer(bytes)), view: View::of_bytes(0, bytes) };
+            Argument { region, access: Access::Scratch, fresh: true }
+        })
+    }
+}
+
+/// A script that is ready to run on any arena.
+pub struct Program {
+    /// No edge of a step is implied by others.
+    script: Script,
+    /// Where each intermediate starts in an arena.
+    offsets: Vec<usize>,
+    /// By step: the intermediate that cuBLAS gets as its workspace.
+    blas_workspaces: Vec<Option<usize>>,
+    arena_bytes: usize,
+    cost: Option<Duration>,
+    exclusive: bool,
+}
+
+impl Program {
+    /// Reduces the edges and lays out the intermediates.
+    pub fn new(mut script: Script) -> Self {
+        let step_count = script.steps.len();
+        let workspace = |index: usize| {
+            let bytes = script.steps[index].op.recorded_blas_workspace();
+            (bytes > 0).then(|| script.add_buffer(bytes))
+        };
+        let blas_workspaces: Vec<_> = (0..step_count).map(workspace).collect();
+        let ancestors = layout::reduce(script.steps.iter_mut().map(|step| &mut step.after));
+        let mut lives: Vec<_> =
+            script.buffers.iter().map(|&bytes| layout::Life::new(bytes)).collect();
+        for (index, step) in script.steps.iter().enumerate() {
+            let buffers = step.arguments.iter().map(|argument| argument.region.buffer);
+            buffers
+                .chain([blas_workspaces[index]])
+                .flatten()
+                .for_each(|buffer| lives[buffer].users.push(index));
+        }
+        script
+            .inputs
+            .iter()
+            .filter_map(|port| port.region.buffer)
+            .for_each(|buffer| lives[buffer].is_input = true);
+        script
+            .outputs
+            .iter()
+            .filter_map(|port| port.region.buffer)
+            .for_each(|buffer| lives[buffer].is_output = true);
+        let (offsets, arena_bytes) = layout::place(&lives, &ancestors);
+        let (cost, exclusive) =
+            (cost(&script.steps), script.steps.iter().any(|step| step.exclusive));
+        Self { script, offsets, blas_workspaces, arena_bytes, cost, exclusive }
+    }
+
+    /// How many steps it has.
+    pub fn steps(&self) -> usize {
+        self.script.steps.len()
+    }
+
+    /// The memory of one instance.
+    pub fn arena_bytes(&self) -> usize {
+        self.arena_bytes
+    }
+
+    /// Where `region` is, given the arena at `arena`.
+    fn locate(&self, region: &Region, arena: usize) -> View {
+        let start = region.buffer.map_or(0, |buffer| arena + self.offsets[buffer]);
+        View { address: start + region.view.address, ..region.view }
+    }
+
+    fn operands(&self, step: &Step, arena: usize) -> Vec<Operand> {
+        let operand = |&Argument { ref region, access, fresh }| Operand {
+            view: self.locate(region, arena),
+            access,
+            fresh,
+        };
+        step.arguments.iter().map(operand).collect()
+    }
+}
+
+/// The longest path, or the whole work spread over the GPU if that is more.
+fn cost(steps: &[Step]) -> Option<Duration> {
+    let (mut ends, mut whole) = (Vec::<Duration>::new(), Duration::ZERO);
+    for step in steps {
+        let start = step.after.iter().map(|&earlier| ends[earlier]).max().unwrap_or_default();
+        ends.push(start.saturating_add(step.cost?));
+        whole = whole.saturating_add(step.cost?);
+    }
+    Some(ends.into_iter().fold(whole / OVERLAP, Duration::max))
+}

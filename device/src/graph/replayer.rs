@@ -1,0 +1,267 @@
+//! Makes a program's instances as replays need them, and gives them up when memory does (rule 4).
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Program;
+use super::replay::{Instance, Replay};
+use crate::backend::Op;
+use crate::dispatch::{Device, Edges, Lease, Refusal, Timing, Want};
+use crate::error::{DeviceError, guarded};
+
+/// After memory was short, this many replays pass before another instance is tried.
+const PAUSE: usize = 256;
+
+/// How much a replayer matters to its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Upkeep {
+    /// It keeps one instance for good, and a replay waits for a new one that it needs.
+    Essential,
+    /// Its owner has another way to do the work. It may have no instance, and nobody waits for one.
+    Optional,
+}
+
+/// What one replay is submitted with.
+pub struct Fleet {
+    /// Its body.
+    pub op: Arc<dyn Op>,
+    /// The blocks that it must hold (rule 3).
+    pub arenas: Arc<[Arc<Lease>]>,
+    /// See [`Job::cost`](crate::Job::cost).
+    pub cost: Option<Duration>,
+    /// See [`Job::exclusive`](crate::Job::exclusive).
+    pub exclusive: bool,
+}
+
+/// An instance that the planner is making.
+struct Growth {
+    arena: Arc<Lease>,
+    outcome: Arc<OnceLock<Result<Arc<Instance>, DeviceError>>>,
+}
+
+struct State {
+    op: Arc<Replay>,
+    /// In the order of the op's instances.
+    arenas: Arc<[Arc<Lease>]>,
+    /// The ops before `op`. Every pending replay holds one handle on one of them all.
+    former_ops: Vec<Weak<Replay>>,
+    /// Given up, but perhaps still in the hands of a submitter or the planner.
+    former_arenas: Vec<Weak<Lease>>,
+    growth: Option<Growth>,
+    /// Why no more instances can be made.
+    failure: Option<DeviceError>,
+    pause: usize,
+}
+
+impl State {
+    fn pending(&self) -> usize {
+        Arc::strong_count(&self.op) - 1
+            + self.former_ops.iter().map(Weak::strong_count).sum::<usize>()
+    }
+
+    fn set_instances(&mut self, instances: Vec<Arc<Instance>>) {
+        let Replay { name, ref program, poison, .. } = *self.op;
+        let op =
+            Replay { name, program: program.clone(), instances, poison, timing: Timing::default() };
+        self.former_ops.retain(|op| op.strong_count() > 0);
+        self.former_ops.push(Arc::downgrade(&std::mem::replace(&mut self.op, Arc::new(op))));
+    }
+}
+
+/// A program with its instances.
+pub struct Replayer {
+    device: Device,
+    program: Arc<Program>,
+    upkeep: Upkeep,
+    most_instances: usize,
+    /// Taken before the intake lock, never after.
+    state: Mutex<State>,
+}
+
+impl Replayer {
+    /// One with no instance yet. Errors call its replays `name`. At most `overlap` can run at once.
+    ///
+    /// # Safety
+    /// Each step has the operands that its op asks for, inside their buffers, and an edge for every
+    /// conflict with an earlier step.
+    pub unsafe fn new(
+        device: &Device,
+        name: &'static str,
+        program: Program,
+        upkeep: Upkeep,
+        overlap: usize,
+    ) -> Arc<Self> {
+        let (program, config) = (Arc::new(program), device.config());
+        let op = Replay {
+            name,
+            program: program.clone(),
+            instances: Vec::new(),
+            poison: config.poison,
+            timing: Timing::default(),
+        };
+        let replayer = Arc::new(Self {
+            device: device.clone(),
+            program,
+            upkeep,
+            most_instances: if config.serial { 1 } else { overlap.clamp(1, config.lanes.compute) },
+            state: Mutex::new(State {
+                op: Arc::new(op),
+                arenas: Arc::default(),
+                former_ops: Vec::new(),
+                former_arenas: Vec::new(),
+                growth: None,
+                failure: None,
+                pause: 0,
+            }),
+        });
+        device.replayers().add(&replayer);
+        replayer
+    }
+
+    /// Its program.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// What to submit a replay with. If every instance has a replay pending, it starts on another.
+    pub fn fleet(&self) -> Result<Fleet, Refusal> {
+        // Declared before the guard, since dropping a lease can run a waker.
+        let mut spent = None;
+        let mut state = self.state.lock();
+        match self.grow(&mut state, &mut spent) {
+            Err(refusal) if state.arenas.is_empty() => return Err(refusal),
+            Err(refusal @ Refusal::NotYet(_)) if self.upkeep == Upkeep::Essential => {
+                return Err(refusal);
+            }
+            _ => {}
+        }
+        Ok(Fleet {
+            op: state.op.clone(),
+            arenas: state.arenas.clone(),
+            cost: self.program.cost,
+            // Behind long work it would keep an instance from replays that did not wait for theirs.
+            exclusive: self.program.exclusive
+                || state.arenas.len() < self.most_instances && self.upkeep == Upkeep::Optional,
+        })
+    }
+
+    fn grow(&self, state: &mut State, spent: &mut Option<Growth>) -> Result<(), Refusal> {
+        let count = state.arenas.len();
+        let is_spare = count > 0 || self.upkeep == Upkeep::Optional;
+        if state.growth.is_none() {
+            state.pause = state.pause.saturating_sub(1);
+            if count > 0 && (count == self.most_instances || state.pending() < count) {
+                return Ok(());
+            }
+            if let Some(error) = &state.failure {
+                return Err(Refusal::Unplannable(error.clone()));
+            }
+            if is_spare && state.pause > 0 {
+                return Err(self.device.intake()?.shortage(self.program.arena_bytes));
+            }
+            state.growth = Some(self.start_growth(is_spare)?);
+        }
+        *spent = state.growth.take_if(|growth| growth.outcome.get().is_some());
+        let Some((growth, outcome)) =
+            spent.as_ref().and_then(|growth| Some((growth, growth.outcome.get()?)))
+        else {
+            // The planner of a closed device answers no more.
+            return self.device.intake().and(Err(Refusal::NotYet(Want::Plan)));
+        };
+        let instance = outcome.clone().map_err(|error| {
+            tracing::debug!(%error, "a graph could not be instantiated");
+            Refusal::Unplannable(state.failure.insert(error).clone())
+        })?;
+        state.arenas =
+            [growth.arena.clone()].into_iter().chain(state.arenas.iter().cloned()).collect();
+        state.set_instances(
+            [instance].into_iter().chain(state.op.instances.iter().cloned()).collect(),
+        );
+        Ok(())
+    }
+
+    fn start_growth(&self, is_spare: bool) -> Result<Growth, Refusal> {
+        let (bytes, mut intake) = (self.program.arena_bytes, self.device.intake()?);
+        if is_spare && !intake.has_to_spare(bytes) {
+            return Err(intake.shortage(bytes));
+        }
+        // With no edges to follow, it gets a block that no task is using.
+        let arena = Arc::new(intake.allocate(&[bytes], &Edges::default())?.remove(0));
+        drop(intake);
+
+        let planner = self.device.planner().clone();
+        if !self.device.is_gpu() {
+            let instance = Instance::on_cpu(arena.address(), planner);
+            return Ok(Growth { arena, outcome: Arc::new(Ok(Arc::new(instance)).into()) });
+        }
+        let growth = Growth { arena: arena.clone(), outcome: Arc::default() };
+        let (outcome, program, poison) =
+            (growth.outcome.clone(), self.program.clone(), self.device.config().poison);
+        self.device.planner().delegate(move |planning| {
+            let gpu = planning.backend.as_gpu().expect("the device is a GPU");
+            // SAFETY: `new` was promised the operands, and this errand holds the arena's lease.
+            let capture =
+                || unsafe { Instance::on_gpu(&program, arena.address(), poison, gpu, planner) };
+            outcome.get_or_init(|| guarded(capture).map(Arc::new));
+        });
+        Ok(growth)
+    }
+
+    /// Gives up all but the oldest `keep` instances. Returns whether an arena is yet to be released.
+    fn shed(&self, keep: usize) -> bool {
+        let mut state = self.state.lock();
+        let (arenas, spare) = (state.arenas.clone(), state.arenas.len().saturating_sub(keep));
+        let growth = state.growth.take_if(|_| arenas.len() >= keep);
+        let op = state.op.clone();
+        if spare > 0 {
+            state.arenas = arenas[spare..].into();
+            state.set_instances(op.instances[spare..].to_vec());
+        }
+        state.pause = PAUSE;
+        state.former_arenas.retain(|arena| arena.strong_count() > 0);
+        let leaving = arenas[..spare].iter().chain(growth.as_ref().map(|growth| &growth.arena));
+        state.former_arenas.extend(leaving.map(Arc::downgrade));
+        let former = state.former_arenas.clone();
+        drop((state, op, arenas, growth));
+        former.iter().any(|arena| arena.strong_count() > 0)
+    }
+}
+
+/// The replayers of one device.
+#[derive(Default)]
+pub(crate) struct Replayers(Mutex<Vec<Weak<Replayer>>>);
+
+impl Replayers {
+    fn add(&self, replayer: &Arc<Replayer>) {
+        let mut known = self.0.lock();
+        if known.len() == known.capacity() {
+            known.retain(|replayer| replayer.strong_count() > 0);
+        }
+        known.push(Arc::downgrade(replayer));
+    }
+
+    fn alive(&self) -> Vec<Arc<Replayer>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn instances(&self) -> usize {
+        self.alive().iter().map(|replayer| replayer.state.lock().arenas.len()).sum()
+    }
+
+    /// Gives up every instance that is not essential. Returns whether an arena is yet to be released.
+    pub(crate) fn shed_spares(&self) -> bool {
+        let shed = |replayer: &Arc<Replayer>| {
+            replayer.shed(usize::from(replayer.upkeep == Upkeep::Essential))
+        };
+        self.alive().iter().map(shed).fold(false, |any, this| any | this)
+    }
+
+    /// The device is closing.
+    pub(crate) fn shed_all(&self) {
+        for replayer in self.alive() {
+            replayer.shed(0);
+        }
+    }
+}

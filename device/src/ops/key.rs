@@ -1,0 +1,188 @@
+//! What a plan is made from, and what it offers a task.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Numerics, conv, gemm, rnn};
+use crate::backend::{Backend, Op};
+use crate::cuda::GpuDevice;
+use crate::error::DeviceError;
+use crate::view::{Access, DType, Footing};
+
+/// Everything that a plan depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(clippy::large_enum_variant, reason = "a warm submit builds one without allocating")]
+pub enum PlanKey {
+    /// A convolution.
+    Conv(conv::Conv),
+    /// A matrix product.
+    Gemm(gemm::Product),
+    /// A recurrent network.
+    Rnn(rnn::Rnn),
+}
+
+/// An op that is ready for any lane.
+#[derive(Clone)]
+pub struct Planned {
+    /// The op.
+    pub op: Arc<dyn Op>,
+    /// The bytes of its last operand. If zero, it has no such operand.
+    pub scratch: usize,
+    /// See [`Job::cost`](crate::Job::cost).
+    pub cost: Duration,
+    /// See [`Job::exclusive`](crate::Job::exclusive).
+    pub exclusive: bool,
+    /// Issuing it takes the host longer than running it takes a GPU, so a graph of it pays.
+    pub launch_bound: bool,
+}
+
+/// One way to run a problem on a GPU.
+pub struct Candidate {
+    /// Names it in any process that has the same GPU and library.
+    pub name: String,
+    /// The op that runs the problem this way.
+    pub planned: Planned,
+}
+
+/// What every planned op can do.
+pub trait Problem {
+    /// The plan that the library's heuristics choose, for a pool of `memory_limit` bytes.
+    fn plan(&self, gpu: Option<&GpuDevice>, memory_limit: usize) -> Result<Planned, DeviceError>;
+
+    /// The ways that are worth timing, the heuristics' choice first, or `only` the one of this name.
+    fn candidates(
+        &self,
+        gpu: &GpuDevice,
+        memory_limit: usize,
+        only: Option<&str>,
+    ) -> Result<Vec<Candidate>, DeviceError>;
+
+    /// The dtype of a task's operands, and each of them but the scratch memory.
+    fn operands(&self) -> (DType, Vec<(Footing, Access)>);
+
+    /// What arithmetic is acceptable.
+    fn numerics(&self) -> Numerics;
+
+    /// The op, and whatever but its operands and numerics the candidates depend on. These words are
+    /// part of the tuning cache's format.
+    fn settings(&self, memory_limit: usize) -> String;
+}
+
+impl PlanKey {
+    /// The problem that it describes.
+    pub fn problem(&self) -> &dyn Problem {
+        match self {
+            Self::Conv(conv) => conv,
+            Self::Gemm(product) => product,
+            Self::Rnn(rnn) => rnn,
+        }
+    }
+
+    /// Makes the heuristics' plan, on the calling thread.
+    pub fn plan(&self, backend: &dyn Backend, memory_limit: usize) -> Result<Planned, DeviceError> {
+        self.problem().plan(backend.as_gpu(), memory_limit)
+    }
+
+    /// A problem that is quicker to time, and whose candidates rank the same.
+    pub(crate) fn for_trials(&self) -> Self {
+        match self {
+            Self::Rnn(rnn) => Self::Rnn(rnn.shortened()),
+            _ => self.clone(),
+        }
+    }
+
+    /// The library whose candidates these are.
+    pub(crate) fn library(&self) -> &'static str {
+        match self {
+            Self::Conv(_) | Self::Rnn(_) => "cuDNN",
+            Self::Gemm(_) => "cuBLAS",
+        }
+    }
+
+    /// Its name in the tuning cache.
+    pub(crate) fn describe(&self, memory_limit: usize) -> String {
+        let problem = self.problem();
+        let (dtype, operands) = problem.operands();
+        let tf32 = if dtype == DType::F32 && problem.numerics().tf32 { " tf32" } else { "" };
+        let mut text = format!("{}; {dtype}{tf32}", problem.settings(memory_limit));
+        for (Footing { geometry, aligned }, _) in operands {
+            let alignment = if aligned { "" } else { " unaligned" };
+            write!(
+                text,
+                "; {} by {}{alignment}",
+                listed(&geometry.dims),
+                listed(&geometry.strides)
+            )
+            .expect("a string takes anything");
+        }
+        text
+    }
+}
+
+pub(super) fn listed(numbers: &[usize]) -> String {
+    numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::view::Geometry;
+
+    #[test]
+    fn descriptions_keep_the_words_that_caches_have_stored() {
+        let footing = |dims: &[usize]| Footing {
+            geometry: Geometry::channels_last(dims),
+            aligned: dims[0] != 3,
+        };
+        let numerics = Numerics { tf32: true, deterministic: false };
+        let product = gemm::Product {
+            dtype: DType::F32,
+            operands: [[2, 3], [3, 4], [2, 4]].map(|dims| footing(&dims)),
+            numerics,
+        };
+        let conv = conv::Conv {
+            dtype: DType::F16,
+            x: footing(&[1, 2, 5]),
+            w: footing(&[4, 2, 1]),
+            bias: Some(footing(&[4])),
+            residual: None,
+            y: footing(&[1, 4, 5]),
+            window: conv::Window::default(),
+            groups: 1,
+            relu: true,
+            accumulate: false,
+            in_place: false,
+            numerics,
+        };
+        let [plain, absent] = [rnn::Presence::Plain, rnn::Presence::Absent];
+        let rnn = rnn::Rnn {
+            network: rnn::Network {
+                cell: rnn::Cell::Gru,
+                input: 1,
+                hidden: 2,
+                layers: 1,
+                bidirectional: false,
+            },
+            dtype: DType::BF16,
+            steps: 500,
+            batch: 3,
+            lengths: None,
+            operands: [plain, plain, absent, absent, plain, absent, absent],
+            accumulate: false,
+            persistent: true,
+            numerics,
+        };
+        assert_eq!(
+            [PlanKey::Gemm(product), PlanKey::Conv(conv), PlanKey::Rnn(rnn)]
+                .map(|key| key.for_trials().describe(1 << 20)),
+            [
+                "gemm workspace 131072; f32 tf32; 2,3 by 3,1; 3,4 by 4,1 unaligned; 2,4 by 4,1",
+                "conv pad 0,0,0 stride 1,1,1 dilation 1,1,1 groups 1 bias relu workspace 131072; f16; \
+                 1,2,5 by 10,1,2; 4,2,1 by 2,1,2; 4 by 1; 1,4,5 by 20,1,4",
+                "rnn gru layers 1 directions 1 roles 1,1,0,0,1,0,0 persistent; bf16; \
+                 64,3,1 by 3,1,1; 30 by 1; 64,3,2 by 6,2,1",
+            ]
+        );
+    }
+}

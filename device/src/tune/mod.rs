@@ -1,0 +1,108 @@
+//! Chooses among a problem's candidates by timing them, and remembers the choice between runs.
+
+mod cache;
+mod trial;
+
+use std::path::PathBuf;
+
+use self::cache::{Cache, Question};
+use crate::Backend;
+use crate::cuda::GpuDevice;
+use crate::dispatch::{Loan, Shared};
+use crate::error::DeviceError;
+use crate::ops::{PlanKey, Planned};
+
+/// What the tuner chooses engines for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Objective {
+    /// The shortest time for a task that has the GPU to itself.
+    Latency,
+    /// The most tasks a second, with 16 running at once.
+    Throughput,
+}
+
+/// The tuner's settings.
+#[derive(Clone, Debug)]
+pub struct Tuning {
+    /// What it chooses for.
+    pub objective: Objective,
+    /// Where its choices are kept, if not in the user's cache folder.
+    pub cache: Option<PathBuf>,
+}
+
+pub(crate) struct Tuner {
+    objective: Objective,
+    cache: Cache,
+}
+
+impl Tuner {
+    pub(crate) fn new(tuning: &Tuning, gpu: &GpuDevice) -> Self {
+        let usual = || Some(crate::folders::cache()?.join(cache::USUAL_NAME));
+        let cache = Cache::open(tuning.cache.clone().or_else(usual));
+        cache.warn_if_stale(&gpu.name(), &["cuBLAS", "cuDNN"].map(|name| library(gpu, name)));
+        Self { objective: tuning.objective, cache }
+    }
+
+    pub(crate) fn plan(
+        &mut self,
+        key: &PlanKey,
+        shared: &Shared,
+        gpu: &GpuDevice,
+    ) -> Result<Planned, DeviceError> {
+        let (problem, limit) = (key.problem(), shared.memory_limit);
+        let by_heuristics = || problem.plan(Some(gpu), limit);
+        // Times depend on the load, and candidates differ in their rounding.
+        if problem.numerics().deterministic {
+            return by_heuristics();
+        }
+        let named =
+            |name: &str| problem.candidates(gpu, limit, Some(name)).map(|mut found| found.pop());
+        let (for_trials, spare) = (key.for_trials(), Loan::most(shared));
+        let question = Question {
+            gpu: gpu.name(),
+            library: library(gpu, key.library()),
+            objective: match self.objective {
+                Objective::Latency => "latency".into(),
+                Objective::Throughput => "throughput".into(),
+            },
+            problem: for_trials.describe(limit),
+        };
+        if let Some(choice) = self.cache.get(&question) {
+            match named(choice)? {
+                Some(known) if known.planned.scratch <= spare => return Ok(known.planned),
+                Some(_) => {}
+                None => tracing::warn!(
+                    choice,
+                    question.problem,
+                    "a stale choice in the tuning cache is ignored"
+                ),
+            }
+        }
+
+        let candidates = for_trials.problem().candidates(gpu, limit, None)?;
+        if candidates.len() < 2 {
+            return by_heuristics();
+        }
+        let verdict =
+            trial::contest(for_trials.problem(), &candidates, self.objective, shared, gpu)?;
+        let fits = || candidates.iter().find(|candidate| candidate.planned.scratch <= spare);
+        let Some(winner) = verdict.winner.or_else(fits) else {
+            return by_heuristics();
+        };
+        tracing::debug!(question.problem, winner.name, verdict.is_final, "tuned");
+        if verdict.is_final {
+            self.cache.put(question, &winner.name);
+        }
+        named(&winner.name)?.map_or_else(by_heuristics, |winner| Ok(winner.planned))
+    }
+}
+
+/// The name with the version that is loaded.
+fn library(gpu: &GpuDevice, name: &str) -> String {
+    let found = gpu.libraries().report().into_iter().find(|library| library.0 == name);
+    format!(
+        "{name} {}",
+        found.and_then(|library| library.1.ok()).map_or("", |found| &found.version)
+    )
+}

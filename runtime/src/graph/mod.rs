@@ -1,0 +1,63 @@
+//! Records tasks once, and replays them as one.
+
+mod recording;
+mod replay;
+mod rnn_cache;
+mod tape;
+
+use std::fmt;
+use std::sync::Arc;
+
+use gpulanes_device::graph::Replayer;
+use gpulanes_device::{Access, DType, Geometry};
+pub use recording::{Finish, Recording};
+pub use replay::Replay;
+pub(crate) use rnn_cache::{RnnCall, RnnGraphs};
+pub(crate) use tape::Tape;
+
+use crate::Tensor;
+use crate::runtime::Core;
+
+/// Recorded tasks with their dependencies. [`Scope::record`](crate::Scope::record) makes one, and
+/// [`Scope::replay`](crate::Scope::replay) runs it, from any number of threads at once.
+///
+/// It keeps the tensors that its tasks use alive. Dropping it never blocks, and replays that are
+/// submitted run on.
+#[derive(Clone)]
+pub struct Graph(Arc<Inner>);
+
+/// A replay's operands are the inputs, the outputs and the bound tensors, in that order.
+struct Inner {
+    core: Arc<Core>,
+    replayer: Arc<Replayer>,
+    inputs: Vec<(DType, Geometry, Access)>,
+    outputs: Vec<(DType, Geometry)>,
+    /// What the tasks use by address. Each is read as it was before the replay, or overwritten.
+    bound: Vec<(Tensor, Access)>,
+}
+
+impl Graph {
+    /// How many tasks it has.
+    pub fn tasks(&self) -> usize {
+        self.0.replayer.program().steps()
+    }
+
+    /// The pool memory that each instance takes, for inputs, intermediates and workspaces.
+    pub fn instance_bytes(&self) -> usize {
+        self.0.replayer.program().arena_bytes()
+    }
+
+    /// The graph for Graphviz: a node `tN` for the task that was recorded Nth, counted from zero,
+    /// and an arrow for each dependency that no others imply.
+    pub fn to_dot(&self) -> String {
+        let mut dot = String::new();
+        self.0.replayer.program().write_dot(&mut dot).expect("a string takes anything");
+        dot
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("tasks", &self.tasks()).finish_non_exhaustive()
+    }
+}

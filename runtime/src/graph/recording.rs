@@ -1,0 +1,109 @@
+//! The scope that records, and the step from its tasks to a graph.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::{Graph, Tape};
+use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::{DType, Error, Layout, Scope, Tensor};
+
+/// A [`Scope`] whose tasks are recorded instead of run. See [`Scope::record`].
+///
+/// Dropping it discards them.
+#[derive(Debug)]
+pub struct Recording(Scope);
+
+impl Scope {
+    /// Starts a recording. Code that submits tasks to a scope records them when given this one.
+    ///
+    /// ```
+    /// use gpulanes::{DType, Layout, Runtime};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let rt = Runtime::builder().build()?;
+    /// let weights = rt.upload([1f32, 2.0, 3.0, 4.0], [2, 2])?;
+    ///
+    /// let recording = rt.record();
+    /// let x = recording.input(DType::F32, [1, 2], Layout::RowMajor)?;
+    /// let y = recording.gemm(&x, &weights).submit()?;
+    /// let graph = recording.finish([&y]).submit()?;
+    ///
+    /// let outputs = rt.replay(&graph, [&rt.upload([1f32, 1.0], [1, 2])?]).submit()?;
+    /// assert_eq!(outputs[0].read::<f32>().wait()?, [4.0, 6.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// A tensor that is made while recording exists only inside that recording. Any other is bound by
+    /// its address: each replay reads what it holds at that point, and writes it if a task did.
+    ///
+    /// An upload sends its data once, and each replay starts from that data. A read, a wait, a replay
+    /// and a custom op that is not [`recordable`](crate::ops::CustomOp::recordable) are refused, and
+    /// so are more than 16,384 tasks. The recording goes on without what was refused.
+    #[must_use]
+    pub fn record(&self) -> Recording {
+        Recording(Self { tape: Some(Arc::new(Tape::new(&self.core))), ..self.clone() })
+    }
+}
+
+impl Recording {
+    /// Declares the graph's next input. Each replay copies a tensor of this dtype and shape into it,
+    /// and back again if a task writes it.
+    pub fn input(
+        &self,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        layout: Layout,
+    ) -> Result<Tensor, Error> {
+        self.tape().input(dtype, &layout.arrange("input", shape.as_ref())?)
+    }
+
+    /// Ends the recording. Each replay copies `outputs` to new tensors after its last task.
+    pub fn finish<'a>(self, outputs: impl IntoIterator<Item = &'a Tensor>) -> Finish {
+        let outputs: Vec<_> = outputs.into_iter().collect();
+        Finish { graph: self.tape().finish(&self.0, &outputs), scope: self.0.clone() }
+    }
+
+    fn tape(&self) -> &Tape {
+        self.0.tape.as_ref().expect("a recording's scope has one")
+    }
+}
+
+impl Deref for Recording {
+    type Target = Scope;
+
+    fn deref(&self) -> &Scope {
+        &self.0
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.tape().discard();
+    }
+}
+
+/// A graph that is yet to get its first instance. See [`Recording::finish`].
+#[derive(Clone, Debug)]
+#[must_use = "there is no graph until it is submitted"]
+pub struct Finish {
+    scope: Scope,
+    graph: Result<Graph, Error>,
+}
+
+impl Finish {
+    submit_methods!(Graph);
+}
+
+impl Work for Finish {
+    type Output = Graph;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, _: Caller) -> Result<Graph, Stall> {
+        let graph = self.graph.clone()?;
+        graph.0.replayer.fleet()?;
+        Ok(graph)
+    }
+}

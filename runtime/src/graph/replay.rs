@@ -1,0 +1,85 @@
+//! One run of a graph.
+
+use std::sync::Arc;
+
+use super::Graph;
+use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
+use crate::{Error, Scope, Tensor};
+
+pub(super) const OP: &str = "replay";
+
+/// One run of a [`Graph`]. See [`Scope::replay`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Replay {
+    scope: Scope,
+    graph: Graph,
+    inputs: Vec<Tensor>,
+}
+
+impl Scope {
+    /// Runs `graph` as one task, on a tensor of any layout for each input that it declared, and
+    /// returns a new tensor for each output. If one of its tasks fails, all that it writes is marked.
+    ///
+    /// Replays that overlap need an instance of the graph each. They are made as needed, up to one for
+    /// each lane, while half of the pool is free. Replays that find too few take turns.
+    pub fn replay<'a>(
+        &self,
+        graph: &Graph,
+        inputs: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Replay {
+        Replay {
+            scope: self.clone(),
+            graph: graph.clone(),
+            inputs: inputs.into_iter().cloned().collect(),
+        }
+    }
+}
+
+impl Replay {
+    submit_methods!(Vec<Tensor>);
+
+    fn check(&self) -> Result<(), Error> {
+        let graph = &self.graph.0;
+        if self.scope.tape.is_some() {
+            return Err(Error::recording(
+                OP,
+                "it cannot be recorded; record the graph's tasks again instead",
+            ));
+        }
+        if !Arc::ptr_eq(&graph.core, &self.scope.core) {
+            return Err(Error::ForeignTensor { op: OP.into(), operand: "the graph".into() });
+        }
+        if self.inputs.len() != graph.inputs.len() {
+            let problem = format_args!(
+                "the graph has {} input(s), but got {}",
+                graph.inputs.len(),
+                self.inputs.len()
+            );
+            return Err(Error::setting(OP, problem));
+        }
+        let mut inputs = self.inputs.iter().zip(&graph.inputs).enumerate();
+        inputs.try_for_each(|(index, (input, (dtype, geometry, _)))| {
+            input.expect(OP, Name::Input(index), *dtype, &geometry.dims)
+        })
+    }
+}
+
+impl Work for Replay {
+    type Output = Vec<Tensor>;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Vec<Tensor>, Stall> {
+        self.check()?;
+        let (graph, mut draft) = (&self.graph.0, Draft::new(&self.scope, OP));
+        for (index, (input, (.., access))) in self.inputs.iter().zip(&graph.inputs).enumerate() {
+            draft.uses(Name::Input(index), input, *access);
+        }
+        graph.outputs.iter().for_each(|(dtype, geometry)| draft.creates(*dtype, geometry));
+        graph.bound.iter().for_each(|(tensor, access)| draft.binds(tensor, *access));
+        Ok(draft.place(Body::replay(graph.replayer.fleet()?), caller)?.new_tensors.into_vec())
+    }
+}

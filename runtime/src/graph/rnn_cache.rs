@@ -1,0 +1,152 @@
+//! Graphs of single RNN calls that repeat, which an eager caller gets without asking.
+//!
+//! A graph has the weights' address baked in and copies every other operand in or out. It owns no
+//! tensor: it serves whichever weights lie at that address, so a write to them needs no notice.
+#![allow(unsafe_code, reason = "vouches to the device for a recorded call's operands")]
+
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use gpulanes_device::graph::{
+    Argument, Fleet, Port, Program, Region, Replayer, Script, Step, Upkeep,
+};
+use gpulanes_device::ops::rnn::{Rnn, Role};
+use gpulanes_device::ops::{Planned, Problem};
+use gpulanes_device::{Access, Device, Geometry, View};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::Tensor;
+use crate::submit::Caller;
+
+/// A call gets a graph when it is seen this often. Making one costs about as much as three calls.
+const SIGHTINGS: u8 = 3;
+/// For each graph that may be kept, this many calls without one are remembered.
+const REMEMBERED_PER_GRAPH: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+/// For each graph that may be kept, one stays through this many calls that do not use it. So a
+/// caller who cycles through more calls than fit keeps the graphs that it has, and makes no others.
+const PATIENCE_PER_GRAPH: u64 = 16;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    rnn: Rnn,
+    weights: (usize, Geometry),
+}
+
+/// One attempt to submit an RNN.
+pub(crate) struct RnnCall {
+    key: Key,
+    is_first_attempt: bool,
+}
+
+impl RnnCall {
+    pub(crate) fn new(rnn: Rnn, weights: &Tensor, is_first_attempt: bool) -> Self {
+        Self {
+            key: Key { rnn, weights: (weights.0.view.address, *weights.geometry()) },
+            is_first_attempt,
+        }
+    }
+}
+
+struct Entry {
+    replayer: Arc<Replayer>,
+    last_call: u64,
+}
+
+struct State {
+    graphs: LruCache<Key, Entry>,
+    /// By the hash of a key. A collision only makes a graph early.
+    sightings: LruCache<u64, u8>,
+    hasher: RandomState,
+    calls: u64,
+}
+
+impl State {
+    /// Counts a call that has no graph, and returns whether it is to get one.
+    fn admits(&mut self, key: &Key) -> bool {
+        let hash = self.hasher.hash_one(key);
+        let seen = self.sightings.get_or_insert_mut(hash, || 0);
+        *seen = seen.saturating_add(1);
+        let limit = self.graphs.cap().get();
+        let is_stale = |(_, oldest): (_, &Entry)| {
+            self.calls - oldest.last_call > PATIENCE_PER_GRAPH * limit as u64
+        };
+        let admitted = *seen >= SIGHTINGS
+            && (self.graphs.len() < limit || self.graphs.peek_lru().is_some_and(is_stale));
+        admitted && self.sightings.pop(&hash).is_some()
+    }
+}
+
+/// `None` if no graphs are kept.
+pub(crate) struct RnnGraphs(Option<Mutex<State>>);
+
+impl RnnGraphs {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self(NonZeroUsize::new(limit).map(|limit| {
+            Mutex::new(State {
+                graphs: LruCache::sparse(limit),
+                sightings: LruCache::sparse(limit.saturating_mul(REMEMBERED_PER_GRAPH)),
+                hasher: RandomState::new(),
+                calls: 0,
+            })
+        }))
+    }
+
+    /// What replays the call, if that is ready. Its operands are the call's own, without scratch.
+    pub(crate) fn fleet(
+        &self,
+        device: &Device,
+        call: RnnCall,
+        planned: &Planned,
+        caller: Caller,
+    ) -> Option<Fleet> {
+        let mut state = self.0.as_ref()?.lock();
+        state.calls += u64::from(call.is_first_attempt);
+        let last_call = state.calls;
+        let (replayer, evicted) = match state.graphs.get_mut(&call.key) {
+            Some(entry) => {
+                entry.last_call = last_call;
+                (entry.replayer.clone(), None)
+            }
+            None => {
+                (call.is_first_attempt && state.admits(&call.key)).then_some(())?;
+                let program = Program::new(script(&call.key, planned, caller));
+                // SAFETY: the one step has the operands of the call that `planned` was made for.
+                let replayer =
+                    unsafe { Replayer::new(device, "rnn", program, Upkeep::Optional, usize::MAX) };
+                (replayer.clone(), state.graphs.push(call.key, Entry { replayer, last_call }))
+            }
+        };
+        // Dropping a lease can run a waker.
+        drop((state, evicted));
+        replayer.fleet().ok()
+    }
+}
+
+fn script(Key { rnn, weights }: &Key, planned: &Planned, caller: Caller) -> Script {
+    let ((dtype, operands), mut script, mut arguments) =
+        (rnn.operands(), Script::default(), Vec::new());
+    let output = operands.iter().position(|(_, access)| *access != Access::Read);
+    for (operand, (footing, access)) in operands.into_iter().enumerate() {
+        let is_weights = operand == Role::Weights as usize;
+        let (address, geometry) = if is_weights { *weights } else { (0, footing.geometry) };
+        let view = View { address, dtype, geometry };
+        let region =
+            Region { buffer: (!is_weights).then(|| script.add_buffer(view.bytes())), view };
+        let is_read = access == Access::Read || (rnn.accumulate && Some(operand) == output);
+        script.inputs.extend((is_read && !is_weights).then_some(Port { operand, region }));
+        script.outputs.extend((access != Access::Read).then_some(Port { operand, region }));
+        arguments.push(Argument { region, access, fresh: !is_read });
+    }
+    arguments.extend(script.add_scratch(planned.scratch));
+    script.steps.push(Step {
+        op: planned.op.clone(),
+        arguments,
+        after: Vec::new(),
+        cost: Some(planned.cost),
+        exclusive: planned.exclusive,
+        location: caller.location,
+    });
+    script
+}

@@ -1,0 +1,251 @@
+//! What a recording has seen: its tasks, their edges, and the memory that they use.
+#![allow(unsafe_code, reason = "vouches to the device for recorded tasks' operands and edges")]
+
+use std::collections::HashMap;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use gpulanes_device::graph::{
+    Argument, MAX_STEPS, Port, Program, Region, Replayer, Script, Step, Upkeep,
+};
+use gpulanes_device::{Access, DType, Geometry};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::{Graph, Inner, replay};
+use crate::error::check_at_most;
+use crate::order::History;
+use crate::runtime::Core;
+use crate::submit::{Body, Given, Slot};
+use crate::tensor::Memory;
+use crate::{Error, Layout, Scope, Tensor};
+
+/// What the recorded tasks do with one buffer.
+struct Usage {
+    /// Any view of it.
+    tensor: Tensor,
+    history: History<usize>,
+    /// Here "written" are the elements that a task reads before any task writes them.
+    inherited: History<usize>,
+    is_written: bool,
+}
+
+#[derive(Default)]
+struct Take {
+    script: Script,
+    inputs: Vec<Tensor>,
+    usages: Vec<Usage>,
+    /// The index of each buffer's usage, by the address of the buffer that the usage keeps alive.
+    by_buffer: HashMap<usize, usize>,
+}
+
+impl Take {
+    fn usage(&mut self, tensor: &Tensor) -> &mut Usage {
+        let index = *self
+            .by_buffer
+            .entry(Arc::as_ptr(&tensor.0.buffer).addr())
+            .or_insert(self.usages.len());
+        if index == self.usages.len() {
+            let (history, inherited) = Default::default();
+            self.usages.push(Usage {
+                tensor: tensor.clone(),
+                history,
+                inherited,
+                is_written: false,
+            });
+        }
+        &mut self.usages[index]
+    }
+
+    /// Fails if it reads what is sure to be unwritten. Of a bound tensor, only a replay can tell.
+    fn find_edges(
+        &mut self,
+        tensor: &Tensor,
+        access: Access,
+        after: &mut Vec<usize>,
+    ) -> Result<(), ()> {
+        let found = self.usage(tensor).history.find_edges(&tensor.0.footprint, access, after);
+        if found.is_ok() || tensor.lease().is_some() { Ok(()) } else { Err(()) }
+    }
+
+    fn note(&mut self, tensor: &Tensor, access: Access, step: usize) {
+        let (usage, footprint) = (self.usage(tensor), &tensor.0.footprint);
+        if footprint.is_read_by(access) && tensor.lease().is_some() {
+            usage.inherited.add_write(&usage.history.unwritten(footprint), None);
+        }
+        if access == Access::Read {
+            usage.history.add_read(footprint, step, |_| true);
+        } else {
+            usage.history.add_write(footprint, Some(&step));
+            usage.is_written = true;
+            tensor.0.buffer.version.fetch_add(1, Ordering::Release);
+        }
+    }
+}
+
+pub(crate) struct Tape {
+    pub(crate) id: u64,
+    core: Arc<Core>,
+    /// `None` once the recording has ended.
+    take: Mutex<Option<Take>>,
+}
+
+impl Tape {
+    pub(super) fn new(core: &Arc<Core>) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT.fetch_add(1, Ordering::Relaxed),
+            core: core.clone(),
+            take: Mutex::new(Some(Take::default())),
+        }
+    }
+
+    pub(crate) fn empty(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
+        Ok(self.new_tensor(&mut *self.open("empty")?, dtype, geometry))
+    }
+
+    pub(super) fn input(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
+        let take = &mut *self.open("input")?;
+        let tensor = self.new_tensor(take, dtype, geometry);
+        take.usage(&tensor).history.add_write(&tensor.0.footprint, None);
+        take.inputs.push(tensor.clone());
+        Ok(tensor)
+    }
+
+    /// Adds a task whose operands have been checked and returns its new tensors, or changes nothing.
+    pub(crate) fn record(
+        &self,
+        op: &str,
+        slots: &[Slot<'_>],
+        body: Body,
+        location: &'static Location<'static>,
+    ) -> Result<SmallVec<[Tensor; 3]>, Error> {
+        if let Some(remedy) = body.unrecordable {
+            return Err(Error::recording(op, format_args!("it cannot be recorded; {remedy}")));
+        }
+        let take = &mut *self.open(op)?;
+        let step = take.script.steps.len();
+        check_at_most(op, "the number of recorded tasks", step as u128 + 1, MAX_STEPS)?;
+        let mut after =
+            Vec::from_iter(step.checked_sub(1).filter(|_| self.core.device.config().serial));
+        for slot in slots {
+            if let Slot::Given(Given { name, tensor, access, .. }) = slot {
+                take.find_edges(tensor, *access, &mut after)
+                    .map_err(|()| Error::never_written(op, name))?;
+            }
+        }
+
+        let (mut arguments, mut new_tensors) = (Vec::new(), SmallVec::new());
+        for slot in slots {
+            let (tensor, access, fresh) = match *slot {
+                Slot::Given(Given { tensor, access, .. }) => (tensor.clone(), access, false),
+                Slot::New(dtype, geometry) => {
+                    (self.new_tensor(take, dtype, geometry), Access::Overwrite, true)
+                }
+            };
+            take.note(&tensor, access, step);
+            arguments.push(Argument { region: region_of(&tensor), access, fresh });
+            new_tensors.extend(fresh.then_some(tensor));
+        }
+        arguments.extend(take.script.add_scratch(body.scratch));
+        let Body { op, cost, exclusive, .. } = body;
+        take.script.steps.push(Step { op, arguments, after, cost, exclusive, location });
+        Ok(new_tensors)
+    }
+
+    /// `scope` is the recording's.
+    pub(super) fn finish(&self, scope: &Scope, outputs: &[&Tensor]) -> Result<Graph, Error> {
+        const OP: &str = "finish";
+        let mut take = self.take.lock().take().expect("only a recording's end takes it");
+        let mut inputs = Vec::new();
+        for (operand, input) in std::mem::take(&mut take.inputs).iter().enumerate() {
+            let (port, is_written) =
+                (Port { operand, region: region_of(input) }, take.usage(input).is_written);
+            take.script.inputs.push(port);
+            take.script.outputs.extend(is_written.then_some(port));
+            inputs.push((
+                input.dtype(),
+                *input.geometry(),
+                if is_written { Access::Update } else { Access::Read },
+            ));
+        }
+        for (index, &output) in outputs.iter().enumerate() {
+            let name = format_args!("output {index}");
+            scope.check_usable(OP, name, output)?;
+            take.find_edges(output, Access::Read, &mut Vec::new())
+                .map_err(|()| Error::never_written(OP, name))?;
+            take.note(output, Access::Read, take.script.steps.len());
+            take.script
+                .outputs
+                .push(Port { operand: inputs.len() + index, region: region_of(output) });
+        }
+
+        let mut bound = Vec::new();
+        for Usage { tensor, history, inherited, .. } in
+            take.usages.into_iter().filter(|usage| usage.tensor.lease().is_some())
+        {
+            for (part, access) in [(inherited, Access::Read), (history, Access::Overwrite)] {
+                bound.extend(tensor.views_of(part.into_written()).map(|view| (view, access)));
+            }
+        }
+        // Replays that write the same memory follow each other, so one instance serves them all.
+        let overlap =
+            if bound.iter().all(|(_, access)| *access == Access::Read) { usize::MAX } else { 1 };
+        // SAFETY: each step's builder checked its operands, and every use of a buffer went through
+        // that buffer's history. A replay declares `bound`, which covers all that has a real address.
+        let replayer = unsafe {
+            Replayer::new(
+                &self.core.device,
+                replay::OP,
+                Program::new(take.script),
+                Upkeep::Essential,
+                overlap,
+            )
+        };
+        let outputs = outputs
+            .iter()
+            .map(|output| (output.dtype(), without_gaps(output.geometry())))
+            .collect();
+        Ok(Graph(Arc::new(Inner { core: self.core.clone(), replayer, inputs, outputs, bound })))
+    }
+
+    pub(super) fn discard(&self) {
+        // The ops' destructors run after the lock is released.
+        let take = self.take.lock().take();
+        drop(take);
+    }
+
+    fn open(&self, op: &str) -> Result<MappedMutexGuard<'_, Take>, Error> {
+        MutexGuard::try_map(self.take.lock(), Option::as_mut)
+            .map_err(|_| Error::recording(op, "this scope's recording has ended"))
+    }
+
+    fn new_tensor(&self, take: &mut Take, dtype: DType, geometry: &Geometry) -> Tensor {
+        let index = take.script.add_buffer(geometry.len() * dtype.size());
+        Tensor::new(
+            &self.core,
+            Memory::Recorded { recording: self.id, index },
+            dtype,
+            geometry,
+            None,
+        )
+    }
+}
+
+fn region_of(tensor: &Tensor) -> Region {
+    let buffer = match tensor.0.buffer.memory {
+        Memory::Pool(_) => None,
+        Memory::Recorded { index, .. } => Some(index),
+    };
+    Region { buffer, view: tensor.0.view }
+}
+
+fn without_gaps(geometry: &Geometry) -> Geometry {
+    match geometry.is_dense() {
+        true => *geometry,
+        false => {
+            Geometry::packed_as(&geometry.dims, Layout::following(geometry) == Layout::ChannelsLast)
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! A timeline of the tasks that ran, in the Trace Event Format that Perfetto opens.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::io::{self, BufWriter, Write};
+use std::time::{Duration, Instant};
+
+use gpulanes_device::{Lanes, Span, TraceLog, Tracer, Want};
+use serde_json::{Value, json};
+
+use crate::{Error, Runtime};
+
+/// Traces a runtime's tasks for as long as it lives. See [`Runtime::trace`].
+#[must_use = "tracing ends when it is dropped"]
+pub struct Tracing {
+    tracer: Tracer,
+    start: Instant,
+    lanes: Lanes,
+}
+
+impl Runtime {
+    /// Starts to trace the tasks that are submitted from now on, up to a million of them. It blocks
+    /// while the device's clock is read, and fails if the runtime is being traced already.
+    ///
+    /// A traced task costs a GPU two more events, a few microseconds. Other tasks cost nothing.
+    pub fn trace(&self) -> Result<Tracing, Error> {
+        let device = self.device();
+        device
+            .set_clock()
+            .map_err(Error::would_deadlock)?
+            .ok_or(Error::ShutDown)?
+            .map_err(Error::of_device)?;
+        let start = Instant::now();
+        let tracer = Tracer::start(device)
+            .ok_or_else(|| Error::setting("trace", "this runtime is being traced already"))?;
+        Ok(Tracing { tracer, start, lanes: device.config().lanes })
+    }
+}
+
+impl Tracing {
+    /// Ends the trace with the tasks that have finished. Flush first to have them all.
+    pub fn finish(self) -> Trace {
+        let mut log = self.tracer.finish();
+        log.spans.sort_by_key(|span| (span.start, span.place));
+        let start = log.spans.first().map_or(self.start, |first| first.start.min(self.start));
+        Trace { log, start, lanes: self.lanes }
+    }
+}
+
+impl fmt::Debug for Tracing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tracing").finish_non_exhaustive()
+    }
+}
+
+/// When each task ran, by the device's clock, and why it waited.
+///
+/// A task lasts from when its lane got to it until it had finished. On an idle lane that includes the
+/// time that the host took to launch it.
+#[derive(Clone)]
+pub struct Trace {
+    /// Its spans are in the order of their starts.
+    log: TraceLog,
+    start: Instant,
+    lanes: Lanes,
+}
+
+impl Trace {
+    /// How many tasks it has.
+    pub fn tasks(&self) -> usize {
+        self.log.spans.len()
+    }
+
+    /// How many lanes were in a task, on average over the time that any was. Zero without tasks.
+    pub fn overlap(&self) -> f64 {
+        let (mut busy, mut covered, mut reached) = (Duration::ZERO, Duration::ZERO, self.start);
+        for span in &self.log.spans {
+            busy += span.end - span.start;
+            covered += span.end - span.start.max(reached);
+            reached = reached.max(span.end);
+        }
+        if covered.is_zero() { self.tasks().min(1) as f64 } else { busy.div_duration_f64(covered) }
+    }
+
+    /// Writes JSON that <https://ui.perfetto.dev> opens: a track for each lane, an arrow for each
+    /// dependency between lanes, and the pool's memory in use.
+    pub fn write_json(&self, out: impl Write) -> io::Result<()> {
+        let by_place: HashMap<_, _> =
+            self.log.spans.iter().map(|span| (span.place, span)).collect();
+        let sources = |span: &Span| {
+            Vec::from_iter(span.after.iter().filter_map(|place| by_place.get(place).copied()))
+        };
+        let tasks = self.log.spans.iter().map(|span| self.task(span, &sources(span)));
+        let edges = self
+            .log
+            .spans
+            .iter()
+            .flat_map(|to| sources(to).into_iter().map(move |from| (from, to)));
+        let arrows = edges
+            .filter(|(from, to)| from.lane != to.lane)
+            .enumerate()
+            .flat_map(|(id, (from, to))| self.arrow(id, from, to));
+        let memory = self.log.memory.iter().map(|&(time, [live, retired])| {
+            json!({"ph": "C", "pid": 1, "name": "memory", "ts": self.time(time), "args": {"live bytes": live, "retired bytes": retired}})
+        });
+
+        let mut out = BufWriter::new(out);
+        write!(
+            out,
+            r#"{{"displayTimeUnit":"ns","otherData":{{"omitted_tasks":{}}},"traceEvents":["#,
+            self.log.omitted
+        )?;
+        for (index, event) in self.tracks().chain(tasks).chain(arrows).chain(memory).enumerate() {
+            write!(out, "{}\n{event}", if index == 0 { "" } else { "," })?;
+        }
+        writeln!(out, "\n]}}")?;
+        out.flush()
+    }
+
+    fn tracks(&self) -> impl Iterator<Item = Value> {
+        let lanes = (0..self.lanes.total()).map(|lane| {
+            let name = match lane.checked_sub(self.lanes.compute) {
+                None => format!("lane {lane}"),
+                Some(copy_lane) => format!("copy lane {copy_lane}"),
+            };
+            json!({"ph": "M", "pid": 1, "tid": track(lane), "name": "thread_name", "args": {"name": name}})
+        });
+        [json!({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "gpulanes"}})]
+            .into_iter()
+            .chain(lanes)
+    }
+
+    fn task(&self, span: &Span, sources: &[&Span]) -> Value {
+        let ready = sources
+            .iter()
+            .map(|source| source.end.min(span.start))
+            .fold(span.submitted, Instant::max);
+        let waits = [
+            ("queue", span.stalls.of(Want::Queue)),
+            ("plan", span.stalls.of(Want::Plan)),
+            ("memory", span.stalls.of(Want::Memory)),
+            ("dependency", ready - span.submitted),
+            ("lane", span.start - ready),
+        ];
+        json!({
+            "ph": "X", "pid": 1, "tid": track(span.lane), "name": span.name, "cat": "task",
+            "ts": self.time(span.start), "dur": micros(span.end - span.start),
+            "args": {
+                "task": span.place,
+                "after": span.after,
+                "submitted_at": span.location.to_string(),
+                "failed": span.failed,
+                "waited_for": waits.iter().max_by_key(|wait| wait.1).map(|wait| wait.0),
+                "waits_us": Value::from_iter(waits.map(|(reason, time)| (reason, micros(time)))),
+            },
+        })
+    }
+
+    /// Each end belongs to the task that its time lies within.
+    fn arrow(&self, id: usize, from: &Span, to: &Span) -> [Value; 2] {
+        let inset = |span: &Span| ((span.end - span.start) / 2).min(Duration::from_nanos(10));
+        [("s", from, from.end - inset(from)), ("f", to, to.start + inset(to))].map(|(phase, span, time)| {
+            json!({"ph": phase, "bp": "e", "id": id, "pid": 1, "tid": track(span.lane), "name": "dependency", "cat": "dependency", "ts": self.time(time)})
+        })
+    }
+
+    fn time(&self, time: Instant) -> f64 {
+        micros(time - self.start)
+    }
+}
+
+/// Perfetto takes thread 0 for the idle task, and the process's own number for its main thread.
+fn track(lane: usize) -> usize {
+    100 + lane
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
+}
+
+impl fmt::Debug for Trace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trace").field("tasks", &self.tasks()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,160 @@
+//! What graphs take from the pool, and what the rest of a process cannot do to them.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use gpulanes::{DType, Graph, Layout, Runtime, Scope, Tensor};
+use gpulanes_tests::values::{constant, read};
+use gpulanes_tests::{Bed, Gate, on_every_device};
+
+use crate::graphs::{affine, matrix};
+
+on_every_device!(
+    intermediates_are_reused_along_a_branch_but_not_across,
+    spare_instances_give_way_to_tensors,
+    replays_share_an_instance_when_memory_is_short,
+    no_other_thread_breaks_a_recording,
+    a_graph_survives_its_neighbours,
+);
+
+/// Branches that each add the input to itself `depth` times, and the sum of their first elements.
+fn branches(scope: &Scope, len: usize, count: usize, depth: usize) -> Graph {
+    let recording = scope.record();
+    let x = recording.input(DType::F32, [len], Layout::RowMajor).unwrap();
+    let add = |a: &Tensor, b: &Tensor| recording.add(a, b).submit().unwrap();
+    let branch =
+        |_| (0..depth).fold(x.clone(), |sum, _| add(&sum, &x)).narrow(0, len - 1, 1).unwrap();
+    let sum = (0..count).map(branch).reduce(|a, b| add(&a, &b)).unwrap();
+    let sum = recording.copy(&sum).submit().unwrap();
+    recording.finish([&sum]).submit().unwrap()
+}
+
+fn intermediates_are_reused_along_a_branch_but_not_across(bed: &Bed) {
+    const LEN: usize = 1 << 14;
+    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+    for count in [1, 4] {
+        let graph = branches(&rt, LEN, count, 50);
+        assert_eq!(graph.instance_bytes() / (4 * LEN), 1 + 2 * count);
+        assert_eq!(graph.to_dot().matches("->").count(), 49 * count + 2 * (count - 1) + 1);
+        let outputs = rt.replay(&graph, [&constant(&rt, LEN, 1.0)]).submit().unwrap();
+        assert_eq!(read(&outputs[0]), [51.0 * count as f32]);
+    }
+    rt.flush().wait().unwrap();
+    assert_eq!((rt.stats().graph_instances, rt.stats().live_bytes), (0, 0));
+}
+
+/// Replays that are all pending at once.
+fn crowd(bed: &Bed, rt: &Runtime, graph: &Graph, len: usize) -> (Gate, Vec<Tensor>) {
+    let x = constant(rt, len, 1.0);
+    read(&rt.replay(graph, [&x]).submit().unwrap()[0]);
+    let gate = Gate::new(bed);
+    gate.hold(rt, &x);
+    (gate, (0..20).flat_map(|_| rt.replay(graph, [&x]).submit().unwrap()).collect())
+}
+
+fn spare_instances_give_way_to_tensors(bed: &Bed) {
+    let rt = bed.runtime(Runtime::builder().lanes(4).memory_limit(bed.mebibytes(1024)));
+    let len = bed.mebibytes(32) / 4;
+    let graph = branches(&rt, len, 1, 4);
+    let (gate, outputs) = crowd(bed, &rt, &graph, len);
+    assert_eq!(rt.stats().graph_instances, 4);
+    let request = rt.empty(DType::F32, [bed.mebibytes(850) / 4]);
+    assert!(request.clone().try_submit().is_err(), "pending replays hold the instances");
+    drop(gate);
+    let large = request.submit().unwrap();
+    rt.fill(&large, f32::NAN).submit().unwrap();
+    assert_eq!(rt.stats().graph_instances, 1);
+    assert!(outputs.iter().all(|output| read(output) == [5.0]));
+    assert_eq!(read(&rt.replay(&graph, [&constant(&rt, len, 2.0)]).submit().unwrap()[0]), [10.0]);
+}
+
+fn replays_share_an_instance_when_memory_is_short(bed: &Bed) {
+    let rt = bed.runtime(Runtime::builder().lanes(4).memory_limit(bed.mebibytes(256)));
+    let len = bed.mebibytes(32) / 4;
+    let graph = branches(&rt, len, 1, 4);
+    let inputs = [1.0, 2.0, 3.0].map(|value| (value, constant(&rt, len, value)));
+    let replay =
+        |(value, x): &(f32, Tensor)| (5.0 * value, rt.replay(&graph, [x]).submit().unwrap());
+    let replays: Vec<_> = inputs.iter().cycle().take(30).map(replay).collect();
+    assert!(replays.iter().all(|(expected, outputs)| read(&outputs[0]) == [*expected]));
+    assert_eq!(rt.stats().graph_instances, 1);
+}
+
+/// Sums nine neighbours in each of eight channels, and then adds each result to itself.
+fn stencil(scope: &Scope, filter: &Tensor, side: usize) -> Graph {
+    let recording = scope.record();
+    let x = recording.input(DType::F16, [1, 8, side, side], Layout::ChannelsLast).unwrap();
+    let y = recording.conv(&x, filter).relu().submit().unwrap();
+    let twice = recording.add(&y, &y).submit().unwrap();
+    recording.finish([&twice]).submit().unwrap()
+}
+
+fn ones(scope: &Scope, shape: [usize; 4]) -> Tensor {
+    scope.full(DType::F16, shape, 1.0).layout(Layout::ChannelsLast).submit().unwrap()
+}
+
+fn assert_stencil(rt: &Runtime, graph: &Graph, side: usize) {
+    let outputs = rt.replay(graph, [&ones(rt, [1, 8, side, side])]).submit().unwrap();
+    assert_eq!(read(&outputs[0]), vec![144.0; 8 * (side - 2) * (side - 2)]);
+}
+
+fn no_other_thread_breaks_a_recording(bed: &Bed) {
+    /// Ends the other thread even if an assertion fails.
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    let (rt, stopped) = (&bed.with_lanes(2), &AtomicBool::new(false));
+    let (filter, weights) = (ones(rt, [8, 8, 3, 3]), matrix(rt, [2, 2], 1.0));
+    let (rounds, disturbed) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        let _stop = Stop(stopped);
+        scope.spawn(move || {
+            while !stopped.load(Ordering::Relaxed) {
+                let second = bed.unowned_runtime(Runtime::builder().lanes(1));
+                constant(rt, bed.mebibytes(64) / 4, 1.0);
+                rt.flush().wait().unwrap();
+                rt.trim().unwrap();
+                constant(&second, 1, 1.0);
+                second.shutdown().unwrap();
+                rounds.send(()).unwrap();
+            }
+        });
+        let (mut recordings, mut disturbances) = (0, 0);
+        while recordings < 100 || disturbances < 10 {
+            assert_stencil(rt, &stencil(rt, &filter, 8), 8);
+            let outputs =
+                rt.replay(&affine(rt, &weights), [&matrix(rt, [1, 2], 1.0)]).submit().unwrap();
+            assert_eq!(read(&outputs[0]), [3.0; 2]);
+            (recordings, disturbances) =
+                (recordings + 1, disturbances + disturbed.try_iter().count());
+        }
+    });
+}
+
+fn a_graph_survives_its_neighbours(bed: &Bed) {
+    let rt = bed.runtime(Runtime::builder().plan_limit(2));
+    let [dropped, kept] = [(); 2].map(|()| stencil(&rt, &ones(&rt, [8, 8, 3, 3]), 16));
+    assert_stencil(&rt, &dropped, 16);
+    drop(dropped);
+    let side = bed.scale(32, 512);
+    let (large, filter) = (ones(&rt, [4, 64, side, side]), ones(&rt, [64, 64, 3, 3]));
+    for rows in [side, 3, 4, 5, 6] {
+        rt.conv(&large.narrow(2, 0, rows).unwrap(), &filter).submit().unwrap();
+    }
+    drop(large);
+    rt.flush().wait().unwrap();
+    assert!(rt.trim().unwrap() > 0);
+
+    let canaries: Vec<_> = (0..200).map(|index| constant(&rt, 64 << (index % 10), 7.0)).collect();
+    let weights = matrix(&rt, [64, 64], 1.0);
+    for _ in 0..20 {
+        let eager = rt.gemm(&weights, &weights).submit().unwrap();
+        assert_stencil(&rt, &kept, 16);
+        assert_eq!(read(&eager), [64.0; 64 * 64]);
+    }
+    assert!(canaries.iter().flat_map(read).all(|value| value == 7.0));
+}

@@ -1,0 +1,112 @@
+//! Tuning changes how fast results come, and nothing else. Only a GPU has candidates to time.
+
+use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
+use gpulanes::{DType, Layout, Objective, Runtime, RuntimeBuilder};
+use gpulanes_tests::values::{DTYPES, Placement, assert_close, random, read, tolerance};
+use gpulanes_tests::{Bed, Kind, on_every_device};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use tempfile::TempDir;
+
+on_every_device!(
+    tuned_ops_agree_and_their_choices_are_kept,
+    deterministic_mode_keeps_to_the_heuristics,
+    trials_fit_the_memory_and_leave_the_output_alone,
+);
+
+fn tuned(objective: Objective, folder: &TempDir) -> RuntimeBuilder {
+    Runtime::builder().lanes(2).tune(objective).tuning_cache(folder.path().join("cache.json"))
+}
+
+/// One op of each family, with awkward operands among them.
+fn results(rt: &Runtime, dtype: DType) -> Vec<Vec<f32>> {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let mut new = |placement: Placement, shape: &[usize], scale: f32| {
+        // A third has bits that TF32 would lose.
+        let values = Vec::from_iter(random(rng, shape, scale).iter().map(|value| value / 3.0));
+        placement.place(rt, dtype, shape, &values).tensor
+    };
+    let (channels_last, plain) = (Placement::Whole(Layout::ChannelsLast), Placement::ROW_MAJOR);
+    let (x, w) =
+        (new(channels_last, &[2, 32, 9, 9], 4.0), new(channels_last, &[32, 32, 3, 3], 0.5));
+    let sum = new(Placement::Channels(Layout::ChannelsLast), &[2, 32, 7, 7], 1.0);
+    let (a, b) = (new(plain, &[24, 512], 4.0), new(plain, &[512, 40], 0.5));
+    let spec = RnnSpec::new(Cell::Lstm, 32, 64);
+    let weights = RnnWeights::new(spec, &new(plain, &[spec.weight_count().unwrap()], 0.5)).unwrap();
+    let outputs = [
+        rt.conv(&x, &w).bias(&new(plain, &[32], 1.0)).relu().submit(),
+        rt.conv(&x, &w).accumulate(&sum).submit(),
+        rt.gemm(&a, &b).submit(),
+        rt.gemm(&new(Placement::Misaligned, &[24, 512], 4.0), &b)
+            .beta(0.5)
+            .accumulate(&new(plain, &[24, 40], 1.0))
+            .submit(),
+        rt.rnn(&new(plain, &[80, 2, 32], 4.0), &weights).submit().map(|run| run.output),
+    ];
+    outputs.map(|output| read(&output.unwrap())).into()
+}
+
+fn tuned_ops_agree_and_their_choices_are_kept(bed: &Bed) {
+    let (folder, plain) = (tempfile::tempdir().unwrap(), bed.with_lanes(2));
+    for objective in [Objective::Latency, Objective::Throughput] {
+        let cold = bed.runtime(tuned(objective, &folder));
+        let found = DTYPES.map(|dtype| results(&cold, dtype));
+        for (dtype, found) in DTYPES.into_iter().zip(&found) {
+            for (index, (found, expected)) in found.iter().zip(results(&plain, dtype)).enumerate() {
+                assert_close(found, &expected, tolerance(dtype), (objective, dtype, index));
+            }
+        }
+        assert_eq!(cold.stats().tuning_trials > 0, bed.kind == Kind::Cuda);
+        let warm = bed.runtime(tuned(objective, &folder));
+        for (dtype, found) in DTYPES.into_iter().zip(&found) {
+            assert_close(
+                &results(&warm, dtype).concat(),
+                &found.concat(),
+                tolerance(dtype),
+                (objective, dtype),
+            );
+        }
+        assert_eq!(warm.stats().tuning_trials, 0);
+    }
+    assert_eq!(plain.stats().tuning_trials, 0);
+}
+
+fn deterministic_mode_keeps_to_the_heuristics(bed: &Bed) {
+    let folder = tempfile::tempdir().unwrap();
+    let [plain, asked] = [Runtime::builder(), tuned(Objective::Throughput, &folder)]
+        .map(|builder| bed.runtime(builder.deterministic(true)));
+    assert!(results(&plain, DType::F16) == results(&asked, DType::F16));
+    assert_eq!(asked.stats().tuning_trials, 0);
+}
+
+fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
+    let (folder, limit) = (tempfile::tempdir().unwrap(), bed.mebibytes(1024));
+    let rt = bed.runtime(tuned(Objective::Throughput, &folder).memory_limit(limit));
+    let full = |shape: &[usize], value| {
+        rt.full(DType::F16, shape, value).layout(Layout::ChannelsLast).submit().unwrap()
+    };
+    let side = bed.scale(8, 96);
+    let (x, w) = (full(&[2, 64, side, side], 0.5), full(&[64, 64, 3, 3], 0.25));
+    let (a, y, c) = (
+        full(&[side, 4096], 0.25),
+        full(&[2, 64, side - 2, side - 2], 3.0),
+        full(&[side, side], 5.0),
+    );
+    rt.flush().wait().unwrap();
+    let _ballast = rt
+        .empty(DType::F16, [(limit - bed.mebibytes(32) - rt.stats().live_bytes) / 2])
+        .submit()
+        .unwrap();
+
+    assert!(
+        read(&rt.conv(&x, &w).accumulate(&y).submit().unwrap()).iter().all(|&value| value == 75.0)
+    );
+    assert_eq!(rt.stats().tuning_trials > 0, bed.kind == Kind::Cuda);
+    assert!(!folder.path().join("cache.json").exists(), "a cramped trial is not saved");
+    assert!(
+        read(&rt.gemm(&a, &a).transpose_b().accumulate(&c).submit().unwrap())
+            .iter()
+            .all(|&value| value == 261.0)
+    );
+    assert!(rt.stats().peak_reserved_bytes <= limit);
+}
