@@ -15,7 +15,10 @@ const REPLAYS: usize = 20;
 
 /// A runtime that tunes for throughput, with no choice from an earlier run.
 fn tuned(folder: &tempfile::TempDir) -> Result<Runtime> {
-    Ok(on_gpu(8).tune(Objective::Throughput).tuning_cache(folder.path().join("cache")).build()?)
+    Ok(on_gpu(BRANCHES)
+        .tune(Objective::Throughput)
+        .tuning_cache(folder.path().join("cache"))
+        .build()?)
 }
 
 /// Chains that each overwrite an output of their own, as the bare graphs do.
@@ -41,7 +44,7 @@ fn replay(runtime: &Runtime, graph: &Graph) -> Result<f64> {
 /// The fastest of the problem's candidates, as a bare graph.
 fn best_by_hand(bare: &mut Bare, key: &PlanKey, depth: usize) -> Result<(String, BareGraph)> {
     let mut graphs = Vec::new();
-    for Candidate { name, planned } in key.problem().candidates(&bare.gpu, usize::MAX, None)? {
+    for Candidate { name, planned, .. } in key.problem().candidates(&bare.gpu, usize::MAX, None)? {
         // Two persistent kernels at once could hang the card, so those form one chain.
         let (branches, depth) =
             if planned.exclusive { (1, BRANCHES * depth) } else { (BRANCHES, depth) };

@@ -155,7 +155,7 @@ def main() -> None:
         ours = [row["us_per_task"] for row in rows]
         print_row(rows[0]["task"], eager, graph, ours)
         table.append([eager, graph, *ours])
-    eager, graph, *ours = map(sum, zip(*table, strict=True))
+    eager, graph, *ours = map(math.fsum, zip(*table, strict=True))
     print_row("total", eager, graph, ours)
 
 

@@ -250,7 +250,7 @@ impl Pool {
         else {
             return Shortage::Exhausted;
         };
-        if self.unsettled_extents > 0 || self.would_scatter(size) {
+        if self.is_remapping() || self.would_scatter(size) {
             return Shortage::Wait;
         }
         let needed = len.next_multiple_of(self.page);
@@ -293,6 +293,11 @@ impl Pool {
     /// Reports that the system has no `bytes` to give.
     pub fn refuse(&mut self, bytes: usize) {
         self.refused = Some(self.mapped + bytes);
+    }
+
+    /// Whether pages are on their way into or out of memory.
+    pub fn is_remapping(&self) -> bool {
+        self.unsettled_extents > 0
     }
 
     /// The counts as they stand.

@@ -40,7 +40,7 @@ pub(super) fn spawn(
         .map_err(|error| DeviceError::from_os("starting a thread", &error))
 }
 
-pub(super) fn may_block() -> Result<(), WouldDeadlock> {
+pub(crate) fn may_block() -> Result<(), WouldDeadlock> {
     if IS_RUNTIME_THREAD.get() {
         return Err(WouldDeadlock);
     }

@@ -98,8 +98,17 @@ impl Shared {
         ledger
     }
 
+    pub(crate) fn pool_stats(&self) -> gpulanes_pool::Stats {
+        self.ledger().pool.stats()
+    }
+
+    /// Whether it will take no more tasks.
+    pub(crate) fn is_ending(&self) -> bool {
+        self.ledger().closed || self.board.lost().is_some()
+    }
+
     /// Fails if the device is lost.
-    pub(crate) fn check_alive(&self) -> Result<(), DeviceError> {
+    fn check_alive(&self) -> Result<(), DeviceError> {
         self.board.lost().cloned().map_or(Ok(()), Err)
     }
 
@@ -294,6 +303,11 @@ impl Device {
         shared.assign(Chore::Close);
         (shared.ended).wait_while(&mut shared.has_ended.lock(), |ended| !*ended);
         Ok(())
+    }
+
+    /// Has blocked submitters try again.
+    pub(crate) fn announce(&self) {
+        self.shared().board.room.raise();
     }
 
     pub(crate) fn planner(&self) -> &Planner {

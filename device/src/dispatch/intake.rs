@@ -261,10 +261,18 @@ impl<'a> Intake<'a> {
         Ok(blocks.into_iter().map(lease).collect())
     }
 
-    /// Whether a cache may take `bytes`: half of the limit stays free even so.
-    pub(crate) fn has_to_spare(&self, bytes: usize) -> bool {
+    /// A block for a cache, if half of the limit stays free and no task has to finish first.
+    pub(crate) fn allocate_spare(&mut self, bytes: usize) -> Result<Lease, Refusal> {
         let stats = self.ledger.pool.stats();
-        bytes.saturating_add(stats.live + stats.retired) <= stats.limit / 2
+        if bytes.saturating_add(stats.live + stats.retired) > stats.limit / 2 {
+            return Err(self.shortage(bytes));
+        }
+        match self.allocate(&[bytes], &Edges::default()) {
+            Err(Refusal::NotYet(_)) if !self.ledger.pool.is_remapping() => {
+                Err(self.shortage(bytes))
+            }
+            outcome => Ok(outcome?.remove(0)),
+        }
     }
 
     /// The refusal of `requested` bytes.

@@ -18,7 +18,7 @@ pub(crate) struct Loan<'a> {
 }
 
 impl<'a> Loan<'a> {
-    /// Waits for `bytes`, unless they cannot fit beside the live blocks.
+    /// Waits for pages to be mapped, but not for tasks: every new shape would wait with it.
     pub(crate) fn new(shared: &'a Shared, bytes: usize) -> Option<Self> {
         blocking::drive(shared.board.room.until(|| {
             let mut ledger = shared.ledger();
@@ -31,18 +31,13 @@ impl<'a> Loan<'a> {
                     ledger.pool.release(blocks[0].id);
                     return Poll::Ready(Some(Self { shared, block: blocks[0] }));
                 }
-                Err(Shortage::Exhausted) => return Poll::Ready(None),
+
                 Err(Shortage::Remap(remap)) => shared.assign(Chore::Remap(remap)),
-                Err(Shortage::Wait) => {}
+                Err(Shortage::Wait) if ledger.pool.is_remapping() => {}
+                Err(_) => return Poll::Ready(None),
             }
             Poll::Pending
         }))
-    }
-
-    /// The bytes of the limit that are not live.
-    pub(crate) fn most(shared: &Shared) -> usize {
-        let stats = shared.ledger().pool.stats();
-        stats.limit - stats.live
     }
 
     pub(crate) fn address(&self) -> usize {

@@ -49,6 +49,7 @@ mod timeline;
 mod trace;
 mod worker;
 
+pub(crate) use blocking::may_block;
 pub use blocking::{WouldDeadlock, block_on};
 pub use board::LaneKind;
 pub use cost::Timing;

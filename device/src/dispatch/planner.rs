@@ -19,31 +19,42 @@ type Errand = Box<dyn FnOnce(&mut Planning<'_>) + Send>;
 
 /// A handle on the planner. It holds no sender once the device closes.
 #[derive(Clone)]
-pub(crate) struct Planner(Arc<Mutex<Option<Sender<Errand>>>>);
+pub(crate) struct Planner(Arc<Mutex<Desk>>);
+
+struct Desk {
+    sender: Option<Sender<Errand>>,
+    /// Errands that are waiting or running.
+    unfinished: usize,
+}
 
 impl Planner {
     pub(super) fn new() -> (Self, Receiver<Errand>) {
         let (sender, errands) = channel::unbounded();
-        (Self(Arc::new(Mutex::new(Some(sender)))), errands)
+        (Self(Arc::new(Mutex::new(Desk { sender: Some(sender), unfinished: 0 }))), errands)
     }
 
     /// Has the planner run `errand`, and then wake blocked submitters. After the device has closed,
     /// the errand is dropped.
     pub(crate) fn delegate(&self, errand: impl FnOnce(&mut Planning<'_>) + Send + 'static) {
-        let sender = self.0.lock().clone();
+        let mut desk = self.0.lock();
+        desk.unfinished += 1;
+        let sender = desk.sender.clone();
+        // A refused errand is dropped, and what it owns may delegate in turn.
+        drop(desk);
         if let Some(sender) = sender {
             drop(sender.send(Box::new(errand)));
         }
     }
 
-    /// How many errands are waiting, unless the device has closed.
+    /// How many errands are waiting or running, unless the device has closed.
     pub(crate) fn backlog(&self) -> Option<usize> {
-        self.0.lock().as_ref().map(Sender::len)
+        let desk = self.0.lock();
+        desk.sender.as_ref().map(|_| desk.unfinished)
     }
 
     /// Ends the planner after the errand that it is on.
     pub(super) fn close(&self) {
-        let sender = self.0.lock().take();
+        let sender = self.0.lock().sender.take();
         drop(sender);
     }
 }
@@ -58,6 +69,7 @@ pub(super) fn serve(shared: &Shared, backend: &dyn Backend, errands: Receiver<Er
                 errand(&mut planning);
             }
         });
+        shared.planner.0.lock().unfinished -= 1;
         shared.board.room.raise();
     }
     shared.board.room.raise();

@@ -16,6 +16,7 @@
 //! 5. Exclusive steps follow each other, and a replay that has any passes the GPU's turnstile.
 #![allow(unsafe_code, reason = "issues recorded steps on an instance's memory")]
 
+mod arena;
 mod capture;
 mod dot;
 mod layout;
@@ -26,12 +27,14 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use arena::Arena;
 pub(crate) use capture::Captured;
 pub(crate) use replayer::Replayers;
 pub use replayer::{Fleet, Replayer, Upkeep};
 
 use crate::backend::Op;
 use crate::error::DeviceError;
+use crate::ops::elementwise;
 use crate::view::{Access, Operand, View};
 
 /// The most steps of a program. Laying one out takes time and memory by the square of their number.
@@ -172,8 +175,7 @@ impl Program {
             .filter_map(|port| port.region.buffer)
             .for_each(|buffer| lives[buffer].is_output = true);
         let (offsets, arena_bytes) = layout::place(&lives, &ancestors);
-        let (cost, exclusive) =
-            (cost(&script.steps), script.steps.iter().any(|step| step.exclusive));
+        let (cost, exclusive) = (cost(&script), script.steps.iter().any(|step| step.exclusive));
         Self { script, offsets, blas_workspaces, arena_bytes, cost, exclusive }
     }
 
@@ -203,13 +205,20 @@ impl Program {
     }
 }
 
-/// The longest path, or the whole work spread over the GPU if that is more.
-fn cost(steps: &[Step]) -> Option<Duration> {
+/// The copies, and the longest path or the whole work spread over the GPU if that is more.
+fn cost(Script { steps, inputs, outputs, .. }: &Script) -> Option<Duration> {
     let (mut ends, mut whole) = (Vec::<Duration>::new(), Duration::ZERO);
     for step in steps {
         let start = step.after.iter().map(|&earlier| ends[earlier]).max().unwrap_or_default();
         ends.push(start.saturating_add(step.cost?));
         whole = whole.saturating_add(step.cost?);
     }
-    Some(ends.into_iter().fold(whole / OVERLAP, Duration::max))
+    let copies =
+        inputs.iter().chain(outputs).map(|Port { region: Region { view, .. }, .. }| {
+            elementwise::cost(view.dtype, &view.geometry)
+        });
+    Some(
+        copies
+            .fold(ends.into_iter().fold(whole / OVERLAP, Duration::max), Duration::saturating_add),
+    )
 }

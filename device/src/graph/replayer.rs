@@ -6,18 +6,19 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Program;
+use super::arena::{Arena, Leaving};
 use super::replay::{Instance, Replay};
 use crate::backend::Op;
-use crate::dispatch::{Device, Edges, Lease, Refusal, Timing, Want};
+use crate::dispatch::{Device, Edges, Refusal, Timing, Want, may_block};
 use crate::error::{DeviceError, guarded};
 
-/// After memory was short, this many replays pass before another instance is tried.
+/// After an instance could not be made or kept, this many replays pass before another is tried.
 const PAUSE: usize = 256;
 
 /// How much a replayer matters to its owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Upkeep {
-    /// It keeps one instance for good, and a replay waits for a new one that it needs.
+    /// It keeps one instance for good, and a replay waits for a new one unless that could take long.
     Essential,
     /// Its owner has another way to do the work. It may have no instance, and nobody waits for one.
     Optional,
@@ -28,7 +29,7 @@ pub struct Fleet {
     /// Its body.
     pub op: Arc<dyn Op>,
     /// The blocks that it must hold (rule 3).
-    pub arenas: Arc<[Arc<Lease>]>,
+    pub arenas: Arc<[Arc<Arena>]>,
     /// See [`Job::cost`](crate::Job::cost).
     pub cost: Option<Duration>,
     /// See [`Job::exclusive`](crate::Job::exclusive).
@@ -37,21 +38,18 @@ pub struct Fleet {
 
 /// An instance that the planner is making.
 struct Growth {
-    arena: Arc<Lease>,
+    arena: Arc<Arena>,
     outcome: Arc<OnceLock<Result<Arc<Instance>, DeviceError>>>,
 }
 
 struct State {
     op: Arc<Replay>,
     /// In the order of the op's instances.
-    arenas: Arc<[Arc<Lease>]>,
+    arenas: Arc<[Arc<Arena>]>,
     /// The ops before `op`. Every pending replay holds one handle on one of them all.
     former_ops: Vec<Weak<Replay>>,
-    /// Given up, but perhaps still in the hands of a submitter or the planner.
-    former_arenas: Vec<Weak<Lease>>,
     growth: Option<Growth>,
-    /// Why no more instances can be made.
-    failure: Option<DeviceError>,
+
     pause: usize,
 }
 
@@ -110,9 +108,9 @@ impl Replayer {
                 op: Arc::new(op),
                 arenas: Arc::default(),
                 former_ops: Vec::new(),
-                former_arenas: Vec::new(),
+
                 growth: None,
-                failure: None,
+
                 pause: 0,
             }),
         });
@@ -127,41 +125,57 @@ impl Replayer {
 
     /// What to submit a replay with. If every instance has a replay pending, it starts on another.
     pub fn fleet(&self) -> Result<Fleet, Refusal> {
-        // Declared before the guard, since dropping a lease can run a waker.
+        // Declared before the guard, since dropping an arena can run a waker.
         let mut spent = None;
         let mut state = self.state.lock();
-        match self.grow(&mut state, &mut spent) {
-            Err(refusal) if state.arenas.is_empty() => return Err(refusal),
-            Err(refusal @ Refusal::NotYet(_)) if self.upkeep == Upkeep::Essential => {
+        let needs_one = self.upkeep == Upkeep::Essential && state.arenas.is_empty();
+        match self.grow(&mut state, needs_one, &mut spent) {
+            Ok(()) => {}
+            Err(refusal) if needs_one => return Err(refusal),
+            Err(refusal @ Refusal::NotYet(_)) if self.is_worth_a_wait(&state) => {
                 return Err(refusal);
             }
-            _ => {}
+            Err(Refusal::NotYet(_)) => {}
+            Err(_) => state.pause = PAUSE,
         }
+        if state.arenas.is_empty() {
+            return Err(Refusal::NotYet(Want::Plan));
+        }
+        // Behind long work it would keep an instance from replays that did not wait for their own.
+        let may_be_shared =
+            self.upkeep == Upkeep::Optional && state.arenas.len() < self.most_instances;
         Ok(Fleet {
             op: state.op.clone(),
             arenas: state.arenas.clone(),
             cost: self.program.cost,
-            // Behind long work it would keep an instance from replays that did not wait for theirs.
-            exclusive: self.program.exclusive
-                || state.arenas.len() < self.most_instances && self.upkeep == Upkeep::Optional,
+            exclusive: self.program.exclusive || may_be_shared,
         })
     }
 
-    fn grow(&self, state: &mut State, spent: &mut Option<Growth>) -> Result<(), Refusal> {
-        let count = state.arenas.len();
-        let is_spare = count > 0 || self.upkeep == Upkeep::Optional;
+    /// Whether a replay should wait for a spare instance rather than share one. It never waits for
+    /// other errands of the planner, which may be tuning.
+    fn is_worth_a_wait(&self, state: &State) -> bool {
+        self.upkeep == Upkeep::Essential
+            && state.pending() >= state.arenas.len()
+            && self.device.planner().backlog() <= Some(usize::from(state.growth.is_some()))
+            && may_block().is_ok()
+    }
+
+    fn grow(
+        &self,
+        state: &mut State,
+        needs_one: bool,
+        spent: &mut Option<Growth>,
+    ) -> Result<(), Refusal> {
         if state.growth.is_none() {
+            let count = state.arenas.len();
             state.pause = state.pause.saturating_sub(1);
-            if count > 0 && (count == self.most_instances || state.pending() < count) {
+            if !needs_one
+                && (state.pause > 0 || count == self.most_instances || state.pending() < count)
+            {
                 return Ok(());
             }
-            if let Some(error) = &state.failure {
-                return Err(Refusal::Unplannable(error.clone()));
-            }
-            if is_spare && state.pause > 0 {
-                return Err(self.device.intake()?.shortage(self.program.arena_bytes));
-            }
-            state.growth = Some(self.start_growth(is_spare)?);
+            state.growth = Some(self.start_growth(needs_one)?);
         }
         *spent = state.growth.take_if(|growth| growth.outcome.get().is_some());
         let Some((growth, outcome)) =
@@ -172,7 +186,8 @@ impl Replayer {
         };
         let instance = outcome.clone().map_err(|error| {
             tracing::debug!(%error, "a graph could not be instantiated");
-            Refusal::Unplannable(state.failure.insert(error).clone())
+            growth.arena.leave();
+            Refusal::Unplannable(error)
         })?;
         state.arenas =
             [growth.arena.clone()].into_iter().chain(state.arenas.iter().cloned()).collect();
@@ -182,14 +197,14 @@ impl Replayer {
         Ok(())
     }
 
-    fn start_growth(&self, is_spare: bool) -> Result<Growth, Refusal> {
-        let (bytes, mut intake) = (self.program.arena_bytes, self.device.intake()?);
-        if is_spare && !intake.has_to_spare(bytes) {
-            return Err(intake.shortage(bytes));
-        }
+    fn start_growth(&self, is_needed: bool) -> Result<Growth, Refusal> {
+        let bytes = self.program.arena_bytes;
         // With no edges to follow, it gets a block that no task is using.
-        let arena = Arc::new(intake.allocate(&[bytes], &Edges::default())?.remove(0));
-        drop(intake);
+        let lease = match is_needed {
+            true => self.device.intake()?.allocate(&[bytes], &Edges::default())?.remove(0),
+            false => self.device.intake()?.allocate_spare(bytes)?,
+        };
+        let arena = Arc::new(Arena::new(&self.device, lease));
 
         let planner = self.device.planner().clone();
         if !self.device.is_gpu() {
@@ -200,6 +215,10 @@ impl Replayer {
         let (outcome, program, poison) =
             (growth.outcome.clone(), self.program.clone(), self.device.config().poison);
         self.device.planner().delegate(move |planning| {
+            if Arc::strong_count(&outcome) == 1 {
+                // Nobody wants it any more.
+                return;
+            }
             let gpu = planning.backend.as_gpu().expect("the device is a GPU");
             // SAFETY: `new` was promised the operands, and this errand holds the arena's lease.
             let capture =
@@ -209,33 +228,42 @@ impl Replayer {
         Ok(growth)
     }
 
-    /// Gives up all but the oldest `keep` instances. Returns whether an arena is yet to be released.
-    fn shed(&self, keep: usize) -> bool {
+    /// Gives up all but the oldest `keep` instances.
+    fn shed(&self, keep: usize) {
         let mut state = self.state.lock();
-        let (arenas, spare) = (state.arenas.clone(), state.arenas.len().saturating_sub(keep));
+        let (arenas, op) = (state.arenas.clone(), state.op.clone());
+        let spare = arenas.len().saturating_sub(keep);
         let growth = state.growth.take_if(|_| arenas.len() >= keep);
-        let op = state.op.clone();
         if spare > 0 {
             state.arenas = arenas[spare..].into();
             state.set_instances(op.instances[spare..].to_vec());
         }
         state.pause = PAUSE;
-        state.former_arenas.retain(|arena| arena.strong_count() > 0);
-        let leaving = arenas[..spare].iter().chain(growth.as_ref().map(|growth| &growth.arena));
-        state.former_arenas.extend(leaving.map(Arc::downgrade));
-        let former = state.former_arenas.clone();
-        drop((state, op, arenas, growth));
-        former.iter().any(|arena| arena.strong_count() > 0)
+        arenas[..spare]
+            .iter()
+            .chain(growth.iter().map(|growth| &growth.arena))
+            .for_each(|arena| arena.leave());
+        // Before what it gave up, since dropping an arena can run a waker.
+        drop(state);
+    }
+}
+
+impl Drop for Replayer {
+    fn drop(&mut self) {
+        self.shed(0);
     }
 }
 
 /// The replayers of one device.
 #[derive(Default)]
-pub(crate) struct Replayers(Mutex<Vec<Weak<Replayer>>>);
+pub(crate) struct Replayers {
+    known: Mutex<Vec<Weak<Replayer>>>,
+    pub(super) leaving: Leaving,
+}
 
 impl Replayers {
     fn add(&self, replayer: &Arc<Replayer>) {
-        let mut known = self.0.lock();
+        let mut known = self.known.lock();
         if known.len() == known.capacity() {
             known.retain(|replayer| replayer.strong_count() > 0);
         }
@@ -243,7 +271,7 @@ impl Replayers {
     }
 
     fn alive(&self) -> Vec<Arc<Replayer>> {
-        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+        self.known.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(crate) fn instances(&self) -> usize {
@@ -252,16 +280,14 @@ impl Replayers {
 
     /// Gives up every instance that is not essential. Returns whether an arena is yet to be released.
     pub(crate) fn shed_spares(&self) -> bool {
-        let shed = |replayer: &Arc<Replayer>| {
-            replayer.shed(usize::from(replayer.upkeep == Upkeep::Essential))
-        };
-        self.alive().iter().map(shed).fold(false, |any, this| any | this)
+        for replayer in self.alive() {
+            replayer.shed(usize::from(replayer.upkeep == Upkeep::Essential));
+        }
+        self.leaving.any()
     }
 
     /// The device is closing.
     pub(crate) fn shed_all(&self) {
-        for replayer in self.alive() {
-            replayer.shed(0);
-        }
+        self.alive().iter().for_each(|replayer| replayer.shed(0));
     }
 }

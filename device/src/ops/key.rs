@@ -35,6 +35,15 @@ pub struct Planned {
     pub exclusive: bool,
     /// Issuing it takes the host longer than running it takes a GPU, so a graph of it pays.
     pub launch_bound: bool,
+    /// A plan for the same problem that is faster, but only inside a graph.
+    pub for_graphs: Option<Arc<Planned>>,
+}
+
+impl Planned {
+    /// The plan to record.
+    pub fn recorded(&self) -> &Self {
+        self.for_graphs.as_deref().unwrap_or(self)
+    }
 }
 
 /// One way to run a problem on a GPU.
@@ -43,6 +52,8 @@ pub struct Candidate {
     pub name: String,
     /// The op that runs the problem this way.
     pub planned: Planned,
+    /// It makes so many launches that its time in a graph says nothing of its time outside one.
+    pub needs_graph: bool,
 }
 
 /// What every planned op can do.

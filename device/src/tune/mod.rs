@@ -4,13 +4,14 @@ mod cache;
 mod trial;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use self::cache::{Cache, Question};
 use crate::Backend;
 use crate::cuda::GpuDevice;
-use crate::dispatch::{Loan, Shared};
+use crate::dispatch::Shared;
 use crate::error::DeviceError;
-use crate::ops::{PlanKey, Planned};
+use crate::ops::{Candidate, PlanKey, Planned};
 
 /// What the tuner chooses engines for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +59,16 @@ impl Tuner {
         }
         let named =
             |name: &str| problem.candidates(gpu, limit, Some(name)).map(|mut found| found.pop());
-        let (for_trials, spare) = (key.for_trials(), Loan::most(shared));
+        let adopt = |Candidate { planned, needs_graph, .. }| match needs_graph {
+            true => Ok(Planned {
+                launch_bound: planned.launch_bound,
+                for_graphs: Some(Arc::new(planned)),
+                ..by_heuristics()?
+            }),
+            false => Ok(planned),
+        };
+        let (for_trials, pool) = (key.for_trials(), shared.pool_stats());
+        let spare = pool.limit - pool.live;
         let question = Question {
             gpu: gpu.name(),
             library: library(gpu, key.library()),
@@ -70,7 +80,7 @@ impl Tuner {
         };
         if let Some(choice) = self.cache.get(&question) {
             match named(choice)? {
-                Some(known) if known.planned.scratch <= spare => return Ok(known.planned),
+                Some(known) if known.planned.scratch <= spare => return adopt(known),
                 Some(_) => {}
                 None => tracing::warn!(
                     choice,
@@ -86,15 +96,19 @@ impl Tuner {
         }
         let verdict =
             trial::contest(for_trials.problem(), &candidates, self.objective, shared, gpu)?;
-        let fits = || candidates.iter().find(|candidate| candidate.planned.scratch <= spare);
-        let Some(winner) = verdict.winner.or_else(fits) else {
+        // A candidate has nothing to fall back to, so an untimed one is only for when the first is too large.
+        let fits = || candidates.iter().position(|candidate| candidate.planned.scratch <= spare);
+        let Some(winner) = verdict
+            .winner
+            .or_else(|| fits().filter(|&index| index > 0).map(|index| &candidates[index]))
+        else {
             return by_heuristics();
         };
         tracing::debug!(question.problem, winner.name, verdict.is_final, "tuned");
         if verdict.is_final {
             self.cache.put(question, &winner.name);
         }
-        named(&winner.name)?.map_or_else(by_heuristics, |winner| Ok(winner.planned))
+        named(&winner.name)?.map_or_else(by_heuristics, adopt)
     }
 }
 

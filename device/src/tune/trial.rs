@@ -17,6 +17,8 @@ use crate::view::{Access, DType, Footing, View};
 
 /// The branches of a trial for throughput.
 const COPIES: usize = 16;
+/// There are fewer of a task that fills the GPU by itself, to stay within this much estimated work.
+const MOST_WORK: Duration = Duration::from_millis(50);
 /// Each branch repeats its task until the graph's estimated work is this much, or this often.
 const TRIAL_WORK: Duration = Duration::from_millis(1);
 const MOST_REPEATS: usize = 32;
@@ -98,7 +100,7 @@ impl Floor {
     }
 }
 
-/// Fails only if the device does.
+/// There is a candidate at least. It fails only if the device does.
 pub(super) fn contest<'a>(
     problem: &dyn Problem,
     candidates: &'a [Candidate],
@@ -107,10 +109,16 @@ pub(super) fn contest<'a>(
     gpu: &GpuDevice,
 ) -> Result<Verdict<'a>, DeviceError> {
     let (dtype, operands) = problem.operands();
-    let wanted = if objective == Objective::Throughput { COPIES } else { 1 };
+    let wanted = match objective {
+        Objective::Latency => 1,
+        Objective::Throughput => {
+            (MOST_WORK.div_duration_f64(candidates[0].planned.cost) as usize).clamp(1, COPIES)
+        }
+    };
     let mut floor = Floor { dtype, operands, branches: wanted };
     // Pages are partly used, so not every byte that is free can be had in one block.
-    let spare = Loan::most(shared) / 8 * 7;
+    let pool = shared.pool_stats();
+    let spare = (pool.limit - pool.live - pool.retired) / 8 * 7;
     let scratches = candidates.iter().map(|candidate| candidate.planned.scratch);
     while floor.branches > 1 && scratches.clone().all(|scratch| floor.bytes(scratch) > spare) {
         floor.branches /= 2;
@@ -131,7 +139,10 @@ pub(super) fn contest<'a>(
         unsafe { lane.set_bytes(loan.address(), bytes, FILLER) }?;
         lane.synchronize()?;
         for &candidate in &fitting {
-            shared.check_alive()?;
+            if shared.is_ending() {
+                best = None;
+                break;
+            }
             let to_beat = best.map_or(f64::INFINITY, |(_, seconds)| seconds);
             // SAFETY: the floor gives the op its operands, inside the loan.
             match unsafe { time(&floor.program(&candidate.planned, loan.address()), lane, to_beat) }

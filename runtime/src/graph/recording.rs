@@ -35,6 +35,7 @@ impl Scope {
     ///
     /// A tensor that is made while recording exists only inside that recording. Any other is bound by
     /// its address: each replay reads what it holds at that point, and writes it if a task did.
+    /// Its own `read` and `ready` are not recorded, and see nothing of what recorded tasks write.
     ///
     /// An upload sends its data once, and each replay starts from that data. A read, a wait, a replay
     /// and a custom op that is not [`recordable`](crate::ops::CustomOp::recordable) are refused, and

@@ -7,6 +7,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gpulanes_device::graph::{
     Argument, Fleet, Port, Program, Region, Replayer, Script, Step, Upkeep,
@@ -24,9 +25,9 @@ use crate::submit::Caller;
 const SIGHTINGS: u8 = 3;
 /// For each graph that may be kept, this many calls without one are remembered.
 const REMEMBERED_PER_GRAPH: NonZeroUsize = NonZeroUsize::new(4).unwrap();
-/// For each graph that may be kept, one stays through this many calls that do not use it. So a
-/// caller who cycles through more calls than fit keeps the graphs that it has, and makes no others.
-const PATIENCE_PER_GRAPH: u64 = 16;
+/// A graph gives way only once it has been unused for this long. So a caller who cycles through more
+/// calls than fit keeps the graphs that it has, and makes no others.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
@@ -51,7 +52,7 @@ impl RnnCall {
 
 struct Entry {
     replayer: Arc<Replayer>,
-    last_call: u64,
+    last_call: Instant,
 }
 
 struct State {
@@ -59,7 +60,6 @@ struct State {
     /// By the hash of a key. A collision only makes a graph early.
     sightings: LruCache<u64, u8>,
     hasher: RandomState,
-    calls: u64,
 }
 
 impl State {
@@ -69,9 +69,7 @@ impl State {
         let seen = self.sightings.get_or_insert_mut(hash, || 0);
         *seen = seen.saturating_add(1);
         let limit = self.graphs.cap().get();
-        let is_stale = |(_, oldest): (_, &Entry)| {
-            self.calls - oldest.last_call > PATIENCE_PER_GRAPH * limit as u64
-        };
+        let is_stale = |(_, oldest): (_, &Entry)| oldest.last_call.elapsed() > PATIENCE;
         let admitted = *seen >= SIGHTINGS
             && (self.graphs.len() < limit || self.graphs.peek_lru().is_some_and(is_stale));
         admitted && self.sightings.pop(&hash).is_some()
@@ -88,7 +86,6 @@ impl RnnGraphs {
                 graphs: LruCache::sparse(limit),
                 sightings: LruCache::sparse(limit.saturating_mul(REMEMBERED_PER_GRAPH)),
                 hasher: RandomState::new(),
-                calls: 0,
             })
         }))
     }
@@ -102,8 +99,7 @@ impl RnnGraphs {
         caller: Caller,
     ) -> Option<Fleet> {
         let mut state = self.0.as_ref()?.lock();
-        state.calls += u64::from(call.is_first_attempt);
-        let last_call = state.calls;
+        let last_call = Instant::now();
         let (replayer, evicted) = match state.graphs.get_mut(&call.key) {
             Some(entry) => {
                 entry.last_call = last_call;

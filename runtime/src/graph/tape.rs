@@ -23,12 +23,27 @@ use crate::{Error, Layout, Scope, Tensor};
 
 /// What the recorded tasks do with one buffer.
 struct Usage {
-    /// Any view of it.
+    /// The first view of it that was used.
     tensor: Tensor,
     history: History<usize>,
     /// Here "written" are the elements that a task reads before any task writes them.
     inherited: History<usize>,
     is_written: bool,
+    /// It is bound or an input, so it may hold something before the first task.
+    comes_from_outside: bool,
+}
+
+impl Usage {
+    /// What the tasks together do with `tensor`, which is the whole buffer.
+    fn access_to_all(&self) -> Access {
+        let whole = &self.tensor.0.footprint;
+        let is_inherited = self.inherited.unwritten(whole).len() < whole.len();
+        match self.is_written {
+            false => Access::Read,
+            true if is_inherited || self.history.unwritten(whole).len() > 0 => Access::Update,
+            true => Access::Overwrite,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -53,25 +68,27 @@ impl Take {
                 history,
                 inherited,
                 is_written: false,
+                comes_from_outside: tensor.lease().is_some(),
             });
         }
         &mut self.usages[index]
     }
 
-    /// Fails if it reads what is sure to be unwritten. Of a bound tensor, only a replay can tell.
+    /// Fails if it reads what is sure to be unwritten. Of what comes from outside, only a replay can tell.
     fn find_edges(
         &mut self,
         tensor: &Tensor,
         access: Access,
         after: &mut Vec<usize>,
     ) -> Result<(), ()> {
-        let found = self.usage(tensor).history.find_edges(&tensor.0.footprint, access, after);
-        if found.is_ok() || tensor.lease().is_some() { Ok(()) } else { Err(()) }
+        let usage = self.usage(tensor);
+        let found = usage.history.find_edges(&tensor.0.footprint, access, after);
+        if found.is_ok() || usage.comes_from_outside { Ok(()) } else { Err(()) }
     }
 
     fn note(&mut self, tensor: &Tensor, access: Access, step: usize) {
         let (usage, footprint) = (self.usage(tensor), &tensor.0.footprint);
-        if footprint.is_read_by(access) && tensor.lease().is_some() {
+        if footprint.is_read_by(access) && usage.comes_from_outside {
             usage.inherited.add_write(&usage.history.unwritten(footprint), None);
         }
         if access == Access::Read {
@@ -108,7 +125,7 @@ impl Tape {
     pub(super) fn input(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
         let take = &mut *self.open("input")?;
         let tensor = self.new_tensor(take, dtype, geometry);
-        take.usage(&tensor).history.add_write(&tensor.0.footprint, None);
+        take.usage(&tensor).comes_from_outside = true;
         take.inputs.push(tensor.clone());
         Ok(tensor)
     }
@@ -160,15 +177,11 @@ impl Tape {
         let mut take = self.take.lock().take().expect("only a recording's end takes it");
         let mut inputs = Vec::new();
         for (operand, input) in std::mem::take(&mut take.inputs).iter().enumerate() {
-            let (port, is_written) =
-                (Port { operand, region: region_of(input) }, take.usage(input).is_written);
-            take.script.inputs.push(port);
-            take.script.outputs.extend(is_written.then_some(port));
-            inputs.push((
-                input.dtype(),
-                *input.geometry(),
-                if is_written { Access::Update } else { Access::Read },
-            ));
+            let (port, access) =
+                (Port { operand, region: region_of(input) }, take.usage(input).access_to_all());
+            take.script.inputs.extend((access != Access::Overwrite).then_some(port));
+            take.script.outputs.extend((access != Access::Read).then_some(port));
+            inputs.push((input.dtype(), *input.geometry(), access));
         }
         for (index, &output) in outputs.iter().enumerate() {
             let name = format_args!("output {index}");

@@ -200,9 +200,14 @@ impl Work for Rnn {
                 self.weights.flat(),
                 !std::mem::replace(&mut self.is_counted, true),
             );
-            graphs.fleet(self.scope.device(), call, &planned, caller)
+            graphs.fleet(self.scope.device(), call, planned.recorded(), caller)
         });
 
+        let body = match fleet {
+            Some(fleet) => Body::replay(fleet),
+            None if self.scope.tape.is_some() => Body::planned(planned.recorded().clone()),
+            None => Body::planned(planned),
+        };
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the input", &self.input);
         draft.reads("the weights", self.weights.flat());
@@ -215,9 +220,7 @@ impl Work for Rnn {
         for _ in self.wants_final.iter().filter(|&&wanted| wanted) {
             draft.creates(dtype, &state);
         }
-        let mut new = draft
-            .place(fleet.map_or_else(|| Body::planned(planned), Body::replay), caller)?
-            .new_tensors;
+        let mut new = draft.place(body, caller)?.new_tensors;
         let output = self.target.given.clone().unwrap_or_else(|| new.remove(0));
         let [hidden, cell] = self.wants_final.map(|wanted| wanted.then(|| new.remove(0)));
         Ok(RnnOutput { output, hidden, cell })

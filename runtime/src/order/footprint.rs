@@ -143,6 +143,11 @@ impl Footprint {
         access != Access::Overwrite || !self.exact
     }
 
+    /// The number of elements.
+    pub(crate) fn len(&self) -> usize {
+        self.areas.iter().map(Area::volume).sum()
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         other.areas.iter().any(|area| self.shared(area) > 0)
     }

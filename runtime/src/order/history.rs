@@ -123,7 +123,7 @@ impl<W: Writer> History<W> {
             write.task.iter().for_each(visit);
             return Ok(());
         }
-        let mut unwritten: usize = footprint.areas.iter().map(Area::volume).sum();
+        let mut unwritten = footprint.len();
         for write in &self.writes {
             let shared = footprint.shared(&write.area);
             unwritten -= shared;

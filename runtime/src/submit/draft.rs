@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use gpulanes_device::graph::Fleet;
+use gpulanes_device::graph::{Arena, Fleet};
 use gpulanes_device::ops::Planned;
 use gpulanes_device::{
     Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View,
@@ -75,7 +75,7 @@ pub(crate) struct Body {
     pub(crate) scratch: usize,
     pub(crate) use_reserve: bool,
     /// Blocks that it holds besides those of its operands.
-    pub(crate) arenas: Option<Arc<[Arc<Lease>]>>,
+    pub(crate) arenas: Option<Arc<[Arc<Arena>]>>,
     /// Why it cannot be recorded, if it cannot.
     pub(crate) unrecordable: Option<&'static str>,
 }
@@ -185,9 +185,9 @@ impl<'a> Draft<'a> {
         self.find_edges(&mut edges)?;
         let mut leases = intake.allocate(&sizes, &edges)?;
         let mut blocks = SmallVec::new();
-        let arenas = body.arenas.iter().flat_map(|arenas| arenas.iter()).map(|arena| &**arena);
+        let arenas = body.arenas.iter().flat_map(|arenas| arenas.iter()).map(|arena| arena.block());
         let given = self.given().filter_map(|given| given.tensor.lease());
-        given.chain(&leases).chain(arenas).for_each(|lease| blocks.push(lease.block()));
+        given.chain(&leases).map(Lease::block).chain(arenas).for_each(|block| blocks.push(block));
         let job = Job {
             op: body.op,
             operands: self.operands(&leases, body.scratch),

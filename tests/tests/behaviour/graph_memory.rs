@@ -1,11 +1,14 @@
 //! What graphs take from the pool, and what the rest of a process cannot do to them.
+#![allow(unsafe_code, reason = "gives an op a CUDA body")]
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use gpulanes::{DType, Graph, Layout, Runtime, Scope, Tensor};
+use gpulanes::ops::CustomOp;
+use gpulanes::{DType, Graph, Layout, Runtime, Scope, Tensor, TrySubmitError};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
 
 use crate::graphs::{affine, matrix};
 
@@ -13,6 +16,7 @@ on_every_device!(
     intermediates_are_reused_along_a_branch_but_not_across,
     spare_instances_give_way_to_tensors,
     replays_share_an_instance_when_memory_is_short,
+    no_replay_waits_for_tasks_to_free_a_spare_instance,
     no_other_thread_breaks_a_recording,
     a_graph_survives_its_neighbours,
 );
@@ -80,6 +84,60 @@ fn replays_share_an_instance_when_memory_is_short(bed: &Bed) {
     assert_eq!(rt.stats().graph_instances, 1);
 }
 
+fn no_replay_waits_for_tasks_to_free_a_spare_instance(bed: &Bed) {
+    let rt = bed.runtime(Runtime::builder().lanes(2).memory_limit(bed.mebibytes(256)));
+    let (recording, [held, free]) = (rt.record(), [1.0, 2.0].map(|value| constant(&rt, 1, value)));
+    let x = recording.input(DType::F32, [1], Layout::RowMajor).unwrap();
+    recording.add(&x, &x).overwrite(&x).submit().unwrap();
+    let graph = recording.finish([]).submit().unwrap();
+    rt.replay(&graph, [&free]).submit().unwrap();
+    // So many small blocks are retired that the pool hands out no more until they are free.
+    let small: Vec<_> = (0..40).map(|_| constant(&rt, bed.mebibytes(1) / 4, 0.0)).collect();
+    rt.flush().wait().unwrap();
+    let gate = Gate::new(bed);
+    small
+        .into_iter()
+        .fold(gate.task(&rt).updates(&held), |task, tensor| task.reads(&tensor))
+        .submit()
+        .unwrap();
+    rt.replay(&graph, [&held]).submit().unwrap();
+    rt.replay(&graph, [&free]).try_submit().unwrap();
+    assert_eq!(read(&free), [8.0]);
+    drop(gate);
+    assert_eq!(read(&held), [2.0]);
+}
+
+#[test]
+fn a_graph_that_is_dropped_while_it_is_captured_frees_its_memory_on_cuda() {
+    Bed::run(Kind::Cuda, |bed| {
+        let rt = bed.runtime(Runtime::builder().memory_limit(1 << 30));
+        let ((entered, has_entered), latch) = (mpsc::channel(), Arc::new(Mutex::new(())));
+        let (held, watched) = (latch.lock().unwrap(), latch.clone());
+        // SAFETY: it enqueues nothing.
+        let slow = unsafe {
+            CustomOp::recordable("slow").on_cuda(move |_| {
+                entered.send(())?;
+                drop(watched.lock());
+                Ok(())
+            })
+        };
+        let (recording, request) = (rt.record(), rt.empty(DType::F32, [150 << 20]));
+        drop(request.clone().submit().unwrap());
+        recording.custom(&slow).scratch(600 << 20).submit().unwrap();
+        let mut finish = recording.finish([]);
+        while has_entered.try_recv().is_err() {
+            let Err(TrySubmitError::Busy(again)) = finish.try_submit() else {
+                panic!("it is not captured")
+            };
+            finish = again;
+        }
+        drop(finish);
+        assert!(matches!(request.clone().try_submit(), Err(TrySubmitError::Busy(_))));
+        drop(held);
+        request.submit().unwrap();
+    });
+}
+
 /// Sums nine neighbours in each of eight channels, and then adds each result to itself.
 fn stencil(scope: &Scope, filter: &Tensor, side: usize) -> Graph {
     let recording = scope.record();
@@ -109,7 +167,7 @@ fn no_other_thread_breaks_a_recording(bed: &Bed) {
 
     let (rt, stopped) = (&bed.with_lanes(2), &AtomicBool::new(false));
     let (filter, weights) = (ones(rt, [8, 8, 3, 3]), matrix(rt, [2, 2], 1.0));
-    let (rounds, disturbed) = std::sync::mpsc::channel();
+    let (rounds, disturbed) = mpsc::channel();
     thread::scope(|scope| {
         let _stop = Stop(stopped);
         scope.spawn(move || {

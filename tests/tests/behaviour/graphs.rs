@@ -17,6 +17,7 @@ on_every_device!(
     a_graph_has_the_true_dependencies_and_no_others,
     replays_take_new_inputs_and_see_the_weights_of_their_moment,
     a_graph_may_write_part_of_a_tensor_that_was_never_written,
+    an_input_that_is_only_overwritten_is_not_read,
     custom_tasks_and_uploads_are_recorded,
     many_threads_replay_one_graph,
     a_replay_that_waits_holds_up_no_other,
@@ -103,6 +104,23 @@ fn a_graph_may_write_part_of_a_tensor_that_was_never_written(bed: &Bed) {
     assert_eq!(read(&rt.replay(&graph, []).submit().unwrap()[0]), [1.0, 1.0, 2.0, 2.0]);
     assert_eq!(read(&first), [1.0; 2]);
     assert!(matches!(third.ready().wait(), Err(Error::NeverWritten { .. })));
+}
+
+fn an_input_that_is_only_overwritten_is_not_read(bed: &Bed) {
+    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+    let recording = rt.record();
+    let [whole, half] =
+        [(); 2].map(|()| recording.input(DType::F32, [2], Layout::RowMajor).unwrap());
+    recording.fill(&whole, 3.0).submit().unwrap();
+    recording
+        .copy(&whole.narrow(0, 0, 1).unwrap())
+        .overwrite(&half.narrow(0, 1, 1).unwrap())
+        .submit()
+        .unwrap();
+    let graph = recording.finish([]).submit().unwrap();
+    let inputs = [rt.empty(DType::F32, [2]).submit().unwrap(), constant(&rt, 2, 1.0)];
+    rt.replay(&graph, &inputs).submit().unwrap();
+    assert_eq!(inputs.each_ref().map(read), [[3.0, 3.0], [1.0, 3.0]]);
 }
 
 fn custom_tasks_and_uploads_are_recorded(bed: &Bed) {

@@ -12,6 +12,7 @@ on_every_device!(
     tuned_ops_agree_and_their_choices_are_kept,
     deterministic_mode_keeps_to_the_heuristics,
     trials_fit_the_memory_and_leave_the_output_alone,
+    without_memory_for_trials_the_heuristics_choose,
 );
 
 fn tuned(objective: Objective, folder: &TempDir) -> RuntimeBuilder {
@@ -109,4 +110,18 @@ fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
             .all(|&value| value == 261.0)
     );
     assert!(rt.stats().peak_reserved_bytes <= limit);
+}
+
+/// The first candidate is a persistent kernel that cuDNN refuses only when it is launched.
+fn without_memory_for_trials_the_heuristics_choose(bed: &Bed) {
+    let (folder, hidden) = (tempfile::tempdir().unwrap(), bed.scale(16, 4096));
+    let rt = bed.runtime(tuned(Objective::Latency, &folder).memory_limit(bed.mebibytes(480)));
+    let zeros = |shape: &[usize]| rt.full(DType::F16, shape, 0.0).submit().unwrap();
+    let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
+    let weights = RnnWeights::new(spec, &zeros(&[spec.weight_count().unwrap()])).unwrap();
+    assert_eq!(
+        read(&rt.rnn(&zeros(&[8, 1, hidden]), &weights).submit().unwrap().output),
+        vec![0.0; 8 * hidden]
+    );
+    assert_eq!(rt.stats().tuning_trials, 0);
 }

@@ -93,7 +93,11 @@ impl Problem for Conv {
         )?;
         Ok(routes
             .into_iter()
-            .map(|(name, route)| Candidate { name, planned: self.planned(Some(route)) })
+            .map(|(name, route)| Candidate {
+                name,
+                needs_graph: false,
+                planned: self.planned(Some(route)),
+            })
             .collect())
     }
 
@@ -136,6 +140,7 @@ impl Conv {
             cost: super::estimate(flops, (x + w + y) * self.dtype.size(), self.dtype),
             exclusive: false,
             launch_bound: false,
+            for_graphs: None,
             op: Arc::new(PlannedConv { conv: self.clone(), route }),
         }
     }

@@ -52,9 +52,11 @@ impl Problem for Product {
             self.workspace_limit(memory_limit),
             super::MOST_CANDIDATES,
         )?;
-        let candidates = routes
-            .into_iter()
-            .map(|route| Candidate { name: route.name(), planned: self.planned(Some(route)) });
+        let candidates = routes.into_iter().map(|route| Candidate {
+            name: route.name(),
+            needs_graph: false,
+            planned: self.planned(Some(route)),
+        });
         Ok(candidates.filter(|candidate| only.is_none_or(|only| only == candidate.name)).collect())
     }
 
@@ -87,6 +89,7 @@ impl Product {
             ),
             exclusive: false,
             launch_bound: false,
+            for_graphs: None,
             op: Arc::new(Gemm { alpha: 1.0, beta: 0.0, route: route.map(Arc::new) }),
         }
     }

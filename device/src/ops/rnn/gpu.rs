@@ -129,6 +129,10 @@ impl Route {
         self.scratch.bytes + self.workspace
     }
 
+    pub(super) fn is_persistent(&self) -> bool {
+        self.algorithms.first().is_some_and(|&algorithm| algorithm != STANDARD)
+    }
+
     pub(super) fn is_exclusive(&self) -> bool {
         self.algorithms.contains(&RESIDENT)
     }

@@ -22,9 +22,10 @@ use crate::view::{Access, DType, Dims, Footing, Geometry, Operand, dims_of};
 pub const MAX_STEPS: usize = u16::MAX as usize;
 /// Steps cannot overlap, and each takes a GPU at least this long.
 const STEP: Duration = Duration::from_micros(2);
-/// The host's time for one step of the standard algorithm, and how many such a call costs besides.
+/// The host's time for a call, and for each step of the standard algorithm besides. The first is
+/// generous, since a cost's estimate is.
+const CALL_LAUNCH: Duration = Duration::from_micros(80);
 const STEP_LAUNCH: Duration = Duration::from_micros(14);
-const CALL_LAUNCHES: u32 = 2;
 /// A graph has a few nodes for each step of each pass. Beyond this many it takes too much memory.
 const MOST_GRAPHED_STEPS: u32 = 512;
 const TRIAL_STEPS: usize = 64;
@@ -110,8 +111,9 @@ impl Problem for Rnn {
         _: usize,
         only: Option<&str>,
     ) -> Result<Vec<Candidate>, DeviceError> {
-        let candidate = |(name, route): (&str, _)| Candidate {
+        let candidate = |(name, route): (&str, gpu::Route)| Candidate {
             name: name.into(),
+            needs_graph: !route.is_persistent(),
             planned: self.planned(Some(route)),
         };
         Ok(gpu::Route::by_algorithm(self, gpu, only).into_iter().map(candidate).collect())
@@ -157,13 +159,20 @@ impl Rnn {
         let steps = u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX);
         let cost = super::estimate(flops, bytes, self.dtype) + STEP * steps;
         let launches = steps.saturating_mul(self.network.directions() as u32);
+        let is_persistent = route.as_ref().is_some_and(gpu::Route::is_persistent);
+        let launching = match is_persistent {
+            true => CALL_LAUNCH * self.network.passes() as u32,
+            false => CALL_LAUNCH + STEP_LAUNCH * launches,
+        };
         Planned {
             scratch: route.as_ref().map_or(0, gpu::Route::scratch),
             cost,
             exclusive: route.as_ref().is_some_and(gpu::Route::is_exclusive),
-            launch_bound: (1..=MOST_GRAPHED_STEPS).contains(&launches)
+            launch_bound: launches > 0
+                && launches <= MOST_GRAPHED_STEPS
                 && self.batch > 0
-                && cost < STEP_LAUNCH * (launches + CALL_LAUNCHES),
+                && cost < launching,
+            for_graphs: None,
             op: Arc::new(PlannedRnn { rnn: self.clone(), route }),
         }
     }
