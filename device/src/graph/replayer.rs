@@ -1,5 +1,6 @@
 //! Makes a program's instances as replays need them, and gives them up when memory does (rule 4).
 
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -48,7 +49,8 @@ struct State {
     arenas: Arc<[Arc<Arena>]>,
     /// The ops before `op`. Every pending replay holds one handle on one of them all.
     former_ops: Vec<Weak<Replay>>,
-    growth: Option<Growth>,
+    /// In the order in which the planner gets to them.
+    growing: VecDeque<Growth>,
 
     pause: usize,
 }
@@ -109,7 +111,7 @@ impl Replayer {
                 arenas: Arc::default(),
                 former_ops: Vec::new(),
 
-                growth: None,
+                growing: VecDeque::new(),
 
                 pause: 0,
             }),
@@ -126,7 +128,7 @@ impl Replayer {
     /// What to submit a replay with. If every instance has a replay pending, it starts on another.
     pub fn fleet(&self) -> Result<Fleet, Refusal> {
         // Declared before the guard, since dropping an arena can run a waker.
-        let mut spent = None;
+        let mut spent = Vec::new();
         let mut state = self.state.lock();
         let needs_one = self.upkeep == Upkeep::Essential && state.arenas.is_empty();
         match self.grow(&mut state, needs_one, &mut spent) {
@@ -157,44 +159,47 @@ impl Replayer {
     fn is_worth_a_wait(&self, state: &State) -> bool {
         self.upkeep == Upkeep::Essential
             && state.pending() >= state.arenas.len()
-            && self.device.planner().backlog() <= Some(usize::from(state.growth.is_some()))
+            && self.device.planner().backlog() <= Some(state.growing.len())
             && may_block().is_ok()
     }
 
+    /// Starts on an instance if every one, made or not, has a replay pending. Takes in those that are
+    /// made, and succeeds if no other is under way.
     fn grow(
         &self,
         state: &mut State,
         needs_one: bool,
-        spent: &mut Option<Growth>,
+        spent: &mut Vec<Growth>,
     ) -> Result<(), Refusal> {
-        if state.growth.is_none() {
-            let count = state.arenas.len();
-            state.pause = state.pause.saturating_sub(1);
-            if !needs_one
-                && (state.pause > 0 || count == self.most_instances || state.pending() < count)
-            {
-                return Ok(());
-            }
-            state.growth = Some(self.start_growth(needs_one)?);
-        }
-        *spent = state.growth.take_if(|growth| growth.outcome.get().is_some());
-        let Some((growth, outcome)) =
-            spent.as_ref().and_then(|growth| Some((growth, growth.outcome.get()?)))
-        else {
-            // The planner of a closed device answers no more.
-            return self.device.intake().and(Err(Refusal::NotYet(Want::Plan)));
+        state.pause = state.pause.saturating_sub(1);
+        let count = state.arenas.len() + state.growing.len();
+        let wants_another = match needs_one {
+            true => count == 0,
+            false => state.pause == 0 && count < self.most_instances && state.pending() >= count,
         };
-        let instance = outcome.clone().map_err(|error| {
-            tracing::debug!(%error, "a graph could not be instantiated");
-            growth.arena.leave();
-            Refusal::Unplannable(error)
-        })?;
-        state.arenas =
-            [growth.arena.clone()].into_iter().chain(state.arenas.iter().cloned()).collect();
-        state.set_instances(
-            [instance].into_iter().chain(state.op.instances.iter().cloned()).collect(),
-        );
-        Ok(())
+        if wants_another {
+            state.growing.push_back(self.start_growth(needs_one)?);
+        }
+        while let Some(outcome) =
+            state.growing.front().and_then(|growth| growth.outcome.get().cloned())
+        {
+            let arena = state.growing[0].arena.clone();
+            spent.extend(state.growing.pop_front());
+            let instance = outcome.map_err(|error| {
+                tracing::debug!(%error, "a graph could not be instantiated");
+                arena.leave();
+                Refusal::Unplannable(error)
+            })?;
+            state.arenas = [arena].into_iter().chain(state.arenas.iter().cloned()).collect();
+            state.set_instances(
+                [instance].into_iter().chain(state.op.instances.iter().cloned()).collect(),
+            );
+        }
+        match state.growing.is_empty() {
+            true => Ok(()),
+            // The planner of a closed device answers no more.
+            false => self.device.intake().and(Err(Refusal::NotYet(Want::Plan))),
+        }
     }
 
     fn start_growth(&self, is_needed: bool) -> Result<Growth, Refusal> {
@@ -233,7 +238,8 @@ impl Replayer {
         let mut state = self.state.lock();
         let (arenas, op) = (state.arenas.clone(), state.op.clone());
         let spare = arenas.len().saturating_sub(keep);
-        let growth = state.growth.take_if(|_| arenas.len() >= keep);
+        let needed = keep.saturating_sub(arenas.len()).min(state.growing.len());
+        let growing = state.growing.split_off(needed);
         if spare > 0 {
             state.arenas = arenas[spare..].into();
             state.set_instances(op.instances[spare..].to_vec());
@@ -241,7 +247,7 @@ impl Replayer {
         state.pause = PAUSE;
         arenas[..spare]
             .iter()
-            .chain(growth.iter().map(|growth| &growth.arena))
+            .chain(growing.iter().map(|growth| &growth.arena))
             .for_each(|arena| arena.leave());
         // Before what it gave up, since dropping an arena can run a waker.
         drop(state);

@@ -115,7 +115,7 @@ fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
 /// The first candidate is a persistent kernel that cuDNN refuses only when it is launched.
 fn without_memory_for_trials_the_heuristics_choose(bed: &Bed) {
     let (folder, hidden) = (tempfile::tempdir().unwrap(), bed.scale(16, 4096));
-    let rt = bed.runtime(tuned(Objective::Latency, &folder).memory_limit(bed.mebibytes(480)));
+    let rt = bed.runtime(tuned(Objective::Latency, &folder).memory_limit(bed.mebibytes(560)));
     let zeros = |shape: &[usize]| rt.full(DType::F16, shape, 0.0).submit().unwrap();
     let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
     let weights = RnnWeights::new(spec, &zeros(&[spec.weight_count().unwrap()])).unwrap();

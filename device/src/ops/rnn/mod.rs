@@ -159,15 +159,16 @@ impl Rnn {
         let steps = u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX);
         let cost = super::estimate(flops, bytes, self.dtype) + STEP * steps;
         let launches = steps.saturating_mul(self.network.directions() as u32);
-        let is_persistent = route.as_ref().is_some_and(gpu::Route::is_persistent);
-        let launching = match is_persistent {
+        let exclusive = route.as_ref().is_some_and(gpu::Route::is_exclusive);
+        // Exclusive calls cannot overlap on the GPU, and have no launch for each step.
+        let launching = match exclusive {
             true => CALL_LAUNCH * self.network.passes() as u32,
             false => CALL_LAUNCH + STEP_LAUNCH * launches,
         };
         Planned {
             scratch: route.as_ref().map_or(0, gpu::Route::scratch),
             cost,
-            exclusive: route.as_ref().is_some_and(gpu::Route::is_exclusive),
+            exclusive,
             launch_bound: launches > 0
                 && launches <= MOST_GRAPHED_STEPS
                 && self.batch > 0
