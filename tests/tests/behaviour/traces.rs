@@ -98,6 +98,7 @@ fn a_task_says_why_it_waited(bed: &Bed) {
     let (gate, tracing) = (Gate::new(bed), rt.trace().unwrap());
     gate.task(&rt).updates(&held).reads(&large).submit().unwrap();
     drop(large);
+    rt.prepare_upload([2f32], [1]).overwrite(&held).submit().unwrap();
     rt.copy(&held).overwrite(&held).submit().unwrap();
     rt.add(&free, &free).overwrite(&free).submit().unwrap();
     let mut filling = pin!(rt.full(DType::F32, [elements], 0.0).submit_async());
