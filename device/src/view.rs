@@ -31,12 +31,17 @@ pub enum DType {
     F16,
     /// Brain float: the range of `F32` with 8 bits of precision.
     BF16,
+    /// IEEE 754 double precision.
+    F64,
+    /// Signed integers, for indices and labels. They can be moved and cast, but not computed with.
+    I64,
 }
 
 impl DType {
     /// The bytes that one element takes.
     pub const fn size(self) -> usize {
         match self {
+            Self::F64 | Self::I64 => 8,
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
         }
@@ -49,6 +54,8 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::BF16 => "bf16",
+            Self::F64 => "f64",
+            Self::I64 => "i64",
         })
     }
 }

@@ -3,7 +3,7 @@
 use gpulanes_device::DType;
 use half::{bf16, f16};
 
-/// `f32`, [`f16`](struct@f16) or [`bf16`](struct@bf16). No other type can implement it.
+/// `f32`, [`f16`](struct@f16), [`bf16`](struct@bf16), `f64` or `i64`. No other type can implement it.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// The dtype of a tensor of these.
     const DTYPE: DType;
@@ -22,4 +22,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => BF16);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, f64 => F64, i64 => I64);

@@ -274,3 +274,8 @@ pub(crate) fn check_dtype(
     }
     Err(Error::DType { op: op.into(), operand: operand.to_string(), expected, found })
 }
+
+/// Refuses an operand of integers.
+pub(crate) fn check_float(op: &str, operand: impl fmt::Display, found: DType) -> Result<(), Error> {
+    check_dtype(op, operand, found, if found == DType::I64 { DType::F32 } else { found })
+}

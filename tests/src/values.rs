@@ -8,8 +8,10 @@ use gpulanes::{DType, Layout, Scope, Tensor, bf16, f16};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-/// Every dtype.
+/// The dtypes that are computed in `f32`.
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+/// Every dtype that can be computed with.
+pub const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
 const CANARY: f32 = 77.0;
 
 /// Multiples of `scale / 64` up to `scale`. Where that is a power of two, every dtype holds them.
@@ -24,6 +26,8 @@ pub fn write(scope: &Scope, tensor: &Tensor, values: &[f32]) {
     let upload = match tensor.dtype() {
         DType::F16 => scope.prepare_upload(Vec::from_iter(each.map(f16::from_f32)), shape),
         DType::BF16 => scope.prepare_upload(Vec::from_iter(each.map(bf16::from_f32)), shape),
+        DType::F64 => scope.prepare_upload(Vec::from_iter(each.map(f64::from)), shape),
+        DType::I64 => scope.prepare_upload(Vec::from_iter(each.map(|value| value as i64)), shape),
         _ => scope.prepare_upload(values.to_vec(), shape),
     };
     upload.overwrite(tensor).submit().expect("the upload is accepted");
@@ -31,20 +35,25 @@ pub fn write(scope: &Scope, tensor: &Tensor, values: &[f32]) {
 
 /// Submits a read now, and returns what waits for it.
 pub fn start_read(tensor: &Tensor) -> Box<dyn FnOnce() -> Vec<f32> + Send> {
-    fn widened<T: gpulanes::Element + Into<f32>>(
+    fn start<T: gpulanes::Element>(
         tensor: &Tensor,
+        convert: fn(T) -> f32,
     ) -> Box<dyn FnOnce() -> Vec<f32> + Send> {
         let reading = tensor.read::<T>();
-        Box::new(|| reading.wait().expect("the read succeeds").into_iter().map(T::into).collect())
+        Box::new(move || {
+            reading.wait().expect("the read succeeds").into_iter().map(convert).collect()
+        })
     }
     match tensor.dtype() {
-        DType::F16 => widened::<f16>(tensor),
-        DType::BF16 => widened::<bf16>(tensor),
-        _ => widened::<f32>(tensor),
+        DType::F16 => start::<f16>(tensor, f32::from),
+        DType::BF16 => start::<bf16>(tensor, f32::from),
+        DType::F64 => start::<f64>(tensor, |value| value as f32),
+        DType::I64 => start::<i64>(tensor, |value| value as f32),
+        _ => start::<f32>(tensor, |value| value),
     }
 }
 
-/// The elements, widened.
+/// The elements, as `f32`.
 pub fn read(tensor: &Tensor) -> Vec<f32> {
     start_read(tensor)()
 }

@@ -6,10 +6,11 @@
 use std::borrow::Cow;
 use std::{ptr, slice};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use half::slice::HalfFloatSliceExt;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
 use half::{bf16, f16};
 
+use super::Real;
 use crate::view::{Access, DType, Operand, View};
 use crate::walk::Walk;
 
@@ -85,50 +86,71 @@ impl<'a> Host<'a> {
         });
     }
 
-    /// [`Host::gather`], widened to `f32`.
-    pub(crate) fn read(&self, index: usize, first: usize, values: &mut [f32]) {
-        let dtype = self.operands[index].dtype;
-        if dtype == DType::F32 {
-            return self.gather(index, first, cast_slice_mut(values));
-        }
-        let mut bits = vec![0u16; values.len()];
-        self.gather(index, first, cast_slice_mut(&mut bits));
-        match dtype {
-            DType::F16 => cast_slice::<_, f16>(&bits).convert_to_f32_slice(values),
-            _ => cast_slice::<_, bf16>(&bits).convert_to_f32_slice(values),
+    /// [`Host::gather`], converted.
+    pub(crate) fn read<T: Real>(&self, index: usize, first: usize, values: &mut [T]) {
+        match self.operands[index].dtype {
+            dtype if dtype == T::DTYPE => self.gather(index, first, cast_slice_mut(values)),
+            DType::F16 => self.read_as(index, first, values, |value: f16| value.to_f32().into()),
+            DType::BF16 => self.read_as(index, first, values, |value: bf16| value.to_f32().into()),
+            DType::F32 => self.read_as(index, first, values, |value: f32| value.into()),
+            DType::F64 => self.read_as(index, first, values, |value: f64| value),
+            DType::I64 => self.read_as(index, first, values, |value: i64| value as f64),
         }
     }
 
-    /// [`Host::scatter`], rounded from `f32`.
-    pub(crate) fn write(&mut self, index: usize, first: usize, values: &[f32]) {
-        let dtype = self.operands[index].dtype;
-        if dtype == DType::F32 {
-            return self.scatter(index, first, cast_slice(values));
+    fn read_as<S: Pod, T: Real>(
+        &self,
+        index: usize,
+        first: usize,
+        values: &mut [T],
+        widen: impl Fn(S) -> f64,
+    ) {
+        let mut stored = vec![S::zeroed(); values.len()];
+        self.gather(index, first, cast_slice_mut(&mut stored));
+        values.iter_mut().zip(stored).for_each(|(value, stored)| *value = T::of(widen(stored)));
+    }
+
+    /// [`Host::scatter`], rounded. An integer is cut towards zero, and NaN becomes zero.
+    pub(crate) fn write<T: Real>(&mut self, index: usize, first: usize, values: &[T]) {
+        match self.operands[index].dtype {
+            dtype if dtype == T::DTYPE => self.scatter(index, first, cast_slice(values)),
+            DType::F16 => self.write_as(index, first, values, |value| f16::from_f32(value as f32)),
+            DType::BF16 => {
+                self.write_as(index, first, values, |value| bf16::from_f32(value as f32))
+            }
+            DType::F32 => self.write_as(index, first, values, |value| value as f32),
+            DType::F64 => self.write_as(index, first, values, |value| value),
+            DType::I64 => self.write_as(index, first, values, |value| value as i64),
         }
-        let mut bits = vec![0u16; values.len()];
-        match dtype {
-            DType::F16 => cast_slice_mut::<_, f16>(&mut bits).convert_from_f32_slice(values),
-            _ => cast_slice_mut::<_, bf16>(&mut bits).convert_from_f32_slice(values),
-        }
-        self.scatter(index, first, cast_slice(&bits));
+    }
+
+    fn write_as<S: Pod, T: Real>(
+        &mut self,
+        index: usize,
+        first: usize,
+        values: &[T],
+        round: impl Fn(f64) -> S,
+    ) {
+        let stored: Vec<_> = values.iter().map(|&value| round(value.into())).collect();
+        self.scatter(index, first, cast_slice(&stored));
     }
 
     /// `count` elements from the `first` on, without a copy where that is possible.
-    pub(crate) fn load(&self, index: usize, first: usize, count: usize) -> Cow<'_, [f32]> {
+    pub(crate) fn load<T: Real>(&self, index: usize, first: usize, count: usize) -> Cow<'_, [T]> {
         let operand = &self.operands[index];
-        if operand.dtype == DType::F32 && operand.geometry.is_contiguous() {
+        if operand.dtype == T::DTYPE && operand.geometry.is_contiguous() {
             // SAFETY: mapped and without gaps. No other thread writes it, and this one cannot while
             // `self` is borrowed.
             let bytes = unsafe { slice::from_raw_parts(pointer(operand, 0), operand.bytes()) };
             return Cow::Borrowed(&cast_slice(bytes)[first..first + count]);
         }
-        let mut values = vec![0.0; count];
+        let mut values = vec![T::zero(); count];
         self.read(index, first, &mut values);
         Cow::Owned(values)
     }
 
     /// A whole operand.
-    pub(crate) fn load_all(&self, index: usize) -> Cow<'_, [f32]> {
+    pub(crate) fn load_all<T: Real>(&self, index: usize) -> Cow<'_, [T]> {
         self.load(index, 0, self.operands[index].geometry.len())
     }
 }
@@ -160,6 +182,7 @@ fn for_each_stretch(
             // A constant size turns each copy into one move.
             (_, 2) => each(2),
             (_, 4) => each(4),
+            (_, 8) => each(8),
             _ => each(size),
         }
         done += run.extent * size;

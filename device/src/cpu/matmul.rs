@@ -1,16 +1,18 @@
 //! A bounds-checked door to `matrixmultiply`.
 
+use super::Real;
+
 /// A matrix that lies in a slice.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a> {
-    values: &'a [f32],
+pub(crate) struct Matrix<'a, T> {
+    values: &'a [T],
     dims: [usize; 2],
     strides: [usize; 2],
 }
 
-impl<'a> Matrix<'a> {
+impl<'a, T> Matrix<'a, T> {
     /// The first `rows` rows of `values`, which is row-major.
-    pub(crate) fn new(values: &'a [f32], rows: usize, columns: usize) -> Self {
+    pub(crate) fn new(values: &'a [T], rows: usize, columns: usize) -> Self {
         Self { values: &values[..rows * columns], dims: [rows, columns], strides: [columns, 1] }
     }
 
@@ -23,7 +25,14 @@ impl<'a> Matrix<'a> {
 
 /// `c = alpha·a·b + beta·c`, where the rows of `c` start `pitch` apart. With a `beta` of zero, `c`
 /// is not read.
-pub(crate) fn matmul(alpha: f32, a: Matrix, b: Matrix, beta: f32, c: &mut [f32], pitch: usize) {
+pub(crate) fn matmul<T: Real>(
+    alpha: T,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    beta: T,
+    c: &mut [T],
+    pitch: usize,
+) {
     let ([m, k], n) = (a.dims, b.dims[1]);
     if m == 0 || n == 0 {
         return;
@@ -33,7 +42,7 @@ pub(crate) fn matmul(alpha: f32, a: Matrix, b: Matrix, beta: f32, c: &mut [f32],
     // SAFETY: a `Matrix` lies within its slice by construction, and the assertion says that the rows
     // of `c` lie within it and apart.
     unsafe {
-        matrixmultiply::sgemm(
+        T::PRODUCT(
             m,
             k,
             n,

@@ -4,11 +4,13 @@
 mod host;
 pub(crate) mod matmul;
 mod memory;
+mod real;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 pub use host::{Host, HostSlice};
+pub(crate) use real::Real;
 
 use crate::backend::{Backend, Lanes, Memory, Op, Progress, Stream};
 use crate::error::DeviceError;

@@ -9,7 +9,7 @@ use cudarc::cublas::sys::{
     cudaDataType,
 };
 
-use super::cublas_lt::{Algorithm, Raw, Suggestion};
+use super::cublas_lt::{Algorithm, Factor, Raw, Suggestion};
 use super::driver::Stream;
 use super::graph::between_captures;
 use super::libraries::api;
@@ -26,9 +26,9 @@ api! {
     fn cublasSetWorkspace_v2(cublasHandle_t, *mut c_void, usize) -> u32;
     fn cublasSetMathMode(cublasHandle_t, cublasMath_t) -> u32;
     fn cublasGemmStridedBatchedEx(
-        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const f32,
+        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const Factor,
         *const c_void, cudaDataType, c_int, c_longlong,
-        *const c_void, cudaDataType, c_int, c_longlong, *const f32,
+        *const c_void, cudaDataType, c_int, c_longlong, *const Factor,
         *mut c_void, cudaDataType, c_int, c_longlong,
         c_int, cublasComputeType_t, cublasGemmAlgo_t
     ) -> u32;
@@ -47,7 +47,7 @@ api! {
         cublasHandle_t, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut Suggestion, *mut c_int
     ) -> u32;
     fn cublasLtMatmul(
-        cublasHandle_t, Raw, *const f32, Raw, Raw, Raw, Raw, *const f32, Raw, Raw, Raw, Raw,
+        cublasHandle_t, Raw, *const Factor, Raw, Raw, Raw, Raw, *const Factor, Raw, Raw, Raw, Raw,
         *const Algorithm, Raw, usize, Raw
     ) -> u32;
 }

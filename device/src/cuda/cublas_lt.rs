@@ -61,6 +61,24 @@ pub(crate) struct Problem {
     pub(crate) compute: cublasComputeType_t,
 }
 
+/// An alpha or a beta, which the library reads in the type that it computes in.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) union Factor {
+    single: f32,
+    double: f64,
+}
+
+impl Problem {
+    fn is_double(&self) -> bool {
+        self.dtype == cudaDataType::CUDA_R_64F
+    }
+
+    pub(crate) fn factor(&self, value: f64) -> Factor {
+        if self.is_double() { Factor { double: value } } else { Factor { single: value as f32 } }
+    }
+}
+
 struct Descriptor {
     raw: Raw,
     api: &'static Api,
@@ -111,9 +129,10 @@ unsafe impl Sync for Matmul {}
 impl Matmul {
     pub(crate) fn new(handle: &Handle, problem: &Problem) -> Result<Self, DeviceError> {
         let (api, [a, b, _]) = (handle.api, &problem.matrices);
+        let factors = if problem.is_double() { problem.dtype } else { cudaDataType::CUDA_R_32F };
         let operation = descriptor!(
             api,
-            cublasLtMatmulDescCreate(problem.compute, cudaDataType::CUDA_R_32F),
+            cublasLtMatmulDescCreate(problem.compute, factors),
             cublasLtMatmulDescSetAttribute,
             cublasLtMatmulDescDestroy
         )?
@@ -134,7 +153,7 @@ impl Matmul {
         Ok(Self { operation, layouts: [a?, b?, c?] })
     }
 
-    /// Up to `count` algorithms that sum in `f32`, best first. `problem` is the one described.
+    /// Up to `count` algorithms that sum in `f32` at least, best first. `problem` is the one described.
     pub(crate) fn suggestions(
         &self,
         handle: &Handle,
@@ -143,7 +162,11 @@ impl Matmul {
         count: usize,
     ) -> Result<Vec<Suggestion>, DeviceError> {
         let api = handle.api;
-        let in_place = if problem.dtype == cudaDataType::CUDA_R_32F { IN_PLACE } else { 0 };
+        let in_place = if problem.is_double() || problem.dtype == cudaDataType::CUDA_R_32F {
+            IN_PLACE
+        } else {
+            0
+        };
         let mut wishes = descriptor!(
             api,
             cublasLtMatmulPreferenceCreate(),
@@ -179,7 +202,7 @@ impl Matmul {
         &self,
         (handle, stream): (&Handle, Raw),
         choice: &Suggestion,
-        [alpha, beta]: [f32; 2],
+        [alpha, beta]: [Factor; 2],
         addresses: [usize; 4],
     ) -> Result<(), DeviceError> {
         let [a, b, c, workspace] = addresses.map(pointer);

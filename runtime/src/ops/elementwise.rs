@@ -6,25 +6,25 @@ use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
 use gpulanes_device::{DType, Footing, LaneKind, Op};
 
 use super::target::{Target, target_methods};
-use crate::error::check_dtype;
+use crate::error::{check_dtype, check_float};
 use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Layout, Scope, Tensor, shape};
 
 impl Scope {
     /// Makes a tensor in which every element is `value`, rounded to `dtype`.
-    pub fn full(&self, dtype: DType, shape: impl AsRef<[usize]>, value: f32) -> Fill {
+    pub fn full(&self, dtype: DType, shape: impl AsRef<[usize]>, value: impl Into<f64>) -> Fill {
         Fill {
             scope: self.clone(),
             dtype,
             shape: shape.as_ref().into(),
-            value,
+            value: value.into(),
             target: Target::default(),
         }
     }
 
     /// Sets every element of `tensor` to `value`.
-    pub fn fill(&self, tensor: &Tensor, value: f32) -> Fill {
+    pub fn fill(&self, tensor: &Tensor, value: impl Into<f64>) -> Fill {
         self.full(tensor.dtype(), tensor.shape(), value).overwrite(tensor)
     }
 
@@ -56,7 +56,7 @@ pub struct Fill {
     scope: Scope,
     dtype: DType,
     shape: Unchecked,
-    value: f32,
+    value: f64,
     target: Target,
 }
 
@@ -77,7 +77,7 @@ impl Work for Fill {
         let output = self.target.resolve(OP, self.dtype, &self.shape, Layout::RowMajor)?;
         let op = Arc::new(Combine {
             name: OP,
-            constant: self.value,
+            constant: Some(self.value),
             relu: false,
             accumulate: self.target.accumulate,
         });
@@ -155,6 +155,7 @@ impl Work for Add {
         const OP: &str = "add";
         let [a, b] = &self.terms;
         let dtype = a.dtype();
+        check_float(OP, "the first term", dtype)?;
         check_dtype(OP, "the second term", b.dtype(), dtype)?;
         let shape = shape::broadcast(OP, a.shape(), b.shape())?;
         let model = self.terms.iter().find(|term| term.shape() == &shape[..]);
@@ -162,7 +163,7 @@ impl Work for Add {
         let output = self.target.resolve(OP, dtype, &shape, usual)?;
         let op = Arc::new(Combine {
             name: OP,
-            constant: 0.0,
+            constant: None,
             relu: self.relu,
             accumulate: self.target.accumulate,
         });

@@ -6,7 +6,7 @@ use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
 use gpulanes_device::{Dims, Geometry};
 
 use super::target::{Target, target_methods};
-use crate::error::{check_at_most, check_dtype};
+use crate::error::{check_at_most, check_dtype, check_float};
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Error, Layout, Scope, Tensor, shape};
 
@@ -19,8 +19,8 @@ pub struct Gemm {
     scope: Scope,
     factors: [Tensor; 2],
     transposed: [bool; 2],
-    alpha: f32,
-    beta: Option<f32>,
+    alpha: f64,
+    beta: Option<f64>,
     target: Target,
     plan: PlanSlot,
 }
@@ -57,14 +57,14 @@ impl Gemm {
     }
 
     /// Scales the product.
-    pub fn alpha(mut self, alpha: f32) -> Self {
-        self.alpha = alpha;
+    pub fn alpha(mut self, alpha: impl Into<f64>) -> Self {
+        self.alpha = alpha.into();
         self
     }
 
     /// Scales what the output of [`accumulate`](Self::accumulate) holds, before the product is added.
-    pub fn beta(mut self, beta: f32) -> Self {
-        self.beta = Some(beta);
+    pub fn beta(mut self, beta: impl Into<f64>) -> Self {
+        self.beta = Some(beta.into());
         self
     }
 
@@ -87,7 +87,7 @@ impl Gemm {
         Ok(factor)
     }
 
-    fn effective_beta(&self) -> Result<f32, Error> {
+    fn effective_beta(&self) -> Result<f64, Error> {
         match (self.target.accumulate, self.beta) {
             (true, beta) => Ok(beta.unwrap_or(1.0)),
             (false, None | Some(0.0)) => Ok(0.0),
@@ -135,6 +135,7 @@ impl Work for Gemm {
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
         let (a, b) = (self.factor(0, "the first factor")?, self.factor(1, "the second factor")?);
         let dtype = a.dtype();
+        check_float(OP, "the first factor", dtype)?;
         check_dtype(OP, "the second factor", b.dtype(), dtype)?;
         let shape = product_shape(a.shape(), b.shape())?;
         let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;

@@ -9,20 +9,20 @@ mod elementwise;
 mod empty;
 mod gemm;
 mod rnn;
-mod rnn_weights;
+
 mod target;
 mod transfer;
 
 pub use crate::graph::{Finish, Replay};
-pub use conv::Conv;
+pub use conv::*;
 pub use custom::{
     BodyError, CpuTask, CublasHandle, CudaStream, CudaTask, CudnnHandle, Custom, CustomOp,
     DevicePointer, OperandInfo,
 };
 pub use elementwise::{Add, CopyTensor, Fill};
 pub use empty::Empty;
-pub use gemm::Gemm;
-pub use gpulanes_device::ops::rnn::{Cell, Part};
-pub use rnn::{Rnn, RnnOutput};
-pub use rnn_weights::{Direction, RnnSpec, RnnWeights};
+pub use gemm::*;
+
+pub use rnn::*;
+pub use target::Output;
 pub use transfer::{Read, Upload};

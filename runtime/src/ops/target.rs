@@ -2,8 +2,36 @@
 
 use gpulanes_device::{Access, DType, Footing};
 
+use crate::error::check_float;
 use crate::submit::{Body, Caller, Draft, Stall};
 use crate::{Error, Layout, Tensor};
+
+/// What an op that has several outputs does with one of them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Output {
+    /// Makes a new tensor.
+    New,
+    /// Writes it over this tensor.
+    Overwrite(Tensor),
+    /// Adds it to this tensor.
+    Accumulate(Tensor),
+    /// Does not compute it.
+    Skip,
+}
+
+impl Output {
+    /// `None` if it is not wanted.
+    pub(super) fn target(self) -> Option<Target> {
+        let (given, accumulate) = match self {
+            Self::New => (None, false),
+            Self::Overwrite(tensor) => (Some(tensor), false),
+            Self::Accumulate(tensor) => (Some(tensor), true),
+            Self::Skip => return None,
+        };
+        Some(Target { given, accumulate, layout: None })
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Target {
@@ -34,6 +62,9 @@ impl Target {
             )),
             (Some(tensor), None) => {
                 tensor.expect(op, "the output", dtype, shape)?;
+                if self.accumulate {
+                    check_float(op, "an output that accumulates", dtype)?;
+                }
                 Ok(tensor.0.view.footing())
             }
             (None, layout) => {

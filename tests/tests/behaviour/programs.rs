@@ -88,7 +88,8 @@ impl Program {
         let rt = self.scope.clone();
         let shape = SHAPE.map(|dim| if self.rng.random() { dim } else { dim / 2 });
         let [a, b, output] = [(); 3].map(|()| self.view(&shape));
-        let (replaced, value) = (self.rng.random_range(0..self.tensors.len()), self.rng.random());
+        let (replaced, value) =
+            (self.rng.random_range(0..self.tensors.len()), self.rng.random::<f32>());
         match self.rng.random_range(0..13) {
             0 => drop(rt.fill(&output, value).submit()?),
             1 => drop(rt.fill(&self.stripes()?, value).submit()?),

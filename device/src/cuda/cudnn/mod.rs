@@ -112,6 +112,8 @@ pub(crate) fn data_type(dtype: DType) -> cudnnDataType_t {
         DType::F32 => cudnnDataType_t::CUDNN_DATA_FLOAT,
         DType::F16 => cudnnDataType_t::CUDNN_DATA_HALF,
         DType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
+        DType::F64 => cudnnDataType_t::CUDNN_DATA_DOUBLE,
+        DType::I64 => cudnnDataType_t::CUDNN_DATA_INT64,
     }
 }
 

@@ -106,7 +106,7 @@ pub(super) fn run(conv: &Conv, host: &mut Host<'_>) {
         }
         if let Some(bias) = at.bias {
             let channels = sums.chunks_mut(result_len / y.dims[1]);
-            for (channel, bias) in channels.zip(&*host.load_all(bias)) {
+            for (channel, bias) in channels.zip(&*host.load_all::<f32>(bias)) {
                 channel.iter_mut().for_each(|sum| *sum += bias);
             }
         }

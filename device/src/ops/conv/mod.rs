@@ -188,3 +188,38 @@ impl Op for PlannedConv {
         Ok(Progress::Issued)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::PlanKey;
+    use crate::view::Geometry;
+
+    #[test]
+    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+        let numerics = Numerics { tf32: true, deterministic: false };
+        let footing = |dims: &[usize]| Footing {
+            geometry: Geometry::channels_last(dims),
+            aligned: dims[0] != 3,
+        };
+        let conv = Conv {
+            dtype: DType::F16,
+            x: footing(&[1, 2, 5]),
+            w: footing(&[4, 2, 1]),
+            bias: Some(footing(&[4])),
+            residual: None,
+            y: footing(&[1, 4, 5]),
+            window: Window::default(),
+            groups: 1,
+            relu: true,
+            accumulate: false,
+            in_place: false,
+            numerics,
+        };
+        assert_eq!(
+            PlanKey::Conv(conv).describe(1 << 20),
+            "conv pad 0,0,0 stride 1,1,1 dilation 1,1,1 groups 1 bias relu workspace 131072; f16; \
+             1,2,5 by 10,1,2; 4,2,1 by 2,1,2; 4 by 1; 1,4,5 by 20,1,4"
+        );
+    }
+}

@@ -1,7 +1,7 @@
 //! Elementwise ops on the host, a cache-sized piece at a time.
 
 use super::Combine;
-use crate::cpu::Host;
+use crate::cpu::{Host, Real};
 use crate::view::Geometry;
 use crate::walk::Walk;
 
@@ -23,12 +23,12 @@ pub(super) fn copy(host: &mut Host<'_>) {
 }
 
 /// An input that is smaller than the output, held whole.
-struct Broadcast {
-    values: Vec<f32>,
+struct Broadcast<T> {
+    values: Vec<T>,
     walk: Walk<1>,
 }
 
-impl Broadcast {
+impl<T: Real> Broadcast<T> {
     fn of(host: &Host<'_>, input: usize, dims: &[usize]) -> Option<Self> {
         let own_dims = host.operands()[input].dims();
         (own_dims != dims).then(|| Self {
@@ -37,7 +37,7 @@ impl Broadcast {
         })
     }
 
-    fn read(&self, first: usize, values: &mut [f32]) {
+    fn read(&self, first: usize, values: &mut [T]) {
         let offsets = (self.walk.runs(first, values.len()))
             .flat_map(|([at], run)| (0..run.extent).map(move |step| at + step * run.strides[0]));
         for (value, offset) in values.iter_mut().zip(offsets) {
@@ -46,18 +46,17 @@ impl Broadcast {
     }
 }
 
-pub(super) fn combine(op: &Combine, host: &mut Host<'_>) {
+pub(super) fn combine<T: Real>(op: &Combine, host: &mut Host<'_>) {
     let output = host.operands().len() - 1;
     let geometry = &host.operands()[output].geometry;
     let inputs = (0..output).map(|input| Broadcast::of(host, input, &geometry.dims));
     let inputs: Vec<_> = inputs.collect();
-    // Adding to negative zero changes nothing, not even the sign of a zero.
-    let start = if inputs.is_empty() { op.constant } else { -0.0 };
+    let start = T::of(op.start(inputs.len()));
     let (mut sums, mut terms) = (Vec::new(), Vec::new());
     for (first, count) in pieces(geometry.len()) {
         sums.clear();
         sums.resize(count, start);
-        terms.resize(count, 0.0);
+        terms.resize(count, T::zero());
         for (input, broadcast) in inputs.iter().enumerate() {
             match broadcast {
                 Some(broadcast) => broadcast.read(first, &mut terms),
@@ -76,13 +75,13 @@ pub(super) fn combine(op: &Combine, host: &mut Host<'_>) {
     }
 }
 
-pub(crate) fn add(sums: &mut [f32], terms: &[f32]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+pub(crate) fn add<T: Real>(sums: &mut [T], terms: &[T]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += *term);
 }
 
 /// NaN stays NaN, which `f32::max` would hide.
-pub(crate) fn relu(values: &mut [f32]) {
+pub(crate) fn relu<T: Real>(values: &mut [T]) {
     for value in values {
-        *value = if *value < 0.0 { 0.0 } else { *value };
+        *value = if *value < T::zero() { T::zero() } else { *value };
     }
 }

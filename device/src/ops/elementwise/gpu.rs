@@ -17,14 +17,16 @@ const PACKET: usize = 16;
 
 pub(crate) struct Kernels {
     /// By dtype: on single elements, and on packets.
-    combine: [[Function; 2]; 3],
+    combine: [[Function; 2]; 5],
     copy_2: Function,
     copy_4: Function,
+    copy_8: Function,
     copy_packets: Function,
 }
 
 impl Kernels {
-    pub(crate) const SOURCE: &str = include_str!("kernels.cu");
+    pub(crate) const SOURCE: &str =
+        concat!(include_str!("../elements.cuh"), include_str!("kernels.cu"));
 
     pub(crate) fn load(module: &Arc<Module>) -> Result<Self, DeviceError> {
         let find = |name| module.function(name);
@@ -33,25 +35,31 @@ impl Kernels {
                 [find(c"combine_f32x1")?, find(c"combine_f32x4")?],
                 [find(c"combine_f16x1")?, find(c"combine_f16x8")?],
                 [find(c"combine_bf16x1")?, find(c"combine_bf16x8")?],
+                [find(c"combine_f64x1")?, find(c"combine_f64x2")?],
+                [find(c"combine_i64x1")?, find(c"combine_i64x2")?],
             ],
             copy_2: find(c"copy_2")?,
             copy_4: find(c"copy_4")?,
+            copy_8: find(c"copy_8")?,
             copy_packets: find(c"copy_16")?,
         })
     }
 
     fn combine(&self, dtype: DType, packets: bool) -> &Function {
-        let [f32, f16, bf16] = &self.combine;
+        let [f32, f16, bf16, f64, i64] = &self.combine;
         let pair = match dtype {
             DType::F32 => f32,
             DType::F16 => f16,
             DType::BF16 => bf16,
+            DType::F64 => f64,
+            DType::I64 => i64,
         };
         &pair[usize::from(packets)]
     }
 
     fn copy_elements(&self, dtype: DType) -> &Function {
         match dtype {
+            DType::F64 | DType::I64 => &self.copy_8,
             DType::F32 => &self.copy_4,
             DType::F16 | DType::BF16 => &self.copy_2,
         }
@@ -100,8 +108,8 @@ impl<const N: usize> Axes<N> {
 #[repr(C)]
 struct Terms {
     views: [usize; 4],
+    start: f64,
     inputs: i32,
-    constant: f32,
     relu: i32,
     accumulate: i32,
 }
@@ -120,7 +128,7 @@ impl Combine {
         let mut terms = Terms {
             views: [output.address; 4],
             inputs: 0,
-            constant: self.constant,
+            start: 0.0,
             relu: self.relu.into(),
             accumulate: self.accumulate.into(),
         };
@@ -129,6 +137,7 @@ impl Combine {
             terms.views[slot] = input.address;
             terms.inputs += 1;
         }
+        terms.start = self.start(terms.inputs as usize);
         let mut axes = Axes::new(&Walk::physical(geometries.each_ref()));
         let packets = axes.pack(terms.views, output.dtype);
         let (kernel, count) = (lane.kernels().combine(output.dtype, packets), axes.count());

@@ -1,6 +1,4 @@
-// Elementwise kernels. They include no header, because NVRTC from a wheel finds none.
-
-typedef unsigned long long u64;
+// Sums and copies, which are loaded with the device. They follow elements.cuh.
 
 // Axes from innermost to outermost, for N views. `Axes` in gpu.rs has the same layout.
 template <int N> struct Axes {
@@ -12,45 +10,11 @@ template <int N> struct Axes {
 // `Terms` in gpu.rs has the same layout.
 struct Terms {
     void *views[4]; // The output, then the inputs.
+    double start;
     int inputs;
-    float constant;
     int relu;
     int accumulate;
 };
-
-struct f32 {
-    float bits;
-    __device__ float get() const { return bits; }
-    __device__ void set(float value) { bits = value; }
-};
-
-struct f16 {
-    unsigned short bits;
-    __device__ float get() const {
-        float value;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-        return value;
-    }
-    __device__ void set(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
-};
-
-// Rounded by hand, since cards before Ampere have no instruction for it.
-struct bf16 {
-    unsigned short bits;
-    __device__ float get() const { return __uint_as_float((unsigned)bits << 16); }
-    __device__ void set(float value) {
-        unsigned wide = __float_as_uint(value);
-        bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-    }
-};
-
-// What one thread moves at once.
-template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH) Packet {
-    T elements[WIDTH];
-};
-
-__device__ u64 first_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
-__device__ u64 index_step() { return (u64)gridDim.x * blockDim.x; }
 
 template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
     for (int view = 0; view < N; view++) offsets[view] = 0;
@@ -74,9 +38,8 @@ __device__ void combine(const Terms &terms, const Axes<4> &axes, u64 count) {
     for (u64 index = first_index(); index < count; index += index_step()) {
         u64 offsets[4];
         locate(axes, index, offsets);
-        // Adding to negative zero changes nothing, not even the sign of a zero.
-        float sums[WIDTH];
-        for (int i = 0; i < WIDTH; i++) sums[i] = terms.inputs ? -0.0f : terms.constant;
+        typename T::Wide sums[WIDTH];
+        for (int i = 0; i < WIDTH; i++) sums[i] = terms.start;
 #pragma unroll
         for (int view = 1; view < 4; view++) {
             if (view > terms.inputs) break;
@@ -115,6 +78,10 @@ COMBINE(f16, 1)
 COMBINE(f16, 8)
 COMBINE(bf16, 1)
 COMBINE(bf16, 8)
+COMBINE(f64, 1)
+COMBINE(f64, 2)
+COMBINE(i64, 1)
+COMBINE(i64, 2)
 
 #define COPY(BYTES, T)                                                                            \
     extern "C" __global__ void copy_##BYTES(T *to, const T *from, Axes<2> axes, u64 first, u64 end) { \
@@ -122,4 +89,5 @@ COMBINE(bf16, 8)
     }
 COPY(2, unsigned short)
 COPY(4, unsigned)
+COPY(8, u64)
 COPY(16, uint4)

@@ -21,18 +21,25 @@ pub fn cost(dtype: DType, output: &Geometry) -> Duration {
     super::estimate(0.0, 3 * output.len() * dtype.size(), dtype)
 }
 
-/// Sums up to three inputs in `f32`. The operands are the inputs and then the output. All have one
+/// Sums up to three inputs, in `f32` at least. The operands are the inputs and then the output. All have one
 /// dtype, and the inputs broadcast to the output's shape.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Combine {
     /// What errors call it.
     pub name: &'static str,
-    /// The sum where there is no input.
-    pub constant: f32,
+    /// A further term.
+    pub constant: Option<f64>,
     /// Negative sums become zero.
     pub relu: bool,
     /// The result is added to the output.
     pub accumulate: bool,
+}
+
+impl Combine {
+    /// What the inputs are added to. Negative zero changes nothing, not even the sign of a zero.
+    fn start(&self, inputs: usize) -> f64 {
+        self.constant.unwrap_or(if inputs == 0 { 0.0 } else { -0.0 })
+    }
 }
 
 impl Op for Combine {
@@ -41,7 +48,10 @@ impl Op for Combine {
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::combine(self, &mut host);
+        match host.operands()[0].dtype.size() {
+            8 => cpu::combine::<f64>(self, &mut host),
+            _ => cpu::combine::<f32>(self, &mut host),
+        }
         Ok(())
     }
 

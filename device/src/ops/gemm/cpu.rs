@@ -1,15 +1,15 @@
 //! Matrix products on the host.
 
 use super::{Gemm, Matrices};
-use crate::cpu::Host;
 use crate::cpu::matmul::{Matrix, matmul};
+use crate::cpu::{Host, Real};
 
-pub(super) fn run(op: &Gemm, host: &mut Host<'_>) {
+pub(super) fn run<T: Real>(op: &Gemm, host: &mut Host<'_>) {
     let [a, b, c] = [0, 1, 2].map(|index| Matrices::of(&host.operands()[index].geometry));
     if host.operands()[2].geometry.is_empty() {
         return;
     }
-    let mut product = vec![0.0; c.rows * c.columns];
+    let mut product = vec![T::zero(); c.rows * c.columns];
     for item in 0..c.batch {
         let load = |index, matrices: Matrices| {
             let len = matrices.rows * matrices.columns;
@@ -21,7 +21,7 @@ pub(super) fn run(op: &Gemm, host: &mut Host<'_>) {
         }
         let left = Matrix::new(&left, a.rows, a.columns);
         let right = Matrix::new(&right, b.rows, b.columns);
-        matmul(op.alpha, left, right, op.beta, &mut product, c.columns);
+        matmul(T::of(op.alpha), left, right, T::of(op.beta), &mut product, c.columns);
         host.write(2, item * product.len(), &product);
     }
 }

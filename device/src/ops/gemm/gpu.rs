@@ -41,10 +41,15 @@ impl Route {
                 DType::F32 => cudaDataType::CUDA_R_32F,
                 DType::F16 => cudaDataType::CUDA_R_16F,
                 DType::BF16 => cudaDataType::CUDA_R_16BF,
+                DType::F64 => cudaDataType::CUDA_R_64F,
+                DType::I64 => cudaDataType::CUDA_R_64I,
             },
-            compute: match product.numerics.tf32 && product.dtype == DType::F32 {
-                true => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
-                false => cublasComputeType_t::CUBLAS_COMPUTE_32F,
+            compute: match product.dtype {
+                DType::F64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
+                DType::F32 if product.numerics.tf32 => {
+                    cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
+                }
+                _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
             },
         };
         Self { problem, reversed, choice: None }
@@ -105,11 +110,12 @@ impl Route {
         }
         let order = if self.reversed { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
         let addresses = order.map(|index| operands.get(index).map_or(0, |operand| operand.address));
-        let handle = lane.cublas()?;
+        let (handle, [alpha, beta]) =
+            (lane.cublas()?, [op.alpha, op.beta].map(|value| self.problem.factor(value)));
         if let Some((matmul, suggestion)) = &self.choice {
             // SAFETY: the caller's promise, and the scratch memory is the workspace.
             return unsafe {
-                matmul.run((handle, lane.raw_stream()), suggestion, [op.alpha, op.beta], addresses)
+                matmul.run((handle, lane.raw_stream()), suggestion, [alpha, beta], addresses)
             };
         }
 
@@ -122,9 +128,9 @@ impl Route {
         unsafe {
             cublas!(handle.api, cublasGemmStridedBatchedEx(
                 handle.raw, left.operation, right.operation,
-                out.rows as i32, out.columns as i32, terms as i32, &op.alpha,
+                out.rows as i32, out.columns as i32, terms as i32, &alpha,
                 left_at, dtype, left.pitch as i32, left.batch_stride as i64,
-                right_at, dtype, right.pitch as i32, right.batch_stride as i64, &op.beta,
+                right_at, dtype, right.pitch as i32, right.batch_stride as i64, &beta,
                 out_at, dtype, out.pitch as i32, out.batch_stride as i64,
                 batch as i32, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             ))?;

@@ -16,7 +16,7 @@ use crate::view::{Access, DType, Footing, Geometry, Operand};
 /// The largest extent or stride of a matrix, and the largest batch.
 pub const MAX_EXTENT: usize = i32::MAX as usize;
 
-/// `c = a·b`, summed in `f32`. [`scale`] makes its plan compute `c = alpha·a·b + beta·c`.
+/// `c = a·b`, summed in `f32` at least. [`scale`] makes its plan compute `c = alpha·a·b + beta·c`.
 ///
 /// The operands are `a`, `b`, `c`, and scratch memory if the plan asks for it. Each is a matrix or a
 /// batch of them for which [`is_blas_layout`] holds. A batch of one serves every product, and `c`
@@ -101,7 +101,7 @@ impl Product {
 
 /// Sets the factors of a [`Product`]'s plan. They are no part of its key, since they may change with
 /// every task. If `beta` is zero, `c` is not read.
-pub fn scale(planned: &mut Planned, alpha: f32, beta: f32) {
+pub fn scale(planned: &mut Planned, alpha: f64, beta: f64) {
     if (alpha, beta) != (1.0, 0.0) {
         let gemm: &Gemm =
             (&*planned.op as &dyn Any).downcast_ref().expect("it is a product's plan");
@@ -110,8 +110,8 @@ pub fn scale(planned: &mut Planned, alpha: f32, beta: f32) {
 }
 
 struct Gemm {
-    alpha: f32,
-    beta: f32,
+    alpha: f64,
+    beta: f64,
     route: Option<Arc<gpu::Route>>,
 }
 
@@ -173,7 +173,10 @@ impl Op for Gemm {
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::run(self, &mut host);
+        match host.operands()[0].dtype {
+            DType::F64 => cpu::run::<f64>(self, &mut host),
+            _ => cpu::run::<f32>(self, &mut host),
+        }
         Ok(())
     }
 
@@ -195,5 +198,29 @@ impl Op for Gemm {
         } else {
             0
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::PlanKey;
+
+    #[test]
+    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+        let numerics = Numerics { tf32: true, deterministic: false };
+        let footing = |dims: &[usize]| Footing {
+            geometry: Geometry::channels_last(dims),
+            aligned: dims[0] != 3,
+        };
+        let product = Product {
+            dtype: DType::F32,
+            operands: [[2, 3], [3, 4], [2, 4]].map(|dims| footing(&dims)),
+            numerics,
+        };
+        assert_eq!(
+            PlanKey::Gemm(product).describe(1 << 20),
+            "gemm workspace 131072; f32 tf32; 2,3 by 3,1; 3,4 by 4,1 unaligned; 2,4 by 4,1"
+        );
     }
 }

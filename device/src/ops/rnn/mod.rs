@@ -234,3 +234,37 @@ impl Op for PlannedRnn {
         Ok(Progress::Issued)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::PlanKey;
+
+    #[test]
+    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+        let numerics = Numerics { tf32: true, deterministic: false };
+        let [plain, absent] = [Presence::Plain, Presence::Absent];
+        let rnn = Rnn {
+            network: Network {
+                cell: Cell::Gru,
+                input: 1,
+                hidden: 2,
+                layers: 1,
+                bidirectional: false,
+            },
+            dtype: DType::BF16,
+            steps: 500,
+            batch: 3,
+            lengths: None,
+            operands: [plain, plain, absent, absent, plain, absent, absent],
+            accumulate: false,
+            persistent: true,
+            numerics,
+        };
+        assert_eq!(
+            PlanKey::Rnn(rnn).for_trials().describe(1 << 20),
+            "rnn gru layers 1 directions 1 roles 1,1,0,0,1,0,0 persistent; bf16; \
+             64,3,1 by 3,1,1; 30 by 1; 64,3,2 by 6,2,1"
+        );
+    }
+}

@@ -149,7 +149,7 @@ fn describe_network(
     };
     let math = match (rnn.dtype, rnn.numerics.tf32) {
         (DType::F32, false) => cudnnMathType_t::CUDNN_FMA_MATH,
-        (DType::F32, true) => cudnnMathType_t::CUDNN_DEFAULT_MATH,
+        (DType::F32, true) | (DType::F64 | DType::I64, _) => cudnnMathType_t::CUDNN_DEFAULT_MATH,
         (DType::F16 | DType::BF16, _) => cudnnMathType_t::CUDNN_TENSOR_OP_MATH,
     };
     let padded_io = u32::from(rnn.lengths.is_some());

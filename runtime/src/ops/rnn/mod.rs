@@ -1,17 +1,21 @@
 //! Recurrent networks, forward.
 
+mod weights;
+
 use std::sync::Arc;
 
 use gpulanes_device::Geometry;
-use gpulanes_device::ops::rnn::{self, Cell, MAX_STEPS, Presence, Role};
+use gpulanes_device::ops::rnn::{self, MAX_STEPS, Presence, Role};
 use gpulanes_device::ops::{PlanKey, PlanSlot};
 
-use super::rnn_weights::{MOST_ELEMENTS, RnnWeights};
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype};
 use crate::graph::RnnCall;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::{Error, Layout, Scope, Tensor};
+pub use gpulanes_device::ops::rnn::{Cell, Part};
+use weights::MOST_ELEMENTS;
+pub use weights::{Direction, RnnSpec, RnnWeights};
 
 const OP: &str = "rnn";
 const INITIAL_NAMES: [&str; 2] = ["the initial hidden state", "the initial cell state"];

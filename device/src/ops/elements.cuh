@@ -1,0 +1,55 @@
+// What every kernel starts with. None includes a header, because NVRTC from a wheel finds none.
+
+typedef unsigned long long u64;
+
+// Each dtype, and the type in which it is computed.
+struct f32 {
+    typedef float Wide;
+    float bits;
+    __device__ float get() const { return bits; }
+    __device__ void set(float value) { bits = value; }
+};
+
+struct f16 {
+    typedef float Wide;
+    unsigned short bits;
+    __device__ float get() const {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+        return value;
+    }
+    __device__ void set(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+};
+
+// Rounded by hand, since cards before Ampere have no instruction for it.
+struct bf16 {
+    typedef float Wide;
+    unsigned short bits;
+    __device__ float get() const { return __uint_as_float((unsigned)bits << 16); }
+    __device__ void set(float value) {
+        unsigned wide = __float_as_uint(value);
+        bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+};
+
+struct f64 {
+    typedef double Wide;
+    double bits;
+    __device__ double get() const { return bits; }
+    __device__ void set(double value) { bits = value; }
+};
+
+struct i64 {
+    typedef double Wide;
+    long long bits;
+    __device__ double get() const { return bits; }
+    __device__ void set(double value) { bits = value != value ? 0 : __double2ll_rz(value); }
+};
+
+// What one thread moves at once.
+template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Packet {
+    T elements[WIDTH];
+};
+
+__device__ u64 first_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ u64 index_step() { return (u64)gridDim.x * blockDim.x; }
