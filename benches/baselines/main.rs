@@ -2,6 +2,7 @@
 //!
 //! Arguments choose sections by name. All but `million` need a GPU.
 
+mod bandwidth;
 mod bare;
 mod convs;
 mod executor;
@@ -36,6 +37,7 @@ fn main() -> Result<()> {
         ("graph-convs", graphs::convs),
         ("graph-rnns", graphs::rnns),
         ("graph-launches", graphs::empty_kernels),
+        ("bandwidth", bandwidth::run),
         ("executor", executor::run),
         ("million", million::run),
     ];

@@ -24,8 +24,9 @@ pub use backend::{
     Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Stream,
 };
 pub use dispatch::{
-    Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease, Refusal,
-    Span, Stalls, Stats, Task, TaskId, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
+    Answer, Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease,
+    Refusal, Span, Stalls, Stats, Task, TaskId, Timing, TraceLog, Tracer, Want, WouldDeadlock,
+    block_on,
 };
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;

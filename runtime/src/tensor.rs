@@ -1,6 +1,7 @@
 //! Tensors, and views of them.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -122,10 +123,54 @@ impl Tensor {
                 format_args!("{shape:?} has no {len} indices from {start} on along axis {axis}");
             return Err(Error::shape("narrow", problem));
         }
-        let (buffer, view) = (self.0.buffer.clone(), self.0.view.narrow(axis, start, len));
-        let offset = (view.address - buffer.memory.start()) / view.dtype.size();
-        let footprint = buffer.frame.footprint(offset, &view.geometry);
-        Ok(Self(Arc::new(Inner { buffer, view, footprint })))
+        Ok(self.part(self.0.view.narrow(axis, start, len)))
+    }
+
+    /// A view of every `step`th index of `range` along `axis`.
+    ///
+    /// One that has more than 256 gaps counts as all the memory that it spans, as with
+    /// [`reshape`](Self::reshape).
+    pub fn slice(&self, axis: usize, range: Range<usize>, step: usize) -> Result<Self, Error> {
+        let extent = self.shape()[self.checked_axis("slice", axis)?];
+        if step == 0 || range.start > range.end || range.end > extent {
+            return Err(Error::shape(
+                "slice",
+                format_args!(
+                    "{:?} has no indices {range:?} in steps of {step} along axis {axis}",
+                    self.shape()
+                ),
+            ));
+        }
+        let mut view = self.0.view.narrow(axis, range.start, range.len().div_ceil(step));
+        view.geometry.strides[axis] *= if range.len() > step { step } else { 1 };
+        Ok(self.part(view))
+    }
+
+    /// Views of consecutive parts along `axis`, with these extents, which make up the whole.
+    pub fn split(&self, axis: usize, extents: impl AsRef<[usize]>) -> Result<Vec<Self>, Error> {
+        let (extents, whole) = (extents.as_ref(), self.shape()[self.checked_axis("split", axis)?]);
+        if extents.iter().try_fold(0usize, |sum, &extent| sum.checked_add(extent)) != Some(whole) {
+            return Err(Error::shape(
+                "split",
+                format_args!("{extents:?} do not make up axis {axis} of {:?}", self.shape()),
+            ));
+        }
+        let part = |start: &mut usize, &extent: &usize| {
+            Some(self.narrow(axis, std::mem::replace(start, *start + extent), extent))
+        };
+        extents.iter().scan(0, part).collect()
+    }
+
+    /// A view with two axes exchanged.
+    pub fn transpose(&self, a: usize, b: usize) -> Result<Self, Error> {
+        let (a, b, mut geometry) = (
+            self.checked_axis("transpose", a)?,
+            self.checked_axis("transpose", b)?,
+            *self.geometry(),
+        );
+        geometry.dims.swap(a, b);
+        geometry.strides.swap(a, b);
+        Ok(self.rearranged(geometry))
     }
 
     /// A view whose axis `i` is this tensor's axis `order[i]`.
@@ -240,6 +285,20 @@ impl Tensor {
             return Err(Error::shape(op, problem));
         }
         Ok(())
+    }
+
+    /// Refuses an axis that it does not have.
+    pub(crate) fn checked_axis(&self, op: &str, axis: usize) -> Result<usize, Error> {
+        let refusal = || Error::shape(op, format_args!("{:?} has no axis {axis}", self.shape()));
+        (axis < self.shape().len()).then_some(axis).ok_or_else(refusal)
+    }
+
+    /// Some of its elements.
+    fn part(&self, view: View) -> Self {
+        let buffer = self.0.buffer.clone();
+        let offset = (view.address - buffer.memory.start()) / view.dtype.size();
+        let footprint = buffer.frame.footprint(offset, &view.geometry);
+        Self(Arc::new(Inner { buffer, view, footprint }))
     }
 
     /// The same elements by other indices.

@@ -68,7 +68,9 @@ impl GpuDevice {
 
     /// Compiles CUDA C for this GPU.
     pub fn compile(&self, source: &str) -> Result<Arc<Module>, DeviceError> {
-        Module::build(&self.common.context, self.common.libraries, source)
+        let module = Module::build(&self.common.context, self.common.libraries, source);
+        super::rearm_exit_hook();
+        module
     }
 
     /// Makes the lanes, compute lanes first.

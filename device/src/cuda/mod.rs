@@ -27,6 +27,8 @@ pub use lane::GpuLane;
 pub(crate) use lane::{Calls, LanePlan, PlanId};
 pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};
 pub use module::{Function, Module, argument};
+#[cfg(test)]
+pub(crate) use nvrtc::compile_or_skip;
 pub(crate) use turnstile::Turnstile;
 
 /// Logs a failure to free something.

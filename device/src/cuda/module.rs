@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::driver::{Context, driver};
+use super::driver::{self, Context, driver};
 use super::freed;
 use super::graph::between_captures;
 use super::libraries::Libraries;
@@ -43,8 +43,8 @@ impl Module {
         // SAFETY: the module is loaded, and the name is terminated.
         let find = || unsafe { driver!(cuModuleGetFunction(&mut raw, self.raw, name.as_ptr())) };
         self.context.with(find)?;
-        let _module = self.clone();
-        Ok(Function { raw, _module })
+        let module = self.clone();
+        Ok(Function { raw, module })
     }
 }
 
@@ -60,7 +60,7 @@ impl Drop for Module {
 #[derive(Clone)]
 pub struct Function {
     raw: sys::CUfunction,
-    _module: Arc<Module>,
+    module: Arc<Module>,
 }
 
 // SAFETY: the driver lets any number of threads launch a function.
@@ -82,13 +82,45 @@ impl Function {
         threads: u32,
         arguments: &mut [*mut c_void],
     ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_grid(stream, [[blocks, 1, 1], [threads, 1, 1]], 0, arguments) }
+    }
+
+    /// The same in three dimensions, with dynamic shared memory.
+    ///
+    /// # Safety
+    /// As for [`Function::launch`].
+    pub(crate) unsafe fn launch_grid(
+        &self,
+        stream: *mut c_void,
+        [[x, y, z], [a, b, c]]: [[u32; 3]; 2],
+        shared: u32,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DeviceError> {
         let (stream, arguments, extra) = (stream.cast(), arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the caller's promise.
         unsafe {
-            driver!(cuLaunchKernel(
-                self.raw, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
-            ))
+            driver!(cuLaunchKernel(self.raw, x, y, z, a, b, c, shared, stream, arguments, extra))
         }
+    }
+
+    /// The bytes of each parameter, unless the driver is too old to tell.
+    pub(crate) fn parameters(&self) -> Result<Option<Vec<usize>>, DeviceError> {
+        if driver::require_recent_driver("parameters").is_err() {
+            return Ok(None);
+        }
+        self.module.context.with(|| {
+            let mut sizes = Vec::new();
+            loop {
+                let mut size = 0;
+                // SAFETY: writes two integers.
+                match unsafe { sys::cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, &mut size) } {
+                    sys::CUresult::CUDA_ERROR_INVALID_VALUE => return Ok(Some(sizes)),
+                    status => driver::check("cuFuncGetParamInfo", status)?,
+                }
+                sizes.push(size);
+            }
+        })
     }
 }
 

@@ -132,10 +132,25 @@ fn write_cached(path: &Path, cubin: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// `None` without NVRTC, which it says.
+#[cfg(test)]
+pub(crate) fn compile_or_skip(
+    source: &str,
+    capability: (u32, u32),
+) -> Option<Result<Vec<u8>, DeviceError>> {
+    let api = super::Libraries::load(None).unwrap().nvrtc().inspect_err(|error| {
+        assert!(
+            std::env::var_os("GPULANES_REQUIRE_CUDA").is_none_or(|value| value != "1"),
+            "{error}"
+        );
+        writeln!(io::stderr(), "SKIPPED compiling kernels: no NVRTC").unwrap();
+    });
+    Some(api.ok()?.compile(source, capability))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cuda::Libraries;
     use crate::ops::elementwise::Kernels;
 
     #[test]
@@ -153,20 +168,11 @@ mod tests {
 
     #[test]
     fn the_kernels_compile_for_old_and_new_cards() {
-        let api = match Libraries::load(None).unwrap().nvrtc() {
-            Ok(api) => api,
-            Err(error) => {
-                assert!(
-                    std::env::var_os("GPULANES_REQUIRE_CUDA").is_none_or(|v| v != "1"),
-                    "{error}"
-                );
-                return writeln!(io::stderr(), "SKIPPED compiling kernels: no NVRTC").unwrap();
-            }
-        };
         for capability in [(7, 5), (9, 0)] {
-            assert!(api.compile(Kernels::SOURCE, capability).unwrap().starts_with(b"\x7fELF"));
+            let Some(cubin) = compile_or_skip(Kernels::SOURCE, capability) else { return };
+            assert!(cubin.unwrap().starts_with(b"\x7fELF"));
         }
-        let error = api.compile("oops", (9, 0)).unwrap_err().to_string();
+        let error = compile_or_skip("oops", (9, 0)).unwrap().unwrap_err().to_string();
         assert!(error.contains("kernels.cu"), "{error}");
     }
 }

@@ -19,6 +19,7 @@ use crate::backend::{Backend, Lanes};
 use crate::cuda;
 use crate::error::{DeviceError, shielded};
 use crate::graph::Replayers;
+use crate::ops::pipeline::KernelStore;
 use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
 use crate::sync::{
     Arc, AtomicUsize, CachePadded, Condvar, Mutex, MutexGuard, Ordering, Parker, SegQueue,
@@ -75,6 +76,7 @@ pub(crate) struct Shared {
     pub(crate) plans: Plans,
     pub(super) planner: Planner,
     pub(super) replayers: Replayers,
+    pub(super) kernels: KernelStore,
     pub(crate) trials: AtomicUsize,
     pub(crate) memory_limit: usize,
     /// Blocks whose lease was dropped, until the ledger catches up.
@@ -158,6 +160,7 @@ impl Device {
             plans: Plans::new(config.plan_limit),
             planner,
             replayers: Replayers::default(),
+            kernels: KernelStore::default(),
             trials: AtomicUsize::new(0),
             memory_limit: limit,
             dropped: SegQueue::new(),
@@ -312,6 +315,10 @@ impl Device {
 
     pub(crate) fn planner(&self) -> &Planner {
         &self.shared().planner
+    }
+
+    pub(crate) fn kernels(&self) -> &KernelStore {
+        &self.shared().kernels
     }
 
     pub(crate) fn replayers(&self) -> &Replayers {

@@ -122,7 +122,11 @@ impl Drop for Keeper {
             // The system is about to free it all, and the libraries would wait for kernels first.
             std::mem::forget((std::mem::take(&mut self.streams), self.backend.clone()));
             self.memory.abandon();
+            return;
         }
-        shielded(|| self.streams.clear());
+        shielded(|| {
+            self.streams.clear();
+            shared.kernels.clear();
+        });
     }
 }

@@ -58,6 +58,7 @@ pub use device::{Config, Device, Stats};
 pub use failure::{Cause, Failure, Group};
 pub use intake::{Committed, Edges, Intake, Lease, Refusal, Want};
 pub(crate) use loan::Loan;
+pub use planner::Answer;
 pub(crate) use planner::{Planner, Planning};
 pub use task::{Job, Task, TaskId};
 pub use trace::{Span, Stalls, TraceLog, Tracer};

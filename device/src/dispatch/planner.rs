@@ -3,9 +3,11 @@
 use crossbeam::channel::{self, Receiver, Sender};
 
 use super::device::Shared;
+use super::intake::{Refusal, Want};
 use crate::backend::Backend;
-use crate::error::shielded;
-use crate::sync::{Arc, Mutex};
+use crate::cuda::GpuDevice;
+use crate::error::{DeviceError, guarded, shielded};
+use crate::sync::{Arc, Mutex, OnceLock};
 use crate::tune::Tuner;
 
 /// What an errand may use.
@@ -46,6 +48,24 @@ impl Planner {
         }
     }
 
+    /// Has the planner of a GPU make something.
+    pub(crate) fn ask_gpu<T: Send + Sync + 'static>(
+        &self,
+        make: impl FnOnce(&GpuDevice) -> Result<T, DeviceError> + Send + 'static,
+    ) -> Answer<T> {
+        let answer = Answer { outcome: Arc::default(), planner: self.clone() };
+        let outcome = answer.outcome.clone();
+        self.delegate(move |planning| {
+            let gpu = planning.backend.as_gpu().ok_or_else(|| {
+                DeviceError::Unsupported(
+                    "CUDA kernels need a GPU, and this is the CPU device".into(),
+                )
+            });
+            outcome.get_or_init(|| guarded(|| make(gpu?)));
+        });
+        answer
+    }
+
     /// How many errands are waiting or running, unless the device has closed.
     pub(crate) fn backlog(&self) -> Option<usize> {
         let desk = self.0.lock();
@@ -56,6 +76,24 @@ impl Planner {
     pub(super) fn close(&self) {
         let sender = self.0.lock().sender.take();
         drop(sender);
+    }
+}
+
+/// What the planner is making, or has made.
+#[derive(Clone)]
+pub struct Answer<T> {
+    outcome: Arc<OnceLock<Result<T, DeviceError>>>,
+    planner: Planner,
+}
+
+impl<T: Clone> Answer<T> {
+    /// [`Device::until`](super::Device::until) knows when to ask again.
+    pub fn get(&self) -> Result<T, Refusal> {
+        match self.outcome.get() {
+            Some(outcome) => outcome.clone().map_err(Refusal::Unplannable),
+            None if self.planner.backlog().is_none() => Err(Refusal::Closed),
+            None => Err(Refusal::NotYet(Want::Plan)),
+        }
     }
 }
 

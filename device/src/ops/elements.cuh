@@ -53,3 +53,11 @@ template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(
 
 __device__ u64 first_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ u64 index_step() { return (u64)gridDim.x * blockDim.x; }
+
+// Divides `index` by `extent`, and returns the remainder. Division in 64 bits is several times slower,
+// so only huge tensors pay for it.
+__device__ u64 divide(u64 &index, u64 extent) {
+    u64 whole = index;
+    index = (whole | extent) >> 32 ? whole / extent : (unsigned)whole / (unsigned)extent;
+    return whole - index * extent;
+}

@@ -7,10 +7,12 @@ pub mod conv;
 pub mod elementwise;
 pub mod gemm;
 mod key;
+pub mod pipeline;
 mod plans;
 pub mod rnn;
 mod scratch;
 pub mod transfer;
+pub mod user;
 
 use std::time::Duration;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
 use gpulanes_device::{DType, Footing, LaneKind, Op};
 
+use super::Term;
 use super::target::{Target, target_methods};
 use crate::error::{check_dtype, check_float};
 use crate::shape::Unchecked;
@@ -34,11 +35,11 @@ impl Scope {
         CopyTensor { scope: self.clone(), source: source.clone(), target: Target::default() }
     }
 
-    /// Adds two tensors, broadcasting as NumPy does. The output may be either of them.
-    pub fn add(&self, a: &Tensor, b: &Tensor) -> Add {
+    /// Adds a tensor or a number to a tensor, broadcasting as NumPy does. The output may be either term.
+    pub fn add(&self, a: &Tensor, b: impl Into<Term>) -> Add {
         Add {
             scope: self.clone(),
-            terms: [a.clone(), b.clone()],
+            terms: (a.clone(), b.into()),
             relu: false,
             target: Target::default(),
         }
@@ -128,7 +129,7 @@ impl Work for CopyTensor {
 #[must_use = "it does nothing until it is submitted"]
 pub struct Add {
     scope: Scope,
-    terms: [Tensor; 2],
+    terms: (Tensor, Term),
     relu: bool,
     target: Target,
 }
@@ -153,23 +154,26 @@ impl Work for Add {
 
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
         const OP: &str = "add";
-        let [a, b] = &self.terms;
+        let (a, second) = (&self.terms.0, self.terms.1.0.as_ref());
+        let b = second.unwrap_or(a);
         let dtype = a.dtype();
         check_float(OP, "the first term", dtype)?;
         check_dtype(OP, "the second term", b.dtype(), dtype)?;
         let shape = shape::broadcast(OP, a.shape(), b.shape())?;
-        let model = self.terms.iter().find(|term| term.shape() == &shape[..]);
+        let model = [a, b].into_iter().find(|term| term.shape() == &shape[..]);
         let usual = model.map_or(Layout::RowMajor, |term| Layout::following(term.geometry()));
         let output = self.target.resolve(OP, dtype, &shape, usual)?;
         let op = Arc::new(Combine {
             name: OP,
-            constant: None,
+            constant: second.err().copied(),
             relu: self.relu,
             accumulate: self.target.accumulate,
         });
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads_in_place("the first term", a);
-        draft.reads_in_place("the second term", b);
+        if second.is_ok() {
+            draft.reads_in_place("the second term", b);
+        }
         let body = body(op, dtype, &output);
         self.target.place(&mut draft, dtype, &output, body, caller)
     }

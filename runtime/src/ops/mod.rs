@@ -1,19 +1,22 @@
 //! The builders of tasks. The methods of [`Scope`](crate::Scope) make them.
 //!
-//! A builder owns handles on its operands, and checks nothing until it is submitted. All operands
-//! of an op have one dtype, and sums are made in `f32`.
+//! A builder owns handles on its operands, and checks nothing until it is submitted. Unless an op
+//! says otherwise, all its operands have one dtype, and it computes in `f32` or, given that, in `f64`.
 
+mod compute;
 mod conv;
 mod custom;
 mod elementwise;
 mod empty;
 mod gemm;
+mod kernel;
 mod rnn;
 
 mod target;
 mod transfer;
 
 pub use crate::graph::{Finish, Replay};
+pub use compute::*;
 pub use conv::*;
 pub use custom::{
     BodyError, CpuTask, CublasHandle, CudaStream, CudaTask, CudnnHandle, Custom, CustomOp,
@@ -22,6 +25,7 @@ pub use custom::{
 pub use elementwise::{Add, CopyTensor, Fill};
 pub use empty::Empty;
 pub use gemm::*;
+pub use kernel::{Compile, Kernel, KernelNumber, Launch};
 
 pub use rnn::*;
 pub use target::Output;

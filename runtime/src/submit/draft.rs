@@ -152,7 +152,7 @@ impl<'a> Draft<'a> {
     }
 
     /// An input that may be the very same view as the output.
-    pub(crate) fn reads_in_place(&mut self, name: &'static str, tensor: &'a Tensor) {
+    pub(crate) fn reads_in_place(&mut self, name: impl Into<Name>, tensor: &'a Tensor) {
         self.push(name.into(), tensor, Access::Read, Sharing::InPlace);
     }
 

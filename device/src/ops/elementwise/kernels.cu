@@ -21,14 +21,8 @@ template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&of
 #pragma unroll
     for (int axis = 0; axis < 8; axis++) {
         if (axis == axes.rank) break;
-        u64 extent = axes.extents[axis], outer = 0;
-        if (axis + 1 < axes.rank) {
-            // Division in 64 bits is several times slower, so only huge tensors pay for it.
-            outer = (index | extent) >> 32 ? index / extent : (unsigned)index / (unsigned)extent;
-        }
-        u64 position = index - outer * extent;
+        u64 position = axis + 1 < axes.rank ? divide(index, axes.extents[axis]) : index;
         for (int view = 0; view < N; view++) offsets[view] += position * axes.strides[axis][view];
-        index = outer;
     }
 }
 

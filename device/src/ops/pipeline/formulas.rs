@@ -1,0 +1,120 @@
+//! Every formula. The names in brackets are its inputs, in order, and those after a fold its totals.
+//!
+//! They are computed in `f64` if an operand has that dtype or an output is an integer, and otherwise
+//! in `f32` at least.
+
+use std::array::from_fn;
+use std::f64::consts::TAU;
+use std::sync::LazyLock;
+
+use super::expression::{Expr, Fold, Formula, Node};
+
+macro_rules! formulas {
+    ($(
+        $(#[$doc:meta])*
+        $name:ident [$($input:pat),*] $($fold:ident [$($total:ident = $term:expr),*])? => $outputs:expr;
+    )*) => {
+        $(
+            $(#[$doc])*
+            #[doc = concat!("`", stringify!([$($input),*] $($fold [$($total = $term),*])? => $outputs), "`")]
+            pub static $name: LazyLock<Formula> = LazyLock::new(|| {
+                let inputs @ [$($input),*] = from_fn(|index| Expr::from(Node::Input(index)));
+                let fold = [$(Fold::$fold,)? Fold::Sum][0];
+                let terms = vec![$($($term),*)?];
+                $(let [$($total),*] = from_fn(|index| Expr::from(Node::Total(index)));)?
+                Formula { name: stringify!($name), inputs: inputs.len(), fold, terms, outputs: $outputs.into() }
+            });
+        )*
+
+        #[cfg(test)]
+        pub(super) fn all() -> Vec<&'static Formula> {
+            vec![$(&*$name),*]
+        }
+    };
+}
+
+fn uniform(which: u32) -> Expr {
+    Node::Uniform(which).into()
+}
+
+formulas! {
+    CONVERT [x] => [x];
+    INCREMENT [x] => [x + 1.0];
+    NEGATE [x] => [x.negated()];
+    EXP [x] => [x.exp()];
+    LOG [x] => [x.ln()];
+    SQRT [x] => [x.sqrt()];
+    CLIP [x, low, high] => [x.max(low).min(high)];
+    SUBTRACT [a, b] => [a - b];
+    MULTIPLY [a, b] => [a * b];
+    DIVIDE [a, b] => [a / b];
+    POWER [a, b] => [a.pow(b)];
+    LEAST [a, b] => [a.min(b)];
+    GREATEST [a, b] => [a.max(b)];
+
+    RELU [x] => [x.lt(0.0).then(0.0, x)];
+    RELU_BACKWARD [y, dy] => [y.max(0.0).equals(0.0).then(0.0, dy)];
+    SIGMOID [x] => [1.0 / (1.0 + x.negated().exp())];
+    SIGMOID_BACKWARD [y, dy] => [dy * y * (1.0 - y)];
+    TANH [x] => [x.tanh()];
+    TANH_BACKWARD [y, dy] => [dy * (1.0 - y * y)];
+
+    SUM [x, divisor] Sum [sum = x] => [sum / divisor];
+    MAX [x] Greatest [most = x] => [most];
+    ARGMAX [x, position] Best [_most = x, at = position] => [at];
+    DOT [a, b] Sum [sum = a * b] => [sum];
+
+    SUM_OF_EXP [x, most] Sum [sum = (x - most).exp()] => [sum];
+    SOFTMAX [x, most, sum] => [(x - most).exp() / sum];
+    LOG_SOFTMAX [x, most, sum] => [x - most - sum.ln()];
+    SOFTMAX_BACKWARD [y, dy, dot] => [y * (dy - dot)];
+    LOG_SOFTMAX_BACKWARD [y, dy, sum] => [dy - y.exp() * sum];
+    /// A label that is no class makes the loss and the sum NaN.
+    CROSS_ENTROPY [x, most, class, label, classes]
+        Sum [sum = (x - most).exp(), picked = class.equals(label).then(x - most, 0.0)]
+        => [sum.ln() - picked, sum].map(|value| label.lt(0.0).then(0.0, label.lt(classes)).then(value, f64::NAN));
+    CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
+        => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
+
+    /// The sums are taken around one of the values, so that a large mean cancels no digits.
+    BATCH_STATISTICS [x, sample, count, epsilon, momentum, running_mean, running_variance]
+        Sum [sum = x - sample, squares = (x - sample) * (x - sample)]
+        => {
+            let (mean, spread) = (sample + sum / count, (squares - sum * sum / count).max(0.0));
+            let inverse_deviation = 1.0 / (spread / count + epsilon).sqrt();
+            let blend = |old: Expr, new: Expr| (1.0 - momentum) * old + momentum * new;
+            [mean, inverse_deviation, mean, inverse_deviation, blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))]
+        };
+    NORMALIZE [x, mean, inverse_deviation, scale, bias] => [(x - mean) * inverse_deviation * scale + bias];
+    NORMALIZE_BY_VARIANCE [x, mean, variance, scale, bias, epsilon] => [(x - mean) * (scale / (variance + epsilon).sqrt()) + bias];
+    NORMALIZE_SUMS [x, dy, mean, inverse_deviation]
+        Sum [scale = dy * (x - mean) * inverse_deviation, bias = dy] => [scale, bias, scale, bias];
+    NORMALIZE_BACKWARD [x, dy, mean, inverse_deviation, scale, of_scale, of_bias, count]
+        => [(dy - (of_bias + (x - mean) * inverse_deviation * of_scale) / count) * inverse_deviation * scale];
+
+    RESPONSE_BASE [squares, k, factor] Sum [sum = squares] => [k + factor * sum];
+    RESPONSE [x, base, beta] => [x * base.pow(beta.negated())];
+    RESPONSE_SHARE [x, dy, base, beta] => [dy * x * base.pow(beta.negated() - 1.0)];
+    RESPONSE_BACKWARD [shares, x, dy, base, beta, factor]
+        Sum [sum = shares] => [dy * base.pow(beta.negated()) - 2.0 * factor * beta * x * sum];
+
+    NORMAL [_, _, _, mean, deviation] => [mean + deviation * (-2.0 * (1.0 - uniform(0)).ln()).sqrt() * (TAU * uniform(1)).cos()];
+    BERNOULLI [_, _, _, probability] => [uniform(0).lt(probability)];
+    DROPOUT [_, _, _, x, probability, scale] => {
+        let mask = 1.0 - uniform(0).lt(probability);
+        [x * mask * scale, mask]
+    };
+    DROPOUT_BACKWARD [mask, dy, scale] => [dy * mask * scale];
+
+    SGD [weight, gradient, rate, decay, velocity, momentum] => {
+        let velocity = momentum * velocity + gradient + decay.then(decay * weight, 0.0);
+        [weight - rate * velocity, velocity]
+    };
+    /// It gets one less each beta and the logarithm of each, since a beta in `f32` has too few digits.
+    ADAM [weight, gradient, rate, decay, mean, square, step, rest_1, rest_2, log_1, log_2, epsilon] => {
+        let gradient = gradient + decay.then(decay * weight, 0.0);
+        let (mean, square) = (mean + rest_1 * (gradient - mean), square + rest_2 * (gradient * gradient - square));
+        let unbiased = |moment: Expr, log: Expr| moment / (step * log).exp_m1().negated();
+        [weight - rate * unbiased(mean, log_1) / (unbiased(square, log_2).sqrt() + epsilon), mean, square]
+    };
+}

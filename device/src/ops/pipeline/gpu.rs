@@ -1,0 +1,181 @@
+//! Launches a formula's kernel. How work is divided depends on shapes alone, so results repeat.
+
+use smallvec::SmallVec;
+
+use super::sweep::{Axis, MOST_OPERANDS, Sweep};
+use super::{Source, source};
+use crate::cuda::{Function, GpuLane};
+use crate::error::DeviceError;
+use crate::view::{MAX_RANK, Operand};
+
+pub(super) const THREADS: usize = 256;
+/// Beyond this many, each block loops.
+pub(super) const MOST_BLOCKS: usize = 1 << 20;
+/// A reduction with fewer blocks than this is split, while each thread keeps this many loads.
+const ENOUGH_BLOCKS: usize = 2048;
+const FEWEST_LOADS: usize = 8;
+/// As `Phase` in `template.cu`.
+const WHOLE: usize = 0;
+const PARTS: usize = 1;
+const JOIN: usize = 2;
+/// The positions of `lanes` and `phase` in its `Frame`.
+const LANES_WORD: usize = 6;
+const PHASE_WORD: usize = 8;
+
+/// How a sweep's threads are arranged.
+pub(super) struct Grid {
+    width: usize,
+    inner_is_reduced: bool,
+    inner_len: usize,
+    /// Packets along the inner axes, and elements along the outer ones.
+    counts: [usize; 2],
+    lanes: usize,
+    parts: usize,
+    pub(super) partial_bytes: usize,
+}
+
+impl Grid {
+    pub(super) fn of(sweep: &Sweep) -> Self {
+        let width = source::width(sweep);
+        let (inner_len, inner_is_reduced) =
+            sweep.axes.first().map_or((1, false), |axis| (axis.extent, axis.is_reduced));
+        let packets = sweep.count(inner_is_reduced).checked_div(inner_len).unwrap_or(0)
+            * inner_len.div_ceil(width);
+        let counts = [packets, sweep.count(!inner_is_reduced)];
+        let mut grid = Self {
+            width,
+            inner_is_reduced,
+            inner_len,
+            counts,
+            lanes: THREADS,
+            parts: 1,
+            partial_bytes: 0,
+        };
+        if sweep.formula.terms.is_empty() {
+            return grid;
+        }
+
+        let (kept, reduced) = grid.kept_and_reduced();
+        let is_large = kept.saturating_mul(reduced) > ENOUGH_BLOCKS * THREADS;
+        let team = (reduced / if is_large { FEWEST_LOADS } else { 1 })
+            .clamp(1, THREADS)
+            .next_power_of_two();
+        grid.lanes = match inner_is_reduced {
+            true => team,
+            // Neighbouring threads must read neighbouring packets.
+            false => {
+                (THREADS / team).max(kept.min(if is_large { 32 } else { 4 }).next_power_of_two())
+            }
+        };
+        let team = grid.team(grid.lanes);
+        grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team))
+            .min(reduced / team / FEWEST_LOADS)
+            .max(1);
+        if grid.parts > 1 {
+            let live = if inner_is_reduced { 1 } else { width };
+            grid.partial_bytes =
+                kept * grid.parts * live * sweep.formula.terms.len() * size_of::<f64>();
+        }
+        grid
+    }
+
+    fn kept_and_reduced(&self) -> (usize, usize) {
+        let [inner, outer] = self.counts;
+        if self.inner_is_reduced { (outer, inner) } else { (inner, outer) }
+    }
+
+    /// The threads of a block that share a total. The same sum turns a team back into lanes.
+    fn team(&self, lanes: usize) -> usize {
+        if self.inner_is_reduced { lanes } else { THREADS / lanes }
+    }
+
+    fn blocks(&self, lanes: usize, parts: usize) -> usize {
+        self.kept_and_reduced().0.div_ceil(THREADS / self.team(lanes)).min(MOST_BLOCKS) * parts
+    }
+}
+
+/// The words of the template's `Frame`.
+fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 192]> {
+    let along = |reduced| sweep.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
+    let mut axes: SmallVec<[Axis; MAX_RANK + 1]> = along(grid.inner_is_reduced).collect();
+    if axes.is_empty() {
+        axes.push(Axis { extent: 1, is_reduced: false, strides: [0; MOST_OPERANDS] });
+    }
+    let split = axes.len();
+    axes.extend(along(!grid.inner_is_reduced));
+    axes[0].extent = grid.inner_len.div_ceil(grid.width);
+
+    let (mut packed, mut accumulates, mut addresses) =
+        (0, 0, SmallVec::<[usize; MOST_OPERANDS]>::new());
+    for (index, place) in sweep.places().enumerate() {
+        addresses.push(
+            match (place.map(|place| place.locate(operands)), sweep.inputs.get(index)) {
+                (Some(view), _) => {
+                    let is_aligned =
+                        |axis: &Axis| (axis.strides[index] * view.dtype.size()).is_multiple_of(16);
+                    packed |= usize::from(
+                        axes[0].strides[index] == 1
+                            && view.is_aligned()
+                            && axes[1..].iter().all(is_aligned),
+                    ) << index;
+                    view.address
+                }
+                (None, Some(Source::Constant(value))) => value.to_bits() as usize,
+                (None, _) => 0,
+            },
+        );
+    }
+    for (index, sink) in (sweep.inputs.len()..).zip(&sweep.outputs) {
+        accumulates |= usize::from(sink.is_some_and(|sink| sink.accumulate)) << index;
+    }
+
+    let partials = sweep.partials.map_or(0, |partials| partials.locate(operands).address);
+    let mut words = SmallVec::new();
+    words.extend([
+        split,
+        axes.len(),
+        grid.inner_is_reduced.into(),
+        grid.inner_len,
+        grid.counts[0],
+        grid.counts[1],
+    ]);
+    words.extend([grid.lanes, grid.parts, WHOLE, partials, packed, accumulates]);
+    words.extend_from_slice(&addresses);
+    let len = words.len() + (MAX_RANK + 1) * (1 + addresses.len());
+    for axis in &axes {
+        words.push(axis.extent);
+        words.extend_from_slice(&axis.strides[..addresses.len()]);
+    }
+    words.resize(len, 0);
+    words
+}
+
+/// # Safety
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` has the sweep's signature.
+pub(super) unsafe fn issue(
+    sweep: &Sweep,
+    kernel: &Function,
+    lane: &GpuLane,
+    operands: &[Operand],
+) -> Result<(), DeviceError> {
+    let grid = Grid::of(sweep);
+    let mut words = frame(sweep, &grid, operands);
+    let mut launch = |phase, lanes, parts| {
+        (words[PHASE_WORD], words[LANES_WORD]) = (phase, lanes);
+        let blocks = grid.blocks(lanes, parts) as u32;
+        // SAFETY: the caller's promise, and the frame reaches exactly the places' elements.
+        unsafe {
+            kernel.launch(
+                lane.raw_stream(),
+                blocks,
+                THREADS as u32,
+                &mut [words.as_mut_ptr().cast()],
+            )
+        }
+    };
+    if grid.parts == 1 {
+        return launch(WHOLE, grid.lanes, 1);
+    }
+    launch(PARTS, grid.lanes, grid.parts)?;
+    launch(JOIN, grid.team(grid.parts.min(THREADS).next_power_of_two()), 1)
+}

@@ -1,0 +1,321 @@
+//! Ops that are a few passes over their operands, run as one task.
+//!
+//! Most passes apply a [`Formula`], which is written once: the CPU interprets it, and a GPU gets it
+//! pasted into the one kernel template. A pass may read what an earlier one wrote. Within a pass, an
+//! output may be the very same view as an input, and overlaps nothing else.
+
+mod cpu;
+mod expression;
+pub mod formulas;
+mod gather;
+mod gpu;
+mod kernels;
+mod pooling;
+mod source;
+mod sweep;
+
+use std::time::Duration;
+
+pub use expression::Formula;
+use gpulanes_pool::ALIGNMENT;
+pub(crate) use kernels::KernelStore;
+pub use pooling::{Pooling, Statistic};
+
+use self::gather::Gather;
+use self::pooling::Pool;
+use self::source::Signature;
+use self::sweep::Sweep;
+use super::Planned;
+use super::elementwise::{self, Duplicate};
+use crate::backend::{Op, Progress};
+use crate::cpu::Host;
+use crate::cuda::{Function, GpuLane};
+use crate::dispatch::{Device, Refusal};
+use crate::error::DeviceError;
+use crate::sync::Arc;
+use crate::view::{Access, DType, Geometry, Operand, View};
+
+/// Elements of one of the task's operands.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    /// `None` for the scratch memory.
+    operand: Option<usize>,
+    /// Its address counts from the operand's.
+    view: View,
+}
+
+impl Place {
+    /// All of the operand with this index.
+    pub fn operand(index: usize, dtype: DType, geometry: Geometry) -> Self {
+        Self { operand: Some(index), view: View { address: 0, dtype, geometry } }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.view.dtype
+    }
+
+    /// Their extents and strides.
+    pub fn geometry(&self) -> &Geometry {
+        &self.view.geometry
+    }
+
+    /// See [`View::narrow`].
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        Self { view: self.view.narrow(axis, start, len), ..*self }
+    }
+
+    /// The same elements with an axis of extent one before `axis`.
+    pub fn with_axis(mut self, axis: usize) -> Self {
+        self.view.geometry.dims.insert(axis, 1);
+        self.view.geometry.strides.insert(axis, 0);
+        self
+    }
+
+    /// With a new last axis of `len` neighbours along `axis`, which shrinks to make room for them.
+    pub fn windows(mut self, axis: usize, len: usize) -> Self {
+        let Geometry { dims, strides } = &mut self.view.geometry;
+        dims[axis] -= len - 1;
+        dims.push(len);
+        strides.push(strides[axis]);
+        self
+    }
+
+    /// As an output that is overwritten.
+    pub fn sink(self) -> Sink {
+        Sink { place: self, accumulate: false }
+    }
+
+    fn locate(&self, operands: &[Operand]) -> View {
+        let start = operands[self.operand.unwrap_or(operands.len() - 1)].address;
+        View { address: start + self.view.address, ..self.view }
+    }
+}
+
+/// An input of a formula. It broadcasts to the pass's shape.
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    /// Elements in memory.
+    Memory(Place),
+    /// One number.
+    Constant(f64),
+    /// Each element is its own offset in this geometry.
+    Position(Geometry),
+}
+
+impl From<Place> for Source {
+    fn from(place: Place) -> Self {
+        Self::Memory(place)
+    }
+}
+
+impl From<f64> for Source {
+    fn from(value: f64) -> Self {
+        Self::Constant(value)
+    }
+}
+
+/// An output of a pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Sink {
+    /// Where it goes.
+    pub place: Place,
+    /// It is added to what is there.
+    pub accumulate: bool,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a task has a few, in a vector")]
+enum Pass {
+    Sweep(Sweep),
+    Copy(Place, Place),
+    Pool(Pool),
+    Gather(Gather),
+}
+
+/// Passes in the making. Whoever adds one has checked its shapes, and that of each place against its
+/// operand.
+pub struct Pipeline {
+    name: &'static str,
+    /// With their kernels, on a GPU.
+    passes: Vec<(Pass, Option<Function>)>,
+    scratch: usize,
+    cost: Duration,
+}
+
+impl Pipeline {
+    /// Errors call it `name`.
+    pub fn new(name: &'static str) -> Self {
+        Self { name, passes: Vec::new(), scratch: 0, cost: Duration::ZERO }
+    }
+
+    /// Room for a dense tensor in the task's scratch memory. Sizes saturate, and the pool refuses that.
+    pub fn temporary(&mut self, dtype: DType, geometry: Geometry) -> Place {
+        let address = self.scratch.min(isize::MAX as usize);
+        self.scratch = self
+            .scratch
+            .saturating_add((geometry.len() * dtype.size()).max(1).next_multiple_of(ALIGNMENT));
+        Place { operand: None, view: View { address, dtype, geometry } }
+    }
+
+    /// Applies `formula` at every index of `dims`. The outputs have that shape.
+    pub fn map(
+        &mut self,
+        formula: &'static Formula,
+        dims: &[usize],
+        inputs: &[Source],
+        outputs: &[Option<Sink>],
+    ) {
+        self.reduce(formula, dims, &[], inputs, outputs);
+    }
+
+    /// Folds `formula`'s terms over `axes` of `dims`. Its outputs, and the inputs that they use, have
+    /// an extent of one along those.
+    pub fn reduce(
+        &mut self,
+        formula: &'static Formula,
+        dims: &[usize],
+        axes: &[usize],
+        inputs: &[Source],
+        outputs: &[Option<Sink>],
+    ) {
+        let Some(mut sweep) = Sweep::new(formula, dims, axes, inputs, outputs) else { return };
+        let partials = gpu::Grid::of(&sweep).partial_bytes;
+        sweep.partials = (partials > 0)
+            .then(|| self.temporary(DType::F16, View::of_bytes(0, partials).geometry));
+        self.push(Pass::Sweep(sweep), dims.iter().product());
+    }
+
+    /// Copies between places of one shape and dtype, bit for bit unless it accumulates.
+    pub fn copy(&mut self, from: Place, to: Sink) {
+        match to.accumulate {
+            true => self.map(&formulas::CONVERT, from.view.dims(), &[from.into()], &[Some(to)]),
+            false => self.push(Pass::Copy(from, to.place), from.geometry().len()),
+        }
+    }
+
+    /// Pools `x` into `output`. Given the gradient of that, it writes the gradient of `x` instead.
+    pub fn pool(&mut self, pooling: Pooling, x: Place, gradient: Option<Place>, output: Sink) {
+        let work = output.place.geometry().len().saturating_mul(pooling.taps());
+        self.push(Pass::Pool(Pool { pooling, x, gradient, output }), work);
+    }
+
+    /// Picks from `x` along `axis`. The output has the axes of `indices` in that one's place.
+    pub fn gather(&mut self, x: Place, axis: usize, indices: Place, output: Sink) {
+        self.push(Pass::Gather(Gather { x, axis, indices, output }), output.place.geometry().len());
+    }
+
+    /// The op. On a GPU, the planner starts on the kernels that it has not compiled yet.
+    pub fn plan(mut self, device: &Device) -> Result<Planned, Refusal> {
+        let mut outcome = Ok(());
+        for (pass, kernel) in self.passes.iter_mut().filter(|_| device.is_gpu()) {
+            let signature = match pass {
+                Pass::Sweep(sweep) => Signature::of(sweep),
+                Pass::Pool(pool) => Signature::Pool(pool.x.dtype()),
+                Pass::Gather(gather) => Signature::Gather(gather.x.dtype()),
+                Pass::Copy(..) => continue,
+            };
+            outcome = outcome.and(
+                device
+                    .kernels()
+                    .get(signature, device.planner())
+                    .map(|found| *kernel = Some(found)),
+            );
+        }
+        let Self { scratch, cost, .. } = self;
+        outcome.map(|()| Planned {
+            op: Arc::new(self),
+            scratch,
+            cost,
+            exclusive: false,
+            launch_bound: false,
+            for_graphs: None,
+        })
+    }
+
+    fn push(&mut self, pass: Pass, elements: usize) {
+        self.cost =
+            self.cost.saturating_add(super::estimate(0.0, elements.saturating_mul(8), DType::F32));
+        self.passes.push((pass, None));
+    }
+}
+
+/// Access to `views` on the host, of which the first `inputs` are only read.
+///
+/// # Safety
+/// The views lie within what `_host` may read, and those after the inputs within what it may write.
+unsafe fn on_host<T>(
+    _host: &mut Host<'_>,
+    views: impl IntoIterator<Item = View>,
+    inputs: usize,
+    body: impl FnOnce(Host<'_>) -> T,
+) -> T {
+    let operand = |(index, view)| Operand {
+        view,
+        access: if index < inputs { Access::Read } else { Access::Update },
+        fresh: false,
+    };
+    let operands: Vec<_> = views.into_iter().enumerate().map(operand).collect();
+    // SAFETY: the caller's promise, and `_host` is borrowed meanwhile.
+    body(unsafe { Host::new(&operands) })
+}
+
+impl Op for Pipeline {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        for (pass, _) in &self.passes {
+            let operands = host.operands();
+            let locate = |place: &Place| place.locate(operands);
+            // SAFETY: each place lies within its operand, and that of an output is declared written.
+            unsafe {
+                match pass {
+                    Pass::Sweep(sweep) => {
+                        let (views, inputs) = cpu::views(sweep, operands);
+                        on_host(&mut host, views, inputs, |host| cpu::run(sweep, host));
+                    }
+                    Pass::Copy(from, to) => {
+                        on_host(&mut host, [from, to].map(locate), 1, |host| {
+                            Duplicate.run_on_cpu(host)
+                        })?
+                    }
+                    Pass::Pool(pool) => {
+                        on_host(&mut host, pool.places().iter().map(locate), 2, |host| {
+                            pool.run(host)
+                        })
+                    }
+                    Pass::Gather(gather) => {
+                        on_host(&mut host, gather.places().iter().map(locate), 2, |host| {
+                            gather.run(host)
+                        })
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        for (pass, kernel) in &self.passes {
+            let kernel = || kernel.as_ref().expect("a GPU's plan has its kernels");
+            // SAFETY: the caller's promise, and each place lies within its operand.
+            unsafe {
+                match pass {
+                    Pass::Sweep(sweep) => gpu::issue(sweep, kernel(), lane, operands),
+                    Pass::Copy(from, to) => {
+                        elementwise::copy(lane, &from.locate(operands), &to.locate(operands))
+                    }
+                    Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
+                    Pass::Gather(gather) => gather.issue(kernel(), lane, operands),
+                }
+            }?;
+        }
+        Ok(Progress::Issued)
+    }
+}

@@ -1,0 +1,105 @@
+// Pooling of elements of type T, a thread for each one that is written. It follows elements.cuh.
+
+typedef T::Wide real;
+enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
+enum Operand { INPUT, POOLED, OUTPUT };
+
+// `Frame` in pooling.rs has the same layout. Axes are [N, C, depth, height, width].
+struct Frame {
+    T *views[3];
+    struct {
+        u64 dims[5], strides[5];
+    } of[3];
+    u64 window[3], stride[3], padding[3];
+    u64 statistic, is_backward, accumulate, is_channels_last, count;
+};
+
+__device__ T &element(const Frame &frame, Operand operand, const u64 (&at)[5], u64 d, u64 h, u64 w) {
+    const u64(&strides)[5] = frame.of[operand].strides;
+    u64 plane = at[0] * strides[0] + at[1] * strides[1];
+    return frame.views[operand][plane + d * strides[2] + h * strides[3] + w * strides[4]];
+}
+
+struct Window {
+    u64 start[3], end[3];
+    real counted;
+
+    __device__ Window(const Frame &frame, u64 d, u64 h, u64 w) : counted(1) {
+        const u64 position[3] = {d, h, w};
+        for (int axis = 0; axis < 3; axis++) {
+            u64 extent = frame.of[INPUT].dims[2 + axis], padding = frame.padding[axis];
+            u64 first = position[axis] * frame.stride[axis];
+            u64 last = min(first + frame.window[axis], extent + 2 * padding);
+            start[axis] = max(first, padding) - padding;
+            end[axis] = min(last - padding, extent);
+            counted *= frame.statistic == AVERAGE ? last - first : end[axis] - start[axis];
+        }
+    }
+
+    // The average, or the greatest element and where that is.
+    __device__ real yield(const Frame &frame, const u64 (&at)[5], const T *&best) const {
+        real result = 0;
+        best = nullptr;
+        for (u64 d = start[0]; d < end[0]; d++) {
+            for (u64 h = start[1]; h < end[1]; h++) {
+                for (u64 w = start[2]; w < end[2]; w++) {
+                    const T &tap = element(frame, INPUT, at, d, h, w);
+                    real value = tap.get();
+                    if (frame.statistic != MAX) {
+                        result += value;
+                    } else if (!best || value > result || value != value) {
+                        result = value;
+                        best = &tap;
+                    }
+                }
+            }
+        }
+        return frame.statistic == MAX ? result : result / counted;
+    }
+};
+
+__device__ real gradient(const Frame &frame, const u64 (&at)[5]) {
+    // The windows that hold this element.
+    u64 start[3], end[3];
+    for (int axis = 0; axis < 3; axis++) {
+        u64 last = at[2 + axis] + frame.padding[axis], first = last - min(last, frame.window[axis] - 1);
+        first += frame.stride[axis] - 1;
+        divide(first, frame.stride[axis]);
+        divide(last, frame.stride[axis]);
+        start[axis] = first;
+        end[axis] = min(last + 1, frame.of[POOLED].dims[2 + axis]);
+    }
+    const T *own = &element(frame, INPUT, at, at[2], at[3], at[4]), *best;
+    real sum = 0;
+    for (u64 d = start[0]; d < end[0]; d++) {
+        for (u64 h = start[1]; h < end[1]; h++) {
+            for (u64 w = start[2]; w < end[2]; w++) {
+                Window window(frame, d, h, w);
+                real incoming = element(frame, POOLED, at, d, h, w).get();
+                if (frame.statistic == MAX) {
+                    window.yield(frame, at, best);
+                    sum += best == own ? incoming : 0;
+                } else {
+                    sum += incoming / window.counted;
+                }
+            }
+        }
+    }
+    return sum;
+}
+
+extern "C" __global__ void run(const __grid_constant__ Frame frame) {
+    for (u64 index = first_index(); index < frame.count; index += index_step()) {
+        const u64(&dims)[5] = frame.of[OUTPUT].dims;
+        u64 at[5], rest = index;
+        if (frame.is_channels_last) at[1] = divide(rest, dims[1]);
+        for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, dims[axis]);
+        if (!frame.is_channels_last) at[1] = divide(rest, dims[1]);
+        at[0] = rest;
+
+        const T *best;
+        real result = frame.is_backward ? gradient(frame, at) : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
+        T &output = element(frame, OUTPUT, at, at[2], at[3], at[4]);
+        output.set(frame.accumulate ? result + output.get() : result);
+    }
+}

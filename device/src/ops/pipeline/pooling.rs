@@ -1,0 +1,157 @@
+//! Max and average pooling. Backwards, each input gathers from its windows, so sums have one order.
+
+use std::ops::Range;
+
+use super::gpu::{MOST_BLOCKS, THREADS};
+use super::{Place, Sink};
+use crate::cpu::Host;
+use crate::cuda::{Function, GpuLane, argument};
+use crate::error::DeviceError;
+use crate::ops::elementwise::add;
+use crate::view::{Geometry, Operand};
+
+/// What a window yields. `pooling.cu` has the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Statistic {
+    /// Its first greatest element, or its last NaN.
+    Max,
+    /// Its sum over the number of its elements, padding included.
+    Average,
+    /// The same without the padding.
+    AverageInside,
+}
+
+/// Windows over three spatial axes, of which the outer ones may be neutral. Each has an element.
+#[derive(Clone, Copy, Debug)]
+pub struct Pooling {
+    /// What each yields.
+    pub statistic: Statistic,
+    /// Their extents.
+    pub window: [usize; 3],
+    /// The step between them.
+    pub stride: [usize; 3],
+    /// How far the first starts before the input.
+    pub padding: [usize; 3],
+}
+
+impl Pooling {
+    pub(super) fn taps(&self) -> usize {
+        self.window.iter().fold(1, |taps, &extent| extent.saturating_mul(taps))
+    }
+
+    /// The input indices of one window along `axis`, and how many count for an average.
+    fn span(&self, axis: usize, output: usize, extent: usize) -> (Range<usize>, usize) {
+        let (start, padding) = (output * self.stride[axis], self.padding[axis]);
+        let end = (start + self.window[axis]).min(extent + 2 * padding);
+        let inside = start.saturating_sub(padding)..(end - padding).min(extent);
+        let counted = if self.statistic == Statistic::Average { end - start } else { inside.len() };
+        (inside, counted)
+    }
+}
+
+pub(super) struct Pool {
+    pub(super) pooling: Pooling,
+    pub(super) x: Place,
+    pub(super) gradient: Option<Place>,
+    pub(super) output: Sink,
+}
+
+/// Extents and strides of `[N, C, depth, height, width]`.
+fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
+    [(dims, 1), (strides, 0)].map(|(values, neutral)| {
+        let mut lifted = [values[0], values[1], neutral, neutral, neutral];
+        lifted[7 - values.len()..].copy_from_slice(&values[2..]);
+        lifted
+    })
+}
+
+/// `Frame` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
+#[repr(C)]
+struct Frame {
+    addresses: [usize; 3],
+    geometries: [[[usize; 5]; 2]; 3],
+    window: [[usize; 3]; 3],
+    statistic: usize,
+    is_backward: usize,
+    accumulate: usize,
+    is_channels_last: usize,
+    count: usize,
+}
+
+impl Pool {
+    /// The input, something that has the pooled shape, and what is written.
+    pub(super) fn places(&self) -> [Place; 3] {
+        [self.x, self.gradient.unwrap_or(self.output.place), self.output.place]
+    }
+
+    /// `host` has [`Pool::places`] as its operands.
+    pub(super) fn run(&self, mut host: Host<'_>) {
+        let [input, pooled] = [0, 1].map(|index| lifted(&host.operands()[index].geometry)[0]);
+        let [input_len, pooled_len] =
+            [input, pooled].map(|dims| dims[2..].iter().product::<usize>());
+        let len = if self.gradient.is_some() { input_len } else { pooled_len };
+        for plane in 0..input[0] * input[1] {
+            let x = host.load::<f64>(0, plane * input_len, input_len);
+            let gradient =
+                self.gradient.map(|_| host.load::<f64>(1, plane * pooled_len, pooled_len));
+            let mut results = vec![0.0; len];
+            for index in 0..pooled_len {
+                let position = [
+                    index / pooled[4] / pooled[3],
+                    index / pooled[4] % pooled[3],
+                    index % pooled[4],
+                ];
+                let [(depths, a), (heights, b), (widths, c)] =
+                    [0, 1, 2].map(|axis| self.pooling.span(axis, position[axis], input[2 + axis]));
+                let rows = depths.flat_map(|depth| {
+                    heights.clone().map(move |height| (depth * input[3] + height) * input[4])
+                });
+                let taps = rows.flat_map(|row| widths.clone().map(move |width| row + width));
+                let mut route = |tap: usize, share: f64| match &gradient {
+                    Some(gradient) => results[tap] += gradient[index] * share,
+                    None => results[index] += x[tap] * share,
+                };
+                match self.pooling.statistic {
+                    Statistic::Max => taps
+                        .reduce(
+                            |best, tap| {
+                                if x[tap] > x[best] || x[tap].is_nan() { tap } else { best }
+                            },
+                        )
+                        .into_iter()
+                        .for_each(|tap| route(tap, 1.0)),
+                    _ => taps.for_each(|tap| route(tap, 1.0 / (a as f64 * b as f64 * c as f64))),
+                }
+            }
+            if self.output.accumulate {
+                add(&mut results, &host.load(2, plane * len, len));
+            }
+            host.write(2, plane * len, &results);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is for its dtype.
+    pub(super) unsafe fn issue(
+        &self,
+        kernel: &Function,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        let (views, Pooling { statistic, window, stride, padding }) =
+            (self.places().map(|place| place.locate(operands)), self.pooling);
+        let frame = Frame {
+            addresses: views.map(|view| view.address),
+            geometries: views.map(|view| lifted(&view.geometry)),
+            window: [window, stride, padding],
+            statistic: statistic as usize,
+            is_backward: self.gradient.is_some().into(),
+            accumulate: self.output.accumulate.into(),
+            is_channels_last: views[2].geometry.leans_channels_last().into(),
+            count: views[2].geometry.len(),
+        };
+        let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
+        // SAFETY: the caller's promise, and the frame describes the three places.
+        unsafe { kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)]) }
+    }
+}

@@ -1,0 +1,132 @@
+//! A formula with its operands, and the axes along which it visits them.
+
+use std::cmp::Reverse;
+
+use smallvec::SmallVec;
+
+use super::expression::Formula;
+use super::{Place, Sink, Source};
+use crate::view::{DType, Dims, Geometry};
+
+/// The most inputs and outputs of a formula together.
+pub(super) const MOST_OPERANDS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    pub(super) extent: usize,
+    pub(super) is_reduced: bool,
+    /// Of the inputs, and then of the outputs.
+    pub(super) strides: [usize; MOST_OPERANDS],
+}
+
+pub(super) struct Sweep {
+    pub(super) formula: &'static Formula,
+    pub(super) inputs: Vec<Source>,
+    pub(super) outputs: SmallVec<[Option<Sink>; 1]>,
+    /// Innermost first in the memory of the operand that matters most, and none of extent one.
+    pub(super) axes: SmallVec<[Axis; 2]>,
+    /// Where a GPU's blocks leave their parts of a reduction.
+    pub(super) partials: Option<Place>,
+}
+
+impl Sweep {
+    /// `None` if it has nothing to write.
+    pub(super) fn new(
+        formula: &'static Formula,
+        dims: &[usize],
+        reduced: &[usize],
+        inputs: &[Source],
+        outputs: &[Option<Sink>],
+    ) -> Option<Self> {
+        assert_eq!(
+            (inputs.len(), outputs.len()),
+            (formula.inputs, formula.outputs.len()),
+            "{}",
+            formula.name
+        );
+        let first_output = outputs.iter().position(Option::is_some)?;
+        if outputs[first_output]?.place.geometry().is_empty() {
+            return None;
+        }
+        let of_inputs = inputs.iter().map(|input| match input {
+            Source::Memory(place) => Some(place.geometry()),
+            Source::Position(geometry) => Some(geometry),
+            Source::Constant(_) => None,
+        });
+        let geometries = of_inputs
+            .chain(outputs.iter().map(|output| output.as_ref().map(|sink| sink.place.geometry())));
+        let axis = |index| Axis {
+            extent: dims[index],
+            is_reduced: reduced.contains(&index),
+            strides: [0; MOST_OPERANDS],
+        };
+        let mut all: SmallVec<[Axis; 5]> = (0..dims.len()).map(axis).collect();
+        for (operand, geometry) in geometries.enumerate() {
+            // An axis that an operand lacks, or has with an extent of one, keeps a stride of zero.
+            let own = geometry
+                .into_iter()
+                .flat_map(|Geometry { dims, strides }| dims.iter().zip(strides).rev());
+            for (axis, (&extent, &stride)) in all.iter_mut().rev().zip(own) {
+                assert!(
+                    extent == 1 || extent == axis.extent,
+                    "{}: operand {operand} does not fit {dims:?}",
+                    formula.name
+                );
+                axis.strides[operand] = if extent == 1 { 0 } else { stride };
+            }
+        }
+
+        let lead = if formula.terms.is_empty() { inputs.len() + first_output } else { 0 };
+        all.sort_by_key(|axis| Reverse(axis.strides[lead]));
+        let mut axes = SmallVec::<[Axis; 2]>::new();
+        for axis in all.into_iter().rev().filter(|axis| axis.extent != 1) {
+            match axes.last_mut() {
+                Some(inner)
+                    if inner.is_reduced == axis.is_reduced
+                        && axis.strides == inner.strides.map(|stride| stride * inner.extent) =>
+                {
+                    inner.extent *= axis.extent;
+                }
+                _ => axes.push(axis),
+            }
+        }
+        Some(Self {
+            formula,
+            inputs: inputs.to_vec(),
+            outputs: outputs.into(),
+            axes,
+            partials: None,
+        })
+    }
+
+    /// The inputs and then the outputs, where they are in memory.
+    pub(super) fn places(&self) -> impl Iterator<Item = Option<&Place>> {
+        let inputs = self.inputs.iter().map(|input| match input {
+            Source::Memory(place) => Some(place),
+            _ => None,
+        });
+        inputs.chain(self.outputs.iter().map(|output| output.as_ref().map(|sink| &sink.place)))
+    }
+
+    /// Whether `f32` would lose digits of an operand. An integer that is only read is a small one.
+    pub(super) fn is_wide(&self) -> bool {
+        self.places().flatten().any(|place| place.dtype() == DType::F64)
+            || self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64)
+    }
+
+    /// How many elements lie along the axes that are reduced, or along the others.
+    pub(super) fn count(&self, reduced: bool) -> usize {
+        self.axes.iter().filter(|axis| axis.is_reduced == reduced).map(|axis| axis.extent).product()
+    }
+
+    /// One operand along the kept axes and then, if asked, the reduced ones.
+    pub(super) fn geometry(&self, operand: usize, with_reduced: bool) -> Geometry {
+        let along = |reduced| self.axes.iter().rev().filter(move |axis| axis.is_reduced == reduced);
+        let (mut dims, mut strides) = (Dims::new(), Dims::new());
+        for axis in along(false).chain(along(true).filter(|_| with_reduced)) {
+            dims.push(axis.extent);
+            strides.push(axis.strides[operand]);
+        }
+        Geometry { dims, strides }
+    }
+}

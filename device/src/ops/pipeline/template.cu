@@ -1,0 +1,213 @@
+// The kernel of every formula. It follows elements.cuh and these definitions from source.rs:
+//
+//   real       the type that it computes in
+//   WIDTH      the elements that a thread takes at once, along axis 0
+//   OPERANDS   the inputs and outputs
+//   TERMS      the terms that are folded, and FOLD how
+
+constexpr int THREADS = 256;
+constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
+// Unless all is inlined and unrolled, packets end up in local memory.
+#define INLINE __device__ __forceinline__
+#define EACH(i) _Pragma("unroll") for (int i = 0; i < WIDTH; i++)
+
+enum Fold { SUM, GREATEST, BEST };
+enum Phase { WHOLE, PARTS, JOIN };
+
+// `frame` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
+// reduced. The rest are of the other kind. Axis 0 counts packets.
+struct Frame {
+    u64 split, rank, inner_is_reduced, inner_len, inner_count, outer_count;
+    // The threads of a block along the inner axes, and the blocks that share one total.
+    u64 lanes, parts, phase, partials;
+    // A bit for each operand.
+    u64 packed, accumulates;
+    // An address, or the bits of a constant.
+    u64 operands[OPERANDS];
+    struct {
+        u64 extent;
+        u64 strides[OPERANDS];
+    } axes[9];
+};
+
+// Where a packet is in each operand, and how many of its elements exist.
+struct Cursor {
+    u64 offsets[OPERANDS];
+    int len;
+};
+
+struct Totals {
+    real of[SLOTS];
+};
+
+struct Constant;
+struct Position;
+
+// The formula.
+INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]);
+INLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]);
+
+INLINE real greatest(real a, real b) { return a > b || a != a ? a : b; }
+
+INLINE u64 mix(u64 bits) {
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
+// SplitMix64, as in cpu.rs.
+INLINE real uniform(const Frame &frame, const Cursor &at, int element, int which) {
+    constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
+    constexpr int COUNTER = 1 % OPERANDS, POSITION = 2 % OPERANDS;
+    u64 key = mix(mix(*(const u64 *)frame.operands[0]) + *(const u64 *)frame.operands[COUNTER] * GOLDEN);
+    u64 position = at.offsets[POSITION] + element * frame.axes[0].strides[POSITION];
+    return (unsigned)(mix(key + (position + 1) * GOLDEN) >> (40 - 24 * which) & 0xffffff) / (real)(1 << 24);
+}
+
+template <typename T> struct Access {
+    static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        const T *start = (const T *)frame.operands[operand] + at.offsets[operand];
+        u64 step = frame.axes[0].strides[operand];
+        if (frame.packed >> operand & 1 && at.len == WIDTH) {
+            Packet<T, WIDTH> packet;
+            for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)&packet)[i] = ((const uint4 *)start)[i];
+            EACH(i) values[i] = packet.elements[i].get();
+        } else if (step == 0) {
+            real value = start->get();
+            EACH(i) values[i] = value;
+        } else {
+            EACH(i) values[i] = i < at.len ? start[i * step].get() : 0;
+        }
+    }
+
+    static INLINE void store(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        if (frame.accumulates >> operand & 1) {
+            real earlier[WIDTH];
+            load(frame, at, operand, earlier);
+            EACH(i) values[i] += earlier[i];
+        }
+        T *start = (T *)frame.operands[operand] + at.offsets[operand];
+        if (frame.packed >> operand & 1 && at.len == WIDTH) {
+            Packet<T, WIDTH> packet;
+            EACH(i) packet.elements[i].set(values[i]);
+            for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)start)[i] = ((const uint4 *)&packet)[i];
+        } else {
+            EACH(i) {
+                if (i < at.len) start[i * frame.axes[0].strides[operand]].set(values[i]);
+            }
+        }
+    }
+};
+
+template <> struct Access<Constant> {
+    static INLINE void load(const Frame &frame, const Cursor &, int operand, real (&values)[WIDTH]) {
+        EACH(i) values[i] = __longlong_as_double(frame.operands[operand]);
+    }
+};
+
+template <> struct Access<Position> {
+    static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        EACH(i) values[i] = at.offsets[operand] + i * frame.axes[0].strides[operand];
+    }
+};
+
+// Moves to `index` along the inner axes, or along the outer ones.
+INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
+    int end = inner ? frame.split : frame.rank;
+#pragma unroll 1
+    for (int axis = inner ? 0 : frame.split; axis < end; axis++) {
+        u64 position = axis + 1 < end ? divide(index, frame.axes[axis].extent) : index;
+        if (axis == 0) {
+            position *= WIDTH;
+            at.len = min((u64)WIDTH, frame.inner_len - position);
+        }
+        for (int operand = 0; operand < OPERANDS; operand++) {
+            at.offsets[operand] += position * frame.axes[axis].strides[operand];
+        }
+    }
+    return at;
+}
+
+INLINE void merge(Totals &into, const Totals &next) {
+    if (FOLD == SUM) {
+        for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
+    } else if (FOLD == GREATEST) {
+        into.of[0] = greatest(into.of[0], next.of[0]);
+    } else {
+        real a = into.of[0], b = next.of[0];
+        bool ties = a == b || (a != a && b != b);
+        if (ties ? next.of[SLOTS - 1] < into.of[SLOTS - 1] : b > a || b != b) into = next;
+    }
+}
+
+INLINE void reduce(const Frame &frame) {
+    __shared__ Totals shared[TERMS > 0 ? WIDTH : 1][TERMS > 0 ? THREADS : 1];
+    const bool along_rows = frame.inner_is_reduced;
+    const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
+    // The threads that share a total: how many, which of them this is, and how far apart they are.
+    const unsigned team = along_rows ? lanes : rows, member = along_rows ? x : y, gap = along_rows ? 1 : lanes;
+    const unsigned parts = frame.phase == PARTS ? frame.parts : 1, part = blockIdx.x % parts;
+    const u64 kept_count = along_rows ? frame.outer_count : frame.inner_count;
+    const u64 reduced_count = frame.phase == JOIN ? frame.parts : along_rows ? frame.inner_count : frame.outer_count;
+    const int live = along_rows ? 1 : WIDTH, teams = THREADS / team;
+    Totals *partials = (Totals *)frame.partials;
+
+    for (u64 tile = blockIdx.x / parts; tile * teams < kept_count; tile += gridDim.x / parts) {
+        const u64 kept = tile * teams + (along_rows ? y : x);
+        const Cursor base = moved(frame, Cursor{{}, 1}, !along_rows, kept < kept_count ? kept : 0);
+        const real infinity = __int_as_float(0x7f800000);
+        Totals totals[WIDTH];
+        EACH(i) {
+            for (int term = 0; term < SLOTS; term++) totals[i].of[term] = FOLD == SUM ? 0 : term ? infinity : -infinity;
+        }
+
+        const u64 end = kept < kept_count ? reduced_count : 0;
+        for (u64 index = part * team + member; index < end; index += parts * team) {
+            Totals next[WIDTH];
+            int len = live;
+            if (frame.phase == JOIN) {
+                EACH(i) {
+                    if (i < live) next[i] = partials[(kept * frame.parts + index) * live + i];
+                }
+            } else {
+                Cursor at = moved(frame, base, along_rows, index);
+                terms(frame, at, next);
+                len = at.len;
+            }
+            EACH(i) {
+                if (i < len) merge(totals[i], next[i]);
+            }
+        }
+        if (along_rows) {
+            for (int i = 1; i < WIDTH; i++) merge(totals[0], totals[i]);
+        }
+
+        for (unsigned half = team / 2; half > 0; half /= 2) {
+            EACH(i) {
+                if (i < live && member >= half && member < 2 * half) shared[i][threadIdx.x] = totals[i];
+            }
+            __syncthreads();
+            EACH(i) {
+                if (i < live && member < half) merge(totals[i], shared[i][threadIdx.x + half * gap]);
+            }
+        }
+        // The next tile writes what this one may still be reading.
+        __syncthreads();
+
+        if (member > 0 || kept >= kept_count) continue;
+        if (frame.phase == PARTS) {
+            EACH(i) {
+                if (i < live) partials[(kept * parts + part) * live + i] = totals[i];
+            }
+        } else {
+            outputs(frame, base, totals);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Frame frame) {
+    if (TERMS > 0) return reduce(frame);
+    for (u64 index = first_index(); index < frame.inner_count; index += index_step()) {
+        outputs(frame, moved(frame, Cursor{}, true, index), {});
+    }
+}

@@ -1,0 +1,215 @@
+//! The gradients of activations, softmax, and cross-entropy.
+
+use gpulanes_device::Access;
+use gpulanes_device::ops::pipeline::formulas as f;
+use gpulanes_device::ops::pipeline::{Formula, Place, Source};
+
+use super::assembly::{Assembly, dims, position};
+use super::{Compute, Term};
+use crate::error::check_at_most;
+use crate::{DType, Error, Layout, Scope, Tensor};
+
+/// Labels are compared in `f32`.
+const MOST_CLASSES: usize = 1 << 24;
+
+impl Scope {
+    /// The gradient of [`relu`](Self::relu)'s input, from its output `y` and that one's gradient.
+    pub fn relu_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
+        self.activation_backward("relu_backward", &f::RELU_BACKWARD, y, gradient)
+    }
+
+    /// The gradient of [`sigmoid`](Self::sigmoid)'s input, from its output `y` and that one's gradient.
+    pub fn sigmoid_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
+        self.activation_backward("sigmoid_backward", &f::SIGMOID_BACKWARD, y, gradient)
+    }
+
+    /// The gradient of [`tanh`](Self::tanh)'s input, from its output `y` and that one's gradient.
+    pub fn tanh_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
+        self.activation_backward("tanh_backward", &f::TANH_BACKWARD, y, gradient)
+    }
+
+    /// `eˣ` over its sum along `axis`. Large inputs do not overflow.
+    pub fn softmax(&self, x: &Tensor, axis: usize) -> Compute {
+        self.normalize_exp("softmax", &f::SOFTMAX, x, axis)
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax).
+    pub fn log_softmax(&self, x: &Tensor, axis: usize) -> Compute {
+        self.normalize_exp("log_softmax", &f::LOG_SOFTMAX, x, axis)
+    }
+
+    /// The gradient of [`softmax`](Self::softmax)'s input, from its output `y` and that one's gradient.
+    pub fn softmax_backward(&self, y: &Tensor, gradient: &Tensor, axis: usize) -> Compute {
+        self.normalize_exp_backward("softmax_backward", false, [y, gradient], axis)
+    }
+
+    /// The same for [`log_softmax`](Self::log_softmax).
+    pub fn log_softmax_backward(&self, y: &Tensor, gradient: &Tensor, axis: usize) -> Compute {
+        self.normalize_exp_backward("log_softmax_backward", true, [y, gradient], axis)
+    }
+
+    /// The mean over the rows of `logits`, which is `[N, classes]`, of minus the log-softmax at each
+    /// row's label. `labels` is `[N]` in `i64`, and the result has no axes.
+    ///
+    /// A label that is no class makes it NaN. There may be up to 2²⁴ classes.
+    pub fn cross_entropy(&self, logits: &Tensor, labels: &Tensor) -> Compute {
+        let (logits, labels) = (logits.clone(), labels.clone());
+        Compute::new(self, "cross_entropy", move |task, target| {
+            let rows = Rows::new(task, &logits, &labels)?;
+            let loss = task.output(target, logits.dtype(), &[], Layout::RowMajor)?;
+            let losses = rows.reduce(task, 0)?;
+            task.passes.reduce(
+                &f::SUM,
+                dims(&losses),
+                &[0],
+                &[losses.into(), rows.count()],
+                &[Some(loss)],
+            );
+            Ok(())
+        })
+    }
+
+    /// The gradient of [`cross_entropy`](Self::cross_entropy)'s logits. `gradient` is that of the loss:
+    /// usually `1.0`, or a tensor of one element.
+    pub fn cross_entropy_backward(
+        &self,
+        logits: &Tensor,
+        labels: &Tensor,
+        gradient: impl Into<Term>,
+    ) -> Compute {
+        let (logits, labels, gradient) = (logits.clone(), labels.clone(), gradient.into());
+        Compute::new(self, "cross_entropy_backward", move |task, target| {
+            let rows @ Rows { x, most, class, label } = Rows::new(task, &logits, &labels)?;
+            let (gradient, dx) =
+                (task.scalar("the gradient", &gradient)?, task.output_like(target, &x)?);
+            let sum = rows.reduce(task, 1)?;
+            let inputs =
+                [x.into(), most.into(), sum.into(), class, label.into(), gradient, rows.count()];
+            task.passes.map(&f::CROSS_ENTROPY_BACKWARD, dims(&x), &inputs, &[Some(dx)]);
+            Ok(())
+        })
+    }
+
+    fn activation_backward(
+        &self,
+        op: &'static str,
+        formula: &'static Formula,
+        y: &Tensor,
+        gradient: &Tensor,
+    ) -> Compute {
+        let (y, gradient) = (y.clone(), gradient.clone());
+        Compute::new(self, op, move |task, target| {
+            let y = task.input("the forward output", &y)?;
+            let (dy, dx) =
+                (task.input_like("the gradient", &gradient, &y)?, task.output_like(target, &y)?);
+            task.passes.map(formula, dims(&y), &[y.into(), dy.into()], &[Some(dx)]);
+            Ok(())
+        })
+    }
+
+    fn normalize_exp(
+        &self,
+        op: &'static str,
+        formula: &'static Formula,
+        x: &Tensor,
+        axis: usize,
+    ) -> Compute {
+        let x = x.clone();
+        Compute::new(self, op, move |task, target| {
+            let x = task.input("the input", &x)?;
+            let (y, most) = (task.output_like(target, &x)?, greatest(task, &x, axis)?);
+            let sum = task.temporary(&x, dims(&most))?;
+            task.passes.reduce(
+                &f::SUM_OF_EXP,
+                dims(&x),
+                &[axis],
+                &[x.into(), most.into()],
+                &[Some(sum.sink())],
+            );
+            task.passes.map(formula, dims(&x), &[x.into(), most.into(), sum.into()], &[Some(y)]);
+            Ok(())
+        })
+    }
+
+    fn normalize_exp_backward(
+        &self,
+        op: &'static str,
+        is_log: bool,
+        tensors: [&Tensor; 2],
+        axis: usize,
+    ) -> Compute {
+        let [y, gradient] = tensors.map(Tensor::clone);
+        Compute::new(self, op, move |task, target| {
+            let y = task.input("the forward output", &y)?;
+            let (dy, dx) =
+                (task.input_like("the gradient", &gradient, &y)?, task.output_like(target, &y)?);
+            let sum = task.temporary(&y, &task.reduced(&y, &[axis])?)?;
+            let (weight, formula) = match is_log {
+                true => (Source::Constant(1.0), &f::LOG_SOFTMAX_BACKWARD),
+                false => (y.into(), &f::SOFTMAX_BACKWARD),
+            };
+            task.passes.reduce(
+                &f::DOT,
+                dims(&y),
+                &[axis],
+                &[dy.into(), weight],
+                &[Some(sum.sink())],
+            );
+            task.passes.map(formula, dims(&y), &[y.into(), dy.into(), sum.into()], &[Some(dx)]);
+            Ok(())
+        })
+    }
+}
+
+fn greatest(task: &mut Assembly<'_>, x: &Place, axis: usize) -> Result<Place, Error> {
+    let most = task.temporary(x, &task.reduced(x, &[axis])?)?;
+    task.passes.reduce(&f::MAX, dims(x), &[axis], &[(*x).into()], &[Some(most.sink())]);
+    Ok(most)
+}
+
+/// What both directions of cross-entropy start from.
+#[derive(Clone, Copy)]
+struct Rows {
+    x: Place,
+    most: Place,
+    class: Source,
+    label: Place,
+}
+
+impl Rows {
+    fn new(task: &mut Assembly<'_>, logits: &Tensor, labels: &Tensor) -> Result<Self, Error> {
+        let &[rows, classes] = logits.shape() else {
+            return Err(Error::shape(
+                task.op,
+                format_args!("the logits are {:?}, but [rows, classes] is needed", logits.shape()),
+            ));
+        };
+        check_at_most(task.op, "the number of classes", classes as u128, MOST_CLASSES)?;
+        labels.expect(task.op, "the tensor of labels", DType::I64, &[rows])?;
+        let (x, label) = (
+            task.input("the tensor of logits", logits)?,
+            task.apart("the tensor of labels", labels, Access::Read),
+        );
+        Ok(Self {
+            x,
+            most: greatest(task, &x, 1)?,
+            class: position(logits.shape(), &[1]),
+            label: label.with_axis(1),
+        })
+    }
+
+    fn count(&self) -> Source {
+        Source::Constant(dims(&self.x)[0] as f64)
+    }
+
+    /// The output of [`f::CROSS_ENTROPY`] that has this index, for each row.
+    fn reduce(&self, task: &mut Assembly<'_>, output: usize) -> Result<Place, Error> {
+        let (result, classes) =
+            (task.temporary(&self.x, dims(&self.most))?, dims(&self.x)[1] as f64);
+        let inputs =
+            [self.x.into(), self.most.into(), self.class, self.label.into(), classes.into()];
+        let outputs = [0, 1].map(|index| (index == output).then(|| result.sink()));
+        task.passes.reduce(&f::CROSS_ENTROPY, dims(&self.x), &[1], &inputs, &outputs);
+        Ok(result)
+    }
+}

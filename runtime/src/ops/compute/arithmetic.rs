@@ -1,0 +1,105 @@
+//! Functions of each element, with operands that broadcast as in NumPy.
+
+use gpulanes_device::ops::pipeline::Formula;
+use gpulanes_device::ops::pipeline::formulas as f;
+
+use super::assembly::dims;
+use super::{Compute, Term};
+use crate::{DType, Layout, Scope, Tensor};
+
+impl Scope {
+    pub(super) fn apply<const N: usize>(
+        &self,
+        op: &'static str,
+        formula: &'static Formula,
+        terms: [(&'static str, Term); N],
+    ) -> Compute {
+        Compute::new(self, op, move |task, target| {
+            let (sources, y) = task.broadcast(&terms, target)?;
+            task.passes.map(formula, dims(&y.place), &sources, &[Some(y)]);
+            Ok(())
+        })
+    }
+
+    /// Keeps each element between `low` and `high`. If those cross, `high` wins.
+    pub fn clip(&self, x: &Tensor, low: impl Into<Term>, high: impl Into<Term>) -> Compute {
+        self.apply(
+            "clip",
+            &f::CLIP,
+            [
+                ("the input", x.into()),
+                ("the lower bound", low.into()),
+                ("the upper bound", high.into()),
+            ],
+        )
+    }
+
+    /// Converts to `dtype`. A float rounds to the nearest, perhaps by way of `f32`. An integer is cut
+    /// towards zero and saturates, and NaN becomes zero.
+    pub fn cast(&self, x: &Tensor, dtype: DType) -> Compute {
+        let x = x.clone();
+        Compute::new(self, "cast", move |task, target| {
+            let from = task.any_input("the input", &x);
+            let to = task.output(target, dtype, x.shape(), Layout::following(x.geometry()))?;
+            match x.dtype() == dtype {
+                true => task.passes.copy(from, to),
+                false => task.passes.map(&f::CONVERT, x.shape(), &[from.into()], &[Some(to)]),
+            }
+            Ok(())
+        })
+    }
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $name:ident => $formula:ident;)*) => {
+        impl Scope {$(
+            $(#[$doc])*
+            pub fn $name(&self, x: &Tensor) -> Compute {
+                self.apply(stringify!($name), &f::$formula, [("the input", x.into())])
+            }
+        )*}
+    };
+}
+
+unary! {
+    /// `-x`.
+    neg => NEGATE;
+    /// `eˣ`.
+    exp => EXP;
+    /// The natural logarithm.
+    log => LOG;
+    /// The square root.
+    sqrt => SQRT;
+    /// Turns negative elements into zero. NaN stays.
+    relu => RELU;
+    /// `1 / (1 + e⁻ˣ)`.
+    sigmoid => SIGMOID;
+    /// The hyperbolic tangent.
+    tanh => TANH;
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $name:ident => $formula:ident;)*) => {
+        impl Scope {$(
+            $(#[$doc])*
+            pub fn $name(&self, a: impl Into<Term>, b: impl Into<Term>) -> Compute {
+                self.apply(stringify!($name), &f::$formula, [("the first operand", a.into()), ("the second operand", b.into())])
+            }
+        )*}
+    };
+}
+
+binary! {
+    /// `a - b`.
+    sub => SUBTRACT;
+    /// `a · b`, element by element.
+    mul => MULTIPLY;
+    /// `a / b`.
+    div => DIVIDE;
+    /// `a` to the power of `b`.
+    pow => POWER;
+    /// The lesser of the two, or NaN if either is.
+    minimum => LEAST;
+    /// The greater of the two, or NaN if either is.
+    maximum => GREATEST;
+}

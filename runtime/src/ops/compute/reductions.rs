@@ -1,0 +1,129 @@
+//! Sums, means and maxima over axes.
+
+use gpulanes_device::ops::pipeline::formulas as f;
+use gpulanes_device::ops::pipeline::{Place, Sink};
+use gpulanes_device::{Access, Dims};
+
+use super::Compute;
+use super::assembly::{dims, position};
+use crate::error::check_float;
+use crate::shape::Unchecked;
+use crate::{DType, Error, Layout, Scope, Tensor};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reduction {
+    Sum,
+    Mean,
+    Max,
+    ArgMax,
+}
+
+impl Scope {
+    /// Sums over `axes`, which stay with an extent of one. The order of the sum depends only on the
+    /// shape and strides.
+    pub fn sum(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("sum", Reduction::Sum, x, axes.as_ref())
+    }
+
+    /// The mean over `axes`, which stay with an extent of one. That of no elements is NaN.
+    pub fn mean(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("mean", Reduction::Mean, x, axes.as_ref())
+    }
+
+    /// The greatest element over `axes`, which stay with an extent of one, or NaN if there is one.
+    pub fn max(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("max", Reduction::Max, x, axes.as_ref())
+    }
+
+    /// Where the first [`max`](Self::max) is, in `i64`. Several axes count as one, row-major.
+    pub fn argmax(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("argmax", Reduction::ArgMax, x, axes.as_ref())
+    }
+
+    /// The gradient of a convolution's or a linear layer's bias: `gradient`, which is `[N, K, …]`,
+    /// summed to `[K]`.
+    pub fn conv_backward_bias(&self, gradient: &Tensor) -> Compute {
+        let gradient = gradient.clone();
+        Compute::new(self, "conv_backward_bias", move |task, target| {
+            let channels = Channels::of(task.op, &gradient)?;
+            let dy = task.input("the gradient", &gradient)?;
+            let sums = channels.sink(task.output(
+                target,
+                dy.dtype(),
+                &[channels.count],
+                Layout::RowMajor,
+            )?);
+            task.passes.reduce(
+                &f::SUM,
+                dims(&dy),
+                &channels.other_axes,
+                &[dy.into(), 1.0.into()],
+                &[Some(sums)],
+            );
+            Ok(())
+        })
+    }
+
+    fn reduce(
+        &self,
+        op: &'static str,
+        reduction: Reduction,
+        x: &Tensor,
+        axes: &[usize],
+    ) -> Compute {
+        let (x, axes) = (x.clone(), Unchecked::from(axes));
+        Compute::new(self, op, move |task, target| {
+            check_float(op, "the input", x.dtype())?;
+            let from = task.apart("the input", &x, Access::Read);
+            let shape = task.reduced(&from, &axes)?;
+            let count: usize = axes.iter().map(|&axis| x.shape()[axis]).product();
+            if count == 0 && matches!(reduction, Reduction::Max | Reduction::ArgMax) {
+                return Err(Error::shape(
+                    op,
+                    format_args!("{:?} has no elements along {axes:?}", x.shape()),
+                ));
+            }
+            let dtype = if reduction == Reduction::ArgMax { DType::I64 } else { x.dtype() };
+            let to = task.output(target, dtype, &shape, Layout::following(x.geometry()))?;
+            let (formula, second) = match reduction {
+                Reduction::Sum => (&f::SUM, Some(1.0.into())),
+                Reduction::Mean => (&f::SUM, Some((count as f64).into())),
+                Reduction::Max => (&f::MAX, None),
+                Reduction::ArgMax => (&f::ARGMAX, Some(position(x.shape(), &axes))),
+            };
+            let inputs = Vec::from_iter([from.into()].into_iter().chain(second));
+            task.passes.reduce(formula, x.shape(), &axes, &inputs, &[Some(to)]);
+            Ok(())
+        })
+    }
+}
+
+/// Axis 1 of a tensor, and the others.
+pub(super) struct Channels {
+    pub(super) count: usize,
+    pub(super) other_axes: Dims,
+}
+
+impl Channels {
+    pub(super) fn of(op: &str, x: &Tensor) -> Result<Self, Error> {
+        match x.shape() {
+            [_, count, ..] => Ok(Self {
+                count: *count,
+                other_axes: (0..x.shape().len()).filter(|&axis| axis != 1).collect(),
+            }),
+            shape => Err(Error::shape(
+                op,
+                format_args!("{shape:?} has no channels; [N, C, …] is needed"),
+            )),
+        }
+    }
+
+    /// A value for each channel, shaped so that it broadcasts.
+    pub(super) fn spread(&self, vector: Place) -> Place {
+        (1..self.other_axes.len()).fold(vector, |place, _| place.with_axis(1))
+    }
+
+    pub(super) fn sink(&self, vector: Sink) -> Sink {
+        Sink { place: self.spread(vector.place), ..vector }
+    }
+}

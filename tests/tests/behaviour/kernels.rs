@@ -1,0 +1,67 @@
+//! Kernels that a user writes in CUDA C.
+#![allow(unsafe_code, reason = "launches kernels")]
+
+use gpulanes::{DType, Layout};
+use gpulanes_tests::values::{constant, read};
+use gpulanes_tests::{Bed, Kind};
+
+use crate::refusals::refused;
+
+const SOURCE: &str = r#"
+extern "C" __global__ void reverse(float *to, const float *from, float scale, long long offset) {
+    extern __shared__ float row[];
+    row[threadIdx.x] = from[blockIdx.y * blockDim.x + threadIdx.x];
+    __syncthreads();
+    to[blockIdx.y * blockDim.x + threadIdx.x] = scale * row[blockDim.x - 1 - threadIdx.x] + offset;
+}"#;
+
+#[test]
+fn the_cpu_device_refuses_a_kernel() {
+    Bed::run(Kind::Cpu, |bed| {
+        refused(bed.with_lanes(1).compile(SOURCE, "reverse").submit(), "CUDA kernels need a GPU")
+    });
+}
+
+#[test]
+fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
+    Bed::run(Kind::Cuda, |bed| {
+        let rt = bed.with_lanes(2);
+        refused(
+            rt.compile("__global__ void broken() { oops; }", "broken").submit(),
+            r#"identifier "oops" is undefined"#,
+        );
+        refused(rt.compile(SOURCE, "forward").submit(), r#"function "forward""#);
+        let kernel = rt.compile(SOURCE, "reverse").submit().unwrap();
+        let reverse = |scope: &gpulanes::Scope, x, threads| {
+            let y = scope.empty(DType::F32, [2, 3]).submit().unwrap();
+            // SAFETY: a block for each row, and a thread for each of its elements, unless it is refused.
+            let launch = unsafe { scope.launch(&kernel, [1, 2, 1], [threads, 1, 1]) };
+            (launch.shared_memory(12).overwrites(&y).reads(&x).number(2f32), y)
+        };
+        let x = rt.upload([1f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3]).unwrap();
+        refused(
+            reverse(&rt, x.clone(), 3).0.number(1i32).submit(),
+            "have [8, 8, 4, 8] bytes, but the arguments [8, 8, 4, 4]",
+        );
+        refused(reverse(&rt, x.clone(), 2000).0.number(1i64).submit(), "[2000, 1, 1] threads");
+        let other = bed.with_lanes(1);
+        refused(
+            reverse(&other, constant(&other, 6, 0.0), 3).0.submit(),
+            "the kernel belongs to another runtime",
+        );
+
+        let (launch, y) = reverse(&rt, x, 3);
+        launch.number(-1i64).submit().unwrap();
+        let recording = rt.record();
+        let (launch, z) =
+            reverse(&recording, recording.input(DType::F32, [2, 3], Layout::RowMajor).unwrap(), 3);
+        launch.number(2i64).submit().unwrap();
+        let graph = recording.finish([&z]).submit().unwrap();
+        drop(kernel);
+        assert_eq!(read(&y), [5.0, 3.0, 1.0, 11.0, 9.0, 7.0]);
+        assert_eq!(
+            read(&rt.replay(&graph, [&y]).submit().unwrap()[0]),
+            [4.0, 8.0, 12.0, 16.0, 20.0, 24.0]
+        );
+    });
+}
