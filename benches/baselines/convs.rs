@@ -10,7 +10,7 @@ use std::fmt;
 use anyhow::Result;
 use gpulanes::ops;
 use gpulanes::{DType, Layout, Scope, Tensor, f16};
-use gpulanes_device::ops::conv::{BareConv, Conv, Window};
+use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
 use gpulanes_device::ops::{Numerics, PlanKey};
 use gpulanes_device::{Footing, Geometry, Stream};
 
@@ -59,18 +59,21 @@ impl Shape {
         let footing =
             |dims: &[usize]| Footing { geometry: Geometry::channels_last(dims), aligned: true };
         let [x, w, bias] = self.inputs().map(|(shape, _)| footing(&shape));
+        let padding = [self.taps / 2, self.taps / 2, 0];
         Conv {
+            pass: Pass::Forward,
             dtype: DType::F16,
             x,
             w,
             bias: Some(bias),
             residual: None,
             y: footing(&[1, self.filters, self.side, self.side]),
-            window: Window { padding: [self.taps / 2, self.taps / 2, 0], ..Window::default() },
+            window: Window { before: padding, after: padding, ..Window::default() },
             groups: 1,
             relu: true,
             accumulate: false,
             in_place: false,
+            most_workspace: None,
             numerics: Numerics::default(),
         }
     }

@@ -259,6 +259,7 @@ impl RuntimeBuilder {
         Ok(Runtime::new(Core {
             device: Device::start(backend, config).map_err(Error::of_device)?,
             rnn_graphs,
+            derived: Default::default(),
             everything: Arc::default(),
             numerics: self.numerics,
             persistent_rnns: self.persistent_rnns,

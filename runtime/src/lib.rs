@@ -42,6 +42,7 @@
 //! work runs on. [`Scope::flush`] reports failures that no future was asked about.
 
 mod builder;
+mod derived;
 mod element;
 mod error;
 mod futures;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::{Device, Group};
 
+use crate::derived::DerivedCopies;
 use crate::graph::RnnGraphs;
 use crate::{DeviceKind, Error, RuntimeBuilder, Scope};
 
@@ -17,6 +18,7 @@ pub(crate) struct Core {
     pub(crate) numerics: Numerics,
     pub(crate) persistent_rnns: bool,
     pub(crate) rnn_graphs: RnnGraphs,
+    pub(crate) derived: DerivedCopies,
     pub(crate) kind: DeviceKind,
     pub(crate) fallback: Option<Error>,
 }
@@ -39,7 +41,7 @@ pub struct Stats {
     pub reserved_bytes: usize,
     /// The most that it ever held.
     pub peak_reserved_bytes: usize,
-    /// In tensors that have a handle, and in instances of graphs.
+    /// In tensors that have a handle, in cached copies of filters, and in instances of graphs.
     pub live_bytes: usize,
     /// In scratch memory and dropped tensors that unfinished tasks still use.
     pub retired_bytes: usize,
@@ -102,9 +104,10 @@ impl Runtime {
         }
     }
 
-    /// Drops the spare instances of graphs, gives the pool's unused pages back to the system, and
-    /// returns how many bytes that was. It blocks until they are unmapped.
+    /// Drops the spare instances of graphs and the cached copies of filters, gives the pool's unused
+    /// pages back to the system, and returns how many bytes that was. It blocks until they are unmapped.
     pub fn trim(&self) -> Result<usize, Error> {
+        self.core.derived.evict();
         self.device().trim().map_err(Error::would_deadlock)
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use gpulanes_device::{DType, Geometry, Lease, Task, View};
 use parking_lot::Mutex;
 
+use crate::derived::Derivatives;
 use crate::error::{Error, check_dtype};
 use crate::futures::{Completion, Reading};
 use crate::order::{Footprint, Frame, History};
@@ -37,6 +38,7 @@ pub(crate) struct Buffer {
     pub(crate) memory: Memory,
     pub(crate) history: Mutex<History>,
     pub(crate) version: AtomicU64,
+    pub(crate) derivatives: Derivatives,
     pub(crate) core: Arc<Core>,
     frame: Frame,
 }
@@ -72,6 +74,7 @@ impl Tensor {
             memory,
             history: Mutex::new(history),
             version: AtomicU64::new(writer.is_some().into()),
+            derivatives: Derivatives::default(),
             core: core.clone(),
             frame,
         });

@@ -1,9 +1,9 @@
-//! Matrix products.
+//! Matrix products, and the linear layer that is one.
 
 use gpulanes_device::ops::{PlanKey, PlanSlot};
 
 use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
-use gpulanes_device::{Dims, Geometry};
+use gpulanes_device::{Dims, Geometry, dims_of};
 
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype, check_float};
@@ -83,7 +83,7 @@ impl Gemm {
                 return Err(Error::shape(OP, problem));
             }
         };
-        check_layout(name, factor.geometry())?;
+        check_layout(OP, name, factor.geometry())?;
         Ok(factor)
     }
 
@@ -99,10 +99,10 @@ impl Gemm {
     }
 }
 
-fn check_layout(name: &str, geometry: &Geometry) -> Result<(), Error> {
+fn check_layout(op: &str, name: &str, geometry: &Geometry) -> Result<(), Error> {
     let Geometry { dims, strides } = geometry;
     for &extent in dims {
-        check_at_most(OP, format_args!("an extent of {name}"), extent as u128, MAX_EXTENT)?;
+        check_at_most(op, format_args!("an extent of {name}"), extent as u128, MAX_EXTENT)?;
     }
     if gemm::is_blas_layout(geometry) {
         return Ok(());
@@ -111,7 +111,7 @@ fn check_layout(name: &str, geometry: &Geometry) -> Result<(), Error> {
         "{name} is {dims:?} with strides {strides:?}, but one of its last two strides must be 1 and \
          the other at most {MAX_EXTENT}; copy it to the row-major layout first"
     );
-    Err(Error::shape(OP, problem))
+    Err(Error::shape(op, problem))
 }
 
 fn product_shape(a: &[usize], b: &[usize]) -> Result<Dims, Error> {
@@ -139,7 +139,7 @@ impl Work for Gemm {
         check_dtype(OP, "the second factor", b.dtype(), dtype)?;
         let shape = product_shape(a.shape(), b.shape())?;
         let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;
-        check_layout("the output", &output.geometry)?;
+        check_layout(OP, "the output", &output.geometry)?;
         let beta = self.effective_beta()?;
         let key = PlanKey::Gemm(gemm::Product {
             dtype,
@@ -151,6 +151,94 @@ impl Work for Gemm {
         let mut draft = Draft::new(&self.scope, OP);
         draft.reads("the first factor", &a);
         draft.reads("the second factor", &b);
+        self.target.place(&mut draft, dtype, &output, Body::planned(planned), caller)
+    }
+}
+
+/// A linear layer. See [`Scope::linear`].
+#[derive(Clone, Debug)]
+#[must_use = "it does nothing until it is submitted"]
+pub struct Linear {
+    scope: Scope,
+    input: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    target: Target,
+    plan: PlanSlot,
+}
+
+impl Scope {
+    /// Computes `input · weightᵀ + bias` as one task. `weight` is `[out, in]`, as in PyTorch. An
+    /// `input` of `[in]` gives `[out]`, and one of `[batch, in]` gives `[batch, out]`.
+    ///
+    /// In each matrix, the rows or the columns must have no gaps. The output overlaps no other operand.
+    pub fn linear(&self, input: &Tensor, weight: &Tensor) -> Linear {
+        Linear {
+            scope: self.clone(),
+            input: input.clone(),
+            weight: weight.clone(),
+            bias: None,
+            target: Target::default(),
+            plan: PlanSlot::default(),
+        }
+    }
+}
+
+impl Linear {
+    /// Adds `[out]` values to every row of the result.
+    pub fn bias(mut self, bias: &Tensor) -> Self {
+        self.bias = Some(bias.clone());
+        self
+    }
+
+    target_methods!(overwrite, accumulate);
+    submit_methods!(Tensor);
+}
+
+impl Work for Linear {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        const OP: &str = "linear";
+        let (input, dtype) = (&self.input, self.input.dtype());
+        check_float(OP, "the input", dtype)?;
+        check_dtype(OP, "the weight", self.weight.dtype(), dtype)?;
+        let shape = match (input.shape(), self.weight.shape()) {
+            (&[found], &[outputs, inputs]) if found == inputs => dims_of(&[outputs]),
+            (&[rows, found], &[outputs, inputs]) if found == inputs => dims_of(&[rows, outputs]),
+            (x, w) => {
+                let problem = format_args!(
+                    "the input is {x:?} and the weight {w:?}, but [in] or [batch, in], and \
+                     [out, in] are needed"
+                );
+                return Err(Error::shape(OP, problem).into());
+            }
+        };
+        if let Some(bias) = &self.bias {
+            bias.expect(OP, "the bias", dtype, &self.weight.shape()[..1])?;
+        }
+        let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;
+        check_layout(OP, "the input", input.geometry())?;
+        check_layout(OP, "the weight", self.weight.geometry())?;
+        check_layout(OP, "the output", &output.geometry)?;
+        let transposed = self.weight.permute([1, 0])?;
+        let key = PlanKey::Gemm(gemm::Product {
+            dtype,
+            operands: [input.0.view.footing(), transposed.0.view.footing(), output],
+            numerics: self.scope.core.numerics,
+        });
+        let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
+        gemm::make_linear(&mut planned, self.bias.is_some(), self.target.accumulate);
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.reads("the input", input);
+        draft.reads("the weight", &transposed);
+        if let Some(bias) = &self.bias {
+            draft.reads("the bias", bias);
+        }
         self.target.place(&mut draft, dtype, &output, Body::planned(planned), caller)
     }
 }

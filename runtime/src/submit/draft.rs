@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpulanes_device::graph::{Arena, Fleet};
 use gpulanes_device::ops::Planned;
 use gpulanes_device::{
-    Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View,
+    Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View, Want,
 };
 use smallvec::{SmallVec, smallvec};
 
@@ -135,12 +135,20 @@ pub(crate) struct Draft<'a> {
     scope: &'a Scope,
     op: &'a str,
     slots: SmallVec<[Slot<'a>; 6]>,
+    /// See [`Draft::assumes`].
+    assumed: Option<(&'a Tensor, u64)>,
 }
 
 impl<'a> Draft<'a> {
     pub(crate) fn new(scope: &'a Scope, op: &'a str) -> Self {
         let slots = SmallVec::new();
-        Self { scope, op, slots }
+        Self { scope, op, slots, assumed: None }
+    }
+
+    /// The task is only right while `tensor` has this version. Once it has another, placing stalls,
+    /// and the caller must go on without the assumption: no wait would end that stall.
+    pub(crate) fn assumes(&mut self, tensor: &'a Tensor, version: u64) {
+        self.assumed = Some((tensor, version));
     }
 
     pub(crate) fn uses(&mut self, name: impl Into<Name>, tensor: &'a Tensor, access: Access) {
@@ -181,6 +189,9 @@ impl<'a> Draft<'a> {
 
         let mut intake = self.scope.device().intake()?;
         intake.check_room(body.use_reserve)?;
+        if self.assumed.is_some_and(|(tensor, version)| tensor.version() != version) {
+            return Err(Stall::NotYet(Want::Plan));
+        }
         let mut edges = intake.edges();
         self.find_edges(&mut edges)?;
         let mut leases = intake.allocate(&sizes, &edges)?;
@@ -220,6 +231,9 @@ impl<'a> Draft<'a> {
             intake.retire(leases.remove(leases.len() - 1));
         }
         drop(intake);
+        for written in self.given().filter(|given| given.access != Access::Read) {
+            written.tensor.0.buffer.derivatives.forget();
+        }
 
         // Nobody else can name the new buffers yet, so their histories need no lock.
         let mut new_tensors = SmallVec::new();

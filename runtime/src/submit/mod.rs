@@ -70,11 +70,12 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
         Err(Stall::Refused(error @ Error::OutOfMemory { requested, live, limit }))
             if requested <= limit =>
         {
+            work.scope().core.derived.evict();
             let device = work.scope().device();
             if device.evict_caches() {
                 return Err(Want::Memory);
             }
-            // Another thread may be the one that evicted them.
+            // Derived copies go at once, and another thread may have evicted the rest.
             if device.stats().pool.live < live { work.attempt(caller) } else { Err(error.into()) }
         }
         outcome => outcome,

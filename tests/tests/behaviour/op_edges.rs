@@ -6,7 +6,7 @@ use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_device::ops::Numerics;
-use gpulanes_device::ops::conv::{BareConv, Conv, Window};
+use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
 use gpulanes_device::{Backend, Footing, Geometry, Lanes, Stream};
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance, write};
 use gpulanes_tests::{Bed, Kind, on_every_device};
@@ -90,6 +90,7 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 aligned: true,
             };
             let conv = Conv {
+                pass: Pass::Forward,
                 dtype,
                 x: footing([1, 2048, 34]),
                 w: footing([2048, 1, 3]),
@@ -101,6 +102,7 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 relu: false,
                 accumulate: false,
                 in_place: false,
+                most_workspace: None,
                 numerics: Numerics::default(),
             };
             let [x, w, y, workspace] = [0, 1, 2, 3].map(|index| memory.base() + (index << 20));

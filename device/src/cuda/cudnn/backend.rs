@@ -58,6 +58,7 @@ values! {
     bool => CUDNN_TYPE_BOOLEAN,
     i64 => CUDNN_TYPE_INT64,
     f32 => CUDNN_TYPE_FLOAT,
+    f64 => CUDNN_TYPE_DOUBLE,
     Address => CUDNN_TYPE_VOID_PTR,
     Child => CUDNN_TYPE_BACKEND_DESCRIPTOR,
     NumericalNote => CUDNN_TYPE_NUMERICAL_NOTE,

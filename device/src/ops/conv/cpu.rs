@@ -1,121 +1,185 @@
-//! Convolution on the host: patches of the input are unfolded into columns and multiplied.
+//! Convolution on the host: every pass is a product with the matrix of the input's patches.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Conv, Window};
-use crate::cpu::Host;
+use super::patches::Volume;
+use super::{Conv, FilterCopy, Pass};
 use crate::cpu::matmul::{Matrix, matmul};
+use crate::cpu::{Host, Real};
 use crate::ops::elementwise::{add, relu};
+use crate::view::Geometry;
 
 /// About this many values are unfolded at once, so that they stay in cache.
 const UNFOLDED: usize = 128 << 10;
 /// But never fewer columns than keep the matrix product efficient.
 const FEWEST_COLUMNS: usize = 16;
 
-/// A convolution's spatial axes, made three by adding outer axes of extent one.
-struct Volume {
-    input: [usize; 3],
-    filter: [usize; 3],
-    output: [usize; 3],
-    window: Window,
+/// The part of one image's work that is a single matrix product.
+struct Tile {
+    /// Where its group starts in the image's `x`, in `w` and in the image's `y`.
+    x: usize,
+    w: usize,
+    y: usize,
+    outputs: Range<usize>,
 }
 
-impl Volume {
+/// Computes a pass, one image at a time. There is something to multiply.
+struct Tiling<T> {
+    volume: Volume,
+    groups: usize,
+    /// The extents of a group's filters, as a matrix.
+    filters: usize,
+    rows: usize,
+    most_columns: usize,
+    patches: Vec<T>,
+    /// A tile's columns of `y`, without gaps.
+    columns: Vec<T>,
+}
+
+impl<T: Real> Tiling<T> {
     fn of(conv: &Conv) -> Self {
-        let rank = conv.x.geometry.dims.len() - 2;
-        let lift = |values: &[usize], neutral| {
-            let mut lifted = [neutral; 3];
-            lifted[3 - rank..].copy_from_slice(&values[..rank]);
-            lifted
-        };
+        let (volume, w) = (Volume::of(conv), &conv.w.geometry.dims);
+        let [_, taps, outputs] = volume.sizes();
+        let rows = w[1] * taps;
+        let most_columns = (UNFOLDED / rows).max(FEWEST_COLUMNS).min(outputs);
         Self {
-            input: lift(&conv.x.geometry.dims[2..], 1),
-            filter: lift(&conv.w.geometry.dims[2..], 1),
-            output: lift(&conv.y.geometry.dims[2..], 1),
-            window: Window {
-                padding: lift(&conv.window.padding, 0),
-                stride: lift(&conv.window.stride, 1),
-                dilation: lift(&conv.window.dilation, 1),
-            },
+            volume,
+            groups: conv.groups,
+            filters: w[0] / conv.groups,
+            rows,
+            most_columns,
+            patches: vec![T::zero(); rows * most_columns],
+            columns: Vec::new(),
         }
     }
 
-    /// Fills `row` with what one tap of the filter sees of `channel` at each of `outputs`.
-    fn unfold(&self, channel: &[f32], tap: usize, outputs: Range<usize>, mut row: &mut [f32]) {
-        let tap = coordinates(tap, self.filter);
-        let Window { padding, stride, dilation } = self.window;
-        let source = |axis: usize, position: usize| {
-            let padded = position * stride[axis] + tap[axis] * dilation[axis];
-            padded.checked_sub(padding[axis]).filter(|&index| index < self.input[axis])
-        };
-        while !row.is_empty() {
-            let [depth, height, width] = coordinates(outputs.end - row.len(), self.output);
-            let run;
-            (run, row) = row.split_at_mut((self.output[2] - width).min(row.len()));
-            let Some((depth, height)) = source(0, depth).zip(source(1, height)) else {
-                run.fill(0.0);
-                continue;
-            };
-            let line = &channel[(depth * self.input[1] + height) * self.input[2]..];
-            for (value, width) in run.iter_mut().zip(width..) {
-                *value = source(2, width).map_or(0.0, |index| line[index]);
-            }
+    fn tiles(&self) -> impl Iterator<Item = Tile> + use<T> {
+        let Self { groups, filters, rows, most_columns, .. } = *self;
+        let [inputs, taps, outputs] = self.volume.sizes();
+        (0..groups).flat_map(move |group| {
+            (0..outputs).step_by(most_columns).map(move |first| Tile {
+                x: group * (rows / taps) * inputs,
+                w: group * filters * rows,
+                y: group * filters * outputs,
+                outputs: first..outputs.min(first + most_columns),
+            })
+        })
+    }
+
+    fn unfold(&mut self, x: &[T], tile: &Tile) {
+        let patches = &mut self.patches[..self.rows * tile.outputs.len()];
+        self.volume.unfold(&x[tile.x..], tile.outputs.clone(), patches);
+    }
+
+    fn gather_columns(&mut self, y: &[T], tile: &Tile) {
+        self.columns.clear();
+        for channel in y[tile.y..].chunks(self.volume.sizes()[2]).take(self.filters) {
+            self.columns.extend_from_slice(&channel[tile.outputs.clone()]);
+        }
+    }
+
+    fn write_output(&mut self, x: &[T], w: &[T], y: &mut [T]) {
+        for tile in self.tiles() {
+            self.unfold(x, &tile);
+            let filters = Matrix::new(&w[tile.w..], self.filters, self.rows);
+            let patches = Matrix::new(&self.patches, self.rows, tile.outputs.len());
+            let sums = &mut y[tile.y + tile.outputs.start..];
+            matmul(T::one(), filters, patches, T::zero(), sums, self.volume.sizes()[2]);
+        }
+    }
+
+    fn write_data_gradient(&mut self, dy: &[T], w: &[T], dx: &mut [T]) {
+        dx.fill(T::zero());
+        for tile in self.tiles() {
+            self.gather_columns(dy, &tile);
+            let width = tile.outputs.len();
+            let filters = Matrix::new(&w[tile.w..], self.filters, self.rows).transposed();
+            let columns = Matrix::new(&self.columns, self.filters, width);
+            let patches = &mut self.patches[..self.rows * width];
+            matmul(T::one(), filters, columns, T::zero(), patches, width);
+            self.volume.fold(patches, tile.outputs, &mut dx[tile.x..]);
+        }
+    }
+
+    fn add_filter_gradient(&mut self, x: &[T], dy: &[T], dw: &mut [T]) {
+        for tile in self.tiles() {
+            self.unfold(x, &tile);
+            self.gather_columns(dy, &tile);
+            let columns = Matrix::new(&self.columns, self.filters, tile.outputs.len());
+            let patches = Matrix::new(&self.patches, self.rows, tile.outputs.len()).transposed();
+            matmul(T::one(), columns, patches, T::one(), &mut dw[tile.w..], self.rows);
         }
     }
 }
 
-fn coordinates(index: usize, [_, height, width]: [usize; 3]) -> [usize; 3] {
-    [index / width / height, index / width % height, index % width]
+/// The host multiplies by row-major filters.
+pub(super) fn filter_copy(conv: &Conv) -> Option<FilterCopy> {
+    let w = &conv.w.geometry;
+    (conv.pass != Pass::BackwardFilter && conv.has_product() && !w.is_contiguous())
+        .then(|| FilterCopy { geometry: Geometry::contiguous(&w.dims), scratch: 0 })
 }
 
-/// Writes one image's convolution, `[K, outputs]`, over `sums`.
-fn convolve(conv: &Conv, image: &[f32], filters: &[f32], sums: &mut [f32]) {
-    let volume = Volume::of(conv);
-    let [inputs, taps, outputs] =
-        [volume.input, volume.filter, volume.output].map(|dims| dims.iter().product::<usize>());
-    let (per_group, channels) = (conv.w.geometry.dims[0] / conv.groups, conv.w.geometry.dims[1]);
-    let rows = channels * taps;
-    let most_columns = (UNFOLDED / rows.max(1)).max(FEWEST_COLUMNS).min(outputs);
-    let mut unfolded = vec![0.0; rows * most_columns];
-    for (group, sums) in sums.chunks_mut(per_group * outputs).enumerate() {
-        let filters = Matrix::new(&filters[group * per_group * rows..], per_group, rows);
-        for first in (0..outputs).step_by(most_columns) {
-            let columns = most_columns.min(outputs - first);
-            for (index, row) in unfolded.chunks_mut(columns).take(rows).enumerate() {
-                let channel = &image[(group * channels + index / taps) * inputs..];
-                volume.unfold(channel, index % taps, first..first + columns, row);
-            }
-            let patches = Matrix::new(&unfolded, rows, columns);
-            matmul(1.0, filters, patches, 0.0, &mut sums[first..], outputs);
-        }
-    }
-}
-
-pub(super) fn run(conv: &Conv, host: &mut Host<'_>) {
-    let (x, y, at) = (&conv.x.geometry, &conv.y.geometry, conv.positions());
-    if y.is_empty() {
+pub(super) fn run<T: Real>(conv: &Conv, host: &mut Host<'_>) {
+    let [first, second, result] = conv.in_task_order().map(|operand| &operand.geometry);
+    if result.is_empty() {
         return;
     }
-    let (image_len, result_len) = (x.len() / x.dims[0], y.len() / y.dims[0]);
-    let mut sums = vec![0.0; result_len];
-    for image in 0..x.dims[0] {
-        let first = image * result_len;
-        convolve(conv, &host.load(0, image * image_len, image_len), &host.load_all(1), &mut sums);
-        if let Some(residual) = at.residual {
-            add(&mut sums, &host.load(residual, first, result_len));
-        }
-        if let Some(bias) = at.bias {
-            let channels = sums.chunks_mut(result_len / y.dims[1]);
-            for (channel, bias) in channels.zip(&*host.load_all::<f32>(bias)) {
-                channel.iter_mut().for_each(|sum| *sum += bias);
+    let mut tiling = conv.has_product().then(|| Tiling::<T>::of(conv));
+    let (batch, image_len) =
+        (first.dims[0], |of: &Geometry| of.dims[1..].iter().product::<usize>());
+    if conv.pass == Pass::BackwardFilter {
+        let mut sums = vec![T::zero(); result.len()];
+        if let Some(tiling) = &mut tiling {
+            for image in 0..batch {
+                let [x, dy] = [(0, image_len(first)), (1, image_len(second))]
+                    .map(|(operand, len)| host.load(operand, image * len, len));
+                tiling.add_filter_gradient(&x, &dy, &mut sums);
             }
         }
-        if conv.relu {
-            relu(&mut sums);
-        }
-        if conv.accumulate {
-            add(&mut sums, &host.load(at.y, first, result_len));
-        }
-        host.write(at.y, first, &sums);
+        return finish(conv, host, 0, &mut sums);
     }
+
+    let filter = conv.positions().filter_copy(host.operands()).unwrap_or(1);
+    // A filter that has to be gathered or converted is kept. A borrowed one would forbid the writes.
+    let converted = match host.load_all::<T>(filter) {
+        Cow::Owned(values) => Some(values),
+        Cow::Borrowed(_) => None,
+    };
+    let (input_len, mut sums) = (image_len(first), vec![T::zero(); image_len(result)]);
+    for image in 0..batch {
+        if let Some(tiling) = &mut tiling {
+            let input = host.load(0, image * input_len, input_len);
+            let w = converted.as_deref().map_or_else(|| host.load_all(filter), Into::into);
+            match conv.pass {
+                Pass::Forward => tiling.write_output(&input, &w, &mut sums),
+                _ => tiling.write_data_gradient(&input, &w, &mut sums),
+            }
+        } else {
+            sums.fill(T::zero());
+        }
+        finish(conv, host, image * sums.len(), &mut sums);
+    }
+}
+
+/// Applies the epilogue to `sums`, and writes them to the result from its `first` element on. With a
+/// bias, they are one image.
+fn finish<T: Real>(conv: &Conv, host: &mut Host<'_>, first: usize, sums: &mut [T]) {
+    let (at, len) = (conv.positions(), sums.len());
+    if let Some(residual) = at.residual {
+        add(sums, &host.load(residual, first, len));
+    }
+    if let Some(bias) = at.bias {
+        let bias = host.load_all::<T>(bias);
+        for (channel, &bias) in sums.chunks_mut(len / bias.len()).zip(&*bias) {
+            channel.iter_mut().for_each(|sum| *sum += bias);
+        }
+    }
+    if conv.relu {
+        relu(sums);
+    }
+    if conv.accumulate {
+        add(sums, &host.load(at.result, first, len));
+    }
+    host.write(at.result, first, sums);
 }

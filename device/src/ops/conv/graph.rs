@@ -10,7 +10,7 @@ use cudarc::cudnn::sys::{
 };
 use smallvec::SmallVec;
 
-use super::Window;
+use super::{Pass, Window};
 use crate::cuda::cudnn::backend::{Child, Engine, Family, Graph, Name, Plan, Sort};
 use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::cudnn::{Descriptor, Handle, data_type};
@@ -20,9 +20,10 @@ use crate::view::{DType, Geometry};
 
 type Numbers = SmallVec<[i64; 5]>;
 
-/// A convolution whose tensors are all aligned and in one layout.
+/// A convolution whose tensors are all aligned and in one layout, and whose padding is even.
 #[derive(Clone, Debug)]
 pub(super) struct Call {
+    pub(super) pass: Pass,
     pub(super) dtype: DType,
     pub(super) channels_last: bool,
     pub(super) x: Geometry,
@@ -105,14 +106,15 @@ impl Call {
                 + self.residual.iter().len()
                 + usize::from(self.relu),
         };
-        let (x, w) = (builder.real(&self.x)?, builder.real(&self.w)?);
+        let [first, second, _] = self.pass.task_order([&self.x, &self.w, &self.y]);
+        let (first, second) = (builder.real(first)?, builder.real(second)?);
         let mut bias_dims = vec![1; self.y.dims.len()];
         bias_dims[1] = self.y.dims[1];
         let bias = self.bias.then(|| Geometry::packed_as(&bias_dims, self.channels_last));
         let bias = bias.map(|bias| builder.real(&bias)).transpose()?;
         let residual = self.residual.as_ref().map(|z| builder.real(z)).transpose()?;
 
-        let mut result = builder.convolve(x, w)?;
+        let mut result = builder.convolve(first, second)?;
         for term in [residual, bias].into_iter().flatten() {
             result = builder.pointwise(CUDNN_POINTWISE_ADD, result, Some(term))?;
         }
@@ -158,6 +160,45 @@ pub(super) fn is_compiled(engine: &Engine) -> bool {
     engine.behavior.iter().any(|note| note.0 == compiled)
 }
 
+/// A pass's operation, and what that calls `x`, `w`, `y`, the settings, alpha and beta.
+fn vocabulary(pass: Pass) -> (Sort, [Name; 6]) {
+    match pass {
+        Pass::Forward => (
+            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            [
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+            ],
+        ),
+        Pass::BackwardData | Pass::Transposed => (
+            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            [
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+            ],
+        ),
+        Pass::BackwardFilter => (
+            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            [
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+            ],
+        ),
+    }
+}
+
 struct Builder<'a> {
     call: &'a Call,
     handle: &'a Handle,
@@ -190,11 +231,12 @@ impl Builder<'_> {
         self.family.adopt(tensor)
     }
 
-    /// The next operation's output: `y` for the last, and otherwise a value in registers.
+    /// The next operation's output: the result for the last, and otherwise a value in registers.
     fn output(&mut self) -> Result<Child, DeviceError> {
         let call = self.call;
         if self.steps_left == 0 {
-            return self.real(&call.y);
+            let [.., result] = call.pass.task_order([&call.x, &call.w, &call.y]);
+            return self.real(result);
         }
         let tensor = (self.tensor(&call.y, (IDS.len() + self.steps_left) as i64)?)
             .set(Name::CUDNN_ATTR_TENSOR_DATA_TYPE, &[CUDNN_DATA_FLOAT])?
@@ -203,29 +245,36 @@ impl Builder<'_> {
         self.family.adopt(tensor)
     }
 
-    fn convolve(&mut self, x: Child, w: Child) -> Result<Child, DeviceError> {
+    fn convolve(&mut self, first: Child, second: Child) -> Result<Child, DeviceError> {
         let (call, window) = (self.call, self.call.window);
-        let padding = call.spatial(window.padding, 0);
-        let mode = cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
+        let padding = call.spatial(window.before, 0);
+        let mode = match window.flipped {
+            true => cudnnConvolutionMode_t::CUDNN_CONVOLUTION,
+            false => cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
+        };
+        let sums = if call.dtype == DType::F64 { DType::F64 } else { DType::F32 };
         let settings = (self.create(Sort::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
-            .set(Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &[CUDNN_DATA_FLOAT])?
+            .set(Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &[data_type(sums)])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_CONV_MODE, &[mode])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[padding.len() as i64])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &padding)?
             .set(Name::CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &padding)?
             .set(Name::CUDNN_ATTR_CONVOLUTION_DILATIONS, &call.spatial(window.dilation, 1))?
             .set(Name::CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &call.spatial(window.stride, 1))?;
-        let (settings, y) = (self.family.adopt(settings)?, self.output()?);
-        let operation = (self
-            .create(Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?)
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &[x])?
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &[w])?
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &[y])?
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &[settings])?
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &[1f32])?
-        .set(Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &[0f32])?;
+        let (settings, result) = (self.family.adopt(settings)?, self.output()?);
+        let (sort, [x_name, w_name, y_name, settings_name, alpha, beta]) = vocabulary(call.pass);
+        let [x, w, y] = call.pass.conv_order([first, second, result]);
+        let operation = (self.create(sort)?)
+            .set(x_name, &[x])?
+            .set(w_name, &[w])?
+            .set(y_name, &[y])?
+            .set(settings_name, &[settings])?;
+        let operation = match sums {
+            DType::F64 => operation.set(alpha, &[1f64])?.set(beta, &[0f64])?,
+            _ => operation.set(alpha, &[1f32])?.set(beta, &[0f32])?,
+        };
         self.operations.push(self.family.adopt(operation)?);
-        Ok(y)
+        Ok(result)
     }
 
     fn pointwise(

@@ -1,12 +1,20 @@
-//! Convolution forward, with bias, residual and ReLU.
+//! Convolution with bias, residual and ReLU, and its gradients.
 
 mod cpu;
 mod gpu;
 mod graph;
+mod lane_plan;
+mod pass;
+mod patches;
+mod staging;
+mod window;
 
+use std::any::Any;
 use std::sync::Arc;
 
-pub use gpu::BareConv;
+pub use lane_plan::BareConv;
+pub use pass::Pass;
+pub use window::Window;
 
 use super::key::listed;
 use super::{Candidate, Numerics, Planned, Problem};
@@ -14,43 +22,30 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Footing, Operand};
+use crate::view::{Access, DType, Footing, Geometry, Operand};
 
 /// The most elements that an operand may span. cuDNN's engines index with 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 
-/// How the filter moves. Each array has an entry for each spatial axis, and is neutral beyond them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Window {
-    /// Zeros on both sides of the input.
-    pub padding: [usize; 3],
-    /// The step between outputs.
-    pub stride: [usize; 3],
-    /// The step between taps.
-    pub dilation: [usize; 3],
-}
-
-impl Default for Window {
-    fn default() -> Self {
-        Self { padding: [0; 3], stride: [1; 3], dilation: [1; 3] }
-    }
-}
-
-/// `y = relu(x ⋆ w + residual + bias)`, summed in `f32`.
+/// `result = relu(product + residual + bias)`, summed in `f32` at least, where the product is one
+/// [`Pass`] of `y = x ⋆ w`.
 ///
-/// The operands are `x`, `w`, the bias and the residual if there are any, `y`, and scratch memory if
-/// the plan asks for it. `y` may be the very same view as the residual, and overlaps nothing else.
+/// The operands are the two factors, the bias and the residual if there are any, the result,
+/// optionally a [`FilterCopy`], and scratch memory if the plan asks for it. The result may be the very
+/// same view as the residual, and overlaps nothing else. A filter gradient has no bias, residual or ReLU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
+    /// What is computed.
+    pub pass: Pass,
     /// The type of all operands.
     pub dtype: DType,
     /// `[N, C, spatial…]`, with one to three spatial axes.
     pub x: Footing,
     /// `[K, C / groups, spatial…]`.
     pub w: Footing,
-    /// `[K]`.
+    /// One value for each channel of the result.
     pub bias: Option<Footing>,
-    /// Shaped like `y`.
+    /// Shaped like the result.
     pub residual: Option<Footing>,
     /// `[N, K, spatial…]`.
     pub y: Footing,
@@ -60,10 +55,12 @@ pub struct Conv {
     pub groups: usize,
     /// Negative results become zero.
     pub relu: bool,
-    /// The result is added to `y`.
+    /// The result is added to what its operand holds.
     pub accumulate: bool,
-    /// `y` is the residual.
+    /// The result is the residual.
     pub in_place: bool,
+    /// The most workspace that an engine may ask for, if not the usual amount.
+    pub most_workspace: Option<usize>,
     /// What engines are acceptable.
     pub numerics: Numerics,
 }
@@ -72,7 +69,32 @@ pub struct Conv {
 struct Positions {
     bias: Option<usize>,
     residual: Option<usize>,
-    y: usize,
+    result: usize,
+}
+
+impl Positions {
+    fn filter_copy(&self, operands: &[Operand]) -> Option<usize> {
+        let next = self.result + 1;
+        operands.get(next).is_some_and(|operand| operand.access == Access::Read).then_some(next)
+    }
+}
+
+/// The filter's values in the layout that a plan would otherwise copy them to in every task.
+#[derive(Clone, Copy, Debug)]
+pub struct FilterCopy {
+    /// Its layout, from an aligned address.
+    pub geometry: Geometry,
+    /// What a task that reads one needs in place of [`Planned::scratch`].
+    pub scratch: usize,
+}
+
+impl FilterCopy {
+    /// What the plan of a [`Conv`] could use. `None` if it uses the filter where it is.
+    pub fn wanted_by(planned: &Planned) -> Option<Self> {
+        let planned: &PlannedConv =
+            (&*planned.op as &dyn Any).downcast_ref().expect("it is a convolution's plan");
+        planned.filter_copy
+    }
 }
 
 impl Problem for Conv {
@@ -102,10 +124,11 @@ impl Problem for Conv {
     }
 
     fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
-        let inputs = [Some(self.x), Some(self.w), self.bias, self.residual].into_iter().flatten();
+        let [first, second, &result] = self.in_task_order();
+        let inputs = [Some(*first), Some(*second), self.bias, self.residual].into_iter().flatten();
         (
             self.dtype,
-            inputs.map(|input| (input, Access::Read)).chain([(self.y, Access::Update)]).collect(),
+            inputs.map(|input| (input, Access::Read)).chain([(result, Access::Update)]).collect(),
         )
     }
 
@@ -114,10 +137,14 @@ impl Problem for Conv {
     }
 
     fn settings(&self, memory_limit: usize) -> String {
-        let Window { padding, stride, dilation } = &self.window;
-        let [padding, stride, dilation] =
-            [padding, stride, dilation].map(|numbers| listed(numbers));
+        let Window { before, after, stride, dilation, flipped } = &self.window;
+        let padding = match before == after {
+            true => listed(before),
+            false => format!("{} and {}", listed(before), listed(after)),
+        };
+        let (name, stride, dilation) = (self.pass.name(), listed(stride), listed(dilation));
         let flags = super::flags([
+            (*flipped, "flipped"),
             (self.bias.is_some(), "bias"),
             (self.residual.is_some(), "residual"),
             (self.relu, "relu"),
@@ -126,7 +153,7 @@ impl Problem for Conv {
         ]);
         let (groups, workspace) = (self.groups, self.workspace_limit(memory_limit));
         format!(
-            "conv pad {padding} stride {stride} dilation {dilation} groups {groups}{flags} workspace {workspace}"
+            "{name} pad {padding} stride {stride} dilation {dilation} groups {groups}{flags} workspace {workspace}"
         )
     }
 }
@@ -135,18 +162,29 @@ impl Conv {
     fn planned(&self, route: Option<gpu::Route>) -> Planned {
         let [x, w, y] = [&self.x, &self.w, &self.y].map(|operand| operand.geometry.len());
         let flops = 2.0 * y as f64 * (w / self.w.geometry.dims[0].max(1)) as f64;
+        let filter_copy =
+            route.as_ref().map_or_else(|| cpu::filter_copy(self), gpu::Route::filter_copy);
         Planned {
             scratch: route.as_ref().map_or(0, gpu::Route::scratch),
             cost: super::estimate(flops, (x + w + y) * self.dtype.size(), self.dtype),
             exclusive: false,
             launch_bound: false,
             for_graphs: None,
-            op: Arc::new(PlannedConv { conv: self.clone(), route }),
+            op: Arc::new(PlannedConv { conv: self.clone(), route, filter_copy }),
         }
     }
 
     fn workspace_limit(&self, memory_limit: usize) -> usize {
-        self.numerics.workspace_limit(128 << 20, memory_limit)
+        self.numerics.workspace_limit(self.most_workspace.unwrap_or(128 << 20), memory_limit)
+    }
+
+    fn in_task_order(&self) -> [&Footing; 3] {
+        self.pass.task_order([&self.x, &self.w, &self.y])
+    }
+
+    /// Whether there is anything to multiply.
+    fn has_product(&self) -> bool {
+        self.in_task_order().iter().all(|operand| !operand.geometry.is_empty())
     }
 
     fn positions(&self) -> Positions {
@@ -154,7 +192,7 @@ impl Conv {
         Positions {
             bias: self.bias.as_ref().map(|_| 2),
             residual: self.residual.as_ref().map(|_| after_bias),
-            y: after_bias + usize::from(self.residual.is_some()),
+            result: after_bias + usize::from(self.residual.is_some()),
         }
     }
 }
@@ -164,15 +202,19 @@ impl Conv {
 struct PlannedConv {
     conv: Conv,
     route: Option<gpu::Route>,
+    filter_copy: Option<FilterCopy>,
 }
 
 impl Op for PlannedConv {
     fn name(&self) -> &str {
-        "conv"
+        self.conv.pass.name()
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::run(&self.conv, &mut host);
+        match self.conv.dtype {
+            DType::F64 => cpu::run::<f64>(&self.conv, &mut host),
+            _ => cpu::run::<f32>(&self.conv, &mut host),
+        }
         Ok(())
     }
 
@@ -193,7 +235,6 @@ impl Op for PlannedConv {
 mod tests {
     use super::*;
     use crate::ops::PlanKey;
-    use crate::view::Geometry;
 
     #[test]
     fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
@@ -203,6 +244,7 @@ mod tests {
             aligned: dims[0] != 3,
         };
         let conv = Conv {
+            pass: Pass::Forward,
             dtype: DType::F16,
             x: footing(&[1, 2, 5]),
             w: footing(&[4, 2, 1]),
@@ -214,12 +256,20 @@ mod tests {
             relu: true,
             accumulate: false,
             in_place: false,
+            most_workspace: None,
             numerics,
         };
         assert_eq!(
-            PlanKey::Conv(conv).describe(1 << 20),
+            PlanKey::Conv(conv.clone()).describe(1 << 20),
             "conv pad 0,0,0 stride 1,1,1 dilation 1,1,1 groups 1 bias relu workspace 131072; f16; \
              1,2,5 by 10,1,2; 4,2,1 by 2,1,2; 4 by 1; 1,4,5 by 20,1,4"
+        );
+        let window = Window { before: [1, 0, 0], flipped: true, ..conv.window };
+        let gradient = Conv { pass: Pass::BackwardFilter, window, bias: None, relu: false, ..conv };
+        assert_eq!(
+            gradient.settings(1 << 20),
+            "conv_backward_filter pad 1,0,0 and 0,0,0 stride 1,1,1 dilation 1,1,1 groups 1 flipped \
+             workspace 131072"
         );
     }
 }

@@ -3,10 +3,12 @@
 use super::{Gemm, Matrices};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::{Host, Real};
+use crate::ops::elementwise::add;
 
 pub(super) fn run<T: Real>(op: &Gemm, host: &mut Host<'_>) {
-    let [a, b, c] = [0, 1, 2].map(|index| Matrices::of(&host.operands()[index].geometry));
-    if host.operands()[2].geometry.is_empty() {
+    let output = op.output();
+    let [a, b, c] = [0, 1, output].map(|index| Matrices::of(&host.operands()[index].geometry));
+    if host.operands()[output].geometry.is_empty() {
         return;
     }
     let mut product = vec![T::zero(); c.rows * c.columns];
@@ -17,11 +19,15 @@ pub(super) fn run<T: Real>(op: &Gemm, host: &mut Host<'_>) {
         };
         let (left, right) = (load(0, a), load(1, b));
         if op.beta != 0.0 {
-            host.read(2, item * product.len(), &mut product);
+            host.read(output, item * product.len(), &mut product);
         }
         let left = Matrix::new(&left, a.rows, a.columns);
         let right = Matrix::new(&right, b.rows, b.columns);
         matmul(T::of(op.alpha), left, right, T::of(op.beta), &mut product, c.columns);
-        host.write(2, item * product.len(), &product);
+        if op.bias {
+            let bias = host.load_all(2);
+            product.chunks_mut(c.columns).for_each(|row| add(row, &bias));
+        }
+        host.write(output, item * product.len(), &product);
     }
 }

@@ -101,17 +101,25 @@ impl Route {
         lane: &GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
-        if operands[2].geometry.is_empty() {
+        let c = op.output();
+        if operands[c].geometry.is_empty() {
             return Ok(());
         }
-        if operands[0].geometry.is_empty() && op.beta == 0.0 {
-            // SAFETY: the caller's promise.
-            return unsafe { Combine::default().issue(lane, [], &operands[2]) };
+        let mut beta = op.beta;
+        if op.bias {
+            let start = Combine { accumulate: beta != 0.0, ..Combine::default() };
+            // SAFETY: the caller's promise, and the bias broadcasts along the rows.
+            unsafe { start.issue(lane, [&operands[2].view], &operands[c]) }?;
+            beta = 1.0;
         }
-        let order = if self.reversed { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
+        if operands[0].geometry.is_empty() && beta == 0.0 {
+            // SAFETY: the caller's promise.
+            return unsafe { Combine::default().issue(lane, [], &operands[c]) };
+        }
+        let order = if self.reversed { [1, 0, c, c + 1] } else { [0, 1, c, c + 1] };
         let addresses = order.map(|index| operands.get(index).map_or(0, |operand| operand.address));
         let (handle, [alpha, beta]) =
-            (lane.cublas()?, [op.alpha, op.beta].map(|value| self.problem.factor(value)));
+            (lane.cublas()?, [op.alpha, beta].map(|value| self.problem.factor(value)));
         if let Some((matmul, suggestion)) = &self.choice {
             // SAFETY: the caller's promise, and the scratch memory is the workspace.
             return unsafe {

@@ -18,8 +18,8 @@ pub const MAX_EXTENT: usize = i32::MAX as usize;
 
 /// `c = a·b`, summed in `f32` at least. [`scale`] makes its plan compute `c = alpha·a·b + beta·c`.
 ///
-/// The operands are `a`, `b`, `c`, and scratch memory if the plan asks for it. Each is a matrix or a
-/// batch of them for which [`is_blas_layout`] holds. A batch of one serves every product, and `c`
+/// The operands are `a`, `b`, `c`, and scratch memory if the plan asks for it. Each is a row, a matrix or a
+/// batch of matrices for which [`is_blas_layout`] holds. A batch of one serves every product, and `c`
 /// overlaps neither input.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
@@ -90,7 +90,13 @@ impl Product {
             exclusive: false,
             launch_bound: false,
             for_graphs: None,
-            op: Arc::new(Gemm { alpha: 1.0, beta: 0.0, route: route.map(Arc::new) }),
+            op: Arc::new(Gemm {
+                name: "gemm",
+                alpha: 1.0,
+                beta: 0.0,
+                bias: false,
+                route: route.map(Arc::new),
+            }),
         }
     }
 
@@ -103,16 +109,36 @@ impl Product {
 /// every task. If `beta` is zero, `c` is not read.
 pub fn scale(planned: &mut Planned, alpha: f64, beta: f64) {
     if (alpha, beta) != (1.0, 0.0) {
-        let gemm: &Gemm =
-            (&*planned.op as &dyn Any).downcast_ref().expect("it is a product's plan");
-        planned.op = Arc::new(Gemm { alpha, beta, route: gemm.route.clone() });
+        planned.op = Arc::new(Gemm { alpha, beta, ..Gemm::of(planned) });
     }
 }
 
+/// Makes a [`Product`]'s plan that of a linear layer, whose `c` is no batch. With `bias`, an operand
+/// between `b` and `c` has a value for each column, which is added to every row.
+pub fn make_linear(planned: &mut Planned, bias: bool, accumulate: bool) {
+    let beta = f64::from(u8::from(accumulate));
+    planned.op = Arc::new(Gemm { name: "linear", beta, bias, ..Gemm::of(planned) });
+}
+
+#[derive(Clone)]
 struct Gemm {
+    name: &'static str,
     alpha: f64,
+    /// With a bias, zero or one.
     beta: f64,
+    bias: bool,
     route: Option<Arc<gpu::Route>>,
+}
+
+impl Gemm {
+    fn of(planned: &Planned) -> Self {
+        (&*planned.op as &dyn Any).downcast_ref::<Self>().expect("it is a product's plan").clone()
+    }
+
+    /// The position of `c` among the operands.
+    fn output(&self) -> usize {
+        2 + usize::from(self.bias)
+    }
 }
 
 /// Whether the rows or the columns have no gaps, and no number exceeds [`MAX_EXTENT`].
@@ -124,7 +150,7 @@ pub fn is_blas_layout(geometry: &Geometry) -> bool {
         || pitch.is_some_and(|pitch| numbers(pitch).iter().all(|&n| n <= MAX_EXTENT))
 }
 
-/// A geometry of rank two or three, by name.
+/// A geometry of rank one to three, by name. Rank one is a single row.
 #[derive(Clone, Copy)]
 struct Matrices {
     batch: usize,
@@ -138,15 +164,15 @@ struct Matrices {
 
 impl Matrices {
     fn of(Geometry { dims, strides }: &Geometry) -> Self {
-        let row = dims.len() - 2;
-        let batch = dims[..row].iter().product();
+        let (row, column) = (dims.len().checked_sub(2), dims.len() - 1);
+        let batch = dims[..row.unwrap_or(0)].iter().product();
         Self {
             batch,
-            rows: dims[row],
-            columns: dims[row + 1],
+            rows: row.map_or(1, |row| dims[row]),
+            columns: dims[column],
             batch_stride: if batch > 1 { strides[0] } else { 0 },
-            row_stride: strides[row],
-            column_stride: strides[row + 1],
+            row_stride: row.map_or(0, |row| strides[row]),
+            column_stride: strides[column],
         }
     }
 
@@ -169,7 +195,7 @@ impl Matrices {
 
 impl Op for Gemm {
     fn name(&self) -> &str {
-        "gemm"
+        self.name
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {

@@ -1,0 +1,92 @@
+//! A route's cuDNN plan, which belongs to the handle that built it.
+
+use super::Conv;
+use super::gpu::Route;
+use crate::cuda::cudnn::Handle;
+use crate::cuda::cudnn::backend::Plan;
+use crate::cuda::cudnn::bindings::Bindings;
+use crate::cuda::{Calls, GpuDevice, GpuLane};
+use crate::error::DeviceError;
+
+/// One lane's plan for a route.
+pub(super) struct LanePlan {
+    plan: Plan,
+    /// Its place among the route's engines.
+    engine: usize,
+    has_run: bool,
+}
+
+impl LanePlan {
+    pub(super) fn build(route: &Route, handle: &Handle, skip: usize) -> Result<Self, DeviceError> {
+        let (index, plan) =
+            route.staging.call.build(handle, &route.engines[skip..], route.workspace)?;
+        Ok(Self { plan, engine: skip + index, has_run: false })
+    }
+
+    /// # Safety
+    /// As for [`Plan::execute`].
+    pub(super) unsafe fn execute(
+        &mut self,
+        route: &Route,
+        calls: Calls<'_>,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<(), DeviceError> {
+        let handle = calls.cudnn;
+        let bindings = calls.bindings.get(handle.api, addresses, workspace)?;
+        loop {
+            // SAFETY: the caller's promise.
+            match unsafe { self.plan.execute(handle, bindings) } {
+                // Some engines only find out now that they cannot run the call.
+                Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
+                    *self = Self::build(route, handle, self.engine + 1).or(Err(error))?;
+                }
+                outcome => {
+                    self.has_run = true;
+                    return outcome;
+                }
+            }
+        }
+    }
+}
+
+/// The plan that a lane would run, bound to fixed addresses: the baseline of the benchmarks.
+pub struct BareConv {
+    bindings: Vec<Bindings>,
+    plan: LanePlan,
+}
+
+impl BareConv {
+    /// The plan, with no addresses yet.
+    pub fn new(conv: &Conv, gpu: &GpuDevice, lane: &GpuLane) -> Result<Self, DeviceError> {
+        let route = Route::choose(conv, gpu, usize::MAX)?;
+        if route.staging.own_epilogue || route.scratch() > route.workspace {
+            let problem = format!("this is more than one cuDNN call: {conv:?}");
+            return Err(DeviceError::Unsupported(problem));
+        }
+        let plan = LanePlan::build(&route, lane.cudnn()?, 0)?;
+        Ok(Self { bindings: Vec::new(), plan })
+    }
+
+    /// Adds a binding. `addresses` are those of the operands, and `workspace` has
+    /// [`Planned::scratch`](crate::ops::Planned::scratch) bytes.
+    pub fn bind(
+        &mut self,
+        lane: &GpuLane,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<(), DeviceError> {
+        self.bindings.push(Bindings::new(lane.cudnn()?.api, addresses, workspace)?);
+        Ok(())
+    }
+
+    /// Makes the one cuDNN call, with the binding that has this index.
+    ///
+    /// # Safety
+    /// `lane` is the one that this was made for, and is attached to this thread. The addresses stay
+    /// mapped, and `self` lives, until the work has finished.
+    pub unsafe fn launch(&self, lane: &GpuLane, binding: usize) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings[binding]) }
+    }
+}

@@ -1,0 +1,204 @@
+//! Copies of tensors in another layout, kept for as long as their source is unchanged.
+//!
+//! 1. A copy belongs to its source's buffer, and so dies with it. The runtime only has weak handles,
+//!    to count and evict them.
+//! 2. A copy is of one version of that buffer. The task that makes it and each task that reads it
+//!    [assume](Draft::assumes) that version, which is checked under the intake lock. Dropping copies
+//!    after a write only returns their memory.
+//! 3. A copy is used only once it has been made, so it delays no task and brings it no error. A task
+//!    that reads it also declares the source, and gets that one's checks, order and errors.
+//! 4. Nothing waits for a copy: if one cannot be had at once, tasks go on without.
+//! 5. No tensor is dropped under these locks, since that can run a waker.
+
+use std::mem;
+use std::sync::{Arc, OnceLock, Weak};
+
+use gpulanes_device::ops::elementwise::{self, Duplicate};
+use gpulanes_device::{Geometry, LaneKind};
+use parking_lot::Mutex;
+
+use crate::submit::{Body, Caller, Draft};
+use crate::tensor::Inner;
+use crate::{Scope, Tensor};
+
+/// A view is copied once this many tasks have wanted that between two writes. A training step reads
+/// each filter twice, so it makes no copy that would die unused.
+const USES_BEFORE_COPY: u8 = 3;
+/// After a copy had no room, this many more uses pass before the next try.
+const USES_BEFORE_RETRY: u8 = 64;
+const MOST_COPIES: usize = 1024;
+const MOST_VIEWS_OF_A_BUFFER: usize = 256;
+/// All copies together take at most the pool's limit divided by this.
+const SHARE_OF_POOL: usize = 8;
+
+/// Which copy is meant.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    address: usize,
+    version: u64,
+    from: Geometry,
+    to: Geometry,
+}
+
+enum State {
+    UsesToGo(u8),
+    Copied(Tensor),
+}
+
+type Shelf = Mutex<Vec<(Key, State)>>;
+
+/// What has been derived from one buffer.
+#[derive(Default)]
+pub(crate) struct Derivatives(OnceLock<Arc<Shelf>>);
+
+impl Derivatives {
+    /// Not under the intake lock.
+    #[inline]
+    pub(crate) fn forget(&self) {
+        if let Some(shelf) = self.0.get() {
+            clear(shelf);
+        }
+    }
+}
+
+fn clear(shelf: &Shelf) {
+    let entries = mem::take(&mut *shelf.lock());
+    drop(entries);
+}
+
+struct Record {
+    shelf: Weak<Shelf>,
+    copy: Weak<Inner>,
+    bytes: usize,
+}
+
+/// All of a runtime's copies. Its lock is taken before a shelf's.
+#[derive(Default)]
+pub(crate) struct DerivedCopies(Mutex<Vec<Record>>);
+
+impl DerivedCopies {
+    /// Drops every copy.
+    pub(crate) fn evict(&self) {
+        let records = mem::take(&mut *self.0.lock());
+        records.iter().filter_map(|record| record.shelf.upgrade()).for_each(|shelf| clear(&shelf));
+    }
+}
+
+fn has_room(records: &mut Vec<Record>, bytes: usize, memory_limit: usize) -> bool {
+    records.retain(|record| record.copy.strong_count() > 0);
+    let taken: usize = records.iter().map(|record| record.bytes).sum();
+    records.len() < MOST_COPIES && taken + bytes <= memory_limit / SHARE_OF_POOL
+}
+
+/// A task's wish for `source`, as it is at this moment, in another layout.
+pub(crate) struct Rearranged<'a> {
+    scope: &'a Scope,
+    source: &'a Tensor,
+    shelf: &'a Arc<Shelf>,
+    key: Key,
+}
+
+impl<'a> Rearranged<'a> {
+    /// `None` while recording, because each replay must see what the source holds by then. `layout`
+    /// is dense, and has the source's shape.
+    pub(crate) fn new(scope: &'a Scope, source: &'a Tensor, layout: Geometry) -> Option<Self> {
+        scope.tape.is_none().then(|| Self {
+            scope,
+            source,
+            shelf: source.0.buffer.derivatives.0.get_or_init(Arc::default),
+            key: Key {
+                address: source.0.view.address,
+                version: source.version(),
+                from: *source.geometry(),
+                to: layout,
+            },
+        })
+    }
+
+    /// The copy, if it is ready. It is for [`Rearranged::declare`].
+    pub(crate) fn find(&self) -> Option<Tensor> {
+        let copy = self.shelf.lock().iter().find_map(|(key, state)| match state {
+            State::Copied(copy) if *key == self.key => Some(copy.clone()),
+            _ => None,
+        })?;
+        let (Inner { buffer, footprint, .. }, mut is_made) = (&*copy.0, true);
+        let is_written =
+            buffer.history.lock().for_each_writer(footprint, |task| is_made &= task.succeeded());
+        (is_written.is_ok() && is_made).then_some(copy)
+    }
+
+    /// Makes `copy` the next operand of a task that reads the source too. If that task then stalls,
+    /// ask [`Rearranged::is_outdated`].
+    pub(crate) fn declare(&self, draft: &mut Draft<'a>, copy: &'a Tensor) {
+        draft.reads("a cached copy", copy);
+        draft.assumes(self.source, self.key.version);
+    }
+
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.source.version() != self.key.version
+    }
+
+    /// Notes that a task was submitted without the copy, and submits the copy if that keeps happening.
+    pub(crate) fn note_miss(&self, caller: Caller) {
+        if !self.count_use() {
+            return;
+        }
+        let (records, bytes) = (&self.scope.core.derived.0, self.source.0.view.bytes());
+        let pool = self.scope.device().stats().pool;
+        let is_roomy = pool.live + pool.retired + bytes <= pool.limit / 2;
+        if !is_roomy || !has_room(&mut records.lock(), bytes, pool.limit) {
+            return;
+        }
+        let Some(copy) = self.submit_copy(caller) else {
+            // The queue or the pool is only busy.
+            return self.replace_countdown(State::UsesToGo(USES_BEFORE_COPY));
+        };
+        let mut records = records.lock();
+        if has_room(&mut records, bytes, pool.limit) {
+            let shelf = Arc::downgrade(self.shelf);
+            records.push(Record { shelf, copy: Arc::downgrade(&copy.0), bytes });
+            self.replace_countdown(State::Copied(copy.clone()));
+        }
+        drop(records);
+    }
+
+    /// Returns whether this use is the one to make the copy.
+    fn count_use(&self) -> bool {
+        let mut shelf = self.shelf.lock();
+        match shelf.iter_mut().find(|(key, _)| *key == self.key) {
+            Some((_, State::Copied(_))) => false,
+            Some((_, State::UsesToGo(uses))) => {
+                let is_due = *uses == 1;
+                *uses = if is_due { USES_BEFORE_RETRY } else { *uses - 1 };
+                is_due
+            }
+            None => {
+                if shelf.len() < MOST_VIEWS_OF_A_BUFFER {
+                    shelf.push((self.key, State::UsesToGo(USES_BEFORE_COPY - 1)));
+                }
+                false
+            }
+        }
+    }
+
+    /// Does nothing if a write or an eviction has removed the entry since.
+    fn replace_countdown(&self, next: State) {
+        let mut shelf = self.shelf.lock();
+        if let Some((_, state @ State::UsesToGo(_))) =
+            shelf.iter_mut().find(|(key, _)| *key == self.key)
+        {
+            *state = next;
+        }
+    }
+
+    fn submit_copy(&self, caller: Caller) -> Option<Tensor> {
+        let (dtype, layout) = (self.source.dtype(), &self.key.to);
+        let mut draft = Draft::new(self.scope, "copy");
+        draft.reads("the source", self.source);
+        draft.assumes(self.source, self.key.version);
+        draft.creates(dtype, layout);
+        let cost = elementwise::cost(dtype, layout);
+        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost);
+        draft.place(body, caller).ok()?.new_tensors.pop()
+    }
+}

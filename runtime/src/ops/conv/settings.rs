@@ -1,0 +1,180 @@
+//! What every convolution's builder can be told, and the shapes that follow from it.
+
+use gpulanes_device::ops::conv::{MAX_ELEMENTS, Window};
+use gpulanes_device::{Dims, dims_of};
+
+use crate::Error;
+use crate::shape::Unchecked;
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) before: Option<Unchecked>,
+    /// `None` if it is the same as before the input.
+    pub(super) after: Option<Unchecked>,
+    pub(super) stride: Option<Unchecked>,
+    pub(super) dilation: Option<Unchecked>,
+    pub(super) groups: usize,
+    pub(super) flipped: bool,
+    pub(super) most_workspace: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            before: None,
+            after: None,
+            stride: None,
+            dilation: None,
+            groups: 1,
+            flipped: false,
+            most_workspace: None,
+        }
+    }
+}
+
+impl Settings {
+    /// Checks a convolution of `x` by `w`, which are shapes that tensors may have. Returns how the
+    /// filter moves, and the output's shape.
+    pub(super) fn convolve(
+        &self,
+        op: &str,
+        x: &[usize],
+        w: &[usize],
+    ) -> Result<(Window, Dims), Error> {
+        let channels = w.get(1).and_then(|channels| channels.checked_mul(self.groups));
+        let rule = "the input's channels must be the filter's second extent times the groups";
+        let window = self.window(op, x, w, (channels, rule))?;
+        let mut shape = dims_of(&[x[0], w[0]]);
+        for (axis, (&extent, &taps)) in x[2..].iter().zip(&w[2..]).enumerate() {
+            shape.push(match window.places(axis, extent, taps) {
+                Some(places) => places,
+                None if extent == 0 => 0,
+                None => {
+                    let problem = format_args!(
+                        "along axis {}, the filter {w:?} reaches over {} elements, but the input \
+                         {x:?} has {} with its padding",
+                        axis + 2,
+                        window.reach(axis, taps),
+                        window.before[axis] + extent + window.after[axis],
+                    );
+                    return Err(Error::shape(op, problem));
+                }
+            });
+        }
+        Ok((window, shape))
+    }
+
+    /// Checks the settings against an input `x`, which must have `channels` because of `rule`, and a
+    /// filter `w`.
+    pub(super) fn window(
+        &self,
+        op: &str,
+        x: &[usize],
+        w: &[usize],
+        (channels, rule): (Option<usize>, &str),
+    ) -> Result<Window, Error> {
+        let groups = self.groups;
+        let problem = if !(3..=5).contains(&x.len()) || w.len() != x.len() {
+            "both must have two leading axes and the same one to three spatial ones"
+        } else if groups == 0 || !w[0].is_multiple_of(groups) {
+            "the groups must divide the filter's first extent"
+        } else if channels != Some(x[1]) {
+            rule
+        } else if w[2..].contains(&0) {
+            "the filter has no taps"
+        } else {
+            let rank = x.len() - 2;
+            let before = per_axis(op, "padding", &self.before, rank, 0)?;
+            return Ok(Window {
+                before,
+                after: match self.after {
+                    Some(_) => per_axis(op, "padding after the input", &self.after, rank, 0)?,
+                    None => before,
+                },
+                stride: per_axis(op, "stride", &self.stride, rank, 1)?,
+                dilation: per_axis(op, "dilation", &self.dilation, rank, 1)?,
+                flipped: self.flipped,
+            });
+        };
+        let problem = format_args!("input {x:?}, filter {w:?} and {groups} group(s): {problem}");
+        Err(Error::shape(op, problem))
+    }
+}
+
+/// Checks a setting that has a value for each of `rank` spatial axes, and whose default is its `least`.
+#[inline]
+pub(super) fn per_axis(
+    op: &str,
+    name: &str,
+    given: &Option<Unchecked>,
+    rank: usize,
+    least: usize,
+) -> Result<[usize; 3], Error> {
+    let mut values = [least; 3];
+    let Some(given) = given else { return Ok(values) };
+    if given.len() != rank || !given.iter().all(|value| (least..=MAX_ELEMENTS).contains(value)) {
+        let problem = format_args!(
+            "the {name} is {given:?}, but {rank} value(s) between {least} and {MAX_ELEMENTS} are needed"
+        );
+        return Err(Error::setting(op, problem));
+    }
+    values[..rank].copy_from_slice(given);
+    Ok(values)
+}
+
+/// Defines the methods of a builder that has `settings`.
+macro_rules! settings_methods {
+    () => {
+        /// The zeros on both sides of each spatial axis. The default is none.
+        pub fn padding(mut self, padding: impl AsRef<[usize]>) -> Self {
+            (self.settings.before, self.settings.after) = (Some(padding.as_ref().into()), None);
+            self
+        }
+
+        /// Like [`padding`](Self::padding), with one count for the start of each spatial axis and
+        /// another for its end.
+        pub fn uneven_padding(
+            mut self,
+            before: impl AsRef<[usize]>,
+            after: impl AsRef<[usize]>,
+        ) -> Self {
+            self.settings.before = Some(before.as_ref().into());
+            self.settings.after = Some(after.as_ref().into());
+            self
+        }
+
+        /// The step between the filter's places along each spatial axis. The default is 1.
+        pub fn stride(mut self, stride: impl AsRef<[usize]>) -> Self {
+            self.settings.stride = Some(stride.as_ref().into());
+            self
+        }
+
+        /// The step between the filter's taps along each spatial axis. The default is 1.
+        pub fn dilation(mut self, dilation: impl AsRef<[usize]>) -> Self {
+            self.settings.dilation = Some(dilation.as_ref().into());
+            self
+        }
+
+        /// Splits the channels into groups that are convolved apart. The default is 1.
+        pub fn groups(mut self, groups: usize) -> Self {
+            self.settings.groups = groups;
+            self
+        }
+
+        /// Applies the filter's taps in reverse along every spatial axis: true convolution instead of
+        /// cross-correlation.
+        pub fn flip_filter(mut self) -> Self {
+            self.settings.flipped = true;
+            self
+        }
+
+        /// The most workspace that a cuDNN engine may ask for, in bytes. The default is 128 MiB.
+        /// Outside deterministic mode, it never gets more than an eighth of the pool. Copies of
+        /// operands that cuDNN cannot use where they are do not count.
+        pub fn workspace_limit(mut self, bytes: usize) -> Self {
+            self.settings.most_workspace = Some(bytes);
+            self
+        }
+    };
+}
+pub(super) use settings_methods;

@@ -1,0 +1,148 @@
+//! From a builder's checked shapes to a planned and placed task, for every pass.
+
+use gpulanes_device::ops::conv::{self, FilterCopy, MAX_ELEMENTS, Pass, Window};
+use gpulanes_device::ops::{PlanKey, PlanSlot};
+use gpulanes_device::{Footing, Geometry};
+
+use super::settings::Settings;
+use crate::derived::Rearranged;
+use crate::error::{check_at_most, check_dtype, check_float};
+use crate::ops::target::Target;
+use crate::submit::{Body, Caller, Draft, Stall};
+use crate::{Error, Layout, Scope, Tensor};
+
+/// What is done to the product before it is written.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Epilogue {
+    pub(super) bias: Option<Tensor>,
+    pub(super) residual: Option<Tensor>,
+    pub(super) relu: bool,
+}
+
+impl Epilogue {
+    pub(super) const NONE: &Self = &Self { bias: None, residual: None, relu: false };
+}
+
+/// One attempt. The factors' shapes, the window and the result's shape agree.
+pub(super) struct Task<'a> {
+    pub(super) scope: &'a Scope,
+    pub(super) pass: Pass,
+    pub(super) factors: &'a [Tensor; 2],
+    pub(super) epilogue: &'a Epilogue,
+    pub(super) settings: &'a Settings,
+    pub(super) window: Window,
+    pub(super) shape: &'a [usize],
+    pub(super) target: &'a Target,
+}
+
+impl<'a> Task<'a> {
+    pub(super) fn place(&self, plan: &mut PlanSlot, caller: Caller) -> Result<Tensor, Stall> {
+        let (output, dtype) = (self.check()?, self.factors[0].dtype());
+        let planned = self.scope.device().plan(&self.key(&output), plan)?;
+        let wish = FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
+            Some((Rearranged::new(self.scope, &self.factors[1], geometry)?, scratch))
+        });
+        if let Some((filter, scratch)) = &wish
+            && let Some(copy) = filter.find()
+        {
+            let mut draft = self.draft();
+            self.target.declare(&mut draft, dtype, &output);
+            filter.declare(&mut draft, &copy);
+            match draft.place(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller)
+            {
+                Ok(mut placed) => {
+                    let given = self.target.given.clone();
+                    return Ok(given.unwrap_or_else(|| placed.new_tensors.remove(0)));
+                }
+                Err(_) if filter.is_outdated() => {}
+                Err(stall) => return Err(stall),
+            }
+        }
+        let body = Body::planned(planned);
+        let result = self.target.place(&mut self.draft(), dtype, &output, body, caller)?;
+        if let Some((filter, _)) = wish {
+            filter.note_miss(caller);
+        }
+        Ok(result)
+    }
+
+    fn factor_names(&self) -> [&'static str; 2] {
+        match self.pass {
+            Pass::Forward | Pass::Transposed => ["the input", "the filter"],
+            Pass::BackwardData => ["the output's gradient", "the filter"],
+            Pass::BackwardFilter => ["the input", "the output's gradient"],
+        }
+    }
+
+    /// Declares the inputs.
+    fn draft(&self) -> Draft<'a> {
+        let mut draft = Draft::new(self.scope, self.pass.name());
+        for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
+            draft.reads(name, factor);
+        }
+        if let Some(bias) = &self.epilogue.bias {
+            draft.reads("the bias", bias);
+        }
+        if let Some(residual) = &self.epilogue.residual {
+            draft.reads_in_place("the residual", residual);
+        }
+        draft
+    }
+
+    /// Returns the output.
+    fn check(&self) -> Result<Footing, Error> {
+        let (op, [first, second], names) = (self.pass.name(), self.factors, self.factor_names());
+        let (dtype, Epilogue { bias, residual, .. }) = (first.dtype(), self.epilogue);
+        check_float(op, names[0], dtype)?;
+        check_dtype(op, names[1], second.dtype(), dtype)?;
+        for (term, name, shape) in
+            [(bias, "the bias", &self.shape[1..2]), (residual, "the residual", self.shape)]
+        {
+            term.iter().try_for_each(|term| term.expect(op, name, dtype, shape))?;
+        }
+        let usual = Layout::following(first.geometry());
+        let output = self.target.resolve(op, dtype, self.shape, usual)?;
+        let geometries = [first.geometry(), second.geometry(), &output.geometry];
+        for (name, geometry) in [names[0], names[1], "the output"].into_iter().zip(geometries) {
+            let what = format_args!("the number of elements that {name} spans");
+            check_at_most(op, what, geometry.span() as u128, MAX_ELEMENTS)?;
+        }
+        if self.window.before != self.window.after {
+            self.check_uneven_padding(self.pass.conv_order(geometries)[0])?;
+        }
+        Ok(output)
+    }
+
+    /// A GPU copies `x` into a tensor that also holds the zeros that only one side has.
+    fn check_uneven_padding(&self, x: &Geometry) -> Result<(), Error> {
+        let Window { before, after, .. } = self.window;
+        let margins =
+            [0, 0].into_iter().chain((0..3).map(|axis| before[axis].abs_diff(after[axis])));
+        let extents = x.dims.iter().zip(margins).map(|(extent, margin)| (extent + margin) as u128);
+        let what = format_args!("the size of {:?} with its uneven padding", x.dims);
+        check_at_most(self.pass.name(), what, extents.fold(1, u128::saturating_mul), MAX_ELEMENTS)
+    }
+
+    fn key(&self, output: &Footing) -> PlanKey {
+        let footing = |tensor: &Tensor| tensor.0.view.footing();
+        let ([first, second], Epilogue { bias, residual, relu }) = (self.factors, self.epilogue);
+        let [x, w, y] = self.pass.conv_order([footing(first), footing(second), *output]);
+        PlanKey::Conv(conv::Conv {
+            pass: self.pass,
+            dtype: first.dtype(),
+            x,
+            w,
+            bias: bias.as_ref().map(footing),
+            residual: residual.as_ref().map(footing),
+            y,
+            window: self.window,
+            groups: self.settings.groups,
+            relu: *relu,
+            accumulate: self.target.accumulate,
+            in_place: (residual.as_ref().zip(self.target.given.as_ref()))
+                .is_some_and(|(residual, output)| residual.is_same_view(output)),
+            most_workspace: self.settings.most_workspace,
+            numerics: self.scope.core.numerics,
+        })
+    }
+}
