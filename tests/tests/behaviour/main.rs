@@ -1,6 +1,7 @@
 //! Behaviour that the simulated, CPU and CUDA devices share.
 
 mod asynchrony;
+mod conv;
 mod custom;
 mod dispatch;
 mod ends;
