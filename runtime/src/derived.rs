@@ -202,3 +202,34 @@ impl<'a> Rearranged<'a> {
         draft.place(body, caller).ok()?.new_tensors.pop()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType, DeviceKind, Runtime};
+
+    #[test]
+    fn a_write_between_finding_a_copy_and_placing_its_reader_is_noticed() {
+        let rt = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
+        let source = rt.full(DType::F32, [2, 3, 4], 1.0).submit().unwrap();
+        let layout = Geometry::channels_last(source.shape());
+        let wish = Rearranged::new(&rt, &source, layout).unwrap();
+        let copy = (0..10_000).find_map(|_| {
+            wish.note_miss(Caller::here());
+            rt.flush().wait().unwrap();
+            wish.find()
+        });
+        let (copy, output) = (copy.unwrap(), rt.copy(&source).submit().unwrap());
+        let mut draft = Draft::new(&rt, "reader");
+        wish.declare(&mut draft, &copy);
+        draft.uses("the output", &output, gpulanes_device::Access::Overwrite);
+        let place = || {
+            let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, None);
+            draft.place(body, Caller::here()).is_ok()
+        };
+
+        assert!(place() && !wish.is_outdated());
+        rt.fill(&source.narrow(0, 1, 1).unwrap(), 2.0).submit().unwrap();
+        assert!(!place() && wish.is_outdated() && wish.find().is_none());
+    }
+}

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::graph::is_compiled;
 use super::lane_plan::LanePlan;
 use super::staging::{Attempt, Staging};
-use super::{Conv, FilterCopy, Pass};
+use super::{Conv, FilterCopy, Pass, batches};
 use crate::cuda::cudnn::backend::Engine;
 use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::{GpuDevice, GpuLane, PlanId};
@@ -120,13 +120,21 @@ impl Route {
             let mut addresses = unsafe { self.present_inputs(conv, lane, operands, scratch) }?;
             addresses.push(product.address);
             let workspace = scratch + staging.bytes;
-            lane.with_plan(
-                self.id,
-                |handle| LanePlan::build(self, handle, 0),
-                // SAFETY: the addresses hold the call's tensors, and the workspace follows the
-                // stand-ins in the task's scratch block. The lane keeps the plan long enough.
-                |plan, calls| unsafe { plan.execute(self, calls, &addresses, workspace) },
-            )?;
+            let mut previous = 0;
+            for start in batches::part_starts(conv.x.geometry.dims[0]) {
+                for (address, step) in addresses.iter_mut().zip(staging.call.image_steps()) {
+                    *address += (start - previous) * step;
+                }
+                previous = start;
+                lane.with_plan(
+                    self.id,
+                    |handle| LanePlan::build(self, handle, 0),
+                    // SAFETY: the addresses hold the call's tensors, since the part lies within the
+                    // batch, and the workspace follows the stand-ins in the task's scratch block.
+                    // The lane keeps the plan long enough.
+                    |plan, calls| unsafe { plan.execute(self, calls, &addresses, workspace) },
+                )?;
+            }
         }
         if !staging.own_epilogue && stand_in.is_none() {
             return Ok(());

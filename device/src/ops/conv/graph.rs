@@ -83,6 +83,15 @@ impl Call {
         Err(refusal)
     }
 
+    /// The bytes from one image to the next in each tensor, in the order of their addresses. A filter
+    /// and a bias serve every image.
+    pub(super) fn image_steps(&self) -> impl Iterator<Item = usize> {
+        let step = |geometry: &Geometry| geometry.strides[0] * self.dtype.size();
+        let [first, second, result] = self.pass.task_order([step(&self.x), 0, step(&self.y)]);
+        let terms = self.bias.then_some(0).into_iter().chain(self.residual.as_ref().map(step));
+        [first, second].into_iter().chain(terms).chain([result])
+    }
+
     fn accepts(&self, engine: &Engine, numerics: Numerics) -> bool {
         let has = |note: Note| engine.numerics.iter().any(|known| known.0 == note as u32);
         let strict = self.dtype == DType::F32 && !numerics.tf32;

@@ -1,7 +1,7 @@
 //! A route's cuDNN plan, which belongs to the handle that built it.
 
-use super::Conv;
 use super::gpu::Route;
+use super::{Conv, MAX_BATCH};
 use crate::cuda::cudnn::Handle;
 use crate::cuda::cudnn::backend::Plan;
 use crate::cuda::cudnn::bindings::Bindings;
@@ -37,8 +37,11 @@ impl LanePlan {
         loop {
             // SAFETY: the caller's promise.
             match unsafe { self.plan.execute(handle, bindings) } {
-                // Some engines only find out now that they cannot run the call.
-                Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
+                // Some engines only find out now that they cannot run the call, and not all of them
+                // report that as unsupported.
+                Err(error @ (DeviceError::Unsupported(_) | DeviceError::Call { .. }))
+                    if !self.has_run =>
+                {
                     *self = Self::build(route, handle, self.engine + 1).or(Err(error))?;
                 }
                 outcome => {
@@ -60,7 +63,10 @@ impl BareConv {
     /// The plan, with no addresses yet.
     pub fn new(conv: &Conv, gpu: &GpuDevice, lane: &GpuLane) -> Result<Self, DeviceError> {
         let route = Route::choose(conv, gpu, usize::MAX)?;
-        if route.staging.own_epilogue || route.scratch() > route.workspace {
+        if route.staging.own_epilogue
+            || conv.x.geometry.dims[0] > MAX_BATCH
+            || route.scratch() > route.workspace
+        {
             let problem = format!("this is more than one cuDNN call: {conv:?}");
             return Err(DeviceError::Unsupported(problem));
         }

@@ -1,5 +1,6 @@
 //! Convolution with bias, residual and ReLU, and its gradients.
 
+mod batches;
 mod cpu;
 mod gpu;
 mod graph;
@@ -26,6 +27,9 @@ use crate::view::{Access, DType, Footing, Geometry, Operand};
 
 /// The most elements that an operand may span. cuDNN's engines index with 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+/// The largest batch of a filter gradient, and of any one call: some of cuDNN's engines silently leave
+/// out the images beyond 16 bits. The other passes make several calls.
+pub const MAX_BATCH: usize = u16::MAX as usize;
 
 /// `result = relu(product + residual + bias)`, summed in `f32` at least, where the product is one
 /// [`Pass`] of `y = x ⋆ w`.

@@ -1,7 +1,7 @@
 //! What has to be copied, and where to, before cuDNN can run a convolution as one call.
 
 use super::graph::Call;
-use super::{Conv, Pass, Window};
+use super::{Conv, Pass, Window, batches};
 use crate::ops::scratch::{Scratch, StandIn};
 use crate::view::{DType, Footing, Geometry, View};
 
@@ -45,6 +45,7 @@ impl Attempt {
 /// A call, and the stand-ins of the operands that it cannot use where they are.
 #[derive(Clone)]
 pub(super) struct Staging {
+    /// For one part of the batch.
     pub(super) call: Call,
     pub(super) x: Option<StandIn>,
     pub(super) y: Option<StandIn>,
@@ -96,7 +97,9 @@ impl Staging {
             [bias, residual].map(|term| term.and_then(|term| place(term, !is_usable(term, false))));
 
         let seen = |stand_in: &Option<StandIn>, operand: &Footing| {
-            *stand_in.as_ref().map_or(&operand.geometry, StandIn::geometry)
+            let mut part = *stand_in.as_ref().map_or(&operand.geometry, StandIn::geometry);
+            part.dims[0] = batches::part_size(part.dims[0]);
+            part
         };
         let has_epilogue = conv.bias.is_some() || conv.residual.is_some() || conv.relu;
         Self {

@@ -85,7 +85,8 @@ impl Scope {
     /// Computes the gradient of the filter of [`conv`](Self::conv), from that of its output before any
     /// ReLU. Give it the same settings as that convolution.
     ///
-    /// It is a sum over the batch, and so zeros for an empty one. A new tensor has the layout of `input`.
+    /// It is a sum over the batch, and so zeros for an empty one. A batch may have 65,535 images;
+    /// accumulate a larger one in parts. A new tensor has the layout of `input`.
     pub fn conv_backward_filter(
         &self,
         input: &Tensor,

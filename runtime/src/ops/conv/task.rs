@@ -1,6 +1,6 @@
 //! From a builder's checked shapes to a planned and placed task, for every pass.
 
-use gpulanes_device::ops::conv::{self, FilterCopy, MAX_ELEMENTS, Pass, Window};
+use gpulanes_device::ops::conv::{self, FilterCopy, MAX_BATCH, MAX_ELEMENTS, Pass, Window};
 use gpulanes_device::ops::{PlanKey, PlanSlot};
 use gpulanes_device::{Footing, Geometry};
 
@@ -106,6 +106,9 @@ impl<'a> Task<'a> {
         for (name, geometry) in [names[0], names[1], "the output"].into_iter().zip(geometries) {
             let what = format_args!("the number of elements that {name} spans");
             check_at_most(op, what, geometry.span() as u128, MAX_ELEMENTS)?;
+        }
+        if self.pass == Pass::BackwardFilter {
+            check_at_most(op, "the batch", first.shape()[0] as u128, MAX_BATCH)?;
         }
         if self.window.before != self.window.after {
             self.check_uneven_padding(self.pass.conv_order(geometries)[0])?;

@@ -1,7 +1,7 @@
 //! Empty and huge shapes, limits, and refusals.
 
 use gpulanes::{DType, Error, Layout, Runtime};
-use gpulanes_tests::values::read;
+use gpulanes_tests::values::{read, write};
 use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
 
 use super::{Failures, ones};
@@ -9,7 +9,7 @@ use crate::refusals::refused;
 
 on_every_device!(
     extents_of_zero_give_empty_outputs_or_zeros,
-    a_batch_may_exceed_16_bits,
+    a_batch_beyond_16_bits_is_right_or_refused,
     the_workspace_stays_within_its_limit,
     gradients_are_independent_and_a_linear_layer_is_one_task,
     mistakes_are_refused_with_their_values,
@@ -47,7 +47,7 @@ fn extents_of_zero_give_empty_outputs_or_zeros(bed: &Bed) {
     failures.assert_none();
 }
 
-fn a_batch_may_exceed_16_bits(bed: &Bed) {
+fn a_batch_beyond_16_bits_is_right_or_refused(bed: &Bed) {
     const BATCH: usize = 65_537;
     let (rt, mut failures) = (&bed.with_lanes(1), Failures::default());
     let cases = [
@@ -63,22 +63,36 @@ fn a_batch_may_exceed_16_bits(bed: &Bed) {
         let full = |shape: [usize; 4], value| {
             rt.full(dtype, shape, value).layout(layout).submit().unwrap()
         };
-        // Only the last image is not zero, so a pass that stops short of it shows.
-        let last_image = |side| {
+        let image = |index: usize| (index % 7) as f32;
+        let values = |len: usize, of: &dyn Fn(f32) -> f32| {
+            Vec::from_iter((0..BATCH * len).map(|index| of(image(index / len))))
+        };
+        let numbered = |side| {
             let batch = full([BATCH, channels, side, side], 0.0);
-            rt.fill(&batch.narrow(0, BATCH - 1, 1).unwrap(), 1.0).submit().unwrap();
+            write(rt, &batch, &values(channels * side * side, &|value| value));
             batch
         };
-        let (x, dy, terms) = (last_image(2), last_image(1), channels / groups);
-        let w = full([channels, terms, 2, 2], 1.0);
-        for (name, found, like, value) in [
-            ("y", rt.conv(&x, &w).groups(groups).submit(), &dy, 4 * terms),
-            ("dx", rt.conv_backward_data(&dy, &w, x.shape()).groups(groups).submit(), &x, terms),
-            ("dw", rt.conv_backward_filter(&x, &dy, w.shape()).groups(groups).submit(), &w, 1),
-        ] {
-            let expected = Vec::from_iter(read(like).iter().map(|one| one * value as f32));
-            failures.compare(found, like.shape(), &expected, (name, case));
-        }
+        let (x, dy, terms) = (numbered(2), numbered(1), (channels / groups) as f32);
+        let (w, bias) = (
+            full([channels, channels / groups, 2, 2], 1.0),
+            rt.full(dtype, [channels], 1.0).submit().unwrap(),
+        );
+
+        let y = rt.conv(&x, &w).groups(groups).bias(&bias).residual(&dy).submit();
+        let expected = values(channels, &|value| (4.0 * terms + 1.0) * value + 1.0);
+        failures.compare(y, dy.shape(), &expected, ("y", case));
+        let dx = rt.conv_backward_data(&dy, &w, x.shape()).groups(groups).submit();
+        let expected = values(4 * channels, &|value| terms * value);
+        failures.compare(dx, x.shape(), &expected, ("dx", case));
+
+        let dw = |x, dy| rt.conv_backward_filter(x, dy, w.shape()).groups(groups).submit();
+        refused(dw(&x, &dy), "the batch is 65537, and the most is 65535");
+        // Only the last images count, so a pass that stops short of them shows.
+        let [x_part, dy_part] = [&x, &dy].map(|batch| batch.narrow(0, 0, 65_535).unwrap());
+        rt.fill(&dy_part, 0.0).submit().unwrap();
+        rt.fill(&dy.narrow(0, 65_533, 2).unwrap(), 1.0).submit().unwrap();
+        let expected = vec![image(65_533) + image(65_534); w.len()];
+        failures.compare(dw(&x_part, &dy_part), w.shape(), &expected, ("dw", case));
     }
     failures.assert_none();
 }

@@ -137,7 +137,7 @@ fn random_shapes_agree_with_the_cpu(bed: &Bed) {
     let runtimes = [false, true].map(|deterministic| {
         bed.runtime(Runtime::builder().lanes(1).poison_memory(true).deterministic(deterministic))
     });
-    for seed in 0..bed.scale(48, 192) {
+    for seed in 0..bed.scale(48, 480) {
         let rng = &mut StdRng::seed_from_u64(seed as u64);
         let placements = [(); 3].map(|()| match rng.random_ratio(1, 4) {
             true => Placement::ALL[rng.random_range(0..6)],
