@@ -6,6 +6,7 @@ use lru::LruCache;
 
 use super::backend::{Address, Name, Sort};
 use super::{Api, Descriptor};
+use crate::cuda::PlanId;
 use crate::error::DeviceError;
 
 /// The tensors in memory are numbered from one, in the order of their addresses.
@@ -13,7 +14,10 @@ pub(crate) const IDS: [i64; 5] = [1, 2, 3, 4, 5];
 /// Enough for the outputs that a full queue of the default length cycles through.
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
-/// Says where each tensor and the workspace are. It belongs to no plan.
+/// Says where each tensor and the workspace are.
+///
+/// Use it with one plan only. cuDNN does not tie it to one, but a plan that is given another's may
+/// scale its result wrongly, and say nothing.
 pub(crate) struct Bindings(pub(super) Descriptor);
 
 impl Bindings {
@@ -35,7 +39,7 @@ impl Bindings {
 
 /// A lane's recent bindings. Making one takes a tenth as long as a small convolution, and the pool
 /// hands the same addresses out again and again.
-pub(crate) struct BindingsCache(LruCache<[usize; IDS.len() + 1], Bindings>);
+pub(crate) struct BindingsCache(LruCache<(PlanId, [usize; IDS.len() + 1]), Bindings>);
 
 impl BindingsCache {
     pub(crate) fn new() -> Self {
@@ -46,12 +50,13 @@ impl BindingsCache {
     pub(crate) fn get(
         &mut self,
         api: &'static Api,
+        plan: PlanId,
         addresses: &[usize],
         workspace: usize,
     ) -> Result<&Bindings, DeviceError> {
         let mut key = [0; IDS.len() + 1];
         key[0] = workspace;
         key[1..=addresses.len()].copy_from_slice(addresses);
-        self.0.try_get_or_insert(key, || Bindings::new(api, addresses, workspace))
+        self.0.try_get_or_insert((plan, key), || Bindings::new(api, addresses, workspace))
     }
 }

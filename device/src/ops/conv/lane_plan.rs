@@ -5,11 +5,13 @@ use super::{Conv, MAX_BATCH};
 use crate::cuda::cudnn::Handle;
 use crate::cuda::cudnn::backend::Plan;
 use crate::cuda::cudnn::bindings::Bindings;
-use crate::cuda::{Calls, GpuDevice, GpuLane};
+use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
 
 /// One lane's plan for a route.
 pub(super) struct LanePlan {
+    /// Not the route's: a plan that is built again is another.
+    id: PlanId,
     plan: Plan,
     /// Its place among the route's engines.
     engine: usize,
@@ -20,7 +22,7 @@ impl LanePlan {
     pub(super) fn build(route: &Route, handle: &Handle, skip: usize) -> Result<Self, DeviceError> {
         let (index, plan) =
             route.staging.call.build(handle, &route.engines[skip..], route.workspace)?;
-        Ok(Self { plan, engine: skip + index, has_run: false })
+        Ok(Self { id: PlanId::unique(), plan, engine: skip + index, has_run: false })
     }
 
     /// # Safety
@@ -33,15 +35,12 @@ impl LanePlan {
         workspace: usize,
     ) -> Result<(), DeviceError> {
         let handle = calls.cudnn;
-        let bindings = calls.bindings.get(handle.api, addresses, workspace)?;
         loop {
+            let bindings = calls.bindings.get(handle.api, self.id, addresses, workspace)?;
             // SAFETY: the caller's promise.
             match unsafe { self.plan.execute(handle, bindings) } {
-                // Some engines only find out now that they cannot run the call, and not all of them
-                // report that as unsupported.
-                Err(error @ (DeviceError::Unsupported(_) | DeviceError::Call { .. }))
-                    if !self.has_run =>
-                {
+                // Some engines only find out now that they cannot run the call.
+                Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
                     *self = Self::build(route, handle, self.engine + 1).or(Err(error))?;
                 }
                 outcome => {

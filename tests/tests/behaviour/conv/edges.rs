@@ -1,7 +1,7 @@
 //! Empty and huge shapes, limits, and refusals.
 
 use gpulanes::{DType, Error, Layout, Runtime};
-use gpulanes_tests::values::{read, write};
+use gpulanes_tests::values::{FLOATS, read, write};
 use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
 
 use super::{Failures, ones};
@@ -10,6 +10,7 @@ use crate::refusals::refused;
 on_every_device!(
     extents_of_zero_give_empty_outputs_or_zeros,
     a_batch_beyond_16_bits_is_right_or_refused,
+    dtypes_and_passes_take_turns_at_the_same_addresses,
     the_workspace_stays_within_its_limit,
     gradients_are_independent_and_a_linear_layer_is_one_task,
     mistakes_are_refused_with_their_values,
@@ -112,6 +113,31 @@ fn operands_of_2_to_the_31_elements_are_refused_on_cuda() {
             assert!(matches!(outcome, Err(Error::TooLarge { value, .. }) if value == 1 << 31));
         }
     });
+}
+
+/// Each round's tensors take the blocks that the last one's left.
+fn dtypes_and_passes_take_turns_at_the_same_addresses(bed: &Bed) {
+    let (rt, mut failures) = (&bed.with_lanes(1), Failures::default());
+    for (round, dtype) in FLOATS.into_iter().cycle().take(12).enumerate() {
+        for pass in ["y", "dx", "dw"] {
+            let [a, b] = [2.0, 3.0].map(|value| rt.full(dtype, [2; 3], value).submit().unwrap());
+            let (found, shape, sum) = match pass {
+                "y" => (rt.conv(&a, &b).submit(), [2, 2, 1], 24.0),
+                "dx" => {
+                    (rt.conv_backward_data(&a, &b, [2, 2, 4]).stride([2]).submit(), [2, 2, 4], 12.0)
+                }
+                _ => (rt.conv_backward_filter(&a, &b, [2, 2, 1]).submit(), [2, 2, 1], 24.0),
+            };
+            failures.compare(
+                found,
+                &shape,
+                &vec![sum; shape.iter().product()],
+                (round, dtype, pass),
+            );
+            rt.flush().wait().unwrap();
+        }
+    }
+    failures.assert_none();
 }
 
 /// A task's scratch memory is retired for as long as a gate keeps it from running.
