@@ -7,7 +7,7 @@ use std::fmt;
 use anyhow::{Context, Result};
 use gpulanes::ops::{self, Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime, Scope};
-use gpulanes_device::ops::rnn::{Network, Presence, Rnn};
+use gpulanes_device::ops::rnn::{Network, Presence, Purpose, Rnn};
 use gpulanes_device::ops::{Numerics, Problem};
 
 use crate::bare::Bare;
@@ -50,13 +50,17 @@ impl Lstm {
                 hidden,
                 layers: 1,
                 bidirectional: false,
+                projection: None,
+                clip: None,
             },
             dtype: DType::F16,
             steps,
             batch,
             lengths: lengths.map(Into::into),
             operands: [plain, plain, absent, absent, plain, absent, absent],
-            accumulate: false,
+            packed: false,
+            accumulate: [false; 3],
+            purpose: Purpose::Inference,
             persistent: true,
             numerics: Numerics::default(),
         }

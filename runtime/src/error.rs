@@ -73,6 +73,17 @@ pub enum Error {
         /// Which operand.
         operand: String,
     },
+    /// A backward pass needs an operand of its forward pass, whose buffer has been written since.
+    #[error(
+        "{op}: a task wrote {operand} after the forward pass; write it after the backward passes"
+    )]
+    #[non_exhaustive]
+    Stale {
+        /// What was called.
+        op: String,
+        /// Which operand of the forward pass.
+        operand: String,
+    },
     /// An operand belongs to another runtime.
     #[error("{op}: {operand} belongs to another runtime")]
     #[non_exhaustive]

@@ -17,6 +17,7 @@ use super::turnstile::Turnstile;
 use crate::backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Stream};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Kernels;
+use crate::ops::rnn::MaskKernels;
 
 /// What all lanes of one [`GpuDevice`] use.
 pub(super) struct Common {
@@ -37,6 +38,8 @@ pub struct GpuDevice {
     page: usize,
     free_at_start: usize,
     library_bytes: AtomicUsize,
+    /// Loaded for the first recurrent network that has dropout.
+    pub(crate) rnn_masks: Mutex<Option<MaskKernels>>,
 }
 
 impl GpuDevice {
@@ -55,6 +58,7 @@ impl GpuDevice {
             page: memory::page_size(&context)?,
             free_at_start: context.free_memory()?,
             library_bytes: AtomicUsize::new(0),
+            rnn_masks: Mutex::new(None),
             common: Arc::new(Common {
                 kernels: Kernels::load(&module)?,
                 turnstile: Turnstile::of(&context)?,

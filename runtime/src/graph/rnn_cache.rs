@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use gpulanes_device::graph::{
     Argument, Fleet, Port, Program, Region, Replayer, Script, Step, Upkeep,
 };
-use gpulanes_device::ops::rnn::{Rnn, Role};
+use gpulanes_device::ops::rnn::{Presence, Rnn, Role};
 use gpulanes_device::ops::{Planned, Problem};
 use gpulanes_device::{Access, Device, Geometry, View};
 use lru::LruCache;
@@ -123,14 +123,15 @@ impl RnnGraphs {
 fn script(Key { rnn, weights }: &Key, planned: &Planned, caller: Caller) -> Script {
     let ((dtype, operands), mut script, mut arguments) =
         (rnn.operands(), Script::default(), Vec::new());
-    let output = operands.iter().position(|(_, access)| *access != Access::Read);
-    for (operand, (footing, access)) in operands.into_iter().enumerate() {
-        let is_weights = operand == Role::Weights as usize;
+    let roles =
+        Role::ALL.into_iter().filter(|&role| rnn.operands[role as usize] != Presence::Absent);
+    for (operand, ((footing, access), role)) in operands.into_iter().zip(roles).enumerate() {
+        let is_weights = role == Role::Weights;
         let (address, geometry) = if is_weights { *weights } else { (0, footing.geometry) };
         let view = View { address, dtype, geometry };
         let region =
             Region { buffer: (!is_weights).then(|| script.add_buffer(view.bytes())), view };
-        let is_read = access == Access::Read || (rnn.accumulate && Some(operand) == output);
+        let is_read = access == Access::Read || rnn.accumulates(role);
         script.inputs.extend((is_read && !is_weights).then_some(Port { operand, region }));
         script.outputs.extend((access != Access::Read).then_some(Port { operand, region }));
         arguments.push(Argument { region, access, fresh: !is_read });

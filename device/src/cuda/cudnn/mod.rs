@@ -10,7 +10,8 @@ use std::sync::Arc;
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t, cudnnBackendAttributeType_t, cudnnBackendDescriptorType_t,
     cudnnDataType_t, cudnnDirectionMode_t, cudnnForwardMode_t, cudnnHandle_t, cudnnMathType_t,
-    cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNDataLayout_t, cudnnRNNInputMode_t, cudnnRNNMode_t,
+    cudnnRNNAlgo_t, cudnnRNNBiasMode_t, cudnnRNNClipMode_t, cudnnRNNDataLayout_t,
+    cudnnRNNInputMode_t, cudnnRNNMode_t, cudnnWgradMode_t,
 };
 
 use super::driver::Stream;
@@ -59,6 +60,7 @@ api! {
         cudnnRNNInputMode_t, cudnnDataType_t, cudnnDataType_t, cudnnMathType_t,
         i32, i32, i32, i32, Raw, u32
     ) -> u32;
+    fn cudnnRNNSetClip_v9(Raw, cudnnRNNClipMode_t, f64, f64) -> u32;
     fn cudnnCreateRNNDataDescriptor(*mut Raw) -> u32;
     fn cudnnDestroyRNNDataDescriptor(Raw) -> u32;
     fn cudnnSetRNNDataDescriptor(
@@ -74,6 +76,14 @@ api! {
     fn cudnnRNNForward(
         cudnnHandle_t, Raw, cudnnForwardMode_t, *const i32, Raw, Raw, Raw, Raw, Raw, Raw, Raw,
         Raw, Raw, Raw, usize, Raw, usize, Raw, usize, Raw
+    ) -> u32;
+    fn cudnnRNNBackwardData_v8(
+        cudnnHandle_t, Raw, *const i32, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw,
+        Raw, Raw, Raw, Raw, usize, Raw, usize, Raw, usize, Raw
+    ) -> u32;
+    fn cudnnRNNBackwardWeights_v8(
+        cudnnHandle_t, Raw, cudnnWgradMode_t, *const i32, Raw, Raw, Raw, Raw, Raw, Raw,
+        usize, Raw, usize, Raw, usize, Raw
     ) -> u32;
 }
 

@@ -5,8 +5,8 @@ use cudarc::cudnn::sys::cudnnRNNAlgo_t::{
     CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H as SMALL, CUDNN_RNN_ALGO_STANDARD as STANDARD,
 };
 
-use super::setup::Setup;
-use super::{Cell, Network, Presence, Rnn, Role};
+use super::setup::{Setup, Spaces};
+use super::{Cell, Network, Presence, Purpose, Rnn, Role};
 use crate::cuda::cudnn::Handle;
 use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
@@ -36,13 +36,22 @@ pub(super) struct Route {
 
 /// The algorithms that may run `rnn`, with their names.
 fn permitted(rnn: &Rnn) -> impl Iterator<Item = (Algorithm, &'static str)> {
-    let may_persist = rnn.persistent && rnn.lengths.is_none();
-    let most_small = match rnn.network.cell {
-        Cell::Lstm | Cell::Gru => 192,
-        Cell::Tanh | Cell::Relu => 384,
+    let Network { cell, projection, clip, .. } = rnn.network;
+    let may_persist = rnn.persistent
+        && rnn.lengths.is_none()
+        && rnn.dtype != DType::F64
+        && projection.is_none()
+        && clip.is_none();
+    let infers = rnn.purpose == Purpose::Inference;
+    let most_small = match (cell, infers) {
+        (Cell::Lstm | Cell::Gru, true) => 192,
+        (Cell::Lstm | Cell::Gru, false) => 128,
+        (Cell::Tanh | Cell::Relu, true) => 384,
+        (Cell::Tanh | Cell::Relu, false) => 256,
     };
     let choices = [
-        may_persist.then_some((RESIDENT, "persistent static")),
+        // No limit is documented within which the resident kernel's backward pass is sure to fit.
+        (may_persist && infers).then_some((RESIDENT, "persistent static")),
         (may_persist && rnn.network.hidden <= most_small).then_some((SMALL, "persistent small")),
         Some((STANDARD, "standard")),
     ];
@@ -65,10 +74,32 @@ fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     }
 }
 
+/// The algorithms to try, in order of preference.
+pub(super) fn promising(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
+    permitted(rnn).map(|(algorithm, _)| algorithm).filter(|&algorithm| is_promising(rnn, algorithm))
+}
+
+/// Those of `algorithms` that cuDNN does not refuse outright.
+pub(super) fn accepted(
+    handle: &Handle,
+    rnn: &Rnn,
+    algorithms: impl IntoIterator<Item = Algorithm>,
+) -> Result<Vec<(Algorithm, Setup)>, DeviceError> {
+    let mut accepted = Vec::new();
+    for algorithm in algorithms {
+        let setup = Setup::new(handle, rnn, algorithm);
+        match setup.and_then(|setup| setup.check_weights(handle, rnn).map(|()| setup)) {
+            Ok(setup) => accepted.push((algorithm, setup)),
+            Err(error) if algorithm == STANDARD => return Err(error),
+            Err(error) => tracing::debug!(?rnn, ?algorithm, %error, "an algorithm was refused"),
+        }
+    }
+    Ok(accepted)
+}
+
 impl Route {
     pub(super) fn choose(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
-        let algorithms = permitted(rnn).map(|(algorithm, _)| algorithm);
-        Self::new(rnn, gpu, algorithms.filter(|&algorithm| is_promising(rnn, algorithm)))
+        Self::new(rnn, gpu, promising(rnn))
     }
 
     /// A route for each algorithm that cuDNN accepts, or for `only` one, with that algorithm's name.
@@ -100,24 +131,18 @@ impl Route {
             scratch: Scratch::default(),
             workspace: 0,
         };
-        if (0..rnn.batch).all(|sequence| rnn.length(sequence) == 0) {
+        if rnn.is_idle() {
             return Ok(route);
         }
         route.stand_ins = Role::ALL.map(|role| {
             let presence = rnn.operands[role as usize];
-            let is_summed = role == Role::Output && rnn.accumulate;
             let geometry = Geometry::contiguous(&rnn.dims(role));
-            (presence == Presence::Awkward || is_summed)
+            (presence == Presence::Awkward || rnn.accumulates(role))
                 .then(|| route.scratch.stand_in(rnn.dtype, geometry))
         });
         gpu.plan_with(|handle| {
-            for algorithm in algorithms {
-                let setup = Setup::new(handle, rnn, algorithm);
-                match setup.and_then(|setup| setup.check_weights(handle, rnn).map(|()| setup)) {
-                    Ok(setup) => route.workspace = route.workspace.max(setup.workspace),
-                    Err(error) if algorithm == STANDARD => return Err(error),
-                    Err(_) => continue,
-                }
+            for (algorithm, setup) in accepted(handle, rnn, algorithms)? {
+                route.workspace = route.workspace.max(setup.workspace);
                 route.algorithms.push(algorithm);
             }
             tracing::debug!(?rnn, ?route.algorithms, route.workspace, "planned");
@@ -146,12 +171,12 @@ impl Route {
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
         let scratch = operands[operands.len() - 1].address;
-        let given = Role::ALL.map(|role| rnn.position(role).map(|index| &operands[index].view));
+        let given = Role::ALL.map(|role| rnn.position(role).map(|index| operands[index].view));
         let stand_ins = self.stand_ins.each_ref().map(|s| s.as_ref().map(|s| s.at(scratch)));
-        let seen = std::array::from_fn(|role| stand_ins[role].as_ref().or(given[role]));
+        let seen = std::array::from_fn(|role| stand_ins[role].or(given[role]));
         if self.algorithms.is_empty() {
             // SAFETY: the caller's promise.
-            return unsafe { skip_sequences(lane, seen, 0, rnn.batch, !rnn.accumulate) };
+            return unsafe { run_no_step(lane, rnn, given) };
         }
 
         for (input, stand_in) in given.iter().zip(&self.stand_ins).take(Role::Output as usize) {
@@ -169,44 +194,79 @@ impl Route {
             // stand-ins in the task's scratch block.
             |plan, calls| unsafe { plan.forward(self, rnn, calls, addresses, workspace) },
         )?;
-        for sequence in (0..rnn.batch).filter(|&sequence| rnn.length(sequence) == 0) {
-            // SAFETY: the caller's promise.
-            unsafe { skip_sequences(lane, seen, sequence, 1, true) }?;
-        }
-        for role in [Role::Output, Role::FinalHidden, Role::FinalCell] {
-            if let (Some(result), Some(output)) = (&stand_ins[role as usize], given[role as usize])
-            {
-                let accumulate = role == Role::Output && rnn.accumulate;
-                let deliver = Combine { accumulate, ..Combine::default() };
+        // SAFETY: the caller's promise.
+        unsafe { bypass_empty_sequences(lane, rnn, bypasses(seen)) }?;
+        for role in Role::RESULTS {
+            if let (Some(result), Some(output)) = (stand_ins[role as usize], given[role as usize]) {
                 // SAFETY: the caller's promise.
-                unsafe { deliver.issue(lane, [result], output) }?;
+                unsafe { deliver(lane, Some(&result), &output, rnn.accumulates(role)) }?;
             }
         }
         Ok(())
     }
 }
 
-/// Writes what `count` empty sequences from the `first` on yield: zeros, and their initial state.
+/// Writes or adds `from`, or zeros, to `to`.
+///
+/// # Safety
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views of one shape as operands.
+pub(super) unsafe fn deliver(
+    lane: &GpuLane,
+    from: Option<&View>,
+    to: &View,
+    accumulate: bool,
+) -> Result<(), DeviceError> {
+    match (from, accumulate) {
+        (None, true) => Ok(()),
+        // SAFETY: the caller's promise.
+        (Some(from), false) => unsafe { elementwise::copy(lane, from, to) },
+        // SAFETY: the caller's promise.
+        _ => unsafe { Combine { accumulate, ..Combine::default() }.issue(lane, from, to) },
+    }
+}
+
+/// What an empty sequence yields, or `None` for zeros, and where to if anywhere.
+pub(super) type Bypass = (Option<View>, Option<View>);
+
+/// The bypass to each of [`Role::RESULTS`], given the views by role.
+pub(super) fn bypasses([_, _, h0, c0, y, hn, cn]: [Option<View>; 7]) -> [Bypass; 3] {
+    [(None, y), (h0, hn), (c0, cn)]
+}
+
+/// Writes the results where no sequence has a step.
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views by role.
-unsafe fn skip_sequences(
+pub(super) unsafe fn run_no_step(
     lane: &GpuLane,
-    views: [Option<&View>; 7],
-    first: usize,
-    count: usize,
-    clear_output: bool,
+    rnn: &Rnn,
+    views: [Option<View>; 7],
 ) -> Result<(), DeviceError> {
-    let part = |role: Role| views[role as usize].map(|view| view.narrow(1, first, count));
-    let states = Role::STATES.map(|(initial, last)| (part(initial), part(last)));
-    let output = (None, part(Role::Output).filter(|_| clear_output));
-    for pair in states.into_iter().chain([output]) {
-        match pair {
+    for ((from, to), accumulate) in bypasses(views).into_iter().zip(rnn.accumulate) {
+        if let Some(to) = to {
             // SAFETY: the caller's promise.
-            (Some(from), Some(to)) => unsafe { elementwise::copy(lane, &from, &to) }?,
-            // SAFETY: the caller's promise.
-            (None, Some(to)) => unsafe { Combine::default().issue(lane, [], &to) }?,
-            (_, None) => {}
+            unsafe { deliver(lane, from.as_ref(), &to, accumulate) }?;
+        }
+    }
+    Ok(())
+}
+
+/// Undoes the step that cuDNN runs for each empty sequence.
+///
+/// # Safety
+/// As for [`deliver`], with each pair. The second axis of every view is the batch.
+pub(super) unsafe fn bypass_empty_sequences<const N: usize>(
+    lane: &GpuLane,
+    rnn: &Rnn,
+    bypasses: [Bypass; N],
+) -> Result<(), DeviceError> {
+    for sequence in rnn.empty_sequences() {
+        let part = |view: View| view.narrow(1, sequence, 1);
+        for (from, to) in bypasses {
+            if let Some(to) = to {
+                // SAFETY: the caller's promise.
+                unsafe { deliver(lane, from.map(part).as_ref(), &part(to), false) }?;
+            }
         }
     }
     Ok(())
@@ -241,9 +301,10 @@ impl LanePlan {
         addresses: [usize; 7],
         workspace: usize,
     ) -> Result<(), DeviceError> {
+        let spaces = Spaces { work: workspace, reserve: 0 };
         loop {
             // SAFETY: the caller's promise.
-            let enqueue = || unsafe { self.setup.forward(calls.cudnn, addresses, workspace) };
+            let enqueue = || unsafe { self.setup.forward(calls.cudnn, addresses, spaces) };
             let outcome = match route.algorithms[self.choice] {
                 RESIDENT => calls.exclusively(enqueue),
                 _ => enqueue(),

@@ -1,14 +1,17 @@
-//! Recurrent networks, forward.
+//! Recurrent networks: inference here, and the three tasks of [`training`].
 
 mod cpu;
 mod gpu;
+mod masks;
 mod network;
 mod setup;
+pub mod training;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use network::{Cell, Network, Part};
+pub(crate) use masks::MaskKernels;
+pub use network::{Cell, Exact, Network, Part};
 
 use super::key::listed;
 use super::{Candidate, Numerics, Planned, Problem};
@@ -16,7 +19,7 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Dims, Footing, Geometry, Operand, dims_of};
+use crate::view::{Access, DType, Dims, Footing, Geometry, Operand, View, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
@@ -33,15 +36,16 @@ const TRIAL_STEPS: usize = 64;
 /// What an operand is to a recurrent network. A task's operands come in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// `[steps, batch, input]`.
+    /// `[steps, batch, input]`, or `[positions, input]` if packed.
     Input,
     /// Flat, as [`Network`] lays them out.
     Weights,
-    /// `[layers × directions, batch, hidden]`, like every state. Zero if absent.
+    /// `[layers × directions, batch, emitted]`. Zero if absent.
     InitialHidden,
-    /// Only for an LSTM.
+    /// `[layers × directions, batch, hidden]`, and only for an LSTM.
     InitialCell,
-    /// `[steps, batch, directions × hidden]`, and zero past each sequence's end.
+    /// Like the input with `directions × emitted` features, and zero past each sequence's end. It may
+    /// be absent only in training.
     Output,
     /// The state after each sequence's last step.
     FinalHidden,
@@ -60,6 +64,8 @@ impl Role {
         Self::FinalHidden,
         Self::FinalCell,
     ];
+    /// Those that a run writes.
+    pub const RESULTS: [Self; 3] = [Self::Output, Self::FinalHidden, Self::FinalCell];
     /// The initial and final role of each state.
     const STATES: [(Self, Self); 2] =
         [(Self::InitialHidden, Self::FinalHidden), (Self::InitialCell, Self::FinalCell)];
@@ -76,6 +82,26 @@ pub enum Presence {
     Awkward,
 }
 
+impl Presence {
+    /// That of an operand.
+    pub fn of(view: &View) -> Self {
+        if view.geometry.is_contiguous() && view.is_aligned() { Self::Plain } else { Self::Awkward }
+    }
+}
+
+/// What a run is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    /// Its results alone.
+    Inference,
+    /// Backward passes follow, and it has further operands. See [`training`].
+    Training {
+        /// The chance, above zero, that a value is dropped between two layers, of which there are
+        /// several.
+        dropout: Option<Exact>,
+    },
+}
+
 /// One run of a network. The operands are those of the roles that are present, and scratch memory if
 /// the plan asks for it. No output overlaps another operand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -90,10 +116,14 @@ pub struct Rnn {
     pub batch: usize,
     /// The length of each sequence, unless all have every step.
     pub lengths: Option<Arc<[usize]>>,
+    /// The sequences are longest first, none is empty, and a step holds only those that reach it.
+    pub packed: bool,
     /// By [`Role`].
     pub operands: [Presence; 7],
-    /// The result is added to the output.
-    pub accumulate: bool,
+    /// Whether each of [`Role::RESULTS`] is added to its operand.
+    pub accumulate: [bool; 3],
+    /// What it is for.
+    pub purpose: Purpose,
     /// Kernels that keep the weights on the chip may be used.
     pub persistent: bool,
     /// What arithmetic is acceptable.
@@ -102,6 +132,9 @@ pub struct Rnn {
 
 impl Problem for Rnn {
     fn plan(&self, gpu: Option<&GpuDevice>, _: usize) -> Result<Planned, DeviceError> {
+        if self.purpose != Purpose::Inference {
+            return training::plan(self, gpu);
+        }
         Ok(self.planned(gpu.map(|gpu| gpu::Route::choose(self, gpu)).transpose()?))
     }
 
@@ -111,6 +144,10 @@ impl Problem for Rnn {
         _: usize,
         only: Option<&str>,
     ) -> Result<Vec<Candidate>, DeviceError> {
+        // The forward pass's time alone would not say which algorithm trains fastest.
+        if self.purpose != Purpose::Inference {
+            return Ok(Vec::new());
+        }
         let candidate = |(name, route): (&str, gpu::Route)| Candidate {
             name: name.into(),
             needs_graph: !route.is_persistent(),
@@ -144,21 +181,34 @@ impl Problem for Rnn {
         let roles = listed(&self.operands.map(|presence| presence as usize));
         let flags = super::flags([
             (self.lengths.is_some(), "ragged"),
-            (self.accumulate, "accumulate"),
+            (self.accumulate[0], "accumulate"),
             (self.persistent, "persistent"),
+            (self.accumulate[1], "accumulate-hidden"),
+            (self.accumulate[2], "accumulate-cell"),
+            (self.network.projection.is_some(), "projected"),
+            (self.network.clip.is_some(), "clipped"),
+            (self.packed, "packed"),
+            (self.purpose != Purpose::Inference, "training"),
         ]);
         format!("rnn {cell} layers {layers} directions {directions} roles {roles}{flags}")
     }
 }
 
 impl Rnn {
-    fn planned(&self, route: Option<gpu::Route>) -> Planned {
+    fn serial_steps(&self) -> u32 {
+        u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX)
+    }
+
+    fn cost(&self) -> Duration {
         let weights = self.network.weights();
-        let flops = 2.0 * weights as f64 * (self.steps * self.batch) as f64;
+        let flops = 2.0 * weights as f64 * self.positions() as f64;
         let bytes = (weights * self.dtype.size()).saturating_mul(self.steps) / 8;
-        let steps = u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX);
-        let cost = super::estimate(flops, bytes, self.dtype) + STEP * steps;
-        let launches = steps.saturating_mul(self.network.directions() as u32);
+        super::estimate(flops, bytes, self.dtype) + STEP * self.serial_steps()
+    }
+
+    fn planned(&self, route: Option<gpu::Route>) -> Planned {
+        let cost = self.cost();
+        let launches = self.serial_steps().saturating_mul(self.network.directions() as u32);
         let exclusive = route.as_ref().is_some_and(gpu::Route::is_exclusive);
         // Exclusive calls cannot overlap on the GPU, and have no launch for each step.
         let launching = match exclusive {
@@ -187,11 +237,50 @@ impl Rnn {
     /// The shape of the operand in `role`.
     pub fn dims(&self, role: Role) -> Dims {
         let Self { network, steps, batch, .. } = *self;
+        let sequences = |features| match self.packed {
+            true => dims_of(&[self.positions(), features]),
+            false => dims_of(&[steps, batch, features]),
+        };
+        let state = |features| dims_of(&[network.passes(), batch, features]);
         match role {
-            Role::Input => dims_of(&[steps, batch, network.input]),
+            Role::Input => sequences(network.input),
             Role::Weights => dims_of(&[network.weights()]),
-            Role::Output => dims_of(&[steps, batch, network.directions() * network.hidden]),
-            _ => dims_of(&[network.layers * network.directions(), batch, network.hidden]),
+            Role::Output => sequences(network.output()),
+            Role::InitialHidden | Role::FinalHidden => state(network.emitted()),
+            Role::InitialCell | Role::FinalCell => state(network.hidden),
+        }
+    }
+
+    /// Whether the result in `role` is added to its operand.
+    pub fn accumulates(&self, role: Role) -> bool {
+        role >= Role::Output && self.accumulate[role as usize - Role::Output as usize]
+    }
+
+    /// The vectors in the input, padding included.
+    fn positions(&self) -> usize {
+        match &self.lengths {
+            Some(lengths) if self.packed => lengths.iter().sum(),
+            _ => self.steps * self.batch,
+        }
+    }
+
+    fn is_padded(&self) -> bool {
+        self.lengths.is_some() && !self.packed
+    }
+
+    /// Whether no sequence has a step.
+    fn is_idle(&self) -> bool {
+        (0..self.batch).all(|sequence| self.length(sequence) == 0)
+    }
+
+    fn empty_sequences(&self) -> impl Iterator<Item = usize> {
+        (0..self.batch).filter(|&sequence| self.length(sequence) == 0)
+    }
+
+    fn dropout(&self) -> Option<f64> {
+        match self.purpose {
+            Purpose::Training { dropout } => dropout.map(Exact::get),
+            Purpose::Inference => None,
         }
     }
 
@@ -218,7 +307,7 @@ impl Op for PlannedRnn {
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::run(&self.rnn, &mut host);
+        cpu::forward(&self.rnn, &training::Places::of_forward(&self.rnn), &mut host);
         Ok(())
     }
 
@@ -251,13 +340,17 @@ mod tests {
                 hidden: 2,
                 layers: 1,
                 bidirectional: false,
+                projection: None,
+                clip: None,
             },
             dtype: DType::BF16,
             steps: 500,
             batch: 3,
             lengths: None,
             operands: [plain, plain, absent, absent, plain, absent, absent],
-            accumulate: false,
+            packed: false,
+            accumulate: [false; 3],
+            purpose: Purpose::Inference,
             persistent: true,
             numerics,
         };

@@ -1,5 +1,6 @@
 //! The shape of a recurrent network, and where each of its weights lies.
 
+use std::fmt;
 use std::ops::Range;
 
 /// What one step of a recurrent network computes. The equations are PyTorch's.
@@ -28,25 +29,49 @@ impl Cell {
     }
 }
 
-/// One of the four parameters that each gate has.
+/// One of the parameters of a layer's direction. Each gate has its own of all but the projection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Part {
     /// `[hidden, the layer's input]`: PyTorch's `weight_ih`.
     InputMatrix,
-    /// `[hidden, hidden]`: PyTorch's `weight_hh`.
+    /// `[hidden, hidden]`, or `[hidden, projection]`: PyTorch's `weight_hh`.
     RecurrentMatrix,
     /// `[hidden]`: PyTorch's `bias_ih`.
     InputBias,
     /// `[hidden]`: PyTorch's `bias_hh`.
     RecurrentBias,
+    /// `[projection, hidden]`, in an LSTM that has a projection: PyTorch's `weight_hr`.
+    ProjectionMatrix,
+}
+
+/// A number that can be part of a plan's key, because it is compared bit for bit.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Exact(u64);
+
+impl Exact {
+    /// Holds `value`.
+    pub fn new(value: f64) -> Self {
+        Self(value.to_bits())
+    }
+
+    /// The number.
+    pub fn get(self) -> f64 {
+        f64::from_bits(self.0)
+    }
+}
+
+impl fmt::Debug for Exact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
+    }
 }
 
 /// A stack of layers. One direction of one layer is a *pass*, numbered `layer × directions +
 /// direction`.
 ///
-/// The weights lie as cuDNN wants them, so they are never repacked: the input and recurrent matrices
-/// of each pass in turn, and then the two biases of each pass in turn.
+/// The weights lie as cuDNN wants them, so they are never repacked: the input, recurrent and
+/// projection matrices of each pass in turn, and then the two biases of each pass in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Network {
     /// The cell of every layer.
@@ -59,12 +84,26 @@ pub struct Network {
     pub layers: usize,
     /// Each layer also runs backwards.
     pub bidirectional: bool,
+    /// The features, fewer than `hidden`, to which an LSTM projects its hidden state.
+    pub projection: Option<usize>,
+    /// The least and the greatest value of an LSTM's cell state.
+    pub clip: Option<[Exact; 2]>,
 }
 
 impl Network {
     /// One or two.
     pub fn directions(&self) -> usize {
         1 + usize::from(self.bidirectional)
+    }
+
+    /// The features of the hidden state, which is also what a pass outputs.
+    pub fn emitted(&self) -> usize {
+        self.projection.unwrap_or(self.hidden)
+    }
+
+    /// The features of a layer's output.
+    pub fn output(&self) -> usize {
+        self.directions() * self.emitted()
     }
 
     /// The number of weights.
@@ -76,36 +115,57 @@ impl Network {
     pub fn columns(&self, pass: usize, part: Part) -> usize {
         match part {
             Part::InputMatrix if pass < self.directions() => self.input,
-            Part::InputMatrix => self.directions() * self.hidden,
-            Part::RecurrentMatrix => self.hidden,
+            Part::InputMatrix => self.output(),
+            Part::RecurrentMatrix => self.emitted(),
+            Part::ProjectionMatrix => self.hidden,
             Part::InputBias | Part::RecurrentBias => 1,
         }
     }
 
-    /// Where a part of all of a pass's gates lies, gate after gate.
+    /// Where a part of all of a pass's gates lies, gate after gate. Without a projection, its matrix
+    /// is empty.
     pub fn range(&self, pass: usize, part: Part) -> Range<usize> {
         let start = match part {
             Part::InputMatrix => self.matrices_before(pass),
             Part::RecurrentMatrix => self.range(pass, Part::InputMatrix).end,
+            Part::ProjectionMatrix => self.range(pass, Part::RecurrentMatrix).end,
             Part::InputBias => self.matrices_before(self.passes()) + pass * 2 * self.rows(),
             Part::RecurrentBias => self.range(pass, Part::InputBias).end,
         };
-        start..start + self.rows() * self.columns(pass, part)
+        let rows = match part {
+            Part::ProjectionMatrix => self.projection.unwrap_or(0),
+            _ => self.rows(),
+        };
+        start..start + rows * self.columns(pass, part)
+    }
+
+    /// One of its layers, as a network.
+    pub(super) fn layer(&self, layer: usize) -> Self {
+        let input = self.columns(layer * self.directions(), Part::InputMatrix);
+        Self { input, layers: 1, ..*self }
+    }
+
+    /// Where the matrices and where the biases of `layers` lie.
+    pub(super) fn stretches(&self, layers: Range<usize>) -> [Range<usize>; 2] {
+        [Part::InputMatrix, Part::InputBias].map(|part| {
+            let start = |layer| self.range(layer * self.directions(), part).start;
+            start(layers.start)..start(layers.end)
+        })
     }
 
     pub(super) fn passes(&self) -> usize {
         self.layers * self.directions()
     }
 
-    /// The rows of each part, over all gates.
+    /// The rows of each part but the projection, over all gates.
     pub(super) fn rows(&self) -> usize {
         self.cell.gates() * self.hidden
     }
 
     fn matrices_before(&self, pass: usize) -> usize {
         let first_layer = pass.min(self.directions());
-        let inputs =
-            first_layer * self.input + (pass - first_layer) * self.directions() * self.hidden;
-        self.rows() * (inputs + pass * self.hidden)
+        let inputs = first_layer * self.input + (pass - first_layer) * self.output();
+        self.rows() * (inputs + pass * self.emitted())
+            + pass * self.projection.unwrap_or(0) * self.hidden
     }
 }

@@ -2,13 +2,14 @@
 
 use std::ptr;
 
-use cudarc::cudnn::sys::cudnnForwardMode_t::CUDNN_FWD_MODE_INFERENCE;
+use cudarc::cudnn::sys::cudnnRNNClipMode_t::CUDNN_RNN_CLIP_MINMAX;
+use cudarc::cudnn::sys::cudnnWgradMode_t::CUDNN_WGRAD_MODE_ADD;
 use cudarc::cudnn::sys::{
-    cudnnDataType_t, cudnnDirectionMode_t, cudnnMathType_t, cudnnRNNAlgo_t, cudnnRNNBiasMode_t,
+    cudnnDirectionMode_t, cudnnForwardMode_t, cudnnMathType_t, cudnnRNNAlgo_t, cudnnRNNBiasMode_t,
     cudnnRNNDataLayout_t, cudnnRNNInputMode_t, cudnnRNNMode_t,
 };
 
-use super::{Cell, Part, Rnn, Role};
+use super::{Cell, Part, Purpose, Rnn, Role};
 use crate::cuda::cudnn::{Descriptor, Handle, cudnn, data_type};
 use crate::cuda::pointer;
 use crate::error::DeviceError;
@@ -17,14 +18,24 @@ use crate::view::DType;
 /// Zero in every dtype, for the output past a sequence's end.
 static PADDING: u64 = 0;
 
+/// The addresses of a call's workspace and, in training, of its reserve space.
+#[derive(Clone, Copy)]
+pub(super) struct Spaces {
+    pub(super) work: usize,
+    pub(super) reserve: usize,
+}
+
 pub(super) struct Setup {
     rnn: Descriptor,
     _dropout: Descriptor,
     input: Descriptor,
     output: Descriptor,
-    state: Descriptor,
+    hidden: Descriptor,
+    cell: Descriptor,
+    mode: cudnnForwardMode_t,
     weight_bytes: usize,
     pub(super) workspace: usize,
+    pub(super) reserve: usize,
 }
 
 impl Setup {
@@ -47,11 +58,17 @@ impl Setup {
             _dropout: dropout,
             input: describe_sequences(handle, rnn, Role::Input)?,
             output: describe_sequences(handle, rnn, Role::Output)?,
-            state: describe_state(handle, rnn)?,
+            hidden: describe_state(handle, rnn, Role::InitialHidden)?,
+            cell: describe_state(handle, rnn, Role::InitialCell)?,
+            mode: match rnn.purpose {
+                Purpose::Inference => cudnnForwardMode_t::CUDNN_FWD_MODE_INFERENCE,
+                Purpose::Training { .. } => cudnnForwardMode_t::CUDNN_FWD_MODE_TRAINING,
+            },
             weight_bytes: 0,
             workspace: 0,
+            reserve: 0,
         };
-        let (network, input, mode) = (setup.rnn.raw, setup.input.raw, CUDNN_FWD_MODE_INFERENCE);
+        let (network, input, mode) = (setup.rnn.raw, setup.input.raw, setup.mode);
         // SAFETY: both only write sizes.
         unsafe {
             cudnn!(api, cudnnGetRNNWeightSpaceSize(handle.raw, network, &mut setup.weight_bytes))?;
@@ -63,7 +80,7 @@ impl Setup {
                     mode,
                     input,
                     &mut setup.workspace,
-                    &mut 0
+                    &mut setup.reserve
                 )
             )?;
         }
@@ -78,9 +95,17 @@ impl Setup {
         let shapes = [Descriptor::tensor(api)?, Descriptor::tensor(api)?];
         let halves =
             [[Part::InputMatrix, Part::InputBias], [Part::RecurrentMatrix, Part::RecurrentBias]];
-        let mut agrees = self.weight_bytes == network.weights() * size;
+        let unknown = |detail: String| {
+            DeviceError::Unsupported(format!(
+                "this cuDNN has an unknown layout for the weights of {network:?}: {detail}"
+            ))
+        };
+        if self.weight_bytes != network.weights() * size {
+            return Err(unknown(format!("they take {} bytes", self.weight_bytes)));
+        }
+        let matrices = 2 * gates + usize::from(network.projection.is_some());
         for (pass, id) in
-            (0..network.passes()).flat_map(|pass| (0..2 * gates).map(move |id| (pass, id)))
+            (0..network.passes()).flat_map(|pass| (0..matrices).map(move |id| (pass, id)))
         {
             let (mut matrix, mut bias) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: it writes two descriptors, and two offsets from the null base.
@@ -91,39 +116,91 @@ impl Setup {
                     id as i32, shapes[0].raw, &mut matrix, shapes[1].raw, &mut bias,
                 ))?;
             };
-            let ours = halves[id / gates].map(|part| {
-                let range = network.range(pass, part);
-                (range.start + id % gates * range.len() / gates) * size
-            });
-            agrees &= ours == [matrix.addr(), bias.addr()];
+            let ours = match halves.get(id / gates) {
+                Some(parts) => parts.map(|part| {
+                    let range = network.range(pass, part);
+                    (range.start + id % gates * range.len() / gates) * size
+                }),
+                None => [network.range(pass, Part::ProjectionMatrix).start * size, 0],
+            };
+            let theirs = [matrix.addr(), bias.addr()];
+            if ours != theirs {
+                return Err(unknown(format!("pair {id} of pass {pass} is at {theirs:?}")));
+            }
         }
-        agrees.then_some(()).ok_or_else(|| {
-            DeviceError::Unsupported(format!(
-                "this cuDNN has an unknown layout for the weights of {network:?}"
-            ))
-        })
+        Ok(())
     }
 
-    /// `addresses` are by [`Role`], and zero for an absent state.
+    /// `values` are addresses by [`Role`], and zero for an absent state.
     ///
     /// # Safety
-    /// They hold contiguous tensors as described, and `workspace` is large enough. The work may use
+    /// They hold contiguous tensors as described, and both spaces are large enough. The work may use
     /// them all until it has finished.
     pub(super) unsafe fn forward(
         &self,
         handle: &Handle,
-        addresses: [usize; 7],
-        workspace: usize,
+        values: [usize; 7],
+        spaces: Spaces,
     ) -> Result<(), DeviceError> {
-        let [x, weights, h0, c0, y, hn, cn] = addresses.map(pointer);
-        // SAFETY: the caller's promise. Inference needs no reserve, and cuDNN uploads the lengths.
+        let [x, weights, h0, c0, y, hn, cn] = values.map(pointer);
+        // SAFETY: the caller's promise. cuDNN uploads the lengths.
         #[rustfmt::skip]
         unsafe {
             cudnn!(handle.api, cudnnRNNForward(
-                handle.raw, self.rnn.raw, CUDNN_FWD_MODE_INFERENCE, ptr::null(),
+                handle.raw, self.rnn.raw, self.mode, ptr::null(),
                 self.input.raw, x, self.output.raw, y,
-                self.state.raw, h0, hn, self.state.raw, c0, cn,
-                self.weight_bytes, weights, self.workspace, pointer(workspace), 0, ptr::null_mut(),
+                self.hidden.raw, h0, hn, self.cell.raw, c0, cn, self.weight_bytes, weights,
+                self.workspace, pointer(spaces.work), self.reserve, pointer(spaces.reserve),
+            ))?;
+        };
+        Ok(())
+    }
+
+    /// `gradients` are by [`Role`] too. Those of the input and the output are needed.
+    ///
+    /// # Safety
+    /// As for [`Setup::forward`], which has filled the reserve space from these `values`.
+    pub(super) unsafe fn backward_data(
+        &self,
+        handle: &Handle,
+        values: [usize; 7],
+        gradients: [usize; 7],
+        spaces: Spaces,
+    ) -> Result<(), DeviceError> {
+        let [_, weights, h0, c0, y, ..] = values.map(pointer);
+        let [dx, _, dh0, dc0, dy, dhn, dcn] = gradients.map(pointer);
+        // SAFETY: the caller's promise.
+        #[rustfmt::skip]
+        unsafe {
+            cudnn!(handle.api, cudnnRNNBackwardData_v8(
+                handle.raw, self.rnn.raw, ptr::null(), self.output.raw, y, dy, self.input.raw, dx,
+                self.hidden.raw, h0, dhn, dh0, self.cell.raw, c0, dcn, dc0,
+                self.weight_bytes, weights,
+                self.workspace, pointer(spaces.work), self.reserve, pointer(spaces.reserve),
+            ))?;
+        };
+        Ok(())
+    }
+
+    /// Adds the weights' gradient to what is at `sum`.
+    ///
+    /// # Safety
+    /// As for [`Setup::backward_data`], which has run on the reserve space.
+    pub(super) unsafe fn backward_weights(
+        &self,
+        handle: &Handle,
+        values: [usize; 7],
+        sum: usize,
+        spaces: Spaces,
+    ) -> Result<(), DeviceError> {
+        let [x, _, h0, _, y, ..] = values.map(pointer);
+        // SAFETY: the caller's promise.
+        #[rustfmt::skip]
+        unsafe {
+            cudnn!(handle.api, cudnnRNNBackwardWeights_v8(
+                handle.raw, self.rnn.raw, CUDNN_WGRAD_MODE_ADD, ptr::null(), self.input.raw, x,
+                self.hidden.raw, h0, self.output.raw, y, self.weight_bytes, pointer(sum),
+                self.workspace, pointer(spaces.work), self.reserve, pointer(spaces.reserve),
             ))?;
         };
         Ok(())
@@ -152,8 +229,9 @@ fn describe_network(
         (DType::F32, true) | (DType::F64 | DType::I64, _) => cudnnMathType_t::CUDNN_DEFAULT_MATH,
         (DType::F16 | DType::BF16, _) => cudnnMathType_t::CUDNN_TENSOR_OP_MATH,
     };
-    let padded_io = u32::from(rnn.lengths.is_some());
-    let [input, hidden, layers] = [network.input, network.hidden, network.layers].map(|n| n as i32);
+    let precision = data_type(if rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+    let [input, hidden, emitted, layers] =
+        [network.input, network.hidden, network.emitted(), network.layers].map(|n| n as i32);
     let descriptor = Descriptor::rnn(handle.api)?;
     // SAFETY: both descriptors are alive. A projection as wide as the state means none.
     #[rustfmt::skip]
@@ -161,22 +239,27 @@ fn describe_network(
         cudnn!(handle.api, cudnnSetRNNDescriptor_v8(
             descriptor.raw, algorithm, cell, cudnnRNNBiasMode_t::CUDNN_RNN_DOUBLE_BIAS, directions,
             cudnnRNNInputMode_t::CUDNN_LINEAR_INPUT, data_type(rnn.dtype),
-            cudnnDataType_t::CUDNN_DATA_FLOAT, math, input, hidden, hidden, layers,
-            dropout.raw, padded_io,
+            precision, math, input, hidden, emitted, layers, dropout.raw, rnn.is_padded().into(),
         ))?;
     };
+    if let Some([least, most]) = network.clip {
+        let (raw, mode) = (descriptor.raw, CUDNN_RNN_CLIP_MINMAX);
+        // SAFETY: the descriptor is alive.
+        unsafe { cudnn!(handle.api, cudnnRNNSetClip_v9(raw, mode, least.get(), most.get())) }?;
+    }
     Ok(descriptor)
 }
 
 fn describe_sequences(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descriptor, DeviceError> {
     // With equal lengths the two are the same bytes, but only this one may be persistent.
-    let layout = match rnn.lengths {
-        None => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED,
-        Some(_) => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED,
+    let layout = match rnn.is_padded() {
+        false => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED,
+        true => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED,
     };
     // cuDNN does not say what an empty sequence yields, so it runs a step that is then undone.
     let lengths: Vec<_> = (0..rnn.batch).map(|index| rnn.length(index).max(1) as i32).collect();
-    let (features, descriptor) = (rnn.dims(role)[2], Descriptor::rnn_data(handle.api)?);
+    let features = if role == Role::Input { rnn.network.input } else { rnn.network.output() };
+    let descriptor = Descriptor::rnn_data(handle.api)?;
     // SAFETY: it reads a length for each sequence, and one element of padding.
     #[rustfmt::skip]
     unsafe {
@@ -188,8 +271,8 @@ fn describe_sequences(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descript
     Ok(descriptor)
 }
 
-fn describe_state(handle: &Handle, rnn: &Rnn) -> Result<Descriptor, DeviceError> {
-    let dims = [rnn.network.passes(), rnn.batch, rnn.network.hidden].map(|n| n as i32);
+fn describe_state(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descriptor, DeviceError> {
+    let dims = [0, 1, 2].map(|axis| rnn.dims(role)[axis] as i32);
     let strides = [dims[1] * dims[2], dims[2], 1];
     let (dtype, descriptor) = (data_type(rnn.dtype), Descriptor::tensor(handle.api)?);
     // SAFETY: it reads three extents and three strides.

@@ -1,24 +1,45 @@
-//! Recurrent networks, forward.
+//! Recurrent networks: a run and its operands, for inference or as the start of training.
 
+mod backward;
+mod dropout;
+mod exchange;
+mod results;
+mod sequences;
+mod tape;
+mod training;
 mod weights;
 
-use std::sync::Arc;
-
-use gpulanes_device::Geometry;
-use gpulanes_device::ops::rnn::{self, MAX_STEPS, Presence, Role};
+use gpulanes_device::ops::rnn::{self, Presence, Purpose, Role};
 use gpulanes_device::ops::{PlanKey, PlanSlot};
 
-use super::target::{Target, target_methods};
+use super::Output;
+use super::target::Target;
 use crate::error::{check_at_most, check_dtype};
 use crate::graph::RnnCall;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
-use crate::{Error, Layout, Scope, Tensor};
+use crate::{Error, Scope, Tensor};
+pub use backward::{RnnBackwardData, RnnBackwardWeights, RnnGradients};
+pub use dropout::{RnnDropout, SeedRnnDropout};
+pub use exchange::WeightOrder;
 pub use gpulanes_device::ops::rnn::{Cell, Part};
+use results::Results;
+use sequences::{Batch, Sequences};
+pub use tape::{RnnTape, RnnWeightTape};
+pub use training::{RnnForward, RnnTraining};
 use weights::MOST_ELEMENTS;
 pub use weights::{Direction, RnnSpec, RnnWeights};
 
 const OP: &str = "rnn";
-const INITIAL_NAMES: [&str; 2] = ["the initial hidden state", "the initial cell state"];
+/// What errors call the operands, by role.
+const NAMES: [&str; 7] = [
+    "the input",
+    "the weights",
+    "the initial hidden state",
+    "the initial cell state",
+    "the output",
+    "the final hidden state",
+    "the final cell state",
+];
 
 /// One run of a recurrent network. See [`Scope::rnn`].
 #[derive(Clone, Debug)]
@@ -29,9 +50,8 @@ pub struct Rnn {
     weights: RnnWeights,
     /// Hidden, then cell.
     initial: [Option<Tensor>; 2],
-    wants_final: [bool; 2],
-    lengths: Option<Arc<[usize]>>,
-    target: Target,
+    sequences: Sequences,
+    results: Results,
     plan: PlanSlot,
     /// An earlier attempt has told the graph cache of this call.
     is_counted: bool,
@@ -41,26 +61,26 @@ pub struct Rnn {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RnnOutput {
-    /// The last layer at every step: `[steps, batch, directions × hidden]`.
+    /// The last layer at every step: `[steps, batch, directions × hidden]`, or packed as the input is.
     pub output: Tensor,
-    /// If [`Rnn::final_hidden`] asked for it.
+    /// If [`Rnn::final_hidden`] or [`Rnn::final_hidden_to`] asked for it.
     pub hidden: Option<Tensor>,
-    /// If [`Rnn::final_cell`] asked for it.
+    /// If [`Rnn::final_cell`] or [`Rnn::final_cell_to`] asked for it.
     pub cell: Option<Tensor>,
 }
 
 impl Scope {
     /// Runs a recurrent network over `input`, which is `[steps, batch, features]` with at most 65,535
-    /// steps. Every state is `[layers × directions, batch, hidden]`.
+    /// steps. Every state is `[layers × directions, batch, hidden]`. A
+    /// [projection](RnnSpec::projection) takes the place of `hidden` in all but the cell state.
     pub fn rnn(&self, input: &Tensor, weights: &RnnWeights) -> Rnn {
         Rnn {
             scope: self.clone(),
             input: input.clone(),
             weights: weights.clone(),
             initial: [None, None],
-            wants_final: [false; 2],
-            lengths: None,
-            target: Target::default(),
+            sequences: Sequences::Full,
+            results: Results::new(Role::RESULTS, &NAMES),
             plan: PlanSlot::default(),
             is_counted: false,
         }
@@ -81,107 +101,121 @@ impl Rnn {
     }
 
     /// Also returns the hidden state after each sequence's last step.
-    pub fn final_hidden(mut self) -> Self {
-        self.wants_final[0] = true;
-        self
+    pub fn final_hidden(self) -> Self {
+        self.final_hidden_to(Output::New)
     }
 
     /// Also returns an LSTM's cell state after each sequence's last step.
-    pub fn final_cell(mut self) -> Self {
-        self.wants_final[1] = true;
+    pub fn final_cell(self) -> Self {
+        self.final_cell_to(Output::New)
+    }
+
+    /// What becomes of the final hidden state. The default is [`Output::Skip`].
+    pub fn final_hidden_to(mut self, output: Output) -> Self {
+        self.results.targets[1] = output.target();
+        self
+    }
+
+    /// What becomes of an LSTM's final cell state. The default is [`Output::Skip`].
+    pub fn final_cell_to(mut self, output: Output) -> Self {
+        self.results.targets[2] = output.target();
         self
     }
 
     /// The steps of each sequence, in any order. Past its end a sequence's input is ignored and its
-    /// output is zero. One of length zero keeps its initial state.
+    /// output is zero. One of length zero keeps its initial state. This replaces [`Rnn::packed`].
     pub fn lengths(mut self, lengths: impl AsRef<[usize]>) -> Self {
-        self.lengths = Some(lengths.as_ref().into());
+        self.sequences = Sequences::Padded(lengths.as_ref().into());
         self
     }
 
-    target_methods!(overwrite, accumulate);
-    submit_methods!(RnnOutput);
-
-    /// The lengths, unless all are `steps`.
-    fn ragged_lengths(&self, steps: usize, batch: usize) -> Result<Option<Arc<[usize]>>, Error> {
-        let Some(lengths) = &self.lengths else {
-            return Ok(None);
-        };
-        if lengths.len() != batch {
-            let problem = format_args!("there are {} lengths for {batch} sequences", lengths.len());
-            return Err(Error::shape(OP, problem));
-        }
-        if let Some((index, length)) =
-            lengths.iter().enumerate().find(|(_, length)| **length > steps)
-        {
-            let problem = format_args!(
-                "sequence {index} has length {length}, but the input has {steps} steps"
-            );
-            return Err(Error::shape(OP, problem));
-        }
-        Ok(lengths.iter().any(|&length| length < steps).then(|| lengths.clone()))
+    /// Takes the input as PyTorch packs sequences: longest first, and in each step only those that
+    /// reach it. So `batch_sizes` never grow and are at least one, and the input and the output are
+    /// `[their sum, features]`. This replaces [`Rnn::lengths`].
+    pub fn packed(mut self, batch_sizes: impl AsRef<[usize]>) -> Self {
+        self.sequences = Sequences::Packed(batch_sizes.as_ref().into());
+        self
     }
 
-    fn describe(&self) -> Result<rnn::Rnn, Error> {
+    /// Writes the result over `output` instead of making a new tensor.
+    pub fn overwrite(mut self, output: &Tensor) -> Self {
+        self.results.targets[0] = Output::Overwrite(output.clone()).target();
+        self
+    }
+
+    /// Adds the result to `output` instead of making a new tensor.
+    pub fn accumulate(mut self, output: &Tensor) -> Self {
+        self.results.targets[0] = Output::Accumulate(output.clone()).target();
+        self
+    }
+
+    submit_methods!(RnnOutput);
+
+    /// What it reads, by role.
+    fn inputs(&self) -> [Option<&Tensor>; 4] {
+        let [hidden, cell] = self.initial.each_ref().map(Option::as_ref);
+        [Some(&self.input), Some(self.weights.flat()), hidden, cell]
+    }
+
+    fn describe(&self, op: &str, purpose: Purpose) -> Result<rnn::Rnn, Error> {
         let (network, dtype) = (self.weights.spec().0, self.weights.flat().dtype());
-        check_dtype(OP, "the input", self.input.dtype(), dtype)?;
-        let (steps, batch) = match *self.input.shape() {
-            [steps, batch, features] if features == network.input => (steps, batch),
-            ref shape => {
-                let problem = format_args!(
-                    "the input is {shape:?}, but [steps, batch, {}] is needed",
-                    network.input
-                );
-                return Err(Error::shape(OP, problem));
-            }
-        };
-        check_at_most(OP, "the number of steps", steps as u128, MAX_STEPS)?;
-        if network.cell != Cell::Lstm && (self.initial[1].is_some() || self.wants_final[1]) {
-            return Err(Error::setting(OP, format_args!("{:?} has no cell state", network.cell)));
-        }
-        let new = |wanted| if wanted { Presence::Plain } else { Presence::Absent };
+        check_dtype(op, "the input", self.input.dtype(), dtype)?;
+        let Batch { steps, batch, lengths } =
+            self.sequences.measure(op, self.input.shape(), network.input)?;
+        let targets = &self.results.targets;
+        check_cell_state(op, network.cell, self.initial[1].is_some() || targets[2].is_some())?;
+        let [x, weights, h0, c0] = self
+            .inputs()
+            .map(|input| input.map_or(Presence::Absent, |input| Presence::of(&input.0.view)));
+        let [y, hn, cn] =
+            targets.each_ref().map(|target| target.as_ref().map_or(Presence::Absent, presence));
         let rnn = rnn::Rnn {
             network,
             dtype,
             steps,
             batch,
-            lengths: self.ragged_lengths(steps, batch)?,
-            operands: [
-                presence(Some(&self.input)),
-                presence(Some(self.weights.flat())),
-                presence(self.initial[0].as_ref()),
-                presence(self.initial[1].as_ref()),
-                self.target.given.as_ref().map_or(Presence::Plain, |output| presence(Some(output))),
-                new(self.wants_final[0]),
-                new(self.wants_final[1]),
-            ],
-            accumulate: self.target.accumulate,
+            lengths,
+            packed: matches!(self.sequences, Sequences::Packed(_)),
+            operands: [x, weights, h0, c0, y, hn, cn],
+            accumulate: targets.each_ref().map(|to| to.as_ref().is_some_and(|to| to.accumulate)),
+            purpose,
             persistent: self.scope.core.persistent_rnns,
             numerics: self.scope.core.numerics,
         };
+        // No state is larger than the cell state.
         for (name, role) in
-            [("input", Role::Input), ("output", Role::Output), ("state", Role::FinalHidden)]
+            [("input", Role::Input), ("output", Role::Output), ("state", Role::FinalCell)]
         {
             let size = rnn.dims(role).iter().map(|&dim| dim as u128).product();
-            check_at_most(OP, format_args!("the size of the {name}"), size, MOST_ELEMENTS)?;
+            check_at_most(op, format_args!("the size of the {name}"), size, MOST_ELEMENTS)?;
         }
-        for (state, name) in self.initial.iter().zip(INITIAL_NAMES) {
+        for (state, role) in self.initial.iter().zip([Role::InitialHidden, Role::InitialCell]) {
             if let Some(state) = state {
-                state.expect(OP, name, dtype, &rnn.dims(Role::InitialHidden))?;
+                state.expect(op, NAMES[role as usize], dtype, &rnn.dims(role))?;
             }
         }
         Ok(rnn)
     }
+
+    /// A task that so far only reads the inputs.
+    fn draft(&self, op: &'static str) -> Draft<'_> {
+        let mut draft = Draft::new(&self.scope, op);
+        for (input, name) in self.inputs().into_iter().zip(NAMES) {
+            input.into_iter().for_each(|input| draft.reads(name, input));
+        }
+        draft
+    }
 }
 
-fn presence(tensor: Option<&Tensor>) -> Presence {
-    match tensor {
-        None => Presence::Absent,
-        Some(tensor) if tensor.geometry().is_contiguous() && tensor.0.view.is_aligned() => {
-            Presence::Plain
-        }
-        Some(_) => Presence::Awkward,
+fn check_cell_state(op: &str, cell: Cell, is_used: bool) -> Result<(), Error> {
+    match is_used && cell != Cell::Lstm {
+        true => Err(Error::setting(op, format_args!("{cell:?} has no cell state"))),
+        false => Ok(()),
     }
+}
+
+fn presence(target: &Target) -> Presence {
+    target.given.as_ref().map_or(Presence::Plain, |given| Presence::of(&given.0.view))
 }
 
 impl Work for Rnn {
@@ -192,9 +226,8 @@ impl Work for Rnn {
     }
 
     fn attempt(&mut self, caller: Caller) -> Result<RnnOutput, Stall> {
-        let rnn = self.describe()?;
-        let (dtype, state) = (rnn.dtype, Geometry::contiguous(&rnn.dims(Role::FinalHidden)));
-        let output = self.target.resolve(OP, dtype, &rnn.dims(Role::Output), Layout::RowMajor)?;
+        let rnn = self.describe(OP, Purpose::Inference)?;
+        let shapes = self.results.resolve(OP, &rnn)?;
         let planned = self.scope.device().plan(&PlanKey::Rnn(rnn.clone()), &mut self.plan)?;
         let graphs = Some(&self.scope.core.rnn_graphs)
             .filter(|_| planned.launch_bound && self.scope.tape.is_none());
@@ -212,21 +245,10 @@ impl Work for Rnn {
             None if self.scope.tape.is_some() => Body::planned(planned.recorded().clone()),
             None => Body::planned(planned),
         };
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads("the input", &self.input);
-        draft.reads("the weights", self.weights.flat());
-        for (state, name) in self.initial.iter().zip(INITIAL_NAMES) {
-            if let Some(state) = state {
-                draft.reads(name, state);
-            }
-        }
-        self.target.declare(&mut draft, dtype, &output);
-        for _ in self.wants_final.iter().filter(|&&wanted| wanted) {
-            draft.creates(dtype, &state);
-        }
-        let mut new = draft.place(body, caller)?.new_tensors;
-        let output = self.target.given.clone().unwrap_or_else(|| new.remove(0));
-        let [hidden, cell] = self.wants_final.map(|wanted| wanted.then(|| new.remove(0)));
-        Ok(RnnOutput { output, hidden, cell })
+        let mut draft = self.draft(OP);
+        self.results.declare(&mut draft, &shapes);
+        let mut new = draft.place(body, caller)?.new_tensors.into_iter();
+        let [output, hidden, cell] = self.results.collect(&mut new);
+        Ok(RnnOutput { output: output.expect("inference cannot skip its output"), hidden, cell })
     }
 }

@@ -1,11 +1,11 @@
 //! A recurrent network's shape, and its weights by layer and gate.
 
-use gpulanes_device::ops::rnn::{Cell, Network, Part};
+use gpulanes_device::ops::rnn::{Cell, Exact, Network, Part};
 
-use crate::error::check_at_most;
+use crate::error::{check_at_most, check_float};
 use crate::{Error, Tensor};
 
-const OP: &str = "rnn weights";
+pub(super) const OP: &str = "rnn weights";
 /// cuDNN counts elements in 32 bits.
 pub(super) const MOST_ELEMENTS: usize = i32::MAX as usize;
 
@@ -17,7 +17,15 @@ pub struct RnnSpec(pub(super) Network);
 impl RnnSpec {
     /// One layer that runs forwards, from `input` features to `hidden`.
     pub fn new(cell: Cell, input: usize, hidden: usize) -> Self {
-        Self(Network { cell, input, hidden, layers: 1, bidirectional: false })
+        Self(Network {
+            cell,
+            input,
+            hidden,
+            layers: 1,
+            bidirectional: false,
+            projection: None,
+            clip: None,
+        })
     }
 
     /// Stacks this many layers.
@@ -29,6 +37,19 @@ impl RnnSpec {
     /// Whether each layer also runs backwards. The two outputs lie side by side, forward first.
     pub fn bidirectional(mut self, bidirectional: bool) -> Self {
         self.0.bidirectional = bidirectional;
+        self
+    }
+
+    /// Makes an LSTM project its hidden state, and so its output, to fewer features. The cell state
+    /// keeps its size. This is PyTorch's `proj_size`.
+    pub fn projection(mut self, features: usize) -> Self {
+        self.0.projection = Some(features);
+        self
+    }
+
+    /// Keeps an LSTM's cell state within these bounds, at each step before the output is computed.
+    pub fn clip_cell(mut self, least: f64, most: f64) -> Self {
+        self.0.clip = Some([least, most].map(Exact::new));
         self
     }
 
@@ -44,12 +65,32 @@ impl RnnSpec {
                 return Err(Error::setting(OP, problem));
             }
         }
-        let [gates, input, hidden, layers, directions] =
-            [cell.gates(), input, hidden, layers, self.0.directions()].map(|n| n as u128);
-        let columns = input + (layers - 1) * directions * hidden + layers * (hidden + 2);
-        let count = directions * gates * hidden * columns;
+        self.check_lstm_settings()?;
+        let (emitted, projection) = (self.0.emitted(), self.0.projection.unwrap_or(0));
+        let [gates, input, hidden, layers, directions, emitted, projection] =
+            [cell.gates(), input, hidden, layers, self.0.directions(), emitted, projection]
+                .map(|n| n as u128);
+        let columns = input + (layers - 1) * directions * emitted + layers * (emitted + 2);
+        let count = directions * hidden * (gates * columns + layers * projection);
         check_at_most(OP, "the number of weights", count, MOST_ELEMENTS)?;
         Ok(self.0.weights())
+    }
+
+    fn check_lstm_settings(&self) -> Result<(), Error> {
+        let Network { cell, hidden, projection, clip, .. } = self.0;
+        let problem = match (projection, clip.map(|bounds| bounds.map(Exact::get))) {
+            (Some(_), _) if cell != Cell::Lstm => format!("{cell:?} has no projection"),
+            (_, Some(_)) if cell != Cell::Lstm => format!("{cell:?} has no cell state to clip"),
+            (Some(features), _) if !(1..hidden).contains(&features) => format!(
+                "the projection has {features} features, but needs at least 1 and fewer than the \
+                 hidden size {hidden}"
+            ),
+            (_, Some([least, most])) if (least..=most).is_empty() => {
+                format!("the cell state cannot be clipped to between {least} and {most}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::setting(OP, problem))
     }
 }
 
@@ -64,8 +105,9 @@ pub enum Direction {
 
 /// The weights of a recurrent network: one flat tensor that is used as it is, and views of it.
 ///
-/// To set or read a weight, write or read its view. The flat order is the input and the recurrent
-/// matrix of each layer and direction in turn, then the input and the recurrent bias of each.
+/// To set or read a weight, write or read its view. The flat order is the input, the recurrent and
+/// any projection matrix of each layer and direction in turn, then the input and the recurrent bias
+/// of each. A gradient of the weights has the same order, so it can be viewed the same way.
 #[derive(Clone, Debug)]
 pub struct RnnWeights {
     spec: RnnSpec,
@@ -75,6 +117,7 @@ pub struct RnnWeights {
 impl RnnWeights {
     /// Treats `flat`, which is `[spec.weight_count()]`, as the weights of such a network.
     pub fn new(spec: RnnSpec, flat: &Tensor) -> Result<Self, Error> {
+        check_float(OP, "the flat tensor", flat.dtype())?;
         flat.expect(OP, "the flat tensor", flat.dtype(), &[spec.weight_count()?])?;
         let flat = flat.clone();
         Ok(Self { spec, flat })
@@ -91,18 +134,21 @@ impl RnnWeights {
     }
 
     /// A view of one part of all gates, stacked as PyTorch has them: `[gates × hidden, columns]` for
-    /// a matrix and `[gates × hidden]` for a bias.
+    /// a matrix and `[gates × hidden]` for a bias. The projection belongs to no gate.
     pub fn part(&self, layer: usize, direction: Direction, part: Part) -> Result<Tensor, Error> {
         let network = &self.spec.0;
         if layer >= network.layers || direction as usize >= network.directions() {
             let problem = format_args!("{network:?} has no layer {layer} that runs {direction:?}");
             return Err(Error::setting(OP, problem));
         }
+        if part == Part::ProjectionMatrix && network.projection.is_none() {
+            return Err(Error::setting(OP, format_args!("{network:?} has no projection")));
+        }
         let pass = layer * network.directions() + direction as usize;
         let (range, columns) = (network.range(pass, part), network.columns(pass, part));
         let flat = self.flat.narrow(0, range.start, range.len())?;
         match part {
-            Part::InputMatrix | Part::RecurrentMatrix => {
+            Part::InputMatrix | Part::RecurrentMatrix | Part::ProjectionMatrix => {
                 flat.reshape([range.len() / columns, columns])
             }
             _ => Ok(flat),
@@ -121,6 +167,9 @@ impl RnnWeights {
         if gate >= cell.gates() {
             let problem = format_args!("{cell:?} has {} gate(s), and no gate {gate}", cell.gates());
             return Err(Error::setting(OP, problem));
+        }
+        if part == Part::ProjectionMatrix {
+            return Err(Error::setting(OP, "the projection belongs to no gate"));
         }
         self.part(layer, direction, part)?.narrow(0, gate * hidden, hidden)
     }

@@ -1,0 +1,135 @@
+//! The equations of one step of one sequence, and their derivatives.
+
+use crate::cpu::Real;
+use crate::ops::rnn::{Cell, Network};
+
+/// One position's rows of a [`Trace`](super::reserve::Trace).
+pub(super) struct Step<'a, T> {
+    pub(super) network: &'a Network,
+    pub(super) gates: &'a mut [T],
+    pub(super) previous: &'a [T],
+    pub(super) carried: &'a mut [T],
+}
+
+fn sigmoid<T: Real>(value: T) -> T {
+    (T::one() + (-value).exp()).recip()
+}
+
+fn sigmoid_slope<T: Real>(result: T) -> T {
+    result * (T::one() - result)
+}
+
+fn tanh_slope<T: Real>(result: T) -> T {
+    T::one() - result * result
+}
+
+/// The bound that `value` is beyond, if any. NaN is beyond none.
+fn exceeded<T: Real>(network: &Network, value: T) -> Option<T> {
+    let [least, most] = network.clip?.map(|bound| T::of(bound.get()));
+    if value < least { Some(least) } else { (value > most).then_some(most) }
+}
+
+fn by_gate<T, const N: usize>(values: &mut [T]) -> [&mut [T]; N] {
+    let mut gates = values.chunks_exact_mut(values.len() / N);
+    [(); N].map(|()| gates.next().expect("there is a chunk for each gate"))
+}
+
+impl<T: Real> Step<'_, T> {
+    /// The gates hold the input's half of their sums, and `recurrent` is the other. It advances `cell`
+    /// and writes the new hidden state, before any projection, to `hidden`.
+    pub(super) fn forward(self, recurrent: &[T], cell: &mut [T], hidden: &mut [T]) {
+        let Self { network, gates, previous, carried } = self;
+        let summed = if network.cell == Cell::Gru { 2 * network.hidden } else { gates.len() };
+        super::add(gates, &recurrent[..summed]);
+        match network.cell {
+            Cell::Lstm => {
+                carried.copy_from_slice(cell);
+                let [input, forget, candidate, output] = by_gate(gates);
+                for unit in 0..network.hidden {
+                    for gate in [&mut input[unit], &mut forget[unit], &mut output[unit]] {
+                        *gate = sigmoid(*gate);
+                    }
+                    candidate[unit] = candidate[unit].tanh();
+                    let unclipped = forget[unit] * cell[unit] + input[unit] * candidate[unit];
+                    cell[unit] = exceeded(network, unclipped).unwrap_or(unclipped);
+                    hidden[unit] = output[unit] * cell[unit].tanh();
+                }
+            }
+            Cell::Gru => {
+                carried.copy_from_slice(&recurrent[summed..]);
+                let [reset, update, new] = by_gate(gates);
+                for unit in 0..network.hidden {
+                    (reset[unit], update[unit]) = (sigmoid(reset[unit]), sigmoid(update[unit]));
+                    new[unit] = (new[unit] + reset[unit] * carried[unit]).tanh();
+                    hidden[unit] =
+                        (T::one() - update[unit]) * new[unit] + update[unit] * previous[unit];
+                }
+            }
+            Cell::Tanh => {
+                gates.iter_mut().for_each(|gate| *gate = gate.tanh());
+                hidden.copy_from_slice(gates);
+            }
+            Cell::Relu => {
+                gates.iter_mut().filter(|gate| **gate < T::zero()).for_each(|g| *g = T::zero());
+                hidden.copy_from_slice(gates);
+            }
+        }
+    }
+
+    /// `hidden` is the gradient of what [`Step::forward`] wrote there. It takes the gradient `cell` a
+    /// step back, and writes those of the `recurrent` sums and of the previous hidden state where that
+    /// reaches the new one `directly`.
+    pub(super) fn backward(
+        self,
+        hidden: &[T],
+        cell: &mut [T],
+        recurrent: &mut [T],
+        directly: &mut [T],
+    ) {
+        let Self { network, gates, previous, carried } = self;
+        directly.fill(T::zero());
+        match network.cell {
+            Cell::Lstm => {
+                let [input, forget, candidate, output] = by_gate(gates);
+                for unit in 0..network.hidden {
+                    let (i, f, g, o) = (input[unit], forget[unit], candidate[unit], output[unit]);
+                    let unclipped = f * carried[unit] + i * g;
+                    let bound = exceeded(network, unclipped);
+                    let squashed = bound.unwrap_or(unclipped).tanh();
+                    let through = match bound {
+                        Some(_) => T::zero(),
+                        None => cell[unit] + hidden[unit] * o * tanh_slope(squashed),
+                    };
+                    input[unit] = through * g * sigmoid_slope(i);
+                    forget[unit] = through * carried[unit] * sigmoid_slope(f);
+                    candidate[unit] = through * i * tanh_slope(g);
+                    output[unit] = hidden[unit] * squashed * sigmoid_slope(o);
+                    cell[unit] = through * f;
+                }
+            }
+            Cell::Gru => {
+                let [reset, update, new] = by_gate(gates);
+                for unit in 0..network.hidden {
+                    let (r, z, n) = (reset[unit], update[unit], new[unit]);
+                    new[unit] = hidden[unit] * (T::one() - z) * tanh_slope(n);
+                    update[unit] = hidden[unit] * (previous[unit] - n) * sigmoid_slope(z);
+                    reset[unit] = new[unit] * carried[unit] * sigmoid_slope(r);
+                    carried[unit] = new[unit] * r;
+                    directly[unit] = hidden[unit] * z;
+                }
+            }
+            Cell::Tanh => {
+                gates.iter_mut().zip(hidden).for_each(|(gate, &by)| *gate = by * tanh_slope(*gate));
+            }
+            Cell::Relu => {
+                for (gate, &by) in gates.iter_mut().zip(hidden) {
+                    *gate = if *gate <= T::zero() { T::zero() } else { by };
+                }
+            }
+        }
+        recurrent.copy_from_slice(gates);
+        if network.cell == Cell::Gru {
+            recurrent[2 * network.hidden..].copy_from_slice(carried);
+        }
+    }
+}

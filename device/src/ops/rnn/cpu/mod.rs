@@ -1,0 +1,172 @@
+//! Recurrent networks on the host, one layer at a time.
+
+mod cells;
+mod pass;
+mod reserve;
+
+use self::pass::Pass;
+use self::reserve::Layer;
+use super::masks::{self, Odds};
+use super::training::Places;
+use super::{Rnn, Role};
+use crate::cpu::{Host, Real};
+use crate::view::{Access, DType};
+
+pub(super) fn forward(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    match rnn.dtype {
+        DType::F64 => forward_in::<f64>(rnn, places, host),
+        _ => forward_in::<f32>(rnn, places, host),
+    }
+}
+
+pub(super) fn backward_data(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    match rnn.dtype {
+        DType::F64 => backward_data_in::<f64>(rnn, places, host),
+        _ => backward_data_in::<f32>(rnn, places, host),
+    }
+}
+
+pub(super) fn backward_weights(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    match rnn.dtype {
+        DType::F64 => backward_weights_in::<f64>(rnn, places, host),
+        _ => backward_weights_in::<f32>(rnn, places, host),
+    }
+}
+
+/// The numbers in the reserve space.
+pub(super) fn reserve_len(rnn: &Rnn) -> usize {
+    reserve::start(rnn, rnn.network.layers)
+}
+
+fn forward_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    let masks = rnn.dropout().zip(places.dropout).map(|(chance, index)| {
+        let mut state = [0u64; 2];
+        host.gather(index, 0, bytemuck::cast_slice_mut(&mut state));
+        let key = masks::draw_key(&mut state);
+        host.scatter(index, 0, bytemuck::cast_slice(&state));
+        (Odds::new(chance), key)
+    });
+    let [mut sequence, mut hidden, mut cell] =
+        [Role::Input, Role::InitialHidden, Role::InitialCell]
+            .map(|role| load_or_zero::<T>(rnn, host, role, &places.values));
+    let (weights, starts) = (host.load_all(Role::Weights as usize), step_starts(rnn));
+    clear_padding(rnn, &mut sequence);
+    let mut reserve = Vec::new();
+    for layer in 0..rnn.network.layers {
+        let mut numbers = vec![T::zero(); reserve::len(rnn, layer)];
+        let Layer { input, mask, traces } = Layer::over(rnn, layer, &mut numbers);
+        if let Some((odds, key)) = masks {
+            mask.iter_mut().zip(odds.factors(key, layer)).for_each(|(to, from)| *to = T::of(from));
+        }
+        multiply(&mut sequence, mask);
+        input.copy_from_slice(&sequence);
+        sequence = vec![T::zero(); rnn.positions() * rnn.network.output()];
+        for (index, trace) in traces {
+            let pass = Pass { rnn, starts: &starts, weights: &weights, index };
+            pass.forward(input, trace, [&mut hidden, &mut cell], &mut sequence);
+        }
+        reserve.extend(places.reserve.map(|index| (index, reserve::start(rnn, layer), numbers)));
+    }
+    reserve.iter().for_each(|(index, start, numbers)| host.write(*index, *start, numbers));
+    for (role, values) in Role::RESULTS.into_iter().zip([sequence, hidden, cell]) {
+        if let Some(index) = places.values[role as usize] {
+            store(host, index, values, rnn.accumulates(role));
+        }
+    }
+}
+
+fn backward_data_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    let [mut sequence, mut hidden, mut cell] =
+        Role::RESULTS.map(|role| load_or_zero::<T>(rnn, host, role, &places.gradients));
+    let (weights, starts) = (host.load_all(Role::Weights as usize), step_starts(rnn));
+    let reserve_index = places.reserve.expect("training has a reserve space");
+    let mut reserve = host.load_all(reserve_index).into_owned();
+    for layer in (0..rnn.network.layers).rev() {
+        let Layer { input, mask, traces } =
+            Layer::over(rnn, layer, &mut reserve[reserve::start(rnn, layer)..]);
+        let mut below = vec![T::zero(); input.len()];
+        for (index, trace) in traces {
+            let pass = Pass { rnn, starts: &starts, weights: &weights, index };
+            pass.backward_data(&sequence, trace, [&mut hidden, &mut cell], &mut below);
+        }
+        multiply(&mut below, mask);
+        sequence = below;
+    }
+    host.write(reserve_index, 0, &reserve);
+    let roles = [Role::Input, Role::InitialHidden, Role::InitialCell];
+    for (role, values) in roles.into_iter().zip([sequence, hidden, cell]) {
+        store_gradient(host, places, role, values);
+    }
+}
+
+fn backward_weights_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+    let reserve_index = places.reserve.expect("training has a reserve space");
+    let mut reserve = host.load_all(reserve_index).into_owned();
+    let mut gradient = vec![T::zero(); rnn.network.weights()];
+    for layer in 0..rnn.network.layers {
+        let Layer { input, traces, .. } =
+            Layer::over(rnn, layer, &mut reserve[reserve::start(rnn, layer)..]);
+        for (index, trace) in traces {
+            pass::backward_weights(rnn, index, input, trace, &mut gradient);
+        }
+    }
+    store_gradient(host, places, Role::Weights, gradient);
+}
+
+/// The first position of each step, and then the number of positions.
+fn step_starts(rnn: &Rnn) -> Vec<usize> {
+    let mut starts = vec![0];
+    for step in 0..rnn.steps {
+        let held = match &rnn.lengths {
+            Some(lengths) if rnn.packed => lengths.partition_point(|&length| length > step),
+            _ => rnn.batch,
+        };
+        starts.push(starts[step] + held);
+    }
+    starts
+}
+
+/// Padding takes part in the products over all positions, where a NaN would reach the gradient.
+fn clear_padding<T: Real>(rnn: &Rnn, input: &mut [T]) {
+    if rnn.is_padded() {
+        for (position, vector) in input.chunks_mut(rnn.network.input).enumerate() {
+            if position / rnn.batch >= rnn.length(position % rnn.batch) {
+                vector.fill(T::zero());
+            }
+        }
+    }
+}
+
+/// An empty mask changes nothing.
+fn multiply<T: Real>(values: &mut [T], mask: &[T]) {
+    values.iter_mut().zip(mask).for_each(|(value, &factor)| *value *= factor);
+}
+
+fn add<T: Real>(sums: &mut [T], terms: &[T]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+}
+
+fn load_or_zero<T: Real>(
+    rnn: &Rnn,
+    host: &Host<'_>,
+    role: Role,
+    places: &[Option<usize>; 7],
+) -> Vec<T> {
+    match places[role as usize] {
+        Some(index) => host.load_all(index).into_owned(),
+        None => vec![T::zero(); rnn.dims(role).iter().product()],
+    }
+}
+
+fn store<T: Real>(host: &mut Host<'_>, index: usize, mut values: Vec<T>, accumulate: bool) {
+    if accumulate {
+        add(&mut values, &host.load_all(index));
+    }
+    host.write(index, 0, &values);
+}
+
+fn store_gradient<T: Real>(host: &mut Host<'_>, places: &Places, role: Role, values: Vec<T>) {
+    if let Some(index) = places.gradients[role as usize] {
+        store(host, index, values, host.operands()[index].access == Access::Update);
+    }
+}

@@ -1,0 +1,215 @@
+//! One direction of one layer, as matrix products around the cells' equations.
+
+use super::add;
+use super::cells::Step;
+use super::reserve::Trace;
+use crate::cpu::Real;
+use crate::cpu::matmul::{Matrix, matmul};
+use crate::ops::rnn::{Cell, Part, Rnn};
+
+pub(super) struct Pass<'a, T> {
+    pub(super) rnn: &'a Rnn,
+    /// See [`step_starts`](super::step_starts).
+    pub(super) starts: &'a [usize],
+    pub(super) weights: &'a [T],
+    pub(super) index: usize,
+}
+
+fn row<T>(matrix: &mut [T], index: usize, width: usize) -> &mut [T] {
+    &mut matrix[index * width..][..width]
+}
+
+impl<T: Real> Pass<'_, T> {
+    /// Advances its share of the network's hidden and cell `states`, and writes its share of `output`.
+    pub(super) fn forward(
+        &self,
+        input: &[T],
+        mut trace: Trace<'_, T>,
+        states: [&mut [T]; 2],
+        output: &mut [T],
+    ) {
+        let Rnn { network, batch, .. } = self.rnn;
+        let (width, emitted, rows) = (network.hidden, network.emitted(), network.rows());
+        let [hidden, cell] = self.share(states);
+        self.affine(input, Part::InputMatrix, Part::InputBias, trace.gates);
+        let mut recurrent = vec![T::zero(); batch * rows];
+        let mut fresh = vec![T::zero(); batch * width];
+        let mut projected = vec![T::zero(); batch * network.projection.unwrap_or(0)];
+        for step in self.steps() {
+            let held = self.held(step);
+            let sums = &mut recurrent[..held * rows];
+            self.affine(hidden, Part::RecurrentMatrix, Part::RecurrentBias, sums);
+            for (sequence, position) in self.running(step) {
+                let fresh = row(&mut fresh, sequence, width);
+                row(trace.previous, position, emitted)
+                    .copy_from_slice(row(hidden, sequence, emitted));
+                self.step(&mut trace, position).forward(
+                    row(sums, sequence, rows),
+                    row(cell, sequence, width),
+                    fresh,
+                );
+                if network.projection.is_some() {
+                    row(trace.unprojected, position, width).copy_from_slice(fresh);
+                }
+            }
+            if network.projection.is_some() {
+                let matrix = self.matrix(Part::ProjectionMatrix).transposed();
+                let vectors = Matrix::new(&fresh, held, width);
+                matmul(T::one(), vectors, matrix, T::zero(), &mut projected, emitted);
+            }
+            let results = if network.projection.is_some() { &mut projected } else { &mut fresh };
+            for (sequence, position) in self.running(step) {
+                let result = row(results, sequence, emitted);
+                row(hidden, sequence, emitted).copy_from_slice(result);
+                row(output, self.output_row(position), emitted).copy_from_slice(result);
+            }
+        }
+    }
+
+    /// All are gradients. It takes its share of the `states` back to the start, and adds to `input`.
+    pub(super) fn backward_data(
+        &self,
+        output: &[T],
+        mut trace: Trace<'_, T>,
+        states: [&mut [T]; 2],
+        input: &mut [T],
+    ) {
+        let Rnn { network, batch, .. } = self.rnn;
+        let (width, emitted, rows) = (network.hidden, network.emitted(), network.rows());
+        let [hidden, cell] = self.share(states);
+        let mut recurrent = vec![T::zero(); batch * rows];
+        let mut fresh = vec![T::zero(); batch * width];
+        for step in self.steps().rev() {
+            let held = self.held(step);
+            for (sequence, position) in self.running(step) {
+                let hidden = row(hidden, sequence, emitted);
+                add(hidden, &output[self.output_row(position) * emitted..]);
+                if network.projection.is_some() {
+                    row(trace.projected, position, emitted).copy_from_slice(hidden);
+                }
+            }
+            if network.projection.is_some() {
+                let matrix = self.matrix(Part::ProjectionMatrix);
+                matmul(
+                    T::one(),
+                    Matrix::new(hidden, held, emitted),
+                    matrix,
+                    T::zero(),
+                    &mut fresh,
+                    width,
+                );
+            } else {
+                fresh.copy_from_slice(hidden);
+            }
+            for sequence in 0..held {
+                let (position, sums) =
+                    (self.starts[step] + sequence, row(&mut recurrent, sequence, rows));
+                if step < self.rnn.length(sequence) {
+                    self.step(&mut trace, position).backward(
+                        row(&mut fresh, sequence, width),
+                        row(cell, sequence, width),
+                        sums,
+                        row(hidden, sequence, emitted),
+                    );
+                } else {
+                    sums.fill(T::zero());
+                    row(trace.gates, position, rows).fill(T::zero());
+                }
+            }
+            let (sums, matrix) =
+                (Matrix::new(&recurrent, held, rows), self.matrix(Part::RecurrentMatrix));
+            matmul(T::one(), sums, matrix, T::one(), hidden, emitted);
+        }
+        let sums = Matrix::new(trace.gates, self.rnn.positions(), rows);
+        let features = network.columns(self.index, Part::InputMatrix);
+        matmul(T::one(), sums, self.matrix(Part::InputMatrix), T::one(), input, features);
+    }
+
+    fn direction(&self) -> usize {
+        self.index % self.rnn.network.directions()
+    }
+
+    /// In the order of the forward pass.
+    fn steps(&self) -> impl DoubleEndedIterator<Item = usize> {
+        let (steps, is_reversed) = (self.rnn.steps, self.direction() == 1);
+        (0..steps).map(move |turn| if is_reversed { steps - 1 - turn } else { turn })
+    }
+
+    /// How many sequences have a position in `step`, if only of padding.
+    fn held(&self, step: usize) -> usize {
+        self.starts[step + 1] - self.starts[step]
+    }
+
+    /// Each sequence that reaches `step`, with its position.
+    fn running(&self, step: usize) -> impl Iterator<Item = (usize, usize)> {
+        let positions = (self.starts[step]..self.starts[step + 1]).enumerate();
+        positions.filter(move |&(sequence, _)| step < self.rnn.length(sequence))
+    }
+
+    fn output_row(&self, position: usize) -> usize {
+        position * self.rnn.network.directions() + self.direction()
+    }
+
+    fn share<'s>(&self, states: [&'s mut [T]; 2]) -> [&'s mut [T]; 2] {
+        states.map(|state| row(state, self.index, state.len() / self.rnn.network.passes()))
+    }
+
+    fn step<'t>(&'t self, trace: &'t mut Trace<'_, T>, position: usize) -> Step<'t, T> {
+        let network = &self.rnn.network;
+        let carried = if trace.carried.is_empty() { 0 } else { network.hidden };
+        Step {
+            network,
+            gates: row(trace.gates, position, network.rows()),
+            previous: row(trace.previous, position, network.emitted()),
+            carried: row(trace.carried, position, carried),
+        }
+    }
+
+    fn matrix(&self, part: Part) -> Matrix<'_, T> {
+        let values = &self.weights[self.rnn.network.range(self.index, part)];
+        let columns = self.rnn.network.columns(self.index, part);
+        Matrix::new(values, values.len() / columns, columns)
+    }
+
+    /// Fills each row of `sums` with a vector times a matrix, plus a bias.
+    fn affine(&self, vectors: &[T], matrix: Part, bias: Part, sums: &mut [T]) {
+        let network = &self.rnn.network;
+        let (rows, bias) = (network.rows(), &self.weights[network.range(self.index, bias)]);
+        sums.chunks_mut(rows).for_each(|sums| sums.copy_from_slice(bias));
+        let vectors = Matrix::new(vectors, sums.len() / rows, network.columns(self.index, matrix));
+        matmul(T::one(), vectors, self.matrix(matrix).transposed(), T::one(), sums, rows);
+    }
+}
+
+/// Adds one pass's share to `gradient`, from a trace that [`Pass::backward_data`] has been over.
+pub(super) fn backward_weights<T: Real>(
+    rnn: &Rnn,
+    pass: usize,
+    input: &[T],
+    trace: Trace<'_, T>,
+    gradient: &mut [T],
+) {
+    let (network, positions) = (&rnn.network, rnn.positions());
+    let mut add_share = |matrix: Part, bias: Option<Part>, sums: &[T], vectors: &[T]| {
+        let (range, columns) = (network.range(pass, matrix), network.columns(pass, matrix));
+        let rows = range.len() / columns;
+        let (by, vectors) =
+            (Matrix::new(sums, positions, rows), Matrix::new(vectors, positions, columns));
+        matmul(T::one(), by.transposed(), vectors, T::one(), &mut gradient[range], columns);
+        if let Some(bias) = bias {
+            let bias = &mut gradient[network.range(pass, bias)];
+            sums.chunks(rows).for_each(|sums| add(bias, sums));
+        }
+    };
+    add_share(Part::InputMatrix, Some(Part::InputBias), trace.gates, input);
+    if network.cell == Cell::Gru {
+        let carried = trace.carried.chunks(network.hidden);
+        for (gates, carried) in trace.gates.chunks_mut(network.rows()).zip(carried) {
+            gates[2 * network.hidden..].copy_from_slice(carried);
+        }
+    }
+    add_share(Part::RecurrentMatrix, Some(Part::RecurrentBias), trace.gates, trace.previous);
+    if network.projection.is_some() {
+        add_share(Part::ProjectionMatrix, None, trace.projected, trace.unprojected);
+    }
+}

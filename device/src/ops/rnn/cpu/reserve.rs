@@ -1,0 +1,67 @@
+//! What the host keeps of a forward pass: the numbers of each layer in turn.
+
+use crate::ops::rnn::{Cell, Rnn};
+
+/// What one pass keeps. Each matrix has a row for each position.
+pub(super) struct Trace<'a, T> {
+    /// The gates' values. The backward pass replaces them with the gradients of their sums.
+    pub(super) gates: &'a mut [T],
+    /// The hidden state before the step.
+    pub(super) previous: &'a mut [T],
+    /// An LSTM's cell state before the step. For a GRU, the recurrent half of the new gate's sum,
+    /// which the backward pass replaces with its gradient.
+    pub(super) carried: &'a mut [T],
+    /// With a projection, its input.
+    pub(super) unprojected: &'a mut [T],
+    /// With a projection, the gradient of its output.
+    pub(super) projected: &'a mut [T],
+}
+
+/// What one layer keeps.
+pub(super) struct Layer<'a, T> {
+    /// After dropout, and with zeros for padding.
+    pub(super) input: &'a mut [T],
+    /// What dropout multiplied the input by. Empty if there is none.
+    pub(super) mask: &'a mut [T],
+    /// Each with the number of its pass.
+    pub(super) traces: Vec<(usize, Trace<'a, T>)>,
+}
+
+impl<'a, T> Layer<'a, T> {
+    /// Divides the first [`len`] of `numbers`.
+    pub(super) fn over(rnn: &Rnn, layer: usize, mut numbers: &'a mut [T]) -> Self {
+        let mut take = |width: usize| {
+            numbers.split_off_mut(..width * rnn.positions()).expect("the reserve holds the layer")
+        };
+        let [input, mask] = layer_widths(rnn, layer).map(&mut take);
+        let directions = rnn.network.directions();
+        let traces = (layer * directions..(layer + 1) * directions).map(|pass| {
+            let [gates, previous, carried, unprojected, projected] =
+                trace_widths(rnn).map(&mut take);
+            (pass, Trace { gates, previous, carried, unprojected, projected })
+        });
+        Self { input, mask, traces: traces.collect() }
+    }
+}
+
+fn layer_widths(rnn: &Rnn, layer: usize) -> [usize; 2] {
+    let input = rnn.network.layer(layer).input;
+    [input, if layer > 0 && rnn.dropout().is_some() { input } else { 0 }]
+}
+
+fn trace_widths(Rnn { network, .. }: &Rnn) -> [usize; 5] {
+    let carried = if matches!(network.cell, Cell::Lstm | Cell::Gru) { network.hidden } else { 0 };
+    let [unprojected, projected] = network.projection.map_or([0; 2], |to| [network.hidden, to]);
+    [network.rows(), network.emitted(), carried, unprojected, projected]
+}
+
+/// The numbers that a layer keeps.
+pub(super) fn len(rnn: &Rnn, layer: usize) -> usize {
+    let traces = rnn.network.directions() * trace_widths(rnn).iter().sum::<usize>();
+    rnn.positions() * (layer_widths(rnn, layer).iter().sum::<usize>() + traces)
+}
+
+/// The numbers that the layers before this one keep.
+pub(super) fn start(rnn: &Rnn, layer: usize) -> usize {
+    layer.checked_sub(1).map_or(0, |later| len(rnn, 0) + later * len(rnn, 1))
+}

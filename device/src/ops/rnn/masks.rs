@@ -1,0 +1,120 @@
+//! Dropout between layers. A mask depends only on the seed, the runs since, the layer and the index,
+//! so every device draws the same.
+//!
+//! cuDNN's own dropout is not used: its state is tied to a descriptor by address, and the call that
+//! seeds it does not promise to return without waiting for the device.
+
+use crate::cuda::{Function, GpuDevice, GpuLane, argument};
+use crate::error::DeviceError;
+use crate::view::{DType, View};
+
+const SOURCE: &str = concat!(include_str!("../elements.cuh"), include_str!("masks.cu"));
+const THREADS: usize = 256;
+const MOST_BLOCKS: usize = 1 << 16;
+
+/// The number at `index` in the SplitMix64 sequence that starts from `key`.
+fn scramble(key: u64, index: u64) -> u64 {
+    let bits = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+/// Counts a run in a state of seed and runs, and returns the key of that run's masks.
+pub(super) fn draw_key([seed, runs]: &mut [u64; 2]) -> u64 {
+    let key = scramble(scramble(*seed, 0), *runs);
+    *runs = runs.wrapping_add(1);
+    key
+}
+
+/// A chance of being dropped.
+#[derive(Clone, Copy)]
+pub(super) struct Odds {
+    /// Out of 2^63, so that certainty fits.
+    threshold: u64,
+    scale: f64,
+}
+
+impl Odds {
+    pub(super) fn new(chance: f64) -> Self {
+        Self { threshold: (chance * (1u64 << 63) as f64) as u64, scale: 1.0 / (1.0 - chance) }
+    }
+
+    /// What each value of the input of `layer` is multiplied by.
+    pub(super) fn factors(self, key: u64, layer: usize) -> impl Iterator<Item = f64> {
+        let key = scramble(key, layer as u64);
+        let is_dropped = move |index| scramble(key, index) >> 1 < self.threshold;
+        (0..).map(move |index| if is_dropped(index) { 0.0 } else { self.scale })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct MaskKernels {
+    draw_key: Function,
+    mask: [Function; 4],
+}
+
+impl MaskKernels {
+    /// The GPU keeps them, so they outlive every launch.
+    pub(super) fn of(gpu: &GpuDevice) -> Result<Self, DeviceError> {
+        let mut loaded = gpu.rnn_masks.lock();
+        if let Some(kernels) = &*loaded {
+            return Ok(kernels.clone());
+        }
+        let module = gpu.compile(SOURCE)?;
+        let find = |name| module.function(name);
+        let mask =
+            [find(c"mask_f32")?, find(c"mask_f16")?, find(c"mask_bf16")?, find(c"mask_f64")?];
+        Ok(loaded.insert(Self { draw_key: find(c"draw_key")?, mask }).clone())
+    }
+
+    /// [`draw_key`] on the device.
+    ///
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with two words at `state` and one at `key`.
+    pub(super) unsafe fn draw_key(
+        &self,
+        lane: &GpuLane,
+        state: usize,
+        key: usize,
+    ) -> Result<(), DeviceError> {
+        let arguments = &mut [argument(&state), argument(&key)];
+        // SAFETY: the caller's promise.
+        unsafe { self.draw_key.launch(lane.raw_stream(), 1, 1, arguments) }
+    }
+
+    /// Multiplies `from` by the [`Odds::factors`] of the key at the address `key`.
+    ///
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu). Both views are contiguous, of one shape
+    /// and not empty.
+    pub(super) unsafe fn mask(
+        &self,
+        lane: &GpuLane,
+        odds: Odds,
+        key: usize,
+        layer: usize,
+        [from, to]: [View; 2],
+    ) -> Result<(), DeviceError> {
+        let [f32, f16, bf16, f64] = &self.mask;
+        let kernel = match to.dtype {
+            DType::F32 => f32,
+            DType::F16 => f16,
+            DType::BF16 => bf16,
+            DType::F64 | DType::I64 => f64,
+        };
+        let count = to.geometry.len();
+        let arguments = &mut [
+            argument(&to.address),
+            argument(&from.address),
+            argument(&count),
+            argument(&key),
+            argument(&layer),
+            argument(&odds.threshold),
+            argument(&odds.scale),
+        ];
+        let blocks = count.div_ceil(THREADS).min(MOST_BLOCKS);
+        // SAFETY: the caller's promise.
+        unsafe { kernel.launch(lane.raw_stream(), blocks as u32, THREADS as u32, arguments) }
+    }
+}

@@ -1,0 +1,361 @@
+//! Training on a GPU: the copies, masks and sums around each stage's call.
+
+use super::Places;
+use super::stage::{Stage, Views};
+use crate::cuda::{GpuDevice, GpuLane};
+use crate::error::DeviceError;
+use crate::ops::rnn::gpu::{bypass_empty_sequences, bypasses, deliver, run_no_step};
+use crate::ops::rnn::masks::{MaskKernels, Odds};
+use crate::ops::rnn::setup::Spaces;
+use crate::ops::rnn::{Presence, Rnn, Role};
+use crate::ops::scratch::Scratch;
+use crate::view::{Access, Geometry, Operand, View};
+
+/// How the three tasks divide their reserve and scratch memory. With dropout, the reserve starts with
+/// the key of the masks. Scratch memory starts with cuDNN's workspace.
+#[derive(Default)]
+pub(super) struct Route {
+    /// None if no sequence has a step.
+    stages: Vec<Stage>,
+    masks: Option<(MaskKernels, Odds)>,
+    /// By role: the offset in scratch memory of a stage's final state, or of its gradient of anything.
+    stand_ins: [usize; 7],
+    /// The offset in scratch memory of the gradient of a later stage's input.
+    between: usize,
+    pub(super) reserve: usize,
+    pub(super) forward_scratch: usize,
+    pub(super) data_scratch: usize,
+}
+
+impl Route {
+    pub(super) fn new(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
+        let (mut route, mut reserve) = (Self::default(), Scratch::default());
+        if let Some(chance) = rnn.dropout() {
+            route.masks = Some((MaskKernels::of(gpu)?, Odds::new(chance)));
+            reserve.reserve(size_of::<u64>());
+        }
+        if !rnn.is_idle() {
+            let depth = if route.masks.is_some() { 1 } else { rnn.network.layers };
+            route.stages = gpu.plan_with(|handle| {
+                let stage = |first| Stage::new(handle, rnn, first..first + depth, &mut reserve);
+                (0..rnn.network.layers).step_by(depth).map(stage).collect()
+            })?;
+            route.divide_scratch();
+        }
+        Ok(Self { reserve: reserve.bytes, ..route })
+    }
+
+    fn divide_scratch(&mut self) {
+        let (mut scratch, first) = (Scratch::default(), &self.stages[0].rnn);
+        let bytes = |role| first.dims(role).iter().product::<usize>() * first.dtype.size();
+        // Never empty, so that every task of a stage has scratch memory.
+        scratch.reserve(self.stages.iter().map(|stage| stage.workspace).fold(1, usize::max));
+        self.stand_ins[Role::Weights as usize] = scratch.bytes;
+        for role in [Role::FinalHidden, Role::FinalCell] {
+            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+        }
+        self.forward_scratch = scratch.bytes;
+        for role in [Role::Input, Role::InitialHidden, Role::InitialCell, Role::Output] {
+            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+        }
+        self.between = scratch.reserve(bytes(Role::Output));
+        self.data_scratch = scratch.bytes;
+    }
+
+    pub(super) fn weights_scratch(&self, gradient: Presence) -> usize {
+        let bytes = |stage: &Stage| stage.rnn.network.weights() * stage.rnn.dtype.size();
+        let stand_in =
+            self.stages.iter().map(bytes).max().filter(|_| !self.sums_in_place(gradient));
+        self.stand_ins[Role::Weights as usize] + stand_in.unwrap_or(0)
+    }
+
+    fn sums_in_place(&self, gradient: Presence) -> bool {
+        self.stages.len() == 1 && gradient == Presence::Plain
+    }
+}
+
+/// One of the three tasks. Its unsafe methods ask what [`Op::issue_on_gpu`](crate::Op::issue_on_gpu)
+/// does, and every view that they make is part of an operand.
+pub(super) struct Task<'a> {
+    pub(super) route: &'a Route,
+    pub(super) rnn: &'a Rnn,
+    pub(super) places: &'a Places,
+    pub(super) operands: &'a [Operand],
+}
+
+impl Task<'_> {
+    /// # Safety
+    /// This is the forward task. See [`Task`].
+    pub(super) unsafe fn forward(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
+        if let (Some((kernels, _)), Some(state)) = (&self.route.masks, self.places.dropout) {
+            // SAFETY: the caller's promise.
+            unsafe { kernels.draw_key(lane, self.operands[state].address, self.reserve()) }?;
+        }
+        let mut below = None;
+        for stage in &self.route.stages {
+            let (given, mut seen) = (self.shares(stage, self.places.values), self.values(stage));
+            // SAFETY: the caller's promise.
+            unsafe { self.keep_inputs(lane, stage, below) }?;
+            for (_, role) in Role::STATES {
+                let land = |view| self.landing(stage, role, view, self.rnn.accumulates(role));
+                seen[role as usize] = given[role as usize].map(land);
+            }
+            // SAFETY: the caller's promise, and each view that is seen is plain.
+            unsafe {
+                stage.forward(lane, seen, self.spaces(stage))?;
+                bypass_empty_sequences(lane, self.rnn, bypasses(seen))?;
+                for (role, accumulate) in Role::RESULTS.into_iter().zip(self.rnn.accumulate) {
+                    settle(lane, seen[role as usize], given[role as usize], accumulate)?;
+                }
+            }
+            below = seen[Role::Output as usize];
+        }
+        if self.route.stages.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { run_no_step(lane, self.rnn, self.views(self.places.values)) }?;
+        }
+        Ok(())
+    }
+
+    /// Fills the inputs that `stage` keeps in the reserve. `below` is the output of the stage before.
+    ///
+    /// # Safety
+    /// As for [`Task::forward`].
+    unsafe fn keep_inputs(
+        &self,
+        lane: &GpuLane,
+        stage: &Stage,
+        below: Option<View>,
+    ) -> Result<(), DeviceError> {
+        let (given, kept) = (self.shares(stage, self.places.values), self.kept(stage));
+        let input = kept[Role::Input as usize];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for role in [Role::Input, Role::InitialHidden, Role::InitialCell] {
+                settle(lane, given[role as usize], kept[role as usize], false)?;
+            }
+            if let Some((all, own)) =
+                given[Role::Weights as usize].zip(kept[Role::Weights as usize])
+            {
+                for [from, to] in stage.weights(self.rnn, all, own) {
+                    deliver(lane, Some(&from), &to, false)?;
+                }
+            }
+            match below.zip(input) {
+                Some((from, to)) => self.mask(lane, stage.layers.start, [from, to]),
+                // The step that is run for an empty sequence has no gradient, but 0 × NaN is NaN.
+                None => bypass_empty_sequences(lane, self.rnn, [(None, input)]),
+            }
+        }
+    }
+
+    /// # Safety
+    /// This is the backward task for data. See [`Task`].
+    pub(super) unsafe fn backward_data(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
+        const SOURCES: [Role; 3] = [Role::Input, Role::InitialHidden, Role::InitialCell];
+        for stage in self.route.stages.iter().rev() {
+            let given = self.shares(stage, self.places.gradients);
+            let between = self.in_scratch(stage, Role::Output, self.route.between);
+            // SAFETY: the caller's promise.
+            let mut seen = unsafe { self.present_gradients(lane, stage, between) }?;
+            for role in SOURCES {
+                let land = |view| self.landing(stage, role, view, self.accumulates(role));
+                seen[role as usize] = given[role as usize].map(land);
+            }
+            let unwanted = || match stage.layers.start {
+                0 => self.stand_in(stage, Role::Input),
+                _ => between,
+            };
+            let dx = *seen[Role::Input as usize].get_or_insert_with(unwanted);
+            let ([_, _, dh0, dc0, ..], [.., dhn, dcn]) = (seen, given);
+            // SAFETY: the caller's promise, and each view that is seen is plain. What `between` held
+            // has been masked into a stand-in.
+            unsafe {
+                if self.rnn.is_padded() {
+                    // cuDNN promises padding only in the forward pass's output.
+                    deliver(lane, None, &dx, false)?;
+                }
+                stage.backward_data(
+                    lane,
+                    [self.values(stage), seen],
+                    between,
+                    self.spaces(stage),
+                )?;
+                bypass_empty_sequences(lane, self.rnn, [(dhn, dh0), (dcn, dc0)])?;
+                for role in SOURCES {
+                    settle(
+                        lane,
+                        seen[role as usize],
+                        given[role as usize],
+                        self.accumulates(role),
+                    )?;
+                }
+            }
+        }
+        if self.route.stages.is_empty() {
+            let [dx, _, dh0, dc0, _, dhn, dcn] = self.views(self.places.gradients);
+            for (role, (from, to)) in SOURCES.into_iter().zip([(None, dx), (dhn, dh0), (dcn, dc0)])
+            {
+                if let Some(to) = to {
+                    // SAFETY: the caller's promise.
+                    unsafe { deliver(lane, from.as_ref(), &to, self.accumulates(role)) }?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The gradients of the results of `stage`, as cuDNN can use them. `between` is what the stage
+    /// after it wrote, if there is one.
+    ///
+    /// # Safety
+    /// As for [`Task::backward_data`].
+    unsafe fn present_gradients(
+        &self,
+        lane: &GpuLane,
+        stage: &Stage,
+        between: View,
+    ) -> Result<Views, DeviceError> {
+        let (given, mut seen) = (self.shares(stage, self.places.gradients), [None; 7]);
+        let has_empty = self.rnn.empty_sequences().next().is_some();
+        for role in Role::RESULTS {
+            let (given, copy) = (given[role as usize], self.stand_in(stage, role));
+            seen[role as usize] = match given {
+                Some(view) if Presence::of(&view) == Presence::Plain && !has_empty => given,
+                None if role != Role::Output => None,
+                // SAFETY: the caller's promise.
+                _ => unsafe {
+                    match role == Role::Output && stage.layers.end < self.rnn.network.layers {
+                        true => self.mask(lane, stage.layers.end, [between, copy])?,
+                        false => deliver(lane, given.as_ref(), &copy, false)?,
+                    }
+                    bypass_empty_sequences(lane, self.rnn, [(None, Some(copy))])?;
+                    Some(copy)
+                },
+            };
+        }
+        Ok(seen)
+    }
+
+    /// # Safety
+    /// This is the backward task for weights. See [`Task`].
+    pub(super) unsafe fn backward_weights(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
+        let all = self.views(self.places.gradients)[Role::Weights as usize];
+        let (all, accumulate) =
+            (all.expect("it is the only result"), self.accumulates(Role::Weights));
+        let in_place = self.route.sums_in_place(Presence::of(&all));
+        if in_place || self.route.stages.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { deliver(lane, None, &all, accumulate) }?;
+        }
+        for stage in &self.route.stages {
+            let (values, spaces) = (self.values(stage), self.spaces(stage));
+            if in_place {
+                // SAFETY: the caller's promise, and the gradient is plain.
+                return unsafe { stage.backward_weights(lane, values, all, spaces) };
+            }
+            let own = self.stand_in(stage, Role::Weights);
+            // SAFETY: the caller's promise, and `weights_scratch` has made room for the stand-in.
+            unsafe {
+                deliver(lane, None, &own, false)?;
+                stage.backward_weights(lane, values, own, spaces)?;
+                for [to, from] in stage.weights(self.rnn, all, own) {
+                    deliver(lane, Some(&from), &to, accumulate)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`MaskKernels::mask`], and the key has been drawn.
+    unsafe fn mask(
+        &self,
+        lane: &GpuLane,
+        layer: usize,
+        views: [View; 2],
+    ) -> Result<(), DeviceError> {
+        let (kernels, odds) = self.route.masks.as_ref().expect("only dropout separates stages");
+        // SAFETY: the caller's promise.
+        unsafe { kernels.mask(lane, *odds, self.reserve(), layer, views) }
+    }
+
+    fn reserve(&self) -> usize {
+        self.operands[self.places.reserve.expect("training has a reserve space")].address
+    }
+
+    fn scratch(&self) -> usize {
+        self.operands[self.operands.len() - 1].address
+    }
+
+    fn spaces(&self, stage: &Stage) -> Spaces {
+        Spaces { work: self.scratch(), reserve: self.reserve() + stage.reserve }
+    }
+
+    /// Whether the gradient of `role` is added to its operand.
+    fn accumulates(&self, role: Role) -> bool {
+        let index = self.places.gradients[role as usize];
+        index.is_some_and(|index| self.operands[index].access == Access::Update)
+    }
+
+    fn views(&self, places: [Option<usize>; 7]) -> Views {
+        places.map(|index| index.map(|index| self.operands[index].view))
+    }
+
+    /// What concerns `stage` of the operands at `places`. The weights stay whole.
+    fn shares(&self, stage: &Stage, places: [Option<usize>; 7]) -> Views {
+        let views = self.views(places);
+        Role::ALL.map(|role| match (role, views[role as usize]) {
+            (Role::Input, view) => view.filter(|_| stage.layers.start == 0),
+            (Role::Output, view) => view.filter(|_| stage.layers.end == self.rnn.network.layers),
+            (Role::Weights, view) => view,
+            (_, state) => state.map(|state| stage.share(state)),
+        })
+    }
+
+    fn kept(&self, stage: &Stage) -> Views {
+        stage.kept.each_ref().map(|kept| kept.as_ref().map(|kept| kept.at(self.reserve())))
+    }
+
+    /// Where each call of `stage` finds its inputs and its output.
+    fn values(&self, stage: &Stage) -> Views {
+        let (given, kept) = (self.shares(stage, self.places.values), self.kept(stage));
+        Role::ALL.map(|role| {
+            kept[role as usize].or(given[role as usize]).filter(|_| role <= Role::Output)
+        })
+    }
+
+    fn in_scratch(&self, stage: &Stage, role: Role, offset: usize) -> View {
+        let geometry = Geometry::contiguous(&stage.rnn.dims(role));
+        View { address: self.scratch() + offset, dtype: self.rnn.dtype, geometry }
+    }
+
+    fn stand_in(&self, stage: &Stage, role: Role) -> View {
+        self.in_scratch(stage, role, self.route.stand_ins[role as usize])
+    }
+
+    /// Where cuDNN writes what is meant for `target`.
+    fn landing(&self, stage: &Stage, role: Role, target: View, accumulate: bool) -> View {
+        match Presence::of(&target) == Presence::Plain && !accumulate {
+            true => target,
+            false => self.stand_in(stage, role),
+        }
+    }
+}
+
+/// Delivers `from` to `to` if both exist and are not the same.
+///
+/// # Safety
+/// As for [`deliver`].
+unsafe fn settle(
+    lane: &GpuLane,
+    from: Option<View>,
+    to: Option<View>,
+    accumulate: bool,
+) -> Result<(), DeviceError> {
+    match from.zip(to).filter(|(from, to)| from.address != to.address) {
+        // SAFETY: the caller's promise.
+        Some((from, to)) => unsafe { deliver(lane, Some(&from), &to, accumulate) },
+        None => Ok(()),
+    }
+}

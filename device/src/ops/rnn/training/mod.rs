@@ -1,0 +1,192 @@
+//! The three tasks that train a recurrent network, which share one plan and one reserve space.
+//!
+//! | task | operands, before any scratch memory |
+//! |---|---|
+//! | forward | those of [`Rnn`], the reserve space, and with dropout its state |
+//! | backward | those that the run [`retains`], the reserve space, and the gradients by [`Role`] |
+//!
+//! A dropout state is two contiguous `i64`: the seed and the runs since. A gradient has the shape of
+//! its role, and is added to its operand if that is declared [`Access::Update`](crate::Access::Update).
+
+mod gpu;
+mod stage;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Presence, Purpose, Rnn, Role, cpu};
+use crate::backend::{Op, Progress};
+use crate::cpu::Host;
+use crate::cuda::{GpuDevice, GpuLane};
+use crate::error::DeviceError;
+use crate::ops::Planned;
+use crate::view::{DType, Geometry, Operand};
+
+/// Whether the backward tasks read the forward task's operand in `role` again.
+pub fn retains(rnn: &Rnn, role: Role) -> bool {
+    role <= Role::Output && rnn.position(role).is_some() && !rnn.accumulates(role)
+}
+
+/// Where things are among a task's operands.
+pub(super) struct Places {
+    /// By role.
+    pub(super) values: [Option<usize>; 7],
+    /// By role.
+    pub(super) gradients: [Option<usize>; 7],
+    pub(super) reserve: Option<usize>,
+    pub(super) dropout: Option<usize>,
+}
+
+impl Places {
+    pub(super) fn of_forward(rnn: &Rnn) -> Self {
+        let values = Role::ALL.map(|role| rnn.position(role));
+        let reserve = (rnn.purpose != Purpose::Inference).then(|| values.iter().flatten().count());
+        let dropout = rnn.dropout().and(reserve).map(|reserve| reserve + 1);
+        Self { values, gradients: [None; 7], reserve, dropout }
+    }
+
+    fn of_backward(rnn: &Rnn, gradients: [bool; 7]) -> Self {
+        let mut indices = 0..;
+        let mut place = |is_present: bool| if is_present { indices.next() } else { None };
+        let values = Role::ALL.map(|role| place(retains(rnn, role)));
+        let reserve = place(true);
+        Self { values, reserve, gradients: gradients.map(place), dropout: None }
+    }
+}
+
+pub(super) fn plan(rnn: &Rnn, gpu: Option<&GpuDevice>) -> Result<Planned, DeviceError> {
+    let route = gpu.map(|gpu| gpu::Route::new(rnn, gpu)).transpose()?;
+    let scratch = route.as_ref().map_or(0, |route| route.forward_scratch);
+    Ok(planned(rnn, Arc::new(Forward { rnn: rnn.clone(), route }), scratch))
+}
+
+fn planned(rnn: &Rnn, op: Arc<dyn Op>, scratch: usize) -> Planned {
+    Planned {
+        op,
+        scratch,
+        cost: rnn.cost(),
+        exclusive: false,
+        launch_bound: false,
+        for_graphs: None,
+    }
+}
+
+/// The forward task's op, from which the backward tasks get theirs without further planning.
+pub struct Forward {
+    rnn: Rnn,
+    route: Option<gpu::Route>,
+}
+
+impl Forward {
+    /// # Panics
+    /// If `planned` is not the plan of an [`Rnn`] for training.
+    pub fn of(planned: &Planned) -> Arc<Self> {
+        let op: Arc<dyn Any + Send + Sync> = planned.op.clone();
+        op.downcast().expect("a run for training is planned as a forward task")
+    }
+
+    /// The run.
+    pub fn rnn(&self) -> &Rnn {
+        &self.rnn
+    }
+
+    /// The dtype and the number of elements of the reserve space.
+    pub fn reserve(&self) -> (DType, Geometry) {
+        let dtype = if self.rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        let len = match &self.route {
+            Some(route) => route.reserve.div_ceil(dtype.size()),
+            None => cpu::reserve_len(&self.rnn),
+        };
+        (dtype, Geometry::contiguous(&[len]))
+    }
+
+    /// The task that takes gradients from the results to the input and the initial states.
+    /// `gradients` says by role which have an operand; that of the weights has none.
+    pub fn backward_data(self: &Arc<Self>, gradients: [bool; 7]) -> Planned {
+        let scratch = self.route.as_ref().map_or(0, |route| route.data_scratch);
+        self.backward(Goal::Data, gradients, scratch)
+    }
+
+    /// The task that follows that one, and has only the weights' `gradient`.
+    pub fn backward_weights(self: &Arc<Self>, gradient: Presence) -> Planned {
+        let scratch = self.route.as_ref().map_or(0, |route| route.weights_scratch(gradient));
+        self.backward(Goal::Weights, Role::ALL.map(|role| role == Role::Weights), scratch)
+    }
+
+    fn backward(self: &Arc<Self>, goal: Goal, gradients: [bool; 7], scratch: usize) -> Planned {
+        let places = Places::of_backward(&self.rnn, gradients);
+        planned(&self.rnn, Arc::new(Backward { forward: self.clone(), goal, places }), scratch)
+    }
+
+    fn task<'a>(&'a self, places: &'a Places, operands: &'a [Operand]) -> gpu::Task<'a> {
+        let route = self.route.as_ref().expect("a GPU's planner gives a route");
+        gpu::Task { route, rnn: &self.rnn, places, operands }
+    }
+}
+
+impl Op for Forward {
+    fn name(&self) -> &str {
+        "rnn training"
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        cpu::forward(&self.rnn, &Places::of_forward(&self.rnn), &mut host);
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.task(&Places::of_forward(&self.rnn), operands).forward(lane) }?;
+        Ok(Progress::Issued)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Goal {
+    Data,
+    Weights,
+}
+
+struct Backward {
+    forward: Arc<Forward>,
+    goal: Goal,
+    places: Places,
+}
+
+impl Op for Backward {
+    fn name(&self) -> &str {
+        match self.goal {
+            Goal::Data => "rnn backward data",
+            Goal::Weights => "rnn backward weights",
+        }
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        match self.goal {
+            Goal::Data => cpu::backward_data(&self.forward.rnn, &self.places, &mut host),
+            Goal::Weights => cpu::backward_weights(&self.forward.rnn, &self.places, &mut host),
+        }
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        let task = self.forward.task(&self.places, operands);
+        match self.goal {
+            // SAFETY: the caller's promise.
+            Goal::Data => unsafe { task.backward_data(lane) },
+            // SAFETY: the caller's promise.
+            Goal::Weights => unsafe { task.backward_weights(lane) },
+        }?;
+        Ok(Progress::Issued)
+    }
+}

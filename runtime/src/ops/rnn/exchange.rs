@@ -1,0 +1,100 @@
+//! Weights in the order of other frameworks.
+
+use std::ops::Range;
+
+use gpulanes_device::ops::rnn::{Cell, Network, Part};
+
+use super::RnnSpec;
+use super::weights::OP;
+use crate::{Element, Error};
+
+/// How another framework orders all weights of a recurrent network. Each matrix is row-major.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WeightOrder {
+    /// As a module's `parameters()` come: `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and any
+    /// `weight_hr` of each layer and direction in turn. The gates are in the order of [`Cell`].
+    PyTorch,
+    /// The inputs `W`, `R` and `B` of each layer's node in turn. An LSTM's gates are input, output,
+    /// forget and cell, and it has no projection. A GRU's are update, reset and hidden, and its node
+    /// has `linear_before_reset = 1`.
+    Onnx,
+}
+
+impl RnnSpec {
+    /// Rearranges `parameters` into the order of [`RnnWeights::flat`](super::RnnWeights::flat).
+    ///
+    /// ```
+    /// use gpulanes::ops::{Cell, RnnSpec, WeightOrder};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let onnx: Vec<f32> = (0..12u8).map(f32::from).collect();
+    /// let flat = RnnSpec::new(Cell::Gru, 1, 1).import(WeightOrder::Onnx, &onnx)?;
+    /// assert_eq!(flat[..3], [1.0, 0.0, 2.0]);
+    /// # Ok(()) }
+    /// ```
+    pub fn import<T: Element>(
+        &self,
+        order: WeightOrder,
+        parameters: &[T],
+    ) -> Result<Vec<T>, Error> {
+        let (mut flat, mut done) = (parameters.to_vec(), 0);
+        for piece in self.pieces(order, parameters.len())? {
+            let len = piece.len();
+            flat[piece].copy_from_slice(&parameters[done..done + len]);
+            done += len;
+        }
+        Ok(flat)
+    }
+
+    /// The inverse of [`RnnSpec::import`], for weights or their gradient.
+    pub fn export<T: Element>(&self, order: WeightOrder, flat: &[T]) -> Result<Vec<T>, Error> {
+        let pieces = self.pieces(order, flat.len())?;
+        Ok(pieces.into_iter().flat_map(|piece| &flat[piece]).copied().collect())
+    }
+
+    /// The stretches of the flat weights as they come in `order`, if there are `count` weights.
+    fn pieces(&self, order: WeightOrder, count: usize) -> Result<Vec<Range<usize>>, Error> {
+        let (network, needed) = (&self.0, self.weight_count()?);
+        if count != needed {
+            let problem =
+                format_args!("there are {count} parameters, but the network has {needed}");
+            return Err(Error::shape(OP, problem));
+        }
+        match (order, network.projection) {
+            (WeightOrder::PyTorch, _) => Ok(pytorch_pieces(network)),
+            (WeightOrder::Onnx, None) => Ok(onnx_pieces(network)),
+            (WeightOrder::Onnx, Some(features)) => Err(Error::setting(
+                OP,
+                format_args!("ONNX has no place for the projection to {features} features"),
+            )),
+        }
+    }
+}
+
+fn pytorch_pieces(network: &Network) -> Vec<Range<usize>> {
+    use Part::{InputBias, InputMatrix, ProjectionMatrix, RecurrentBias, RecurrentMatrix};
+    let parts = [InputMatrix, RecurrentMatrix, InputBias, RecurrentBias, ProjectionMatrix];
+    let passes = 0..network.layers * network.directions();
+    passes.flat_map(|pass| parts.map(|part| network.range(pass, part))).collect()
+}
+
+fn onnx_pieces(network: &Network) -> Vec<Range<usize>> {
+    let gates: &[usize] = match network.cell {
+        Cell::Lstm => &[0, 3, 1, 2],
+        Cell::Gru => &[1, 0, 2],
+        _ => &[0],
+    };
+    let inputs: [&[Part]; 3] =
+        [&[Part::InputMatrix], &[Part::RecurrentMatrix], &[Part::InputBias, Part::RecurrentBias]];
+    let mut pieces = Vec::new();
+    for (layer, parts) in (0..network.layers).flat_map(|layer| inputs.map(|parts| (layer, parts))) {
+        for pass in layer * network.directions()..(layer + 1) * network.directions() {
+            for range in parts.iter().map(|&part| network.range(pass, part)) {
+                let start = |gate: usize| range.start + gate * range.len() / gates.len();
+                pieces.extend(gates.iter().map(|&gate| start(gate)..start(gate + 1)));
+            }
+        }
+    }
+    pieces
+}

@@ -1,0 +1,114 @@
+//! What a forward pass leaves for the backward passes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use gpulanes_device::Access;
+use gpulanes_device::ops::rnn::Role;
+use gpulanes_device::ops::rnn::training::{Forward, retains};
+
+use super::NAMES;
+use crate::submit::Draft;
+use crate::{Error, Scope, Tensor};
+
+/// What one training run leaves for [`Scope::rnn_backward_data`], which consumes it.
+///
+/// It owns the run's reserve space, which returns to the pool when the tape is dropped, and holds
+/// the input, the weights, the initial states and the output. If a task is submitted that writes the
+/// buffer of any of those, both backward passes are refused. A tape that is made while recording
+/// serves only that recording, and one that is not serves none.
+///
+/// ```
+/// # use gpulanes::{Error, Scope, Tensor, ops::RnnTape};
+/// fn backward(rt: &Scope, tape: RnnTape) -> Result<Tensor, Error> {
+///     let gradients = rt.rnn_backward_data(tape).submit()?;
+///     rt.rnn_backward_weights(gradients.tape).submit()
+/// }
+/// ```
+///
+/// There is no second backward pass:
+///
+/// ```compile_fail,E0382
+/// # use gpulanes::{Scope, ops::RnnTape};
+/// fn twice(rt: &Scope, tape: RnnTape) {
+///     let first = rt.rnn_backward_data(tape).submit();
+///     let second = rt.rnn_backward_data(tape).submit();
+/// }
+/// ```
+///
+/// ```compile_fail,E0599
+/// # use gpulanes::ops::RnnTape;
+/// fn duplicate(tape: RnnTape) -> [RnnTape; 2] {
+///     [tape.clone(), tape]
+/// }
+/// ```
+///
+/// And the weights do not come before the data:
+///
+/// ```compile_fail,E0308
+/// # use gpulanes::{Scope, ops::RnnTape};
+/// fn too_early(rt: &Scope, tape: RnnTape) {
+///     let gradient = rt.rnn_backward_weights(tape).submit();
+/// }
+/// ```
+#[derive(Debug)]
+pub struct RnnTape(pub(super) Arc<Record>);
+
+/// An [`RnnTape`] after its backward pass for data. [`Scope::rnn_backward_weights`] consumes it.
+///
+/// ```compile_fail,E0382
+/// # use gpulanes::{Scope, ops::RnnWeightTape};
+/// fn twice(rt: &Scope, tape: RnnWeightTape) {
+///     let first = rt.rnn_backward_weights(tape).submit();
+///     let second = rt.rnn_backward_weights(tape).submit();
+/// }
+/// ```
+#[derive(Debug)]
+pub struct RnnWeightTape(pub(super) Arc<Record>);
+
+pub(super) struct Record {
+    pub(super) forward: Arc<Forward>,
+    reserve: Tensor,
+    /// The operands that are read again, with their names and their versions after the forward pass.
+    retained: Vec<(&'static str, Tensor, u64)>,
+}
+
+impl Record {
+    /// `operands` are those of the forward pass, by role up to the output.
+    pub(super) fn new(
+        forward: Arc<Forward>,
+        reserve: Tensor,
+        operands: [Option<&Tensor>; 5],
+    ) -> Self {
+        let retain = |(role, operand): (Role, Option<&Tensor>)| {
+            let tensor = operand.filter(|_| retains(forward.rnn(), role))?;
+            Some((NAMES[role as usize], tensor.clone(), tensor.version()))
+        };
+        let retained = Role::ALL.into_iter().zip(operands).filter_map(retain).collect();
+        Self { forward, reserve, retained }
+    }
+
+    /// A backward task that so far has only the tape's operands.
+    pub(super) fn draft<'a>(&'a self, scope: &'a Scope, op: &'a str) -> Result<Draft<'a>, Error> {
+        scope.check_usable(op, "the tape", &self.reserve)?;
+        if scope.tape.is_some() && self.reserve.lease().is_some() {
+            let problem = "each replay needs a tape of its own; record the forward pass too";
+            return Err(Error::recording(op, problem));
+        }
+        let mut draft = Draft::new(scope, op);
+        for (name, tensor, version) in &self.retained {
+            if tensor.version() != *version {
+                return Err(Error::Stale { op: op.into(), operand: (*name).into() });
+            }
+            draft.reads(name, tensor);
+        }
+        draft.uses("the tape", &self.reserve, Access::Update);
+        Ok(draft)
+    }
+}
+
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes for {:?}", self.reserve.0.view.bytes(), self.forward.rnn().network)
+    }
+}
