@@ -17,5 +17,6 @@ mod programs;
 mod pytorch;
 mod refusals;
 mod rnn_graphs;
+mod rnn_training;
 mod traces;
 mod tuning;

@@ -1,0 +1,163 @@
+//! Results and gradients agree with PyTorch's, which `fixtures/rnns.py` recorded, with finite
+//! differences, and between devices.
+
+use gpulanes::ops::WeightOrder;
+use gpulanes::{DType, DeviceKind, Runtime};
+use gpulanes_tests::values::FLOATS;
+use gpulanes_tests::{Bed, Kind, on_every_device};
+use serde::Deserialize;
+
+use super::step::{CELLS, Findings, Mode, Shape, Values, Way};
+
+on_every_device!(
+    every_fixture_agrees,
+    gradients_match_finite_differences,
+    every_way_agrees_with_the_host_in_f64,
+    no_step_or_no_sequence_gives_a_weight_gradient_of_zero,
+);
+
+#[derive(Deserialize)]
+struct Fixture {
+    shape: Shape,
+    given: Values,
+    expected: Values,
+    onnx: Option<Vec<f64>>,
+}
+
+fn fixtures() -> impl Iterator<Item = Fixture> {
+    let lines = include_str!("../../../fixtures/rnns.jsonl").lines();
+    lines.map(|line| serde_json::from_str(line).unwrap())
+}
+
+fn every_fixture_agrees(bed: &Bed) {
+    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+    let mut findings = Findings::default();
+    for Fixture { shape, mut given, mut expected, .. } in fixtures() {
+        for weights in [given.get_mut("w").unwrap(), expected.get_mut("dw").unwrap()] {
+            *weights = shape.spec().import(WeightOrder::PyTorch, weights).unwrap();
+        }
+        shape.spoil_padding(&mut given);
+        for dtype in FLOATS {
+            for way in Way::several(dtype).into_iter().take(if dtype == DType::F32 { 6 } else { 2 })
+            {
+                let trained = shape.train(rt, &given, way);
+                let wanted = if way.mode == Mode::Skip { 1 } else { expected.len() };
+                assert!(trained.iter().all(|found| found.len() == wanted), "{shape:?} {way:?}");
+                findings.compare(&shape, way, trained, &expected);
+                findings.compare(&shape, way, shape.infer(rt, &given, way), &expected);
+            }
+        }
+    }
+    findings.assert_none();
+}
+
+#[test]
+fn weights_move_between_the_orders_of_pytorch_and_onnx() {
+    for Fixture { shape, given, onnx, .. } in fixtures() {
+        let spec = shape.spec();
+        let flat = spec.import(WeightOrder::PyTorch, &given["w"]).unwrap();
+        assert_eq!(spec.export(WeightOrder::PyTorch, &flat).unwrap(), given["w"]);
+        assert_eq!(spec.export(WeightOrder::Onnx, &flat).ok(), onnx);
+        if let Some(onnx) = onnx {
+            assert_eq!(spec.import(WeightOrder::Onnx, &onnx).unwrap(), flat);
+        }
+    }
+}
+
+fn gradients_match_finite_differences(bed: &Bed) {
+    const NUDGE: f64 = 1e-6;
+    let (rt, way) = (&bed.with_lanes(2), Way::plain(DType::F64));
+    let mut shapes =
+        Vec::from(CELLS.map(|cell| Shape { dropout: 0.25, ..Shape::small(cell, &[3, 0, 4]) }));
+    shapes.push(Shape { projection: Some(3), packed: true, ..Shape::small("lstm", &[4, 2, 1]) });
+    shapes.push(Shape { clip: Some([-0.2, 0.3]), ..Shape::small("lstm", &[4, 4]) });
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let mut wrong = Vec::new();
+    for shape in shapes {
+        let (mut given, direction) = (shape.random(1), shape.random(2));
+        // Off the grid, so that no sum lies exactly on a kink.
+        given.values_mut().flatten().for_each(|value| *value += 1e-3);
+        let results = shape.train(rt, &given, way).unwrap();
+        for name in given.keys().filter(|name| !name.starts_with('d')) {
+            let loss = |by: f64| {
+                let mut moved = given.clone();
+                let pairs = moved.get_mut(name).unwrap().iter_mut().zip(&direction[name]);
+                pairs.for_each(|(value, towards)| *value += by * towards);
+                let results = shape.train(rt, &moved, way).unwrap();
+                let terms = given
+                    .iter()
+                    .filter_map(|(name, by)| Some(dot(by, &results[name.strip_prefix('d')?])));
+                terms.sum::<f64>()
+            };
+            let measured = (loss(NUDGE) - loss(-NUDGE)) / (2.0 * NUDGE);
+            let computed = dot(&results[&format!("d{name}")], &direction[name]);
+            if !(0.0..1e-7).contains(&(measured - computed).abs()) {
+                wrong.push(format!("{shape:?}: {name} has {computed}, not {measured}"));
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+/// With dropout, and at the sizes around which a GPU changes its algorithm.
+fn every_way_agrees_with_the_host_in_f64(bed: &Bed) {
+    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+    let host = &Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
+    let wide = |cell, hidden, lengths: &[usize], dropout| Shape {
+        input: 16,
+        hidden,
+        dropout,
+        ..Shape::small(cell, lengths)
+    };
+    let mut shapes = vec![
+        Shape { dropout: 0.5, layers: 3, ..Shape::small("gru", &[2, 0, 5]) },
+        Shape {
+            dropout: 0.5,
+            packed: true,
+            projection: Some(3),
+            ..Shape::small("lstm", &[4, 2, 1])
+        },
+        Shape { dropout: 1.0, ..Shape::small("tanh", &[5; 3]) },
+        wide("lstm", bed.scale(16, 64), &vec![16; bed.scale(3, 32)], 0.25),
+    ];
+    if bed.kind == Kind::Cuda {
+        shapes.extend([
+            wide("lstm", 64, &[16; 32], 0.0),
+            wide("lstm", 128, &[4; 3], 0.0),
+            wide("gru", 129, &[4; 3], 0.0),
+            wide("tanh", 256, &[4; 3], 0.0),
+        ]);
+    }
+    let mut findings = Findings::default();
+    for (index, shape) in shapes.iter().enumerate() {
+        let mut given = shape.random(3);
+        if index % 2 == 1 {
+            given.retain(|name, _| ["x", "w", "dhn"].contains(&name.as_str()));
+        }
+        let expected = shape.train(host, &given, Way::plain(DType::F64)).unwrap();
+        let others = [DType::F16, DType::BF16, DType::F64].map(Way::plain);
+        for way in Way::several(DType::F32).into_iter().chain(others) {
+            findings.compare(shape, way, shape.train(rt, &given, way), &expected);
+        }
+    }
+    host.shutdown().unwrap();
+    findings.assert_none();
+}
+
+fn no_step_or_no_sequence_gives_a_weight_gradient_of_zero(bed: &Bed) {
+    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+    for shape in [
+        Shape { dropout: 0.5, ..Shape::small("lstm", &[0, 0]) },
+        Shape { steps: 3, ..Shape::small("gru", &[]) },
+        Shape { packed: true, ..Shape::small("relu", &[]) },
+    ] {
+        let given = shape.random(4);
+        for way in Way::several(DType::F32) {
+            let results = shape.train(rt, &given, way).unwrap();
+            assert!(results["dw"].iter().all(|&value| value == 0.0), "{shape:?} {way:?}");
+            if way.mode != Mode::Skip {
+                assert_eq!([&results["hn"], &results["dh0"]], [&given["h0"], &given["dhn"]]);
+            }
+        }
+    }
+}
