@@ -1,14 +1,15 @@
 //! RNN calls that repeat are replayed from graphs, and nobody can tell from their results.
 
-use gpulanes::ops::{Cell, Rnn, RnnSpec, RnnWeights};
+use gpulanes::ops::{Cell, Output, Rnn, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime, RuntimeBuilder, Scope, Tensor};
-use gpulanes_tests::values::{Placement, random, read, write};
+use gpulanes_tests::values::{Placement, assert_close, random, read, write};
 use gpulanes_tests::{Bed, Kind, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 on_every_device!(
     repeated_calls_give_what_eager_ones_do,
+    a_replayed_call_adds_to_its_final_state,
     the_cache_is_bounded_and_ignores_calls_that_never_repeat,
     recorded_calls_in_parallel_give_what_eager_ones_do,
 );
@@ -46,6 +47,20 @@ fn await_instances(bed: &Bed, rt: &Runtime, count: usize, mut call: impl FnMut()
         call();
         rt.flush().wait().unwrap();
     }
+}
+
+fn a_replayed_call_adds_to_its_final_state(bed: &Bed) {
+    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+    let call = Network::new(rt, DType::F32, RnnSpec::new(Cell::Gru, 32, 16)).call(rt);
+    let state = read(&call.clone().final_hidden().submit().unwrap().hidden.unwrap());
+    let sum = rt.full(DType::F32, [1, 3, 16], 0.0).submit().unwrap();
+    let add =
+        || drop(call.clone().final_hidden_to(Output::Accumulate(sum.clone())).submit().unwrap());
+    await_instances(bed, rt, 1, add);
+    rt.fill(&sum, 1.0).submit().unwrap();
+    add();
+    let expected: Vec<_> = state.iter().map(|value| value + 1.0).collect();
+    assert_close(&read(&sum), &expected, 1e-5, "the sum");
 }
 
 /// Calls of every form, many pending at once, on new inputs and on weights that change.

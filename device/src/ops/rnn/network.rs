@@ -86,7 +86,7 @@ pub struct Network {
     pub bidirectional: bool,
     /// The features, fewer than `hidden`, to which an LSTM projects its hidden state.
     pub projection: Option<usize>,
-    /// The least and the greatest value of an LSTM's cell state.
+    /// The least and the greatest value of an LSTM's cell state, wherever a step reads it.
     pub clip: Option<[Exact; 2]>,
 }
 

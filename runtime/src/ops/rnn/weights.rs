@@ -47,7 +47,8 @@ impl RnnSpec {
         self
     }
 
-    /// Keeps an LSTM's cell state within these bounds, at each step before the output is computed.
+    /// Clips an LSTM's cell state to these bounds wherever a step reads it, the initial one included.
+    /// The final cell state is returned unclipped, as cuDNN does; a run that starts from it clips it.
     pub fn clip_cell(mut self, least: f64, most: f64) -> Self {
         self.0.clip = Some([least, most].map(Exact::new));
         self

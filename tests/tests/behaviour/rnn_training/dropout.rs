@@ -14,7 +14,8 @@ on_every_device!(
 );
 
 fn masks_differ_between_runs_and_repeat_after_seeding(bed: &Bed) {
-    let shape = Shape { layers: 3, hidden: 16, ..Shape::small("lstm", &[6; 4]) };
+    let lengths = vec![16; bed.scale(2, 32)];
+    let shape = Shape { layers: 3, hidden: bed.scale(16, 64), ..Shape::small("lstm", &lengths) };
     let steps = [(1, false), (8, false), (8, true)].map(|(lanes, replayed)| {
         let rt = &bed.runtime(Runtime::builder().lanes(lanes).deterministic(true));
         let given = shape.upload(rt, &shape.random(0), Way::plain(DType::F32));

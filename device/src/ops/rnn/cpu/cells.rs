@@ -23,10 +23,14 @@ fn tanh_slope<T: Real>(result: T) -> T {
     T::one() - result * result
 }
 
-/// The bound that `value` is beyond, if any. NaN is beyond none.
-fn exceeded<T: Real>(network: &Network, value: T) -> Option<T> {
-    let [least, most] = network.clip?.map(|bound| T::of(bound.get()));
-    if value < least { Some(least) } else { (value > most).then_some(most) }
+/// A cell state as it is used, and whether that depends on `value`. As in cuDNN, a state is clipped
+/// wherever it is read and never where it is stored. NaN stays NaN.
+fn clip<T: Real>(network: &Network, value: T) -> (T, bool) {
+    match network.clip.map(|bounds| bounds.map(|bound| T::of(bound.get()))) {
+        Some([least, _]) if value < least => (least, false),
+        Some([_, most]) if value > most => (most, false),
+        _ => (value, true),
+    }
 }
 
 fn by_gate<T, const N: usize>(values: &mut [T]) -> [&mut [T]; N] {
@@ -50,9 +54,9 @@ impl<T: Real> Step<'_, T> {
                         *gate = sigmoid(*gate);
                     }
                     candidate[unit] = candidate[unit].tanh();
-                    let unclipped = forget[unit] * cell[unit] + input[unit] * candidate[unit];
-                    cell[unit] = exceeded(network, unclipped).unwrap_or(unclipped);
-                    hidden[unit] = output[unit] * cell[unit].tanh();
+                    let (before, _) = clip(network, cell[unit]);
+                    cell[unit] = forget[unit] * before + input[unit] * candidate[unit];
+                    hidden[unit] = output[unit] * clip(network, cell[unit]).0.tanh();
                 }
             }
             Cell::Gru => {
@@ -93,18 +97,17 @@ impl<T: Real> Step<'_, T> {
                 let [input, forget, candidate, output] = by_gate(gates);
                 for unit in 0..network.hidden {
                     let (i, f, g, o) = (input[unit], forget[unit], candidate[unit], output[unit]);
-                    let unclipped = f * carried[unit] + i * g;
-                    let bound = exceeded(network, unclipped);
-                    let squashed = bound.unwrap_or(unclipped).tanh();
-                    let through = match bound {
-                        Some(_) => T::zero(),
-                        None => cell[unit] + hidden[unit] * o * tanh_slope(squashed),
-                    };
+                    let (before, before_matters) = clip(network, carried[unit]);
+                    let (after, after_matters) = clip(network, f * before + i * g);
+                    let (squashed, mut through) = (after.tanh(), cell[unit]);
+                    if after_matters {
+                        through += hidden[unit] * o * tanh_slope(squashed);
+                    }
                     input[unit] = through * g * sigmoid_slope(i);
-                    forget[unit] = through * carried[unit] * sigmoid_slope(f);
+                    forget[unit] = through * before * sigmoid_slope(f);
                     candidate[unit] = through * i * tanh_slope(g);
                     output[unit] = hidden[unit] * squashed * sigmoid_slope(o);
-                    cell[unit] = through * f;
+                    cell[unit] = if before_matters { through * f } else { T::zero() };
                 }
             }
             Cell::Gru => {
