@@ -86,3 +86,7 @@ struct Graphs;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/traces.md")]
 struct Traces;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rnn.md")]
+struct Rnns;
