@@ -23,4 +23,5 @@ mod refusals;
 mod rnn_graphs;
 mod rnn_training;
 mod traces;
+mod training;
 mod tuning;
