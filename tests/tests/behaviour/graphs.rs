@@ -172,7 +172,7 @@ fn replays_of_one_graph_run_at_once_on_the_cpu() {
         let x = recording.input(DType::F32, [1], Layout::RowMajor).unwrap();
         recording.custom(&meet).reads(&x).submit().unwrap();
         let graph = recording.finish([&x]).submit().unwrap();
-        let inputs = [1.0, 2.0, 3.0].map(|value| rt.upload([value], [1]).unwrap());
+        let inputs = [1f32, 2.0, 3.0].map(|value| rt.upload([value], [1]).unwrap());
         let outputs = inputs.map(|x| rt.replay(&graph, [&x]).submit().unwrap());
         assert_eq!(outputs.map(|outputs| read(&outputs[0])[0]), [1.0, 2.0, 3.0]);
     });
