@@ -16,8 +16,8 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
 /// Says where each tensor and the workspace are.
 ///
-/// Use it with one plan only. cuDNN does not tie it to one, but a plan that is given another's may
-/// scale its result wrongly, and say nothing.
+/// Use it with one plan only. cuDNN leaves that plan's alpha and beta in it, and a later forward
+/// convolution takes those for its own, even if one plan has `f32` scalars and the other `f64`.
 pub(crate) struct Bindings(pub(super) Descriptor);
 
 impl Bindings {
