@@ -49,8 +49,9 @@ impl RnnSpec {
 
     /// Clips an LSTM's cell state to these bounds wherever a step reads it, the initial one included.
     /// The final cell state is returned unclipped, as cuDNN does; a run that starts from it clips it.
-    pub fn clip_cell(mut self, least: f64, most: f64) -> Self {
-        self.0.clip = Some([least, most].map(Exact::new));
+    /// The bounds are `f32` because cuDNN rounds them to that even in an `f64` network.
+    pub fn clip_cell(mut self, least: f32, most: f32) -> Self {
+        self.0.clip = Some([least, most].map(|bound| Exact::new(bound.into())));
         self
     }
 
@@ -79,7 +80,8 @@ impl RnnSpec {
 
     fn check_lstm_settings(&self) -> Result<(), Error> {
         let Network { cell, hidden, projection, clip, .. } = self.0;
-        let problem = match (projection, clip.map(|bounds| bounds.map(Exact::get))) {
+        let problem = match (projection, clip.map(|bounds| bounds.map(|bound| bound.get() as f32)))
+        {
             (Some(_), _) if cell != Cell::Lstm => format!("{cell:?} has no projection"),
             (_, Some(_)) if cell != Cell::Lstm => format!("{cell:?} has no cell state to clip"),
             (Some(features), _) if !(1..hidden).contains(&features) => format!(

@@ -21,7 +21,7 @@ fn impossible_networks_and_wrong_counts_are_named() {
         refused(lstm.projection(features).weight_count(), &format!("has {features} features"));
     }
     refused(lstm.clip_cell(2.0, 1.0).weight_count(), "between 2 and 1");
-    refused(lstm.clip_cell(f64::NAN, 1.0).weight_count(), "between NaN and 1");
+    refused(lstm.clip_cell(f32::NAN, 1.0).weight_count(), "between NaN and 1");
     refused(lstm.import(WeightOrder::Onnx, &[0f32; 80]), "80 parameters, but the network has 84");
     refused(gru.export(WeightOrder::PyTorch, &[0f32; 64]), "64 parameters, but the network has 63");
     refused(lstm.projection(1).import(WeightOrder::Onnx, &[0f32; 63]), "projection to 1 features");

@@ -26,7 +26,7 @@ pub struct Shape {
     pub bidirectional: bool,
     pub packed: bool,
     pub projection: Option<usize>,
-    pub clip: Option<[f64; 2]>,
+    pub clip: Option<[f32; 2]>,
     pub steps: usize,
     pub input: usize,
     pub hidden: usize,

@@ -15,7 +15,7 @@ use crate::view::{Access, Geometry, Operand, View};
 /// the key of the masks. Scratch memory starts with cuDNN's workspace.
 #[derive(Default)]
 pub(super) struct Route {
-    /// None if no sequence has a step.
+    /// Empty if no sequence has a step.
     stages: Vec<Stage>,
     masks: Option<(MaskKernels, Odds)>,
     /// By role: the offset in scratch memory of a stage's final state, or of its gradient of anything.
