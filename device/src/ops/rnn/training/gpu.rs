@@ -1,78 +1,14 @@
 //! Training on a GPU: the copies, masks and sums around each stage's call.
 
 use super::Places;
+use super::route::Route;
 use super::stage::{Stage, Views};
-use crate::cuda::{GpuDevice, GpuLane};
+use crate::cuda::GpuLane;
 use crate::error::DeviceError;
 use crate::ops::rnn::gpu::{bypass_empty_sequences, bypasses, deliver, run_no_step};
-use crate::ops::rnn::masks::{MaskKernels, Odds};
 use crate::ops::rnn::setup::Spaces;
 use crate::ops::rnn::{Presence, Rnn, Role};
-use crate::ops::scratch::Scratch;
 use crate::view::{Access, Geometry, Operand, View};
-
-/// How the three tasks divide their reserve and scratch memory. With dropout, the reserve starts with
-/// the key of the masks. Scratch memory starts with cuDNN's workspace.
-#[derive(Default)]
-pub(super) struct Route {
-    /// Empty if no sequence has a step.
-    stages: Vec<Stage>,
-    masks: Option<(MaskKernels, Odds)>,
-    /// By role: the offset in scratch memory of a stage's final state, or of its gradient of anything.
-    stand_ins: [usize; 7],
-    /// The offset in scratch memory of the gradient of a later stage's input.
-    between: usize,
-    pub(super) reserve: usize,
-    pub(super) forward_scratch: usize,
-    pub(super) data_scratch: usize,
-}
-
-impl Route {
-    pub(super) fn new(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
-        let (mut route, mut reserve) = (Self::default(), Scratch::default());
-        if let Some(chance) = rnn.dropout() {
-            route.masks = Some((MaskKernels::of(gpu)?, Odds::new(chance)));
-            reserve.reserve(size_of::<u64>());
-        }
-        if !rnn.is_idle() {
-            let depth = if route.masks.is_some() { 1 } else { rnn.network.layers };
-            route.stages = gpu.plan_with(|handle| {
-                let stage = |first| Stage::new(handle, rnn, first..first + depth, &mut reserve);
-                (0..rnn.network.layers).step_by(depth).map(stage).collect()
-            })?;
-            route.divide_scratch();
-        }
-        Ok(Self { reserve: reserve.bytes, ..route })
-    }
-
-    fn divide_scratch(&mut self) {
-        let (mut scratch, first) = (Scratch::default(), &self.stages[0].rnn);
-        let bytes = |role| first.dims(role).iter().product::<usize>() * first.dtype.size();
-        // Never empty, so that every task of a stage has scratch memory.
-        scratch.reserve(self.stages.iter().map(|stage| stage.workspace).fold(1, usize::max));
-        self.stand_ins[Role::Weights as usize] = scratch.bytes;
-        for role in [Role::FinalHidden, Role::FinalCell] {
-            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
-        }
-        self.forward_scratch = scratch.bytes;
-        for role in [Role::Input, Role::InitialHidden, Role::InitialCell, Role::Output] {
-            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
-        }
-        self.between = scratch.reserve(bytes(Role::Output));
-        self.data_scratch = scratch.bytes;
-    }
-
-    pub(super) fn weights_scratch(&self, gradient: Presence) -> usize {
-        let bytes = |stage: &Stage| stage.rnn.network.weights() * stage.rnn.dtype.size();
-        let stand_in =
-            self.stages.iter().map(bytes).max().filter(|_| !self.sums_in_place(gradient));
-        self.stand_ins[Role::Weights as usize] + stand_in.unwrap_or(0)
-    }
-
-    fn sums_in_place(&self, gradient: Presence) -> bool {
-        self.stages.len() == 1 && gradient == Presence::Plain
-    }
-}
 
 /// One of the three tasks. Its unsafe methods ask what [`Op::issue_on_gpu`](crate::Op::issue_on_gpu)
 /// does, and every view that they make is part of an operand.
@@ -268,7 +204,7 @@ impl Task<'_> {
     }
 
     /// # Safety
-    /// As for [`MaskKernels::mask`], and the key has been drawn.
+    /// As for [`MaskKernels::mask`](crate::ops::rnn::MaskKernels::mask), and the key has been drawn.
     unsafe fn mask(
         &self,
         lane: &GpuLane,

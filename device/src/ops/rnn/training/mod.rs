@@ -9,11 +9,13 @@
 //! its role, and is added to its operand if that is declared [`Access::Update`](crate::Access::Update).
 
 mod gpu;
+mod route;
 mod stage;
 
 use std::any::Any;
 use std::sync::Arc;
 
+use self::route::Route;
 use super::{Presence, Purpose, Rnn, Role, cpu};
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
@@ -55,7 +57,7 @@ impl Places {
 }
 
 pub(super) fn plan(rnn: &Rnn, gpu: Option<&GpuDevice>) -> Result<Planned, DeviceError> {
-    let route = gpu.map(|gpu| gpu::Route::new(rnn, gpu)).transpose()?;
+    let route = gpu.map(|gpu| Route::new(rnn, gpu)).transpose()?;
     let scratch = route.as_ref().map_or(0, |route| route.forward_scratch);
     Ok(planned(rnn, Arc::new(Forward { rnn: rnn.clone(), route }), scratch))
 }
@@ -74,7 +76,7 @@ fn planned(rnn: &Rnn, op: Arc<dyn Op>, scratch: usize) -> Planned {
 /// The forward task's op, from which the backward tasks get theirs without further planning.
 pub struct Forward {
     rnn: Rnn,
-    route: Option<gpu::Route>,
+    route: Option<Route>,
 }
 
 impl Forward {

@@ -1,0 +1,71 @@
+//! How the three tasks divide their reserve and scratch memory on a GPU.
+
+use super::stage::Stage;
+use crate::cuda::GpuDevice;
+use crate::error::DeviceError;
+use crate::ops::rnn::masks::{MaskKernels, Odds};
+use crate::ops::rnn::{Presence, Rnn, Role};
+use crate::ops::scratch::Scratch;
+
+/// With dropout, the reserve starts with the key of the masks. Scratch memory starts with cuDNN's
+/// workspace.
+#[derive(Default)]
+pub(super) struct Route {
+    /// Empty if no sequence has a step.
+    pub(super) stages: Vec<Stage>,
+    pub(super) masks: Option<(MaskKernels, Odds)>,
+    /// By role: the offset in scratch memory of a stage's final state, or of its gradient of anything.
+    pub(super) stand_ins: [usize; 7],
+    /// The offset in scratch memory of the gradient of a later stage's input.
+    pub(super) between: usize,
+    pub(super) reserve: usize,
+    pub(super) forward_scratch: usize,
+    pub(super) data_scratch: usize,
+}
+
+impl Route {
+    pub(super) fn new(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
+        let (mut route, mut reserve) = (Self::default(), Scratch::default());
+        if let Some(chance) = rnn.dropout() {
+            route.masks = Some((MaskKernels::of(gpu)?, Odds::new(chance)));
+            reserve.reserve(size_of::<u64>());
+        }
+        if !rnn.is_idle() {
+            let depth = if route.masks.is_some() { 1 } else { rnn.network.layers };
+            route.stages = gpu.plan_with(|handle| {
+                let stage = |first| Stage::new(handle, rnn, first..first + depth, &mut reserve);
+                (0..rnn.network.layers).step_by(depth).map(stage).collect()
+            })?;
+            route.divide_scratch();
+        }
+        Ok(Self { reserve: reserve.bytes, ..route })
+    }
+
+    fn divide_scratch(&mut self) {
+        let (mut scratch, first) = (Scratch::default(), &self.stages[0].rnn);
+        let bytes = |role| first.dims(role).iter().product::<usize>() * first.dtype.size();
+        // Never empty, so that every task of a stage has scratch memory.
+        scratch.reserve(self.stages.iter().map(|stage| stage.workspace).fold(1, usize::max));
+        self.stand_ins[Role::Weights as usize] = scratch.bytes;
+        for role in [Role::FinalHidden, Role::FinalCell] {
+            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+        }
+        self.forward_scratch = scratch.bytes;
+        for role in [Role::Input, Role::InitialHidden, Role::InitialCell, Role::Output] {
+            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+        }
+        self.between = scratch.reserve(bytes(Role::Output));
+        self.data_scratch = scratch.bytes;
+    }
+
+    pub(super) fn weights_scratch(&self, gradient: Presence) -> usize {
+        let bytes = |stage: &Stage| stage.rnn.network.weights() * stage.rnn.dtype.size();
+        let stand_in =
+            self.stages.iter().map(bytes).max().filter(|_| !self.sums_in_place(gradient));
+        self.stand_ins[Role::Weights as usize] + stand_in.unwrap_or(0)
+    }
+
+    pub(super) fn sums_in_place(&self, gradient: Presence) -> bool {
+        self.stages.len() == 1 && gradient == Presence::Plain
+    }
+}
