@@ -105,8 +105,8 @@ impl Block {
         let ([mean, variance], convolved) =
             (&self.running, scope.conv(x, &self.filter.weight).padding(PADDING).submit()?);
         let norm = scope.batch_norm(&convolved, &self.scale.weight, &self.bias.weight);
-        let normed = norm.epsilon(EPSILON).running(mean, variance, 0.1).submit()?;
-        let rectified = scope.relu(&normed.output).overwrite(&normed.output).submit()?;
+        let normed = norm.epsilon(EPSILON).running(mean, variance, 0.1).relu().submit()?;
+        let rectified = normed.output;
         let statistics = [normed.mean, normed.inverse_deviation].map(wanted);
         Ok((
             scope.pool(&rectified, &self.pooling).submit()?,

@@ -1,6 +1,6 @@
 //! Every formula. The names in brackets are its inputs, in order, and those after a fold its totals.
 //!
-//! They are computed in `f64` if an operand has that dtype or an output is an integer, and otherwise
+//! They are computed in `f64` if an operand has that dtype or an output is a large integer, and otherwise
 //! in `f32` at least.
 
 use std::array::from_fn;
@@ -85,7 +85,7 @@ formulas! {
             let blend = |old: Expr, new: Expr| (1.0 - momentum) * old + momentum * new;
             [mean, inverse_deviation, mean, inverse_deviation, blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))]
         };
-    NORMALIZE [x, mean, inverse_deviation, scale, bias] => [(x - mean) * inverse_deviation * scale + bias];
+    NORMALIZE [x, mean, inverse_deviation, scale, bias, least] => [((x - mean) * inverse_deviation * scale + bias).max(least)];
     NORMALIZE_BY_VARIANCE [x, mean, variance, scale, bias, epsilon] => [(x - mean) * (scale / (variance + epsilon).sqrt()) + bias];
     NORMALIZE_SUMS [x, dy, mean, inverse_deviation]
         Sum [scale = dy * (x - mean) * inverse_deviation, bias = dy] => [scale, bias, scale, bias];

@@ -19,8 +19,8 @@ const WHOLE: usize = 0;
 const PARTS: usize = 1;
 const JOIN: usize = 2;
 /// The positions of `lanes` and `phase` in its `Frame`.
-const LANES_WORD: usize = 6;
-const PHASE_WORD: usize = 8;
+const LANES_WORD: usize = 5;
+const PHASE_WORD: usize = 7;
 
 /// How a sweep's threads are arranged.
 pub(super) struct Grid {
@@ -38,7 +38,7 @@ impl Grid {
     pub(super) fn of(sweep: &Sweep) -> Self {
         let width = source::width(sweep);
         let (inner_len, inner_is_reduced) =
-            sweep.axes.first().map_or((1, false), |axis| (axis.extent, axis.is_reduced));
+            (sweep.axes.first().map_or(1, |axis| axis.extent), sweep.is_along_rows());
         let packets = sweep.count(inner_is_reduced).checked_div(inner_len).unwrap_or(0)
             * inner_len.div_ceil(width);
         let counts = [packets, sweep.count(!inner_is_reduced)];
@@ -131,14 +131,7 @@ fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 1
 
     let partials = sweep.partials.map_or(0, |partials| partials.locate(operands).address);
     let mut words = SmallVec::new();
-    words.extend([
-        split,
-        axes.len(),
-        grid.inner_is_reduced.into(),
-        grid.inner_len,
-        grid.counts[0],
-        grid.counts[1],
-    ]);
+    words.extend([split, axes.len(), grid.inner_len, grid.counts[0], grid.counts[1]]);
     words.extend([grid.lanes, grid.parts, WHOLE, partials, packed, accumulates]);
     words.extend_from_slice(&addresses);
     let len = words.len() + (MAX_RANK + 1) * (1 + addresses.len());

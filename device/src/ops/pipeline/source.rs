@@ -21,7 +21,13 @@ pub(super) enum Kind {
 /// All that a kernel's code depends on. Shapes and strides are its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Signature {
-    Sweep { formula: &'static Formula, kinds: [Kind; MOST_OPERANDS], is_wide: bool, width: usize },
+    Sweep {
+        formula: &'static Formula,
+        kinds: [Kind; MOST_OPERANDS],
+        is_wide: bool,
+        along_rows: bool,
+        width: usize,
+    },
     Pool(DType),
     Gather(DType),
 }
@@ -49,7 +55,13 @@ impl Signature {
                 (None, None) => Kind::Absent,
             };
         }
-        Self::Sweep { formula: sweep.formula, kinds, is_wide: sweep.is_wide(), width: width(sweep) }
+        Self::Sweep {
+            formula: sweep.formula,
+            kinds,
+            is_wide: sweep.is_wide(),
+            along_rows: sweep.is_along_rows(),
+            width: width(sweep),
+        }
     }
 
     /// Its kernel is called `run`.
@@ -61,7 +73,7 @@ impl Signature {
             Self::Gather(dtype) => {
                 format!("{ELEMENTS}typedef {dtype} T;\n{}", include_str!("gather.cu"))
             }
-            Self::Sweep { formula, kinds, is_wide, width } => {
+            Self::Sweep { formula, kinds, is_wide, along_rows, width } => {
                 let (inputs, outputs) = (formula.inputs, formula.outputs.len());
                 let fold = match formula.fold {
                     Fold::Sum => "SUM",
@@ -69,7 +81,8 @@ impl Signature {
                     Fold::Best => "BEST",
                 };
                 format!(
-                    "{ELEMENTS}typedef {} real;\nconstexpr int WIDTH = {width}, OPERANDS = {}, TERMS = {};\n#define FOLD {fold}\n{}{}",
+                    "{ELEMENTS}typedef {} real;\nconstexpr int WIDTH = {width}, OPERANDS = {}, TERMS = {};\n\
+                     constexpr bool ALONG_ROWS = {along_rows};\n#define FOLD {fold}\n{}{}",
                     if is_wide { "double" } else { "float" },
                     inputs + outputs,
                     formula.terms.len(),
@@ -179,6 +192,7 @@ mod tests {
                     formula,
                     kinds: [Kind::Memory(dtype); MOST_OPERANDS],
                     is_wide,
+                    along_rows: !is_wide,
                     width,
                 }
             });

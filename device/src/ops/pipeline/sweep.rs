@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::expression::Formula;
+use super::expression::{Fold, Formula};
 use super::{Place, Sink, Source};
 use crate::view::{DType, Dims, Geometry};
 
@@ -110,8 +110,17 @@ impl Sweep {
 
     /// Whether `f32` would lose digits of an operand. An integer that is only read is a small one.
     pub(super) fn is_wide(&self) -> bool {
+        let is_small_index =
+            self.formula.fold == Fold::Best && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
+        let writes_integers =
+            self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64);
         self.places().flatten().any(|place| place.dtype() == DType::F64)
-            || self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64)
+            || (writes_integers && !is_small_index)
+    }
+
+    /// Whether the innermost axis is reduced.
+    pub(super) fn is_along_rows(&self) -> bool {
+        self.axes.first().is_some_and(|axis| axis.is_reduced)
     }
 
     /// How many elements lie along the axes that are reduced, or along the others.

@@ -4,8 +4,11 @@
 //   WIDTH      the elements that a thread takes at once, along axis 0
 //   OPERANDS   the inputs and outputs
 //   TERMS      the terms that are folded, and FOLD how
+//   ALONG_ROWS whether the inner axes are the reduced ones
 
 constexpr int THREADS = 256;
+// The totals that a thread keeps.
+constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 // Unless all is inlined and unrolled, packets end up in local memory.
 #define INLINE __device__ __forceinline__
@@ -17,7 +20,7 @@ enum Phase { WHOLE, PARTS, JOIN };
 // `frame` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
 // reduced. The rest are of the other kind. Axis 0 counts packets.
 struct Frame {
-    u64 split, rank, inner_is_reduced, inner_len, inner_count, outer_count;
+    u64 split, rank, inner_len, inner_count, outer_count;
     // The threads of a block along the inner axes, and the blocks that share one total.
     u64 lanes, parts, phase, partials;
     // A bit for each operand.
@@ -107,7 +110,8 @@ template <> struct Access<Constant> {
 
 template <> struct Access<Position> {
     static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
-        EACH(i) values[i] = at.offsets[operand] + i * frame.axes[0].strides[operand];
+        real first = at.offsets[operand], step = frame.axes[0].strides[operand];
+        EACH(i) values[i] = first + i * step;
     }
 };
 
@@ -135,26 +139,26 @@ INLINE void merge(Totals &into, const Totals &next) {
         into.of[0] = greatest(into.of[0], next.of[0]);
     } else {
         real a = into.of[0], b = next.of[0];
-        bool ties = a == b || (a != a && b != b);
-        if (ties ? next.of[SLOTS - 1] < into.of[SLOTS - 1] : b > a || b != b) into = next;
+        bool is_earlier = next.of[SLOTS - 1] < into.of[SLOTS - 1];
+        bool wins = is_earlier ? b >= a | b != b : !(b <= a) & a == a;
+        for (int term = 0; term < SLOTS; term++) into.of[term] = wins ? next.of[term] : into.of[term];
     }
 }
 
 INLINE void reduce(const Frame &frame) {
-    __shared__ Totals shared[TERMS > 0 ? WIDTH : 1][TERMS > 0 ? THREADS : 1];
-    const bool along_rows = frame.inner_is_reduced;
+    __shared__ Totals shared[TERMS > 0 ? LIVE : 1][TERMS > 0 ? THREADS : 1];
     const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
     // The threads that share a total: how many, which of them this is, and how far apart they are.
-    const unsigned team = along_rows ? lanes : rows, member = along_rows ? x : y, gap = along_rows ? 1 : lanes;
+    const unsigned team = ALONG_ROWS ? lanes : rows, member = ALONG_ROWS ? x : y, gap = ALONG_ROWS ? 1 : lanes;
     const unsigned parts = frame.phase == PARTS ? frame.parts : 1, part = blockIdx.x % parts;
-    const u64 kept_count = along_rows ? frame.outer_count : frame.inner_count;
-    const u64 reduced_count = frame.phase == JOIN ? frame.parts : along_rows ? frame.inner_count : frame.outer_count;
-    const int live = along_rows ? 1 : WIDTH, teams = THREADS / team;
+    const u64 kept_count = ALONG_ROWS ? frame.outer_count : frame.inner_count;
+    const u64 reduced_count = frame.phase == JOIN ? frame.parts : ALONG_ROWS ? frame.inner_count : frame.outer_count;
+    const int teams = THREADS / team;
     Totals *partials = (Totals *)frame.partials;
 
     for (u64 tile = blockIdx.x / parts; tile * teams < kept_count; tile += gridDim.x / parts) {
-        const u64 kept = tile * teams + (along_rows ? y : x);
-        const Cursor base = moved(frame, Cursor{{}, 1}, !along_rows, kept < kept_count ? kept : 0);
+        const u64 kept = tile * teams + (ALONG_ROWS ? y : x);
+        const Cursor base = moved(frame, Cursor{{}, 1}, !ALONG_ROWS, kept < kept_count ? kept : 0);
         const real infinity = __int_as_float(0x7f800000);
         Totals totals[WIDTH];
         EACH(i) {
@@ -164,31 +168,32 @@ INLINE void reduce(const Frame &frame) {
         const u64 end = kept < kept_count ? reduced_count : 0;
         for (u64 index = part * team + member; index < end; index += parts * team) {
             Totals next[WIDTH];
-            int len = live;
+            int len = LIVE;
             if (frame.phase == JOIN) {
                 EACH(i) {
-                    if (i < live) next[i] = partials[(kept * frame.parts + index) * live + i];
+                    if (i < LIVE) next[i] = partials[(kept * frame.parts + index) * LIVE + i];
                 }
             } else {
-                Cursor at = moved(frame, base, along_rows, index);
+                Cursor at = moved(frame, base, ALONG_ROWS, index);
                 terms(frame, at, next);
                 len = at.len;
             }
+            // A packet is folded first, which keeps a long sum's rounding small.
             EACH(i) {
-                if (i < len) merge(totals[i], next[i]);
+                if (i >= LIVE && i < len) merge(next[0], next[i]);
             }
-        }
-        if (along_rows) {
-            for (int i = 1; i < WIDTH; i++) merge(totals[0], totals[i]);
+            EACH(i) {
+                if (i < LIVE && i < len) merge(totals[i], next[i]);
+            }
         }
 
         for (unsigned half = team / 2; half > 0; half /= 2) {
             EACH(i) {
-                if (i < live && member >= half && member < 2 * half) shared[i][threadIdx.x] = totals[i];
+                if (i < LIVE && member >= half && member < 2 * half) shared[i][threadIdx.x] = totals[i];
             }
             __syncthreads();
             EACH(i) {
-                if (i < live && member < half) merge(totals[i], shared[i][threadIdx.x + half * gap]);
+                if (i < LIVE && member < half) merge(totals[i], shared[i][threadIdx.x + half * gap]);
             }
         }
         // The next tile writes what this one may still be reading.
@@ -197,7 +202,7 @@ INLINE void reduce(const Frame &frame) {
         if (member > 0 || kept >= kept_count) continue;
         if (frame.phase == PARTS) {
             EACH(i) {
-                if (i < live) partials[(kept * parts + part) * live + i] = totals[i];
+                if (i < LIVE) partials[(kept * parts + part) * LIVE + i] = totals[i];
             }
         } else {
             outputs(frame, base, totals);

@@ -71,6 +71,7 @@ impl Scope {
             scope: self.clone(),
             inputs: [x, scale, bias].map(Tensor::clone),
             epsilon: 1e-5,
+            relu: false,
             running: None,
             target: Target::default(),
             statistics: [Output::New.target(), Output::New.target()],
@@ -134,6 +135,7 @@ pub struct BatchNorm {
     scope: Scope,
     inputs: [Tensor; 3],
     epsilon: f64,
+    relu: bool,
     running: Option<([Tensor; 2], f64)>,
     target: Target,
     statistics: [Option<Target>; 2],
@@ -155,6 +157,11 @@ impl BatchNorm {
     /// Is added to the variance. The default is 1e-5.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
+    }
+
+    /// Turns negative results into zero. Backwards, [`Scope::relu_backward`] comes first.
+    pub fn relu(self) -> Self {
+        Self { relu: true, ..self }
     }
 
     /// Moves `mean` and `variance`, both `[C]`, by the share `momentum` towards this batch's mean and
@@ -227,10 +234,11 @@ impl Work for BatchNorm {
         ];
         let sinks = [&sinks[..], &running.map(|place| place.map(Place::sink))].concat();
         task.passes.reduce(&f::BATCH_STATISTICS, dims(&x), &channels.other_axes, &inputs, &sinks);
+        let least = if self.relu { 0.0 } else { f64::NEG_INFINITY };
         task.passes.map(
             &f::NORMALIZE,
             dims(&x),
-            &[x.into(), mean, inverse_deviation, scale, bias],
+            &[x.into(), mean, inverse_deviation, scale, bias, least.into()],
             &[Some(y)],
         );
         let [output, mean, inverse_deviation] = task.place(caller)?;
