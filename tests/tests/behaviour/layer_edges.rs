@@ -82,6 +82,20 @@ fn huge_tensors_are_right_to_the_last_element(bed: &Bed) {
         [len as i64 - 1]
     );
 
+    let (line, pairs) = (x.reshape([1, 1, len]).unwrap(), Pooling::max([2]).round_up());
+    let pooled = rt.pool(&line, &pairs).submit().unwrap();
+    assert_eq!(read(&pooled.narrow(2, len / 2 - 1, 2).unwrap()), [0.0, 5.0]);
+    assert_eq!(
+        read(
+            &rt.pool_backward(&line, &pooled, &pairs)
+                .submit()
+                .unwrap()
+                .narrow(2, len - 2, 2)
+                .unwrap()
+        ),
+        [0.0, 5.0]
+    );
+
     const BATCH: usize = 65_537;
     let batch = rt.full(DType::F32, [BATCH, 2, 2], 3.0).submit().unwrap();
     assert!(read(&rt.gemm(&batch, &batch).submit().unwrap()) == [18.0; 4 * BATCH]);

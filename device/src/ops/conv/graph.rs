@@ -100,6 +100,9 @@ impl Call {
             || has(Note::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)
             || has(Note::CUDNN_NUMERICAL_NOTE_FFT)
             || has(Note::CUDNN_NUMERICAL_NOTE_WINOGRAD)
+            || has(Note::CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4)
+            || has(Note::CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6)
+            || has(Note::CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13)
             || has(Note::CUDNN_NUMERICAL_NOTE_TENSOR_CORE) && strict
             || has(Note::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) && numerics.deterministic)
     }

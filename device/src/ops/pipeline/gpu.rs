@@ -11,7 +11,8 @@ use crate::view::{MAX_RANK, Operand};
 pub(super) const THREADS: usize = 256;
 /// Beyond this many, each block loops.
 pub(super) const MOST_BLOCKS: usize = 1 << 20;
-/// A reduction with fewer blocks than this is split, while each thread keeps this many loads.
+/// A reduction with fewer blocks than this is split if each thread has this many loads. In a large
+/// one each keeps as many, and in a small one, where only latency counts, a single load.
 const ENOUGH_BLOCKS: usize = 2048;
 const FEWEST_LOADS: usize = 8;
 /// As `Phase` in `template.cu`.
@@ -68,9 +69,10 @@ impl Grid {
             }
         };
         let team = grid.team(grid.lanes);
-        grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team))
-            .min(reduced / team / FEWEST_LOADS)
-            .max(1);
+        let loads = reduced / team;
+        let most_parts =
+            if is_large || loads < FEWEST_LOADS { loads / FEWEST_LOADS } else { loads };
+        grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team)).min(most_parts).max(1);
         if grid.parts > 1 {
             let live = if inner_is_reduced { 1 } else { width };
             grid.partial_bytes =

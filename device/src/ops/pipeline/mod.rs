@@ -210,7 +210,9 @@ impl Pipeline {
         for (pass, kernel) in self.passes.iter_mut().filter(|_| device.is_gpu()) {
             let signature = match pass {
                 Pass::Sweep(sweep) => Signature::of(sweep),
-                Pass::Pool(pool) => Signature::Pool(pool.x.dtype()),
+                Pass::Pool(pool) => {
+                    Signature::Pool { dtype: pool.x.dtype(), is_small: pool.is_small() }
+                }
                 Pass::Gather(gather) => Signature::Gather(gather.x.dtype()),
                 Pass::Copy(..) => continue,
             };

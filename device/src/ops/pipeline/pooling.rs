@@ -79,6 +79,13 @@ struct Frame {
 }
 
 impl Pool {
+    /// Whether every offset, and any sum of a few, fits 32 bits.
+    pub(super) fn is_small(&self) -> bool {
+        let Pooling { window, stride, .. } = self.pooling;
+        let spans = self.places().map(|place| place.geometry().span());
+        [spans, window, stride].as_flattened().iter().all(|&number| number < 1 << 29)
+    }
+
     /// The input, something that has the pooled shape, and what is written.
     pub(super) fn places(&self) -> [Place; 3] {
         [self.x, self.gradient.unwrap_or(self.output.place), self.output.place]

@@ -28,7 +28,10 @@ pub(super) enum Signature {
         along_rows: bool,
         width: usize,
     },
-    Pool(DType),
+    Pool {
+        dtype: DType,
+        is_small: bool,
+    },
     Gather(DType),
 }
 
@@ -67,8 +70,12 @@ impl Signature {
     /// Its kernel is called `run`.
     pub(super) fn source(&self) -> String {
         match *self {
-            Self::Pool(dtype) => {
-                format!("{ELEMENTS}typedef {dtype} T;\n{}", include_str!("pooling.cu"))
+            Self::Pool { dtype, is_small } => {
+                let index = if is_small { "unsigned" } else { "u64" };
+                format!(
+                    "{ELEMENTS}typedef {dtype} T;\ntypedef {index} Index;\n{}",
+                    include_str!("pooling.cu")
+                )
             }
             Self::Gather(dtype) => {
                 format!("{ELEMENTS}typedef {dtype} T;\n{}", include_str!("gather.cu"))
@@ -196,8 +203,11 @@ mod tests {
                     width,
                 }
             });
-        for signature in sweeps.chain([Signature::Pool(DType::BF16), Signature::Gather(DType::I64)])
-        {
+        for signature in sweeps.chain([
+            Signature::Pool { dtype: DType::BF16, is_small: true },
+            Signature::Pool { dtype: DType::F64, is_small: false },
+            Signature::Gather(DType::I64),
+        ]) {
             match compile_or_skip(&signature.source(), (7, 5)) {
                 Some(outcome) => {
                     assert!(outcome.is_ok(), "{signature:?}: {}", outcome.unwrap_err())

@@ -132,14 +132,15 @@ INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
     return at;
 }
 
-INLINE void merge(Totals &into, const Totals &next) {
+// Within a packet, `next` is known to come later.
+INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     if (FOLD == SUM) {
         for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
     } else if (FOLD == GREATEST) {
         into.of[0] = greatest(into.of[0], next.of[0]);
     } else {
         real a = into.of[0], b = next.of[0];
-        bool is_earlier = next.of[SLOTS - 1] < into.of[SLOTS - 1];
+        bool is_earlier = !is_later && next.of[SLOTS - 1] < into.of[SLOTS - 1];
         bool wins = is_earlier ? b >= a | b != b : !(b <= a) & a == a;
         for (int term = 0; term < SLOTS; term++) into.of[term] = wins ? next.of[term] : into.of[term];
     }
@@ -180,7 +181,7 @@ INLINE void reduce(const Frame &frame) {
             }
             // A packet is folded first, which keeps a long sum's rounding small.
             EACH(i) {
-                if (i >= LIVE && i < len) merge(next[0], next[i]);
+                if (i >= LIVE && i < len) merge(next[0], next[i], true);
             }
             EACH(i) {
                 if (i < LIVE && i < len) merge(totals[i], next[i]);
