@@ -44,6 +44,11 @@ impl Scope {
         }
     }
 
+    /// Grows by one with each write to `tensor`'s buffer that this scope's tasks are ordered with.
+    pub(crate) fn version_of(&self, tensor: &Tensor) -> u64 {
+        self.tape.as_ref().map_or_else(|| tensor.version(), |tape| tape.writes(tensor))
+    }
+
     /// Refuses an `operand` of `op` that belongs to another runtime or recording.
     #[inline]
     pub(crate) fn check_usable(

@@ -28,7 +28,7 @@ struct Usage {
     history: History<usize>,
     /// Here "written" are the elements that a task reads before any task writes them.
     inherited: History<usize>,
-    is_written: bool,
+    writes: u64,
     /// It is bound or an input, so it may hold something before the first task.
     comes_from_outside: bool,
 }
@@ -38,7 +38,7 @@ impl Usage {
     fn access_to_all(&self) -> Access {
         let whole = &self.tensor.0.footprint;
         let is_inherited = self.inherited.unwritten(whole).len() < whole.len();
-        match self.is_written {
+        match self.writes > 0 {
             false => Access::Read,
             true if is_inherited || self.history.unwritten(whole).len() > 0 => Access::Update,
             true => Access::Overwrite,
@@ -67,7 +67,7 @@ impl Take {
                 tensor: tensor.clone(),
                 history,
                 inherited,
-                is_written: false,
+                writes: 0,
                 comes_from_outside: tensor.lease().is_some(),
             });
         }
@@ -95,8 +95,9 @@ impl Take {
             usage.history.add_read(footprint, step, |_| true);
         } else {
             usage.history.add_write(footprint, Some(&step));
-            usage.is_written = true;
-            tensor.0.buffer.version.fetch_add(1, Ordering::Release);
+            usage.writes += 1;
+            // Nothing has happened to a bound tensor yet.
+            tensor.0.buffer.version.fetch_add(tensor.lease().is_none().into(), Ordering::Release);
         }
     }
 }
@@ -128,6 +129,15 @@ impl Tape {
         take.usage(&tensor).comes_from_outside = true;
         take.inputs.push(tensor.clone());
         Ok(tensor)
+    }
+
+    /// How often the tasks so far write `tensor`'s buffer.
+    pub(crate) fn writes(&self, tensor: &Tensor) -> u64 {
+        let take = self.take.lock();
+        let usage = take.as_ref().and_then(|take| {
+            Some(&take.usages[*take.by_buffer.get(&Arc::as_ptr(&tensor.0.buffer).addr())?])
+        });
+        usage.map_or(0, |usage| usage.writes)
     }
 
     /// Adds a task whose operands have been checked and returns its new tensors, or changes nothing.

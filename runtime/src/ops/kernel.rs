@@ -9,6 +9,7 @@ use gpulanes_device::ops::user::{self, Argument};
 use gpulanes_device::{Access, Answer, LaneKind};
 use smallvec::SmallVec;
 
+use crate::error::check_at_most;
 use crate::runtime::Core;
 use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
@@ -178,6 +179,7 @@ impl Launch {
                 format_args!("no GPU takes a grid of {grid:?} blocks that have {block:?} threads"),
             ));
         }
+        check_at_most(name, "the shared memory", self.op.shared_memory.into(), 48 << 10)?;
         let sizes = self.op.arguments.iter().map(|argument| match *argument {
             Argument::Pointer(_) => size_of::<u64>(),
             Argument::Number(_, size) => size,

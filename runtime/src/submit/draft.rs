@@ -136,19 +136,27 @@ pub(crate) struct Draft<'a> {
     op: &'a str,
     slots: SmallVec<[Slot<'a>; 6]>,
     /// See [`Draft::assumes`].
-    assumed: Option<(&'a Tensor, u64)>,
+    assumed: Vec<(&'a Tensor, u64)>,
 }
 
 impl<'a> Draft<'a> {
     pub(crate) fn new(scope: &'a Scope, op: &'a str) -> Self {
         let slots = SmallVec::new();
-        Self { scope, op, slots, assumed: None }
+        Self { scope, op, slots, assumed: Vec::new() }
     }
 
     /// The task is only right while `tensor` has this version. Once it has another, placing stalls,
     /// and the caller must go on without the assumption: no wait would end that stall.
     pub(crate) fn assumes(&mut self, tensor: &'a Tensor, version: u64) {
-        self.assumed = Some((tensor, version));
+        self.assumed.push((tensor, version));
+    }
+
+    /// What [`Scope::version_of`] will say once this task has its place, unless another writes too.
+    pub(crate) fn version_after(&self, tensor: &Tensor) -> u64 {
+        let writes = |given: &&Given| {
+            given.access != Access::Read && Arc::ptr_eq(&given.tensor.0.buffer, &tensor.0.buffer)
+        };
+        self.scope.version_of(tensor) + self.given().filter(writes).count() as u64
     }
 
     pub(crate) fn uses(&mut self, name: impl Into<Name>, tensor: &'a Tensor, access: Access) {
@@ -189,7 +197,7 @@ impl<'a> Draft<'a> {
 
         let mut intake = self.scope.device().intake()?;
         intake.check_room(body.use_reserve)?;
-        if self.assumed.is_some_and(|(tensor, version)| tensor.version() != version) {
+        if self.assumed.iter().any(|(tensor, version)| tensor.version() != *version) {
             return Err(Stall::NotYet(Want::Plan));
         }
         let mut edges = intake.edges();

@@ -44,6 +44,10 @@ fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
             "have [8, 8, 4, 8] bytes, but the arguments [8, 8, 4, 4]",
         );
         refused(reverse(&rt, x.clone(), 2000).0.number(1i64).submit(), "[2000, 1, 1] threads");
+        refused(
+            reverse(&rt, x.clone(), 3).0.shared_memory(1 << 20).submit(),
+            "the shared memory is 1048576",
+        );
         let other = bed.with_lanes(1);
         refused(
             reverse(&other, constant(&other, 6, 0.0), 3).0.submit(),

@@ -100,6 +100,10 @@ fn huge_tensors_are_right_to_the_last_element(bed: &Bed) {
     let batch = rt.full(DType::F32, [BATCH, 2, 2], 3.0).submit().unwrap();
     assert!(read(&rt.gemm(&batch, &batch).submit().unwrap()) == [18.0; 4 * BATCH]);
     assert!(read(&rt.softmax(&batch, 2).submit().unwrap()) == [0.5; 4 * BATCH]);
+    let (plane, global) = (batch.reshape([1, 1, 4 * BATCH]).unwrap(), Pooling::max([4 * BATCH]));
+    let routed =
+        read(&rt.pool_backward(&plane, &plane.narrow(2, 0, 1).unwrap(), &global).submit().unwrap());
+    assert!(routed[0] == 3.0 && routed[1..].iter().all(|&gradient| gradient == 0.0));
     assert!(read(&rt.pool(&batch, &Pooling::average([2])).submit().unwrap()) == [3.0; 2 * BATCH]);
 }
 
@@ -120,6 +124,13 @@ fn empty_tensors_and_odd_values(bed: &Bed) {
     assert_eq!(read(&rt.conv_backward_bias(&nothing).submit().unwrap()), [0.0; 2]);
     assert!(read(&rt.mean(&nothing, [0]).submit().unwrap()).iter().all(|mean| mean.is_nan()));
     assert_eq!(read(&rt.pad(&nothing, [[0, 1], [0, 0], [0, 0]], 2.0).submit().unwrap()), [2.0; 8]);
+    let (vast, no_indices) = (
+        rt.full(DType::F32, [0, 1 << 50], 1.0).submit().unwrap(),
+        rt.full(DType::I64, [0], 0).submit().unwrap(),
+    );
+    for op in [rt.gather(&vast, 0, &no_indices), rt.softmax(&vast, 0)] {
+        assert_eq!(read(&op.submit().unwrap()), [0.0; 0]);
+    }
     let two = constant(&rt, 2, 1.0);
     let of = rt
         .batch_norm_backward(&nothing, &nothing, &two, &two, &two)
@@ -167,6 +178,27 @@ fn empty_tensors_and_odd_values(bed: &Bed) {
             && read(&run.inverse_deviation.unwrap()) == [2.0]
             && read(&run.output) == [0.0, 2.0, 0.0, 2.0]
     );
+    // Nor must an outlier, wherever it is.
+    const LEN: usize = 1 << 18;
+    for at in [0, LEN / 4, LEN / 2, LEN - 1] {
+        let values = Vec::from_iter(
+            (0..LEN).map(|index| if index == at { 3000.0 } else { (index % 3) as f32 / 3.0 }),
+        );
+        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / LEN as f64;
+        let variance =
+            values.iter().map(|&value| (f64::from(value) - mean).powi(2)).sum::<f64>() / LEN as f64;
+        let run = rt
+            .batch_norm(&rt.upload(values, [1, 1, LEN]).unwrap(), &one, &one)
+            .epsilon(0.0)
+            .submit()
+            .unwrap();
+        assert_close(
+            &[read(&run.inverse_deviation.unwrap())[0].recip()],
+            &[variance.sqrt() as f32],
+            1e-5,
+            at,
+        );
+    }
 }
 
 fn integers_move_exactly(bed: &Bed) {
@@ -215,6 +247,11 @@ fn random_numbers_follow_the_generator_alone(bed: &Bed) {
         coins.iter().all(|coin| [0.0, 1.0].contains(coin))
             && (mean(&mut coins.iter().copied()) - 0.25).abs() < 0.01
     );
+
+    let late = rt.upload([1, i64::MAX - 1], [2]).unwrap();
+    let [a, b] =
+        [(); 2].map(|()| read(&rt.normal(DType::F32, [4], 0.0, 1.0, &late).submit().unwrap()));
+    assert!(a != b && late.read::<i64>().wait().unwrap() == [1, i64::MIN]);
 
     let cpu = Runtime::builder().device(gpulanes::DeviceKind::Cpu).build().unwrap();
     let on_cpu = cpu

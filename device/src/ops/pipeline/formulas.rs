@@ -37,9 +37,12 @@ fn uniform(which: u32) -> Expr {
     Node::Uniform(which).into()
 }
 
+fn median(a: Expr, b: Expr, c: Expr) -> Expr {
+    a.min(b).max(a.max(b).min(c))
+}
+
 formulas! {
     CONVERT [x] => [x];
-    INCREMENT [x] => [x + 1.0];
     NEGATE [x] => [x.negated()];
     EXP [x] => [x.exp()];
     LOG [x] => [x.ln()];
@@ -76,11 +79,13 @@ formulas! {
     CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
         => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
 
-    /// The sums are taken around one of the values, so that a large mean cancels no digits.
-    BATCH_STATISTICS [x, sample, count, epsilon, momentum, running_mean, running_variance]
-        Sum [sum = x - sample, squares = (x - sample) * (x - sample)]
+    /// The sums are taken around the median of three of the values, so that a large mean cancels no
+    /// digits and no one outlier does either.
+    BATCH_STATISTICS [x, a, b, c, count, epsilon, momentum, running_mean, running_variance]
+        Sum [sum = x - median(a, b, c), squares = (x - median(a, b, c)) * (x - median(a, b, c))]
         => {
-            let (mean, spread) = (sample + sum / count, (squares - sum * sum / count).max(0.0));
+            let mean = median(a, b, c) + sum / count;
+            let spread = (squares - sum * sum / count).max(0.0);
             let inverse_deviation = 1.0 / (spread / count + epsilon).sqrt();
             let blend = |old: Expr, new: Expr| (1.0 - momentum) * old + momentum * new;
             [mean, inverse_deviation, mean, inverse_deviation, blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))]

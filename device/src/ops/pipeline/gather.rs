@@ -43,7 +43,7 @@ impl Gather {
         let mut indices = vec![0i64; self.indices.geometry().len()];
         host.gather(1, 0, cast_slice_mut(&mut indices));
         let mut bytes = vec![0; inner * self.x.dtype().size()];
-        for (slice, &index) in indices.iter().cycle().enumerate().take(len / inner.max(1)) {
+        for (slice, &index) in indices.iter().cycle().enumerate().take(len / inner) {
             let wrapped =
                 usize::try_from(if index < 0 { index + extent as i64 } else { index }).ok();
             let first = wrapped

@@ -29,7 +29,7 @@ use super::Planned;
 use super::elementwise::{self, Duplicate};
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
-use crate::cuda::{Function, GpuLane};
+use crate::cuda::{Function, GpuLane, argument};
 use crate::dispatch::{Device, Refusal};
 use crate::error::DeviceError;
 use crate::sync::Arc;
@@ -128,6 +128,7 @@ pub struct Sink {
 enum Pass {
     Sweep(Sweep),
     Copy(Place, Place),
+    Increment(Place),
     Pool(Pool),
     Gather(Gather),
 }
@@ -193,10 +194,18 @@ impl Pipeline {
         }
     }
 
+    /// Adds one to a single `i64`, and wraps.
+    pub fn increment(&mut self, counter: Place) {
+        self.push(Pass::Increment(counter), 1);
+    }
+
     /// Pools `x` into `output`. Given the gradient of that, it writes the gradient of `x` instead.
     pub fn pool(&mut self, pooling: Pooling, x: Place, gradient: Option<Place>, output: Sink) {
         let work = output.place.geometry().len().saturating_mul(pooling.taps());
-        self.push(Pass::Pool(Pool { pooling, x, gradient, output }), work);
+        let winners = gradient
+            .filter(|_| pooling.needs_winners())
+            .map(|gradient| self.temporary(DType::I64, Geometry::contiguous(gradient.view.dims())));
+        self.push(Pass::Pool(Pool { pooling, x, gradient, winners, output }), work);
     }
 
     /// Picks from `x` along `axis`. The output has the axes of `indices` in that one's place.
@@ -214,6 +223,7 @@ impl Pipeline {
                     Signature::Pool { dtype: pool.x.dtype(), is_small: pool.is_small() }
                 }
                 Pass::Gather(gather) => Signature::Gather(gather.x.dtype()),
+                Pass::Increment(_) => Signature::Increment,
                 Pass::Copy(..) => continue,
             };
             outcome = outcome.and(
@@ -234,7 +244,11 @@ impl Pipeline {
         })
     }
 
+    /// A pass with no `elements` has nothing to write, unless it is a sweep.
     fn push(&mut self, pass: Pass, elements: usize) {
+        if elements == 0 && !matches!(pass, Pass::Sweep(_)) {
+            return;
+        }
         self.cost =
             self.cost.saturating_add(super::estimate(0.0, elements.saturating_mul(8), DType::F32));
         self.passes.push((pass, None));
@@ -282,6 +296,17 @@ impl Op for Pipeline {
                             Duplicate.run_on_cpu(host)
                         })?
                     }
+                    Pass::Increment(counter) => {
+                        on_host(&mut host, [locate(counter)], 0, |mut host| {
+                            let mut bytes = [0; 8];
+                            host.gather(0, 0, &mut bytes);
+                            host.scatter(
+                                0,
+                                0,
+                                &u64::from_ne_bytes(bytes).wrapping_add(1).to_ne_bytes(),
+                            );
+                        })
+                    }
                     Pass::Pool(pool) => {
                         on_host(&mut host, pool.places().iter().map(locate), 2, |host| {
                             pool.run(host)
@@ -313,6 +338,12 @@ impl Op for Pipeline {
                     Pass::Copy(from, to) => {
                         elementwise::copy(lane, &from.locate(operands), &to.locate(operands))
                     }
+                    Pass::Increment(counter) => kernel().launch(
+                        lane.raw_stream(),
+                        1,
+                        1,
+                        &mut [argument(&counter.locate(operands).address)],
+                    ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Gather(gather) => gather.issue(kernel(), lane, operands),
                 }

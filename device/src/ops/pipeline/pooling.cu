@@ -3,6 +3,7 @@
 
 typedef T::Wide real;
 enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
+enum Job { FORWARD, BACKWARD, FIND_WINNERS };
 enum Operand { INPUT, POOLED, OUTPUT };
 
 // A 64-bit number of the host's, which fits an Index.
@@ -14,11 +15,12 @@ struct Word {
 // `Frame` in pooling.rs has the same layout. Axes are [N, C, depth, height, width].
 struct Frame {
     T *views[3];
+    const T **winners;
     struct {
         Word dims[5], strides[5];
     } of[3];
     Word window[3], stride[3], padding[3];
-    u64 statistic, is_backward, accumulate, is_channels_last, count;
+    u64 statistic, job, accumulate, is_channels_last, count;
 };
 
 __device__ unsigned divide(unsigned &index, unsigned extent) {
@@ -31,6 +33,11 @@ __device__ T &element(const Frame &frame, Operand operand, const Index (&at)[5],
     const Word(&strides)[5] = frame.of[operand].strides;
     Index plane = at[0] * strides[0] + at[1] * strides[1];
     return frame.views[operand][plane + d * strides[2] + h * strides[3] + w * strides[4]];
+}
+
+__device__ const T *&winner(const Frame &frame, const Index (&at)[5], Index d, Index h, Index w) {
+    const Word(&dims)[5] = frame.of[POOLED].dims;
+    return frame.winners[(((at[0] * dims[1] + at[1]) * dims[2] + d) * dims[3] + h) * dims[4] + w];
 }
 
 struct Window {
@@ -90,7 +97,11 @@ __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
                 Window window(frame, d, h, w);
                 real incoming = element(frame, POOLED, at, d, h, w).get();
                 if (frame.statistic == MAX) {
-                    window.yield(frame, at, best);
+                    if (frame.winners) {
+                        best = winner(frame, at, d, h, w);
+                    } else {
+                        window.yield(frame, at, best);
+                    }
                     sum += best == own ? incoming : 0;
                 } else {
                     sum += incoming / window.counted;
@@ -103,7 +114,7 @@ __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
 
 extern "C" __global__ void run(const __grid_constant__ Frame frame) {
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
-        const Word(&dims)[5] = frame.of[OUTPUT].dims;
+        const Word(&dims)[5] = frame.of[frame.job == FIND_WINNERS ? POOLED : OUTPUT].dims;
         Index at[5], rest = index;
         if (frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, (Index)dims[axis]);
@@ -111,7 +122,12 @@ extern "C" __global__ void run(const __grid_constant__ Frame frame) {
         at[0] = rest;
 
         const T *best;
-        real result = frame.is_backward ? gradient(frame, at) : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
+        real result = frame.job == BACKWARD ? gradient(frame, at)
+                                            : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
+        if (frame.job == FIND_WINNERS) {
+            winner(frame, at, at[2], at[3], at[4]) = best;
+            continue;
+        }
         T &output = element(frame, OUTPUT, at, at[2], at[3], at[4]);
         output.set(frame.accumulate ? result + output.get() : result);
     }

@@ -8,7 +8,7 @@ use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
 use crate::ops::elementwise::add;
-use crate::view::{Geometry, Operand};
+use crate::view::{Geometry, Operand, View};
 
 /// What a window yields. `pooling.cu` has the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,11 @@ impl Pooling {
         self.window.iter().fold(1, |taps, &extent| extent.saturating_mul(taps))
     }
 
+    /// Whether a GPU should find each maximum once, rather than again for each element of its window.
+    pub(super) fn needs_winners(&self) -> bool {
+        self.statistic == Statistic::Max && self.taps() > 4
+    }
+
     /// The input indices of one window along `axis`, and how many count for an average.
     fn span(&self, axis: usize, output: usize, extent: usize) -> (Range<usize>, usize) {
         let (start, padding) = (output * self.stride[axis], self.padding[axis]);
@@ -53,6 +58,8 @@ pub(super) struct Pool {
     pub(super) pooling: Pooling,
     pub(super) x: Place,
     pub(super) gradient: Option<Place>,
+    /// Backwards: room for the address of each window's maximum.
+    pub(super) winners: Option<Place>,
     pub(super) output: Sink,
 }
 
@@ -65,14 +72,22 @@ fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
     })
 }
 
+/// As in `pooling.cu`.
+enum Job {
+    Forward,
+    Backward,
+    FindWinners,
+}
+
 /// `Frame` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
 #[repr(C)]
 struct Frame {
     addresses: [usize; 3],
+    winners: usize,
     geometries: [[[usize; 5]; 2]; 3],
     window: [[usize; 3]; 3],
     statistic: usize,
-    is_backward: usize,
+    job: usize,
     accumulate: usize,
     is_channels_last: usize,
     count: usize,
@@ -101,7 +116,8 @@ impl Pool {
             let x = host.load::<f64>(0, plane * input_len, input_len);
             let gradient =
                 self.gradient.map(|_| host.load::<f64>(1, plane * pooled_len, pooled_len));
-            let mut results = vec![0.0; len];
+            // Adding to negative zero keeps the sign of a greatest element that is zero.
+            let mut results = vec![if gradient.is_some() { 0.0 } else { -0.0 }; len];
             for index in 0..pooled_len {
                 let position = [
                     index / pooled[4] / pooled[3],
@@ -147,18 +163,28 @@ impl Pool {
     ) -> Result<(), DeviceError> {
         let (views, Pooling { statistic, window, stride, padding }) =
             (self.places().map(|place| place.locate(operands)), self.pooling);
-        let frame = Frame {
+        let mut frame = Frame {
+            winners: self.winners.map_or(0, |winners| winners.locate(operands).address),
             addresses: views.map(|view| view.address),
             geometries: views.map(|view| lifted(&view.geometry)),
             window: [window, stride, padding],
             statistic: statistic as usize,
-            is_backward: self.gradient.is_some().into(),
+            job: 0,
             accumulate: self.output.accumulate.into(),
             is_channels_last: views[2].geometry.leans_channels_last().into(),
-            count: views[2].geometry.len(),
+            count: 0,
         };
-        let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
-        // SAFETY: the caller's promise, and the frame describes the three places.
-        unsafe { kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)]) }
+        let mut launch = |job: Job, written: &View| {
+            (frame.job, frame.count) = (job as usize, written.geometry.len());
+            let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
+            // SAFETY: the caller's promise, and the frame describes the places.
+            unsafe {
+                kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)])
+            }
+        };
+        if self.winners.is_some() {
+            launch(Job::FindWinners, &views[1])?;
+        }
+        launch(if self.gradient.is_some() { Job::Backward } else { Job::Forward }, &views[2])
     }
 }

@@ -33,6 +33,7 @@ pub(super) enum Signature {
         is_small: bool,
     },
     Gather(DType),
+    Increment,
 }
 
 /// The elements that a thread takes at once: 16 bytes of the narrowest operand, or 32 in a reduction,
@@ -76,6 +77,9 @@ impl Signature {
                     "{ELEMENTS}typedef {dtype} T;\ntypedef {index} Index;\n{}",
                     include_str!("pooling.cu")
                 )
+            }
+            Self::Increment => {
+                r#"extern "C" __global__ void run(unsigned long long *count) { ++*count; }"#.into()
             }
             Self::Gather(dtype) => {
                 format!("{ELEMENTS}typedef {dtype} T;\n{}", include_str!("gather.cu"))
@@ -207,6 +211,7 @@ mod tests {
             Signature::Pool { dtype: DType::BF16, is_small: true },
             Signature::Pool { dtype: DType::F64, is_small: false },
             Signature::Gather(DType::I64),
+            Signature::Increment,
         ]) {
             match compile_or_skip(&signature.source(), (7, 5)) {
                 Some(outcome) => {

@@ -234,7 +234,15 @@ impl<'a> Assembly<'a> {
                 Operand::New(dtype, geometry) => draft.creates(*dtype, geometry),
             }
         }
-        let body = Body::planned(self.passes.plan(self.scope.device())?);
+        let is_empty = |operand: &Operand| match operand {
+            Operand::InPlace(..) | Operand::Apart(_, _, Access::Read) => true,
+            Operand::Apart(_, tensor, _) => tensor.is_empty(),
+            Operand::New(_, geometry) => geometry.is_empty(),
+        };
+        // With nothing to write, its temporaries could still be too large.
+        let passes =
+            if self.operands.iter().all(is_empty) { Pipeline::new(self.op) } else { self.passes };
+        let body = Body::planned(passes.plan(self.scope.device())?);
         let mut new_tensors = draft.place(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {
             Operand::InPlace(_, tensor) | Operand::Apart(_, tensor, _) => Some(tensor.clone()),

@@ -220,12 +220,20 @@ impl Work for BatchNorm {
             )?);
         }
 
-        let sample = channels.other_axes.iter().fold(x, |sample, &axis| sample.narrow(axis, 0, 1));
+        let sample = |quarter: usize| {
+            channels
+                .other_axes
+                .iter()
+                .fold(x, |sample, &axis| sample.narrow(axis, quarter * dims(&x)[axis] / 4, 1))
+                .into()
+        };
         let [old_mean, old_variance] =
             running.map(|place| place.map_or(Source::Constant(0.0), Source::from));
         let inputs = [
             x.into(),
-            sample.into(),
+            sample(1),
+            sample(2),
+            sample(3),
             (count as f64).into(),
             self.epsilon.into(),
             momentum.into(),

@@ -176,7 +176,7 @@ impl Work for Adam {
         inputs.extend(
             [1.0 - first, 1.0 - second, first.ln(), second.ln(), self.epsilon].map(Source::from),
         );
-        task.passes.map(&f::INCREMENT, &[], &[steps.into()], &[Some(steps.sink())]);
+        task.passes.increment(steps);
         task.passes.map(
             &f::ADAM,
             dims(&weight),

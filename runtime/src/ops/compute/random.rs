@@ -111,7 +111,7 @@ fn draw(
         &[&[seed.into(), counter.into(), position(shape, &every_axis)], inputs].concat(),
         outputs,
     );
-    task.passes.map(&f::INCREMENT, &[1], &[counter.into()], &[Some(counter.sink())]);
+    task.passes.increment(counter);
     Ok(())
 }
 

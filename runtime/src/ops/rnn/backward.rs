@@ -1,5 +1,7 @@
 //! The two backward passes.
 
+use std::sync::Arc;
+
 use gpulanes_device::ops::rnn::Role;
 
 use super::results::Results;
@@ -128,9 +130,10 @@ impl Work for RnnBackwardData {
             }
         }
         let planned = record.forward.backward_data([dx, false, dh0, dc0, dy, dhn, dcn]);
+        let tape = RnnWeightTape(Arc::new(record.after(&draft)));
         let mut new = draft.place(Body::planned(planned), caller)?.new_tensors.into_iter();
         let [input, hidden, cell] = self.results.collect(&mut new);
-        Ok(RnnGradients { input, hidden, cell, tape: RnnWeightTape(record.clone()) })
+        Ok(RnnGradients { input, hidden, cell, tape })
     }
 }
 

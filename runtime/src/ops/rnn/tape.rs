@@ -66,6 +66,7 @@ pub struct RnnTape(pub(super) Arc<Record>);
 #[derive(Debug)]
 pub struct RnnWeightTape(pub(super) Arc<Record>);
 
+#[derive(Clone)]
 pub(super) struct Record {
     pub(super) forward: Arc<Forward>,
     reserve: Tensor,
@@ -74,18 +75,29 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// `operands` are those of the forward pass, by role up to the output.
+    /// `operands` are those of the forward pass, by role up to the output, with their versions after it.
     pub(super) fn new(
         forward: Arc<Forward>,
         reserve: Tensor,
-        operands: [Option<&Tensor>; 5],
+        operands: [Option<(&Tensor, u64)>; 5],
     ) -> Self {
-        let retain = |(role, operand): (Role, Option<&Tensor>)| {
-            let tensor = operand.filter(|_| retains(forward.rnn(), role))?;
-            Some((NAMES[role as usize], tensor.clone(), tensor.version()))
+        let retain = |(role, operand): (Role, Option<(&Tensor, u64)>)| {
+            let (tensor, version) = operand.filter(|_| retains(forward.rnn(), role))?;
+            Some((NAMES[role as usize], tensor.clone(), version))
         };
         let retained = Role::ALL.into_iter().zip(operands).filter_map(retain).collect();
         Self { forward, reserve, retained }
+    }
+
+    /// The tape once `draft` has its place. Its outputs may share a buffer with what is retained, but
+    /// never overlap it.
+    pub(super) fn after(&self, draft: &Draft<'_>) -> Self {
+        let mut record = self.clone();
+        record
+            .retained
+            .iter_mut()
+            .for_each(|(_, tensor, version)| *version = draft.version_after(tensor));
+        record
     }
 
     /// A backward task that so far has only the tape's operands.
@@ -97,10 +109,11 @@ impl Record {
         }
         let mut draft = Draft::new(scope, op);
         for (name, tensor, version) in &self.retained {
-            if tensor.version() != *version {
+            if scope.version_of(tensor) != *version {
                 return Err(Error::Stale { op: op.into(), operand: (*name).into() });
             }
             draft.reads(name, tensor);
+            draft.assumes(tensor, *version);
         }
         draft.uses("the tape", &self.reserve, Access::Update);
         Ok(draft)

@@ -84,11 +84,19 @@ impl Work for RnnTraining {
         if let Some(state) = state {
             draft.uses("the dropout state", state, Access::Update);
         }
+        let [x, weights, h0, c0] =
+            run.inputs().map(|input| Some((input?, draft.version_after(input?))));
+        let given_output = run.results.targets[0].as_ref().and_then(|target| target.given.as_ref());
+        // A new tensor has been written once.
+        let output_version = given_output.map_or(1, |output| draft.version_after(output));
         let mut new = draft.place(Body::planned(planned), caller)?.new_tensors.into_iter();
         let [output, hidden, cell] = run.results.collect(&mut new);
         let reserve = new.next().expect("the reserve space is the last new tensor");
-        let [x, weights, h0, c0] = run.inputs();
-        let record = Record::new(forward, reserve, [x, weights, h0, c0, output.as_ref()]);
+        let record = Record::new(
+            forward,
+            reserve,
+            [x, weights, h0, c0, output.as_ref().zip(Some(output_version))],
+        );
         Ok(RnnForward { output, hidden, cell, tape: RnnTape(Arc::new(record)) })
     }
 }

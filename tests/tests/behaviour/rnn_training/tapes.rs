@@ -10,6 +10,7 @@ use super::step::{Shape, Tensors, Way};
 on_every_device!(
     interleaved_runs_keep_their_own_tapes,
     a_write_between_the_passes_is_refused_by_name,
+    only_a_write_that_comes_between_the_passes_counts,
     a_tape_stays_on_its_side_of_a_recording,
     work_that_is_handed_back_still_has_its_tape,
 );
@@ -49,6 +50,25 @@ fn assert_stale<T>(outcome: Result<T, Error>, name: &str) {
     match outcome.err() {
         Some(Error::Stale { operand, .. }) => assert_eq!(operand, name),
         other => panic!("{name} was written, but the error is {other:?}"),
+    }
+}
+
+fn only_a_write_that_comes_between_the_passes_counts(bed: &Bed) {
+    let rt = &bed.with_lanes(2);
+    let mut given = operands(rt, 0);
+    let states = rt.concat([&given["h0"], &given["h0"]], 0).submit().unwrap();
+    let halves = states.split(0, [states.shape()[0] / 2; 2]).unwrap();
+    given.insert("h0".into(), halves[0].clone());
+    let recording = rt.record();
+    let scopes: [&Scope; 2] = [rt, &recording];
+    for (scope, other) in scopes.into_iter().zip(scopes.into_iter().rev()) {
+        let tape = shape().run(scope, &given).training().submit().unwrap().tape;
+        other.fill(&given["w"], 0.0).submit().unwrap();
+        let data = scope
+            .rnn_backward_data(tape)
+            .initial_hidden_gradient_to(Output::Overwrite(halves[1].clone()));
+        let gradient = scope.rnn_backward_weights(data.submit().unwrap().tape).submit().unwrap();
+        assert_eq!(gradient.shape(), given["w"].shape());
     }
 }
 
