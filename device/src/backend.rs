@@ -165,6 +165,12 @@ pub trait Op: Any + Send + Sync {
         0
     }
 
+    /// Whether it may be dropped late and under the intake lock. A submitter then does that, so the count
+    /// of an op that many tasks share stays in one core's cache.
+    fn is_inert(&self) -> bool {
+        false
+    }
+
     /// Where to keep measurements, for an op that is submitted without a cost.
     fn timing(&self) -> Option<&Timing> {
         None

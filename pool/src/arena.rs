@@ -56,15 +56,21 @@ impl<T: Default> Arena<T> {
 
     /// Takes `len` bytes from a vacant segment that fits them well.
     pub(crate) fn take(&mut self, len: usize, from: Vacancy) -> Option<u32> {
+        let key = self.find(len, from)?;
+        let offset = self.at(key).offset;
+        Some(self.carve(key, offset..offset + len))
+    }
+
+    /// The segment that [`Arena::take`] would take from.
+    #[inline]
+    pub(crate) fn find(&self, len: usize, from: Vacancy) -> Option<u32> {
         let heads = &self.vacant[from as usize];
         let class = class_of(len);
         let fits = |key: &u32| self.at(*key).len >= len;
         // The request's own class holds shorter segments too, so only a last resort searches it.
-        let key = (heads.get(class).filter(fits))
+        (heads.get(class).filter(fits))
             .or_else(|| heads.get(heads.first_from(class + 1)?))
-            .or_else(|| self.list(from, class).find(fits))?;
-        let offset = self.at(key).offset;
-        Some(self.carve(key, offset..offset + len))
+            .or_else(|| self.list(from, class).find(fits))
     }
 
     /// Takes `part` out of the vacant segment `key`, and leaves the rest as it was.

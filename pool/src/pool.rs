@@ -162,6 +162,15 @@ impl Pool {
         Some(Block { id: BlockId { size, key, generation }, offset: arena.range(key).start })
     }
 
+    /// Whether [`Pool::allocate`] would find a block.
+    pub fn has_free(&self, bytes: usize) -> bool {
+        let is_free = |(size, len)| {
+            !self.would_scatter(size)
+                && self.arenas[size as usize].find(len, Vacancy::Free).is_some()
+        };
+        self.round(bytes).is_some_and(is_free)
+    }
+
     /// A block for each of `sizes`, or none at all. `inherit` gets the first chance at each.
     pub fn allocate_all(
         &mut self,

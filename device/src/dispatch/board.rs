@@ -4,10 +4,10 @@ use super::device::Config;
 use super::prefetch::prefetch;
 use super::signal::Signal;
 use super::task::Task;
-use crate::backend::Lanes;
+use crate::backend::{Lanes, Op};
 use crate::error::DeviceError;
 use crate::sync::{
-    ArrayQueue, AtomicBool, AtomicU8, AtomicU64, AtomicUsize, CachePadded, OnceLock, Ordering,
+    Arc, ArrayQueue, AtomicBool, AtomicU8, AtomicU64, AtomicUsize, CachePadded, OnceLock, Ordering,
     Unparker, fence,
 };
 
@@ -47,11 +47,14 @@ struct Crew {
     asleep: CachePadded<AtomicU64>,
 }
 
+/// A task's slot, and its op if that is inert.
+pub(super) type Finished = (usize, Option<Arc<dyn Op>>);
+
 pub(super) struct Board {
     lanes: Vec<Lane>,
     crews: [Crew; 2],
-    /// The slots of complete tasks, on their way back to the intake, which frees their memory.
-    finished: ArrayQueue<usize>,
+    /// Complete tasks, on their way back to the intake, which frees their memory.
+    finished: ArrayQueue<Finished>,
     /// Raised whenever a refused submission might now succeed.
     pub(super) room: CachePadded<Signal>,
     lost: OnceLock<DeviceError>,
@@ -176,11 +179,11 @@ impl Board {
         self.lanes[lane].completed.store(mark, Ordering::Release);
     }
 
-    pub(super) fn return_finished(&self, task: &Task) {
-        push(&self.finished, task.id().slot);
+    pub(super) fn return_finished(&self, task: &Task, op: Option<Arc<dyn Op>>) {
+        push(&self.finished, (task.id().slot, op));
     }
 
-    pub(super) fn take_finished(&self) -> Option<usize> {
+    pub(super) fn take_finished(&self) -> Option<Finished> {
         let finished = &self.finished;
         if finished.is_empty() { None } else { finished.pop() }
     }

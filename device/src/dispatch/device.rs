@@ -95,8 +95,15 @@ pub(crate) struct Shared {
 impl Shared {
     /// Takes the intake lock.
     pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.ledger.lock();
+        let mut ledger = self.lagging_ledger();
         ledger.catch_up(self);
+        ledger
+    }
+
+    /// The same, but it may count complete tasks as pending.
+    pub(super) fn lagging_ledger(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.ledger.lock();
+        ledger.release_dropped(self);
         ledger
     }
 
@@ -226,12 +233,12 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Takes the intake lock, to submit one task.
-    pub fn intake(&self) -> Result<Intake<'_>, Refusal> {
+    /// Takes the intake lock, to submit one task that needs new blocks of these `sizes`.
+    pub fn intake(&self, sizes: &[usize]) -> Result<Intake<'_>, Refusal> {
         if self.is_gpu() {
             cuda::watch_this_thread();
         }
-        Intake::open(self)
+        Intake::open(self, sizes)
     }
 
     /// The plan for `key`. If there is none yet, the planner starts on it, and `slot` keeps it from

@@ -19,6 +19,9 @@ use crate::sync::MutexGuard;
 
 /// A new task looks among the blocks of this many of its predecessors for one to inherit.
 const BEQUEATHERS: usize = 4;
+/// With this many tasks pending, completions are taken in only once for as many submits. Other cores
+/// wrote them, and fetching a batch takes hardly longer than fetching one.
+const CATCH_UP_EVERY: usize = 16;
 
 /// What a submitter has to wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,6 +125,8 @@ pub(super) struct Ledger {
     tasks: Slab<Entry>,
     /// The slots that [`Ledger::catch_up`] is about to empty.
     finished: Vec<usize>,
+    /// How many tasks have been committed since.
+    submits_behind: usize,
     latest: Option<TaskId>,
     pub(super) closed: bool,
     pub(super) trace: Option<SharedLog>,
@@ -133,18 +138,24 @@ impl Ledger {
             pool,
             tasks: Slab::new(),
             finished: Vec::new(),
+            submits_behind: 0,
             latest: None,
             closed: false,
             trace: None,
         }
     }
 
-    /// Takes in what was dropped and what completed since the lock was last held.
-    pub(super) fn catch_up(&mut self, shared: &Shared) {
+    /// Takes in the leases that were dropped since the lock was last held.
+    pub(super) fn release_dropped(&mut self, shared: &Shared) {
         while let Some(block) = shared.dropped.pop() {
             self.pool.release(block);
         }
-        while let Some(slot) = shared.board.take_finished() {
+    }
+
+    /// Takes in the tasks that have completed.
+    pub(super) fn catch_up(&mut self, shared: &Shared) {
+        self.submits_behind = 0;
+        while let Some((slot, _op)) = shared.board.take_finished() {
             prefetch(&*self.tasks[slot].task.0);
             self.finished.push(slot);
         }
@@ -191,7 +202,8 @@ impl Ledger {
 
     /// Of several predecessors in one chain, the latest stands for all. Latest first.
     fn frontier(&self, after: &[TaskId]) -> SmallVec<[&Entry; 4]> {
-        let mut entries: SmallVec<[_; 4]> = after.iter().filter_map(|&id| self.entry(id)).collect();
+        let mut entries = SmallVec::<[_; 4]>::new();
+        after.iter().filter_map(|&id| self.entry(id)).for_each(|entry| entries.push(entry));
         if entries.len() > 1 {
             entries.sort_unstable_by_key(|entry| (entry.chain, Reverse(entry.task.id())));
             entries.dedup_by_key(|entry| entry.chain);
@@ -208,9 +220,22 @@ pub struct Intake<'a> {
 }
 
 impl<'a> Intake<'a> {
-    pub(super) fn open(device: &'a Device) -> Result<Self, Refusal> {
+    pub(super) fn open(device: &'a Device, sizes: &[usize]) -> Result<Self, Refusal> {
         let shared = device.shared();
-        let ledger = shared.ledger();
+        let mut ledger = shared.lagging_ledger();
+        let is_streaming =
+            (CATCH_UP_EVERY..shared.config.queue_capacity).contains(&ledger.pending());
+        // Lagging must never be why a task waits or the pool grows.
+        let may_lag = is_streaming
+            && ledger.submits_behind < CATCH_UP_EVERY
+            && match *sizes {
+                [] => true,
+                [bytes] => ledger.pool.has_free(bytes),
+                _ => false,
+            };
+        if !may_lag {
+            ledger.catch_up(shared);
+        }
         if ledger.closed {
             return Err(Refusal::Closed);
         }
@@ -257,8 +282,11 @@ impl<'a> Intake<'a> {
                 self.shortage(sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)))
             }
         })?;
-        let lease = |block| Lease { device: self.device.clone(), block, retired: false };
-        Ok(blocks.into_iter().map(lease).collect())
+        let mut leases = SmallVec::new();
+        blocks.iter().for_each(|&block| {
+            leases.push(Lease { device: self.device.clone(), block, retired: false })
+        });
+        Ok(leases)
     }
 
     /// A block for a cache, if half of the limit stays free and no task has to finish first.
@@ -336,6 +364,7 @@ impl<'a> Intake<'a> {
             ledger.tasks[parent.slot].has_heir = true;
         }
         ledger.latest = Some(id);
+        ledger.submits_behind += 1;
         ledger.tasks.insert(Entry { task: task.clone(), chain, has_heir: false });
         Committed { board: &shared.board, task: Some(task) }
     }

@@ -350,8 +350,9 @@ impl<'a> Timeline<'a> {
                 }
             }
             // In this order, a waiter finds the op's data dropped and the task's memory returned.
-            shielded(|| drop(op));
-            self.board.return_finished(&task);
+            let mut op = Some(op);
+            shielded(|| drop(op.take_if(|op| !op.is_inert())));
+            self.board.return_finished(&task, op);
             for waker in task.set_complete() {
                 shielded(|| waker.wake());
             }

@@ -198,7 +198,7 @@ impl Replayer {
         match state.growing.is_empty() {
             true => Ok(()),
             // The planner of a closed device answers no more.
-            false => self.device.intake().and(Err(Refusal::NotYet(Want::Plan))),
+            false => self.device.intake(&[]).and(Err(Refusal::NotYet(Want::Plan))),
         }
     }
 
@@ -206,8 +206,8 @@ impl Replayer {
         let bytes = self.program.arena_bytes;
         // With no edges to follow, it gets a block that no task is using.
         let lease = match is_needed {
-            true => self.device.intake()?.allocate(&[bytes], &Edges::default())?.remove(0),
-            false => self.device.intake()?.allocate_spare(bytes)?,
+            true => self.device.intake(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0),
+            false => self.device.intake(&[bytes])?.allocate_spare(bytes)?,
         };
         let arena = Arc::new(Arena::new(&self.device, lease));
 

@@ -49,7 +49,8 @@ impl Work for Empty {
         }
         let bytes = geometry.len() * self.dtype.size();
         // With no edges to follow, it gets a block that no task is using.
-        let lease = self.scope.device().intake()?.allocate(&[bytes], &Edges::default())?.remove(0);
+        let lease =
+            self.scope.device().intake(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0);
 
         Ok(Tensor::new(&self.scope.core, Memory::Pool(lease), self.dtype, &geometry, None))
     }

@@ -195,7 +195,7 @@ impl<'a> Draft<'a> {
             sizes.push(body.scratch);
         }
 
-        let mut intake = self.scope.device().intake()?;
+        let mut intake = self.scope.device().intake(&sizes)?;
         intake.check_room(body.use_reserve)?;
         if self.assumed.iter().any(|(tensor, version)| tensor.version() != *version) {
             return Err(Stall::NotYet(Want::Plan));
@@ -204,9 +204,13 @@ impl<'a> Draft<'a> {
         self.find_edges(&mut edges)?;
         let mut leases = intake.allocate(&sizes, &edges)?;
         let mut blocks = SmallVec::new();
-        let arenas = body.arenas.iter().flat_map(|arenas| arenas.iter()).map(|arena| arena.block());
-        let given = self.given().filter_map(|given| given.tensor.lease());
-        given.chain(&leases).map(Lease::block).chain(arenas).for_each(|block| blocks.push(block));
+        for lease in self.given().filter_map(|given| given.tensor.lease()) {
+            blocks.push(lease.block());
+        }
+        leases.iter().for_each(|lease| blocks.push(lease.block()));
+        if let Some(arenas) = &body.arenas {
+            blocks.extend(arenas.iter().map(|arena| arena.block()));
+        }
         let job = Job {
             op: body.op,
             operands: self.operands(&leases, body.scratch),

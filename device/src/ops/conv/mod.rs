@@ -11,6 +11,7 @@ mod staging;
 mod window;
 
 use std::any::Any;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use lane_plan::BareConv;
@@ -37,7 +38,7 @@ pub const MAX_BATCH: usize = u16::MAX as usize;
 /// The operands are the two factors, the bias and the residual if there are any, the result,
 /// optionally a [`FilterCopy`], and scratch memory if the plan asks for it. The result may be the very
 /// same view as the residual, and overlaps nothing else. A filter gradient has no bias, residual or ReLU.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Conv {
     /// What is computed.
     pub pass: Pass,
@@ -98,6 +99,17 @@ impl FilterCopy {
         let planned: &PlannedConv =
             (&*planned.op as &dyn Any).downcast_ref().expect("it is a convolution's plan");
         planned.filter_copy
+    }
+}
+
+/// Every warm submit hashes one. Few share their pass and shapes, so the rest is left to equality.
+impl Hash for Conv {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let extents =
+            [&self.x, &self.w, &self.y].into_iter().flat_map(|operand| &operand.geometry.dims);
+        hasher.write_usize(extents.fold(self.pass as usize, |hash, &extent| {
+            hash.wrapping_mul(0x9e37_79b9).wrapping_add(extent)
+        }));
     }
 }
 
@@ -210,6 +222,10 @@ struct PlannedConv {
 }
 
 impl Op for PlannedConv {
+    fn is_inert(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         self.conv.pass.name()
     }

@@ -194,6 +194,10 @@ impl Matrices {
 }
 
 impl Op for Gemm {
+    fn is_inert(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         self.name
     }

@@ -127,17 +127,23 @@ impl<'a> Task<'a> {
     }
 
     fn key(&self, output: &Footing) -> PlanKey {
-        let footing = |tensor: &Tensor| tensor.0.view.footing();
         let ([first, second], Epilogue { bias, residual, relu }) = (self.factors, self.epilogue);
-        let [x, w, y] = self.pass.conv_order([footing(first), footing(second), *output]);
+        // Footings are large, so they are put in order before they are copied.
+        let borrowed = |tensor: &'a Tensor| (tensor.geometry(), tensor.0.view.is_aligned());
+        let [x, w, y] = self.pass.conv_order([
+            borrowed(first),
+            borrowed(second),
+            (&output.geometry, output.aligned),
+        ]);
+        let owned = |(&geometry, aligned)| Footing { geometry, aligned };
         PlanKey::Conv(conv::Conv {
             pass: self.pass,
             dtype: first.dtype(),
-            x,
-            w,
-            bias: bias.as_ref().map(footing),
-            residual: residual.as_ref().map(footing),
-            y,
+            x: owned(x),
+            w: owned(w),
+            bias: bias.as_ref().map(|bias| bias.0.view.footing()),
+            residual: residual.as_ref().map(|residual| residual.0.view.footing()),
+            y: owned(y),
             window: self.window,
             groups: self.settings.groups,
             relu: *relu,
