@@ -58,5 +58,5 @@ pub fn run() -> Result<()> {
             println!("{name:<24}{dtype:<5}{ours:>7.0}{copy:>11.0}{:>6.0}%", 100.0 * ours / copy);
         }
     }
-    Ok(rt.shutdown()?)
+    Ok(rt.shutdown(None)?)
 }

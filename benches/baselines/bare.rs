@@ -27,7 +27,7 @@ impl Bare {
     /// Also attaches the calling thread.
     pub fn new(compute: usize) -> Result<Self> {
         let gpu = GpuDevice::open(0, None, 64)?;
-        let mut lanes = gpu.open_lanes(Lanes { compute })?;
+        let mut lanes = gpu.open_lanes(Lanes { compute, reserved: 0 })?;
         lanes.truncate(compute);
         lanes[0].attach()?;
         let mut memory = gpu.reserve(MEMORY)?;

@@ -132,7 +132,7 @@ pub fn run() -> Result<()> {
             )?;
             println!("{shape:<28}{lanes:>5}  {ours:>11.2}  {bare:>7.2}  {:>5.2}", ours / bare);
         }
-        runtime.shutdown()?;
+        runtime.shutdown(None)?;
     }
     Ok(())
 }
@@ -165,5 +165,5 @@ pub fn profile() -> Result<()> {
         println!("{shape:<28}{plain:>7.2}{outputs:>15.2}{events:>10.2}{one:>12.2}{ours:>10.2}");
     }
 
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }

@@ -28,5 +28,5 @@ pub fn run() -> Result<()> {
     let whole = start.elapsed();
     println!("a first conv, 2 GiB of growth, a long GEMM and a 1 GiB read took {whole:.0?}");
     println!("the longest poll took {longest:.0?}");
-    Ok(rt.shutdown()?)
+    Ok(rt.shutdown(None)?)
 }

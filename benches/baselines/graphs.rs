@@ -89,7 +89,7 @@ pub fn convs() -> Result<()> {
         let (ratio, gain) = (tuned / best, untuned / tuned);
         println!("{shape:<28}{tuned:>8.2}{best:>14.2}{ratio:>7.2}{untuned:>12.2}{gain:>6.2}");
     }
-    Ok(runtimes.iter().try_for_each(Runtime::shutdown)?)
+    Ok(runtimes.iter().try_for_each(|runtime| runtime.shutdown(None))?)
 }
 
 pub fn rnns() -> Result<()> {
@@ -117,7 +117,7 @@ pub fn rnns() -> Result<()> {
             replayed / best
         );
     }
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }
 
 pub fn empty_kernels() -> Result<()> {
@@ -138,5 +138,5 @@ pub fn empty_kernels() -> Result<()> {
         "1,024 in {CHAINS} branches: {ours:.3} µs a kernel, by hand {bare:.3} µs: ratio {:.2}",
         ours / bare
     );
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }

@@ -65,7 +65,7 @@ pub fn chains() -> Result<()> {
         "{CHAINS} chains: {ours:.2} µs a task, bare loop {bare:.2} µs: {:.2} times as fast",
         bare / ours
     );
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }
 
 pub fn latency() -> Result<()> {
@@ -91,5 +91,5 @@ pub fn latency() -> Result<()> {
             ours / bare
         );
     }
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }

@@ -26,7 +26,7 @@ fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let probe = Runtime::builder().lanes(1).build()?;
     println!("device: {}", probe.device_name());
-    probe.shutdown()?;
+    probe.shutdown(None)?;
     let sections: [(_, Section); _] = [
         ("convs", convs::run),
         ("profile", convs::profile),

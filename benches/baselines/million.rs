@@ -31,7 +31,7 @@ pub fn run() -> Result<()> {
     let before = processor_time()?;
     sleep(IDLE);
     println!("idle: {:.2}% of a core", 100.0 * (processor_time()? - before).div_duration_f64(IDLE));
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }
 
 fn resident_mebibytes() -> Result<f64> {

@@ -6,7 +6,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use gpulanes::ops::{self, Cell, RnnSpec, RnnWeights};
-use gpulanes::{DType, Runtime, Scope};
+use gpulanes::{DType, Scope};
 use gpulanes_device::ops::rnn::{Network, Presence, Purpose, Rnn};
 use gpulanes_device::ops::{Numerics, Problem};
 
@@ -91,7 +91,7 @@ pub fn run() -> Result<()> {
             });
             println!("{lstm:<20}{lanes:>5}{:>12.1}{:>11.1}{:>21.1}", default?, eager?, standard?);
         }
-        runtimes.iter().try_for_each(Runtime::shutdown)?;
+        runtimes.iter().try_for_each(|runtime| runtime.shutdown(None))?;
     }
     Ok(())
 }
@@ -151,6 +151,6 @@ pub fn ragged() -> Result<()> {
             bare / ours
         );
     }
-    plain.shutdown()?;
-    Ok(runtime.shutdown()?)
+    plain.shutdown(None)?;
+    Ok(runtime.shutdown(None)?)
 }

@@ -20,7 +20,7 @@ pub fn run(common: &Common) -> Result<()> {
     }
     let runtime =
         runtime.with_context(|| format!("the device {} cannot be opened", common.device))?;
-    Ok(runtime.shutdown()?)
+    Ok(runtime.shutdown(None)?)
 }
 
 fn write_text(

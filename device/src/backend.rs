@@ -17,22 +17,49 @@ pub const EVENTS_PER_LANE: usize = 32;
 /// With this many bytes of workspace, no cuBLAS routine fails for want of more.
 pub const LEAST_BLAS_WORKSPACE: usize = 16 << 10;
 
-/// How many lanes a device has. Compute lanes are numbered first.
+/// How many lanes a device has. They are numbered in the order of [`Role`].
 #[derive(Clone, Copy, Debug)]
 pub struct Lanes {
-    /// The lanes that run kernels.
+    /// The lanes that run kernels of any priority.
     pub compute: usize,
+    /// The lanes that run only urgent kernels.
+    pub reserved: usize,
+}
+
+/// What a lane takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Kernels.
+    Compute,
+    /// Urgent kernels, on a stream of the highest priority.
+    Reserved,
+    /// Transfers.
+    Copy,
 }
 
 impl Lanes {
     /// The lanes for transfers to and from the host. With two, a huge one holds up no other.
     pub const COPY: usize = 2;
-    /// The most compute lanes: the dispatcher keeps a bit for each lane in one word.
+    /// The most lanes that run kernels: the dispatcher keeps a bit for each lane in one word.
     pub const MAX_COMPUTE: usize = u64::BITS as usize - Self::COPY;
 
-    /// Compute and copy lanes together.
+    /// The lanes that run kernels.
+    pub fn for_kernels(self) -> usize {
+        self.compute + self.reserved
+    }
+
+    /// The lanes of all roles together.
     pub fn total(self) -> usize {
-        self.compute + Self::COPY
+        self.for_kernels() + Self::COPY
+    }
+
+    /// What the lane with this number takes.
+    pub fn role(self, lane: usize) -> Role {
+        match lane {
+            _ if lane < self.compute => Role::Compute,
+            _ if lane < self.for_kernels() => Role::Reserved,
+            _ => Role::Copy,
+        }
     }
 }
 

@@ -21,12 +21,13 @@ mod view;
 mod walk;
 
 pub use backend::{
-    Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Stream,
+    Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Role, Stream,
 };
 pub use dispatch::{
-    Answer, Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job, LaneKind, Lease,
-    Refusal, Span, Stalls, Stats, Task, TaskId, Timing, TraceLog, Tracer, Want, WouldDeadlock,
-    block_on,
+    Answer, CacheStats, Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job,
+    LaneKind, LaneUse, Lease, Loss, PoolMemory, Priority, Refusal, RemoteTask, Room, Span, Stalls,
+    Stats, Task, TaskId, TaskLabel, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
+    may_block,
 };
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;

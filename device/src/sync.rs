@@ -1,12 +1,24 @@
-//! Every synchronisation type of the dispatcher comes from here, so that a model checker can stand
-//! in for them in one place.
+//! The synchronisation types of the dispatcher.
 
-pub(crate) use std::sync::atomic::{
-    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
-};
-pub(crate) use std::sync::{Arc, OnceLock};
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+pub(crate) use std::sync::{Arc, OnceLock, Weak};
 
-pub(crate) use crossbeam::queue::{ArrayQueue, SegQueue};
-pub(crate) use crossbeam::sync::{Parker, Unparker};
+pub(crate) use crossbeam::queue::SegQueue;
 pub(crate) use crossbeam::utils::CachePadded;
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+
+/// What the wake-up and completion handshakes are made of. The model checker stands in for these.
+#[cfg(not(all(test, feature = "models")))]
+pub(crate) mod handshake {
+    pub(crate) use std::sync::atomic::{
+        AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    };
+
+    pub(crate) use crossbeam::queue::{ArrayQueue, SegQueue};
+    pub(crate) use crossbeam::sync::{Parker, Unparker};
+    pub(crate) use parking_lot::Mutex;
+}
+
+#[cfg(all(test, feature = "models"))]
+#[path = "dispatch/models/stand_ins.rs"]
+pub(crate) mod handshake;

@@ -165,6 +165,15 @@ impl Geometry {
         Walk::physical([self]).axes == Walk::physical([other]).axes
     }
 
+    /// The same offsets in rising order, with the fewest axes.
+    pub fn in_memory_order(&self) -> Self {
+        let axes = Walk::physical([self]).axes;
+        Self {
+            dims: axes.iter().map(|axis| axis.extent).collect(),
+            strides: axes.iter().map(|axis| axis.strides[0]).collect(),
+        }
+    }
+
     /// The same elements in the same row-major order with other extents, if strides can say that.
     /// `dims` has as many elements.
     pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
@@ -314,7 +323,6 @@ pub struct Operand {
     pub view: View,
     /// What the task does with them.
     pub access: Access,
-
     /// Their block was allocated for this task, and the view is all of it.
     pub fresh: bool,
 }

@@ -1,4 +1,4 @@
-//! A runtime's settings, and the choice of its device.
+//! A runtime's settings, and the choice of its devices.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,11 +9,13 @@ use gpulanes_device::cpu::CpuDevice;
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::tune::{Objective, Tuning};
-use gpulanes_device::{Backend, Config, Device, Lanes};
+use gpulanes_device::{Backend, Config, Device, Lanes, Room};
 
+use crate::devices::{Core, Devices};
 use crate::error::{Error, check_at_most};
 use crate::graph::RnnGraphs;
-use crate::runtime::{Core, Runtime};
+use crate::scope::Terms;
+use crate::{Runtime, Scope};
 
 const MOST_QUEUED: usize = 1 << 20;
 const MOST_PLANS: usize = 1 << 20;
@@ -24,7 +26,7 @@ const MOST_MEMORY: usize = 1 << 42;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// The first GPU if it can be opened, and otherwise the CPU. [`Runtime::fallback_reason`] says why.
+    /// The first GPU if it can be opened, and otherwise the CPU. [`Scope::fallback_reason`] says why.
     #[default]
     Auto,
     /// The host's cores, a thread for each lane.
@@ -71,6 +73,19 @@ pub struct RuntimeBuilder {
     objective: Option<Objective>,
     tuning_cache: Option<PathBuf>,
     library_folder: Option<PathBuf>,
+    backend: Option<GivenBackend>,
+    /// The devices after the first.
+    others: Vec<Self>,
+}
+
+/// What the project's own tests run on instead of a real device.
+#[derive(Clone)]
+struct GivenBackend(Arc<dyn Backend>);
+
+impl fmt::Debug for GivenBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.name())
+    }
 }
 
 impl Default for RuntimeBuilder {
@@ -78,7 +93,7 @@ impl Default for RuntimeBuilder {
         Self {
             device: DeviceKind::Auto,
             config: Config {
-                lanes: Lanes { compute: 4 },
+                lanes: Lanes { compute: 4, reserved: 0 },
                 memory_limit: None,
                 queue_capacity: 1024,
                 plan_limit: 1024,
@@ -92,6 +107,8 @@ impl Default for RuntimeBuilder {
             objective: None,
             tuning_cache: None,
             library_folder: None,
+            backend: None,
+            others: Vec::new(),
         }
     }
 }
@@ -103,9 +120,37 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Adds a device, with lanes, a pool and all other settings of its own. The same GPU may be added
+    /// more than once. [`Scope::on`] submits to it.
+    ///
+    /// ```
+    /// use gpulanes::{DeviceKind, Runtime};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let cpu = Runtime::builder().device(DeviceKind::Cpu).lanes(2);
+    /// let rt = Runtime::builder().lanes(8).add_device(cpu).build()?;
+    /// let x = rt.upload([1f32, 2.0], [2])?;
+    /// let y = rt.on(1)?.add(&x, &x).submit()?; // `x` is copied to the CPU, once.
+    /// assert_eq!((y.device(), y.read::<f32>().wait()?), (Some(1), vec![2.0, 4.0]));
+    /// # Ok(()) }
+    /// ```
+    pub fn add_device(mut self, mut settings: Self) -> Self {
+        let further = std::mem::take(&mut settings.others);
+        self.others.extend([settings].into_iter().chain(further));
+        self
+    }
+
     /// How many lanes run kernels, from 1 to 62. The default is 4. Transfers have two of their own.
     pub fn lanes(mut self, lanes: usize) -> Self {
         self.config.lanes.compute = lanes;
+        self
+    }
+
+    /// How many more lanes are reserved for [urgent](crate::Priority::Urgent) kernels. The default is
+    /// none, since each lane takes a thread and library handles. Their streams have the GPU's highest
+    /// priority. With the other lanes, they may be 62 at most.
+    pub fn urgent_lanes(mut self, lanes: usize) -> Self {
+        self.config.lanes.reserved = lanes;
         self
     }
 
@@ -116,7 +161,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How many tasks may be unfinished before `submit` waits. The default is 1,024.
+    /// How many tasks may be unfinished before `submit` waits. The default is 1,024. A short-form
+    /// read waits only at twice as many, and an urgent task at three times.
     pub fn queue_capacity(mut self, tasks: usize) -> Self {
         self.config.queue_capacity = tasks;
         self
@@ -196,31 +242,36 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Opens the device and starts its threads.
-    pub fn build(self) -> Result<Runtime, Error> {
-        self.check()?;
-        let open_gpu = |ordinal| {
-            GpuDevice::open(ordinal, self.library_folder.as_deref(), self.config.plan_limit)
-                .map_err(Error::of_device)
-        };
-        match self.device {
-            DeviceKind::Cpu => self.start(Arc::new(CpuDevice), DeviceKind::Cpu, None),
-            DeviceKind::Cuda(ordinal) => {
-                self.start(Arc::new(open_gpu(ordinal)?), self.device, None)
+    /// Opens the devices and starts their threads. If one fails, the others are freed.
+    pub fn build(mut self) -> Result<Runtime, Error> {
+        let others = std::mem::take(&mut self.others);
+        let all = || [&self].into_iter().chain(&others);
+        all().try_for_each(Self::check)?;
+        let (bare_terms, room, mut cores) = (Arc::<Terms>::default(), Room::default(), Vec::new());
+        for (index, settings) in all().enumerate() {
+            match settings.start(index, &bare_terms, &room) {
+                Ok(core) => cores.push(core),
+                Err(error) => {
+                    cores.iter().for_each(|core| core.device.close());
+                    cores.iter().for_each(|core| _ = core.device.wait_for_end(None));
+                    return Err(error);
+                }
             }
-            DeviceKind::Auto => match open_gpu(0) {
-                Ok(gpu) => self.start(Arc::new(gpu), DeviceKind::Cuda(0), None),
-                Err(reason) => self.start(Arc::new(CpuDevice), DeviceKind::Cpu, Some(reason)),
-            },
         }
+        let config = Config { memory_limit: None, ..self.config };
+        let host = Self { device: DeviceKind::Cpu, config, backend: None, ..self };
+        let core = cores[0].clone();
+        let devices = Arc::new(Devices::new(cores, host, room));
+        let terms = Arc::new(Terms { devices, ..Terms::clone(&bare_terms) });
+        Ok(Runtime(Scope { core, terms, tape: None }))
     }
 
-    /// Starts on a backend that runs the CPU form of ops.
+    /// Runs on a backend that takes the CPU form of ops.
     #[cfg(feature = "internal-backends")]
     #[doc(hidden)]
-    pub fn build_on(self, backend: Arc<dyn Backend>) -> Result<Runtime, Error> {
-        self.check()?;
-        self.start(backend, DeviceKind::Cpu, None)
+    pub fn backend(mut self, backend: Arc<dyn Backend>) -> Self {
+        self.backend = Some(GivenBackend(backend));
+        self
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -231,38 +282,56 @@ impl RuntimeBuilder {
             ("plan_limit", config.plan_limit, MOST_PLANS),
             ("memory_limit", config.memory_limit.unwrap_or(1), MOST_MEMORY),
         ];
-        match settings.iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
-            Some((name, value, most)) => {
-                Err(Error::setting(name, format_args!("{value} is not between 1 and {most}")))
-            }
-            None => check_at_most(
-                "rnn_graph_limit",
-                "the number",
-                self.rnn_graph_limit as u128,
-                MOST_PLANS,
-            ),
+        if let Some((name, value, most)) =
+            settings.iter().find(|(_, value, most)| !(1..=*most).contains(value))
+        {
+            return Err(Error::setting(name, format_args!("{value} is not between 1 and {most}")));
         }
+        let Lanes { compute, reserved } = config.lanes;
+        check_at_most(
+            "urgent_lanes",
+            "the number",
+            reserved as u128,
+            Lanes::MAX_COMPUTE - compute,
+        )?;
+        check_at_most("rnn_graph_limit", "the number", self.rnn_graph_limit as u128, MOST_PLANS)
     }
 
-    fn start(
+    /// Starts its own device alone, as number `index` of a runtime.
+    pub(crate) fn start(
         &self,
-        backend: Arc<dyn Backend>,
-        kind: DeviceKind,
-        fallback: Option<Error>,
-    ) -> Result<Runtime, Error> {
+        index: usize,
+        bare_terms: &Arc<Terms>,
+        room: &Room,
+    ) -> Result<Arc<Core>, Error> {
+        let open_gpu = |ordinal| {
+            let gpu =
+                GpuDevice::open(ordinal, self.library_folder.as_deref(), self.config.plan_limit);
+            Ok((Arc::new(gpu.map_err(Error::of_device)?) as _, DeviceKind::Cuda(ordinal), None))
+        };
+        let on_cpu = |fallback| (Arc::new(CpuDevice) as _, DeviceKind::Cpu, fallback);
+        let (backend, kind, fallback): (Arc<dyn Backend>, _, _) = match (&self.backend, self.device)
+        {
+            (Some(given), _) => (given.0.clone(), DeviceKind::Cpu, None),
+            (None, DeviceKind::Cpu) => on_cpu(None),
+            (None, DeviceKind::Cuda(ordinal)) => open_gpu(ordinal)?,
+            (None, DeviceKind::Auto) => open_gpu(0).unwrap_or_else(|reason| on_cpu(Some(reason))),
+        };
         let tuning =
             self.objective.map(|objective| Tuning { objective, cache: self.tuning_cache.clone() });
         let config = Config { tuning, ..self.config.clone() };
         // A device that runs each task as it is issued has no launches to save.
         let rnn_graphs =
             RnnGraphs::new(if backend.is_synchronous() { 0 } else { self.rnn_graph_limit });
-        Ok(Runtime::new(Core {
-            device: Device::start(backend, config).map_err(Error::of_device)?,
-            rnn_graphs,
-            derived: Default::default(),
-            everything: Arc::default(),
+        Ok(Arc::new(Core {
+            device: Device::start(backend, config, index, room.clone())
+                .map_err(Error::of_device)?,
+            bare_terms: bare_terms.clone(),
             numerics: self.numerics,
             persistent_rnns: self.persistent_rnns,
+            rnn_graphs,
+            layout_copies: Default::default(),
+            replicas: Default::default(),
             kind,
             fallback,
         }))

@@ -1,9 +1,16 @@
 //! What can be refused, and what can fail.
 
 use std::fmt;
-use std::panic::Location;
+use std::sync::Arc;
 
-use gpulanes_device::{Cause, DType, DeviceError, Failure, WouldDeadlock};
+use gpulanes_device::{
+    Cause, DType, DeviceError, Failure, Loss, Refusal, TaskLabel, WouldDeadlock,
+};
+
+use crate::devices::Core;
+
+/// A message names this many suspects.
+const SUSPECTS_SHOWN: usize = 8;
 
 /// Why a call was refused, or why a task did not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -93,6 +100,23 @@ pub enum Error {
         /// Which operand.
         operand: String,
     },
+    /// An operand lives on another device of the runtime, and no copy would do: it is written,
+    /// exported or recorded, or it is a graph, a kernel or a tape.
+    #[error(
+        "{op}: {operand} lives on {}, but the scope submits to {}; use a scope on its device, or a copy",
+        device_name(*.lives_on), device_name(*.submitted_to)
+    )]
+    #[non_exhaustive]
+    OtherDevice {
+        /// What was called.
+        op: String,
+        /// Which operand.
+        operand: String,
+        /// Its device, as [`Tensor::device`](crate::Tensor::device) gives it.
+        lives_on: Option<usize>,
+        /// The scope's device.
+        submitted_to: Option<usize>,
+    },
     /// Something cannot be part of a recording, or exists only inside one.
     #[error("{op}: {problem}")]
     #[non_exhaustive]
@@ -142,34 +166,62 @@ pub enum Error {
         /// What that one said.
         reason: String,
     },
-    /// Nothing will work on this device again.
-    #[error("the device is lost: {reason}")]
+    /// A scope was [cancelled](crate::Scope::cancel).
+    #[error("{} was cancelled", task_or_scope(.task))]
+    #[non_exhaustive]
+    Cancelled {
+        /// The task that did not run: this one, or one whose output it reads at some remove. `None`
+        /// if this one was refused at submit.
+        task: Option<TaskLabel>,
+    },
+    /// A scope's [deadline](crate::Scope::with_deadline) has passed.
+    #[error("{} missed its deadline", task_or_scope(.task))]
+    #[non_exhaustive]
+    DeadlineExceeded {
+        /// As for [`Error::Cancelled`].
+        task: Option<TaskLabel>,
+    },
+    /// Nothing will work on this device again. After a kernel's fault, that holds for all of the
+    /// process's use of the GPU.
+    #[error("the device is lost: {reason}{}", in_words(.suspects))]
     #[non_exhaustive]
     DeviceLost {
         /// What the driver said.
         reason: String,
+        /// The tasks that were on the device and not seen to finish. In
+        /// [`serial`](crate::RuntimeBuilder::serial) mode that is at most one. A task's error has them
+        /// all; a refusal in the same instant may not.
+        suspects: Arc<[TaskLabel]>,
     },
     /// The runtime has been shut down.
     #[error("the runtime has been shut down")]
     ShutDown,
+    /// [`Runtime::shutdown`](crate::Runtime::shutdown) goes on in the background.
+    #[error("the shutdown missed its deadline, with {unfinished} task(s) unfinished")]
+    #[non_exhaustive]
+    ShutdownLate {
+        /// The tasks that were pending at the deadline.
+        unfinished: usize,
+    },
     /// A task's body, a destructor or a waker tried to block on a thread of a runtime.
     #[error("a thread of the runtime may not wait for the runtime, which could deadlock")]
     WouldDeadlock,
 }
 
-/// Names a task in an error.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TaskLabel {
-    /// The name of its op.
-    pub name: String,
-    /// Where it was submitted.
-    pub location: &'static Location<'static>,
+fn device_name(index: Option<usize>) -> String {
+    index.map_or("the host".into(), |index| format!("device {index}"))
 }
 
-impl fmt::Display for TaskLabel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "`{}` (submitted at {})", self.name, self.location)
+fn task_or_scope(task: &Option<TaskLabel>) -> String {
+    task.as_ref().map_or("the scope".into(), TaskLabel::to_string)
+}
+
+fn in_words(suspects: &[TaskLabel]) -> String {
+    let shown = Vec::from_iter(suspects.iter().take(SUSPECTS_SHOWN).map(TaskLabel::to_string));
+    match (shown.join(", "), suspects.len() - shown.len()) {
+        _ if suspects.is_empty() => String::new(),
+        (names, 0) => format!("; in flight: {names}"),
+        (names, more) => format!("; in flight: {names} and {more} more"),
     }
 }
 
@@ -229,6 +281,42 @@ impl Error {
         Self::TooLarge { op: op.into(), what: what.to_string(), value, limit }
     }
 
+    /// `operand` belongs to `owner`, and the scope submits to `user`.
+    #[cold]
+    pub(crate) fn elsewhere(
+        op: &str,
+        operand: &dyn fmt::Display,
+        owner: &Core,
+        user: &Core,
+    ) -> Self {
+        let (op, operand) = (op.into(), operand.to_string());
+        match owner.shares_runtime_with(user) {
+            true => Self::OtherDevice {
+                op,
+                operand,
+                lives_on: owner.number(),
+                submitted_to: user.number(),
+            },
+            false => Self::ForeignTensor { op, operand },
+        }
+    }
+
+    pub(crate) fn of_refusal(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NotYet(want) => unreachable!("waiting for {want:?} is no error"),
+            Refusal::OutOfMemory { requested, live, limit } => {
+                Self::OutOfMemory { requested, live, limit }
+            }
+            Refusal::Unplannable(error) => Self::of_device(error),
+            Refusal::Lost(loss) => Self::of_loss(&loss),
+            Refusal::Closed => Self::ShutDown,
+        }
+    }
+
+    fn of_loss(loss: &Loss) -> Self {
+        Self::DeviceLost { reason: loss.error.to_string(), suspects: loss.suspects() }
+    }
+
     pub(crate) fn would_deadlock(_: WouldDeadlock) -> Self {
         Self::WouldDeadlock
     }
@@ -237,7 +325,7 @@ impl Error {
         let error = error.into();
         let reason = error.to_string();
         match error {
-            DeviceError::Fatal { .. } => Self::DeviceLost { reason },
+            DeviceError::Fatal { .. } => Self::DeviceLost { reason, suspects: Arc::default() },
             DeviceError::Step { name, location, cause } => Self::recording(
                 &name,
                 format_args!("the task submitted at {location} cannot be recorded: {cause}"),
@@ -247,13 +335,15 @@ impl Error {
     }
 
     pub(crate) fn of_failure(failure: &Failure) -> Self {
-        let task = TaskLabel { name: failure.task.clone(), location: failure.location };
+        let task = failure.task.clone();
         match &failure.cause {
             Cause::Own(error) => Self::Failed { task, reason: error.to_string() },
-            Cause::Lost(error) => Self::DeviceLost { reason: error.to_string() },
+            Cause::Lost(loss) => Self::of_loss(loss),
+            Cause::Cancelled => Self::Cancelled { task: Some(task) },
+            Cause::Late => Self::DeadlineExceeded { task: Some(task) },
             Cause::Input(origin) => match Self::of_failure(origin) {
                 Self::Failed { task: origin, reason } => Self::Skipped { task, origin, reason },
-                lost => lost,
+                error => error,
             },
         }
     }

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Wake, Waker, ready};
 
 use gpulanes_device::ops::transfer::Received;
 use gpulanes_device::{Device, Group, Task, block_on};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::Element;
@@ -28,6 +29,8 @@ enum State {
         /// For a flush: its group, and the place of the first task that it does not cover.
         flush: Option<(Arc<Group>, u64)>,
     },
+    /// One for each device.
+    All(Vec<Completion>),
     Done(Result<(), Error>),
 }
 
@@ -40,6 +43,10 @@ impl Completion {
     pub(crate) fn flush(device: &Device, group: &Arc<Group>) -> Self {
         let (tasks, end) = device.pending_in(group);
         Self::waiting(device, tasks.into(), Some((group.clone(), end)))
+    }
+
+    pub(crate) fn all(mut parts: Vec<Self>) -> Self {
+        if parts.len() == 1 { parts.remove(0) } else { Self(State::All(parts)) }
     }
 
     pub(crate) fn refused(error: Error) -> Self {
@@ -58,6 +65,33 @@ impl Completion {
     pub fn wait(self) -> Result<(), Error> {
         block_on(self).map_err(Error::would_deadlock)?
     }
+
+    /// Whether [`wait`](Self::wait) would return at once. It neither blocks nor calls the driver.
+    pub fn is_finished(&self) -> bool {
+        match &self.0 {
+            State::Waiting { tasks, .. } => tasks.iter().rev().all(Task::is_complete),
+            State::All(parts) => parts.iter().all(Self::is_finished),
+            State::Done(_) => true,
+        }
+    }
+
+    /// Calls `listener` once with what this resolves to, for callers that have no executor.
+    ///
+    /// If it has finished, that happens here and now. Otherwise it happens on a lane's worker, which
+    /// issues nothing meanwhile: be brief, as by sending on a channel. A listener may submit tasks but
+    /// cannot wait for them. Its panic there is logged, and harms nothing.
+    ///
+    /// ```
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let rt = gpulanes::Runtime::builder().build()?;
+    /// let (sender, events) = std::sync::mpsc::channel();
+    /// rt.upload([1f32], [1])?.ready().on_finish(move |status| _ = sender.send(("node 7", status)));
+    /// assert!(matches!(events.recv(), Ok(("node 7", Ok(())))));
+    /// # Ok(()) }
+    /// ```
+    pub fn on_finish(self, listener: impl FnOnce(Result<(), Error>) + Send + 'static) {
+        Listening::start(self, listener);
+    }
 }
 
 impl Future for Completion {
@@ -66,6 +100,15 @@ impl Future for Completion {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let failure = match &mut self.0 {
             State::Done(outcome) => return Poll::Ready(outcome.clone()),
+            State::All(parts) => {
+                let mut errors = Vec::new();
+                for part in parts {
+                    errors.extend(ready!(Pin::new(part).poll(context)).err());
+                }
+                // Devices share no order, but a failure comes before the tasks skipped for it.
+                let first = errors.into_iter().min_by_key(|it| matches!(it, Error::Skipped { .. }));
+                return Poll::Ready(first.map_or(Ok(()), Err));
+            }
             State::Waiting { device, tasks, completed_from, flush } => {
                 // The newest tends to finish last, so starting there takes the fewest wake-ups.
                 while let Some(task) = tasks[..*completed_from].last() {
@@ -73,7 +116,7 @@ impl Future for Completion {
                     *completed_from -= 1;
                 }
                 match flush {
-                    Some((group, end)) => group.take_failure(*end),
+                    Some((group, end)) => group.take_failure(device.index(), *end),
                     None => tasks.iter().find_map(Task::failure).cloned(),
                 }
             }
@@ -114,6 +157,16 @@ impl<T: Element> Reading<T> {
     pub fn wait(self) -> Result<Vec<T>, Error> {
         block_on(self).map_err(Error::would_deadlock)?
     }
+
+    /// See [`Completion::is_finished`].
+    pub fn is_finished(&self) -> bool {
+        self.completion.is_finished()
+    }
+
+    /// See [`Completion::on_finish`].
+    pub fn on_finish(self, listener: impl FnOnce(Result<Vec<T>, Error>) + Send + 'static) {
+        Listening::start(self, listener);
+    }
 }
 
 impl<T: Element> Future for Reading<T> {
@@ -129,5 +182,32 @@ impl<T: Element> Future for Reading<T> {
 impl<T> fmt::Debug for Reading<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reading").finish_non_exhaustive()
+    }
+}
+
+/// A future that is polled by whoever wakes it, with what is to hear of its end.
+struct Listening<F, L>(Mutex<Option<(F, L)>>);
+
+impl<F: Future + Unpin + Send + 'static, L: FnOnce(F::Output) + Send + 'static> Listening<F, L> {
+    fn start(future: F, listener: L) {
+        Arc::new(Self(Mutex::new(Some((future, listener))))).wake();
+    }
+}
+
+impl<F: Future + Unpin + Send + 'static, L: FnOnce(F::Output) + Send + 'static> Wake
+    for Listening<F, L>
+{
+    fn wake(self: Arc<Self>) {
+        let (waker, mut slot) = (Waker::from(self.clone()), self.0.lock());
+        let Some((mut future, listener)) = slot.take() else {
+            return;
+        };
+        match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
+            Poll::Pending => *slot = Some((future, listener)),
+            Poll::Ready(outcome) => {
+                drop(slot);
+                listener(outcome);
+            }
+        }
     }
 }

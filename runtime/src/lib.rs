@@ -43,6 +43,7 @@
 
 mod builder;
 mod derived;
+mod devices;
 mod element;
 mod error;
 mod futures;
@@ -53,23 +54,27 @@ mod order;
 mod runtime;
 mod scope;
 mod shape;
+mod stats;
 mod submit;
 mod tensor;
+mod token;
 mod trace;
 
 pub use builder::{DeviceKind, RuntimeBuilder};
 pub use element::Element;
-pub use error::{Error, TaskLabel, TrySubmitError};
+pub use error::{Error, TrySubmitError};
 pub use futures::{Completion, Reading};
-pub use gpulanes_device::DType;
 pub use gpulanes_device::tune::Objective;
+pub use gpulanes_device::{CacheStats, DType, Priority, TaskLabel};
 pub use graph::{Graph, Recording};
 pub use half::{bf16, f16};
 pub use installation::{Gpu, Installation, Library, LibraryFile};
-pub use runtime::{Runtime, Stats};
+pub use runtime::Runtime;
 pub use scope::Scope;
 pub use shape::Layout;
+pub use stats::{LaneStats, Stats};
 pub use tensor::Tensor;
+pub use token::Token;
 pub use trace::{Trace, Tracing};
 
 #[cfg(doctest)]

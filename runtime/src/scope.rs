@@ -2,45 +2,158 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
-use gpulanes_device::{Device, Group};
+use gpulanes_device::{Device, Group, Priority};
 
+use crate::devices::{Core, Devices};
 use crate::error::Error;
 use crate::futures::Completion;
 use crate::graph::Tape;
-use crate::runtime::Core;
 use crate::tensor::{Memory, Tensor};
+use crate::token::{Token, Tokens};
 
-/// A cheap handle for submitting tasks that are flushed together, such as those of one request.
+/// A cheap handle for submitting tasks that belong together, such as those of one request. They are
+/// flushed and cancelled together, and share a device, a priority, a deadline and tokens.
 ///
-/// A [`Runtime`](crate::Runtime) dereferences to its outermost scope. Scopes do not affect the order
-/// of tasks, and tensors pass freely between them.
+/// A [`Runtime`](crate::Runtime) dereferences to its outermost scope. A new scope inherits all of
+/// that from the one that it is inside. Tensors pass freely between scopes.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+/// use gpulanes::{Error, Priority, Runtime};
+///
+/// # fn main() -> Result<(), Error> {
+/// let rt = Runtime::builder().urgent_lanes(1).build()?;
+/// let deadline = Instant::now() + Duration::from_secs(30);
+/// let request = rt.with_priority(Priority::Urgent).with_deadline(deadline);
+/// let x = request.upload([1f32, 2.0], [2])?;
+/// assert_eq!(request.read::<f32>(&request.add(&x, &x).submit()?).wait()?, [2.0, 4.0]);
+///
+/// request.cancel();
+/// assert!(matches!(request.add(&x, &x).submit(), Err(Error::Cancelled { .. })));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Scope {
     pub(crate) core: Arc<Core>,
-    pub(crate) group: Arc<Group>,
+    pub(crate) terms: Arc<Terms>,
     /// Where its tasks go if it records them.
     pub(crate) tape: Option<Arc<Tape>>,
 }
 
+/// What a scope's tasks are submitted with, on any device.
+#[derive(Clone, Default)]
+pub(crate) struct Terms {
+    pub(crate) devices: Arc<Devices>,
+    pub(crate) group: Arc<Group>,
+    pub(crate) priority: Priority,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) tokens: Tokens,
+}
+
 impl Scope {
-    pub(crate) fn root(core: Arc<Core>) -> Self {
-        let group = core.everything.clone();
-        Self { core, group, tape: None }
+    /// The outermost scope, for the crate's own use: it knows no other device.
+    pub(crate) fn bare(core: Arc<Core>) -> Self {
+        Self { terms: core.bare_terms.clone(), core, tape: None }
     }
 
     /// A new scope inside this one.
+    #[must_use]
     pub fn scope(&self) -> Self {
-        Self { group: self.group.child(), ..self.clone() }
+        self.inner(|_| {})
+    }
+
+    /// A new scope inside this one, whose tasks have this priority.
+    ///
+    /// Urgent tasks have room of their own in the queue, go ahead of normal ones that have not been
+    /// issued, and have the [`urgent_lanes`](crate::RuntimeBuilder::urgent_lanes) to themselves. What
+    /// they wait for becomes urgent too. Results are the same at any priority.
+    #[must_use]
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        self.inner(|terms| terms.priority = priority)
+    }
+
+    /// A new scope inside this one, whose tasks run only if they are issued before `deadline`, and
+    /// before any deadline that this one has.
+    ///
+    /// The others end as [cancelled](Self::cancel) tasks do, but with [`Error::DeadlineExceeded`]. A
+    /// submit that is waiting gives up at the deadline.
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Instant) -> Self {
+        self.inner(|terms| terms.deadline = terms.deadline.into_iter().chain([deadline]).min())
+    }
+
+    /// A new scope inside this one, each of whose tasks reads `token`: it follows the token's last
+    /// writer, and is skipped if that failed.
+    #[must_use]
+    pub fn reading(&self, token: &Token) -> Self {
+        self.inner(|terms| terms.tokens.entry(token).reads = true)
+    }
+
+    /// A new scope inside this one, each of whose tasks writes `token`: it follows the token's last
+    /// writer and the readers since, whatever became of them.
+    #[must_use]
+    pub fn writing(&self, token: &Token) -> Self {
+        self.inner(|terms| terms.tokens.entry(token).writes = true)
+    }
+
+    /// This same scope, submitting to the device with this index. They are counted from zero, in the
+    /// order of [`add_device`](crate::RuntimeBuilder::add_device).
+    ///
+    /// A task writes only tensors on its own device. For an input that lives on another it gets a
+    /// copy, which serves later tasks too, until the input's buffer is written or memory runs short.
+    pub fn on(&self, device: usize) -> Result<Self, Error> {
+        let devices = self.terms.devices.numbered();
+        let core = devices.get(device).ok_or_else(|| {
+            let count = devices.len();
+            Error::setting(
+                "on",
+                format_args!("there is no device {device}; the runtime has {count}"),
+            )
+        })?;
+        self.moved_to("on", core.clone())
+    }
+
+    /// This same scope, submitting to the CPU device that runs [host tasks](Self::host_task). Every
+    /// runtime has one besides those that it was built with. The first call starts its threads.
+    pub fn on_host(&self) -> Result<Self, Error> {
+        self.moved_to("on_host", self.terms.devices.host()?)
+    }
+
+    /// Calls off the tasks of this scope, and of those inside it, that have not been issued, and
+    /// refuses further ones for good. It does not block.
+    ///
+    /// A task that is called off changes no memory, but marks its outputs as a failed task does. It
+    /// resolves to [`Error::Cancelled`] in its turn, after the tasks that it follows. Issued tasks run
+    /// to their end. The flush of a scope around this one does not report the cancellation.
+    pub fn cancel(&self) {
+        self.terms.group.cancel();
+        self.device().announce();
     }
 
     /// Resolves when all tasks submitted so far through this scope, and those inside it, have
-    /// finished. It reports the first failure among them that no flush of this scope has covered.
+    /// finished on every device. It reports the first failure among them that no flush of this scope
+    /// has covered.
     #[must_use = "nothing waits unless it is awaited or waited for"]
     pub fn flush(&self) -> Completion {
+        let flush = |core: Arc<Core>| Completion::flush(&core.device, &self.terms.group);
         match self.tape {
-            None => Completion::flush(self.device(), &self.group),
+            None => Completion::all(self.terms.devices.all().map(flush).collect()),
             Some(_) => Completion::refused(Error::waiting_for_recording("flush")),
+        }
+    }
+
+    /// Fails if it has been cancelled or its deadline has passed.
+    #[inline]
+    pub(crate) fn check_wanted(&self) -> Result<(), Error> {
+        if self.terms.group.is_cancelled() {
+            // A late shutdown cancels everything, and is the better reason.
+            return self.device_health().and(Err(Error::Cancelled { task: None }));
+        }
+        match self.terms.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            true => Err(Error::DeadlineExceeded { task: None }),
+            false => Ok(()),
         }
     }
 
@@ -49,7 +162,22 @@ impl Scope {
         self.tape.as_ref().map_or_else(|| tensor.version(), |tape| tape.writes(tensor))
     }
 
-    /// Refuses an `operand` of `op` that belongs to another runtime or recording.
+    /// Whether `tensor` lives on its device.
+    #[inline]
+    pub(crate) fn has(&self, tensor: &Tensor) -> bool {
+        Arc::ptr_eq(&tensor.0.buffer.core, &self.core)
+    }
+
+    /// Whether `tensor` lives on another device, and its tasks can be given a copy.
+    #[inline]
+    pub(crate) fn can_fetch(&self, tensor: &Tensor) -> bool {
+        !self.has(tensor)
+            && self.core.shares_runtime_with(&tensor.0.buffer.core)
+            && self.tape.is_none()
+            && !tensor.is_recorded()
+    }
+
+    /// Refuses an `operand` of `op` that belongs to another device or recording.
     #[inline]
     pub(crate) fn check_usable(
         &self,
@@ -58,21 +186,45 @@ impl Scope {
         tensor: &Tensor,
     ) -> Result<(), Error> {
         let buffer = &tensor.0.buffer;
-        if !Arc::ptr_eq(&buffer.core, &self.core) {
-            return Err(Error::ForeignTensor { op: op.into(), operand: operand.to_string() });
-        }
         match buffer.memory {
             Memory::Recorded { recording, .. }
                 if self.tape.as_ref().is_none_or(|tape| tape.id != recording) =>
             {
                 Err(Error::outside_recording(op, operand))
             }
-            _ => Ok(()),
+            _ => self.check_owns(op, operand, &buffer.core),
+        }
+    }
+
+    /// Refuses an `operand` of `op` that belongs to `owner`, unless that is this scope's device.
+    #[inline]
+    pub(crate) fn check_owns(
+        &self,
+        op: &str,
+        operand: impl fmt::Display,
+        owner: &Arc<Core>,
+    ) -> Result<(), Error> {
+        match Arc::ptr_eq(owner, &self.core) {
+            true => Ok(()),
+            false => Err(Error::elsewhere(op, &operand, owner, &self.core)),
         }
     }
 
     pub(crate) fn device(&self) -> &Device {
         &self.core.device
+    }
+
+    fn inner(&self, change: impl FnOnce(&mut Terms)) -> Self {
+        let mut terms = Terms { group: self.terms.group.child(), ..Terms::clone(&self.terms) };
+        change(&mut terms);
+        Self { core: self.core.clone(), terms: Arc::new(terms), tape: self.tape.clone() }
+    }
+
+    fn moved_to(&self, op: &str, core: Arc<Core>) -> Result<Self, Error> {
+        if self.tape.is_some() && !Arc::ptr_eq(&core, &self.core) {
+            return Err(Error::recording(op, "a recording stays on one device"));
+        }
+        Ok(Self { core, terms: self.terms.clone(), tape: self.tape.clone() })
     }
 }
 

@@ -9,15 +9,21 @@ use gpulanes_device::{DType, Geometry, Lease, Task, View};
 use parking_lot::Mutex;
 
 use crate::derived::Derivatives;
+use crate::devices::Core;
 use crate::error::{Error, check_dtype};
 use crate::futures::{Completion, Reading};
+use crate::ops::Owner;
 use crate::order::{Footprint, Frame, History};
-use crate::runtime::Core;
 use crate::{Element, Scope, shape};
 
 /// Where a buffer's elements are.
 pub(crate) enum Memory {
     Pool(Lease),
+    /// Other code's.
+    Imported {
+        address: usize,
+        owner: Arc<Owner>,
+    },
     /// It exists only during replays. Its views' addresses count from its start.
     Recorded {
         recording: u64,
@@ -29,6 +35,7 @@ impl Memory {
     fn start(&self) -> usize {
         match self {
             Self::Pool(lease) => lease.address(),
+            Self::Imported { address, .. } => *address,
             Self::Recorded { .. } => 0,
         }
     }
@@ -84,6 +91,12 @@ impl Tensor {
             view: View { address, dtype, geometry: *geometry },
             footprint,
         }))
+    }
+
+    /// The index of the device that it lives on, as [`Scope::on`] takes it. `None` stands for
+    /// [`Scope::on_host`].
+    pub fn device(&self) -> Option<usize> {
+        self.0.buffer.core.number()
     }
 
     /// The type of its elements.
@@ -212,20 +225,16 @@ impl Tensor {
         Ok(self.rearranged(geometry))
     }
 
-    /// Submits a copy of the elements to the host, in row-major order of their indices.
-    ///
-    /// The read takes its place now, so later writes do not affect it. It may use a reserve as large
-    /// as the queue, and blocks only when that is full too; [`Scope::prepare_read`] never has to.
+    /// [`Scope::read`] in the outermost scope, so at normal priority and with no deadline.
     #[track_caller]
     pub fn read<T: Element>(&self) -> Reading<T> {
-        let read = Scope::root(self.0.buffer.core.clone()).prepare_read(self);
-        read.using_reserve().submit().unwrap_or_else(Reading::refused)
+        Scope::bare(self.0.buffer.core.clone()).read(self)
     }
 
     /// Resolves when the tasks submitted so far to write these elements have finished.
     pub fn ready(&self) -> Completion {
         let Inner { buffer, footprint, .. } = &*self.0;
-        if let Memory::Recorded { .. } = buffer.memory {
+        if self.is_recorded() {
             return Completion::refused(Error::outside_recording("ready", "the tensor"));
         }
         let mut writers = smallvec::SmallVec::new();
@@ -237,12 +246,14 @@ impl Tensor {
         }
     }
 
-    /// `None` for a tensor that exists only inside a recording.
-    pub(crate) fn lease(&self) -> Option<&Lease> {
-        match &self.0.buffer.memory {
-            Memory::Pool(lease) => Some(lease),
-            Memory::Recorded { .. } => None,
-        }
+    /// Whether it exists only inside a recording.
+    pub(crate) fn is_recorded(&self) -> bool {
+        matches!(self.0.buffer.memory, Memory::Recorded { .. })
+    }
+
+    /// See [`Geometry::in_memory_order`].
+    pub(crate) fn in_memory_order(&self) -> Self {
+        self.rearranged(self.geometry().in_memory_order())
     }
 
     pub(crate) fn geometry(&self) -> &Geometry {

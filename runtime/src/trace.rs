@@ -5,12 +5,12 @@ use std::fmt;
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
-use gpulanes_device::{Lanes, Span, TraceLog, Tracer, Want};
+use gpulanes_device::{Lanes, Role, Span, TraceLog, Tracer, Want};
 use serde_json::{Value, json};
 
-use crate::{Error, Runtime};
+use crate::{Error, Scope};
 
-/// Traces a runtime's tasks for as long as it lives. See [`Runtime::trace`].
+/// Traces a device's tasks for as long as it lives. See [`Scope::trace`].
 #[must_use = "tracing ends when it is dropped"]
 pub struct Tracing {
     tracer: Tracer,
@@ -18,9 +18,9 @@ pub struct Tracing {
     lanes: Lanes,
 }
 
-impl Runtime {
-    /// Starts to trace the tasks that are submitted from now on, up to a million of them. It blocks
-    /// while the device's clock is read, and fails if the runtime is being traced already.
+impl Scope {
+    /// Starts to trace the tasks that any scope submits to this one's device from now on, up to a million
+    /// of them. It blocks while the device's clock is read, and fails if that is being traced already.
     ///
     /// A traced task costs a GPU two more events, a few microseconds. Other tasks cost nothing.
     pub fn trace(&self) -> Result<Tracing, Error> {
@@ -32,7 +32,7 @@ impl Runtime {
             .map_err(Error::of_device)?;
         let start = Instant::now();
         let tracer = Tracer::start(device)
-            .ok_or_else(|| Error::setting("trace", "this runtime is being traced already"))?;
+            .ok_or_else(|| Error::setting("trace", "this device is being traced already"))?;
         Ok(Tracing { tracer, start, lanes: device.config().lanes })
     }
 }
@@ -101,7 +101,10 @@ impl Trace {
             .enumerate()
             .flat_map(|(id, (from, to))| self.arrow(id, from, to));
         let memory = self.log.memory.iter().map(|&(time, [live, retired])| {
-            json!({"ph": "C", "pid": 1, "name": "memory", "ts": self.time(time), "args": {"live bytes": live, "retired bytes": retired}})
+            json!({
+                "ph": "C", "pid": 1, "name": "memory", "ts": self.time(time),
+                "args": {"live bytes": live, "retired bytes": retired},
+            })
         });
 
         let mut out = BufWriter::new(out);
@@ -119,11 +122,14 @@ impl Trace {
 
     fn tracks(&self) -> impl Iterator<Item = Value> {
         let lanes = (0..self.lanes.total()).map(|lane| {
-            let name = match lane.checked_sub(self.lanes.compute) {
-                None => format!("lane {lane}"),
-                Some(copy_lane) => format!("copy lane {copy_lane}"),
+            let name = match self.lanes.role(lane) {
+                Role::Compute => format!("lane {lane}"),
+                Role::Reserved => format!("urgent lane {}", lane - self.lanes.compute),
+                Role::Copy => format!("copy lane {}", lane - self.lanes.for_kernels()),
             };
-            json!({"ph": "M", "pid": 1, "tid": track(lane), "name": "thread_name", "args": {"name": name}})
+            json!({
+                "ph": "M", "pid": 1, "tid": track(lane), "name": "thread_name", "args": {"name": name},
+            })
         });
         [json!({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "gpulanes"}})]
             .into_iter()
@@ -159,8 +165,12 @@ impl Trace {
     /// Each end belongs to the task that its time lies within.
     fn arrow(&self, id: usize, from: &Span, to: &Span) -> [Value; 2] {
         let inset = |span: &Span| ((span.end - span.start) / 2).min(Duration::from_nanos(10));
-        [("s", from, from.end - inset(from)), ("f", to, to.start + inset(to))].map(|(phase, span, time)| {
-            json!({"ph": phase, "bp": "e", "id": id, "pid": 1, "tid": track(span.lane), "name": "dependency", "cat": "dependency", "ts": self.time(time)})
+        let ends = [("s", from, from.end - inset(from)), ("f", to, to.start + inset(to))];
+        ends.map(|(phase, span, time)| {
+            json!({
+                "ph": phase, "bp": "e", "id": id, "pid": 1, "tid": track(span.lane),
+                "name": "dependency", "cat": "dependency", "ts": self.time(time),
+            })
         })
     }
 

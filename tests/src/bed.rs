@@ -39,13 +39,21 @@ pub fn skip(reason: &str) {
     writeln!(io::stderr(), "SKIPPED {test}: {reason}").expect("standard error is open");
 }
 
+/// Returns once `condition` holds. The bed's watchdog ends a test in which it never does.
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        thread::yield_now();
+    }
+}
+
 impl Bed {
     /// Without a GPU, a CUDA scenario is skipped, or fails if `GPULANES_REQUIRE_CUDA=1`.
     pub fn run(kind: Kind, scenario: impl FnOnce(&Self)) {
         /// Scenarios take turns: one's teardown would wait for another's gate.
         static GPU: Mutex<()> = Mutex::new(());
-        static OPENED: LazyLock<Result<(), Error>> =
-            LazyLock::new(|| Runtime::builder().device(DeviceKind::Cuda(0)).build()?.shutdown());
+        static OPENED: LazyLock<Result<(), Error>> = LazyLock::new(|| {
+            Runtime::builder().device(DeviceKind::Cuda(0)).build()?.shutdown(None)
+        });
 
         let turn = (kind == Kind::Cuda).then(|| GPU.lock());
         if let Some(Err(reason)) = turn.as_ref().map(|_| &*OPENED) {
@@ -73,20 +81,24 @@ impl Bed {
 
     /// A runtime on which the bed keeps no handle.
     pub fn unowned_runtime(&self, builder: RuntimeBuilder) -> Runtime {
-        let built = match self.kind {
-            Kind::Cpu => builder.device(DeviceKind::Cpu).build(),
-            Kind::Cuda => builder.device(DeviceKind::Cuda(0)).build(),
+        self.device(builder).build().expect("the device opens")
+    }
+
+    /// Puts `builder`'s own device on the bed, as for `add_device`.
+    pub fn device(&self, builder: RuntimeBuilder) -> RuntimeBuilder {
+        match self.kind {
+            Kind::Cpu => builder.device(DeviceKind::Cpu),
+            Kind::Cuda => builder.device(DeviceKind::Cuda(0)),
             Kind::Simulated => {
                 let mut simulators = self.simulators.lock();
                 let simulator = Simulator::new(simulators.len() as u64);
                 simulators.push(simulator.clone());
-                builder.build_on(Arc::new(simulator))
+                builder.backend(Arc::new(simulator))
             }
-        };
-        built.expect("the device opens")
+        }
     }
 
-    /// The simulator of the latest runtime, on the simulated device.
+    /// The simulator of the latest runtime's first device, on the simulated device.
     pub fn simulator(&self) -> Option<Simulator> {
         self.simulators.lock().last().cloned()
     }
@@ -104,7 +116,7 @@ impl Bed {
     /// Shuts down the runtimes so far, and fails on any race that a simulator has seen.
     pub fn clear(&self) {
         for runtime in self.runtimes.lock().drain(..) {
-            runtime.shutdown().expect("a test's thread may block");
+            runtime.shutdown(None).expect("a test's thread may block");
         }
         for simulator in self.simulators.lock().iter() {
             assert_eq!(simulator.races(), [""; 0]);

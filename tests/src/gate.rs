@@ -55,7 +55,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// A closed gate for the bed's latest runtime.
+    /// A closed gate for the first device of the bed's latest runtime.
     pub fn new(bed: &Bed) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -96,6 +96,15 @@ impl Gate {
     /// A task that says that it takes two seconds.
     pub fn task(&self, scope: &Scope) -> Custom {
         self.untimed_task(scope).cost(Duration::from_secs(2))
+    }
+
+    /// Returns once all the normal lanes of `scope`'s idle device are held. A lane that is the only
+    /// one still takes one more task.
+    pub fn occupy(&self, scope: &Scope) {
+        for _ in 0..scope.lanes() {
+            self.task(scope).submit().expect("the gate is submitted");
+            crate::wait_until(|| scope.stats().queued_tasks == 0);
+        }
     }
 
     /// Holds back every later task that touches `tensor`.

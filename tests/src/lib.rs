@@ -1,12 +1,16 @@
 //! What the behaviour tests stand on: a bed for each device, gates, and the simulated device.
 
+mod alone;
 mod bed;
 mod gate;
+mod logbook;
 pub mod sim;
 pub mod values;
 
-pub use bed::{Bed, Kind, skip};
+pub use alone::{REACHED_THE_END, alone};
+pub use bed::{Bed, Kind, skip, wait_until};
 pub use gate::Gate;
+pub use logbook::Logbook;
 
 /// Defines a module with a test for each device, from a function that takes a [`Bed`].
 #[macro_export]

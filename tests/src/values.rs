@@ -63,6 +63,11 @@ pub fn constant(scope: &Scope, len: usize, value: f32) -> Tensor {
     scope.full(DType::F32, [len], value).submit().expect("the fill is accepted")
 }
 
+/// The one element of an `f32` tensor, or why there is none.
+pub fn scalar(tensor: &Tensor) -> Result<f32, gpulanes::Error> {
+    tensor.read().wait().map(|values| values[0])
+}
+
 /// Polls once.
 pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
     Pin::new(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()

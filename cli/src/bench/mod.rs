@@ -120,7 +120,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     let probe = Runtime::builder().device(common.device).lanes(1).build()?;
     eprintln!("device: {}", doctor::describe_device(&probe));
     let (device, kind) = (doctor::device_json(&probe), probe.device_kind());
-    probe.shutdown()?;
+    probe.shutdown(None)?;
     if options.tune.is_some() && kind == DeviceKind::Cpu {
         eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");
     }
@@ -137,7 +137,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
         let (run, trace) = bench.run(&runtime, runs.first())?;
         runs.push(run);
         last_trace = Some(trace);
-        runtime.shutdown()?;
+        runtime.shutdown(None)?;
     }
     drop(bench);
     if let Some((file, trace)) = trace_file.zip(last_trace) {

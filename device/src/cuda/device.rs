@@ -14,7 +14,7 @@ use super::libraries::Libraries;
 use super::memory::{self, PagedMemory};
 use super::module::Module;
 use super::turnstile::Turnstile;
-use crate::backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Stream};
+use crate::backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Role, Stream};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Kernels;
 use crate::ops::rnn::MaskKernels;
@@ -77,19 +77,22 @@ impl GpuDevice {
         module
     }
 
-    /// Makes the lanes, compute lanes first.
+    /// Makes the lanes, in the order of their numbers.
     pub fn open_lanes(&self, lanes: Lanes) -> Result<Vec<GpuLane>, DeviceError> {
         let context = &self.common.context;
         let free_before = context.free_memory()?;
         // The driver deals its hardware queues out to streams in turn. Making ours before cuDNN makes
         // its internal ones gives each lane a queue of its own, for as many as there are.
-        let streams = (0..=lanes.total()).map(|_| CudaStream::new(context));
+        let streams = (0..=lanes.total()).map(|lane| match lanes.role(lane) {
+            Role::Reserved => CudaStream::urgent(context),
+            Role::Compute | Role::Copy => CudaStream::new(context),
+        });
         let streams = streams.collect::<Result<Vec<_>, _>>()?;
         let events = (0..lanes.total() * EVENTS_PER_LANE).map(|_| Event::new(context));
         let events = events.collect::<Result<Arc<[_]>, _>>()?;
         let open = |(index, stream)| {
             let purpose = match index {
-                _ if index < lanes.compute => Purpose::Compute,
+                _ if index < lanes.for_kernels() => Purpose::Compute,
                 _ if index < lanes.total() => Purpose::Copy,
                 _ => Purpose::Planning,
             };

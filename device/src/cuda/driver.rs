@@ -19,6 +19,8 @@ const RECENT_DRIVER: u32 = 12_080;
 const STICKY: [u32; 17] =
     [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
+const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+
 /// Makes a driver call, and names it in the error.
 macro_rules! driver {
     ($call:ident($($argument:expr),* $(,)?)) => {
@@ -174,11 +176,21 @@ unsafe impl Sync for Stream {}
 
 impl Stream {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
-        let (mut raw, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        let mut raw = ptr::null_mut();
         // SAFETY: writes one handle.
-        context.with(|| unsafe { driver!(cuStreamCreate(&mut raw, flags as u32)) })?;
-        let context = context.clone();
-        Ok(Self { raw, context })
+        context.with(|| unsafe { driver!(cuStreamCreate(&mut raw, NON_BLOCKING)) })?;
+        Ok(Self { raw, context: context.clone() })
+    }
+
+    /// One whose blocks the GPU starts before those of other streams. It preempts none.
+    pub(super) fn urgent(context: &Arc<Context>) -> Result<Self, DeviceError> {
+        let (mut raw, mut lowest, mut highest) = (ptr::null_mut(), 0, 0);
+        // SAFETY: writes two integers and one handle.
+        context.with(|| unsafe {
+            driver!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            driver!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, highest))
+        })?;
+        Ok(Self { raw, context: context.clone() })
     }
 
     pub(super) fn record(&self, event: &Event) -> Result<(), DeviceError> {
@@ -220,7 +232,7 @@ impl Drop for Stream {
 
 /// A point on a stream.
 pub(super) struct Event {
-    raw: sys::CUevent,
+    pub(super) raw: sys::CUevent,
     context: Arc<Context>,
 }
 

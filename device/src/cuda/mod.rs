@@ -11,6 +11,7 @@ pub(crate) mod cudnn;
 mod device;
 mod driver;
 mod exit;
+pub(crate) mod foreign;
 pub(crate) mod graph;
 mod lane;
 mod libraries;

@@ -40,7 +40,8 @@ pub(super) fn spawn(
         .map_err(|error| DeviceError::from_os("starting a thread", &error))
 }
 
-pub(crate) fn may_block() -> Result<(), WouldDeadlock> {
+/// Fails on a thread of a runtime.
+pub fn may_block() -> Result<(), WouldDeadlock> {
     if IS_RUNTIME_THREAD.get() {
         return Err(WouldDeadlock);
     }

@@ -1,23 +1,32 @@
-//! What workers share, all of it free of locks: ready tasks, each lane's progress, and who sleeps.
+//! What workers share: ready tasks, each lane's progress, and who sleeps.
 
-use super::device::Config;
+use super::loss::Loss;
 use super::prefetch::prefetch;
-use super::signal::Signal;
+use super::signal::Room;
 use super::task::Task;
-use crate::backend::{Lanes, Op};
+use crate::backend::{Lanes, Op, Role};
 use crate::error::DeviceError;
-use crate::sync::{
-    Arc, ArrayQueue, AtomicBool, AtomicU8, AtomicU64, AtomicUsize, CachePadded, OnceLock, Ordering,
-    Unparker, fence,
+use crate::sync::handshake::{
+    ArrayQueue, AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Mutex, SegQueue, Unparker, fence,
 };
+use crate::sync::{Arc, CachePadded, OnceLock, Ordering};
 
-/// The two sorts of lane.
+/// The two sorts of task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LaneKind {
     /// Runs kernels.
     Compute,
     /// Moves data to and from the host.
     Copy,
+}
+
+impl LaneKind {
+    pub(super) fn taken_by(role: Role) -> Self {
+        match role {
+            Role::Compute | Role::Reserved => Self::Compute,
+            Role::Copy => Self::Copy,
+        }
+    }
 }
 
 /// News for one worker, as bits.
@@ -37,11 +46,18 @@ struct Lane {
     unparker: Unparker,
 }
 
-/// The lanes of one kind.
+/// The first tasks of chains that wait for a free lane of one kind.
+struct Ready {
+    normal: ArrayQueue<Task>,
+    urgent: SegQueue<Task>,
+    /// Held while tasks that have become urgent are moved out of `normal`.
+    sorting: Mutex<()>,
+}
+
+/// The lanes of one role.
+#[derive(Default)]
 struct Crew {
-    /// The first tasks of chains that wait for a free lane.
-    ready: ArrayQueue<Task>,
-    /// Free workers that are awake and watching `ready`.
+    /// Free workers that are awake and watching for ready tasks.
     searching: CachePadded<AtomicUsize>,
     /// A bit for each free worker that is asleep.
     asleep: CachePadded<AtomicU64>,
@@ -52,17 +68,28 @@ pub(super) type Finished = (usize, Option<Arc<dyn Op>>);
 
 pub(super) struct Board {
     lanes: Vec<Lane>,
-    crews: [Crew; 2],
+    ready: [Ready; 2],
+    crews: [Crew; 3],
+    /// A bit for each reserved lane that is free. While one is, others leave urgent kernels to it.
+    free_reserved: CachePadded<AtomicU64>,
+    /// How often a ready task has become urgent.
+    promotions: AtomicUsize,
     /// Complete tasks, on their way back to the intake, which frees their memory.
     finished: ArrayQueue<Finished>,
     /// Raised whenever a refused submission might now succeed.
-    pub(super) room: CachePadded<Signal>,
-    lost: OnceLock<DeviceError>,
+    pub(super) room: Room,
+    lost: OnceLock<Arc<Loss>>,
     stopping: AtomicBool,
 }
 
 impl Board {
-    pub(super) fn new(config: &Config, unparkers: impl Iterator<Item = Unparker>) -> Self {
+    /// For at most `most_tasks` pending tasks, of which `most_normal` were not submitted as urgent.
+    pub(super) fn new(
+        lanes: Lanes,
+        [most_normal, most_tasks]: [usize; 2],
+        room: Room,
+        unparkers: impl Iterator<Item = Unparker>,
+    ) -> Self {
         let lane = |unparker| Lane {
             mail: CachePadded::default(),
             completed: CachePadded::default(),
@@ -71,13 +98,16 @@ impl Board {
         const { assert!(Lanes::MAX_COMPUTE + Lanes::COPY <= u64::BITS as usize) };
         Self {
             lanes: unparkers.map(lane).collect(),
-            crews: [(); 2].map(|()| Crew {
-                ready: ArrayQueue::new(config.most_tasks()),
-                searching: CachePadded::default(),
-                asleep: CachePadded::default(),
+            ready: [(); 2].map(|()| Ready {
+                normal: ArrayQueue::new(most_normal),
+                urgent: SegQueue::new(),
+                sorting: Mutex::new(()),
             }),
-            finished: ArrayQueue::new(config.most_tasks()),
-            room: CachePadded::default(),
+            crews: Default::default(),
+            free_reserved: AtomicU64::new(((1 << lanes.reserved) - 1) << lanes.compute).into(),
+            promotions: AtomicUsize::new(0),
+            finished: ArrayQueue::new(most_tasks),
+            room,
             lost: OnceLock::new(),
             stopping: AtomicBool::new(false),
         }
@@ -105,18 +135,63 @@ impl Board {
 
     /// Offers a task whose predecessors are all visible to any free lane.
     pub(super) fn enqueue(&self, task: Task) {
-        let kind = task.0.kind;
-        push(&self.crew(kind).ready, task);
-        self.recruit(kind);
+        let (kind, promotions) = (task.0.kind, self.promotions.load(Ordering::Acquire));
+        let ready = &self.ready[kind as usize];
+        if task.is_urgent() {
+            ready.urgent.push(task);
+            return self.recruit_for_urgent(kind);
+        }
+        push(&ready.normal, task);
+        self.recruit_for_normal(kind);
+        // Recruiting has fenced. Whoever promoted the task just now may not have found it (rule 7).
+        if self.promotions.load(Ordering::Acquire) != promotions {
+            self.sort(kind);
+        }
+    }
+
+    /// Ready tasks of this kind have become urgent, and are to go ahead of the others (rule 9).
+    pub(super) fn promote(&self, kind: LaneKind) {
+        self.promotions.fetch_add(1, Ordering::Release);
+        fence(Ordering::SeqCst);
+        self.sort(kind);
+    }
+
+    /// Nothing can be taken from the middle of a queue, so this turns it round once.
+    #[cold]
+    fn sort(&self, kind: LaneKind) {
+        let ready = &self.ready[kind as usize];
+        let sorting = ready.sorting.lock();
+        for task in std::iter::from_fn(|| ready.normal.pop()).take(ready.normal.len()) {
+            match task.is_urgent() {
+                true => ready.urgent.push(task),
+                false => push(&ready.normal, task),
+            }
+        }
+        drop(sorting);
+        self.recruit_for_urgent(kind);
+    }
+
+    fn recruit_for_normal(&self, kind: LaneKind) {
+        self.recruit(match kind {
+            LaneKind::Compute => Role::Compute,
+            LaneKind::Copy => Role::Copy,
+        });
+    }
+
+    fn recruit_for_urgent(&self, kind: LaneKind) {
+        if kind == LaneKind::Compute {
+            self.recruit(Role::Reserved);
+        }
+        self.recruit_for_normal(kind);
     }
 
     /// Wakes a free worker if tasks are ready and nobody is looking (rule 7).
-    pub(super) fn recruit(&self, kind: LaneKind) {
-        let crew = self.crew(kind);
+    pub(super) fn recruit(&self, role: Role) {
+        let crew = &self.crews[role as usize];
         fence(Ordering::SeqCst);
         loop {
             let asleep = crew.asleep.load(Ordering::Relaxed);
-            if asleep == 0 || crew.searching.load(Ordering::Relaxed) > 0 || crew.ready.is_empty() {
+            if asleep == 0 || crew.searching.load(Ordering::Relaxed) > 0 || !self.has_ready(role) {
                 return;
             }
             let lane = asleep.trailing_zeros() as usize;
@@ -126,32 +201,49 @@ impl Board {
         }
     }
 
-    pub(super) fn take_ready(&self, kind: LaneKind) -> Option<Task> {
-        let ready = &self.crew(kind).ready;
-        if ready.is_empty() { None } else { ready.pop().inspect(|task| prefetch(&*task.0)) }
+    /// The most urgent task that a lane of this role may take.
+    pub(super) fn take_ready(&self, role: Role) -> Option<Task> {
+        let ready = self.ready_for(role);
+        let urgent = if self.has_urgent(role) { ready.urgent.pop() } else { None };
+        let normal = || if self.has_normal(role) { ready.normal.pop() } else { None };
+        urgent.or_else(normal).inspect(|task| prefetch(&*task.0))
     }
 
-    pub(super) fn has_ready(&self, kind: LaneKind) -> bool {
-        !self.crew(kind).ready.is_empty()
+    pub(super) fn has_ready(&self, role: Role) -> bool {
+        self.has_normal(role) || self.has_urgent(role)
     }
 
-    /// A worker that stops searching must [`Board::recruit`], or look once more after it has said
-    /// that it sleeps: a submitter may have counted on it.
-    pub(super) fn set_searching(&self, kind: LaneKind, searching: bool) {
-        let count = &self.crew(kind).searching;
+    pub(super) fn has_urgent(&self, role: Role) -> bool {
+        !self.ready_for(role).urgent.is_empty()
+            && (role != Role::Compute || self.free_reserved.load(Ordering::Relaxed) == 0)
+    }
+
+    fn has_normal(&self, role: Role) -> bool {
+        role != Role::Reserved && !self.ready_for(role).normal.is_empty()
+    }
+
+    fn ready_for(&self, role: Role) -> &Ready {
+        &self.ready[LaneKind::taken_by(role) as usize]
+    }
+
+    /// A reserved lane says whether it will soon take what is urgent.
+    pub(super) fn set_reserved_free(&self, lane: usize, free: bool) {
+        set_bit(&self.free_reserved, lane, free);
+        if !free {
+            self.recruit(Role::Compute);
+        }
+    }
+
+    pub(super) fn set_searching(&self, role: Role, searching: bool) {
+        let count = &self.crews[role as usize].searching;
         match searching {
             true => count.fetch_add(1, Ordering::Relaxed),
             false => count.fetch_sub(1, Ordering::Relaxed),
         };
     }
 
-    /// A worker that wakes must [`Board::recruit`] unless it searches: it may have been chosen.
-    pub(super) fn set_asleep(&self, kind: LaneKind, lane: usize, asleep: bool) {
-        let bits = &self.crew(kind).asleep;
-        match asleep {
-            true => bits.fetch_or(1 << lane, Ordering::Relaxed),
-            false => bits.fetch_and(!(1 << lane), Ordering::Relaxed),
-        };
+    pub(super) fn set_asleep(&self, role: Role, lane: usize, asleep: bool) {
+        set_bit(&self.crews[role as usize].asleep, lane, asleep);
         fence(Ordering::SeqCst);
     }
 
@@ -189,15 +281,16 @@ impl Board {
     }
 
     /// Why the device is lost, if it is (rule 8).
-    pub(super) fn lost(&self) -> Option<&DeviceError> {
+    pub(super) fn lost(&self) -> Option<&Arc<Loss>> {
         self.lost.get()
     }
 
-    pub(super) fn lose(&self, error: DeviceError) {
-        if self.lost.set(error).is_ok() {
-            self.wake_workers();
-            self.room.raise();
-        }
+    /// Returns the loss, which may have had an earlier cause.
+    pub(super) fn lose(&self, error: DeviceError) -> &Arc<Loss> {
+        let loss = self.lost.get_or_init(|| Arc::new(Loss::new(error, self.lanes.len())));
+        self.wake_workers();
+        self.room.raise();
+        loss
     }
 
     /// Ends the workers. No task is left.
@@ -213,10 +306,13 @@ impl Board {
     fn wake_workers(&self) {
         self.lanes.iter().for_each(|lane| lane.unparker.unpark());
     }
+}
 
-    fn crew(&self, kind: LaneKind) -> &Crew {
-        &self.crews[kind as usize]
-    }
+fn set_bit(bits: &AtomicU64, bit: usize, value: bool) {
+    match value {
+        true => bits.fetch_or(1 << bit, Ordering::Relaxed),
+        false => bits.fetch_and(!(1 << bit), Ordering::Relaxed),
+    };
 }
 
 fn push<T>(queue: &ArrayQueue<T>, task: T) {

@@ -1,7 +1,7 @@
 //! The handle on a running dispatcher, and its start and end.
 
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Sender};
 use gpulanes_pool::{BlockId, Pool};
@@ -10,19 +10,22 @@ use super::blocking::{self, WouldDeadlock};
 use super::board::Board;
 use super::failure::Group;
 use super::intake::{Intake, Ledger, Refusal};
-use super::keeper::{Chore, Keeper};
+use super::keeper::{Chore, Keeper, PoolMemory};
+use super::meter::{LaneUse, Meter};
 use super::planner::{self, Planner};
-use super::task::Task;
-
+use super::remote::RemoteTask;
+use super::signal::Room;
+use super::task::{Priority, Task};
 use super::worker::Worker;
-use crate::backend::{Backend, Lanes};
+use crate::backend::{Backend, Lanes, Memory};
 use crate::cuda;
 use crate::error::{DeviceError, shielded};
 use crate::graph::Replayers;
 use crate::ops::pipeline::KernelStore;
 use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
+use crate::sync::handshake::Parker;
 use crate::sync::{
-    Arc, AtomicUsize, CachePadded, Condvar, Mutex, MutexGuard, Ordering, Parker, SegQueue,
+    Arc, AtomicUsize, CachePadded, Condvar, Mutex, MutexGuard, Ordering, SegQueue, Weak,
 };
 use crate::tune::Tuning;
 
@@ -46,14 +49,21 @@ pub struct Config {
 }
 
 impl Config {
-    /// The queue with its reserve.
-    pub(super) fn most_tasks(&self) -> usize {
-        2 * self.queue_capacity
+    /// How many transfers between devices may take their place together with one task.
+    pub const MOST_TRANSFERS: usize = 256;
+
+    /// A task is admitted while fewer than this many are pending.
+    pub(super) fn room(&self, priority: Priority, use_reserve: bool) -> usize {
+        self.queue_capacity
+            * match priority {
+                Priority::Normal => 1 + usize::from(use_reserve),
+                Priority::Urgent => 3,
+            }
     }
 }
 
 /// A device's counts at one moment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Stats {
     /// Its memory.
     pub pool: gpulanes_pool::Stats,
@@ -61,18 +71,39 @@ pub struct Stats {
     pub library_bytes: usize,
     /// Tasks submitted and not complete.
     pub pending_tasks: usize,
-    /// Plans in the cache.
-    pub plans: usize,
+    /// Those among them that no lane has taken.
+    pub queued_tasks: usize,
+    /// By the number of the lane.
+    pub lanes: Vec<LaneUse>,
+    /// The plan cache.
+    pub plans: CacheStats,
     /// Instances of graphs.
     pub graph_instances: usize,
     /// Candidates that the tuner has timed.
     pub trials: usize,
 }
 
+/// How well a cache serves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// What it holds now.
+    pub entries: usize,
+    /// How often it had what was asked for.
+    pub hits: u64,
+    /// How often it did not.
+    pub misses: u64,
+}
+
 /// What the handles and the threads of one device share.
 pub(crate) struct Shared {
     pub(super) config: Config,
-    pub(super) board: Board,
+    /// Its number in its runtime.
+    pub(super) index: usize,
+    pub(super) board: Arc<Board>,
+    pub(super) meters: Vec<CachePadded<Meter>>,
+    /// The earliest deadline of a blocked submitter.
+    pub(super) alarm: Mutex<Option<Instant>>,
     pub(crate) plans: Plans,
     pub(super) planner: Planner,
     pub(super) replayers: Replayers,
@@ -82,6 +113,7 @@ pub(crate) struct Shared {
     /// Blocks whose lease was dropped, until the ledger catches up.
     pub(super) dropped: SegQueue<BlockId>,
     pub(super) base: usize,
+    memory: Weak<Mutex<Box<dyn Memory>>>,
     pub(super) synchronous: bool,
     ledger: CachePadded<Mutex<Ledger>>,
     chores: Sender<Chore>,
@@ -113,12 +145,16 @@ impl Shared {
 
     /// Whether it will take no more tasks.
     pub(crate) fn is_ending(&self) -> bool {
-        self.ledger().closed || self.board.lost().is_some()
+        self.check_open(&self.ledger()).is_err()
     }
 
-    /// Fails if the device is lost.
-    fn check_alive(&self) -> Result<(), DeviceError> {
-        self.board.lost().cloned().map_or(Ok(()), Err)
+    /// Fails if it will take no more tasks.
+    pub(super) fn check_open(&self, ledger: &Ledger) -> Result<(), Refusal> {
+        if ledger.closed { Err(Refusal::Closed) } else { self.check_alive() }
+    }
+
+    fn check_alive(&self) -> Result<(), Refusal> {
+        self.board.lost().map_or(Ok(()), |loss| Err(Refusal::Lost(loss.clone())))
     }
 
     pub(super) fn assign(&self, chore: Chore) {
@@ -148,8 +184,13 @@ impl Drop for Owner {
 pub struct Device(Arc<Owner>);
 
 impl Device {
-    /// Starts the threads. On failure, all that was made is freed.
-    pub fn start(backend: Arc<dyn Backend>, config: Config) -> Result<Self, DeviceError> {
+    /// Starts the threads of a runtime's device number `index`. On failure, all that was made is freed.
+    pub fn start(
+        backend: Arc<dyn Backend>,
+        config: Config,
+        index: usize,
+        room: Room,
+    ) -> Result<Self, DeviceError> {
         let page = backend.page_size();
         let limit = (config.memory_limit).unwrap_or_else(|| backend.default_memory_limit());
         if limit < page {
@@ -158,12 +199,19 @@ impl Device {
             )));
         }
         let memory = backend.reserve(Pool::address_range(limit, page))?;
+        let (base, memory) = (memory.base(), PoolMemory(Arc::new(Mutex::new(memory))));
         let streams = backend.open_streams(config.lanes)?;
         let parkers: Vec<_> = streams.iter().map(|_| Parker::new()).collect();
         let (chores, keeper_chores) = channel::unbounded();
         let (planner, errands) = Planner::new();
+        let most_tasks = [Priority::Normal, Priority::Urgent]
+            .map(|priority| config.room(priority, true) + Config::MOST_TRANSFERS);
+        let unparkers = parkers.iter().map(|parker| parker.unparker().clone());
         let shared = Arc::new(Shared {
-            board: Board::new(&config, parkers.iter().map(|p| p.unparker().clone())),
+            index,
+            board: Arc::new(Board::new(config.lanes, most_tasks, room, unparkers)),
+            meters: streams.iter().map(|_| CachePadded::default()).collect(),
+            alarm: Mutex::new(None),
             plans: Plans::new(config.plan_limit),
             planner,
             replayers: Replayers::default(),
@@ -171,7 +219,8 @@ impl Device {
             trials: AtomicUsize::new(0),
             memory_limit: limit,
             dropped: SegQueue::new(),
-            base: memory.base(),
+            base,
+            memory: Arc::downgrade(&memory.0),
             synchronous: backend.is_synchronous(),
             ledger: Mutex::new(Ledger::new(Pool::new(limit, page))).into(),
             chores,
@@ -228,6 +277,16 @@ impl Device {
         &self.shared().config
     }
 
+    /// Its number in its runtime.
+    pub fn index(&self) -> usize {
+        self.shared().index
+    }
+
+    /// Fails if it is lost or shut down.
+    pub fn health(&self) -> Result<(), Refusal> {
+        self.shared().check_open(&self.shared().lagging_ledger())
+    }
+
     /// Whether both are handles on one device.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -241,11 +300,16 @@ impl Device {
         Intake::open(self, sizes)
     }
 
+    /// The same, for tasks whose sizes are not known yet.
+    pub fn current_intake(&self) -> Result<Intake<'_>, Refusal> {
+        self.intake(&[]).map(Intake::caught_up)
+    }
+
     /// The plan for `key`. If there is none yet, the planner starts on it, and `slot` keeps it from
     /// being evicted before the caller comes back.
     pub fn plan(&self, key: &PlanKey, slot: &mut PlanSlot) -> Result<Planned, Refusal> {
         let shared = self.shared();
-        shared.check_alive().map_err(Refusal::Lost)?;
+        shared.check_alive()?;
         shared.plans.get(key, slot, &shared.planner)
     }
 
@@ -254,9 +318,23 @@ impl Device {
         self.shared().board.room.until(attempt).await
     }
 
+    /// Has [`Device::until`], from whose attempt this is called, try again by `time`.
+    pub fn retry_by(&self, time: Instant) {
+        let mut alarm = self.shared().alarm.lock();
+        if alarm.is_none_or(|alarm| time < alarm) {
+            *alarm = Some(time);
+            self.shared().assign(Chore::SetAlarm);
+        }
+    }
+
     /// Whether `task` has completed. If not, `waker` is woken when it does.
     pub fn poll(&self, task: &Task, waker: &Waker) -> Poll<()> {
         task.poll(&self.shared().board, waker)
+    }
+
+    /// One of its tasks, for edges from any device.
+    pub fn remote(&self, task: Task) -> RemoteTask {
+        RemoteTask { board: self.shared().board.clone(), task }
     }
 
     /// The group's tasks that may be incomplete, oldest first, and the place of the next task.
@@ -271,16 +349,31 @@ impl Device {
     /// The counts as they stand.
     pub fn stats(&self) -> Stats {
         let shared = self.shared();
-        let (plans, graph_instances) = (shared.plans.len(), shared.replayers.instances());
+        let (plans, graph_instances) = (shared.plans.stats(), shared.replayers.instances());
+        // While the ledger is locked, lanes can take only tasks that it has counted.
         let ledger = shared.ledger();
+        let lanes: Vec<_> = shared.meters.iter().map(|meter| meter.read()).collect();
+        let taken: u64 = lanes.iter().map(|lane| lane.tasks).sum();
         Stats {
             pool: ledger.pool.stats(),
             library_bytes: shared.library_bytes,
             pending_tasks: ledger.pending(),
+            queued_tasks: (ledger.next_place() - taken) as usize,
+            lanes,
             plans,
             graph_instances,
             trials: shared.trials.load(Ordering::Relaxed),
         }
+    }
+
+    /// Keeps the pool's pages from being freed with the device.
+    pub fn keep_memory(&self) -> Result<PoolMemory, Refusal> {
+        self.shared().memory.upgrade().map(PoolMemory).ok_or(Refusal::Closed)
+    }
+
+    /// The pool's counts as they stand.
+    pub fn pool_stats(&self) -> gpulanes_pool::Stats {
+        self.shared().pool_stats()
     }
 
     /// Gives up the memory that only makes things faster. Returns whether some is yet to be
@@ -306,18 +399,31 @@ impl Device {
         Ok(bytes.recv().unwrap_or(0))
     }
 
-    /// Refuses new tasks, finishes the queued ones, and frees everything.
-    pub fn shutdown(&self) -> Result<(), WouldDeadlock> {
-        blocking::may_block()?;
-        let shared = self.shared();
-        shared.assign(Chore::Close);
-        (shared.ended).wait_while(&mut shared.has_ended.lock(), |ended| !*ended);
-        Ok(())
+    /// Refuses new tasks from now on. The queued ones finish, and then everything is freed.
+    pub fn close(&self) {
+        self.shared().ledger().closed = true;
+        self.shared().assign(Chore::Close);
+    }
+
+    /// Blocks until a closed device has freed everything, and returns false if `deadline` comes first.
+    pub fn wait_for_end(&self, deadline: Option<Instant>) -> bool {
+        let Shared { has_ended, ended, .. } = self.shared();
+        let mut has_ended = has_ended.lock();
+        match deadline {
+            Some(deadline) => _ = ended.wait_while_until(&mut has_ended, |done| !*done, deadline),
+            None => ended.wait_while(&mut has_ended, |done| !*done),
+        }
+        *has_ended
     }
 
     /// Has blocked submitters try again.
-    pub(crate) fn announce(&self) {
+    pub fn announce(&self) {
         self.shared().board.room.raise();
+    }
+
+    /// Drops `value` on the planner's thread, where that can hold up no task and break no capture.
+    pub fn dispose(&self, value: impl Send + 'static) {
+        self.planner().delegate(move |_| drop(value));
     }
 
     pub(crate) fn planner(&self) -> &Planner {

@@ -1,22 +1,38 @@
-//! Why a task failed, and who hears of it.
+//! Why a task failed, who hears of it, and who may call it off.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::iter::successors;
 use std::panic::Location;
 
+use super::loss::Loss;
 use crate::error::DeviceError;
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, AtomicBool, CachePadded, Mutex, Ordering};
 
 /// A group remembers this many failures that no flush has reported.
 const REMEMBERED: usize = 64;
 
+/// Names a task in an error.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TaskLabel {
+    /// The name of its op.
+    pub name: String,
+    /// Where it was submitted.
+    pub location: &'static Location<'static>,
+}
+
+impl fmt::Display for TaskLabel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` (submitted at {})", self.name, self.location)
+    }
+}
+
 /// A task that did not do its work.
 #[derive(Debug)]
 pub struct Failure {
-    /// The name of its op.
-    pub task: String,
-    /// Where it was submitted.
-    pub location: &'static Location<'static>,
+    /// Which.
+    pub task: TaskLabel,
     /// Why.
     pub cause: Cause,
 }
@@ -29,7 +45,11 @@ pub enum Cause {
     /// It reads, perhaps at some remove, what this task failed to write.
     Input(Arc<Failure>),
     /// The device was lost.
-    Lost(DeviceError),
+    Lost(Arc<Loss>),
+    /// Its group was cancelled before it was issued.
+    Cancelled,
+    /// Its deadline passed before it was issued.
+    Late,
 }
 
 impl Failure {
@@ -45,28 +65,49 @@ impl Failure {
 /// Failures by their task's place. Each also stands for forgotten ones, up to a later place.
 type Remembered = BTreeMap<u64, (Arc<Failure>, u64)>;
 
-/// Tasks that are flushed together. A group includes the groups made from it.
+/// Tasks that are flushed and cancelled together. A group includes the groups made from it.
 #[derive(Default)]
 pub struct Group {
+    /// Workers read this for each task, so it keeps away from the count of handles.
+    head: CachePadded<Head>,
+    /// By the index of the device.
+    failures: Mutex<BTreeMap<usize, Remembered>>,
+}
+
+#[derive(Default)]
+struct Head {
     parent: Option<Arc<Group>>,
-    failures: Mutex<Remembered>,
+    is_cancelled: AtomicBool,
 }
 
 impl Group {
     /// A new group inside this one.
     pub fn child(self: &Arc<Self>) -> Arc<Self> {
-        Arc::new(Self { parent: Some(self.clone()), failures: Mutex::default() })
+        let head = Head { parent: Some(self.clone()), is_cancelled: AtomicBool::new(false) };
+        Arc::new(Self { head: head.into(), failures: Mutex::default() })
     }
 
-    /// Forgets the failures of tasks placed before `end`, and returns the earliest of them.
-    pub fn take_failure(&self, end: u64) -> Option<Arc<Failure>> {
-        let mut failures = self.failures.lock();
+    /// Its tasks are not run from now on. Raise the [`Room`](super::Room) afterwards.
+    pub fn cancel(&self) {
+        self.head.is_cancelled.store(true, Ordering::Release);
+    }
+
+    /// Whether it or a group around it has been cancelled.
+    #[inline]
+    pub fn is_cancelled(&self) -> bool {
+        self.lineage().any(|group| group.head.is_cancelled.load(Ordering::Acquire))
+    }
+
+    /// Forgets the failures of tasks placed on `device` before `end`, and returns the earliest.
+    pub fn take_failure(&self, device: usize, end: u64) -> Option<Arc<Failure>> {
+        let mut by_device = self.failures.lock();
+        let failures = by_device.get_mut(&device)?;
         let later = failures.split_off(&end);
-        let earlier = std::mem::replace(&mut *failures, later);
+        let earlier = std::mem::replace(failures, later);
         if let Some(straddling) =
             earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last)
         {
-            remember(&mut failures, end, straddling.clone());
+            remember(failures, end, straddling.clone());
         }
         earlier.into_values().next().map(|(failure, _)| failure)
     }
@@ -75,14 +116,18 @@ impl Group {
         self.lineage().any(|group| std::ptr::eq(group, other))
     }
 
-    pub(super) fn report(&self, place: u64, failure: &Arc<Failure>) {
-        for group in self.lineage() {
-            remember(&mut group.failures.lock(), place, (failure.clone(), place));
+    pub(super) fn report(&self, device: usize, place: u64, failure: &Arc<Failure>) {
+        // To the groups around the one that was cancelled, that is no failure.
+        let hears =
+            |group: &&Self| !matches!(failure.cause, Cause::Cancelled) || group.is_cancelled();
+        for group in self.lineage().take_while(hears) {
+            let mut by_device = group.failures.lock();
+            remember(by_device.entry(device).or_default(), place, (failure.clone(), place));
         }
     }
 
     fn lineage(&self) -> impl Iterator<Item = &Self> {
-        successors(Some(self), |group| group.parent.as_deref())
+        successors(Some(self), |group| group.head.parent.as_deref())
     }
 }
 
@@ -102,9 +147,9 @@ fn remember(failures: &mut Remembered, place: u64, (failure, last): (Arc<Failure
 impl Drop for Group {
     /// Unlinks ancestors in a loop: a long line of them would overflow the stack.
     fn drop(&mut self) {
-        let mut parent = self.parent.take();
+        let mut parent = self.head.parent.take();
         while let Some(mut group) = parent.and_then(Arc::into_inner) {
-            parent = group.parent.take();
+            parent = group.head.parent.take();
         }
     }
 }

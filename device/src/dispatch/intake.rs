@@ -11,11 +11,13 @@ use super::board::Board;
 use super::device::{Device, Shared};
 use super::failure::Group;
 use super::keeper::Chore;
+use super::loss::Loss;
 use super::prefetch::prefetch;
-use super::task::{Job, Task, TaskId, Tasks};
+use super::remote::RemoteTask;
+use super::task::{Job, Predecessors, Priority, Task, TaskId, Tasks};
 use super::trace::{SharedLog, Ticket};
 use crate::error::DeviceError;
-use crate::sync::MutexGuard;
+use crate::sync::{Arc, MutexGuard};
 
 /// A new task looks among the blocks of this many of its predecessors for one to inherit.
 const BEQUEATHERS: usize = 4;
@@ -51,7 +53,7 @@ pub enum Refusal {
     /// No plan could be made for it.
     Unplannable(DeviceError),
     /// The device is lost.
-    Lost(DeviceError),
+    Lost(Arc<Loss>),
     /// The device has been shut down.
     Closed,
 }
@@ -61,6 +63,7 @@ pub enum Refusal {
 pub struct Edges {
     after: SmallVec<[TaskId; 4]>,
     sources: Tasks,
+    remote: Vec<RemoteTask>,
     /// While tracing: sources that need no edge, since they have succeeded.
     finished: Option<Vec<TaskId>>,
 }
@@ -214,6 +217,7 @@ impl Ledger {
 }
 
 /// The intake lock, held. Drop no [`Lease`] and no op while it is: either can run a user's code.
+/// Those of several devices are taken in the order of their indices.
 pub struct Intake<'a> {
     device: &'a Device,
     ledger: MutexGuard<'a, Ledger>,
@@ -236,23 +240,34 @@ impl<'a> Intake<'a> {
         if !may_lag {
             ledger.catch_up(shared);
         }
-        if ledger.closed {
-            return Err(Refusal::Closed);
-        }
-        if let Some(error) = shared.board.lost() {
-            return Err(Refusal::Lost(error.clone()));
-        }
+        shared.check_open(&ledger)?;
         Ok(Self { device, ledger })
     }
 
-    /// Checks that the queue has room for a task, counting its reserve or not.
-    pub fn check_room(&self, use_reserve: bool) -> Result<(), Refusal> {
-        let config = &self.device.shared().config;
-        let room = match use_reserve {
-            true => config.most_tasks(),
-            false => config.queue_capacity,
-        };
+    pub(super) fn caught_up(mut self) -> Self {
+        self.ledger.catch_up(self.device.shared());
+        self
+    }
+
+    /// Checks that the queue has room for a task, counting its reserve or not. That leaves room for
+    /// [`Config::MOST_TRANSFERS`](super::Config::MOST_TRANSFERS) more.
+    pub fn check_room(&self, priority: Priority, use_reserve: bool) -> Result<(), Refusal> {
+        let room = self.device.config().room(priority, use_reserve);
         (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet(Want::Queue))
+    }
+
+    /// The new task runs after `other`, on whichever device that is. If it `reads` what that writes,
+    /// it is skipped if that fails.
+    pub fn add_edge(&self, edges: &mut Edges, other: &RemoteTask, reads: bool) {
+        match (Arc::ptr_eq(&other.board, &self.device.shared().board), reads) {
+            (true, true) => edges.reads_from(&other.task),
+            (true, false) => edges.after(other.task.id()),
+            (false, _) if other.task.succeeded() => {}
+            (false, _) => {
+                edges.remote.push(other.clone());
+                edges.sources.extend(reads.then(|| other.task.clone()));
+            }
+        }
     }
 
     /// The edges of a new task, none as yet.
@@ -321,8 +336,9 @@ impl<'a> Intake<'a> {
     ///
     /// # Safety
     /// The operands are those that the op asks for, and each lies inside one of its blocks, whose leases
-    /// are alive. `edges` reach, directly or not, every pending task that writes what this one touches
-    /// or touches what this one writes, and include those that its blocks were allocated with.
+    /// are alive, or in memory that the op keeps alive. `edges` reach, directly or not, every pending
+    /// task that writes what this one touches or touches what this one writes, and include those that its
+    /// blocks were allocated with.
     pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Committed<'a> {
         let shared = self.device.shared();
         let ledger = &mut *self.ledger;
@@ -340,19 +356,24 @@ impl<'a> Intake<'a> {
             Ticket::new(log, &ledger.pool, after.map(|task| task.place).collect(), job.stalls)
         });
         let frontier = ledger.frontier(&edges.after);
+        let is_urgent = job.priority == Priority::Urgent;
+        let may_share_a_lane = |task: &Task| {
+            task.0.kind == job.kind
+                && (shared.config.lanes.reserved == 0 || task.is_urgent() == is_urgent)
+        };
         let parent = (frontier.iter()).find(|entry| {
-            !entry.has_heir && entry.task.0.kind == job.kind && !shared.config.serial
+            !entry.has_heir && may_share_a_lane(&entry.task) && !shared.config.serial
         });
         let chain = parent.map_or(id.place, |entry| entry.chain);
         let parent_id = parent.map(|entry| entry.task.id());
-        let task = Task::new(
-            id,
-            job,
-            parent.map(|entry| entry.task.clone()),
-            frontier.iter().map(|entry| entry.task.clone()).collect(),
-            edges.sources,
-            ticket,
-        );
+        let reaches_back = is_urgent || !edges.remote.is_empty();
+        let predecessors = Predecessors {
+            parent: parent.map(|entry| entry.task.clone()),
+            waits: frontier.iter().map(|entry| entry.task.clone()).collect(),
+            sources: edges.sources,
+            remote: edges.remote,
+        };
+        let task = Task::new(id, job, predecessors, ticket);
         for predecessor in frontier.into_iter().map(|entry| &entry.task) {
             if Some(predecessor.id()) == parent_id {
                 predecessor.add_heir(&task);
@@ -366,15 +387,17 @@ impl<'a> Intake<'a> {
         ledger.latest = Some(id);
         ledger.submits_behind += 1;
         ledger.tasks.insert(Entry { task: task.clone(), chain, has_heir: false });
-        Committed { board: &shared.board, task: Some(task) }
+        Committed { board: &shared.board, task: Some(task), reaches_back }
     }
 }
 
 /// A task that has its place, and may start once this is dropped. Until then no worker competes for
 /// its cache lines, and dropping it outside the intake lock keeps a wake-up out of that lock.
 pub struct Committed<'a> {
-    board: &'a Board,
+    board: &'a Arc<Board>,
     task: Option<Task>,
+    /// It is urgent, or has predecessors on other devices.
+    reaches_back: bool,
 }
 
 impl Committed<'_> {
@@ -382,10 +405,27 @@ impl Committed<'_> {
     pub fn task(&self) -> &Task {
         self.task.as_ref().expect("only dropping takes it")
     }
+
+    /// The task, for edges from any device.
+    pub fn remote(&self) -> RemoteTask {
+        RemoteTask { board: self.board.clone(), task: self.task().clone() }
+    }
+
+    #[cold]
+    fn reach_back(&self) {
+        let this = self.remote();
+        this.task.predecessors().1.iter().for_each(|earlier| this.follow(earlier));
+        if this.task.is_urgent() {
+            this.hasten_predecessors();
+        }
+    }
 }
 
 impl Drop for Committed<'_> {
     fn drop(&mut self) {
+        if self.reaches_back {
+            self.reach_back();
+        }
         if let Some(task) = self.task.take() {
             self.board.release(task);
         }

@@ -1,10 +1,11 @@
-//! The service thread that owns a device's resources. It maps and unmaps pages, and tears down.
+//! The service thread that owns a device's resources. It maps and unmaps pages, wakes submitters at
+//! their deadlines, and tears down.
 #![allow(unsafe_code, reason = "unmaps the pages that the pool has set aside")]
 
 use std::task::Poll;
 use std::thread::JoinHandle;
 
-use crossbeam::channel::{Receiver, Sender};
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender};
 use gpulanes_pool::{Extent, Remap};
 
 use super::blocking;
@@ -17,8 +18,14 @@ pub(super) enum Chore {
     Remap(Remap),
     /// Answers with the bytes given back.
     Trim(Sender<usize>),
+    /// [`Shared::alarm`] has changed.
+    SetAlarm,
     Close,
 }
+
+/// The pages of a pool. A handle keeps those of live blocks mapped after their device has ended.
+#[derive(Clone)]
+pub struct PoolMemory(pub(super) Arc<Mutex<Box<dyn Memory>>>);
 
 /// Dropping it drains the device and frees all that it has so far, in the order of the fields.
 pub(super) struct Keeper {
@@ -27,19 +34,26 @@ pub(super) struct Keeper {
     /// Each is locked by its worker for life. They are freed only when all workers have ended,
     /// because freeing a library handle waits for the whole device.
     pub(super) streams: Vec<Arc<Mutex<Box<dyn Stream>>>>,
-    pub(super) memory: Box<dyn Memory>,
+    pub(super) memory: PoolMemory,
     pub(super) backend: Arc<dyn Backend>,
     pub(super) shared: Arc<Shared>,
 }
 
 impl Keeper {
     pub(super) fn serve(mut self, chores: &Receiver<Chore>) {
-        for chore in chores {
+        loop {
+            let alarm = *self.shared.alarm.lock();
+            let chore = match alarm {
+                Some(time) => chores.recv_deadline(time),
+                None => chores.recv().map_err(RecvTimeoutError::from),
+            };
             match chore {
-                Chore::Remap(remap) => self.remap(remap),
+                Ok(Chore::Remap(remap)) => self.remap(remap),
                 // The caller may have gone, and then needs no answer.
-                Chore::Trim(answer) => drop(answer.send(self.trim())),
-                Chore::Close => break,
+                Ok(Chore::Trim(answer)) => drop(answer.send(self.trim())),
+                Ok(Chore::SetAlarm) => continue,
+                Err(RecvTimeoutError::Timeout) => *self.shared.alarm.lock() = None,
+                Ok(Chore::Close) | Err(RecvTimeoutError::Disconnected) => break,
             }
             self.shared.board.room.raise();
         }
@@ -77,7 +91,7 @@ impl Keeper {
             match self.call(|memory| unsafe { memory.unmap(extent.range()) }) {
                 Ok(()) => bytes += extent.range().len(),
                 // Nobody knows which of the pages are left, so none can be trusted.
-                Err(error) => self.shared.board.lose(error),
+                Err(error) => _ = self.shared.board.lose(error),
             }
             self.shared.ledger().pool.settle(extent, 0);
         }
@@ -89,10 +103,10 @@ impl Keeper {
         call: impl FnOnce(&mut dyn Memory) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
         let board = &self.shared.board;
-        if let Some(error) = board.lost() {
-            return Err(error.clone());
+        if let Some(loss) = board.lost() {
+            return Err(loss.error.clone());
         }
-        guarded(|| call(&mut *self.memory)).inspect_err(|error| {
+        guarded(|| call(&mut **self.memory.0.lock())).inspect_err(|error| {
             if let DeviceError::Fatal { .. } = error {
                 board.lose(error.clone());
             }
@@ -118,10 +132,10 @@ impl Drop for Keeper {
                 tracing::error!("a thread of the runtime panicked");
             }
         }
-        if let Some(DeviceError::Exiting) = shared.board.lost() {
+        if let Some(DeviceError::Exiting) = shared.board.lost().map(|loss| &loss.error) {
             // The system is about to free it all, and the libraries would wait for kernels first.
             std::mem::forget((std::mem::take(&mut self.streams), self.backend.clone()));
-            self.memory.abandon();
+            self.memory.0.lock().abandon();
             return;
         }
         shielded(|| {

@@ -23,7 +23,7 @@
 //! 3. So a lane waits only on events that are already recorded, and only behind little work. What
 //!    depends on a long task is on that task's lane or on the host.
 //! 4. A lane starts a new chain only while it is free: its estimated backlog is short.
-//! 5. A failed or skipped task passes through the same phases, waits included. It completes after
+//! 5. A failed, skipped or cancelled task passes through the same phases, waits included. It completes after
 //!    its predecessors and after whatever it enqueued. Its failure is set before it is issued, so
 //!    its readers see it in time to be skipped.
 //! 6. A task's phase changes only under its own lock, and successors and wakers register under that
@@ -32,6 +32,11 @@
 //!    what the other wrote. One of the two always notices.
 //! 8. Once the device is lost, workers call the backend no more and fail every task. Nothing runs
 //!    after that, so it is harmless that such tasks complete early.
+//! 9. A free lane takes urgent tasks first, and a normal chain gives way to them. Reserved lanes take
+//!    nothing else, and while one of those is free, the others leave urgent kernels to it. What an
+//!    urgent task waits for becomes urgent before that task is released.
+//! 10. A predecessor on another device holds a task on the host until it is complete. Edges only lead
+//!     to tasks that have their place already, so rule 1 holds for any number of devices.
 
 mod blocking;
 mod board;
@@ -41,24 +46,34 @@ mod failure;
 mod intake;
 mod keeper;
 mod loan;
+mod loss;
+mod meter;
+#[cfg(all(test, feature = "models"))]
+mod models;
 mod planner;
 mod prefetch;
+mod remote;
+mod seeker;
 mod signal;
 mod task;
 mod timeline;
 mod trace;
 mod worker;
 
-pub(crate) use blocking::may_block;
-pub use blocking::{WouldDeadlock, block_on};
+pub use blocking::{WouldDeadlock, block_on, may_block};
 pub use board::LaneKind;
 pub use cost::Timing;
 pub(crate) use device::Shared;
-pub use device::{Config, Device, Stats};
-pub use failure::{Cause, Failure, Group};
+pub use device::{CacheStats, Config, Device, Stats};
+pub use failure::{Cause, Failure, Group, TaskLabel};
 pub use intake::{Committed, Edges, Intake, Lease, Refusal, Want};
+pub use keeper::PoolMemory;
 pub(crate) use loan::Loan;
+pub use loss::Loss;
+pub use meter::LaneUse;
 pub use planner::Answer;
 pub(crate) use planner::{Planner, Planning};
-pub use task::{Job, Task, TaskId};
+pub use remote::RemoteTask;
+pub use signal::Room;
+pub use task::{Job, Priority, Task, TaskId};
 pub use trace::{Span, Stalls, TraceLog, Tracer};

@@ -5,28 +5,34 @@ use std::task::Poll;
 use tokio::sync::Notify;
 
 use crate::error::shielded;
-use crate::sync::{AtomicUsize, Ordering, fence};
+use crate::sync::handshake::{AtomicUsize, fence};
+use crate::sync::{Arc, CachePadded, Ordering};
+
+/// The signal that a refused task might now get its place. A task can need room on several devices,
+/// so those of one runtime share this.
+#[derive(Clone, Default)]
+pub struct Room(Arc<CachePadded<Signal>>);
 
 #[derive(Default)]
-pub(crate) struct Signal {
+struct Signal {
     listeners: AtomicUsize,
     notify: Notify,
 }
 
-impl Signal {
+impl Room {
     /// Call after the change that listeners may be waiting for (rule 7).
     pub(crate) fn raise(&self) {
         fence(Ordering::SeqCst);
-        if self.listeners.load(Ordering::Acquire) > 0 {
-            shielded(|| self.notify.notify_waiters());
+        if self.0.listeners.load(Ordering::Acquire) > 0 {
+            shielded(|| self.0.notify.notify_waiters());
         }
     }
 
     /// Repeats `attempt` after each raise until it is ready.
     pub(crate) async fn until<T>(&self, mut attempt: impl FnMut() -> Poll<T>) -> T {
         loop {
-            let raised = self.notify.notified();
-            let _listening = Listening::to(self);
+            let raised = self.0.notify.notified();
+            let _listening = Listening::to(&self.0);
             if let Poll::Ready(value) = attempt() {
                 return value;
             }

@@ -8,14 +8,31 @@ use gpulanes_pool::BlockId;
 use smallvec::SmallVec;
 
 use super::board::{Board, LaneKind, Mail};
-use super::failure::{Cause, Failure, Group};
+use super::failure::{Cause, Failure, Group, TaskLabel};
+use super::remote::RemoteTask;
 use super::trace::{Span, Stalls, Ticket};
 use crate::backend::Op;
-use crate::sync::{Arc, AtomicU8, AtomicU32, AtomicU64, Mutex, OnceLock, Ordering};
+use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
+use crate::sync::{Arc, OnceLock, Ordering};
 use crate::view::Operand;
 
 type Blocks = SmallVec<[BlockId; 5]>;
 pub(super) type Tasks = SmallVec<[Task; 2]>;
+
+/// The bit of [`Node::blockers`] that says that the task is urgent. Sharing the word tells whoever
+/// sets it whether the task was ready by then.
+const URGENT: u32 = 1 << 31;
+
+/// How soon a task is wanted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// It takes its turn.
+    #[default]
+    Normal,
+    /// It and all that it waits for go ahead of normal tasks that have not been issued.
+    Urgent,
+}
 
 /// What a task is to do.
 pub struct Job {
@@ -32,6 +49,12 @@ pub struct Job {
     /// It takes something at issue that other lanes then wait for, so it never queues on a stream
     /// behind long work.
     pub exclusive: bool,
+    /// How soon it is wanted.
+    pub priority: Priority,
+    /// It is not run if it has not been issued by then.
+    pub deadline: Option<Instant>,
+    /// It is not run if its group has been cancelled.
+    pub cancellable: bool,
     /// Who hears of its failure.
     pub group: Arc<Group>,
     /// Where it was submitted.
@@ -68,8 +91,19 @@ pub(super) struct Payload {
     pub(super) op: Arc<dyn Op>,
     /// Predecessors that the stream may have to wait for.
     pub(super) waits: Tasks,
-    /// Tasks that wrote what this one reads.
+    /// Tasks that wrote what this one reads, on any device.
     pub(super) sources: Tasks,
+    /// Predecessors on other devices.
+    remote: Vec<RemoteTask>,
+}
+
+/// What a new task is linked to. See [`Payload`].
+#[derive(Default)]
+pub(super) struct Predecessors {
+    pub(super) parent: Option<Task>,
+    pub(super) waits: Tasks,
+    pub(super) sources: Tasks,
+    pub(super) remote: Vec<RemoteTask>,
 }
 
 #[derive(Default)]
@@ -93,9 +127,11 @@ pub(super) struct Node {
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
     pub(super) exclusive: bool,
+    deadline: Option<Instant>,
+    cancellable: bool,
     pub(super) group: Arc<Group>,
     location: &'static Location<'static>,
-    /// Edges not yet released, and one more until the submitter has added them all.
+    /// Edges not yet released, and one more until the submitter has added them all. And [`URGENT`].
     blockers: AtomicU32,
     phase: AtomicU8,
     stamp: AtomicU64,
@@ -111,11 +147,10 @@ impl Task {
     pub(super) fn new(
         id: TaskId,
         job: Job,
-        parent: Option<Task>,
-        waits: Tasks,
-        sources: Tasks,
+        Predecessors { parent, waits, sources, remote }: Predecessors,
         ticket: Option<Box<Ticket>>,
     ) -> Self {
+        let urgency = if job.priority == Priority::Urgent { URGENT } else { 0 };
         Self(Arc::new(Node {
             id,
             operands: job.operands,
@@ -124,14 +159,16 @@ impl Task {
             kind: job.kind,
             cost: job.cost,
             exclusive: job.exclusive,
+            deadline: job.deadline,
+            cancellable: job.cancellable,
             group: job.group,
             location: job.location,
-            blockers: AtomicU32::new(1),
+            blockers: AtomicU32::new(1 | urgency),
             phase: AtomicU8::new(Phase::Queued as u8),
             stamp: AtomicU64::new(0),
             failure: OnceLock::new(),
             links: Mutex::new(Links {
-                payload: Some(Payload { op: job.op, waits, sources }),
+                payload: Some(Payload { op: job.op, waits, sources, remote }),
                 parent,
                 ..Links::default()
             }),
@@ -141,6 +178,11 @@ impl Task {
     /// Its name in later edges.
     pub fn id(&self) -> TaskId {
         self.0.id
+    }
+
+    /// Whether it has completed.
+    pub fn is_complete(&self) -> bool {
+        self.reached(Phase::Complete)
     }
 
     /// Whether it has completed and did its work.
@@ -174,7 +216,7 @@ impl Task {
     pub(super) fn add_heir(&self, heir: &Task) {
         let mut links = self.0.links.lock();
         if !self.reached(Phase::Issued) {
-            heir.0.blockers.fetch_add(1, Ordering::Relaxed);
+            heir.block();
             links.heir = Some(heir.clone());
         }
     }
@@ -185,16 +227,49 @@ impl Task {
         if self.reached(Phase::Visible) {
             return false;
         }
-        follower.0.blockers.fetch_add(1, Ordering::Relaxed);
+        follower.block();
         links.followers.push(follower.clone());
         drop(links);
         self.urge(board);
         true
     }
 
+    /// Adds one edge.
+    pub(super) fn block(&self) {
+        self.0.blockers.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// Releases one edge, and returns whether that made the task ready.
     pub(super) fn unblock(&self) -> bool {
-        self.0.blockers.fetch_sub(1, Ordering::AcqRel) == 1
+        self.0.blockers.fetch_sub(1, Ordering::AcqRel) & !URGENT == 1
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.0.blockers.load(Ordering::Relaxed) & URGENT != 0
+    }
+
+    /// Returns whether it was ready, or `None` if it was urgent or issued already.
+    pub(super) fn make_urgent(&self) -> Option<bool> {
+        if self.reached(Phase::Issued) {
+            return None;
+        }
+        let before = self.0.blockers.fetch_or(URGENT, Ordering::Relaxed);
+        (before & URGENT == 0).then_some(before == 0)
+    }
+
+    /// Those on its own device and those on others. A task that a worker has taken has none.
+    pub(super) fn predecessors(&self) -> (Tasks, Vec<RemoteTask>) {
+        let links = self.0.links.lock();
+        let both = |payload: &Payload| (payload.waits.clone(), payload.remote.clone());
+        links.payload.as_ref().map(both).unwrap_or_default()
+    }
+
+    /// Why it is no longer wanted, if it is not.
+    pub(super) fn called_off(&self) -> Option<Cause> {
+        if self.0.cancellable && self.0.group.is_cancelled() {
+            return Some(Cause::Cancelled);
+        }
+        self.0.deadline.filter(|deadline| *deadline <= Instant::now()).map(|_| Cause::Late)
     }
 
     pub(super) fn take_parent(&self) -> Option<Task> {
@@ -257,13 +332,16 @@ impl Task {
     }
 
     /// Records why the task did not do its work, unless a reason is known.
-    pub(super) fn fail(&self, name: &str, cause: Cause) {
+    pub(super) fn fail(&self, device: usize, name: &str, cause: Cause) {
         self.0.failure.get_or_init(|| {
-            let failure =
-                Arc::new(Failure { task: name.to_owned(), location: self.0.location, cause });
-            self.0.group.report(self.0.id.place, &failure);
+            let failure = Arc::new(Failure { task: self.label(name), cause });
+            self.0.group.report(device, self.0.id.place, &failure);
             failure
         });
+    }
+
+    pub(super) fn label(&self, name: &str) -> TaskLabel {
+        TaskLabel { name: name.to_owned(), location: self.0.location }
     }
 
     pub(super) fn is_traced(&self) -> bool {

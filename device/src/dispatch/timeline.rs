@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::board::Board;
 use super::cost::{self, LONG, SHORT, Timing};
-use super::device::Config;
+use super::device::{Config, Shared};
 use super::failure::Cause;
+use super::loss::Loss;
+use super::meter::Meter;
 use super::task::{Payload, Stamp, Task};
 use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
 use crate::error::{DeviceError, guarded, shielded};
@@ -17,6 +19,9 @@ use crate::sync::Arc;
 /// a small launch, and a batch is what the rest of the runtime learns about at once.
 const BATCH_TASKS: usize = 16;
 const BATCH_COST: Duration = Duration::from_micros(150);
+/// A chain stays on the host, where it can be cancelled, while this much work waits on the stream
+/// behind what is running. It outlasts the longest nap of a worker many times.
+const DEEP: Duration = Duration::from_millis(8);
 /// A busy lane wakes blocked submitters this many times for each queue's worth of tasks.
 const ANNOUNCEMENTS: usize = 8;
 /// How often a lane that has run out of events or staging memory looks for some.
@@ -26,6 +31,7 @@ struct InFlight {
     task: Task,
     /// Kept until the work has finished, with the host data that it may own.
     op: Arc<dyn Op>,
+    was_launched: bool,
 }
 
 #[derive(Default)]
@@ -41,7 +47,12 @@ pub(super) struct Timeline<'a> {
     lane: usize,
     stream: &'a mut dyn Stream,
     config: &'a Config,
+    meter: &'a Meter,
+    /// The index of the device in its runtime.
+    device: usize,
     synchronous: bool,
+    is_busy: bool,
+    has_testified: bool,
     /// In issue order: the tasks of each of `marks`, then those of `open`.
     tasks: VecDeque<InFlight>,
     marks: VecDeque<Batch>,
@@ -66,19 +77,18 @@ pub(super) struct Timeline<'a> {
 }
 
 impl<'a> Timeline<'a> {
-    pub(super) fn new(
-        board: &'a Board,
-        lane: usize,
-        stream: &'a mut dyn Stream,
-        config: &'a Config,
-        synchronous: bool,
-    ) -> Self {
+    pub(super) fn new(shared: &'a Shared, lane: usize, stream: &'a mut dyn Stream) -> Self {
+        let config = &shared.config;
         let mut timeline = Self {
-            board,
+            board: &shared.board,
             lane,
             stream,
             config,
-            synchronous,
+            meter: &shared.meters[lane],
+            device: shared.index,
+            synchronous: shared.synchronous,
+            is_busy: false,
+            has_testified: false,
             tasks: VecDeque::new(),
             marks: VecDeque::new(),
             open: Batch::default(),
@@ -106,6 +116,11 @@ impl<'a> Timeline<'a> {
 
     pub(super) fn has_short_backlog(&self) -> bool {
         self.backlog <= SHORT
+    }
+
+    /// Whether little work waits behind the oldest mark.
+    pub(super) fn is_shallow(&self) -> bool {
+        self.backlog <= DEEP + self.marks.front().map_or(Duration::ZERO, |oldest| oldest.cost)
     }
 
     /// Whether there are events for another task: one before it, one after, and one to spare. This
@@ -136,7 +151,11 @@ impl<'a> Timeline<'a> {
         // An old tail either has this task as its heir, or has been left.
         self.tail = None;
         let payload = task.take_payload();
-        let declared = task.0.cost;
+        self.meter.count_task();
+        self.set_busy(true);
+        let excuse = self.excuse(&task, &payload);
+        let was_launched = excuse.is_none();
+        let declared = if was_launched { task.0.cost } else { Some(Duration::ZERO) };
         let cost = (declared.or_else(|| payload.op.timing().map(Timing::estimate)))
             .map_or(LONG, |cost| cost.min(LONG));
         if cost > SHORT {
@@ -156,15 +175,15 @@ impl<'a> Timeline<'a> {
             self.wait_for(predecessor.stamp());
         }
         self.note_time(&task);
-        if let Err(cause) = self.run(&task, &payload) {
-            task.fail(payload.op.name(), cause);
+        if let Err(cause) = excuse.map_or_else(|| self.run(&task, &*payload.op), Err) {
+            self.fail(&task, &*payload.op, cause);
         }
         self.note_time(&task);
 
         let (heir, watched) = task.set_issued(Stamp { lane: self.lane, mark: self.next_mark() });
         let heir = heir.filter(Task::unblock);
         self.tail = Some(task.clone());
-        self.tasks.push_back(InFlight { task, op: payload.op });
+        self.tasks.push_back(InFlight { task, op: payload.op, was_launched });
         self.open.tasks += 1;
         self.open.cost += cost;
         self.backlog += cost;
@@ -197,7 +216,10 @@ impl<'a> Timeline<'a> {
                     break;
                 }
                 Some(true) => self.complete_oldest(None),
-                None => self.complete_oldest(self.board.lost()),
+                None => {
+                    self.testify();
+                    self.complete_oldest(self.board.lost());
+                }
             }
         }
         if self.completed == before {
@@ -208,19 +230,55 @@ impl<'a> Timeline<'a> {
         true
     }
 
+    /// The worker has nothing to issue just now.
+    pub(super) fn pause(&mut self) {
+        self.announce();
+        self.testify();
+        self.set_busy(!self.is_idle());
+    }
+
+    fn set_busy(&mut self, is_busy: bool) {
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
+            self.meter.set_busy(is_busy);
+        }
+    }
+
     /// Tells blocked submitters of the tasks that have completed. Waking one costs as much as a
     /// launch, so a busy lane tells of many at once, but never waits or starts long work before it has.
-    pub(super) fn announce(&mut self) {
+    fn announce(&mut self) {
         if std::mem::take(&mut self.unannounced) > 0 {
             self.board.room.raise();
         }
     }
 
-    fn run(&mut self, task: &Task, payload: &Payload) -> Result<(), Cause> {
-        self.check_alive()?;
-        if let Some(failure) = payload.sources.iter().find_map(Task::failure) {
-            return Err(Cause::Input(failure.origin()));
+    /// If the device is lost, names the tasks in flight as suspects, once.
+    fn testify(&mut self) {
+        if let Some(loss) = self.board.lost()
+            && !std::mem::replace(&mut self.has_testified, true)
+        {
+            let launched = self.tasks.iter().filter(|entry| entry.was_launched);
+            loss.testify(launched.map(|entry| entry.task.label(entry.op.name())));
         }
+    }
+
+    /// Why `task` is not to run, if it is not.
+    fn excuse(&self, task: &Task, payload: &Payload) -> Option<Cause> {
+        let failed_input = || payload.sources.iter().find_map(Task::failure);
+        (self.check_alive().err())
+            .or_else(|| task.called_off())
+            .or_else(|| failed_input().map(|failure| Cause::Input(failure.origin())))
+    }
+
+    fn fail(&self, task: &Task, op: &dyn Op, cause: Cause) {
+        if task.failure().is_none() {
+            self.meter.count_failure(&cause);
+            task.fail(self.device, op.name(), cause);
+        }
+    }
+
+    fn run(&mut self, task: &Task, op: &dyn Op) -> Result<(), Cause> {
+        // An event wait may have failed just now.
+        self.check_alive()?;
         let operands = &task.0.operands;
         if self.config.poison {
             for operand in operands.iter().filter(|operand| operand.fresh) {
@@ -233,7 +291,7 @@ impl<'a> Timeline<'a> {
             // SAFETY: `Intake::commit` was promised the right operands and an edge for every
             // conflict. Each edge is now stream order, an event wait or a completion, and the task
             // holds its blocks until it completes.
-            match self.attempt(|stream| unsafe { stream.launch(&*payload.op, operands, resume) })? {
+            match self.attempt(|stream| unsafe { stream.launch(op, operands, resume) })? {
                 Progress::Issued => return Ok(()),
                 Progress::Until(point) => {
                     resume = point;
@@ -272,7 +330,7 @@ impl<'a> Timeline<'a> {
                 && let Some((start, end)) =
                     self.essential(|stream| Ok((stream.take_stamp()?, stream.take_stamp()?)))
             {
-                let InFlight { task, op } = &self.tasks[index];
+                let InFlight { task, op, .. } = &self.tasks[index];
                 task.log(op.name(), start, end);
             }
         }
@@ -324,7 +382,7 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    fn complete_oldest(&mut self, lost: Option<&DeviceError>) {
+    fn complete_oldest(&mut self, lost: Option<&Arc<Loss>>) {
         let Some(batch) = self.marks.pop_front() else {
             return;
         };
@@ -341,10 +399,13 @@ impl<'a> Timeline<'a> {
         if batch.tasks == self.tasks.len() {
             self.leave_chain(None);
         }
-        for InFlight { task, op } in self.tasks.drain(..batch.tasks) {
-            if let Some(error) = lost {
-                task.fail(op.name(), Cause::Lost(error.clone()));
-                if !self.synchronous && !matches!(error, DeviceError::Fatal { .. }) {
+        for _ in 0..batch.tasks {
+            let InFlight { task, op, was_launched } =
+                self.tasks.pop_front().expect("a mark's tasks are in flight");
+            if let Some(loss) = lost {
+                self.fail(&task, &*op, Cause::Lost(loss.clone()));
+                let is_dead = self.synchronous || matches!(loss.error, DeviceError::Fatal { .. });
+                if was_launched && !is_dead {
                     // Its work may still be running, and nobody will learn when that ends.
                     std::mem::forget(op.clone());
                 }
@@ -383,7 +444,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn check_alive(&self) -> Result<(), Cause> {
-        (self.board.lost()).map_or(Ok(()), |error| Err(Cause::Lost(error.clone())))
+        (self.board.lost()).map_or(Ok(()), |loss| Err(Cause::Lost(loss.clone())))
     }
 
     /// Makes a call whose failure is the task's own, unless it is fatal.
@@ -392,10 +453,7 @@ impl<'a> Timeline<'a> {
         call: impl FnOnce(&mut dyn Stream) -> Result<T, DeviceError>,
     ) -> Result<T, Cause> {
         guarded(|| call(self.stream)).map_err(|error| match error {
-            DeviceError::Fatal { .. } => {
-                self.board.lose(error.clone());
-                Cause::Lost(error)
-            }
+            DeviceError::Fatal { .. } => Cause::Lost(self.board.lose(error).clone()),
             _ => Cause::Own(error),
         })
     }

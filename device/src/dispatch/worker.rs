@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::blocking::{self, CROWDED_SPIN};
-use super::board::{Board, LaneKind, Mail};
+use super::board::{Board, Mail};
 use super::device::Shared;
+use super::seeker::Seeker;
 use super::task::Task;
 use super::timeline::Timeline;
-use crate::backend::Stream;
-use crate::sync::Parker;
+use crate::backend::{Role, Stream};
+use crate::sync::handshake::Parker;
 
 /// A chain gives way to waiting ones after this much work, each task counting at least `TURN_STEP`.
 const TURN: Duration = Duration::from_millis(8);
@@ -27,16 +28,16 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 pub(super) struct Worker<'a> {
     board: &'a Board,
     lane: usize,
-    kind: LaneKind,
+    role: Role,
     timeline: Timeline<'a>,
-    parker: Parker,
+    seeker: Seeker<'a>,
     has_own_core: bool,
     is_only_lane: bool,
+    is_synchronous: bool,
     /// The ready heir of the last task issued.
     heir: Option<Task>,
     /// The work done for the current chain.
     turn: Duration,
-    searching: bool,
     idle_since: Option<Instant>,
     last_poll: Instant,
 }
@@ -48,22 +49,19 @@ impl<'a> Worker<'a> {
         stream: &'a mut dyn Stream,
         parker: Parker,
     ) -> Self {
-        let (board, config) = (&shared.board, &shared.config);
-        let kind = match lane < config.lanes.compute {
-            true => LaneKind::Compute,
-            false => LaneKind::Copy,
-        };
+        let (board, lanes) = (&*shared.board, shared.config.lanes);
+        let role = lanes.role(lane);
         Self {
             board,
             lane,
-            kind,
-            timeline: Timeline::new(board, lane, stream, config, shared.synchronous),
-            parker,
-            has_own_core: blocking::has_cores_for(config.lanes.total()),
-            is_only_lane: kind == LaneKind::Compute && config.lanes.compute == 1,
+            role,
+            timeline: Timeline::new(shared, lane, stream),
+            seeker: Seeker::new(board, role, lane, parker),
+            has_own_core: blocking::has_cores_for(lanes.total()),
+            is_only_lane: role == Role::Compute && lanes.compute == 1,
+            is_synchronous: shared.synchronous,
             heir: None,
             turn: Duration::ZERO,
-            searching: false,
             idle_since: None,
             last_poll: Instant::now(),
         }
@@ -72,13 +70,17 @@ impl<'a> Worker<'a> {
     pub(super) fn run(mut self) {
         while !self.board.is_stopping() {
             self.read_mail();
-            let Some(task) = self.next_task() else {
+            let task = self.next_task();
+            if self.role == Role::Reserved {
+                let is_about_to_be_busy = task.is_some() && self.is_synchronous;
+                self.seeker.publish(self.is_free() && !is_about_to_be_busy);
+            }
+            let Some(task) = task else {
                 self.idle();
                 continue;
             };
             self.idle_since = None;
-            self.set_searching(false);
-            self.board.recruit(self.kind);
+            self.seeker.turn_to_work();
             let (cost, heir) = self.timeline.issue(task);
             self.turn += cost.max(TURN_STEP);
             self.heir = heir;
@@ -97,28 +99,42 @@ impl<'a> Worker<'a> {
     }
 
     fn next_task(&mut self) -> Option<Task> {
-        if self.heir.is_some() && self.turn >= TURN && self.board.has_ready(self.kind) {
+        if self.heir.as_ref().is_some_and(|heir| self.must_give_way(heir)) {
             let heir = self.heir.take();
+            self.seeker.withdraw();
             self.start_turn(heir);
         }
         if let Some(heir) = &self.heir {
             let may_issue = match heir.0.exclusive {
                 true => self.is_free(),
-                false => self.timeline.has_room(),
+                false => self.timeline.has_room() && self.timeline.is_shallow(),
             };
             return self.heir.take_if(|_| may_issue);
         }
         if !self.is_free() {
             return None;
         }
-        let task = self.board.take_ready(self.kind)?;
+        let task = self.board.take_ready(self.role)?;
         self.start_turn(None);
         Some(task)
     }
 
+    /// Whether the lane is to leave the chain that `heir` would continue.
+    fn must_give_way(&self, heir: &Task) -> bool {
+        let is_turn_over = self.turn >= TURN;
+        match heir.is_urgent() {
+            true => is_turn_over && self.board.has_urgent(self.role),
+            false => {
+                self.role == Role::Reserved
+                    || self.board.has_urgent(self.role)
+                    || (is_turn_over && self.board.has_ready(self.role))
+            }
+        }
+    }
+
     fn start_turn(&mut self, heir: Option<Task>) {
         // Leaving may enqueue an heir, and this worker is not the one to be counted on for it.
-        self.set_searching(false);
+        self.seeker.set_searching(false);
         self.timeline.leave_chain(heir);
         self.turn = Duration::ZERO;
     }
@@ -130,13 +146,12 @@ impl<'a> Worker<'a> {
     }
 
     fn idle(&mut self) {
-        self.timeline.announce();
+        self.timeline.pause();
         let now = Instant::now();
         let waited = now - *self.idle_since.get_or_insert(now);
         let available = self.heir.is_none() && self.is_free();
-        if self.searching && !available {
-            self.set_searching(false);
-            self.board.recruit(self.kind);
+        if !available {
+            self.seeker.withdraw();
         }
         let spin = match (self.has_own_core, self.timeline.watched) {
             (true, true) => WATCHED_SPIN,
@@ -155,38 +170,14 @@ impl<'a> Worker<'a> {
                 return;
             }
         }
-        if drowsy {
-            self.sleep(available, waited);
-        } else {
-            self.set_searching(available);
-            blocking::relax(self.has_own_core);
+        if !drowsy {
+            self.seeker.set_searching(available);
+            return blocking::relax(self.has_own_core);
         }
-    }
-
-    fn sleep(&mut self, available: bool, waited: Duration) {
-        self.set_searching(false);
-        if available {
-            self.board.set_asleep(self.kind, self.lane, true);
-        }
-        if !(available && self.board.has_ready(self.kind)) {
-            if self.timeline.is_idle() {
-                self.parker.park();
-                // Work that woke this lane may go to another. More is likely to follow.
-                self.idle_since = None;
-            } else {
-                (self.parker).park_timeout((waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
-            }
-        }
-        if available {
-            // Still free, so the next turn of the loop takes a task and recruits, or finds none.
-            self.board.set_asleep(self.kind, self.lane, false);
-            self.set_searching(true);
-        }
-    }
-
-    fn set_searching(&mut self, searching: bool) {
-        if std::mem::replace(&mut self.searching, searching) != searching {
-            self.board.set_searching(self.kind, searching);
+        let nap = (!self.timeline.is_idle()).then(|| (waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+        if self.seeker.sleep(available, nap) && nap.is_none() {
+            // Work that woke this lane may go to another. More is likely to follow.
+            self.idle_since = None;
         }
     }
 }

@@ -105,7 +105,11 @@ impl Replayer {
             device: device.clone(),
             program,
             upkeep,
-            most_instances: if config.serial { 1 } else { overlap.clamp(1, config.lanes.compute) },
+            most_instances: if config.serial {
+                1
+            } else {
+                overlap.clamp(1, config.lanes.for_kernels())
+            },
             state: Mutex::new(State {
                 op: Arc::new(op),
                 arenas: Arc::default(),

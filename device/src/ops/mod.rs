@@ -6,6 +6,7 @@
 pub mod conv;
 pub mod elementwise;
 pub mod gemm;
+pub mod interop;
 mod key;
 pub mod pipeline;
 mod plans;

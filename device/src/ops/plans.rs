@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use lru::LruCache;
 
 use super::{PlanKey, Planned};
-use crate::dispatch::{Planner, Planning, Refusal, Want};
+use crate::dispatch::{CacheStats, Planner, Planning, Refusal, Want};
 use crate::error::{DeviceError, guarded};
 use crate::sync::{Arc, Mutex, OnceLock};
 
@@ -29,7 +29,7 @@ impl Request {
         });
         if outcome.is_err() {
             // The cause may pass, so only those who already wait hear of it.
-            shared.plans.0.lock().pop(&self.key);
+            shared.plans.0.lock().requests.pop(&self.key);
         }
         self.outcome.get_or_init(|| outcome);
     }
@@ -53,11 +53,17 @@ impl fmt::Debug for PlanSlot {
     }
 }
 
-pub(crate) struct Plans(Mutex<LruCache<PlanKey, Arc<Request>>>);
+struct Cache {
+    requests: LruCache<PlanKey, Arc<Request>>,
+    stats: CacheStats,
+}
+
+pub(crate) struct Plans(Mutex<Cache>);
 
 impl Plans {
     pub(crate) fn new(limit: usize) -> Self {
-        Self(Mutex::new(LruCache::sparse(NonZeroUsize::new(limit).unwrap_or(NonZeroUsize::MIN))))
+        let requests = LruCache::sparse(NonZeroUsize::new(limit).unwrap_or(NonZeroUsize::MIN));
+        Self(Mutex::new(Cache { requests, stats: CacheStats::default() }))
     }
 
     pub(crate) fn get(
@@ -69,24 +75,27 @@ impl Plans {
         if let Some(request) = slot.0.as_ref().filter(|request| request.key == *key) {
             return request.answer(planner);
         }
-        let mut cache = self.0.lock();
-        if let Some(request) = cache.get(key) {
+        let Cache { requests, stats } = &mut *self.0.lock();
+        if let Some(request) = requests.get(key) {
+            stats.hits += 1;
             return request.answer(planner).inspect_err(|_| slot.0 = Some(request.clone()));
         }
         if planner.backlog().ok_or(Refusal::Closed)? < BACKLOG {
             let request = Arc::new(Request { key: key.clone(), outcome: OnceLock::new() });
-            cache.put(key.clone(), request.clone());
+            stats.misses += 1;
+            requests.put(key.clone(), request.clone());
             slot.0 = Some(request.clone());
             planner.delegate(move |planning| request.fulfil(planning));
         }
         Err(Refusal::NotYet(Want::Plan))
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.lock().len()
+    pub(crate) fn stats(&self) -> CacheStats {
+        let cache = self.0.lock();
+        CacheStats { entries: cache.requests.len(), ..cache.stats }
     }
 
     pub(crate) fn clear(&self) {
-        self.0.lock().clear();
+        self.0.lock().requests.clear();
     }
 }

@@ -4,7 +4,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -31,7 +31,7 @@ pub struct Upload<T, D> {
 }
 
 impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
-    /// `T` has the size of the operand's dtype.
+    /// `T` is a byte, or has the size of the operand's dtype.
     pub fn new(data: D) -> Self {
         let element = PhantomData;
         Self { data, element }
@@ -83,7 +83,7 @@ pub struct Download<T>(Arc<Received<T>>);
 pub struct Received<T>(Mutex<Vec<T>>);
 
 impl<T: Pod> Download<T> {
-    /// `T` has the size of the operand's dtype.
+    /// `T` is a byte, or has the size of the operand's dtype.
     pub fn new() -> (Self, Arc<Received<T>>) {
         let received = Arc::new(Received(Mutex::new(Vec::new())));
         (Self(received.clone()), received)
@@ -114,7 +114,7 @@ impl<T: Pod + Send> Op for Download<T> {
     }
 
     fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError> {
-        let len = host.operands()[0].geometry.len();
+        let len = host.operands()[0].bytes() / size_of::<T>();
         self.0.reserve(len)?;
         let mut values = self.0.0.lock();
         values.resize(len, T::zeroed());
@@ -133,13 +133,31 @@ impl<T: Pod + Send> Op for Download<T> {
             return Ok(Progress::Issued);
         }
         if resume == 0 {
-            self.0.reserve(piece.view.geometry.len())?;
+            self.0.reserve(piece.view.bytes() / size_of::<T>())?;
         }
         let Some(staged) = lane.staging()?.receive(piece.bytes.len(), self.0.clone()) else {
             return Ok(Progress::Starved);
         };
         // SAFETY: the caller's promise, and the staging memory has room for the piece.
         unsafe { piece.issue(lane, piece.view, &piece.staged_at(staged)) }
+    }
+}
+
+/// The ops that move a view from one device to another through the host. The task of the second
+/// starts only when that of the first has succeeded.
+pub fn between_devices() -> [Arc<dyn Op>; 2] {
+    let (download, received) = Download::<u8>::new();
+    [Arc::new(download), Arc::new(Upload::new(Parcel { received, bytes: OnceLock::new() }))]
+}
+
+struct Parcel {
+    received: Arc<Received<u8>>,
+    bytes: OnceLock<Vec<u8>>,
+}
+
+impl AsRef<[u8]> for Parcel {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes.get_or_init(|| self.received.take())
     }
 }
 

@@ -71,7 +71,7 @@ fn main() -> Result<()> {
         });
         fs::write(path, export.to_string())?;
     }
-    Ok(rt.shutdown()?)
+    Ok(rt.shutdown(None)?)
 }
 
 /// Returns the microseconds that a step took.

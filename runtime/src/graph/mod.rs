@@ -16,7 +16,7 @@ pub(crate) use rnn_cache::{RnnCall, RnnGraphs};
 pub(crate) use tape::Tape;
 
 use crate::Tensor;
-use crate::runtime::Core;
+use crate::devices::Core;
 
 /// Recorded tasks with their dependencies. [`Scope::record`](crate::Scope::record) makes one, and
 /// [`Scope::replay`](crate::Scope::replay) runs it, from any number of threads at once.

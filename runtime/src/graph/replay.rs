@@ -1,7 +1,5 @@
 //! One run of a graph.
 
-use std::sync::Arc;
-
 use super::Graph;
 use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
@@ -47,9 +45,7 @@ impl Replay {
                 "it cannot be recorded; record the graph's tasks again instead",
             ));
         }
-        if !Arc::ptr_eq(&graph.core, &self.scope.core) {
-            return Err(Error::ForeignTensor { op: OP.into(), operand: "the graph".into() });
-        }
+        self.scope.check_owns(OP, "the graph", &graph.core)?;
         if self.inputs.len() != graph.inputs.len() {
             let problem = format_args!(
                 "the graph has {} input(s), but got {}",

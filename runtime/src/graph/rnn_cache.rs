@@ -14,7 +14,7 @@ use gpulanes_device::graph::{
 };
 use gpulanes_device::ops::rnn::{Presence, Rnn, Role};
 use gpulanes_device::ops::{Planned, Problem};
-use gpulanes_device::{Access, Device, Geometry, View};
+use gpulanes_device::{Access, CacheStats, Device, Geometry, View};
 use lru::LruCache;
 use parking_lot::Mutex;
 
@@ -60,6 +60,7 @@ struct State {
     /// By the hash of a key. A collision only makes a graph early.
     sightings: LruCache<u64, u8>,
     hasher: RandomState,
+    stats: CacheStats,
 }
 
 impl State {
@@ -86,8 +87,17 @@ impl RnnGraphs {
                 graphs: LruCache::sparse(limit),
                 sightings: LruCache::sparse(limit.saturating_mul(REMEMBERED_PER_GRAPH)),
                 hasher: RandomState::new(),
+                stats: CacheStats::default(),
             })
         }))
+    }
+
+    pub(crate) fn stats(&self) -> CacheStats {
+        self.0.as_ref().map(Mutex::lock).map_or_else(CacheStats::default, |state| {
+            let mut stats = state.stats;
+            stats.entries = state.graphs.len();
+            stats
+        })
     }
 
     /// What replays the call, if that is ready. Its operands are the call's own, without scratch.
@@ -103,9 +113,12 @@ impl RnnGraphs {
         let (replayer, evicted) = match state.graphs.get_mut(&call.key) {
             Some(entry) => {
                 entry.last_call = last_call;
-                (entry.replayer.clone(), None)
+                let replayer = entry.replayer.clone();
+                state.stats.hits += u64::from(call.is_first_attempt);
+                (replayer, None)
             }
             None => {
+                state.stats.misses += u64::from(call.is_first_attempt);
                 (call.is_first_attempt && state.admits(&call.key)).then_some(())?;
                 let program = Program::new(script(&call.key, planned, caller));
                 // SAFETY: the one step has the operands of the call that `planned` was made for.

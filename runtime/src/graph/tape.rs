@@ -14,9 +14,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::{Graph, Inner, replay};
+use crate::devices::Core;
 use crate::error::check_at_most;
 use crate::order::History;
-use crate::runtime::Core;
 use crate::submit::{Body, Given, Slot};
 use crate::tensor::Memory;
 use crate::{Error, Layout, Scope, Tensor};
@@ -68,7 +68,7 @@ impl Take {
                 history,
                 inherited,
                 writes: 0,
-                comes_from_outside: tensor.lease().is_some(),
+                comes_from_outside: !tensor.is_recorded(),
             });
         }
         &mut self.usages[index]
@@ -97,7 +97,7 @@ impl Take {
             usage.history.add_write(footprint, Some(&step));
             usage.writes += 1;
             // Nothing has happened to a bound tensor yet.
-            tensor.0.buffer.version.fetch_add(tensor.lease().is_none().into(), Ordering::Release);
+            tensor.0.buffer.version.fetch_add(tensor.is_recorded().into(), Ordering::Release);
         }
     }
 }
@@ -206,7 +206,7 @@ impl Tape {
 
         let mut bound = Vec::new();
         for Usage { tensor, history, inherited, .. } in
-            take.usages.into_iter().filter(|usage| usage.tensor.lease().is_some())
+            take.usages.into_iter().filter(|usage| !usage.tensor.is_recorded())
         {
             for (part, access) in [(inherited, Access::Read), (history, Access::Overwrite)] {
                 bound.extend(tensor.views_of(part.into_written()).map(|view| (view, access)));
@@ -258,7 +258,7 @@ impl Tape {
 
 fn region_of(tensor: &Tensor) -> Region {
     let buffer = match tensor.0.buffer.memory {
-        Memory::Pool(_) => None,
+        Memory::Pool(_) | Memory::Imported { .. } => None,
         Memory::Recorded { index, .. } => Some(index),
     };
     Region { buffer, view: tensor.0.view }

@@ -9,8 +9,8 @@ use gpulanes_device::ops::user::{self, Argument};
 use gpulanes_device::{Access, Answer, LaneKind};
 use smallvec::SmallVec;
 
+use crate::devices::Core;
 use crate::error::check_at_most;
-use crate::runtime::Core;
 use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
@@ -165,9 +165,7 @@ impl Launch {
     fn check(&self) -> Result<(), Error> {
         let (user::Kernel { name, parameters, .. }, [grid, block]) =
             (&*self.op.kernel, self.op.shape);
-        if !Arc::ptr_eq(&self.kernel.core, &self.scope.core) {
-            return Err(Error::ForeignTensor { op: name.clone(), operand: "the kernel".into() });
-        }
+        self.scope.check_owns(name, "the kernel", &self.kernel.core)?;
         let threads: u128 = block.iter().map(|&extent| u128::from(extent)).product();
         if !(1..=1024).contains(&threads)
             || block[2] > 64

@@ -8,25 +8,27 @@ mod conv;
 mod custom;
 mod elementwise;
 mod empty;
+mod export;
 mod gemm;
+mod handles;
+mod import;
 mod kernel;
 mod rnn;
-
 mod target;
 mod transfer;
 
 pub use crate::graph::{Finish, Replay};
 pub use compute::*;
 pub use conv::*;
-pub use custom::{
-    BodyError, CpuTask, CublasHandle, CudaStream, CudaTask, CudnnHandle, Custom, CustomOp,
-    DevicePointer, OperandInfo,
-};
+pub use custom::{BodyError, CpuTask, CudaTask, Custom, CustomOp, OperandInfo};
 pub use elementwise::{Add, CopyTensor, Fill};
 pub use empty::Empty;
+pub use export::{Export, Exported, Exporting};
 pub use gemm::*;
+pub use handles::{CublasHandle, CudaEvent, CudaStream, CudnnHandle, DevicePointer};
+pub use import::Import;
+pub(crate) use import::Owner;
 pub use kernel::{Compile, Kernel, KernelNumber, Launch};
-
 pub use rnn::*;
 pub use target::Output;
 pub use transfer::{Read, Upload};

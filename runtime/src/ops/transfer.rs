@@ -33,20 +33,40 @@ impl Scope {
         data: impl AsRef<[T]> + Send + Sync + 'static,
         shape: impl AsRef<[usize]>,
     ) -> Upload {
-        Upload {
-            scope: self.clone(),
-            dtype: T::DTYPE,
-            len: data.as_ref().len(),
-            op: Arc::new(transfer::Upload::new(data)),
-            shape: shape.as_ref().into(),
-            target: Target::default(),
-        }
+        let bytes = size_of_val(data.as_ref());
+        Upload::new(self, Arc::new(transfer::Upload::new(data)), bytes, T::DTYPE, shape.as_ref())
     }
 
-    /// Copies `tensor` to the host, like [`Tensor::read`] but with all three ways to submit.
+    /// [`prepare_upload`](Self::prepare_upload) for elements of `dtype` that are held as bytes, in the
+    /// host's byte order and at any alignment: a network buffer, a mapped file, a part of either.
+    ///
+    /// They are read where they lie. A GPU gets them through its pinned staging memory, piece by piece.
+    pub fn prepare_upload_bytes(
+        &self,
+        data: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Upload {
+        let bytes = data.as_ref().len();
+        Upload::new(self, Arc::new(transfer::Upload::new(data)), bytes, dtype, shape.as_ref())
+    }
+
+    /// Submits a copy of `tensor`'s elements to the host, in row-major order of their indices. It runs
+    /// on the tensor's own device.
+    ///
+    /// The read takes its place now, so later writes do not affect it. It may use a reserve as large
+    /// as the queue, and blocks only when that is full too; [`Scope::prepare_read`] never has to.
+    #[track_caller]
+    pub fn read<T: Element>(&self, tensor: &Tensor) -> Reading<T> {
+        let read = Read { use_reserve: true, ..self.prepare_read(tensor) };
+        read.submit().unwrap_or_else(Reading::refused)
+    }
+
+    /// Copies `tensor` to the host, like [`Scope::read`] but with all three ways to submit.
     pub fn prepare_read<T: Element>(&self, tensor: &Tensor) -> Read<T> {
+        let core = if self.can_fetch(tensor) { &tensor.0.buffer.core } else { &self.core };
         Read {
-            scope: self.clone(),
+            scope: Self { core: core.clone(), terms: self.terms.clone(), tape: self.tape.clone() },
             tensor: tensor.clone(),
             use_reserve: false,
             element: PhantomData,
@@ -60,13 +80,24 @@ impl Scope {
 pub struct Upload {
     scope: Scope,
     dtype: DType,
-    len: usize,
+    bytes: usize,
     op: Arc<dyn Op>,
     shape: Unchecked,
     target: Target,
 }
 
 impl Upload {
+    fn new(scope: &Scope, op: Arc<dyn Op>, bytes: usize, dtype: DType, shape: &[usize]) -> Self {
+        Self {
+            scope: scope.clone(),
+            dtype,
+            bytes,
+            op,
+            shape: shape.into(),
+            target: Target::default(),
+        }
+    }
+
     target_methods!(layout, overwrite);
     submit_methods!(Tensor);
 }
@@ -80,14 +111,18 @@ impl Work for Upload {
 
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
         const OP: &str = "upload";
-        let Self { dtype, len, ref shape, .. } = *self;
+        let Self { dtype, bytes, ref shape, .. } = *self;
         let output = self.target.resolve(OP, dtype, shape, Layout::RowMajor)?;
         let needed = output.geometry.len();
-        if len != needed {
-            let problem = format_args!("{shape:?} has {needed} elements, but the data has {len}");
+        if bytes != needed * dtype.size() {
+            let found = match bytes.is_multiple_of(dtype.size()) {
+                true => (bytes / dtype.size()).to_string(),
+                false => format!("{bytes} bytes, which is no whole number of {dtype}"),
+            };
+            let problem = format_args!("{shape:?} has {needed} elements, but the data has {found}");
             return Err(Error::shape(OP, problem).into());
         }
-        let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(len * dtype.size()));
+        let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(bytes));
         if self.scope.tape.is_none() {
             return self.target.place(
                 &mut Draft::new(&self.scope, OP),
@@ -103,7 +138,7 @@ impl Work for Upload {
             (Scope { tape: None, ..self.scope.clone() }, Geometry::contiguous(shape));
         let mut upload = Draft::new(&eager, OP);
         upload.creates(dtype, &geometry);
-        let constant = upload.place(body, caller)?.new_tensors.remove(0);
+        let constant = upload.place(body.for_upkeep(), caller)?.new_tensors.remove(0);
         let mut copy = Draft::new(&self.scope, OP);
         copy.reads("the data", &constant);
         let body =
@@ -129,11 +164,6 @@ pub struct Read<T> {
 }
 
 impl<T: Element> Read<T> {
-    pub(crate) fn using_reserve(mut self) -> Self {
-        self.use_reserve = true;
-        self
-    }
-
     submit_methods!(Reading<T>, T);
 }
 

@@ -4,20 +4,21 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-use gpulanes_device::graph::{Arena, Fleet};
-use gpulanes_device::ops::Planned;
+use gpulanes_device::ops::interop::Keeping;
 use gpulanes_device::{
-    Access, Committed, DType, Edges, Geometry, Job, LaneKind, Lease, Op, Operand, View, Want,
+    Access, Committed, DType, Edges, Geometry, Intake, Job, Lease, Operand, View, Want,
 };
 use smallvec::{SmallVec, smallvec};
 
-use super::{Caller, Stall};
+use super::{Body, Caller, Stall};
 use crate::error::Error;
 use crate::futures::Completion;
 use crate::scope::Scope;
 use crate::tensor::{Memory, Tensor};
+use crate::token::LockedTokens;
+
+pub(super) type Leases = SmallVec<[Lease; 2]>;
 
 /// What errors call an operand.
 #[derive(Clone, Copy)]
@@ -53,6 +54,7 @@ enum Sharing {
     Bound,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Given<'a> {
     pub(crate) name: Name,
     pub(crate) tensor: &'a Tensor,
@@ -60,55 +62,10 @@ pub(crate) struct Given<'a> {
     sharing: Sharing,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) enum Slot<'a> {
     Given(Given<'a>),
     New(DType, &'a Geometry),
-}
-
-/// What a task runs, and where.
-pub(crate) struct Body {
-    /// Not the last handle on a user's data, which must not be dropped under the intake lock.
-    pub(crate) op: Arc<dyn Op>,
-    pub(crate) kind: LaneKind,
-    pub(crate) cost: Option<Duration>,
-    pub(crate) exclusive: bool,
-    pub(crate) scratch: usize,
-    pub(crate) use_reserve: bool,
-    /// Blocks that it holds besides those of its operands.
-    pub(crate) arenas: Option<Arc<[Arc<Arena>]>>,
-    /// Why it cannot be recorded, if it cannot.
-    pub(crate) unrecordable: Option<&'static str>,
-}
-
-impl Body {
-    pub(crate) fn new(op: Arc<dyn Op>, kind: LaneKind, cost: impl Into<Option<Duration>>) -> Self {
-        Self {
-            op,
-            kind,
-            cost: cost.into(),
-            exclusive: false,
-            scratch: 0,
-            use_reserve: false,
-            arenas: None,
-            unrecordable: None,
-        }
-    }
-
-    pub(crate) fn replay(fleet: Fleet) -> Self {
-        Self {
-            exclusive: fleet.exclusive,
-            arenas: Some(fleet.arenas),
-            ..Self::new(fleet.op, LaneKind::Compute, fleet.cost)
-        }
-    }
-
-    pub(crate) fn planned(planned: Planned) -> Self {
-        Self {
-            exclusive: planned.exclusive,
-            scratch: planned.scratch,
-            ..Self::new(planned.op, LaneKind::Compute, planned.cost)
-        }
-    }
 }
 
 pub(crate) struct Placed<'a> {
@@ -132,8 +89,8 @@ impl Placed<'_> {
 /// The operands of a task, in the order that its op documents. Whoever makes one has checked their
 /// shapes and dtypes against that documentation.
 pub(crate) struct Draft<'a> {
-    scope: &'a Scope,
-    op: &'a str,
+    pub(super) scope: &'a Scope,
+    pub(super) op: &'a str,
     slots: SmallVec<[Slot<'a>; 6]>,
     /// See [`Draft::assumes`].
     assumed: Vec<(&'a Tensor, u64)>,
@@ -184,47 +141,116 @@ impl<'a> Draft<'a> {
 
     /// Gives the task its memory and its place, or changes nothing.
     pub(crate) fn place(&self, body: Body, caller: Caller) -> Result<Placed<'a>, Stall> {
-        self.check()?;
+        if !self.check()? {
+            return self.place_across(body, caller);
+        }
         if let Some(tape) = &self.scope.tape {
+            if !self.scope.terms.tokens.is_empty() {
+                let problem = "tokens cannot be recorded; declare them for the replay instead";
+                return Err(Error::recording(self.op, problem).into());
+            }
             let new_tensors = tape.record(self.op, &self.slots, body, caller.location)?;
             return Ok(Placed { committed: None, new_tensors });
         }
-        let mut sizes = SmallVec::<[usize; 4]>::new();
+        let sizes = self.sizes(&body);
+        let mut intake = self.scope.device().intake(&sizes)?;
+        self.check_room_and_assumptions(&intake, &body)?;
+        let tokens = self.lock_tokens(&body);
+        let edges = self.find_edges(&intake, &tokens)?;
+        let mut leases = intake.allocate(&sizes, &edges)?;
+        let committed = self.commit(&mut intake, edges, &mut leases, body, caller);
+        tokens.note(&committed);
+        drop(intake);
+        Ok(self.finish(committed, leases))
+    }
+
+    /// Those of the new tensors, and then that of the scratch memory.
+    #[inline]
+    pub(super) fn sizes(&self, body: &Body) -> SmallVec<[usize; 4]> {
+        let mut sizes = SmallVec::new();
         self.created().for_each(|(dtype, geometry)| sizes.push(geometry.len() * dtype.size()));
         if body.scratch > 0 {
             sizes.push(body.scratch);
         }
+        sizes
+    }
 
-        let mut intake = self.scope.device().intake(&sizes)?;
-        intake.check_room(body.use_reserve)?;
-        if self.assumed.iter().any(|(tensor, version)| tensor.version() != *version) {
-            return Err(Stall::NotYet(Want::Plan));
+    #[inline]
+    pub(super) fn check_room_and_assumptions(
+        &self,
+        intake: &Intake<'_>,
+        body: &Body,
+    ) -> Result<(), Stall> {
+        intake.check_room(self.scope.terms.priority, body.use_reserve)?;
+        match self.assumed.iter().all(|(tensor, version)| tensor.version() == *version) {
+            true => Ok(()),
+            false => Err(Stall::NotYet(Want::Plan)),
         }
-        let mut edges = intake.edges();
-        self.find_edges(&mut edges)?;
-        let mut leases = intake.allocate(&sizes, &edges)?;
+    }
+
+    #[inline]
+    pub(super) fn lock_tokens(&self, body: &Body) -> LockedTokens<'a> {
+        let tokens = &self.scope.terms.tokens;
+        if tokens.is_empty() || body.is_upkeep { LockedTokens::default() } else { tokens.lock() }
+    }
+
+    /// The same task on other tensors.
+    pub(super) fn with_operands<'b>(&self, replace: impl Fn(&'a Tensor) -> &'b Tensor) -> Draft<'b>
+    where
+        'a: 'b,
+    {
+        let replaced = |slot: &Slot<'a>| match *slot {
+            Slot::Given(given) => Slot::Given(Given { tensor: replace(given.tensor), ..given }),
+            new => new,
+        };
+        Draft {
+            slots: self.slots.iter().map(replaced).collect(),
+            ..Draft::new(self.scope, self.op)
+        }
+    }
+
+    /// All operands live on `intake`'s device. `edges` are what [`Draft::find_edges`] found under this
+    /// lock, and `leases` have the [`Draft::sizes`] and were allocated with no other edges.
+    #[inline]
+    pub(super) fn commit<'i>(
+        &self,
+        intake: &mut Intake<'i>,
+        edges: Edges,
+        leases: &mut Leases,
+        body: Body,
+        caller: Caller,
+    ) -> Committed<'i> {
         let mut blocks = SmallVec::new();
-        for lease in self.given().filter_map(|given| given.tensor.lease()) {
-            blocks.push(lease.block());
+        let mut owners = Vec::new();
+        for given in self.given() {
+            match &given.tensor.0.buffer.memory {
+                Memory::Pool(lease) => blocks.push(lease.block()),
+                Memory::Imported { owner, .. } => owners.push(owner.clone() as _),
+                Memory::Recorded { .. } => unreachable!("only a recording may use it"),
+            }
         }
         leases.iter().for_each(|lease| blocks.push(lease.block()));
         if let Some(arenas) = &body.arenas {
             blocks.extend(arenas.iter().map(|arena| arena.block()));
         }
+        let terms = &self.scope.terms;
         let job = Job {
-            op: body.op,
-            operands: self.operands(&leases, body.scratch),
+            op: if owners.is_empty() { body.op } else { Arc::new(Keeping { op: body.op, owners }) },
+            operands: self.operands(leases, body.scratch),
             blocks,
             kind: body.kind,
             cost: body.cost,
             exclusive: body.exclusive,
-            group: self.scope.group.clone(),
+            priority: terms.priority,
+            deadline: terms.deadline.filter(|_| !body.is_upkeep),
+            cancellable: !body.is_upkeep,
+            group: terms.group.clone(),
             location: caller.location,
             stalls: caller.stalls,
         };
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
-        // view lies inside its buffer, whose lease it keeps. Every task on a buffer is recorded in
-        // its history under this same lock, so the edges miss no conflict.
+        // view lies inside its buffer, whose block or owner the job holds. Every task on a buffer is
+        // recorded in its history under this same lock, so the edges miss no conflict.
         let committed = unsafe { intake.commit(job, edges) };
         let task = committed.task();
         for Given { tensor, access, .. } in self.given() {
@@ -242,7 +268,12 @@ impl<'a> Draft<'a> {
         if body.scratch > 0 {
             intake.retire(leases.remove(leases.len() - 1));
         }
-        drop(intake);
+        committed
+    }
+
+    /// What follows [`Draft::commit`], once no lock is held.
+    #[inline]
+    pub(super) fn finish<'i>(&self, committed: Committed<'i>, leases: Leases) -> Placed<'i> {
         for written in self.given().filter(|given| given.access != Access::Read) {
             written.tensor.0.buffer.derivatives.forget();
         }
@@ -255,10 +286,10 @@ impl<'a> Draft<'a> {
                 Memory::Pool(lease),
                 dtype,
                 geometry,
-                Some(task),
+                Some(committed.task()),
             ));
         }
-        Ok(Placed { committed: Some(committed), new_tensors })
+        Placed { committed: Some(committed), new_tensors }
     }
 
     /// `leases` are those of the new tensors, and then that of the scratch memory.
@@ -293,16 +324,23 @@ impl<'a> Draft<'a> {
         self.slots.push(Slot::Given(Given { name, tensor, access, sharing }));
     }
 
-    fn given(&self) -> impl Iterator<Item = &Given<'a>> {
+    pub(super) fn given(&self) -> impl Iterator<Item = &Given<'a>> {
         self.slots.iter().filter_map(|slot| match slot {
             Slot::Given(given) => Some(given),
             Slot::New(..) => None,
         })
     }
 
-    fn check(&self) -> Result<(), Error> {
-        self.given()
-            .try_for_each(|given| self.scope.check_usable(self.op, given.name, given.tensor))?;
+    /// Returns whether all operands live on the scope's device.
+    fn check(&self) -> Result<bool, Error> {
+        let mut is_local = true;
+        for Given { name, tensor, access, .. } in self.given() {
+            if *access == Access::Read && self.scope.can_fetch(tensor) {
+                is_local = false;
+            } else {
+                self.scope.check_usable(self.op, name, tensor)?;
+            }
+        }
         for output in self.given().filter(|given| given.access != Access::Read) {
             let clashes = |other: &&Given| {
                 !std::ptr::eq(*other, output)
@@ -319,14 +357,22 @@ impl<'a> Draft<'a> {
                 });
             }
         }
-        Ok(())
+        Ok(is_local)
     }
 
-    fn find_edges(&self, edges: &mut Edges) -> Result<(), Error> {
-        self.given().try_for_each(|Given { name, tensor, access, .. }| {
-            let found =
-                tensor.0.buffer.history.lock().find_edges(&tensor.0.footprint, *access, edges);
-            found.map_err(|_| Error::never_written(self.op, name))
-        })
+    #[inline]
+    pub(super) fn find_edges(
+        &self,
+        intake: &Intake<'_>,
+        tokens: &LockedTokens<'_>,
+    ) -> Result<Edges, Error> {
+        let mut edges = intake.edges();
+        for Given { name, tensor, access, .. } in self.given() {
+            let history = tensor.0.buffer.history.lock();
+            let found = history.find_edges(&tensor.0.footprint, *access, &mut edges);
+            found.map_err(|_| Error::never_written(self.op, name))?;
+        }
+        tokens.find_edges(intake, &mut edges);
+        Ok(edges)
     }
 }

@@ -3,13 +3,16 @@
 //! An op only says how to make one attempt. An attempt either gives the task its place or changes
 //! nothing, so it can be repeated, handed back or dropped.
 
+mod across;
+mod body;
 mod draft;
 
 use std::panic::Location;
 use std::task::Poll;
 use std::time::Instant;
 
-pub(crate) use draft::{Body, Draft, Given, Name, Slot};
+pub(crate) use body::Body;
+pub(crate) use draft::{Draft, Given, Name, Slot};
 use gpulanes_device::{Refusal, Stalls, Want, block_on};
 
 use crate::error::{Error, TrySubmitError};
@@ -43,15 +46,10 @@ impl From<Error> for Stall {
 
 impl From<Refusal> for Stall {
     fn from(refusal: Refusal) -> Self {
-        Self::Refused(match refusal {
-            Refusal::NotYet(want) => return Self::NotYet(want),
-            Refusal::OutOfMemory { requested, live, limit } => {
-                Error::OutOfMemory { requested, live, limit }
-            }
-            Refusal::Unplannable(error) => Error::of_device(error),
-            Refusal::Lost(error) => Error::DeviceLost { reason: error.to_string() },
-            Refusal::Closed => Error::ShutDown,
-        })
+        match refusal {
+            Refusal::NotYet(want) => Self::NotYet(want),
+            refusal => Self::Refused(Error::of_refusal(refusal)),
+        }
     }
 }
 
@@ -66,17 +64,20 @@ pub(crate) trait Work: Sized {
 
 /// The outcome, or what to wait for. Memory counts as short only once the caches have given up theirs.
 fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, Want> {
+    if let Err(error) = work.scope().check_wanted() {
+        return Ok(Err(error));
+    }
     let outcome = match work.attempt(caller) {
         Err(Stall::Refused(error @ Error::OutOfMemory { requested, live, limit }))
             if requested <= limit =>
         {
-            work.scope().core.derived.evict();
+            work.scope().core.evict_copies();
             let device = work.scope().device();
             if device.evict_caches() {
                 return Err(Want::Memory);
             }
             // Derived copies go at once, and another thread may have evicted the rest.
-            if device.stats().pool.live < live { work.attempt(caller) } else { Err(error.into()) }
+            if device.pool_stats().live < live { work.attempt(caller) } else { Err(error.into()) }
         }
         outcome => outcome,
     };
@@ -96,6 +97,7 @@ async fn retry<W: Work>(
     let again = || {
         let now = Instant::now();
         caller.stalls.add(want, now - std::mem::replace(&mut since, now));
+        work.scope().terms.deadline.into_iter().for_each(|deadline| device.retry_by(deadline));
         attempt(&mut work, caller).map_err(|next| want = next).map_or(Poll::Pending, Poll::Ready)
     };
     device.until(again).await

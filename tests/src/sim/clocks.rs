@@ -20,6 +20,7 @@ pub(super) struct Clocks {
     /// What the host has seen finish. All that it issues afterwards follows this.
     pub(super) observed: Clock,
     pub(super) held: HashSet<String>,
+    pub(super) has_trapped: bool,
 }
 
 fn join(clock: &mut Clock, other: &Clock) {
@@ -64,9 +65,13 @@ impl Clocks {
                 let is_free = |(name, follows): &(String, Clock)| {
                     !self.held.contains(name) && is_within(follows, &self.finished)
                 };
-                if self.running[lane].front().is_some_and(is_free) {
-                    self.running[lane].pop_front();
-                    self.finished[lane] += 1;
+                match self.running[lane].front().filter(|launch| is_free(launch)) {
+                    Some((name, _)) if name == super::TRAP => self.has_trapped = true,
+                    Some(_) => {
+                        self.running[lane].pop_front();
+                        self.finished[lane] += 1;
+                    }
+                    None => break,
                 }
             }
         }

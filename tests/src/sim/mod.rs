@@ -25,12 +25,43 @@ use self::races::{Races, Touch};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each is the backend method of that name")]
 pub enum Call {
+    Reserve,
+    /// Made once for each stream.
     OpenStreams,
+    SetClock,
     Map,
+    Unmap,
+    Attach,
     Launch,
+    Poison,
+    Stamp,
+    TakeStamp,
     Record,
+    Wait,
     IsFinished,
 }
+
+impl Call {
+    /// Every method of a backend that can fail.
+    pub const ALL: [Self; 13] = [
+        Self::Reserve,
+        Self::OpenStreams,
+        Self::SetClock,
+        Self::Map,
+        Self::Unmap,
+        Self::Attach,
+        Self::Launch,
+        Self::Poison,
+        Self::Stamp,
+        Self::TakeStamp,
+        Self::Record,
+        Self::Wait,
+        Self::IsFinished,
+    ];
+}
+
+/// When an op of this name has its turn, it never finishes and every later call fails for good.
+pub const TRAP: &str = "trap";
 
 /// What the dispatcher has asked for so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +84,9 @@ struct State {
 
 impl State {
     fn call(&mut self, call: Call) -> Result<(), DeviceError> {
+        if self.clocks.has_trapped {
+            return Err(DeviceError::Fatal { call: "a call", status: "a kernel trapped".into() });
+        }
         if let Some((.., error)) = self.fault.take_if(|fault| (fault.0, fault.1) == (call, 0)) {
             return Err(error);
         }
@@ -95,6 +129,11 @@ impl Simulator {
         self.0.lock().fault = Some((call, spared, error));
     }
 
+    /// Whether the call that [`Simulator::fail`] named has not come yet.
+    pub fn is_fault_due(&self) -> bool {
+        self.0.lock().fault.is_some()
+    }
+
     /// Acts as if the dispatcher had forgotten its event wait with this number, counted from zero.
     pub fn ignore_wait(&self, number: usize) {
         self.0.lock().ignored_wait = Some(number);
@@ -130,15 +169,21 @@ impl Backend for Simulator {
     }
 
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError> {
+        self.0.lock().call(Call::Reserve)?;
         Ok(Box::new(WatchedMemory { real: CpuDevice.reserve(bytes)?, state: self.resource() }))
     }
 
     fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
-        self.0.lock().call(Call::OpenStreams)?;
         self.0.lock().clocks.open(lanes.total());
-        let watch =
-            |(lane, real)| Box::new(WatchedStream { lane, real, state: self.resource() }) as _;
-        Ok(CpuDevice.open_streams(lanes)?.into_iter().enumerate().map(watch).collect())
+        let watch = |(lane, real)| {
+            self.0.lock().call(Call::OpenStreams)?;
+            Ok(Box::new(WatchedStream { lane, real, state: self.resource() }) as _)
+        };
+        CpuDevice.open_streams(lanes)?.into_iter().enumerate().map(watch).collect()
+    }
+
+    fn set_clock(&self) -> Result<(), DeviceError> {
+        self.0.lock().call(Call::SetClock)
     }
 }
 
@@ -166,6 +211,7 @@ impl Memory for WatchedMemory {
     }
 
     unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
+        self.state.0.lock().call(Call::Unmap)?;
         let State { clocks, races, .. } = &mut *self.state.0.lock();
         let pages = Touch::writing(self.base() + offsets.start..self.base() + offsets.end);
         races.check("unmapping", &pages, &clocks.observed);
@@ -189,6 +235,10 @@ impl WatchedStream {
 }
 
 impl Stream for WatchedStream {
+    fn attach(&mut self) -> Result<(), DeviceError> {
+        self.state.0.lock().call(Call::Attach)
+    }
+
     unsafe fn launch(
         &mut self,
         op: &dyn Op,
@@ -210,16 +260,19 @@ impl Stream for WatchedStream {
     }
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
+        self.state.0.lock().call(Call::Poison)?;
         self.enqueue("poison", vec![Touch::writing(view.address..view.address + view.bytes())]);
         // SAFETY: the caller's promise.
         unsafe { self.real.poison(view) }
     }
 
     fn stamp(&mut self) -> Result<(), DeviceError> {
+        self.state.0.lock().call(Call::Stamp)?;
         self.real.stamp()
     }
 
     fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
+        self.state.0.lock().call(Call::TakeStamp)?;
         self.real.take_stamp()
     }
 
@@ -232,6 +285,7 @@ impl Stream for WatchedStream {
 
     fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError> {
         let mut state = self.state.0.lock();
+        state.call(Call::Wait)?;
         if state.ignored_wait != Some(state.counts.waits) {
             state.clocks.wait(self.lane, lane, event);
         }

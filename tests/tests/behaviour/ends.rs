@@ -21,7 +21,7 @@ fn shutdown_drains_the_queue_and_then_refuses(bed: &Bed) {
     let one = constant(&rt, 1, 1.0);
     let sum = (0..500).fold(one.clone(), |sum, _| rt.add(&sum, &one).submit().unwrap());
     let reading = sum.read::<f32>();
-    rt.shutdown().unwrap();
+    rt.shutdown(None).unwrap();
     assert_eq!(rt.stats().pending_tasks, 0);
     assert_eq!(reading.wait().unwrap(), [501.0]);
     let image = one.reshape([1, 1, 1]).unwrap();
@@ -46,8 +46,12 @@ fn a_body_cannot_block_on_its_own_runtime(bed: &Bed) {
     let (inner, target) = (rt.clone(), tensor.clone());
     let op = host_op("impatient", move || {
         inner.fill(&target, 2.0).submit()?;
-        let waits =
-            [target.ready().wait(), inner.flush().wait(), inner.trim().map(drop), inner.shutdown()];
+        let waits = [
+            target.ready().wait(),
+            inner.flush().wait(),
+            inner.trim().map(drop),
+            inner.shutdown(None),
+        ];
         Ok(report.send(waits)?)
     });
     rt.custom(&op).submit().unwrap().wait().unwrap();

@@ -17,7 +17,7 @@ fn fatal() -> DeviceError {
 fn a_lost_device_resolves_every_future() {
     for call in [Call::Launch, Call::Record, Call::IsFinished] {
         let simulator = Simulator::new(0);
-        let rt = Runtime::builder().build_on(Arc::new(simulator.clone())).unwrap();
+        let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
         let x = constant(&rt, 4, 1.0);
         x.ready().wait().unwrap();
         // Nothing that is submitted from here on ever finishes by itself.
@@ -31,7 +31,7 @@ fn a_lost_device_resolves_every_future() {
         let is_lost = |error: &Error| matches!(error, Error::DeviceLost { reason, .. } if reason.contains("fell off"));
         assert!(outcomes.iter().all(|read| read.as_ref().err().is_none_or(is_lost)), "{call:?}");
         assert!(outcomes.iter().any(Result::is_err) && is_lost(&rt.copy(&x).submit().unwrap_err()));
-        rt.shutdown().unwrap();
+        rt.shutdown(None).unwrap();
         assert_eq!(simulator.counts().resources, 0);
     }
 }
@@ -64,7 +64,7 @@ fn memory_that_the_system_refuses_is_a_recoverable_error() {
 fn a_half_built_device_frees_what_it_got() {
     let simulator = Simulator::new(0);
     simulator.fail(Call::OpenStreams, 0, DeviceError::OutOfMemory { call: "making a stream" });
-    let error = Runtime::builder().build_on(Arc::new(simulator.clone())).unwrap_err();
+    let error = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap_err();
     assert_eq!(error.to_string(), "making a stream found no memory");
     assert_eq!(simulator.counts().resources, 0);
 }
@@ -88,7 +88,7 @@ fn the_last_handle_frees_the_device_only_after_its_queue() {
 #[test]
 fn an_op_outlives_work_whose_end_can_no_longer_be_seen() {
     let simulator = Simulator::new(0);
-    let rt = Runtime::builder().build_on(Arc::new(simulator.clone())).unwrap();
+    let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
     let owned = Arc::new(());
     let watched = Arc::downgrade(&owned);
     let op = CustomOp::new("owner").on_cpu(move |_| {

@@ -177,7 +177,7 @@ fn no_other_thread_breaks_a_recording(bed: &Bed) {
                 rt.flush().wait().unwrap();
                 rt.trim().unwrap();
                 constant(&second, 1, 1.0);
-                second.shutdown().unwrap();
+                second.shutdown(None).unwrap();
                 rounds.send(()).unwrap();
             }
         });

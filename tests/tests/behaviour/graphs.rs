@@ -316,7 +316,7 @@ fn graphs_may_be_empty_and_may_outlive_their_runtime(bed: &Bed) {
     assert_eq!(Vec::from_iter(outputs.iter().map(read)), [vec![], vec![0.0; 4], vec![6.0; 4]]);
     rt.flush().wait().unwrap();
 
-    rt.shutdown().unwrap();
+    rt.shutdown(None).unwrap();
     assert_eq!(rt.stats().graph_instances, 0);
     assert!(matches!(rt.replay(&graph, [&input]).submit(), Err(Error::ShutDown)));
     assert!(matches!(rt.record().finish([]).submit(), Err(Error::ShutDown)));

@@ -1,27 +1,34 @@
 //! Behaviour that the simulated, CPU and CUDA devices share.
 
 mod asynchrony;
+mod cancellation;
 mod conv;
 mod custom;
 mod dispatch;
 mod ends;
 mod failures;
+mod fault_sweep;
 mod faulty_device;
 mod graph_memory;
 mod graphs;
+mod interop;
 mod kernels;
 mod layer_edges;
 mod layers;
 mod memory;
+mod no_executor;
 mod numerics;
 mod op_edges;
 mod placements;
+mod priorities;
 mod processes;
 mod programs;
 mod pytorch;
 mod refusals;
 mod rnn_graphs;
 mod rnn_training;
+mod several_devices;
 mod traces;
 mod training;
+mod traps;
 mod tuning;

@@ -226,7 +226,7 @@ fn evicting_a_plan_in_use_is_safe(bed: &Bed) {
     (1..40).for_each(|width| drop(read(&submit(width))));
     gate.hold(&rt, &filter);
     let outputs: Vec<_> = (1..40).map(submit).collect();
-    assert_eq!(rt.stats().cached_plans, 2);
+    assert_eq!(rt.stats().plans.entries, 2);
     drop(gate);
     for output in outputs {
         assert_eq!(read(&output), vec![8.0; output.len()]);

@@ -81,7 +81,7 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
         let gpu = GpuDevice::open(0, None, 1).unwrap();
         let mut memory = gpu.reserve(256 << 20).unwrap();
         memory.map(0..256 << 20).unwrap();
-        let mut lane = gpu.open_lanes(Lanes { compute: 1 }).unwrap().remove(0);
+        let mut lane = gpu.open_lanes(Lanes { compute: 1, reserved: 0 }).unwrap().remove(0);
         lane.attach().unwrap();
         for (dtype, channels_last) in [(DType::F32, false), (DType::F16, false), (DType::F16, true)]
         {

@@ -2,13 +2,12 @@
 //!
 //! Each test runs itself again in a child, which does the work.
 
-use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use gpulanes::{DType, Layout, Runtime};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Kind, on_every_device, skip};
+use gpulanes_tests::{Bed, Kind, REACHED_THE_END, alone, on_every_device};
 
 on_every_device!(
     exit_with_work_queued_succeeds,
@@ -19,29 +18,6 @@ on_every_device!(
     distinct_shapes_do_not_grow_memory,
     an_idle_runtime_sleeps,
 );
-
-const CHILD: &str = "GPULANES_TEST_CHILD";
-const REACHED_THE_END: &str = "the child reached its end";
-
-/// Runs `body` in a child, which must exit with status zero.
-fn alone(body: impl FnOnce()) {
-    if !cfg!(target_os = "linux") {
-        return skip("it needs /proc");
-    }
-    if env::var_os(CHILD).is_some() {
-        body();
-        return println!("{REACHED_THE_END}");
-    }
-    let test = thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(env::current_exe().unwrap());
-    let child = command.args(["--exact", &test, "--nocapture"]).env(CHILD, "1").output().unwrap();
-    let output = String::from_utf8_lossy(&[child.stdout, child.stderr].concat()).into_owned();
-    assert!(
-        child.status.success() && output.contains(REACHED_THE_END),
-        "{}\n{output}",
-        child.status
-    );
-}
 
 fn status(path: &str, field: &str) -> usize {
     let status = fs::read_to_string(path).unwrap();
@@ -158,7 +134,7 @@ fn distinct_shapes_do_not_grow_memory(bed: &Bed) {
             rt.conv(&x, &w).submit().unwrap();
         });
         rt.flush().wait().unwrap();
-        assert_eq!(rt.stats().cached_plans, 256);
+        assert_eq!(rt.stats().plans.entries, 256);
     });
 }
 

@@ -243,7 +243,7 @@ fn replayed_programs_equal_their_eager_run(bed: &Bed) {
 /// An upload that cannot finish, and a reader of it that a compute lane issues behind an event.
 fn races_of_a_consumer(forget_the_wait: bool) -> Vec<String> {
     let simulator = Simulator::new(0);
-    let rt = Runtime::builder().lanes(1).build_on(Arc::new(simulator.clone())).unwrap();
+    let rt = Runtime::builder().lanes(1).backend(Arc::new(simulator.clone())).build().unwrap();
     constant(&rt, 1, 0.0).ready().wait().unwrap();
     if forget_the_wait {
         simulator.ignore_wait(0);
@@ -260,7 +260,7 @@ fn races_of_a_consumer(forget_the_wait: bool) -> Vec<String> {
     was_issued.recv().unwrap();
     assert!(forget_the_wait || is_pending(&mut sum.ready()));
     simulator.release("upload");
-    rt.shutdown().unwrap();
+    rt.shutdown(None).unwrap();
     simulator.races()
 }
 

@@ -140,6 +140,6 @@ fn only_tasks_submitted_while_tracing_are_traced(bed: &Bed) {
             .all(|pair| pair[0]["tid"] != pair[1]["tid"] || end(pair[0]) <= start(pair[1]) + 0.001)
     );
     assert_eq!(rt.trace().unwrap().finish().overlap(), 0.0);
-    rt.shutdown().unwrap();
+    rt.shutdown(None).unwrap();
     refused(rt.trace(), "shut down");
 }

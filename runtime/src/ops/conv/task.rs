@@ -51,6 +51,7 @@ impl<'a> Task<'a> {
             match draft.place(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller)
             {
                 Ok(mut placed) => {
+                    filter.note_hit();
                     let given = self.target.given.clone();
                     return Ok(given.unwrap_or_else(|| placed.new_tensors.remove(0)));
                 }

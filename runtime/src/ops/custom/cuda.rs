@@ -1,37 +1,10 @@
 //! What a custom op's CUDA body gets.
 
-use std::ffi::c_void;
-
 use gpulanes_device::Operand;
 use gpulanes_device::cuda::GpuLane;
 
 use super::op::{OperandInfo, split_scratch};
-
-macro_rules! raw_handles {
-    ($($(#[$doc:meta])* $name:ident;)*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub struct $name(*mut c_void);
-
-        impl $name {
-            /// The raw value, to be cast to the type of your bindings.
-            pub fn as_ptr(self) -> *mut c_void {
-                self.0
-            }
-        }
-    )*};
-}
-
-raw_handles! {
-    /// A lane's `CUstream`, which is also a `cudaStream_t`.
-    CudaStream;
-    /// A lane's `cublasHandle_t`, with its stream and workspace set.
-    CublasHandle;
-    /// A lane's `cudnnHandle_t`, with its stream set.
-    CudnnHandle;
-    /// An address in the GPU's memory.
-    DevicePointer;
-}
+use crate::ops::{CublasHandle, CudaStream, CudnnHandle, DevicePointer};
 
 /// The lane and the memory of a task that is being issued. The handles are the body's until it
 /// returns, and the memory is the task's until the work that it enqueued has finished.
@@ -49,17 +22,17 @@ impl<'a> CudaTask<'a> {
 
     /// The stream to enqueue on.
     pub fn stream(&self) -> CudaStream {
-        CudaStream(self.lane.raw_stream())
+        CudaStream::from_ptr(self.lane.raw_stream())
     }
 
     /// The lane's cuBLAS handle.
     pub fn cublas(&self) -> CublasHandle {
-        CublasHandle(self.lane.raw_cublas().expect("every compute lane has one"))
+        CublasHandle::from_ptr(self.lane.raw_cublas().expect("every compute lane has one"))
     }
 
     /// The lane's cuDNN handle, if cuDNN is installed.
     pub fn cudnn(&self) -> Option<CudnnHandle> {
-        self.lane.raw_cudnn().map(CudnnHandle)
+        self.lane.raw_cudnn().map(CudnnHandle::from_ptr)
     }
 
     /// The operand with this index, if there is one.
@@ -79,5 +52,5 @@ impl<'a> CudaTask<'a> {
 }
 
 fn pointer_to(operand: &Operand) -> DevicePointer {
-    DevicePointer(std::ptr::without_provenance_mut(operand.address))
+    DevicePointer(operand.address)
 }

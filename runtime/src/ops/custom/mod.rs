@@ -7,9 +7,10 @@ mod op;
 use std::time::Duration;
 
 pub use cpu::CpuTask;
-pub use cuda::{CublasHandle, CudaStream, CudaTask, CudnnHandle, DevicePointer};
+pub use cuda::CudaTask;
 use gpulanes_device::{Access, LaneKind};
 pub use op::{BodyError, CustomOp, OperandInfo};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
@@ -55,6 +56,38 @@ impl Scope {
             scratch: 0,
             cost: None,
         }
+    }
+
+    /// Runs `body` once on a thread of the [host device](Self::on_host), after the tasks that it follows
+    /// have finished. It may take long or block on I/O, and holds up no lane of another device.
+    ///
+    /// Declare its operands next, as for [`custom`](Self::custom). It reads tensors of any device, and
+    /// writes those of the host device, which tasks on any device can read in turn. It fails here only
+    /// in a recording, or if the host device cannot start.
+    ///
+    /// ```
+    /// use gpulanes::ops::CpuTask;
+    /// use gpulanes::{DType, Runtime};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let (rt, text) = (Runtime::builder().build()?, String::from("1.5"));
+    /// let parsed = rt.on_host()?.empty(DType::F32, [1]).submit()?;
+    /// let parse = move |mut task: CpuTask| Ok(task.write::<f32>(0)?.fill(text.parse()?));
+    /// rt.host_task("parse", parse)?.overwrites(&parsed).submit()?;
+    /// assert_eq!(rt.add(&parsed, &parsed).submit()?.read::<f32>().wait()?, [3.0]);
+    /// # Ok(()) }
+    /// ```
+    pub fn host_task(
+        &self,
+        name: impl Into<String>,
+        body: impl FnOnce(CpuTask<'_>) -> Result<(), BodyError> + Send + 'static,
+    ) -> Result<Custom, Error> {
+        let body = Mutex::new(Some(body));
+        let op = CustomOp::new(name).on_cpu(move |task| {
+            let body = body.lock().take();
+            body.ok_or("a host task runs once, and a clone of this one has run")?(task)
+        });
+        Ok(self.on_host()?.custom(&op))
     }
 }
 

@@ -229,8 +229,11 @@ impl Work for Rnn {
         let rnn = self.describe(OP, Purpose::Inference)?;
         let shapes = self.results.resolve(OP, &rnn)?;
         let planned = self.scope.device().plan(&PlanKey::Rnn(rnn.clone()), &mut self.plan)?;
-        let graphs = Some(&self.scope.core.rnn_graphs)
-            .filter(|_| planned.launch_bound && self.scope.tape.is_none());
+        // A graph has the weights' address baked in, so they must live on this device.
+        let may_replay = planned.launch_bound
+            && self.scope.tape.is_none()
+            && self.scope.has(self.weights.flat());
+        let graphs = may_replay.then_some(&self.scope.core.rnn_graphs);
         let fleet = graphs.and_then(|graphs| {
             let call = RnnCall::new(
                 rnn,

@@ -103,7 +103,7 @@ impl Record {
     /// A backward task that so far has only the tape's operands.
     pub(super) fn draft<'a>(&'a self, scope: &'a Scope, op: &'a str) -> Result<Draft<'a>, Error> {
         scope.check_usable(op, "the tape", &self.reserve)?;
-        if scope.tape.is_some() && self.reserve.lease().is_some() {
+        if scope.tape.is_some() && !self.reserve.is_recorded() {
             let problem = "each replay needs a tape of its own; record the forward pass too";
             return Err(Error::recording(op, problem));
         }

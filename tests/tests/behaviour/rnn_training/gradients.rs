@@ -140,7 +140,7 @@ fn every_way_agrees_with_the_host_in_f64(bed: &Bed) {
             findings.compare(shape, way, shape.train(rt, &given, way), &expected);
         }
     }
-    host.shutdown().unwrap();
+    host.shutdown(None).unwrap();
     findings.assert_none();
 }
 

@@ -1,22 +1,19 @@
-//! Copies of tensors in another layout, kept for as long as their source is unchanged.
+//! Copies in another layout.
 //!
-//! 1. A copy belongs to its source's buffer, and so dies with it. The runtime only has weak handles,
-//!    to count and evict them.
-//! 2. A copy is of one version of that buffer. The task that makes it and each task that reads it
-//!    [assume](Draft::assumes) that version, which is checked under the intake lock. Dropping copies
-//!    after a write only returns their memory.
-//! 3. A copy is used only once it has been made, so it delays no task and brings it no error. A task
-//!    that reads it also declares the source, and gets that one's checks, order and errors.
-//! 4. Nothing waits for a copy: if one cannot be had at once, tasks go on without.
-//! 5. No tensor is dropped under these locks, since that can run a waker.
+//! The task that makes one and each task that reads it [assume](Draft::assumes) its source's version.
+//! A copy is used only once it has been made, so it delays no task and brings it no error. A task that
+//! reads it also declares the source, and gets that one's checks, order and errors. Nothing waits for
+//! a copy: if one cannot be had at once, tasks go on without.
 
 use std::mem;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use gpulanes_device::ops::elementwise::{self, Duplicate};
-use gpulanes_device::{Geometry, LaneKind};
+use gpulanes_device::{CacheStats, Geometry, LaneKind};
 use parking_lot::Mutex;
 
+use super::clear;
 use crate::submit::{Body, Caller, Draft};
 use crate::tensor::Inner;
 use crate::{Scope, Tensor};
@@ -33,38 +30,20 @@ const SHARE_OF_POOL: usize = 8;
 
 /// Which copy is meant.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Key {
+pub(super) struct Key {
     address: usize,
     version: u64,
     from: Geometry,
     to: Geometry,
 }
 
-enum State {
+pub(super) enum State {
     UsesToGo(u8),
     Copied(Tensor),
 }
 
-type Shelf = Mutex<Vec<(Key, State)>>;
-
-/// What has been derived from one buffer.
-#[derive(Default)]
-pub(crate) struct Derivatives(OnceLock<Arc<Shelf>>);
-
-impl Derivatives {
-    /// Not under the intake lock.
-    #[inline]
-    pub(crate) fn forget(&self) {
-        if let Some(shelf) = self.0.get() {
-            clear(shelf);
-        }
-    }
-}
-
-fn clear(shelf: &Shelf) {
-    let entries = mem::take(&mut *shelf.lock());
-    drop(entries);
-}
+pub(super) type Entry = (Key, State);
+type Shelf = super::Shelf<Entry>;
 
 struct Record {
     shelf: Weak<Shelf>,
@@ -72,14 +51,26 @@ struct Record {
     bytes: usize,
 }
 
-/// All of a runtime's copies. Its lock is taken before a shelf's.
+/// All of a device's copies.
 #[derive(Default)]
-pub(crate) struct DerivedCopies(Mutex<Vec<Record>>);
+pub(crate) struct LayoutCopies {
+    /// Locked before a shelf.
+    records: Mutex<Vec<Record>>,
+    hits: AtomicU64,
+    misses: AtomicU64,
+}
 
-impl DerivedCopies {
+impl LayoutCopies {
+    pub(crate) fn stats(&self) -> CacheStats {
+        let mut stats = CacheStats::default();
+        stats.entries = self.records.lock().iter().filter(|it| it.copy.strong_count() > 0).count();
+        [stats.hits, stats.misses] = [&self.hits, &self.misses].map(|n| n.load(Ordering::Relaxed));
+        stats
+    }
+
     /// Drops every copy.
     pub(crate) fn evict(&self) {
-        let records = mem::take(&mut *self.0.lock());
+        let records = mem::take(&mut *self.records.lock());
         records.iter().filter_map(|record| record.shelf.upgrade()).for_each(|shelf| clear(&shelf));
     }
 }
@@ -99,13 +90,13 @@ pub(crate) struct Rearranged<'a> {
 }
 
 impl<'a> Rearranged<'a> {
-    /// `None` while recording, because each replay must see what the source holds by then. `layout`
-    /// is dense, and has the source's shape.
+    /// `None` for a source on another device, and while recording, because each replay must see what
+    /// the source holds by then. `layout` is dense, and has the source's shape.
     pub(crate) fn new(scope: &'a Scope, source: &'a Tensor, layout: Geometry) -> Option<Self> {
-        scope.tape.is_none().then(|| Self {
+        (scope.tape.is_none() && scope.has(source)).then(|| Self {
             scope,
             source,
-            shelf: source.0.buffer.derivatives.0.get_or_init(Arc::default),
+            shelf: source.0.buffer.derivatives.layouts.get_or_init(Arc::default),
             key: Key {
                 address: source.0.view.address,
                 version: source.version(),
@@ -138,13 +129,20 @@ impl<'a> Rearranged<'a> {
         self.source.version() != self.key.version
     }
 
+    /// Notes that a task was submitted with the copy.
+    pub(crate) fn note_hit(&self) {
+        self.scope.core.layout_copies.hits.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// Notes that a task was submitted without the copy, and submits the copy if that keeps happening.
     pub(crate) fn note_miss(&self, caller: Caller) {
+        let copies = &self.scope.core.layout_copies;
+        copies.misses.fetch_add(1, Ordering::Relaxed);
         if !self.count_use() {
             return;
         }
-        let (records, bytes) = (&self.scope.core.derived.0, self.source.0.view.bytes());
-        let pool = self.scope.device().stats().pool;
+        let (records, bytes) = (&copies.records, self.source.0.view.bytes());
+        let pool = self.scope.device().pool_stats();
         let is_roomy = pool.live + pool.retired + bytes <= pool.limit / 2;
         if !is_roomy || !has_room(&mut records.lock(), bytes, pool.limit) {
             return;
@@ -198,7 +196,7 @@ impl<'a> Rearranged<'a> {
         draft.assumes(self.source, self.key.version);
         draft.creates(dtype, layout);
         let cost = elementwise::cost(dtype, layout);
-        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost);
+        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost).for_upkeep();
         draft.place(body, caller).ok()?.new_tensors.pop()
     }
 }

@@ -1,0 +1,61 @@
+//! Counts what a lane does. Only its worker writes them, so they cost it no shared cache line.
+
+use std::time::{Duration, Instant};
+
+use super::failure::Cause;
+use crate::sync::{AtomicU64, Mutex, Ordering};
+
+/// One lane's counts since its device started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneUse {
+    /// The tasks that it has taken.
+    pub tasks: u64,
+    /// Those among them that were cancelled or late.
+    pub cancelled: u64,
+    /// Those that did not do their work for another reason.
+    pub failed: u64,
+    /// For how long it had a task that was not seen to finish.
+    pub busy: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    tasks: AtomicU64,
+    cancelled: AtomicU64,
+    failed: AtomicU64,
+    /// The busy spells that have ended, and the start of the current one.
+    busy: Mutex<(Duration, Option<Instant>)>,
+}
+
+impl Meter {
+    pub(super) fn count_task(&self) {
+        increment(&self.tasks);
+    }
+
+    pub(super) fn count_failure(&self, cause: &Cause) {
+        let origin = if let Cause::Input(origin) = cause { &origin.cause } else { cause };
+        let is_cancelled = matches!(origin, Cause::Cancelled | Cause::Late);
+        increment(if is_cancelled { &self.cancelled } else { &self.failed });
+    }
+
+    pub(super) fn set_busy(&self, is_busy: bool) {
+        let (total, since) = &mut *self.busy.lock();
+        let now = Instant::now();
+        *total +=
+            std::mem::replace(since, is_busy.then_some(now)).map_or(Duration::ZERO, |at| now - at);
+    }
+
+    pub(super) fn read(&self) -> LaneUse {
+        let (total, since) = &*self.busy.lock();
+        LaneUse {
+            tasks: self.tasks.load(Ordering::Relaxed),
+            cancelled: self.cancelled.load(Ordering::Relaxed),
+            failed: self.failed.load(Ordering::Relaxed),
+            busy: *total + since.map_or(Duration::ZERO, |at| at.elapsed()),
+        }
+    }
+}
+
+fn increment(count: &AtomicU64) {
+    count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+}

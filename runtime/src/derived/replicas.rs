@@ -1,0 +1,157 @@
+//! Copies on another device. They are found and added under the intake locks of both devices.
+
+use std::sync::{Arc, Weak};
+
+use gpulanes_device::{CacheStats, Geometry, Lease, View};
+use parking_lot::Mutex;
+
+use super::Shelf;
+use crate::Tensor;
+use crate::devices::Core;
+use crate::tensor::{Inner, Memory};
+
+/// A buffer keeps this many replicas. The oldest gives way.
+const MOST_OF_A_BUFFER: usize = 256;
+/// A replica's address equals its source's modulo this, so that one plan fits both.
+const ALIGNMENT: usize = 16;
+
+/// A view's elements on another device, as far apart as they are in the source.
+#[derive(Clone)]
+pub(crate) struct Replica {
+    /// In the order of memory, so that it is the same for every reshaping and transposition.
+    source: View,
+    version: u64,
+    /// One axis that spans the elements. Its gaps are never read.
+    span: Tensor,
+}
+
+impl Replica {
+    /// The bytes that a replica of `source` takes.
+    pub(crate) fn bytes_for(source: &Tensor) -> usize {
+        source.0.view.address % ALIGNMENT + span_bytes(&source.0.view)
+    }
+
+    /// One that is yet to be written. `lease` has [`Replica::bytes_for`] the source.
+    pub(crate) fn new(core: &Arc<Core>, lease: Lease, source: &Tensor) -> Self {
+        let dtype = source.dtype();
+        let span = Geometry::contiguous(&[Self::bytes_for(source) / dtype.size()]);
+        Self {
+            source: source.in_memory_order().0.view,
+            version: source.version(),
+            span: Tensor::new(core, Memory::Pool(lease), dtype, &span, None),
+        }
+    }
+
+    /// The one that `core` has of `source` as it is now. It may be on its way.
+    pub(crate) fn find(core: &Arc<Core>, source: &Tensor) -> Option<Self> {
+        let (shelf, view) = (source.0.buffer.derivatives.replicas.get()?, &source.0.view);
+        let serves = |replica: &&Self| {
+            if replica.version != source.version() || !replica.is_on(core) {
+                return false;
+            }
+            // An error in the rest of a larger replica must not reach this view's readers.
+            let (has_arrived, has_failed) = replica.progress();
+            !has_failed
+                && (same_elements(&replica.source, view) || has_arrived && replica.contains(view))
+        };
+        shelf.lock().iter().rfind(serves).cloned()
+    }
+
+    /// Whether a replica of either serves for both.
+    pub(crate) fn is_shared_by(a: &Tensor, b: &Tensor) -> bool {
+        Arc::ptr_eq(&a.0.buffer, &b.0.buffer) && same_elements(&a.0.view, &b.0.view)
+    }
+
+    /// What a task uses in place of `source`, which this serves for. It has the same strides.
+    pub(crate) fn stand_in(&self, source: &Tensor) -> Tensor {
+        let Inner { buffer, view: span, footprint } = &*self.span.0;
+        let first = span.address + self.source.address % ALIGNMENT;
+        let address = first + (source.0.view.address - self.source.address);
+        Tensor(Arc::new(Inner {
+            buffer: buffer.clone(),
+            view: View { address, ..source.0.view },
+            footprint: footprint.clone(),
+        }))
+    }
+
+    fn is_on(&self, core: &Core) -> bool {
+        std::ptr::eq(&*self.span.0.buffer.core, core)
+    }
+
+    fn contains(&self, view: &View) -> bool {
+        let own = &self.source;
+        own.geometry.is_dense()
+            && own.address <= view.address
+            && view.address + span_bytes(view) <= own.address + span_bytes(own)
+    }
+
+    /// Whether its transfer has succeeded, and whether it has failed.
+    fn progress(&self) -> (bool, bool) {
+        let Inner { buffer, footprint, .. } = &*self.span.0;
+        let (mut has_arrived, mut has_failed) = (true, false);
+        let written = buffer.history.lock().for_each_writer(footprint, |task| {
+            (has_arrived, has_failed) = (task.succeeded(), task.failure().is_some());
+        });
+        (has_arrived, has_failed || written.is_err())
+    }
+}
+
+fn span_bytes(view: &View) -> usize {
+    view.geometry.span() * view.dtype.size()
+}
+
+fn same_elements(a: &View, b: &View) -> bool {
+    a.address == b.address && a.geometry.same_offsets(&b.geometry)
+}
+
+/// The replicas that lie in one device's pool.
+#[derive(Default)]
+pub(crate) struct Replicas(Mutex<Records>);
+
+#[derive(Default)]
+struct Records {
+    replicas: Vec<(Weak<Shelf<Replica>>, Weak<Inner>)>,
+    stats: CacheStats,
+}
+
+impl Replicas {
+    pub(crate) fn note_hits(&self, count: usize) {
+        self.0.lock().stats.hits += count as u64;
+    }
+
+    /// Keeps a new replica of `source`. Returns those that it displaces, to be dropped outside all locks.
+    #[must_use]
+    pub(crate) fn keep(&self, source: &Tensor, replica: Replica) -> Vec<Replica> {
+        let shelf = source.0.buffer.derivatives.replicas.get_or_init(Arc::default);
+        let Records { replicas, stats } = &mut *self.0.lock();
+        stats.misses += 1;
+        if replicas.len() == replicas.capacity() {
+            replicas.retain(|(_, span)| span.strong_count() > 0);
+            replicas.reserve(replicas.len());
+        }
+        replicas.push((Arc::downgrade(shelf), Arc::downgrade(&replica.span.0)));
+
+        let mut shelf = shelf.lock();
+        let mut displaced: Vec<_> = shelf.extract_if(.., |old| old.progress().1).collect();
+        displaced.extend((shelf.len() == MOST_OF_A_BUFFER).then(|| shelf.remove(0)));
+        shelf.push(replica);
+        displaced
+    }
+
+    pub(crate) fn stats(&self) -> CacheStats {
+        let records = self.0.lock();
+        let mut stats = records.stats;
+        stats.entries = records.replicas.iter().filter(|(_, span)| span.strong_count() > 0).count();
+        stats
+    }
+
+    /// Drops them all. They are `core`'s.
+    pub(crate) fn evict(&self, core: &Core) {
+        let records = std::mem::take(&mut self.0.lock().replicas);
+        for shelf in records.iter().filter_map(|(shelf, _)| shelf.upgrade()) {
+            let evicted: Vec<_> =
+                shelf.lock().extract_if(.., |replica| replica.is_on(core)).collect();
+            drop(evicted);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The devices of one runtime.
+
+use std::sync::Arc;
+
+use gpulanes_device::ops::Numerics;
+use gpulanes_device::{Device, Room};
+use parking_lot::Mutex;
+
+use crate::derived::{LayoutCopies, Replicas};
+use crate::graph::RnnGraphs;
+use crate::scope::Terms;
+use crate::{DeviceKind, Error, RuntimeBuilder};
+
+/// The index of the device for host tasks, which comes after all others.
+const HOST: usize = usize::MAX;
+
+/// What every handle on one device shares.
+pub(crate) struct Core {
+    pub(crate) device: Device,
+    /// Those of the outermost scope, but without the other devices, which a tensor does not keep.
+    pub(crate) bare_terms: Arc<Terms>,
+    pub(crate) numerics: Numerics,
+    pub(crate) persistent_rnns: bool,
+    pub(crate) rnn_graphs: RnnGraphs,
+    pub(crate) layout_copies: LayoutCopies,
+    pub(crate) replicas: Replicas,
+    pub(crate) kind: DeviceKind,
+    pub(crate) fallback: Option<Error>,
+}
+
+impl Core {
+    pub(crate) fn shares_runtime_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.bare_terms, &other.bare_terms)
+    }
+
+    /// As users count devices.
+    pub(crate) fn number(&self) -> Option<usize> {
+        Some(self.device.index()).filter(|&index| index != HOST)
+    }
+
+    /// Drops the copies of tensors that only make things faster.
+    pub(crate) fn evict_copies(&self) {
+        self.layout_copies.evict();
+        self.replicas.evict(self);
+    }
+}
+
+/// The device for host tasks has threads of its own, so it starts only when it is first asked for.
+#[derive(Default)]
+enum Host {
+    Unstarted(Box<RuntimeBuilder>, Room),
+    Started(Arc<Core>),
+    #[default]
+    Closed,
+}
+
+#[derive(Default)]
+pub(crate) struct Devices {
+    numbered: Vec<Arc<Core>>,
+    host: Mutex<Host>,
+}
+
+impl Devices {
+    pub(crate) fn new(numbered: Vec<Arc<Core>>, host: RuntimeBuilder, room: Room) -> Self {
+        Self { numbered, host: Mutex::new(Host::Unstarted(Box::new(host), room)) }
+    }
+
+    pub(crate) fn numbered(&self) -> &[Arc<Core>] {
+        &self.numbered
+    }
+
+    pub(crate) fn host(&self) -> Result<Arc<Core>, Error> {
+        let mut host = self.host.lock();
+        let core = match &*host {
+            Host::Unstarted(settings, room) => {
+                settings.start(HOST, &self.numbered[0].bare_terms, room)?
+            }
+            Host::Started(core) => return Ok(core.clone()),
+            Host::Closed => return Err(Error::ShutDown),
+        };
+        *host = Host::Started(core.clone());
+        Ok(core)
+    }
+
+    /// Those that have been started.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Arc<Core>> {
+        let host = match &*self.host.lock() {
+            Host::Started(core) => Some(core.clone()),
+            _ => None,
+        };
+        self.numbered.iter().cloned().chain(host)
+    }
+
+    /// Has them all refuse new tasks.
+    pub(crate) fn close(&self) {
+        let mut host = self.host.lock();
+        if let Host::Unstarted(..) = *host {
+            *host = Host::Closed;
+        }
+        drop(host);
+        self.all().for_each(|core| core.device.close());
+    }
+}

@@ -1,0 +1,140 @@
+//! Tensors in memory that other code owns.
+#![allow(unsafe_code, reason = "declares the contract of lending memory to the runtime")]
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpulanes_device::ops::interop;
+use gpulanes_device::{Access, Device, LaneKind};
+use parking_lot::Mutex;
+
+use super::{CudaEvent, DevicePointer};
+use crate::shape::Unchecked;
+use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::tensor::Memory;
+use crate::{DType, Error, Layout, Scope, Tensor};
+
+/// What keeps imported memory alive. The buffer and each task on it have a handle.
+pub(crate) struct Owner {
+    value: Mutex<Option<Box<dyn Send>>>,
+    device: Device,
+}
+
+impl Drop for Owner {
+    /// Freeing device memory can wait for the whole device, which neither a caller nor a worker may.
+    fn drop(&mut self) {
+        self.device.dispose(self.value.get_mut().take());
+    }
+}
+
+/// A tensor in other code's memory. See [`Scope::import`].
+#[must_use = "it does nothing until it is submitted"]
+pub struct Import {
+    scope: Scope,
+    pointer: DevicePointer,
+    dtype: DType,
+    shape: Unchecked,
+    layout: Layout,
+    ready: Option<CudaEvent>,
+    owner: Arc<Owner>,
+}
+
+impl Scope {
+    /// Makes a tensor of the dense elements at `pointer`, without a copy. They do not count towards the
+    /// memory limit. Views of the tensor give other strides.
+    ///
+    /// Tasks on the tensor follow the `ready` event, on the device; a lane is taken until it has
+    /// happened. `owner` is dropped on a service thread, once the tensor has no handle left and its last
+    /// task has finished, or if the import is refused.
+    ///
+    /// # Safety
+    /// Until `owner` is dropped:
+    /// - the elements lie in memory of this scope's device, on a GPU in its primary context. It is
+    ///   writable if any task writes the tensor;
+    /// - they are initialised by the time that `ready` has happened, or already if there is none;
+    /// - `ready` is a live event that has been recorded, and it is not recorded again;
+    /// - after that event, nothing else writes the elements, or reads those that a task writes, except
+    ///   through [`Scope::export`]. That includes another tensor in the same memory.
+    pub unsafe fn import(
+        &self,
+        pointer: DevicePointer,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        ready: Option<CudaEvent>,
+        owner: impl Send + 'static,
+    ) -> Import {
+        let value = Mutex::new(Some(Box::new(owner) as _));
+        Import {
+            scope: self.clone(),
+            pointer,
+            dtype,
+            shape: shape.as_ref().into(),
+            layout: Layout::RowMajor,
+            ready,
+            owner: Arc::new(Owner { value, device: self.device().clone() }),
+        }
+    }
+}
+
+const OP: &str = "import";
+
+impl Import {
+    /// Says how the elements lie. The default is row-major.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.layout = layout;
+        self
+    }
+
+    submit_methods!(Tensor);
+
+    fn check(&self, bytes: usize) -> Result<(), Error> {
+        let (address, dtype) = (self.pointer.0, self.dtype);
+        if address == 0
+            || !address.is_multiple_of(dtype.size())
+            || address.checked_add(bytes).is_none()
+        {
+            let problem =
+                format_args!("{address:#x} cannot be the address of {bytes} bytes of {dtype}");
+            return Err(Error::setting(OP, problem));
+        }
+        if self.ready.is_some() && !self.scope.device().is_gpu() {
+            return Err(Error::setting(OP, "the CPU device cannot wait for a CUDA event"));
+        }
+        Ok(())
+    }
+}
+
+impl Work for Import {
+    type Output = Tensor;
+
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+        let geometry = self.layout.arrange(OP, &self.shape)?;
+        self.check(geometry.len() * self.dtype.size())?;
+        let memory = Memory::Imported { address: self.pointer.0, owner: self.owner.clone() };
+        let tensor = Tensor::new(&self.scope.core, memory, self.dtype, &geometry, None);
+        // SAFETY: the caller of `import` promised that the event lives as long as the owner, which
+        // the task keeps.
+        let op = unsafe { interop::Import::new(self.ready.map(CudaEvent::as_ptr)) };
+        // Nobody knows how long the event takes. Were the wait called off, an overwrite could race it.
+        let cost = self.ready.is_none().then_some(Duration::ZERO);
+        let body = Body {
+            unrecordable: Some("import it before the recording"),
+            ..Body::new(Arc::new(op), LaneKind::Compute, cost).for_upkeep()
+        };
+        let mut draft = Draft::new(&self.scope, OP);
+        draft.uses("the tensor", &tensor, Access::Overwrite);
+        draft.place(body, caller)?;
+        Ok(tensor.clone())
+    }
+}
+
+impl fmt::Debug for Import {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Import({} {:?} at {:#x})", self.dtype, self.shape, self.pointer.0)
+    }
+}

@@ -1,0 +1,120 @@
+//! What a scope's device is, and what it is doing.
+
+use std::time::Duration;
+
+use gpulanes_device::{CacheStats, LaneUse};
+
+use crate::{DeviceKind, Error, Scope};
+
+/// A device's counts at one moment. Blocks count at their rounded size.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The most that the pool may take from the system.
+    pub memory_limit: usize,
+    /// What it has taken.
+    pub reserved_bytes: usize,
+    /// The most that it ever held.
+    pub peak_reserved_bytes: usize,
+    /// In tensors that have a handle, in cached copies of tensors, and in instances of graphs.
+    pub live_bytes: usize,
+    /// In scratch memory and dropped tensors that unfinished tasks still use.
+    pub retired_bytes: usize,
+    /// Device memory outside the limit that the streams and library handles took when they were made.
+    pub library_bytes: usize,
+    /// Tasks that are submitted and not finished. The queue's capacity bounds these.
+    pub pending_tasks: usize,
+    /// Those among them that are still on the host, waiting for a lane or for other tasks.
+    pub queued_tasks: usize,
+    /// Tasks so far that were cancelled, missed their deadline, or read the output of such a task.
+    pub cancelled_tasks: u64,
+    /// Tasks so far that failed, or were skipped for a failure.
+    pub failed_tasks: u64,
+    /// The lanes that run kernels of any priority.
+    pub lanes: Vec<LaneStats>,
+    /// The lanes that are reserved for urgent kernels.
+    pub urgent_lanes: Vec<LaneStats>,
+    /// The lanes for transfers.
+    pub copy_lanes: Vec<LaneStats>,
+    /// The plans of convolution, GEMM and RNN shapes.
+    pub plans: CacheStats,
+    /// The graphs of repeated RNN calls.
+    pub rnn_graphs: CacheStats,
+    /// Filters in the layout that their convolution wants.
+    pub layout_copies: CacheStats,
+    /// Copies of tensors that live on other devices. Each miss is one transfer.
+    pub replicas: CacheStats,
+    /// Instances of graphs, those of repeated RNN calls included.
+    pub graph_instances: usize,
+    /// Candidates that the tuner has timed.
+    pub tuning_trials: usize,
+}
+
+/// One lane's counts since the runtime started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneStats {
+    /// The tasks that it has taken.
+    pub tasks: u64,
+    /// For how long it had a task that was not seen to finish. The growth of this over some time,
+    /// divided by that time, is its use.
+    pub busy: Duration,
+}
+
+impl Scope {
+    /// The device that it submits to, which is never [`DeviceKind::Auto`].
+    pub fn device_kind(&self) -> DeviceKind {
+        self.core.kind
+    }
+
+    /// The device's name, for people.
+    pub fn device_name(&self) -> &str {
+        self.device().name()
+    }
+
+    /// Why [`DeviceKind::Auto`] chose the CPU, if it did.
+    pub fn fallback_reason(&self) -> Option<&Error> {
+        self.core.fallback.as_ref()
+    }
+
+    /// How many of the device's lanes run kernels of any priority.
+    pub fn lanes(&self) -> usize {
+        self.device().config().lanes.compute
+    }
+
+    /// Fails with [`Error::DeviceLost`] or [`Error::ShutDown`] if the device takes no more tasks. A
+    /// failed task leaves it healthy. A loss is noticed by the first task that meets it.
+    pub fn device_health(&self) -> Result<(), Error> {
+        self.device().health().map_err(Error::of_refusal)
+    }
+
+    /// The counts of the device as they stand, for the tasks of all scopes.
+    pub fn stats(&self) -> Stats {
+        let (core, stats) = (&self.core, self.device().stats());
+        let lanes = core.device.config().lanes;
+        let of_lanes = |lanes: &[LaneUse]| {
+            lanes.iter().map(|lane| LaneStats { tasks: lane.tasks, busy: lane.busy }).collect()
+        };
+        Stats {
+            memory_limit: stats.pool.limit,
+            reserved_bytes: stats.pool.mapped,
+            peak_reserved_bytes: stats.pool.peak_mapped,
+            live_bytes: stats.pool.live,
+            retired_bytes: stats.pool.retired,
+            library_bytes: stats.library_bytes,
+            pending_tasks: stats.pending_tasks,
+            queued_tasks: stats.queued_tasks,
+            cancelled_tasks: stats.lanes.iter().map(|lane| lane.cancelled).sum(),
+            failed_tasks: stats.lanes.iter().map(|lane| lane.failed).sum(),
+            lanes: of_lanes(&stats.lanes[..lanes.compute]),
+            urgent_lanes: of_lanes(&stats.lanes[lanes.compute..lanes.for_kernels()]),
+            copy_lanes: of_lanes(&stats.lanes[lanes.for_kernels()..]),
+            plans: stats.plans,
+            rnn_graphs: core.rnn_graphs.stats(),
+            layout_copies: core.layout_copies.stats(),
+            replicas: core.replicas.stats(),
+            graph_instances: stats.graph_instances,
+            tuning_trials: stats.trials,
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What a task runs, and where.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpulanes_device::graph::{Arena, Fleet};
+use gpulanes_device::ops::Planned;
+use gpulanes_device::{LaneKind, Op};
+
+pub(crate) struct Body {
+    /// Not the last handle on a user's data, which must not be dropped under the intake lock.
+    pub(crate) op: Arc<dyn Op>,
+    pub(crate) kind: LaneKind,
+    pub(crate) cost: Option<Duration>,
+    pub(crate) exclusive: bool,
+    pub(crate) scratch: usize,
+    pub(crate) use_reserve: bool,
+    /// Blocks that it holds besides those of its operands.
+    pub(crate) arenas: Option<Arc<[Arc<Arena>]>>,
+    /// Why it cannot be recorded, if it cannot.
+    pub(crate) unrecordable: Option<&'static str>,
+    /// Other scopes may come to depend on it, so it cannot be called off and uses no tokens.
+    pub(crate) is_upkeep: bool,
+}
+
+impl Body {
+    pub(crate) fn new(op: Arc<dyn Op>, kind: LaneKind, cost: impl Into<Option<Duration>>) -> Self {
+        Self {
+            op,
+            kind,
+            cost: cost.into(),
+            exclusive: false,
+            scratch: 0,
+            use_reserve: false,
+            arenas: None,
+            unrecordable: None,
+            is_upkeep: false,
+        }
+    }
+
+    pub(crate) fn for_upkeep(self) -> Self {
+        Self { is_upkeep: true, ..self }
+    }
+
+    pub(crate) fn replay(fleet: Fleet) -> Self {
+        Self {
+            exclusive: fleet.exclusive,
+            arenas: Some(fleet.arenas),
+            ..Self::new(fleet.op, LaneKind::Compute, fleet.cost)
+        }
+    }
+
+    pub(crate) fn planned(planned: Planned) -> Self {
+        Self {
+            exclusive: planned.exclusive,
+            scratch: planned.scratch,
+            ..Self::new(planned.op, LaneKind::Compute, planned.cost)
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! What an engine with a scheduler of its own uses: listeners, polling, host tasks, tokens and counts.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use gpulanes::ops::CpuTask;
+use gpulanes::{DType, Error, Token, f16};
+use gpulanes_tests::values::{constant, read, scalar};
+use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
+
+on_every_device!(
+    a_listener_hears_the_status_once,
+    a_listener_may_submit_and_panic_but_not_wait,
+    polling_alone_sees_a_task_finish,
+    host_tasks_take_their_place_in_the_order,
+    a_blocked_host_task_holds_no_lane,
+    tokens_order_tasks_as_tensors_do,
+    errors_follow_tokens,
+    bytes_are_uploaded_from_where_they_lie,
+    stats_count_the_queue_the_lanes_and_the_caches,
+);
+
+fn a_listener_hears_the_status_once(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let (sender, heard) = mpsc::channel();
+    let tell = |name| {
+        let sender = sender.clone();
+        move |status: Result<(), Error>| sender.send((name, status.is_ok())).unwrap()
+    };
+    let x = constant(&rt, 1, 1.0);
+    gate.hold(&rt, &x).on_finish(tell("gate"));
+    let failing = rt.host_task("failing", |_| Err("no".into())).unwrap();
+    failing.reads(&x).submit().unwrap().on_finish(tell("host task"));
+    rt.flush().on_finish(tell("flush"));
+    let on_read = tell("read");
+    x.read::<f32>()
+        .on_finish(move |values| on_read(values.map(|values| assert_eq!(values, [1.0]))));
+    let on_refusal = tell("refused");
+    x.read::<f16>().on_finish(move |values| on_refusal(values.map(drop)));
+    assert_eq!(Vec::from_iter(heard.try_iter()), [("refused", false)]);
+
+    drop((gate, sender));
+    let mut statuses = Vec::from_iter(heard);
+    statuses.sort_unstable();
+    assert_eq!(statuses, [("flush", false), ("gate", true), ("host task", false), ("read", true)]);
+}
+
+fn a_listener_may_submit_and_panic_but_not_wait(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(1), Gate::new(bed));
+    let (x, (sender, heard)) = (constant(&rt, 1, 1.0), mpsc::channel());
+    gate.hold(&rt, &x).on_finish(|_| panic!("on purpose"));
+    let scope = rt.scope();
+    x.ready().on_finish(move |_| {
+        let sum = scope.add(&x, &x).submit().unwrap();
+        sender.send((sum.ready().wait(), sum)).unwrap();
+    });
+    drop(gate);
+    let (waited, sum) = heard.recv().unwrap();
+    assert!(matches!(waited, Err(Error::WouldDeadlock)) && read(&sum) == [2.0]);
+}
+
+fn polling_alone_sees_a_task_finish(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let x = constant(&rt, 1, 1.0);
+    gate.hold(&rt, &x);
+    let (reading, flush) = (x.read::<f32>(), rt.flush());
+    assert!(!reading.is_finished() && !flush.is_finished());
+    drop(gate);
+    wait_until(|| reading.is_finished() && flush.is_finished());
+    assert_eq!(reading.wait().unwrap(), [1.0]);
+}
+
+fn host_tasks_take_their_place_in_the_order(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let x = rt.upload([3f32, 1.0, 2.0], [3]).unwrap();
+    gate.hold(&rt, &x);
+    let doubled = rt.add(&x, &x).submit().unwrap();
+    let sorted = rt.on_host().unwrap().empty(DType::F32, [3]).submit().unwrap();
+    let sort = |mut task: CpuTask| {
+        let output = task.write::<f32>(1)?;
+        output.copy_from_slice(task.read(0)?);
+        output.sort_by(f32::total_cmp);
+        Ok(())
+    };
+    let task = rt.host_task("sort", sort).unwrap().reads(&doubled).overwrites(&sorted);
+    task.clone().submit().unwrap();
+    rt.fill(&doubled, 0.0).submit().unwrap();
+    let sum = rt.add(&sorted, &x).submit().unwrap();
+    drop(gate);
+    assert_eq!((sorted.device(), read(&sum)), (None, vec![5.0, 5.0, 8.0]));
+    assert!(task.submit().unwrap().wait().unwrap_err().to_string().contains("runs once"));
+    assert!(matches!(rt.record().host_task("no", |_| Ok(())), Err(Error::Recording { .. })));
+}
+
+fn a_blocked_host_task_holds_no_lane(bed: &Bed) {
+    let (rt, token) = (bed.with_lanes(1), Token::new());
+    let (sender, file) = mpsc::channel::<()>();
+    rt.writing(&token).host_task("load", move |_| Ok(file.recv()?)).unwrap().submit().unwrap();
+    let follower = constant(&rt.reading(&token), 1, 1.0);
+    assert_eq!(read(&constant(&rt, 1, 2.0)), [2.0]);
+    let flush = rt.flush();
+    assert!(!flush.is_finished() && !follower.ready().is_finished());
+    sender.send(()).unwrap();
+    flush.wait().unwrap();
+}
+
+fn tokens_order_tasks_as_tensors_do(bed: &Bed) {
+    let (rt, gate, log) = (bed.with_lanes(4), Gate::new(bed), Logbook::default());
+    let (token, host) = (Token::new(), rt.on_host().unwrap());
+    log.task(&host.writing(&token), "first writer").submit().unwrap();
+    gate.task(&rt.reading(&token)).submit().unwrap();
+    let readers = [&rt, &host].map(|on| log.task(&on.reading(&token), "reader").submit().unwrap());
+    let writer = log.task(&host.writing(&token), "second writer").submit().unwrap();
+    log.task(&rt.reading(&token), "last reader").submit().unwrap();
+    readers.into_iter().try_for_each(|reader| reader.wait()).unwrap();
+    assert!(!writer.is_finished());
+    drop(gate);
+    rt.flush().wait().unwrap();
+    assert_eq!(log.entries(), ["first writer", "reader", "reader", "second writer", "last reader"]);
+    let refusal = rt.reading(&token).record().full(DType::F32, [1], 0.0).submit().unwrap_err();
+    assert!(matches!(refusal, Error::Recording { .. }), "{refusal}");
+}
+
+fn errors_follow_tokens(bed: &Bed) {
+    let (rt, token) = (bed.with_lanes(2), Token::new());
+    let (reading, writing) = (rt.reading(&token), rt.writing(&token));
+    writing.host_task("connect", |_| Err("refused".into())).unwrap().submit().unwrap();
+    for scope in [&reading, &reading.writing(&token), &reading] {
+        let error = scalar(&constant(scope, 1, 0.0)).unwrap_err();
+        assert!(
+            matches!(&error, Error::Skipped { origin, .. } if origin.name == "connect"),
+            "{error}"
+        );
+    }
+    for scope in [&writing, &reading] {
+        assert_eq!(read(&constant(scope, 1, 1.0)), [1.0]);
+    }
+}
+
+/// The payload of a message, which starts at an odd address.
+struct Payload(Arc<[u8]>);
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[1..]
+    }
+}
+
+fn bytes_are_uploaded_from_where_they_lie(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let values = [1f32, 2.0, 3.0, 4.0, 5.0, 6.0];
+    let message: Arc<[u8]> =
+        [0].into_iter().chain(values.iter().flat_map(|it| it.to_ne_bytes())).collect();
+    let upload =
+        |dtype, shape: [usize; 2]| rt.prepare_upload_bytes(Payload(message.clone()), dtype, shape);
+    let x = rt.full(DType::F32, [3, 2], 0.0).submit().unwrap().transpose(0, 1).unwrap();
+    gate.hold(&rt, &x);
+    upload(DType::F32, [2, 3]).overwrite(&x).submit().unwrap();
+    assert_eq!(Arc::strong_count(&message), 2, "the runtime keeps the bytes rather than a copy");
+    drop(gate);
+    x.ready().wait().unwrap();
+    assert_eq!((Arc::strong_count(&message), read(&x)), (1, values.to_vec()));
+
+    let error = upload(DType::F16, [2, 3]).submit().unwrap_err();
+    assert_eq!(error.to_string(), "upload: [2, 3] has 6 elements, but the data has 12");
+    let error = rt.prepare_upload_bytes([0; 5], DType::F32, [1]).submit().unwrap_err();
+    assert!(error.to_string().ends_with("5 bytes, which is no whole number of f32"), "{error}");
+}
+
+fn stats_count_the_queue_the_lanes_and_the_caches(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let a = rt.upload([1f32; 4], [2, 2]).unwrap();
+    a.ready().wait().unwrap();
+    let busy = || Vec::from_iter(rt.stats().lanes.iter().map(|lane| lane.busy));
+    assert_eq!(busy(), [Duration::ZERO; 2]);
+    gate.occupy(&rt);
+    (0..3).for_each(|_| drop(rt.gemm(&a, &a).submit().unwrap()));
+    let stats = rt.stats();
+    assert_eq!((stats.pending_tasks, stats.queued_tasks), (5, 3));
+    assert_eq!((stats.plans.entries, stats.plans.misses, stats.plans.hits), (1, 1, 2));
+    wait_until(|| busy().iter().all(|time| *time > Duration::from_millis(1)));
+
+    drop(gate);
+    rt.flush().wait().unwrap();
+    wait_until(|| busy() == busy());
+    let stats = rt.stats();
+    let tasks =
+        [&stats.lanes, &stats.copy_lanes].map(|lanes| lanes.iter().map(|it| it.tasks).sum::<u64>());
+    assert_eq!((tasks, stats.pending_tasks, stats.queued_tasks), ([5, 1], 0, 0));
+}
