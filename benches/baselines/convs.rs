@@ -22,6 +22,8 @@ pub const SHAPES: [Shape; 3] = [
     Shape { channels: 512, side: 14, filters: 128, taps: 1 },
     Shape { channels: 512, side: 7, filters: 512, taps: 3 },
 ];
+/// One that is as small for the CPU device.
+pub const TINY: Shape = Shape { channels: 8, side: 8, filters: 8, taps: 3 };
 const COUNT: usize = 8000;
 
 #[derive(Clone, Copy)]

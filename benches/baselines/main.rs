@@ -1,6 +1,6 @@
 //! The public API, driven by one thread, beside bare driver and cuDNN calls in the same run.
 //!
-//! Arguments choose sections by name. All but `million` need a GPU.
+//! Arguments choose sections by name. Those in [`ON_ANY_DEVICE`] need no GPU.
 
 mod bandwidth;
 mod bare;
@@ -10,6 +10,9 @@ mod graphs;
 mod launches;
 mod million;
 mod rnns;
+mod scaling;
+mod serving;
+mod soak;
 
 use std::time::Instant;
 
@@ -19,6 +22,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 const ROUNDS: usize = 7;
+const ON_ANY_DEVICE: [&str; 5] = ["million", "urgent", "clients", "scaling", "soak"];
+/// It takes minutes, so it runs only when it is named.
+const SOAK: &str = "soak";
 
 type Section = fn() -> Result<()>;
 
@@ -40,11 +46,15 @@ fn main() -> Result<()> {
         ("bandwidth", bandwidth::run),
         ("executor", executor::run),
         ("million", million::run),
+        ("urgent", serving::urgent),
+        ("clients", serving::clients),
+        ("scaling", scaling::run),
+        (SOAK, soak::run),
     ];
     for (name, run) in sections {
-        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+        if (chosen.is_empty() && name != SOAK) || chosen.iter().any(|word| word == name) {
             println!("\n{name}");
-            match probe.fallback_reason().filter(|_| name != "million") {
+            match probe.fallback_reason().filter(|_| !ON_ANY_DEVICE.contains(&name)) {
                 Some(reason) => println!("SKIPPED: {reason}"),
                 None => run()?,
             }

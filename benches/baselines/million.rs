@@ -34,7 +34,7 @@ pub fn run() -> Result<()> {
     Ok(runtime.shutdown(None)?)
 }
 
-fn resident_mebibytes() -> Result<f64> {
+pub fn resident_mebibytes() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
     Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)

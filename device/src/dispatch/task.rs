@@ -180,6 +180,11 @@ impl Task {
         self.0.id
     }
 
+    /// Whether it is on a stream or beyond. Only the loss of its device can still make it fail.
+    pub fn is_issued(&self) -> bool {
+        self.reached(Phase::Issued)
+    }
+
     /// Whether it has completed.
     pub fn is_complete(&self) -> bool {
         self.reached(Phase::Complete)

@@ -50,9 +50,9 @@ impl Replica {
                 return false;
             }
             // An error in the rest of a larger replica must not reach this view's readers.
-            let (has_arrived, has_failed) = replica.progress();
+            let (is_issued, has_failed) = replica.progress();
             !has_failed
-                && (same_elements(&replica.source, view) || has_arrived && replica.contains(view))
+                && (same_elements(&replica.source, view) || is_issued && replica.contains(view))
         };
         shelf.lock().iter().rfind(serves).cloned()
     }
@@ -85,14 +85,14 @@ impl Replica {
             && view.address + span_bytes(view) <= own.address + span_bytes(own)
     }
 
-    /// Whether its transfer has succeeded, and whether it has failed.
+    /// Whether its transfer has been issued, and whether it has failed.
     fn progress(&self) -> (bool, bool) {
         let Inner { buffer, footprint, .. } = &*self.span.0;
-        let (mut has_arrived, mut has_failed) = (true, false);
+        let (mut is_issued, mut has_failed) = (true, false);
         let written = buffer.history.lock().for_each_writer(footprint, |task| {
-            (has_arrived, has_failed) = (task.succeeded(), task.failure().is_some());
+            (is_issued, has_failed) = (task.is_issued(), task.failure().is_some());
         });
-        (has_arrived, has_failed || written.is_err())
+        (is_issued, has_failed || written.is_err())
     }
 }
 

@@ -1,0 +1,70 @@
+//! What ten times the tasks, tensors or graph nodes cost.
+
+use anyhow::Result;
+use gpulanes::{DType, Runtime, Scope, Tensor, Token};
+
+use crate::{ROUNDS, contest, microseconds};
+
+type Work = fn(&Runtime, usize) -> Result<()>;
+
+pub fn run() -> Result<()> {
+    let rt = Runtime::builder().lanes(4).build()?;
+    let rows: [(_, _, Work); _] = [
+        ("tasks in 8 chains", 10_000, chains),
+        ("tasks that read one tensor and one token", 10_000, readers),
+        ("tasks that each write a row of one tensor", 10_000, rows),
+        ("live tensors", 10_000, tensors),
+        ("graph nodes, recorded and replayed", 1_600, graph),
+    ];
+    for (name, count, work) in rows {
+        let time =
+            |count| microseconds(|| work(&rt, count).and_then(|()| Ok(rt.flush().wait()?)));
+        let [few, many] = contest(ROUNDS, [&mut || time(count), &mut || time(10 * count)])?;
+        let [few_ms, many_ms] = [few / 1e3, many / 1e3];
+        println!(
+            "{count} {name}: {few_ms:.1} ms, ten times as many {many_ms:.1} ms: ratio {:.1}",
+            many / few
+        );
+    }
+    Ok(rt.shutdown(None)?)
+}
+
+fn small(scope: &Scope) -> Result<Tensor> {
+    Ok(scope.full(DType::F32, [16], 1.0).submit()?)
+}
+
+fn chain_ends(scope: &Scope, count: usize) -> Result<Vec<Tensor>> {
+    let step = small(scope)?;
+    let mut sums = vec![step.clone(); 8];
+    for index in 0..count {
+        sums[index % 8] = scope.add(&sums[index % 8], &step).submit()?;
+    }
+    Ok(sums)
+}
+
+fn chains(rt: &Runtime, count: usize) -> Result<()> {
+    chain_ends(rt, count).map(drop)
+}
+
+fn readers(rt: &Runtime, count: usize) -> Result<()> {
+    let (shared, token) = (small(rt)?, Token::new());
+    let reading = rt.reading(&token);
+    (0..count).try_for_each(|_| reading.copy(&shared).submit().map(drop))?;
+    Ok(rt.writing(&token).fill(&shared, 0.0).submit().map(drop)?)
+}
+
+fn rows(rt: &Runtime, count: usize) -> Result<()> {
+    let table = rt.empty(DType::F32, [count, 16]).submit()?;
+    Ok((0..count).try_for_each(|row| rt.fill(&table.narrow(0, row, 1)?, 1.0).submit().map(drop))?)
+}
+
+fn tensors(rt: &Runtime, count: usize) -> Result<()> {
+    (0..count).map(|_| small(rt)).collect::<Result<Vec<_>>>().map(drop)
+}
+
+fn graph(rt: &Runtime, count: usize) -> Result<()> {
+    let recording = rt.record();
+    let ends = chain_ends(&recording, count)?;
+    let graph = recording.finish(&ends).submit()?;
+    Ok(rt.replay(&graph, []).submit().map(drop)?)
+}

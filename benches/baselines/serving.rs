@@ -1,0 +1,120 @@
+//! Small convolutions under load: an urgent one's latency, and many async clients' throughput.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpulanes::ops::Conv;
+use gpulanes::{DeviceKind, Priority, Runtime, Scope};
+
+use crate::convs::{SHAPES, Shape, TINY};
+use crate::{ROUNDS, contest, microseconds, queued};
+
+const BACKLOG: usize = 1000;
+/// Blocked submitters are woken in batches, so the queue needs some room above the backlog.
+const CAPACITY: usize = 1300;
+/// One thread would not keep ahead of the lanes.
+const FLOODERS: usize = 3;
+const SAMPLES: usize = 1000;
+const CLIENTS: usize = 256;
+const CALLS_PER_CLIENT: usize = 100;
+
+fn small_shape(rt: &Runtime) -> Shape {
+    if rt.device_kind() == DeviceKind::Cpu { TINY } else { SHAPES[0] }
+}
+
+struct Latencies {
+    median: f64,
+    p99: f64,
+    /// How many tasks were queued as a sample began, at the first percentile.
+    backlog: usize,
+}
+
+fn latencies(scope: &Scope, conv: Conv, pause: Duration) -> Result<Latencies> {
+    let (mut times, mut backlogs) = (Vec::new(), Vec::new());
+    for _ in 0..SAMPLES {
+        thread::sleep(pause);
+        backlogs.push(scope.stats().queued_tasks);
+        times.push(microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?);
+    }
+    times.sort_by(f64::total_cmp);
+    backlogs.sort_unstable();
+    let (median, p99) = (times[SAMPLES / 2], times[SAMPLES * 99 / 100]);
+    Ok(Latencies { median, p99, backlog: backlogs[SAMPLES / 100] })
+}
+
+/// Runs `body` while other threads keep the queue full of `conv`.
+fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_over = AtomicBool::new(false);
+    let flood = || -> Result<()> {
+        while !is_over.load(Ordering::Relaxed) {
+            conv.clone().submit()?;
+        }
+        Ok(())
+    };
+    let outcome = thread::scope(|threads| {
+        let flooders = [(); FLOODERS].map(|()| threads.spawn(flood));
+        // The backlog that was reached is reported, so this need not be sure of it.
+        thread::sleep(Duration::from_millis(200));
+        let outcome = body();
+        is_over.store(true, Ordering::Relaxed);
+        flooders.into_iter().try_for_each(|it| it.join().expect("it does not panic")).and(outcome)
+    });
+    rt.flush().wait()?;
+    outcome
+}
+
+pub fn urgent() -> Result<()> {
+    let rt = Runtime::builder().lanes(4).urgent_lanes(1).queue_capacity(CAPACITY).build()?;
+    let (shape, urgent) = (small_shape(&rt), rt.with_priority(Priority::Urgent));
+    let operands = shape.upload(&rt)?;
+    let measure = |scope: &Scope, pause| latencies(scope, shape.on(scope, &operands), pause);
+    measure(&urgent, Duration::ZERO)?;
+    for (name, pause) in [("back to back", 0), ("1 ms apart", 1)] {
+        let pause = Duration::from_millis(pause);
+        let idle = measure(&urgent, pause)?;
+        let both = || Ok([measure(&urgent, pause)?, measure(&rt, pause)?]);
+        let [loaded, normal] = flooded(&rt, &shape.on(&rt, &operands), both)?;
+        println!("{name}:");
+        for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {
+            let Latencies { median, p99, backlog } = row;
+            println!("  {name:6} median {median:8.1} µs, p99 {p99:8.1} µs, behind {backlog} tasks");
+        }
+        let (to_idle, to_normal) = (loaded.p99 / idle.p99, loaded.p99 / normal.p99);
+        println!("  urgent p99: {to_idle:.2} of idle, {to_normal:.3} of normal");
+        if loaded.backlog < BACKLOG {
+            println!("  the backlog fell short of {BACKLOG}");
+        }
+    }
+    Ok(rt.shutdown(None)?)
+}
+
+pub fn clients() -> Result<()> {
+    const COUNT: usize = CLIENTS * CALLS_PER_CLIENT;
+    let rt = Runtime::builder().lanes(8).build()?;
+    let conv = small_shape(&rt).on(&rt, &small_shape(&rt).upload(&rt)?);
+    let executor = tokio::runtime::Builder::new_multi_thread().worker_threads(4).build()?;
+    let client = |conv: Conv| async move {
+        for _ in 0..CALLS_PER_CLIENT {
+            conv.clone().submit_async().await?.ready().await?;
+        }
+        Ok::<_, gpulanes::Error>(())
+    };
+    let mut with_clients = || {
+        let total = microseconds(|| {
+            let clients =
+                Vec::from_iter((0..CLIENTS).map(|_| executor.spawn(client(conv.clone()))));
+            clients.into_iter().try_for_each(|client| Ok(executor.block_on(client)??))
+        })?;
+        Ok(total / COUNT as f64)
+    };
+    let mut plain_loop = || queued(&rt, COUNT, |_| Ok(conv.clone().submit().map(drop)?));
+    let [clients, plain] = contest(ROUNDS, [&mut with_clients, &mut plain_loop])?;
+    println!(
+        "{CLIENTS} clients that await each result: {clients:.2} µs a task, a plain loop {plain:.2} µs: \
+         {:.0}% of its throughput",
+        100.0 * plain / clients
+    );
+    Ok(rt.shutdown(None)?)
+}
