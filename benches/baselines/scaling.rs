@@ -14,7 +14,11 @@ pub fn run() -> Result<()> {
         ("tasks that read one tensor and one token", 10_000, readers),
         ("tasks that each write a row of one tensor", 10_000, rows),
         ("live tensors", 10_000, tensors),
-        ("graph nodes, recorded and replayed", 1_600, graph),
+        ("graph nodes in 8 chains", 1_600, |rt, count| graph(rt, |on| chain_ends(on, count))),
+        ("independent graph nodes", 1_600, |rt, count| graph(rt, |on| independent(on, count))),
+        ("graph nodes of mixed sizes in one chain", 1_600, |rt, count| {
+            graph(rt, |on| mixed(on, count))
+        }),
     ];
     for (name, count, work) in rows {
         let time =
@@ -58,13 +62,27 @@ fn rows(rt: &Runtime, count: usize) -> Result<()> {
     Ok((0..count).try_for_each(|row| rt.fill(&table.narrow(0, row, 1)?, 1.0).submit().map(drop))?)
 }
 
-fn tensors(rt: &Runtime, count: usize) -> Result<()> {
-    (0..count).map(|_| small(rt)).collect::<Result<Vec<_>>>().map(drop)
+fn independent(scope: &Scope, count: usize) -> Result<Vec<Tensor>> {
+    (0..count).map(|_| small(scope)).collect()
 }
 
-fn graph(rt: &Runtime, count: usize) -> Result<()> {
+fn tensors(rt: &Runtime, count: usize) -> Result<()> {
+    independent(rt, count).map(drop)
+}
+
+fn mixed(scope: &Scope, count: usize) -> Result<Vec<Tensor>> {
+    let (wide, mut last) = (scope.full(DType::F32, [512], 1.0).submit()?, small(scope)?);
+    for index in 0..count {
+        let part = wide.narrow(0, 0, 64 * (1 + index % 7))?;
+        last = scope.add(&part, &last.narrow(0, 0, 1)?).submit()?;
+    }
+    Ok(vec![last])
+}
+
+/// Records, instantiates and replays.
+fn graph(rt: &Runtime, record: impl FnOnce(&Scope) -> Result<Vec<Tensor>>) -> Result<()> {
     let recording = rt.record();
-    let ends = chain_ends(&recording, count)?;
-    let graph = recording.finish(&ends).submit()?;
+    let ends = record(&recording)?;
+    let graph = recording.finish(ends.last()).submit()?;
     Ok(rt.replay(&graph, []).submit().map(drop)?)
 }

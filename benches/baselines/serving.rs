@@ -31,10 +31,14 @@ struct Latencies {
     backlog: usize,
 }
 
-fn latencies(scope: &Scope, conv: Conv, pause: Duration) -> Result<Latencies> {
+/// Each sample waits a little for `backlog` tasks to be queued.
+fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
     let (mut times, mut backlogs) = (Vec::new(), Vec::new());
     for _ in 0..SAMPLES {
         thread::sleep(pause);
+        for _ in (0..1000).take_while(|_| scope.stats().queued_tasks < backlog) {
+            thread::sleep(Duration::from_micros(50));
+        }
         backlogs.push(scope.stats().queued_tasks);
         times.push(microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?);
     }
@@ -55,8 +59,6 @@ fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Re
     };
     let outcome = thread::scope(|threads| {
         let flooders = [(); FLOODERS].map(|()| threads.spawn(flood));
-        // The backlog that was reached is reported, so this need not be sure of it.
-        thread::sleep(Duration::from_millis(200));
         let outcome = body();
         is_over.store(true, Ordering::Relaxed);
         flooders.into_iter().try_for_each(|it| it.join().expect("it does not panic")).and(outcome)
@@ -69,12 +71,14 @@ pub fn urgent() -> Result<()> {
     let rt = Runtime::builder().lanes(4).urgent_lanes(1).queue_capacity(CAPACITY).build()?;
     let (shape, urgent) = (small_shape(&rt), rt.with_priority(Priority::Urgent));
     let operands = shape.upload(&rt)?;
-    let measure = |scope: &Scope, pause| latencies(scope, shape.on(scope, &operands), pause);
-    measure(&urgent, Duration::ZERO)?;
+    let measure = |scope: &Scope, pause, backlog| {
+        latencies(scope, shape.on(scope, &operands), pause, backlog)
+    };
+    measure(&urgent, Duration::ZERO, 0)?;
     for (name, pause) in [("back to back", 0), ("1 ms apart", 1)] {
         let pause = Duration::from_millis(pause);
-        let idle = measure(&urgent, pause)?;
-        let both = || Ok([measure(&urgent, pause)?, measure(&rt, pause)?]);
+        let idle = measure(&urgent, pause, 0)?;
+        let both = || Ok([measure(&urgent, pause, BACKLOG)?, measure(&rt, pause, BACKLOG)?]);
         let [loaded, normal] = flooded(&rt, &shape.on(&rt, &operands), both)?;
         println!("{name}:");
         for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {

@@ -4,6 +4,15 @@ use std::cmp::Reverse;
 
 use fixedbitset::FixedBitSet;
 use gpulanes_pool::ALIGNMENT;
+use smallvec::SmallVec;
+
+/// At this many slots, the arena so far is closed to the smaller intermediates that remain. That bounds
+/// the cost of placing each.
+const MOST_SLOTS: usize = if cfg!(test) { 7 } else { 512 };
+/// How many of an intermediate's users another is compared with.
+const LOOK_BACK: usize = if cfg!(test) { 1 } else { 8 };
+
+type Users = SmallVec<[usize; 2]>;
 
 /// Removes each edge that others imply, and returns all that each step follows.
 pub(super) fn reduce<'a>(edges: impl Iterator<Item = &'a mut Vec<usize>>) -> Vec<FixedBitSet> {
@@ -44,31 +53,65 @@ impl Life {
 
 /// The two ends of a [`Life`].
 struct Ends {
-    /// The steps that all its users follow. `None` for an input.
-    before: Option<FixedBitSet>,
-    /// The users that no other user follows. `None` for an output.
-    last: Option<Vec<usize>>,
+    /// Users that all others follow, earliest first. `None` for an input.
+    first: Option<Users>,
+    /// Users that all others precede. `None` for an output.
+    last: Option<Users>,
 }
 
 impl Ends {
     fn of(life: &Life, ancestors: &[FixedBitSet]) -> Self {
-        let mut of_users = life.users.iter().map(|&user| &ancestors[user]);
-        let first = of_users.next().cloned().unwrap_or_default();
-        let (mut of_all, mut of_any) = (first.clone(), first);
-        for ancestors in of_users {
-            of_all.intersect_with(ancestors);
-            of_any.union_with(ancestors);
-        }
-        let last = life.users.iter().copied().filter(|&user| !of_any.contains(user));
+        let mut users = Users::from_slice(&life.users);
+        users.sort_unstable();
+        let follows =
+            |later: usize, earlier| later == earlier || ancestors[later].contains(earlier);
         Self {
-            before: (!life.is_input).then_some(of_all),
-            last: (!life.is_output).then(|| last.collect()),
+            first: (!life.is_input).then(|| outermost(users.iter(), follows)),
+            last: (!life.is_output).then(|| outermost(users.iter().rev(), |a, b| follows(b, a))),
         }
     }
 
-    fn precede(&self, other: &Self) -> bool {
-        let ends = self.last.as_ref().zip(other.before.as_ref());
-        ends.is_some_and(|(last, before)| last.iter().all(|&user| before.contains(user)))
+    /// Sorts lives that follow each other.
+    fn rank(&self) -> Option<usize> {
+        self.first.as_ref().map(|first| first.first().copied().unwrap_or(usize::MAX))
+    }
+
+    fn precede(&self, other: &Self, ancestors: &[FixedBitSet]) -> bool {
+        self.last.as_ref().zip(other.first.as_ref()).is_some_and(|(last, first)| {
+            first.iter().all(|&later| last.iter().all(|&user| ancestors[later].contains(user)))
+        })
+    }
+}
+
+/// Leaves out users that lie behind one that is kept. Keeping a needless one only costs time later.
+fn outermost<'a>(
+    users: impl Iterator<Item = &'a usize>,
+    is_behind: impl Fn(usize, usize) -> bool,
+) -> Users {
+    users.fold(Users::new(), |mut kept, &user| {
+        if !kept.iter().rev().take(LOOK_BACK).any(|&known| is_behind(user, known)) {
+            kept.push(user);
+        }
+        kept
+    })
+}
+
+/// A range of the arena, and the intermediates that have exactly that range, one after the other.
+struct Slot<'a> {
+    bytes: (usize, usize),
+    tenants: Vec<&'a Ends>,
+}
+
+impl Slot<'_> {
+    fn position_of(&self, life: &Ends) -> usize {
+        self.tenants.partition_point(|tenant| tenant.rank() < life.rank())
+    }
+
+    /// The tenants are in order, so only the two around `life` can be in its way.
+    fn is_vacant_during(&self, life: &Ends, ancestors: &[FixedBitSet]) -> bool {
+        let (before, after) = self.tenants.split_at(self.position_of(life));
+        before.last().is_none_or(|tenant| tenant.precede(life, ancestors))
+            && after.first().is_none_or(|tenant| life.precede(tenant, ancestors))
     }
 }
 
@@ -78,28 +121,35 @@ pub(super) fn place(lives: &[Life], ancestors: &[FixedBitSet]) -> (Vec<usize>, u
     let ends: Vec<_> = lives.iter().map(|life| Ends::of(life, ancestors)).collect();
     let is_used = |life: &Life| life.is_input || life.is_output || !life.users.is_empty();
     let mut order: Vec<_> = (0..lives.len()).filter(|&index| is_used(&lives[index])).collect();
+    order.retain(|&index| lives[index].bytes > 0);
     order.sort_by_key(|&index| Reverse(lives[index].bytes));
 
-    let (mut offsets, mut arena_bytes) = (vec![0; lives.len()], 0);
-    // Start, end and index, by start. Sums saturate, and the pool then refuses the arena.
-    let mut placed = Vec::<(usize, usize, usize)>::new();
+    // Sums saturate, and the pool then refuses the arena.
+    let (mut offsets, mut arena_bytes, mut floor) = (vec![0; lives.len()], 0usize, 0);
+    let mut slots = Vec::<Slot>::new();
     for index in order {
+        if slots.len() == MOST_SLOTS {
+            (floor, slots) = (arena_bytes, Vec::new());
+        }
+        let (life, mut offset) = (&ends[index], floor);
         let len = lives[index].bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT);
-        let mut offset = 0usize;
-        for &(start, end, other) in &placed {
+        for slot @ &Slot { bytes: (start, end), .. } in &slots {
             if start >= offset.saturating_add(len) {
                 break;
             }
-            if end > offset
-                && !ends[index].precede(&ends[other])
-                && !ends[other].precede(&ends[index])
-            {
+            if end > offset && !slot.is_vacant_during(life, ancestors) {
                 offset = end;
             }
         }
-        let entry = (offset, offset.saturating_add(len), index);
-        placed.insert(placed.partition_point(|known| *known < entry), entry);
-        (offsets[index], arena_bytes) = (offset, arena_bytes.max(entry.1));
+        let bytes = (offset, offset.saturating_add(len));
+        match slots.binary_search_by_key(&bytes, |slot| slot.bytes) {
+            Ok(known) => {
+                let position = slots[known].position_of(life);
+                slots[known].tenants.insert(position, life);
+            }
+            Err(at) => slots.insert(at, Slot { bytes, tenants: vec![life] }),
+        }
+        (offsets[index], arena_bytes) = (offset, arena_bytes.max(bytes.1));
     }
     (offsets, arena_bytes)
 }
@@ -166,7 +216,8 @@ mod tests {
             let lives: Vec<_> = buffers.into_iter().map(life).collect();
             let (offsets, arena) = place(&lives, &reduce(edges.clone().iter_mut()));
             let precedes = |a: &Life, b: &Life| {
-                !a.is_output && !b.is_input && a.users.iter().all(|&a| b.users.iter().all(|&b| reaches(&edges, a, b)))
+                let is_before_b = |&a: &usize| b.users.iter().all(|&b| reaches(&edges, a, b));
+                !a.is_output && !b.is_input && a.users.iter().all(is_before_b)
             };
             for (index, (a, &at)) in lives.iter().zip(&offsets).enumerate() {
                 prop_assert!(at % ALIGNMENT == 0 && at + a.bytes <= arena);

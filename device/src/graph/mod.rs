@@ -37,7 +37,7 @@ use crate::error::DeviceError;
 use crate::ops::elementwise;
 use crate::view::{Access, Operand, View};
 
-/// The most steps of a program. Laying one out takes time and memory by the square of their number.
+/// The most steps of a program. Laying one out takes a bit for each pair of them.
 pub const MAX_STEPS: usize = 16_384;
 /// About how many small steps a GPU runs at once.
 const OVERLAP: u32 = 8;
