@@ -40,6 +40,12 @@
 //! A mistake is refused at submit, and harms nothing that is queued. A task that fails later marks
 //! its outputs. Their readers are skipped and name it, an overwrite clears the mark, and all other
 //! work runs on. [`Scope::flush`] reports failures that no future was asked about.
+//!
+//! # Embedding
+//!
+//! A [`Scope`] gives a request's tasks a device, a [`Priority`], a deadline and [`Token`]s, and cancels
+//! them. [`Completion::on_finish`] and [`Scope::host_task`] serve engines that have no executor.
+//! [`Scope::import`] and [`Scope::export`] share memory with other CUDA code.
 
 mod builder;
 mod derived;
@@ -76,23 +82,3 @@ pub use stats::{LaneStats, Stats};
 pub use tensor::Tensor;
 pub use token::Token;
 pub use trace::{Trace, Tracing};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/guide.md")]
-struct Guide;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/graphs.md")]
-struct Graphs;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/traces.md")]
-struct Traces;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/rnn.md")]
-struct Rnns;

@@ -4,6 +4,8 @@ mod alone;
 mod bed;
 mod gate;
 mod logbook;
+#[cfg(doctest)]
+mod manual;
 pub mod sim;
 pub mod values;
 

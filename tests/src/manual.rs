@@ -1,0 +1,18 @@
+//! Runs the examples of the manual as doctests. They are here because a packaged crate has no `docs/`.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal),* $(,)?) => {$(
+        #[doc = include_str!(concat!("../../", $path))]
+        struct $name;
+    )*};
+}
+
+pages!(
+    Readme: "README.md",
+    GettingStarted: "docs/getting-started.md",
+    Embedding: "docs/embedding.md",
+    Convolution: "docs/convolution.md",
+    Rnns: "docs/rnn.md",
+    Graphs: "docs/graphs.md",
+    Traces: "docs/traces.md",
+);
