@@ -402,7 +402,8 @@ impl Pool {
         }
     }
 
-    fn len(&self, id: BlockId) -> usize {
+    /// The rounded length of a block.
+    pub fn len(&self, id: BlockId) -> usize {
         self.arenas[id.size as usize].range(id.key).len()
     }
 

@@ -76,6 +76,7 @@ pub struct RuntimeBuilder {
     backend: Option<GivenBackend>,
     /// The devices after the first.
     others: Vec<Self>,
+    host: Option<Box<Self>>,
 }
 
 /// What the project's own tests run on instead of a real device.
@@ -109,6 +110,7 @@ impl Default for RuntimeBuilder {
             library_folder: None,
             backend: None,
             others: Vec::new(),
+            host: None,
         }
     }
 }
@@ -137,6 +139,13 @@ impl RuntimeBuilder {
     pub fn add_device(mut self, mut settings: Self) -> Self {
         let further = std::mem::take(&mut settings.others);
         self.others.extend([settings].into_iter().chain(further));
+        self
+    }
+
+    /// The settings of the CPU device that runs [host tasks](Scope::host_task), whatever `device` they
+    /// name. Otherwise it has the defaults, and so runs four at once.
+    pub fn host_device(mut self, settings: Self) -> Self {
+        self.host = Some(Box::new(settings));
         self
     }
 
@@ -245,8 +254,9 @@ impl RuntimeBuilder {
     /// Opens the devices and starts their threads. If one fails, the others are freed.
     pub fn build(mut self) -> Result<Runtime, Error> {
         let others = std::mem::take(&mut self.others);
+        let host = self.host.take().unwrap_or_default().device(DeviceKind::Cpu);
         let all = || [&self].into_iter().chain(&others);
-        all().try_for_each(Self::check)?;
+        all().chain([&host]).try_for_each(Self::check)?;
         let (bare_terms, room, mut cores) = (Arc::<Terms>::default(), Room::default(), Vec::new());
         for (index, settings) in all().enumerate() {
             match settings.start(index, &bare_terms, &room) {
@@ -258,8 +268,6 @@ impl RuntimeBuilder {
                 }
             }
         }
-        let config = Config { memory_limit: None, ..self.config };
-        let host = Self { device: DeviceKind::Cpu, config, backend: None, ..self };
         let core = cores[0].clone();
         let devices = Arc::new(Devices::new(cores, host, room));
         let terms = Arc::new(Terms { devices, ..Terms::clone(&bare_terms) });

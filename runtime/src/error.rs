@@ -303,7 +303,7 @@ impl Error {
 
     pub(crate) fn of_refusal(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::NotYet(want) => unreachable!("waiting for {want:?} is no error"),
+            Refusal::NotYet(_) | Refusal::Crowded => unreachable!("having to wait is no error"),
             Refusal::OutOfMemory { requested, live, limit } => {
                 Self::OutOfMemory { requested, live, limit }
             }

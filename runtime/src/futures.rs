@@ -78,8 +78,9 @@ impl Completion {
     /// Calls `listener` once with what this resolves to, for callers that have no executor.
     ///
     /// If it has finished, that happens here and now. Otherwise it happens on a lane's worker, which
-    /// issues nothing meanwhile: be brief, as by sending on a channel. A listener may submit tasks but
-    /// cannot wait for them. Its panic there is logged, and harms nothing.
+    /// issues nothing meanwhile: be brief, as by sending on a channel. It cannot wait there, even for
+    /// room, so submit with `try_submit` and pass what is busy to another thread. Its panic there is
+    /// logged, and harms nothing.
     ///
     /// ```
     /// # fn main() -> Result<(), gpulanes::Error> {
@@ -94,34 +95,52 @@ impl Completion {
     }
 }
 
+impl State {
+    fn poll_tasks(&mut self, waker: &Waker) -> Poll<()> {
+        match self {
+            Self::Waiting { device, tasks, completed_from, .. } => {
+                // The newest tends to finish last, so starting there takes the fewest wake-ups.
+                while let Some(task) = tasks[..*completed_from].last() {
+                    ready!(device.poll(task, waker));
+                    *completed_from -= 1;
+                }
+            }
+            Self::All(parts) => {
+                for part in parts {
+                    ready!(part.0.poll_tasks(waker));
+                }
+            }
+            Self::Done(_) => {}
+        }
+        Poll::Ready(())
+    }
+
+    /// A flush takes its failures only now, so one that is dropped earlier leaves them for the next.
+    fn conclude(&self) -> Result<(), Error> {
+        let failure = match self {
+            Self::Waiting { device, flush: Some((group, end)), .. } => {
+                group.take_failure(device.index(), *end)
+            }
+            Self::Waiting { tasks, .. } => tasks.iter().find_map(Task::failure).cloned(),
+            Self::All(parts) => {
+                // Devices share no order, but a failure comes before the tasks skipped for it.
+                let errors = parts.iter().filter_map(|part| part.0.conclude().err());
+                return errors
+                    .min_by_key(|it| matches!(it, Error::Skipped { .. }))
+                    .map_or(Ok(()), Err);
+            }
+            Self::Done(outcome) => return outcome.clone(),
+        };
+        failure.map_or(Ok(()), |failure| Err(Error::of_failure(&failure)))
+    }
+}
+
 impl Future for Completion {
     type Output = Result<(), Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let failure = match &mut self.0 {
-            State::Done(outcome) => return Poll::Ready(outcome.clone()),
-            State::All(parts) => {
-                let mut errors = Vec::new();
-                for part in parts {
-                    errors.extend(ready!(Pin::new(part).poll(context)).err());
-                }
-                // Devices share no order, but a failure comes before the tasks skipped for it.
-                let first = errors.into_iter().min_by_key(|it| matches!(it, Error::Skipped { .. }));
-                return Poll::Ready(first.map_or(Ok(()), Err));
-            }
-            State::Waiting { device, tasks, completed_from, flush } => {
-                // The newest tends to finish last, so starting there takes the fewest wake-ups.
-                while let Some(task) = tasks[..*completed_from].last() {
-                    ready!(device.poll(task, context.waker()));
-                    *completed_from -= 1;
-                }
-                match flush {
-                    Some((group, end)) => group.take_failure(device.index(), *end),
-                    None => tasks.iter().find_map(Task::failure).cloned(),
-                }
-            }
-        };
-        let outcome = failure.map_or(Ok(()), |failure| Err(Error::of_failure(&failure)));
+        ready!(self.0.poll_tasks(context.waker()));
+        let outcome = self.0.conclude();
         self.0 = State::Done(outcome.clone());
         Poll::Ready(outcome)
     }

@@ -26,10 +26,11 @@ impl Runtime {
         self.terms.devices.numbered().len()
     }
 
-    /// Fails if it has been shut down or any device is lost. It does not block.
+    /// Fails if it has been shut down or cancelled, or any device is lost. It does not block.
     /// [`Scope::device_health`] asks about one device.
     pub fn health(&self) -> Result<(), Error> {
-        self.terms.devices.all().try_for_each(|core| Scope::bare(core).device_health())
+        self.terms.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
+        self.check_wanted()
     }
 
     /// Drops the spare instances of graphs and the cached copies of tensors, gives the pools' unused

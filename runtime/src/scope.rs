@@ -48,7 +48,6 @@ pub(crate) struct Terms {
     pub(crate) devices: Arc<Devices>,
     pub(crate) group: Arc<Group>,
     pub(crate) priority: Priority,
-    pub(crate) deadline: Option<Instant>,
     pub(crate) tokens: Tokens,
 }
 
@@ -81,7 +80,7 @@ impl Scope {
     /// submit that is waiting gives up at the deadline.
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
-        self.inner(|terms| terms.deadline = terms.deadline.into_iter().chain([deadline]).min())
+        self.inner_until(Some(deadline), |_| {})
     }
 
     /// A new scope inside this one, each of whose tasks reads `token`: it follows the token's last
@@ -103,6 +102,7 @@ impl Scope {
     ///
     /// A task writes only tensors on its own device. For an input that lives on another it gets a
     /// copy, which serves later tasks too, until the input's buffer is written or memory runs short.
+    /// The copy of a view with gaps takes all that the view spans, so `copy` a sparse one at home first.
     pub fn on(&self, device: usize) -> Result<Self, Error> {
         let devices = self.terms.devices.numbered();
         let core = devices.get(device).ok_or_else(|| {
@@ -127,6 +127,8 @@ impl Scope {
     /// A task that is called off changes no memory, but marks its outputs as a failed task does. It
     /// resolves to [`Error::Cancelled`] in its turn, after the tasks that it follows. Issued tasks run
     /// to their end. The flush of a scope around this one does not report the cancellation.
+    ///
+    /// Cancelling the outermost scope ends the whole runtime's service, reads included.
     pub fn cancel(&self) {
         self.terms.group.cancel();
         self.device().announce();
@@ -151,7 +153,7 @@ impl Scope {
             // A late shutdown cancels everything, and is the better reason.
             return self.device_health().and(Err(Error::Cancelled { task: None }));
         }
-        match self.terms.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        match self.terms.group.is_late() {
             true => Err(Error::DeadlineExceeded { task: None }),
             false => Ok(()),
         }
@@ -215,7 +217,12 @@ impl Scope {
     }
 
     fn inner(&self, change: impl FnOnce(&mut Terms)) -> Self {
-        let mut terms = Terms { group: self.terms.group.child(), ..Terms::clone(&self.terms) };
+        self.inner_until(None, change)
+    }
+
+    fn inner_until(&self, deadline: Option<Instant>, change: impl FnOnce(&mut Terms)) -> Self {
+        let mut terms =
+            Terms { group: self.terms.group.child(deadline), ..Terms::clone(&self.terms) };
         change(&mut terms);
         Self { core: self.core.clone(), terms: Arc::new(terms), tape: self.tape.clone() }
     }

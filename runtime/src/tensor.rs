@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use gpulanes_device::ops::interop::Owner;
 use gpulanes_device::{DType, Geometry, Lease, Task, View};
 use parking_lot::Mutex;
 
@@ -12,7 +13,6 @@ use crate::derived::Derivatives;
 use crate::devices::Core;
 use crate::error::{Error, check_dtype};
 use crate::futures::{Completion, Reading};
-use crate::ops::Owner;
 use crate::order::{Footprint, Frame, History};
 use crate::{Element, Scope, shape};
 

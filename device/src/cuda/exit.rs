@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::dispatch::Shared;
 
-/// How long exit waits for one device's threads. Only a stuck custom task takes that long.
+/// How long exit waits for one device's threads. Only a stuck task takes that long.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 static RUNNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
@@ -59,9 +59,10 @@ pub(crate) fn rearm_exit_hook() {
 
 extern "C" fn stop_all() {
     let running = std::mem::take(&mut *RUNNING.lock());
-    for device in running.iter().filter_map(Weak::upgrade) {
-        device.abandon(PATIENCE);
-    }
+    let running = Vec::from_iter(running.iter().filter_map(Weak::upgrade));
+    // One device's tasks may be waiting for another's.
+    running.iter().for_each(|device| device.abandon());
+    running.iter().for_each(|device| device.await_end(PATIENCE));
 }
 
 /// Whether the process is ending, rather than this thread alone. Only the stack can tell.

@@ -1,9 +1,12 @@
 //! Events that cross between a lane and the rest of the process.
 
 use std::ffi::c_void;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUresult};
 
 use super::GpuLane;
-use super::driver::{Event, driver};
+use super::driver::{Event, check, driver};
 use crate::error::DeviceError;
 
 /// A point on a lane's stream that other code may wait for.
@@ -30,4 +33,21 @@ impl Milestone {
 pub(crate) unsafe fn wait_for(lane: &GpuLane, event: *mut c_void) -> Result<(), DeviceError> {
     // SAFETY: the caller's promise, and the stream is alive.
     unsafe { driver!(cuStreamWaitEvent(lane.stream().raw, event.cast(), 0)) }
+}
+
+/// Blocks until someone else's event has happened, or its context is dead.
+///
+/// # Safety
+/// `event` is a `CUevent` that is alive.
+pub(crate) unsafe fn outwait(event: *mut c_void) -> Result<(), DeviceError> {
+    loop {
+        // SAFETY: the caller's promise.
+        match unsafe { sys::cuEventQuery(event.cast()) } {
+            CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_millis(1)),
+            status => match check("cuEventQuery", status) {
+                Err(DeviceError::Fatal { .. }) => return Ok(()),
+                outcome => return outcome,
+            },
+        }
+    }
 }

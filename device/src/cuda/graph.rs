@@ -14,7 +14,7 @@ use crate::error::{DeviceError, guarded};
 ///
 /// A call that waits for the whole device breaks every capture in progress. Making or freeing a
 /// library handle may, and so may freeing memory or a module.
-pub(super) fn between_captures<T>(body: impl FnOnce() -> T) -> T {
+pub(crate) fn between_captures<T>(body: impl FnOnce() -> T) -> T {
     static CAPTURING: ReentrantMutex<()> = ReentrantMutex::new(());
     let _alone = CAPTURING.lock();
     body()

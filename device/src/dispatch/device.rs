@@ -8,6 +8,7 @@ use gpulanes_pool::{BlockId, Pool};
 
 use super::blocking::{self, WouldDeadlock};
 use super::board::Board;
+use super::disposal::Disposal;
 use super::failure::Group;
 use super::intake::{Intake, Ledger, Refusal};
 use super::keeper::{Chore, Keeper, PoolMemory};
@@ -110,13 +111,14 @@ pub(crate) struct Shared {
     pub(super) kernels: KernelStore,
     pub(crate) trials: AtomicUsize,
     pub(crate) memory_limit: usize,
-    /// Blocks whose lease was dropped, until the ledger catches up.
-    pub(super) dropped: SegQueue<BlockId>,
+    /// Blocks whose lease was dropped and whether they were cached, until the ledger catches up.
+    pub(super) dropped: SegQueue<(BlockId, bool)>,
     pub(super) base: usize,
     memory: Weak<Mutex<Box<dyn Memory>>>,
     pub(super) synchronous: bool,
     ledger: CachePadded<Mutex<Ledger>>,
     chores: Sender<Chore>,
+    disposal: Disposal,
     name: String,
     is_gpu: bool,
     library_bytes: usize,
@@ -162,10 +164,14 @@ impl Shared {
         drop(self.chores.send(chore));
     }
 
-    /// Fails what is queued, and waits up to `patience` for all threads to leave the driver.
-    pub(crate) fn abandon(&self, patience: Duration) {
+    /// Fails what is queued, and has the threads leave the driver.
+    pub(crate) fn abandon(&self) {
         self.board.lose(DeviceError::Exiting);
         self.assign(Chore::Close);
+    }
+
+    /// Waits up to `patience` for that.
+    pub(crate) fn await_end(&self, patience: Duration) {
         (self.ended).wait_while_for(&mut self.has_ended.lock(), |ended| !*ended, patience);
     }
 }
@@ -224,6 +230,7 @@ impl Device {
             synchronous: backend.is_synchronous(),
             ledger: Mutex::new(Ledger::new(Pool::new(limit, page))).into(),
             chores,
+            disposal: Disposal::default(),
             name: backend.name(),
             is_gpu: backend.as_gpu().is_some(),
             library_bytes: backend.as_gpu().map_or(0, cuda::GpuDevice::library_bytes),
@@ -421,9 +428,12 @@ impl Device {
         self.shared().board.room.raise();
     }
 
-    /// Drops `value` on the planner's thread, where that can hold up no task and break no capture.
-    pub fn dispose(&self, value: impl Send + 'static) {
-        self.planner().delegate(move |_| drop(value));
+    /// Runs `job` on the thread for owners, unless the process is exiting.
+    pub(crate) fn dispose(&self, job: impl FnOnce() + Send + 'static) {
+        match self.shared().board.lost().map(|loss| &loss.error) {
+            Some(DeviceError::Exiting) => std::mem::forget(job),
+            _ => self.shared().disposal.run(job),
+        }
     }
 
     pub(crate) fn planner(&self) -> &Planner {

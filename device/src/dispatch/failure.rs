@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::iter::successors;
 use std::panic::Location;
+use std::time::Instant;
 
 use super::loss::Loss;
 use crate::error::DeviceError;
@@ -78,12 +79,16 @@ pub struct Group {
 struct Head {
     parent: Option<Arc<Group>>,
     is_cancelled: AtomicBool,
+    /// No later than its parent's.
+    deadline: Option<Instant>,
 }
 
 impl Group {
-    /// A new group inside this one.
-    pub fn child(self: &Arc<Self>) -> Arc<Self> {
-        let head = Head { parent: Some(self.clone()), is_cancelled: AtomicBool::new(false) };
+    /// A new group inside this one, whose tasks run only if they are issued before `deadline`.
+    pub fn child(self: &Arc<Self>, deadline: Option<Instant>) -> Arc<Self> {
+        let deadline = self.deadline().into_iter().chain(deadline).min();
+        let head =
+            Head { parent: Some(self.clone()), is_cancelled: AtomicBool::new(false), deadline };
         Arc::new(Self { head: head.into(), failures: Mutex::default() })
     }
 
@@ -96,6 +101,17 @@ impl Group {
     #[inline]
     pub fn is_cancelled(&self) -> bool {
         self.lineage().any(|group| group.head.is_cancelled.load(Ordering::Acquire))
+    }
+
+    /// The earliest of its own and those of the groups around it.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.head.deadline
+    }
+
+    /// Whether that has passed.
+    #[inline]
+    pub fn is_late(&self) -> bool {
+        self.head.deadline.is_some_and(|deadline| deadline <= Instant::now())
     }
 
     /// Forgets the failures of tasks placed on `device` before `end`, and returns the earliest.
@@ -117,9 +133,12 @@ impl Group {
     }
 
     pub(super) fn report(&self, device: usize, place: u64, failure: &Arc<Failure>) {
-        // To the groups around the one that was cancelled, that is no failure.
-        let hears =
-            |group: &&Self| !matches!(failure.cause, Cause::Cancelled) || group.is_cancelled();
+        // To the groups around the one that called it off, that is no failure.
+        let hears = |group: &&Self| match failure.cause {
+            Cause::Cancelled => group.is_cancelled(),
+            Cause::Late => group.is_late(),
+            _ => true,
+        };
         for group in self.lineage().take_while(hears) {
             let mut by_device = group.failures.lock();
             remember(by_device.entry(device).or_default(), place, (failure.clone(), place));

@@ -41,6 +41,8 @@ pub enum Want {
 pub enum Refusal {
     /// It has to wait. [`Device::until`] knows when to try again.
     NotYet(Want),
+    /// Its memory would fit but for cached copies. Evict those, and wait.
+    Crowded,
     /// Its memory cannot fit beside what is live.
     OutOfMemory {
         /// The bytes that the task needs.
@@ -90,6 +92,7 @@ pub struct Lease {
     device: Device,
     block: Block,
     retired: bool,
+    is_cached: bool,
 }
 
 impl Lease {
@@ -108,7 +111,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if !self.retired {
             let shared = self.device.shared();
-            shared.dropped.push(self.block.id);
+            shared.dropped.push((self.block.id, self.is_cached));
             shared.board.room.raise();
         }
     }
@@ -131,6 +134,8 @@ pub(super) struct Ledger {
     /// How many tasks have been committed since.
     submits_behind: usize,
     latest: Option<TaskId>,
+    /// The live bytes that are in cached copies.
+    cached_bytes: usize,
     pub(super) closed: bool,
     pub(super) trace: Option<SharedLog>,
 }
@@ -143,6 +148,7 @@ impl Ledger {
             finished: Vec::new(),
             submits_behind: 0,
             latest: None,
+            cached_bytes: 0,
             closed: false,
             trace: None,
         }
@@ -150,7 +156,10 @@ impl Ledger {
 
     /// Takes in the leases that were dropped since the lock was last held.
     pub(super) fn release_dropped(&mut self, shared: &Shared) {
-        while let Some(block) = shared.dropped.pop() {
+        while let Some((block, was_cached)) = shared.dropped.pop() {
+            if was_cached {
+                self.cached_bytes -= self.pool.len(block);
+            }
             self.pool.release(block);
         }
     }
@@ -294,12 +303,22 @@ impl<'a> Intake<'a> {
             }
             Shortage::Wait => Refusal::NotYet(Want::Memory),
             Shortage::Exhausted => {
-                self.shortage(sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum)))
+                let requested = sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum));
+                let (stats, cached) = (self.ledger.pool.stats(), self.ledger.cached_bytes);
+                match cached > 0 && requested <= stats.limit - (stats.live - cached) {
+                    true => Refusal::Crowded,
+                    false => self.shortage(requested),
+                }
             }
         })?;
         let mut leases = SmallVec::new();
         blocks.iter().for_each(|&block| {
-            leases.push(Lease { device: self.device.clone(), block, retired: false })
+            leases.push(Lease {
+                device: self.device.clone(),
+                block,
+                retired: false,
+                is_cached: false,
+            })
         });
         Ok(leases)
     }
@@ -324,10 +343,18 @@ impl<'a> Intake<'a> {
         Refusal::OutOfMemory { requested, live: stats.live, limit: stats.limit }
     }
 
+    /// Says that a block that was just allocated holds a cached copy, whose lease will be dropped
+    /// when a submitter hears [`Refusal::Crowded`].
+    pub fn count_as_cached(&mut self, lease: &mut Lease) {
+        assert!(lease.device.is(self.device) && !lease.is_cached);
+        self.ledger.cached_bytes += self.ledger.pool.len(lease.block.id);
+        lease.is_cached = true;
+    }
+
     /// Ends a lease at once. Were it dropped after the lock, another submitter could meanwhile count
     /// its block as live, and fail where it should wait.
     pub fn retire(&mut self, mut lease: Lease) {
-        assert!(lease.device.is(self.device));
+        assert!(lease.device.is(self.device) && !lease.is_cached);
         self.ledger.pool.release(lease.block.id);
         lease.retired = true;
     }

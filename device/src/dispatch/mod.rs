@@ -42,6 +42,7 @@ mod blocking;
 mod board;
 mod cost;
 mod device;
+mod disposal;
 mod failure;
 mod intake;
 mod keeper;

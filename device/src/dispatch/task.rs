@@ -51,10 +51,9 @@ pub struct Job {
     pub exclusive: bool,
     /// How soon it is wanted.
     pub priority: Priority,
-    /// It is not run if it has not been issued by then.
-    pub deadline: Option<Instant>,
-    /// It is not run if its group has been cancelled.
-    pub cancellable: bool,
+    /// It only serves other tasks. So it runs even if its group is cancelled or late, and leaves it to
+    /// them to report a failed input.
+    pub is_upkeep: bool,
     /// Who hears of its failure.
     pub group: Arc<Group>,
     /// Where it was submitted.
@@ -127,8 +126,7 @@ pub(super) struct Node {
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
     pub(super) exclusive: bool,
-    deadline: Option<Instant>,
-    cancellable: bool,
+    is_upkeep: bool,
     pub(super) group: Arc<Group>,
     location: &'static Location<'static>,
     /// Edges not yet released, and one more until the submitter has added them all. And [`URGENT`].
@@ -159,8 +157,7 @@ impl Task {
             kind: job.kind,
             cost: job.cost,
             exclusive: job.exclusive,
-            deadline: job.deadline,
-            cancellable: job.cancellable,
+            is_upkeep: job.is_upkeep,
             group: job.group,
             location: job.location,
             blockers: AtomicU32::new(1 | urgency),
@@ -271,10 +268,11 @@ impl Task {
 
     /// Why it is no longer wanted, if it is not.
     pub(super) fn called_off(&self) -> Option<Cause> {
-        if self.0.cancellable && self.0.group.is_cancelled() {
-            return Some(Cause::Cancelled);
+        match &self.0.group {
+            _ if self.0.is_upkeep => None,
+            group if group.is_cancelled() => Some(Cause::Cancelled),
+            group => group.is_late().then_some(Cause::Late),
         }
-        self.0.deadline.filter(|deadline| *deadline <= Instant::now()).map(|_| Cause::Late)
     }
 
     pub(super) fn take_parent(&self) -> Option<Task> {
@@ -340,7 +338,9 @@ impl Task {
     pub(super) fn fail(&self, device: usize, name: &str, cause: Cause) {
         self.0.failure.get_or_init(|| {
             let failure = Arc::new(Failure { task: self.label(name), cause });
-            self.0.group.report(device, self.0.id.place, &failure);
+            if !(self.0.is_upkeep && matches!(failure.cause, Cause::Input(_))) {
+                self.0.group.report(device, self.0.id.place, &failure);
+            }
             failure
         });
     }

@@ -1,8 +1,8 @@
 //! Ops at the border to other code: waiting for its event, giving it one, and keeping its memory.
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::pin::Pin;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -12,23 +12,51 @@ use tokio::sync::oneshot;
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 pub use crate::cuda::foreign::Milestone;
+use crate::cuda::graph::between_captures;
 use crate::cuda::{GpuLane, foreign};
-use crate::dispatch::Timing;
+use crate::dispatch::{Device, Timing};
 use crate::error::DeviceError;
 use crate::view::Operand;
 
-/// Stands for other code's writing of its one operand.
-pub struct Import {
-    event: Option<usize>,
+/// What keeps imported memory alive. The buffer and each task on it have a handle.
+pub struct Owner {
+    value: Mutex<Option<Box<dyn Send>>>,
+    /// The event after which the memory is the runtime's, until a lane has waited for it.
+    ready: Mutex<Option<usize>>,
+    device: Device,
 }
 
-impl Import {
+impl Owner {
     /// # Safety
-    /// `event` is a `CUevent` that lives until the task has completed.
-    pub unsafe fn new(event: Option<*mut c_void>) -> Self {
-        Self { event: event.map(<*mut c_void>::expose_provenance) }
+    /// `ready` is a `CUevent` that lives as long as `value`.
+    pub unsafe fn new(device: &Device, value: Box<dyn Send>, ready: Option<*mut c_void>) -> Self {
+        let ready = ready.filter(|_| device.is_gpu()).map(<*mut c_void>::expose_provenance);
+        Self { value: Mutex::new(Some(value)), ready: Mutex::new(ready), device: device.clone() }
     }
 }
+
+impl Drop for Owner {
+    /// If the import was refused, other code may still be writing the memory.
+    fn drop(&mut self) {
+        let (value, ready) = (self.value.get_mut().take(), *self.ready.get_mut());
+        let is_gpu = self.device.is_gpu();
+        self.device.dispose(move || {
+            // SAFETY: `new` was promised that the event lives as long as the value.
+            let outwait = |event| unsafe { foreign::outwait(with_exposed_provenance_mut(event)) };
+            match ready.map_or(Ok(()), outwait) {
+                Ok(()) if is_gpu => between_captures(|| drop(value)),
+                Ok(()) => drop(value),
+                Err(error) => {
+                    tracing::warn!(%error, "the owner of imported memory is leaked");
+                    std::mem::forget(value);
+                }
+            }
+        });
+    }
+}
+
+/// Stands for other code's writing of its one operand, which lies in this owner's memory.
+pub struct Import(pub Arc<Owner>);
 
 impl Op for Import {
     fn name(&self) -> &str {
@@ -45,9 +73,12 @@ impl Op for Import {
         _: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        if let Some(event) = self.event {
-            // SAFETY: `new` was promised that.
-            unsafe { foreign::wait_for(lane, std::ptr::with_exposed_provenance_mut(event)) }?;
+        let mut ready = self.0.ready.lock();
+        if let Some(event) = *ready {
+            // SAFETY: the owner keeps the event alive.
+            unsafe { foreign::wait_for(lane, with_exposed_provenance_mut(event)) }?;
+            // This task keeps the owner until it has completed, which is after the event.
+            *ready = None;
         }
         Ok(Progress::Issued)
     }
@@ -112,7 +143,7 @@ pub struct Keeping {
     /// What runs.
     pub op: Arc<dyn Op>,
     /// What lives until the task has completed.
-    pub owners: Vec<Arc<dyn Any + Send + Sync>>,
+    pub owners: Vec<Arc<Owner>>,
 }
 
 impl Op for Keeping {

@@ -158,6 +158,8 @@ impl<'a> Rearranged<'a> {
             self.replace_countdown(State::Copied(copy.clone()));
         }
         drop(records);
+        // A submitter may be waiting to evict it.
+        self.scope.device().announce();
     }
 
     /// Returns whether this use is the one to make the copy.
@@ -197,7 +199,7 @@ impl<'a> Rearranged<'a> {
         draft.creates(dtype, layout);
         let cost = elementwise::cost(dtype, layout);
         let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost).for_upkeep();
-        draft.place(body, caller).ok()?.new_tensors.pop()
+        draft.place(Body { fills_cache: true, ..body }, caller).ok()?.new_tensors.pop()
     }
 }
 

@@ -42,7 +42,7 @@ impl Scope {
     /// so are more than 16,384 tasks. The recording goes on without what was refused.
     #[must_use]
     pub fn record(&self) -> Recording {
-        Recording(Self { tape: Some(Arc::new(Tape::new(&self.core))), ..self.clone() })
+        Recording(Self { tape: Some(Arc::new(Tape::new(&self.core))), ..self.scope() })
     }
 }
 

@@ -75,8 +75,9 @@ struct Loan {
     _memory: PoolMemory,
 }
 
-/// Resolves as soon as the tensor's writers are on their streams, without waiting for the device, or
-/// to the error that marks the tensor. Dropping it only drops a handle on the tensor.
+/// Resolves once the event has been recorded, or to the error that marks the tensor. Like any task, an
+/// export may stay on the host until long work ahead of it has finished. Dropping this only drops a handle
+/// on the tensor.
 #[must_use = "there is no pointer unless it is awaited or waited for"]
 pub struct Exporting {
     issuance: Issuance,

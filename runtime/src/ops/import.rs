@@ -5,28 +5,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes_device::ops::interop;
-use gpulanes_device::{Access, Device, LaneKind};
-use parking_lot::Mutex;
+use gpulanes_device::ops::interop::{self, Owner};
+use gpulanes_device::{Access, LaneKind};
 
 use super::{CudaEvent, DevicePointer};
 use crate::shape::Unchecked;
 use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
 use crate::tensor::Memory;
 use crate::{DType, Error, Layout, Scope, Tensor};
-
-/// What keeps imported memory alive. The buffer and each task on it have a handle.
-pub(crate) struct Owner {
-    value: Mutex<Option<Box<dyn Send>>>,
-    device: Device,
-}
-
-impl Drop for Owner {
-    /// Freeing device memory can wait for the whole device, which neither a caller nor a worker may.
-    fn drop(&mut self) {
-        self.device.dispose(self.value.get_mut().take());
-    }
-}
 
 /// A tensor in other code's memory. See [`Scope::import`].
 #[must_use = "it does nothing until it is submitted"]
@@ -45,8 +31,10 @@ impl Scope {
     /// memory limit. Views of the tensor give other strides.
     ///
     /// Tasks on the tensor follow the `ready` event, on the device; a lane is taken until it has
-    /// happened. `owner` is dropped on a service thread, once the tensor has no handle left and its last
-    /// task has finished, or if the import is refused.
+    /// happened. The import itself uses none of the scope's tokens, and is not called off once accepted.
+    ///
+    /// `owner` is dropped on a service thread, with no context current, once the tensor has no handle left
+    /// and its last task has finished. If the import is refused or dropped, that is once `ready` has happened.
     ///
     /// # Safety
     /// Until `owner` is dropped:
@@ -64,7 +52,9 @@ impl Scope {
         ready: Option<CudaEvent>,
         owner: impl Send + 'static,
     ) -> Import {
-        let value = Mutex::new(Some(Box::new(owner) as _));
+        // SAFETY: the caller's promise.
+        let owner =
+            unsafe { Owner::new(self.device(), Box::new(owner), ready.map(CudaEvent::as_ptr)) };
         Import {
             scope: self.clone(),
             pointer,
@@ -72,7 +62,7 @@ impl Scope {
             shape: shape.as_ref().into(),
             layout: Layout::RowMajor,
             ready,
-            owner: Arc::new(Owner { value, device: self.device().clone() }),
+            owner: Arc::new(owner),
         }
     }
 }
@@ -117,9 +107,7 @@ impl Work for Import {
         self.check(geometry.len() * self.dtype.size())?;
         let memory = Memory::Imported { address: self.pointer.0, owner: self.owner.clone() };
         let tensor = Tensor::new(&self.scope.core, memory, self.dtype, &geometry, None);
-        // SAFETY: the caller of `import` promised that the event lives as long as the owner, which
-        // the task keeps.
-        let op = unsafe { interop::Import::new(self.ready.map(CudaEvent::as_ptr)) };
+        let op = interop::Import(self.owner.clone());
         // Nobody knows how long the event takes. Were the wait called off, an overwrite could race it.
         let cost = self.ready.is_none().then_some(Duration::ZERO);
         let body = Body {

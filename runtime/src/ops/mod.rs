@@ -27,7 +27,6 @@ pub use export::{Export, Exported, Exporting};
 pub use gemm::*;
 pub use handles::{CublasHandle, CudaEvent, CudaStream, CudnnHandle, DevicePointer};
 pub use import::Import;
-pub(crate) use import::Owner;
 pub use kernel::{Compile, Kernel, KernelNumber, Launch};
 pub use rnn::*;
 pub use target::Output;

@@ -45,7 +45,9 @@ impl<'a> Draft<'a> {
 
         core.replicas.note_hits(wanted.len() - missing);
         for (source, replica) in wanted.iter_mut().filter(|(_, replica)| replica.is_none()) {
-            let replica = replica.insert(Replica::new(core, leases.remove(0), source));
+            let mut lease = leases.remove(0);
+            intake_of(&mut intakes, self.scope).count_as_cached(&mut lease);
+            let replica = replica.insert(Replica::new(core, lease, source));
             transfers.push(self.transfer(source, replica, &mut intakes, caller));
             displaced.extend(core.replicas.keep(source, replica.clone()));
         }

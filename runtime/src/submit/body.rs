@@ -21,6 +21,8 @@ pub(crate) struct Body {
     pub(crate) unrecordable: Option<&'static str>,
     /// Other scopes may come to depend on it, so it cannot be called off and uses no tokens.
     pub(crate) is_upkeep: bool,
+    /// Its one new tensor is a cached copy.
+    pub(crate) fills_cache: bool,
 }
 
 impl Body {
@@ -35,6 +37,7 @@ impl Body {
             arenas: None,
             unrecordable: None,
             is_upkeep: false,
+            fills_cache: false,
         }
     }
 

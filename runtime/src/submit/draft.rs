@@ -158,6 +158,9 @@ impl<'a> Draft<'a> {
         let tokens = self.lock_tokens(&body);
         let edges = self.find_edges(&intake, &tokens)?;
         let mut leases = intake.allocate(&sizes, &edges)?;
+        if body.fills_cache {
+            intake.count_as_cached(&mut leases[0]);
+        }
         let committed = self.commit(&mut intake, edges, &mut leases, body, caller);
         tokens.note(&committed);
         drop(intake);
@@ -225,7 +228,7 @@ impl<'a> Draft<'a> {
         for given in self.given() {
             match &given.tensor.0.buffer.memory {
                 Memory::Pool(lease) => blocks.push(lease.block()),
-                Memory::Imported { owner, .. } => owners.push(owner.clone() as _),
+                Memory::Imported { owner, .. } => owners.push(owner.clone()),
                 Memory::Recorded { .. } => unreachable!("only a recording may use it"),
             }
         }
@@ -242,8 +245,7 @@ impl<'a> Draft<'a> {
             cost: body.cost,
             exclusive: body.exclusive,
             priority: terms.priority,
-            deadline: terms.deadline.filter(|_| !body.is_upkeep),
-            cancellable: !body.is_upkeep,
+            is_upkeep: body.is_upkeep,
             group: terms.group.clone(),
             location: caller.location,
             stalls: caller.stalls,

@@ -35,6 +35,8 @@ impl Caller {
 /// Why an attempt changed nothing.
 pub(crate) enum Stall {
     NotYet(Want),
+    /// See [`Refusal::Crowded`].
+    Crowded,
     Refused(Error),
 }
 
@@ -48,6 +50,7 @@ impl From<Refusal> for Stall {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::NotYet(want) => Self::NotYet(want),
+            Refusal::Crowded => Self::Crowded,
             refusal => Self::Refused(Error::of_refusal(refusal)),
         }
     }
@@ -71,12 +74,11 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
         Err(Stall::Refused(error @ Error::OutOfMemory { requested, live, limit }))
             if requested <= limit =>
         {
-            work.scope().core.evict_copies();
             let device = work.scope().device();
             if device.evict_caches() {
                 return Err(Want::Memory);
             }
-            // Derived copies go at once, and another thread may have evicted the rest.
+            // Another thread may have evicted them.
             if device.pool_stats().live < live { work.attempt(caller) } else { Err(error.into()) }
         }
         outcome => outcome,
@@ -85,6 +87,10 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
         Ok(output) => Ok(Ok(output)),
         Err(Stall::Refused(error)) => Ok(Err(error)),
         Err(Stall::NotYet(want)) => Err(want),
+        Err(Stall::Crowded) => {
+            work.scope().core.evict_copies();
+            Err(Want::Memory)
+        }
     }
 }
 
@@ -97,7 +103,12 @@ async fn retry<W: Work>(
     let again = || {
         let now = Instant::now();
         caller.stalls.add(want, now - std::mem::replace(&mut since, now));
-        work.scope().terms.deadline.into_iter().for_each(|deadline| device.retry_by(deadline));
+        work.scope()
+            .terms
+            .group
+            .deadline()
+            .into_iter()
+            .for_each(|deadline| device.retry_by(deadline));
         attempt(&mut work, caller).map_err(|next| want = next).map_or(Poll::Pending, Poll::Ready)
     };
     device.until(again).await

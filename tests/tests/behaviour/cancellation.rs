@@ -13,6 +13,7 @@ on_every_device!(
     a_long_chain_stays_where_it_can_be_cancelled,
     a_blocked_submit_hears_of_cancellation_and_deadlines,
     a_task_that_is_late_does_not_run,
+    a_cancellation_stays_inside_its_scope,
     requests_that_time_out_leave_nothing_behind,
     a_shutdown_gives_up_at_its_deadline,
 );
@@ -128,6 +129,21 @@ fn a_task_that_is_late_does_not_run(bed: &Bed) {
     assert!(origin(&error) == Some("late") && error.to_string().ends_with("missed its deadline"));
     in_time.wait().unwrap();
     assert_eq!(log.entries(), ["in time"]);
+    assert!(hurried.flush().wait().is_err() && rt.flush().wait().is_ok());
+}
+
+fn a_cancellation_stays_inside_its_scope(bed: &Bed) {
+    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    gate.occupy(&rt);
+    let request = rt.scope();
+    let x = constant(&request, 1, 1.0);
+    request.host_task("reader", |_| Ok(())).unwrap().reads(&x).submit().unwrap();
+    request.cancel();
+    rt.record().cancel();
+    drop(gate);
+    rt.flush().wait().and(rt.health()).unwrap();
+    rt.cancel();
+    assert!(matches!(rt.health(), Err(Error::Cancelled { .. })));
 }
 
 /// Each request outlasts its timeout, because the gate holds the weights that it reads. Some are then

@@ -67,13 +67,15 @@ fn an_owner_outlives_every_task_on_its_memory(bed: &Bed) {
     rt.add(&x, &x).overwrite(&x).submit().unwrap();
     assert_eq!((read(&x), rt.stats().live_bytes), (vec![2.0, 4.0, 6.0, 8.0], 0));
 
+    let other_witness = Arc::new(());
+    let other = import(bed, &rt, &[0.0], &other_witness);
+    other.ready().wait().unwrap();
     let (late, gate) = (constant(&rt, 2, 0.0), Gate::new(bed));
     gate.hold(&rt, &late);
     rt.copy(&x.narrow(0, 2, 2).unwrap()).overwrite(&late).submit().unwrap();
-    drop(x);
-    // A first shape passes through the thread that drops owners.
-    let one = rt.full(DType::F32, [1, 1], 1.0).submit().unwrap();
-    rt.gemm(&one, &one).submit().unwrap();
+    // Owners are dropped in turn.
+    drop((x, other));
+    wait_until(|| Arc::strong_count(&other_witness) == 1);
     assert_eq!(Arc::strong_count(&witness), 2);
     drop(gate);
     assert_eq!(read(&late), [6.0, 8.0]);
@@ -175,5 +177,28 @@ fn events_order_work_across_streams_on_cuda() {
         assert!(!copy.ready().is_finished());
         drop(gate);
         assert_eq!(read(&copy), [2.0; 4]);
+    });
+}
+
+#[test]
+fn a_refused_import_keeps_its_owner_until_its_event_on_cuda() {
+    Bed::run(Kind::Cuda, |bed| {
+        let (consumer, producer, witness) =
+            (bed.with_lanes(1).scope(), bed.with_lanes(1), Arc::new(()));
+        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(bed));
+        gate.hold(&producer, &x);
+        let exported = producer.export(&x).submit().unwrap().wait().unwrap();
+        let (pointer, ready) = (exported.pointer(), exported.event());
+        consumer.cancel();
+        // SAFETY: the export keeps the memory and the event, and nothing writes `x` after that.
+        let import = unsafe {
+            consumer.import(pointer, DType::F32, [4], ready, (exported, witness.clone()))
+        };
+        assert!(matches!(import.submit(), Err(Error::Cancelled { .. })));
+        // Time can only help a wrong early drop to show.
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        assert_eq!(Arc::strong_count(&witness), 2);
+        drop(gate);
+        wait_until(|| Arc::strong_count(&witness) == 1);
     });
 }

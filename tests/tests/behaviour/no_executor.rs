@@ -1,11 +1,11 @@
 //! What an engine with a scheduler of its own uses: listeners, polling, host tasks, tokens and counts.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
 use gpulanes::ops::CpuTask;
-use gpulanes::{DType, Error, Token, f16};
-use gpulanes_tests::values::{constant, read, scalar};
+use gpulanes::{DType, Error, Runtime, Token, f16};
+use gpulanes_tests::values::{constant, is_pending, read, scalar};
 use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
 
 on_every_device!(
@@ -14,6 +14,8 @@ on_every_device!(
     polling_alone_sees_a_task_finish,
     host_tasks_take_their_place_in_the_order,
     a_blocked_host_task_holds_no_lane,
+    host_tasks_have_lanes_of_their_own,
+    a_dropped_flush_leaves_failures_for_the_next,
     tokens_order_tasks_as_tensors_do,
     errors_follow_tokens,
     bytes_are_uploaded_from_where_they_lie,
@@ -104,6 +106,32 @@ fn a_blocked_host_task_holds_no_lane(bed: &Bed) {
     flush.wait().unwrap();
 }
 
+fn host_tasks_have_lanes_of_their_own(bed: &Bed) {
+    let one_lane = Runtime::builder().lanes(1);
+    for (builder, lanes) in
+        [(one_lane.clone(), 4), (one_lane.host_device(Runtime::builder().lanes(6)), 6)]
+    {
+        let (rt, all_running) = (bed.runtime(builder), Arc::new(Barrier::new(lanes)));
+        for barrier in vec![all_running; lanes] {
+            rt.host_task("meet", move |_| Ok(_ = barrier.wait())).unwrap().submit().unwrap();
+        }
+        rt.flush().wait().unwrap();
+    }
+}
+
+fn a_dropped_flush_leaves_failures_for_the_next(bed: &Bed) {
+    let (rt, token) = (bed.with_lanes(1), Token::new());
+    let failing = rt.writing(&token).host_task("failing", |_| Err("no".into())).unwrap();
+    failing.submit().unwrap().wait().unwrap_err();
+    let request = rt.scope();
+    scalar(&constant(&request.reading(&token), 1, 0.0)).unwrap_err();
+    let (sender, file) = mpsc::channel::<()>();
+    request.host_task("load", move |_| Ok(file.recv()?)).unwrap().submit().unwrap();
+    assert!(is_pending(&mut request.flush()));
+    sender.send(()).unwrap();
+    assert!(matches!(request.flush().wait(), Err(Error::Skipped { .. })));
+}
+
 fn tokens_order_tasks_as_tensors_do(bed: &Bed) {
     let (rt, gate, log) = (bed.with_lanes(4), Gate::new(bed), Logbook::default());
     let (token, host) = (Token::new(), rt.on_host().unwrap());
@@ -168,6 +196,11 @@ fn bytes_are_uploaded_from_where_they_lie(bed: &Bed) {
 }
 
 fn stats_count_the_queue_the_lanes_and_the_caches(bed: &Bed) {
+    // Loading the product's kernel could wait for the gate.
+    let warm = bed.with_lanes(1);
+    let a = warm.upload([1f32; 4], [2, 2]).unwrap();
+    read(&warm.gemm(&a, &a).submit().unwrap());
+
     let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
     let a = rt.upload([1f32; 4], [2, 2]).unwrap();
     a.ready().wait().unwrap();

@@ -4,7 +4,7 @@
 use gpulanes::ops::{Cell, CustomOp, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Runtime, RuntimeBuilder, Scope, TrySubmitError};
 use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read, scalar};
-use gpulanes_tests::{Bed, Gate, on_every_device, wait_until};
+use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -17,6 +17,7 @@ on_every_device!(
     errors_cross_devices_and_cancellation_spoils_no_replica,
     what_cannot_be_copied_is_refused,
     replicas_give_way_to_tensors,
+    threads_take_turns_at_the_room_for_one_replica,
     a_task_sees_its_inputs_at_one_moment,
     a_short_queue_takes_a_task_with_many_transfers,
 );
@@ -212,6 +213,24 @@ fn replicas_give_way_to_tensors(bed: &Bed) {
     other.copy(&sources[0]).submit().unwrap();
     rt.flush().wait().unwrap();
     assert!(rt.trim().unwrap() > 0 && other.stats().reserved_bytes == 0);
+}
+
+fn threads_take_turns_at_the_room_for_one_replica(bed: &Bed) {
+    let second = bed.device(usual().memory_limit(bed.mebibytes(12)));
+    let (rt, log) = (bed.runtime(usual().add_device(second)), Logbook::default());
+    let other = rt.on(1).unwrap();
+    std::thread::scope(|threads| {
+        for _ in 0..8 {
+            threads.spawn(|| {
+                let source = constant(&rt, bed.mebibytes(8) / 4, 0.0);
+                (0..50).for_each(|_| {
+                    drop(log.task(&other, "reader").reads(&source).submit().unwrap())
+                });
+            });
+        }
+    });
+    rt.flush().wait().unwrap();
+    assert_eq!(log.entries().len(), 400);
 }
 
 /// The writer keeps `first` equal to `second` or one ahead, on different devices.

@@ -1,0 +1,37 @@
+//! The service thread that drops the owners of imported memory. Freeing device memory can wait for the
+//! whole GPU, which no caller, worker or planner may.
+
+use std::mem::ManuallyDrop;
+
+use crossbeam::channel::{self, Sender};
+
+use super::blocking;
+use crate::error::{DeviceError, shielded};
+use crate::sync::Mutex;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Its thread starts on first use and ends with this, so it also serves a device that has shut down.
+#[derive(Default)]
+pub(super) struct Disposal(Mutex<Option<Sender<Job>>>);
+
+impl Disposal {
+    /// Without a thread, what `job` owns is leaked: it may still be in use.
+    pub(super) fn run(&self, job: impl FnOnce() + Send + 'static) {
+        let job = ManuallyDrop::new(job);
+        match self.sender() {
+            Ok(sender) => drop(sender.send(Box::new(ManuallyDrop::into_inner(job)))),
+            Err(error) => tracing::warn!(%error, "the owner of imported memory is leaked"),
+        }
+    }
+
+    fn sender(&self) -> Result<Sender<Job>, DeviceError> {
+        let mut known = self.0.lock();
+        if let Some(sender) = &*known {
+            return Ok(sender.clone());
+        }
+        let (sender, jobs) = channel::unbounded::<Job>();
+        blocking::spawn("gpulanes-owners".into(), || jobs.into_iter().for_each(shielded))?;
+        Ok(known.insert(sender).clone())
+    }
+}
