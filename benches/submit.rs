@@ -37,8 +37,14 @@ fn warm_submits(criterion: &mut Criterion) {
         |shape: &[usize]| rt.full(DType::F32, shape, 1.0).layout(Layout::ChannelsLast).submit();
     let [x, bias, matrix] =
         [&[1, 1, 1, 1][..], &[1], &[1, 1]].map(|shape| new(shape).expect("it fits"));
-    let idle = CustomOp::new("idle").on_cpu(|_| Ok(()));
-    let submits: [(_, &dyn Fn() -> bool); 4] = [
+    let idle = CustomOp::recordable("idle").on_cpu(|_| Ok(()));
+    let recording = rt.record();
+    let weights = Vec::from_iter((0..100).map(|_| new(&[1]).expect("it fits")));
+    let task = weights.iter().fold(recording.custom(&idle), |task, weight| task.reads(weight));
+    task.submit().expect("it is recordable");
+    let graph = recording.finish([&x]).submit().expect("it is valid");
+    let submits: [(_, &dyn Fn() -> bool); 5] = [
+        ("replay with 100 weights", &|| rt.replay(&graph, []).submit().is_ok()),
         ("conv", &|| rt.conv(&x, &x).padding([0, 0]).bias(&bias).relu().submit().is_ok()),
         ("gemm", &|| rt.gemm(&matrix, &matrix).submit().is_ok()),
         ("add", &|| rt.add(&x, &x).submit().is_ok()),

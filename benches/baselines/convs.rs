@@ -24,6 +24,8 @@ pub const SHAPES: [Shape; 3] = [
 ];
 /// One that is as small for the CPU device.
 pub const TINY: Shape = Shape { channels: 8, side: 8, filters: 8, taps: 3 };
+/// One that has blocks for every multiprocessor, and takes the GPU longer than a submit takes the host.
+pub const CARD_FILLING: Shape = Shape { channels: 256, side: 56, filters: 256, taps: 3 };
 const COUNT: usize = 8000;
 
 #[derive(Clone, Copy)]

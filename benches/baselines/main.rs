@@ -22,13 +22,15 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 const ROUNDS: usize = 7;
-const ON_ANY_DEVICE: [&str; 5] = ["million", "urgent", "clients", "scaling", "soak"];
+const ON_ANY_DEVICE: [&str; 6] =
+    ["million", "urgent", "clients", "scaling", "graph-scaling", "soak"];
 /// It takes minutes, so it runs only when it is named.
 const SOAK: &str = "soak";
 
 type Section = fn() -> Result<()>;
 
 fn main() -> Result<()> {
+    tracing_subscriber::fmt::init();
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let probe = Runtime::builder().lanes(1).build()?;
     println!("device: {}", probe.device_name());
@@ -48,7 +50,8 @@ fn main() -> Result<()> {
         ("million", million::run),
         ("urgent", serving::urgent),
         ("clients", serving::clients),
-        ("scaling", scaling::run),
+        ("scaling", scaling::eager),
+        ("graph-scaling", scaling::graphs),
         (SOAK, soak::run),
     ];
     for (name, run) in sections {

@@ -7,20 +7,28 @@ use crate::{ROUNDS, contest, microseconds};
 
 type Work = fn(&Runtime, usize) -> Result<()>;
 
-pub fn run() -> Result<()> {
-    let rt = Runtime::builder().lanes(4).build()?;
-    let rows: [(_, _, Work); _] = [
+pub fn eager() -> Result<()> {
+    run(&[
         ("tasks in 8 chains", 10_000, chains),
         ("tasks that read one tensor and one token", 10_000, readers),
         ("tasks that each write a row of one tensor", 10_000, rows),
         ("live tensors", 10_000, tensors),
+    ])
+}
+
+pub fn graphs() -> Result<()> {
+    run(&[
         ("graph nodes in 8 chains", 1_600, |rt, count| graph(rt, |on| chain_ends(on, count))),
         ("independent graph nodes", 1_600, |rt, count| graph(rt, |on| independent(on, count))),
         ("graph nodes of mixed sizes in one chain", 1_600, |rt, count| {
             graph(rt, |on| mixed(on, count))
         }),
-    ];
-    for (name, count, work) in rows {
+    ])
+}
+
+fn run(rows: &[(&str, usize, Work)]) -> Result<()> {
+    let rt = Runtime::builder().lanes(4).build()?;
+    for &(name, count, work) in rows {
         let time =
             |count| microseconds(|| work(&rt, count).and_then(|()| Ok(rt.flush().wait()?)));
         let [few, many] = contest(ROUNDS, [&mut || time(count), &mut || time(10 * count)])?;

@@ -2,21 +2,22 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpulanes::ops::Conv;
 use gpulanes::{DeviceKind, Priority, Runtime, Scope};
+use tokio::runtime::Builder;
 
-use crate::convs::{SHAPES, Shape, TINY};
+use crate::convs::{CARD_FILLING, SHAPES, Shape, TINY};
 use crate::{ROUNDS, contest, microseconds, queued};
 
 const BACKLOG: usize = 1000;
 /// Blocked submitters are woken in batches, so the queue needs some room above the backlog.
 const CAPACITY: usize = 1300;
-/// One thread would not keep ahead of the lanes.
-const FLOODERS: usize = 3;
 const SAMPLES: usize = 1000;
+/// A row takes fewer samples if they would last longer, as they do behind the whole queue.
+const LONGEST_ROW: Duration = Duration::from_secs(2);
 const CLIENTS: usize = 256;
 const CALLS_PER_CLIENT: usize = 100;
 
@@ -27,16 +28,18 @@ fn small_shape(rt: &Runtime) -> Shape {
 struct Latencies {
     median: f64,
     p99: f64,
+    samples: usize,
     /// How many tasks were queued as a sample began, at the first percentile.
     backlog: usize,
 }
 
-/// Each sample waits a little for `backlog` tasks to be queued.
+/// Each sample waits for `backlog` tasks to be queued, for as long as the row has time.
 fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
-    let (mut times, mut backlogs) = (Vec::new(), Vec::new());
-    for _ in 0..SAMPLES {
+    let (mut times, mut backlogs, start) = (Vec::new(), Vec::new(), Instant::now());
+    let has_time = || start.elapsed() < LONGEST_ROW;
+    while times.len() < SAMPLES && has_time() {
         thread::sleep(pause);
-        for _ in (0..1000).take_while(|_| scope.stats().queued_tasks < backlog) {
+        while scope.stats().queued_tasks < backlog && has_time() {
             thread::sleep(Duration::from_micros(50));
         }
         backlogs.push(scope.stats().queued_tasks);
@@ -44,11 +47,12 @@ fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Resu
     }
     times.sort_by(f64::total_cmp);
     backlogs.sort_unstable();
-    let (median, p99) = (times[SAMPLES / 2], times[SAMPLES * 99 / 100]);
-    Ok(Latencies { median, p99, backlog: backlogs[SAMPLES / 100] })
+    let samples = times.len();
+    let (median, p99) = (times[samples / 2], times[samples * 99 / 100]);
+    Ok(Latencies { median, p99, samples, backlog: backlogs[samples / 100] })
 }
 
-/// Runs `body` while other threads keep the queue full of `conv`.
+/// Runs `body` while another thread keeps the queue full of `conv`.
 fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Result<T> {
     let is_over = AtomicBool::new(false);
     let flood = || -> Result<()> {
@@ -58,19 +62,27 @@ fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Re
         Ok(())
     };
     let outcome = thread::scope(|threads| {
-        let flooders = [(); FLOODERS].map(|()| threads.spawn(flood));
+        let flooder = threads.spawn(flood);
         let outcome = body();
         is_over.store(true, Ordering::Relaxed);
-        flooders.into_iter().try_for_each(|it| it.join().expect("it does not panic")).and(outcome)
+        flooder.join().expect("it does not panic").and(outcome)
     });
     rt.flush().wait()?;
     outcome
 }
 
+/// A backlog forms only if the lanes are slower than a submitter: because there are few of them, or
+/// because the GPU is full.
 pub fn urgent() -> Result<()> {
-    let rt = Runtime::builder().lanes(4).urgent_lanes(1).queue_capacity(CAPACITY).build()?;
+    urgent_among(2, None)?;
+    urgent_among(4, Some(CARD_FILLING))
+}
+
+fn urgent_among(lanes: usize, other: Option<Shape>) -> Result<()> {
+    let rt = Runtime::builder().lanes(lanes).urgent_lanes(1).queue_capacity(CAPACITY).build()?;
     let (shape, urgent) = (small_shape(&rt), rt.with_priority(Priority::Urgent));
-    let operands = shape.upload(&rt)?;
+    let load = other.filter(|_| rt.device_kind() != DeviceKind::Cpu).unwrap_or(shape);
+    let (operands, flood) = (shape.upload(&rt)?, load.on(&rt, &load.upload(&rt)?));
     let measure = |scope: &Scope, pause, backlog| {
         latencies(scope, shape.on(scope, &operands), pause, backlog)
     };
@@ -79,11 +91,12 @@ pub fn urgent() -> Result<()> {
         let pause = Duration::from_millis(pause);
         let idle = measure(&urgent, pause, 0)?;
         let both = || Ok([measure(&urgent, pause, BACKLOG)?, measure(&rt, pause, BACKLOG)?]);
-        let [loaded, normal] = flooded(&rt, &shape.on(&rt, &operands), both)?;
-        println!("{name}:");
+        let [loaded, normal] = flooded(&rt, &flood, both)?;
+        println!("{shape} among {load} on {lanes} lanes, {name}:");
         for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {
-            let Latencies { median, p99, backlog } = row;
-            println!("  {name:6} median {median:8.1} µs, p99 {p99:8.1} µs, behind {backlog} tasks");
+            let Latencies { median, p99, samples, backlog } = row;
+            print!("  {name:6} median {median:8.1} µs, p99 {p99:8.1} µs, ");
+            println!("{samples} samples behind {backlog} tasks");
         }
         let (to_idle, to_normal) = (loaded.p99 / idle.p99, loaded.p99 / normal.p99);
         println!("  urgent p99: {to_idle:.2} of idle, {to_normal:.3} of normal");
@@ -98,27 +111,31 @@ pub fn clients() -> Result<()> {
     const COUNT: usize = CLIENTS * CALLS_PER_CLIENT;
     let rt = Runtime::builder().lanes(8).build()?;
     let conv = small_shape(&rt).on(&rt, &small_shape(&rt).upload(&rt)?);
-    let executor = tokio::runtime::Builder::new_multi_thread().worker_threads(4).build()?;
     let client = |conv: Conv| async move {
         for _ in 0..CALLS_PER_CLIENT {
             conv.clone().submit_async().await?.ready().await?;
         }
         Ok::<_, gpulanes::Error>(())
     };
-    let mut with_clients = || {
-        let total = microseconds(|| {
-            let clients =
-                Vec::from_iter((0..CLIENTS).map(|_| executor.spawn(client(conv.clone()))));
-            clients.into_iter().try_for_each(|client| Ok(executor.block_on(client)??))
-        })?;
-        Ok(total / COUNT as f64)
-    };
-    let mut plain_loop = || queued(&rt, COUNT, |_| Ok(conv.clone().submit().map(drop)?));
-    let [clients, plain] = contest(ROUNDS, [&mut with_clients, &mut plain_loop])?;
-    println!(
-        "{CLIENTS} clients that await each result: {clients:.2} µs a task, a plain loop {plain:.2} µs: \
-         {:.0}% of its throughput",
-        100.0 * plain / clients
-    );
+    for threads in [1, 2, 4] {
+        let executor = Builder::new_multi_thread().worker_threads(threads).build()?;
+        let mut queued_tasks = 0;
+        let mut with_clients = || {
+            let total = microseconds(|| {
+                let clients =
+                    Vec::from_iter((0..CLIENTS).map(|_| executor.spawn(client(conv.clone()))));
+                // Whether the clients or the lanes set the pace.
+                thread::sleep(Duration::from_millis(20));
+                queued_tasks = rt.stats().queued_tasks;
+                clients.into_iter().try_for_each(|client| Ok(executor.block_on(client)??))
+            })?;
+            Ok(total / COUNT as f64)
+        };
+        let mut plain_loop = || queued(&rt, COUNT, |_| Ok(conv.clone().submit().map(drop)?));
+        let [clients, plain] = contest(ROUNDS, [&mut with_clients, &mut plain_loop])?;
+        print!("{CLIENTS} clients that await each result, on {threads} thread(s): ");
+        print!("{clients:.2} µs a task with {queued_tasks} queued, a plain loop {plain:.2} µs: ");
+        println!("{:.0}% of its throughput", 100.0 * plain / clients);
+    }
     Ok(rt.shutdown(None)?)
 }

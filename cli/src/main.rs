@@ -2,12 +2,17 @@
 
 mod bench;
 mod doctor;
+mod engines;
+mod inputs;
+mod npy;
+mod run;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use gpulanes::DeviceKind;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
@@ -28,7 +33,7 @@ struct Common {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, global = true, default_value = "auto")]
     device: DeviceKind,
-    /// Lane counts, separated by commas [default for bench: 1 and 8, or the CPU's cores if fewer]
+    /// Lane counts, separated by commas [default for a workload: 1 and 8, or the CPU's cores]
     #[arg(long, global = true, value_delimiter = ',', value_name = "N,...")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=62))]
     lanes: Vec<usize>,
@@ -41,12 +46,22 @@ struct Common {
 enum Command {
     /// Show the GPUs and libraries that were found, and what to install if one is missing
     Doctor,
-    /// Run a workload, and show throughput, latency and speed-up for each lane count
+    /// Time a workload or a model: throughput, latency and speed-up for each lane count
     Bench(bench::Options),
+    /// Run an ONNX model on .npy files
+    Run(run::Options),
 }
 
 fn main() -> ExitCode {
     let Arguments { common, command } = Arguments::parse();
+    let misuse = match &command {
+        Command::Bench(options) => options.misuse(),
+        Command::Run(_) if common.lanes.len() > 1 => Some("run takes one lane count"),
+        _ => None,
+    };
+    if let Some(misuse) = misuse {
+        Arguments::command().error(ErrorKind::ArgumentConflict, misuse).exit();
+    }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     tracing_subscriber::fmt()
         .with_env_filter(filter.from_env_lossy())
@@ -56,6 +71,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Doctor => doctor::run(&common),
         Command::Bench(options) => bench::run(&common, &options),
+        Command::Run(options) => run::run(&common, &options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

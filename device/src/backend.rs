@@ -192,6 +192,12 @@ pub trait Op: Any + Send + Sync {
         0
     }
 
+    /// Whether its GPU work uses no stream but the lane's, so that it can share a capture with what
+    /// follows. A wrong yes costs a graph needless edges, and a wrong no costs time to capture it.
+    fn keeps_to_its_stream(&self) -> bool {
+        false
+    }
+
     /// Whether it may be dropped late and under the intake lock. A submitter then does that, so the count
     /// of an op that many tasks share stays in one core's cache.
     fn is_inert(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 
 use gpulanes_device::ops::transfer::Received;
-use gpulanes_device::{Device, Group, Task, block_on};
+use gpulanes_device::{Device, Group, Task};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -32,6 +32,12 @@ enum State {
     /// One for each device.
     All(Vec<Completion>),
     Done(Result<(), Error>),
+}
+
+/// Drives `future` on this thread, as [`Completion::wait`] does: it watches briefly before it sleeps,
+/// and on a thread of a runtime it fails rather than block.
+pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Error> {
+    gpulanes_device::block_on(future).map_err(Error::would_deadlock)
 }
 
 impl Completion {
@@ -63,7 +69,7 @@ impl Completion {
 
     /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
     pub fn wait(self) -> Result<(), Error> {
-        block_on(self).map_err(Error::would_deadlock)?
+        block_on(self)?
     }
 
     /// Whether [`wait`](Self::wait) would return at once. It neither blocks nor calls the driver.
@@ -174,7 +180,7 @@ impl<T: Element> Reading<T> {
 
     /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
     pub fn wait(self) -> Result<Vec<T>, Error> {
-        block_on(self).map_err(Error::would_deadlock)?
+        block_on(self)?
     }
 
     /// See [`Completion::is_finished`].

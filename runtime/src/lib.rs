@@ -69,7 +69,7 @@ mod trace;
 pub use builder::{DeviceKind, RuntimeBuilder};
 pub use element::Element;
 pub use error::{Error, TrySubmitError};
-pub use futures::{Completion, Reading};
+pub use futures::{Completion, Reading, block_on};
 pub use gpulanes_device::tune::Objective;
 pub use gpulanes_device::{CacheStats, DType, Priority, TaskLabel};
 pub use graph::{Graph, Recording};

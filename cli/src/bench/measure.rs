@@ -105,7 +105,7 @@ fn latency(load: &Load<'_>) -> Result<f64, Error> {
     median((0..samples.clamp(1, MOST_LATENCY_SAMPLES)).map(|_| round(load, 1)))
 }
 
-fn median(samples: impl Iterator<Item = Result<f64, Error>>) -> Result<f64, Error> {
+pub fn median<E>(samples: impl Iterator<Item = Result<f64, E>>) -> Result<f64, E> {
     let mut samples = samples.collect::<Result<Vec<_>, _>>()?;
     samples.sort_by(f64::total_cmp);
     Ok(samples[samples.len() / 2])

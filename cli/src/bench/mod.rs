@@ -6,37 +6,35 @@ mod check_rnn;
 mod data;
 mod load;
 mod measure;
+mod model;
 mod report;
 mod trace_file;
 mod workload;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::slice;
 
 use anyhow::{Context, Result, bail};
+use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
-use gpulanes::{
-    DType, DeviceKind, Error, Layout, Objective, Runtime, RuntimeBuilder, Tensor, Trace,
-};
+use gpulanes::{DeviceKind, Error, Runtime, Tensor, Trace};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde::Serialize;
 
 use self::case::Case;
 use self::measure::{Measurement, measure};
 use self::report::{Figures, Report, RowResult, Run};
 use self::trace_file::TraceFile;
 use self::workload::{Row, Workload};
+use crate::engines::{Engines, Goal, Precision};
 use crate::{Common, doctor};
 
 #[derive(Args)]
 pub struct Options {
-    /// A workload in JSON Lines [default: a built-in mix]
+    /// A workload in JSON Lines, or a model whose name ends in .onnx [default: a built-in mix]
     file: Option<PathBuf>,
-    /// The type of all tensors; tf32 is f32 that may use tensor cores
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    #[command(flatten)]
+    engines: Engines,
     /// Each figure is the median of this many rounds
     #[arg(long, default_value_t = 5, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1_000_000))]
@@ -47,83 +45,35 @@ pub struct Options {
     /// Replay each row from a graph that has a branch for each lane
     #[arg(long)]
     graph: bool,
-    /// Choose engines by timing them
-    #[arg(long, value_name = "OBJECTIVE")]
-    tune: Option<Goal>,
-    /// Where tuning choices are kept [default: in the user's cache folder]
-    #[arg(long, value_name = "FILE", requires = "tune")]
-    tuning_cache: Option<PathBuf>,
     /// Write a timeline for Perfetto, of all rows together on the last lane count
     #[arg(long, value_name = "OUT.json")]
     trace: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "For a model")]
+    model: model::Options,
 }
 
 impl Options {
-    fn builder(&self) -> RuntimeBuilder {
-        let builder = Runtime::builder().tf32(self.dtype == Precision::Tf32);
-        let builder = self.tuning_cache.iter().fold(builder, RuntimeBuilder::tuning_cache);
-        match self.tune {
-            None => builder,
-            Some(Goal::Latency) => builder.tune(Objective::Latency),
-            Some(Goal::Throughput) => builder.tune(Objective::Throughput),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Goal {
-    Latency,
-    Throughput,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Precision {
-    F32,
-    Tf32,
-    F16,
-    Bf16,
-}
-
-impl Precision {
-    fn dtype(self) -> DType {
-        match self {
-            Self::F32 | Self::Tf32 => DType::F32,
-            Self::F16 => DType::F16,
-            Self::Bf16 => DType::BF16,
-        }
+    /// What is wrong with the flags as a whole, if anything is.
+    pub fn misuse(&self) -> Option<&'static str> {
+        (self.model.is_any_given() && self.model_file().is_none()).then_some(
+            "--in-flight, --input, --shape and --single-chain need a FILE that ends in .onnx",
+        )
     }
 
-    /// Of convolutions. Tensor cores want the channels innermost.
-    fn layout(self) -> Layout {
-        if self == Self::F32 { Layout::RowMajor } else { Layout::ChannelsLast }
-    }
-
-    /// A few roundings of a value near one. TF32 would miss that of `F32`.
-    fn tolerance(self) -> f64 {
-        match self {
-            Self::F32 => 2e-5,
-            Self::Tf32 | Self::F16 => 3e-3,
-            Self::Bf16 => 2.4e-2,
-        }
+    fn model_file(&self) -> Option<&Path> {
+        let is_model =
+            |file: &&Path| file.extension().is_some_and(|it| it.eq_ignore_ascii_case("onnx"));
+        self.file.as_deref().filter(is_model)
     }
 }
 
 pub fn run(common: &Common, options: &Options) -> Result<()> {
-    let workload = Workload::load(options.file.as_deref())?;
-    let trace_file = options
-        .trace
-        .as_deref()
-        .map(|path| TraceFile::open(path, options.file.as_deref()))
-        .transpose()?;
-    let probe = Runtime::builder().device(common.device).lanes(1).build()?;
-    eprintln!("device: {}", doctor::describe_device(&probe));
-    let (device, kind) = (doctor::device_json(&probe), probe.device_kind());
-    probe.shutdown(None)?;
-    if options.tune.is_some() && kind == DeviceKind::Cpu {
-        eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");
+    if let Some(path) = options.model_file() {
+        return model::run(common, options, path);
     }
+    let workload = Workload::load(options.file.as_deref())?;
+    let trace_file = open_trace_file(options)?;
+    let (device, kind) = announce_device(common, options)?;
 
     let lane_counts =
         if common.lanes.is_empty() { usual_lanes(kind) } else { common.lanes.clone() };
@@ -133,7 +83,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     let bench = Bench { workload: &workload, options, progress };
     let (mut runs, mut last_trace) = (Vec::new(), None);
     for lanes in lane_counts {
-        let runtime = options.builder().device(kind).lanes(lanes).build()?;
+        let runtime = options.engines.runtime().device(kind).lanes(lanes).build()?;
         let (run, trace) = bench.run(&runtime, runs.first())?;
         runs.push(run);
         last_trace = Some(trace);
@@ -146,10 +96,10 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
 
     let report = Report {
         device,
-        dtype: options.dtype,
+        dtype: options.engines.dtype,
         rounds: options.rounds,
         graph: options.graph,
-        tune: options.tune,
+        tune: options.engines.tune,
         runs,
     };
     let out = &mut io::stdout().lock();
@@ -167,6 +117,21 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn open_trace_file(options: &Options) -> Result<Option<TraceFile<'_>>> {
+    options.trace.as_deref().map(|path| TraceFile::open(path, options.file.as_deref())).transpose()
+}
+
+/// Returns it as JSON, and its kind.
+fn announce_device(common: &Common, options: &Options) -> Result<(serde_json::Value, DeviceKind)> {
+    let probe = Runtime::builder().device(common.device).lanes(1).build()?;
+    eprintln!("device: {}", doctor::describe_device(&probe));
+    if options.engines.tune.is_some() && probe.device_kind() == DeviceKind::Cpu {
+        eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");
+    }
+    probe.shutdown(None)?;
+    Ok((doctor::device_json(&probe), probe.device_kind()))
 }
 
 fn usual_lanes(device: DeviceKind) -> Vec<usize> {
@@ -215,7 +180,7 @@ impl<'a> Bench<'a> {
 
     fn prepare(&self, runtime: &Runtime, row: &'a Row) -> Result<(Case<'a>, f64)> {
         self.progress.set_message(format!("preparing {}", row.task));
-        let case = Case::new(runtime, row, self.options.dtype)?;
+        let case = Case::new(runtime, row, self.options.engines.dtype)?;
         let flops = case.flops(&case.submit(runtime, None)?);
         runtime.flush().wait()?;
         Ok((case, flops))
@@ -239,6 +204,6 @@ impl<'a> Bench<'a> {
     fn check(&self, case: &Case<'_>, output: &Tensor) -> Result<check::Verdict> {
         let values =
             tokio::runtime::Builder::new_current_thread().build()?.block_on(data::read(output))?;
-        Ok(check::compare(case, self.options.dtype, output.shape(), &values))
+        Ok(check::compare(case, self.options.engines.dtype, output.shape(), &values))
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use cudarc::driver::sys::{self, CUstreamCaptureMode, CUstreamCaptureStatus};
+use cudarc::driver::sys::{
+    self, CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamUpdateCaptureDependencies_flags,
+};
 use parking_lot::ReentrantMutex;
 
 use super::driver::{self, Context, driver};
@@ -41,40 +43,31 @@ impl Graph {
         Ok(Self { raw, context: lane.stream().context.clone() })
     }
 
-    /// Adds what `enqueue` puts on the lane's stream, behind the distinct nodes `after`. Returns the
-    /// nodes that follow all of that.
+    /// Adds what `body` captures on the lane's stream.
     ///
-    /// Each call is a capture of its own. In one long capture, cuDNN's internal streams would link
-    /// tasks that have nothing to do with each other.
+    /// A library's internal streams link all that they serve within one capture. Starting a capture
+    /// takes the driver longer the larger the graph is.
     pub(crate) fn capture(
         &mut self,
         lane: &mut GpuLane,
-        after: &[Node],
-        enqueue: impl FnOnce(&mut GpuLane) -> Result<(), DeviceError>,
-    ) -> Result<Vec<Node>, DeviceError> {
-        let (stream, count) = (lane.stream().raw, after.len());
-        let after = if after.is_empty() { ptr::null() } else { after.as_ptr().cast() };
+        body: impl FnOnce(Capture<'_>) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let stream = lane.stream().raw;
         // The libraries allocate and load kernels at a plan's first use, which other modes forbid.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         between_captures(|| {
-            // SAFETY: the nodes are this graph's, and the capture ends below whatever happens.
+            let (no_nodes, no_edges) = (ptr::null(), ptr::null());
+            // SAFETY: the graph is ours, and the capture ends below whatever happens.
             unsafe {
-                driver!(cuStreamBeginCaptureToGraph(
-                    stream,
-                    self.raw,
-                    after,
-                    ptr::null(),
-                    count,
-                    mode
-                ))
+                driver!(cuStreamBeginCaptureToGraph(stream, self.raw, no_nodes, no_edges, 0, mode))
             }?;
-            let ends = guarded(|| enqueue(lane)).and_then(|()| ends_of(stream));
+            let outcome = guarded(|| body(Capture(lane)));
             // SAFETY: the handle that it writes is the one that we hold.
             let ended = unsafe { driver!(cuStreamEndCapture(stream, &mut ptr::null_mut())) };
             if ended.is_err() {
                 self.raw = ptr::null_mut();
             }
-            ends.and_then(|ends| ended.map(|()| ends))
+            outcome.and(ended)
         })
     }
 
@@ -83,6 +76,34 @@ impl Graph {
         // SAFETY: writes one handle, which does not need the graph afterwards.
         unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)) }?;
         Ok(Executable { raw, context: self.context.clone() })
+    }
+}
+
+/// A lane whose stream is capturing.
+pub(crate) struct Capture<'a>(pub(crate) &'a mut GpuLane);
+
+impl Capture<'_> {
+    /// Adds what `enqueue` puts on the stream, behind the graph's distinct nodes `after` and no
+    /// others. Returns the nodes that follow all of that.
+    pub(crate) fn add(
+        &mut self,
+        after: &mut [Node],
+        enqueue: impl FnOnce(&mut GpuLane) -> Result<(), DeviceError>,
+    ) -> Result<Vec<Node>, DeviceError> {
+        let (stream, count) = (self.0.stream().raw, after.len());
+        let after = if after.is_empty() { ptr::null_mut() } else { after.as_mut_ptr().cast() };
+        let replace = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+        // SAFETY: it reads `count` handles, which name nodes of the graph being captured.
+        unsafe {
+            driver!(cuStreamUpdateCaptureDependencies_v2(
+                stream,
+                after,
+                ptr::null(),
+                count,
+                replace as u32
+            ))
+        }?;
+        guarded(|| enqueue(self.0)).and_then(|()| ends_of(stream))
     }
 }
 

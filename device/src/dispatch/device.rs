@@ -136,7 +136,15 @@ impl Shared {
 
     /// The same, but it may count complete tasks as pending.
     pub(super) fn lagging_ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.ledger.lock();
+        static SPINS: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("X_SPIN").map_or(0, |v| v.parse().unwrap()));
+        let spin = |_| {
+            self.ledger.try_lock().or_else(|| {
+                (0..8).for_each(|_| std::hint::spin_loop());
+                None
+            })
+        };
+        let mut ledger = (0..*SPINS).find_map(spin).unwrap_or_else(|| self.ledger.lock());
         ledger.release_dropped(self);
         ledger
     }

@@ -1,8 +1,10 @@
 //! Turns a program into a CUDA graph on one arena.
 
-use super::Program;
+use std::time::Instant;
+
+use super::{Program, Step};
 use crate::backend::Stream;
-use crate::cuda::graph::{Executable, Graph, Node};
+use crate::cuda::graph::{Capture, Executable, Graph, Node};
 use crate::cuda::{GpuLane, LanePlan};
 use crate::error::DeviceError;
 
@@ -24,42 +26,44 @@ impl Captured {
         poison: bool,
         lane: &mut GpuLane,
     ) -> Result<Self, DeviceError> {
-        let mut graph = Graph::new(lane)?;
+        let (mut graph, start) = (Graph::new(lane)?, Instant::now());
         // By step: the nodes that stand for all of it.
         let mut ends = Vec::<Vec<Node>>::new();
         let mut last_exclusive = None;
-        let mut capture_steps = || {
-            for (index, step) in program.script.steps.iter().enumerate() {
-                let earlier =
-                    step.after.iter().copied().chain(last_exclusive.filter(|_| step.exclusive));
-                let mut after: Vec<_> =
-                    earlier.flat_map(|earlier| &ends[earlier]).copied().collect();
-                after.sort_unstable();
-                after.dedup();
-                let operands = program.operands(step, arena);
-                let workspace = program.blas_workspaces[index].map(|buffer| {
-                    (arena + program.offsets[buffer], program.script.buffers[buffer])
-                });
-                // SAFETY: the caller's promise, and nothing runs until the graph is launched.
-                let issue = |lane: &mut GpuLane| unsafe {
-                    lane.cublas()?.lend_workspace(workspace)?;
-                    for operand in operands.iter().filter(|operand| poison && operand.fresh) {
-                        lane.poison(operand)?;
-                    }
-                    step.op.issue_on_gpu(lane, &operands, 0).map(drop)
-                };
-                let outcome = graph.capture(lane, &after, issue);
-                // A step that may be exclusive can have fallen back to an algorithm that is not.
-                if lane.take_captured_exclusive() {
-                    last_exclusive = Some(index);
+        let mut add = |capture: &mut Capture<'_>, step: &Step| {
+            let index = ends.len();
+            let earlier =
+                step.after.iter().copied().chain(last_exclusive.filter(|_| step.exclusive));
+            let mut after: Vec<_> = earlier.flat_map(|earlier| &ends[earlier]).copied().collect();
+            after.sort_unstable();
+            after.dedup();
+            let operands = program.operands(step, arena);
+            let workspace = program.blas_workspaces[index]
+                .map(|buffer| (arena + program.offsets[buffer], program.script.buffers[buffer]));
+            // SAFETY: the caller's promise, and nothing runs until the graph is launched.
+            let issue = |lane: &mut GpuLane| unsafe {
+                lane.cublas()?.lend_workspace(workspace)?;
+                for operand in operands.iter().filter(|operand| poison && operand.fresh) {
+                    lane.poison(operand)?;
                 }
-                ends.push(outcome.map_err(|error| step.blame(error))?);
+                step.op.issue_on_gpu(lane, &operands, 0).map(drop)
+            };
+            let outcome = capture.add(&mut after, issue);
+            // A step that may be exclusive can have fallen back to an algorithm that is not.
+            if capture.0.take_captured_exclusive() {
+                last_exclusive = Some(index);
             }
+            ends.push(outcome.map_err(|error| step.blame(error))?);
             Ok(())
         };
-        let outcome = capture_steps();
-        let _plans = lane.take_plans();
+        let mut runs = program.script.steps.split_inclusive(|step| !step.op.keeps_to_its_stream());
+        let outcome = runs.try_for_each(|run| {
+            graph.capture(lane, |mut capture| run.iter().try_for_each(|it| add(&mut capture, it)))
+        });
+        let (_plans, capturing) = (lane.take_plans(), start.elapsed());
         let executable = outcome.and_then(|()| graph.instantiate())?;
+        let (steps, instantiating) = (program.steps(), start.elapsed() - capturing);
+        tracing::trace!(steps, ?capturing, ?instantiating, "made an instance of a graph");
         Ok(Self { executable, _plans, exclusive: last_exclusive.is_some() })
     }
 

@@ -83,6 +83,10 @@ pub struct Launch {
 }
 
 impl Op for Launch {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         &self.kernel.name
     }

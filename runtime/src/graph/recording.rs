@@ -47,6 +47,14 @@ impl Scope {
 }
 
 impl Recording {
+    /// Makes each task that is recorded from now on follow the one before. The graph then has no
+    /// branches that overlap, needs less memory, and is cheaper to launch.
+    #[must_use]
+    pub fn single_chain(self) -> Self {
+        self.tape().keep_to_one_chain();
+        self
+    }
+
     /// Declares the graph's next input. Each replay copies a tensor of this dtype and shape into it,
     /// and back again if a task writes it.
     pub fn input(

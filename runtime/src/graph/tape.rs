@@ -50,6 +50,7 @@ impl Usage {
 struct Take {
     script: Script,
     inputs: Vec<Tensor>,
+    is_one_chain: bool,
     usages: Vec<Usage>,
     /// The index of each buffer's usage, by the address of the buffer that the usage keeps alive.
     by_buffer: HashMap<usize, usize>,
@@ -115,8 +116,15 @@ impl Tape {
         Self {
             id: NEXT.fetch_add(1, Ordering::Relaxed),
             core: core.clone(),
-            take: Mutex::new(Some(Take::default())),
+            take: Mutex::new(Some(Take {
+                is_one_chain: core.device.config().serial,
+                ..Take::default()
+            })),
         }
+    }
+
+    pub(super) fn keep_to_one_chain(&self) {
+        self.take.lock().iter_mut().for_each(|take| take.is_one_chain = true);
     }
 
     pub(crate) fn empty(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
@@ -154,8 +162,7 @@ impl Tape {
         let take = &mut *self.open(op)?;
         let step = take.script.steps.len();
         check_at_most(op, "the number of recorded tasks", step as u128 + 1, MAX_STEPS)?;
-        let mut after =
-            Vec::from_iter(step.checked_sub(1).filter(|_| self.core.device.config().serial));
+        let mut after = Vec::from_iter(step.checked_sub(1).filter(|_| take.is_one_chain));
         for slot in slots {
             if let Slot::Given(Given { name, tensor, access, .. }) = slot {
                 take.find_edges(tensor, *access, &mut after)

@@ -343,7 +343,7 @@ fn mistakes_with_layers_are_named(bed: &Bed) {
         ),
         (
             rt.pool(&x, &Pooling::max([2, 2])),
-            "window [2, 2], stride [2, 2] and padding [0, 0]: each needs the same",
+            "window [2, 2], stride [2, 2], dilation [1, 1] and padding [0, 0] and [0, 0]: each needs the same",
         ),
         (rt.pool(&x, &Pooling::max([5])), "the input is too small"),
         (rt.pool(&x, &Pooling::max([2]).padding([2])), "must exceed the padding"),

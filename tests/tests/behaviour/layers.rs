@@ -1,6 +1,6 @@
 //! One table of cases for the ops that are assembled from passes: `fixtures/layers.py` wrote it.
 
-use gpulanes::ops::{Compute, Lrn, Output, Pooling, Term};
+use gpulanes::ops::{Compute, Expr, Lrn, Output, Pooling, Term};
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{FLOATS, Placement, read, tolerance};
 use gpulanes_tests::{Bed, on_every_device};
@@ -67,15 +67,28 @@ macro_rules! sent {
     };
 }
 
+fn every_function(a: &Tensor, b: &Tensor) -> Expr {
+    let (a, b) = (|| Expr::from(a), || Expr::from(b));
+    let damped = a().atan().exp_m1() / (a().abs().ln_1p() + b().pow(2.0).sqrt());
+    let smooth = a().erf() + a().sin() * b().cos() - damped;
+    let steps =
+        a().floor() + a().round_ties_even() + a() % b() + a().equals(a().max(-1.0).min(1.0));
+    a().less(b()).select(smooth, steps) + (-b()).exp().tanh().ln()
+}
+
 impl Case {
     fn compute(&self, op: &str, s: &Scope, t: &[Tensor]) -> Result<Compute, Error> {
         let (x, numbers) = (&t[0], &self.settings);
         let whole = Vec::from_iter(numbers.iter().map(|&number| number as usize));
         let lrn = || Lrn::new(whole[0]).alpha(numbers[1]).beta(numbers[2]).k(numbers[3]);
         let pooling = || {
-            let lists = Vec::from_iter(whole[2..].chunks((whole.len() - 2) / 3));
+            let lists = Vec::from_iter(whole[2..].chunks(x.shape().len() - 2));
             let kind = [Pooling::max, Pooling::average, Pooling::average_inside][whole[0]];
-            let pooling = kind(lists[0]).stride(lists[1]).padding(lists[2]);
+            let pooling = kind(lists[0]).stride(lists[1]);
+            let pooling = match lists[2..] {
+                [before, after, step] => pooling.uneven_padding(before, after).dilation(step),
+                _ => pooling.padding(lists[2]),
+            };
             if whole[1] == 1 { pooling.round_up() } else { pooling }
         };
         Ok(match op {
@@ -98,6 +111,8 @@ impl Case {
             "clip" => s.clip(x, numbers[0], numbers[1]),
             "sum" => s.sum(x, &whole),
             "mean" => s.mean(x, &whole),
+            "product" => s.product(x, &whole),
+            "evaluate" => s.evaluate(every_function(x, &t[1]), x.dtype(), x.shape()),
             "max" => s.max(x, &whole),
             "argmax" => s.argmax(x, &whole),
             "conv_backward_bias" => s.conv_backward_bias(x),

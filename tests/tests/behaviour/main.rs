@@ -7,6 +7,7 @@ mod custom;
 mod dataflow;
 mod dispatch;
 mod ends;
+mod expressions;
 mod failures;
 mod fault_sweep;
 mod faulty_device;

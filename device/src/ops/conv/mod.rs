@@ -222,6 +222,11 @@ struct PlannedConv {
 }
 
 impl Op for PlannedConv {
+    fn keeps_to_its_stream(&self) -> bool {
+        // cuDNN spreads groups and gradients over streams of its own.
+        self.conv.pass == Pass::Forward && self.conv.groups == 1
+    }
+
     fn is_inert(&self) -> bool {
         true
     }

@@ -43,6 +43,10 @@ impl Combine {
 }
 
 impl Op for Combine {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         self.name
     }
@@ -73,6 +77,10 @@ impl Op for Combine {
 pub struct Duplicate;
 
 impl Op for Duplicate {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         "copy"
     }

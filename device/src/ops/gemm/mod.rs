@@ -194,6 +194,10 @@ impl Matrices {
 }
 
 impl Op for Gemm {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
     fn is_inert(&self) -> bool {
         true
     }

@@ -1,4 +1,4 @@
-//! Every formula. The names in brackets are its inputs, in order, and those after a fold its totals.
+//! The formulas of the built-in ops. The names in brackets are its inputs, in order, and those after a fold its totals.
 //!
 //! They are computed in `f64` if an operand has that dtype or an output is a large integer, and otherwise
 //! in `f32` at least.
@@ -7,7 +7,8 @@ use std::array::from_fn;
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
-use super::expression::{Expr, Fold, Formula, Node};
+use super::formula::{Fold, Formula, Node, Parts};
+use super::notation::Expr;
 
 macro_rules! formulas {
     ($(
@@ -22,7 +23,7 @@ macro_rules! formulas {
                 let fold = [$(Fold::$fold,)? Fold::Sum][0];
                 let terms = vec![$($($term),*)?];
                 $(let [$($total),*] = from_fn(|index| Expr::from(Node::Total(index)));)?
-                Formula { name: stringify!($name), inputs: inputs.len(), fold, terms, outputs: $outputs.into() }
+                formula(stringify!($name), inputs.len(), fold, terms, $outputs.into())
             });
         )*
 
@@ -31,6 +32,19 @@ macro_rules! formulas {
             vec![$(&*$name),*]
         }
     };
+}
+
+fn formula(
+    name: &'static str,
+    inputs: usize,
+    fold: Fold,
+    terms: Vec<Expr>,
+    outputs: Vec<Expr>,
+) -> Formula {
+    let mut nodes = Vec::new();
+    let [terms, outputs] =
+        [terms, outputs].map(|all| all.into_iter().map(|one| one.join(&mut nodes)).collect());
+    Formula::new(Parts { name, inputs, nodes, fold, terms, outputs, reads_large_integers: false })
 }
 
 fn uniform(which: u32) -> Expr {
@@ -63,6 +77,7 @@ formulas! {
     TANH_BACKWARD [y, dy] => [dy * (1.0 - y * y)];
 
     SUM [x, divisor] Sum [sum = x] => [sum / divisor];
+    PRODUCT [x] Product [product = x] => [product];
     MAX [x] Greatest [most = x] => [most];
     ARGMAX [x, position] Best [_most = x, at = position] => [at];
     DOT [a, b] Sum [sum = a * b] => [sum];
@@ -75,7 +90,8 @@ formulas! {
     /// A label that is no class makes the loss and the sum NaN.
     CROSS_ENTROPY [x, most, class, label, classes]
         Sum [sum = (x - most).exp(), picked = class.equals(label).then(x - most, 0.0)]
-        => [sum.ln() - picked, sum].map(|value| label.lt(0.0).then(0.0, label.lt(classes)).then(value, f64::NAN));
+        => [sum.ln() - picked, sum]
+            .map(|value| label.lt(0.0).then(0.0, label.lt(classes)).then(value, f64::NAN));
     CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
         => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
 
@@ -88,10 +104,13 @@ formulas! {
             let spread = (squares - sum * sum / count).max(0.0);
             let inverse_deviation = 1.0 / (spread / count + epsilon).sqrt();
             let blend = |old: Expr, new: Expr| (1.0 - momentum) * old + momentum * new;
-            [mean, inverse_deviation, mean, inverse_deviation, blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))]
+            let running = [blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))];
+            [mean, inverse_deviation, mean, inverse_deviation, running[0], running[1]]
         };
-    NORMALIZE [x, mean, inverse_deviation, scale, bias, least] => [((x - mean) * inverse_deviation * scale + bias).max(least)];
-    NORMALIZE_BY_VARIANCE [x, mean, variance, scale, bias, epsilon] => [(x - mean) * (scale / (variance + epsilon).sqrt()) + bias];
+    NORMALIZE [x, mean, inverse_deviation, scale, bias, least]
+        => [((x - mean) * inverse_deviation * scale + bias).max(least)];
+    NORMALIZE_BY_VARIANCE [x, mean, variance, scale, bias, epsilon]
+        => [(x - mean) * (scale / (variance + epsilon).sqrt()) + bias];
     NORMALIZE_SUMS [x, dy, mean, inverse_deviation]
         Sum [scale = dy * (x - mean) * inverse_deviation, bias = dy] => [scale, bias, scale, bias];
     NORMALIZE_BACKWARD [x, dy, mean, inverse_deviation, scale, of_scale, of_bias, count]
@@ -103,7 +122,8 @@ formulas! {
     RESPONSE_BACKWARD [shares, x, dy, base, beta, factor]
         Sum [sum = shares] => [dy * base.pow(beta.negated()) - 2.0 * factor * beta * x * sum];
 
-    NORMAL [_, _, _, mean, deviation] => [mean + deviation * (-2.0 * (1.0 - uniform(0)).ln()).sqrt() * (TAU * uniform(1)).cos()];
+    NORMAL [_, _, _, mean, deviation]
+        => [mean + deviation * (-2.0 * (1.0 - uniform(0)).ln()).sqrt() * (TAU * uniform(1)).cos()];
     BERNOULLI [_, _, _, probability] => [uniform(0).lt(probability)];
     DROPOUT [_, _, _, x, probability, scale] => {
         let mask = 1.0 - uniform(0).lt(probability);

@@ -1,24 +1,41 @@
-//! The kernels that have been compiled for a GPU. There are finitely many, so none is evicted.
+//! The kernels that have been compiled for a GPU.
 
-use std::collections::HashMap;
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
 
 use super::source::Signature;
 use crate::cuda::Function;
 use crate::dispatch::{Answer, Planner, Refusal};
 use crate::sync::Mutex;
 
-#[derive(Default)]
-pub(crate) struct KernelStore(Mutex<HashMap<Signature, Answer<Function>>>);
+/// Users' expressions can make any number.
+const MOST_KERNELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+pub(crate) struct KernelStore(Mutex<LruCache<Signature, Answer<Function>>>);
+
+impl Default for KernelStore {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::new(MOST_KERNELS)))
+    }
+}
 
 impl KernelStore {
     pub(super) fn get(&self, signature: Signature, planner: &Planner) -> Result<Function, Refusal> {
         let mut kernels = self.0.lock();
-        let compile =
-            || planner.ask_gpu(move |gpu| gpu.compile(&signature.source())?.function(c"run"));
-        let outcome = kernels.entry(signature).or_insert_with(compile).get();
+        if kernels.len() == MOST_KERNELS.get() && !kernels.contains(&signature) {
+            // Unloading can wait for the GPU, which a submitter must not.
+            let oldest = kernels.pop_lru();
+            planner.delegate(move |_| drop(oldest));
+        }
+        let compile = || {
+            let signature = signature.clone();
+            planner.ask_gpu(move |gpu| gpu.compile(&signature.source())?.function(c"run"))
+        };
+        let outcome = kernels.get_or_insert_ref(&signature, compile).get();
         if let Err(Refusal::Unplannable(_)) = outcome {
             // The cause may pass.
-            kernels.remove(&signature);
+            kernels.pop(&signature);
         }
         outcome
     }

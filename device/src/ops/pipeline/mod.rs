@@ -5,18 +5,19 @@
 //! output may be the very same view as an input, and overlaps nothing else.
 
 mod cpu;
-mod expression;
+mod formula;
 pub mod formulas;
 mod gather;
 mod gpu;
 mod kernels;
+mod notation;
 mod pooling;
 mod source;
 mod sweep;
 
 use std::time::Duration;
 
-pub use expression::Formula;
+pub use formula::{Binary, Formula, Node, Unary};
 use gpulanes_pool::ALIGNMENT;
 pub(crate) use kernels::KernelStore;
 pub use pooling::{Pooling, Statistic};
@@ -161,7 +162,7 @@ impl Pipeline {
     /// Applies `formula` at every index of `dims`. The outputs have that shape.
     pub fn map(
         &mut self,
-        formula: &'static Formula,
+        formula: &Formula,
         dims: &[usize],
         inputs: &[Source],
         outputs: &[Option<Sink>],
@@ -173,7 +174,7 @@ impl Pipeline {
     /// an extent of one along those.
     pub fn reduce(
         &mut self,
-        formula: &'static Formula,
+        formula: &Formula,
         dims: &[usize],
         axes: &[usize],
         inputs: &[Source],
@@ -276,6 +277,10 @@ unsafe fn on_host<T>(
 }
 
 impl Op for Pipeline {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         self.name
     }

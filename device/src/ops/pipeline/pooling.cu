@@ -1,9 +1,12 @@
-// Pooling of elements of type T, a thread for each one that is written. It follows elements.cuh.
-// Offsets are counted in the type Index, which has 32 bits where that is enough.
+// Pooling of elements of type T, a thread for each element or packet that is written. It follows
+// elements.cuh. Offsets are counted in the type Index, which has 32 bits where that is enough.
 
 typedef T::Wide real;
+constexpr int WIDTH = 16 / sizeof(T);
+typedef Packet<T, WIDTH> Channels;
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
-enum Job { FORWARD, BACKWARD, FIND_WINNERS };
+enum Job { FORWARD, BACKWARD, FIND_WINNERS, FORWARD_IN_PACKETS };
 enum Operand { INPUT, POOLED, OUTPUT };
 
 // A 64-bit number of the host's, which fits an Index.
@@ -19,7 +22,7 @@ struct Frame {
     struct {
         Word dims[5], strides[5];
     } of[3];
-    Word window[3], stride[3], padding[3];
+    Word window[3], stride[3], dilation[3], before[3], after[3];
     u64 statistic, job, accumulate, is_channels_last, count;
 };
 
@@ -40,49 +43,98 @@ __device__ const T *&winner(const Frame &frame, const Index (&at)[5], Index d, I
     return frame.winners[(((at[0] * dims[1] + at[1]) * dims[2] + d) * dims[3] + h) * dims[4] + w];
 }
 
+// The taps that lie inside the input.
 struct Window {
-    Index start[3], end[3];
+    Index start[3], len[3];
     real counted;
 
     __device__ Window(const Frame &frame, Index d, Index h, Index w) : counted(1) {
         const Index position[3] = {d, h, w};
-        for (int axis = 0; axis < 3; axis++) {
-            Index extent = frame.of[INPUT].dims[2 + axis], padding = frame.padding[axis];
-            Index first = position[axis] * frame.stride[axis];
-            Index last = min(first + frame.window[axis], extent + 2 * padding);
-            start[axis] = max(first, padding) - padding;
-            end[axis] = min(last - padding, extent);
-            counted *= frame.statistic == AVERAGE ? last - first : end[axis] - start[axis];
+        EACH(axis, 3) {
+            const Index first = position[axis] * frame.stride[axis], step = frame.dilation[axis];
+            const Index before = frame.before[axis], end = before + frame.of[INPUT].dims[2 + axis];
+            auto taps_below = [&](Index limit) {
+                Index taps = limit - min(limit, first) + step - 1;
+                divide(taps, step);
+                return min(taps, (Index)frame.window[axis]);
+            };
+            start[axis] = first + taps_below(before) * step - before;
+            len[axis] = taps_below(end) - taps_below(before);
+            counted *= frame.statistic == AVERAGE ? taps_below(end + frame.after[axis]) : len[axis];
         }
+    }
+
+    __device__ const T &tap(const Frame &frame, const Index (&at)[5], Index d, Index h, Index w) const {
+        const Word(&steps)[3] = frame.dilation;
+        return element(frame, INPUT, at, start[0] + d * steps[0], start[1] + h * steps[1], start[2] + w * steps[2]);
     }
 
     // The average, or the greatest element and where that is.
     __device__ real yield(const Frame &frame, const Index (&at)[5], const T *&best) const {
-        real result = 0;
+        real result = neutral(frame);
         best = nullptr;
-        for (Index d = start[0]; d < end[0]; d++) {
-            for (Index h = start[1]; h < end[1]; h++) {
-                for (Index w = start[2]; w < end[2]; w++) {
-                    const T &tap = element(frame, INPUT, at, d, h, w);
-                    real value = tap.get();
+        for (Index d = 0; d < len[0]; d++) {
+            for (Index h = 0; h < len[1]; h++) {
+                for (Index w = 0; w < len[2]; w++) {
+                    const T &next = tap(frame, at, d, h, w);
+                    real value = next.get();
                     if (frame.statistic != MAX) {
                         result += value;
                     } else if (!best || value > result || value != value) {
                         result = value;
-                        best = &tap;
+                        best = &next;
                     }
                 }
             }
         }
         return frame.statistic == MAX ? result : result / counted;
     }
+
+    // The same values for a packet of channels. The loads of a 3 × 3 window are all in flight at once.
+    __device__ void yield(const Frame &frame, const Index (&at)[5], real (&results)[WIDTH]) const {
+        constexpr int BURST = 9;
+        EACH(i, WIDTH) results[i] = neutral(frame);
+        Index d = 0, h = 0, w = 0;
+        for (Index left = len[0] * len[1] * len[2]; left > 0; left -= min(left, (Index)BURST)) {
+            Channels taps[BURST];
+            EACH(next, BURST) {
+                if (next < left) *(uint4 *)&taps[next] = *(const uint4 *)&tap(frame, at, d, h, w);
+                if (++w == len[2]) w = 0, h++;
+                if (h == len[1]) h = 0, d++;
+            }
+            EACH(next, BURST) {
+                if (next >= left) break;
+                EACH(i, WIDTH) {
+                    real value = taps[next].elements[i].get();
+                    real greater = value > results[i] || value != value ? value : results[i];
+                    results[i] = frame.statistic == MAX ? greater : results[i] + value;
+                }
+            }
+        }
+        if (frame.statistic != MAX) EACH(i, WIDTH) results[i] /= counted;
+    }
+
+    static __device__ real neutral(const Frame &frame) {
+        return frame.statistic == MAX ? -__int_as_float(0x7f800000) : 0;
+    }
+
+    // Whether `at`, which lies within its reach, is one of its taps.
+    __device__ bool has(const Frame &frame, const Index (&at)[5]) const {
+        bool is_tap = true;
+        EACH(axis, 3) {
+            Index distance = at[2 + axis] - start[axis];
+            is_tap &= at[2 + axis] >= start[axis] && divide(distance, (Index)frame.dilation[axis]) == 0;
+        }
+        return is_tap;
+    }
 };
 
 __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
-    // The windows that hold this element.
+    // The windows that reach over this element.
     Index start[3], end[3];
     for (int axis = 0; axis < 3; axis++) {
-        Index last = at[2 + axis] + frame.padding[axis], first = last - min(last, (Index)frame.window[axis] - 1);
+        Index last = at[2 + axis] + frame.before[axis];
+        Index first = last - min(last, (frame.window[axis] - 1) * frame.dilation[axis]);
         first += frame.stride[axis] - 1;
         divide(first, (Index)frame.stride[axis]);
         divide(last, (Index)frame.stride[axis]);
@@ -103,7 +155,7 @@ __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
                         window.yield(frame, at, best);
                     }
                     sum += best == own ? incoming : 0;
-                } else {
+                } else if (window.has(frame, at)) {
                     sum += incoming / window.counted;
                 }
             }
@@ -112,14 +164,31 @@ __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
     return sum;
 }
 
+__device__ void pool_packet(const Frame &frame, const Index (&at)[5]) {
+    real results[WIDTH];
+    Window(frame, at[2], at[3], at[4]).yield(frame, at, results);
+    uint4 &output = *(uint4 *)&element(frame, OUTPUT, at, at[2], at[3], at[4]);
+    Channels packet;
+    if (frame.accumulate) {
+        *(uint4 *)&packet = output;
+        EACH(i, WIDTH) results[i] += packet.elements[i].get();
+    }
+    EACH(i, WIDTH) packet.elements[i].set(results[i]);
+    output = *(uint4 *)&packet;
+}
+
 extern "C" __global__ void run(const __grid_constant__ Frame frame) {
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
         const Word(&dims)[5] = frame.of[frame.job == FIND_WINNERS ? POOLED : OUTPUT].dims;
-        Index at[5], rest = index;
+        Index at[5], rest = frame.job == FORWARD_IN_PACKETS ? index * WIDTH : index;
         if (frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, (Index)dims[axis]);
         if (!frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         at[0] = rest;
+        if (frame.job == FORWARD_IN_PACKETS) {
+            pool_packet(frame, at);
+            continue;
+        }
 
         const T *best;
         real result = frame.job == BACKWARD ? gradient(frame, at)

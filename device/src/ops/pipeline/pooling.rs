@@ -1,14 +1,18 @@
 //! Max and average pooling. Backwards, each input gathers from its windows, so sums have one order.
 
+use std::iter::StepBy;
 use std::ops::Range;
 
-use super::gpu::{MOST_BLOCKS, THREADS};
+use super::gpu::MOST_BLOCKS;
 use super::{Place, Sink};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
 use crate::ops::elementwise::add;
 use crate::view::{Geometry, Operand, View};
+
+/// Few, so that a small tensor still spreads over the multiprocessors.
+const THREADS: usize = 128;
 
 /// What a window yields. `pooling.cu` has the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +25,8 @@ pub enum Statistic {
     AverageInside,
 }
 
-/// Windows over three spatial axes, of which the outer ones may be neutral. Each has an element.
+/// Windows over three spatial axes, of which the outer ones may be neutral. Each starts before
+/// the input's end, but a dilated one may miss all its elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Pooling {
     /// What each yields.
@@ -30,8 +35,12 @@ pub struct Pooling {
     pub window: [usize; 3],
     /// The step between them.
     pub stride: [usize; 3],
+    /// The step between the taps of one.
+    pub dilation: [usize; 3],
     /// How far the first starts before the input.
-    pub padding: [usize; 3],
+    pub before: [usize; 3],
+    /// How much padding follows the input.
+    pub after: [usize; 3],
 }
 
 impl Pooling {
@@ -45,11 +54,17 @@ impl Pooling {
     }
 
     /// The input indices of one window along `axis`, and how many count for an average.
-    fn span(&self, axis: usize, output: usize, extent: usize) -> (Range<usize>, usize) {
-        let (start, padding) = (output * self.stride[axis], self.padding[axis]);
-        let end = (start + self.window[axis]).min(extent + 2 * padding);
-        let inside = start.saturating_sub(padding)..(end - padding).min(extent);
-        let counted = if self.statistic == Statistic::Average { end - start } else { inside.len() };
+    fn span(&self, axis: usize, output: usize, extent: usize) -> (StepBy<Range<usize>>, usize) {
+        let (first, before, step) =
+            (output * self.stride[axis], self.before[axis], self.dilation[axis]);
+        let taps_below =
+            |end: usize| end.saturating_sub(first).div_ceil(step).min(self.window[axis]);
+        let index = |tap: usize| (first + tap * step).saturating_sub(before);
+        let inside = (index(taps_below(before))..index(taps_below(before + extent))).step_by(step);
+        let counted = match self.statistic {
+            Statistic::Average => taps_below(before + extent + self.after[axis]),
+            _ => inside.len(),
+        };
         (inside, counted)
     }
 }
@@ -77,6 +92,7 @@ enum Job {
     Forward,
     Backward,
     FindWinners,
+    ForwardInPackets,
 }
 
 /// `Frame` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
@@ -85,7 +101,7 @@ struct Frame {
     addresses: [usize; 3],
     winners: usize,
     geometries: [[[usize; 5]; 2]; 3],
-    window: [[usize; 3]; 3],
+    window: [[usize; 3]; 5],
     statistic: usize,
     job: usize,
     accumulate: usize,
@@ -96,9 +112,10 @@ struct Frame {
 impl Pool {
     /// Whether every offset, and any sum of a few, fits 32 bits.
     pub(super) fn is_small(&self) -> bool {
-        let Pooling { window, stride, .. } = self.pooling;
+        let Pooling { window, stride, dilation, .. } = self.pooling;
+        let reach = [0, 1, 2].map(|axis| window[axis] * dilation[axis]);
         let spans = self.places().map(|place| place.geometry().span());
-        [spans, window, stride].as_flattened().iter().all(|&number| number < 1 << 29)
+        [spans, reach, stride].as_flattened().iter().all(|&number| number < 1 << 29)
     }
 
     /// The input, something that has the pooled shape, and what is written.
@@ -130,6 +147,13 @@ impl Pool {
                     heights.clone().map(move |height| (depth * input[3] + height) * input[4])
                 });
                 let taps = rows.flat_map(|row| widths.clone().map(move |width| row + width));
+                if gradient.is_none() && taps.clone().next().is_none() {
+                    results[index] = match self.pooling.statistic {
+                        Statistic::Max => f64::NEG_INFINITY,
+                        Statistic::Average => 0.0,
+                        Statistic::AverageInside => f64::NAN,
+                    };
+                }
                 let mut route = |tap: usize, share: f64| match &gradient {
                     Some(gradient) => results[tap] += gradient[index] * share,
                     None => results[index] += x[tap] * share,
@@ -161,30 +185,48 @@ impl Pool {
         lane: &GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
-        let (views, Pooling { statistic, window, stride, padding }) =
+        let (views, Pooling { statistic, window, stride, dilation, before, after }) =
             (self.places().map(|place| place.locate(operands)), self.pooling);
         let mut frame = Frame {
             winners: self.winners.map_or(0, |winners| winners.locate(operands).address),
             addresses: views.map(|view| view.address),
             geometries: views.map(|view| lifted(&view.geometry)),
-            window: [window, stride, padding],
+            window: [window, stride, dilation, before, after],
             statistic: statistic as usize,
             job: 0,
             accumulate: self.output.accumulate.into(),
             is_channels_last: views[2].geometry.leans_channels_last().into(),
             count: 0,
         };
-        let mut launch = |job: Job, written: &View| {
-            (frame.job, frame.count) = (job as usize, written.geometry.len());
+        let mut launch = |job: Job, count: usize| {
+            (frame.job, frame.count) = (job as usize, count);
             let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
             // SAFETY: the caller's promise, and the frame describes the places.
             unsafe {
                 kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)])
             }
         };
+        let [_, pooled, written] = views.map(|view| view.geometry.len());
         if self.winners.is_some() {
-            launch(Job::FindWinners, &views[1])?;
+            launch(Job::FindWinners, pooled)?;
         }
-        launch(if self.gradient.is_some() { Job::Backward } else { Job::Forward }, &views[2])
+        let width = 16 / self.x.dtype().size();
+        match self.gradient {
+            Some(_) => launch(Job::Backward, written),
+            None if views.iter().all(|view| has_channel_packets(view, width)) => {
+                launch(Job::ForwardInPackets, written / width)
+            }
+            None => launch(Job::Forward, written),
+        }
     }
+}
+
+/// Whether each pixel's channels are whole, aligned packets of `width` elements.
+fn has_channel_packets(view: &View, width: usize) -> bool {
+    let Geometry { dims, strides } = &view.geometry;
+    let is_whole = |axis: usize| match axis {
+        1 => strides[axis] == 1 && dims[axis].is_multiple_of(width),
+        _ => dims[axis] == 1 || strides[axis].is_multiple_of(width),
+    };
+    view.is_aligned() && (0..dims.len()).all(is_whole)
 }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::Source;
-use super::expression::{Binary, Expr, Fold, Formula, Node, Unary};
+use super::formula::{Binary, Fold, Formula, Node, Unary};
 use super::sweep::{MOST_OPERANDS, Sweep};
 use crate::view::DType;
 
@@ -19,10 +19,10 @@ pub(super) enum Kind {
 }
 
 /// All that a kernel's code depends on. Shapes and strides are its arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Signature {
     Sweep {
-        formula: &'static Formula,
+        formula: Formula,
         kinds: [Kind; MOST_OPERANDS],
         is_wide: bool,
         along_rows: bool,
@@ -60,7 +60,7 @@ impl Signature {
             };
         }
         Self::Sweep {
-            formula: sweep.formula,
+            formula: sweep.formula.clone(),
             kinds,
             is_wide: sweep.is_wide(),
             along_rows: sweep.is_along_rows(),
@@ -84,10 +84,11 @@ impl Signature {
             Self::Gather(dtype) => {
                 format!("{ELEMENTS}typedef {dtype} T;\n{}", include_str!("gather.cu"))
             }
-            Self::Sweep { formula, kinds, is_wide, along_rows, width } => {
+            Self::Sweep { ref formula, kinds, is_wide, along_rows, width } => {
                 let (inputs, outputs) = (formula.inputs, formula.outputs.len());
                 let fold = match formula.fold {
                     Fold::Sum => "SUM",
+                    Fold::Product => "PRODUCT",
                     Fold::Greatest => "GREATEST",
                     Fold::Best => "BEST",
                 };
@@ -111,74 +112,80 @@ fn functions(formula: &Formula, kinds: &[Kind]) -> Result<String, std::fmt::Erro
         Kind::Memory(dtype) => format!("Access<{dtype}>"),
         other => format!("Access<{other:?}>"),
     };
-    let loads = |users: &[Expr]| -> String {
-        let used = (0..formula.inputs).filter(|&input| users.iter().any(|user| user.reads(input)));
-        used.map(|input| {
-            format!(
-                "real x{input}[WIDTH]; {}::load(frame, at, {input}, x{input});\n",
-                access(input)
-            )
-        })
-        .collect()
+    // Loads the inputs, and for each element sets each place to its node.
+    let compute = |results: &[(String, usize)]| -> Result<String, std::fmt::Error> {
+        let (mut loads, mut body) = (String::new(), String::new());
+        for (index, node) in formula.needed_for(results.iter().map(|result| result.1)) {
+            if let Node::Input(input) = node {
+                let access = access(input);
+                writeln!(loads, "real x{input}[WIDTH];")?;
+                writeln!(loads, "{access}::load(frame, at, {input}, x{input});")?;
+            }
+            writeln!(body, "real n{index} = {};", text(node))?;
+        }
+        results.iter().try_for_each(|(place, node)| writeln!(body, "{place} = n{node};"))?;
+        Ok(format!("{loads}EACH(i) {{\n{body}}}\n"))
     };
     let mut code = String::from(
         "INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]) {\n",
     );
-    code += &loads(&formula.terms);
-    for (index, &term) in formula.terms.iter().enumerate() {
-        writeln!(code, "EACH(i) results[i].of[{index}] = {};", text(term))?;
-    }
-    code += "}\nINLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]) {\n";
+    let term = |(index, &node)| (format!("results[i].of[{index}]"), node);
+    code += &compute(&Vec::from_iter(formula.terms.iter().enumerate().map(term)))?;
+    code += "}\nINLINE void outputs(const Frame &frame, const Cursor &at, ";
+    code += "const Totals (&totals)[WIDTH]) {\n";
     let wanted = (formula.inputs..)
         .zip(formula.outputs.iter().copied())
         .filter(|&(operand, _)| kinds[operand] != Kind::Absent);
-    let (operands, outputs): (Vec<_>, Vec<_>) = wanted.unzip();
-    code += &loads(&outputs);
-    for (operand, output) in operands.iter().zip(outputs) {
-        writeln!(code, "real y{operand}[WIDTH]; EACH(i) y{operand}[i] = {};", text(output))?;
+    for (operand, _) in wanted.clone() {
+        writeln!(code, "real y{operand}[WIDTH];")?;
     }
-    for operand in operands {
+    let output = |(operand, node)| (format!("y{operand}[i]"), node);
+    code += &compute(&Vec::from_iter(wanted.clone().map(output)))?;
+    for (operand, _) in wanted {
         writeln!(code, "{}::store(frame, at, {operand}, y{operand});", access(operand))?;
     }
     Ok(code + "}\n")
 }
 
 /// For element `i` of the packet.
-fn text(expr: Expr) -> String {
-    match *expr.0 {
+fn text(node: Node) -> String {
+    match node {
         Node::Input(index) => format!("x{index}[i]"),
         Node::Total(index) => format!("totals[i].of[{index}]"),
-        Node::Constant(value) => format!("(real)__longlong_as_double({:#x}ull)", value.to_bits()),
+        Node::Constant(bits) => format!("__longlong_as_double({bits:#x}ull)"),
         Node::Uniform(which) => format!("uniform(frame, at, i, {which})"),
         Node::Unary(function, a) => {
             let name = match function {
                 Unary::Negate => "-",
+                Unary::Abs => "fabs",
                 Unary::Exp => "exp",
                 Unary::ExpMinusOne => "expm1",
                 Unary::Log => "log",
+                Unary::LogOnePlus => "log1p",
                 Unary::Sqrt => "sqrt",
                 Unary::Tanh => "tanh",
+                Unary::Sin => "sin",
                 Unary::Cos => "cos",
+                Unary::Atan => "atan",
+                Unary::Erf => "erf",
+                Unary::Floor => "floor",
+                Unary::RoundToEven => "rint",
             };
-            format!("{name}({})", text(a))
+            format!("{name}(n{a})")
         }
-        Node::Binary(function, a, b) => {
-            let (a, b) = (text(a), text(b));
-            match function {
-                Binary::Add => format!("({a} + {b})"),
-                Binary::Subtract => format!("({a} - {b})"),
-                Binary::Multiply => format!("({a} * {b})"),
-                Binary::Divide => format!("({a} / {b})"),
-                Binary::Power => format!("pow({a}, {b})"),
-                Binary::Least => format!("-greatest(-({a}), -({b}))"),
-                Binary::Greatest => format!("greatest({a}, {b})"),
-                Binary::Less => format!("(real)({a} < {b})"),
-                Binary::Equal => format!("(real)({a} == {b})"),
-            }
-        }
-        Node::Select([test, yes, no]) => {
-            format!("({} != 0 ? {} : {})", text(test), text(yes), text(no))
-        }
+        Node::Binary(function, a, b) => match function {
+            Binary::Add => format!("n{a} + n{b}"),
+            Binary::Subtract => format!("n{a} - n{b}"),
+            Binary::Multiply => format!("n{a} * n{b}"),
+            Binary::Divide => format!("n{a} / n{b}"),
+            Binary::Remainder => format!("fmod(n{a}, n{b})"),
+            Binary::Power => format!("pow(n{a}, n{b})"),
+            Binary::Least => format!("-greatest(-n{a}, -n{b})"),
+            Binary::Greatest => format!("greatest(n{a}, n{b})"),
+            Binary::Less => format!("n{a} < n{b}"),
+            Binary::Equal => format!("n{a} == n{b}"),
+        },
+        Node::Select([test, yes, no]) => format!("n{test} != 0 ? n{yes} : n{no}"),
     }
 }
 
@@ -193,20 +200,33 @@ mod tests {
         let settings = [(DType::F16, false, 16), (DType::F32, false, 8), (DType::F64, true, 4)]
             .into_iter()
             .cycle();
-        let sweeps =
-            formulas::all().into_iter().zip(settings).map(|(formula, (dtype, is_wide, width))| {
+        let functions = [
+            Unary::Abs,
+            Unary::LogOnePlus,
+            Unary::Sin,
+            Unary::Atan,
+            Unary::Erf,
+            Unary::Floor,
+            Unary::RoundToEven,
+        ];
+        let mut nodes = vec![Node::Input(0), Node::Binary(Binary::Remainder, 0, 0)];
+        nodes.extend((1..).zip(functions).map(|(last, function)| Node::Unary(function, last)));
+        let others = Formula::of_elements(1, nodes, functions.len() + 1);
+        let sweeps = [&others; 3].into_iter().chain(formulas::all()).zip(settings).map(
+            |(formula, (dtype, is_wide, width))| {
                 assert!(
                     formula.inputs + formula.outputs.len() <= MOST_OPERANDS
                         && formula.terms.len() <= 2
                 );
                 Signature::Sweep {
-                    formula,
+                    formula: formula.clone(),
                     kinds: [Kind::Memory(dtype); MOST_OPERANDS],
                     is_wide,
                     along_rows: !is_wide,
                     width,
                 }
-            });
+            },
+        );
         for signature in sweeps.chain([
             Signature::Pool { dtype: DType::BF16, is_small: true },
             Signature::Pool { dtype: DType::F64, is_small: false },

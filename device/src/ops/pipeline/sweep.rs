@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::expression::{Fold, Formula};
+use super::formula::{Fold, Formula};
 use super::{Place, Sink, Source};
 use crate::view::{DType, Dims, Geometry};
 
@@ -20,7 +20,7 @@ pub(super) struct Axis {
 }
 
 pub(super) struct Sweep {
-    pub(super) formula: &'static Formula,
+    pub(super) formula: Formula,
     pub(super) inputs: Vec<Source>,
     pub(super) outputs: SmallVec<[Option<Sink>; 1]>,
     /// Innermost first in the memory of the operand that matters most, and none of extent one.
@@ -32,7 +32,7 @@ pub(super) struct Sweep {
 impl Sweep {
     /// `None` if it has nothing to write.
     pub(super) fn new(
-        formula: &'static Formula,
+        formula: &Formula,
         dims: &[usize],
         reduced: &[usize],
         inputs: &[Source],
@@ -91,7 +91,7 @@ impl Sweep {
             }
         }
         Some(Self {
-            formula,
+            formula: formula.clone(),
             inputs: inputs.to_vec(),
             outputs: outputs.into(),
             axes,
@@ -108,13 +108,15 @@ impl Sweep {
         inputs.chain(self.outputs.iter().map(|output| output.as_ref().map(|sink| &sink.place)))
     }
 
-    /// Whether `f32` would lose digits of an operand. An integer that is only read is a small one.
+    /// Whether `f32` would lose digits of an operand. What a built-in op reads of integers is small.
     pub(super) fn is_wide(&self) -> bool {
         let is_small_index =
             self.formula.fold == Fold::Best && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
         let writes_integers =
             self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64);
-        self.places().flatten().any(|place| place.dtype() == DType::F64)
+        let has = |dtype| self.places().flatten().any(|place| place.dtype() == dtype);
+        has(DType::F64)
+            || (self.formula.reads_large_integers && has(DType::I64))
             || (writes_integers && !is_small_index)
     }
 

@@ -14,7 +14,7 @@ constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 #define INLINE __device__ __forceinline__
 #define EACH(i) _Pragma("unroll") for (int i = 0; i < WIDTH; i++)
 
-enum Fold { SUM, GREATEST, BEST };
+enum Fold { SUM, PRODUCT, GREATEST, BEST };
 enum Phase { WHOLE, PARTS, JOIN };
 
 // `frame` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
@@ -136,6 +136,8 @@ INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
 INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     if (FOLD == SUM) {
         for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
+    } else if (FOLD == PRODUCT) {
+        into.of[0] *= next.of[0];
     } else if (FOLD == GREATEST) {
         into.of[0] = greatest(into.of[0], next.of[0]);
     } else {
@@ -163,7 +165,9 @@ INLINE void reduce(const Frame &frame) {
         const real infinity = __int_as_float(0x7f800000);
         Totals totals[WIDTH];
         EACH(i) {
-            for (int term = 0; term < SLOTS; term++) totals[i].of[term] = FOLD == SUM ? 0 : term ? infinity : -infinity;
+            for (int term = 0; term < SLOTS; term++) {
+                totals[i].of[term] = FOLD == SUM ? 0 : FOLD == PRODUCT ? 1 : term ? infinity : -infinity;
+            }
         }
 
         const u64 end = kept < kept_count ? reduced_count : 0;

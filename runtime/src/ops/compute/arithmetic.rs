@@ -83,7 +83,8 @@ macro_rules! binary {
         impl Scope {$(
             $(#[$doc])*
             pub fn $name(&self, a: impl Into<Term>, b: impl Into<Term>) -> Compute {
-                self.apply(stringify!($name), &f::$formula, [("the first operand", a.into()), ("the second operand", b.into())])
+                let terms = [("the first operand", a.into()), ("the second operand", b.into())];
+                self.apply(stringify!($name), &f::$formula, terms)
             }
         )*}
     };

@@ -17,7 +17,9 @@ pub struct Pooling {
     statistic: Statistic,
     window: Unchecked,
     stride: Unchecked,
-    padding: Unchecked,
+    dilation: Unchecked,
+    before: Unchecked,
+    after: Unchecked,
     rounds_up: bool,
 }
 
@@ -43,9 +45,25 @@ impl Pooling {
         self
     }
 
-    /// How far windows reach over both ends of each axis: less than their extent. The default is none.
-    pub fn padding(mut self, padding: impl AsRef<[usize]>) -> Self {
-        self.padding = padding.as_ref().into();
+    /// The step between the taps of a window. The default is 1. A window whose taps are all padding
+    /// has a maximum of minus infinity.
+    pub fn dilation(mut self, dilation: impl AsRef<[usize]>) -> Self {
+        self.dilation = dilation.as_ref().into();
+        self
+    }
+
+    /// How far windows reach over both ends of each axis: less than they span. The default is none.
+    pub fn padding(self, padding: impl AsRef<[usize]>) -> Self {
+        self.uneven_padding(&padding, &padding)
+    }
+
+    /// Like [`padding`](Self::padding), with one count for the start of each axis and another for its end.
+    pub fn uneven_padding(
+        mut self,
+        before: impl AsRef<[usize]>,
+        after: impl AsRef<[usize]>,
+    ) -> Self {
+        (self.before, self.after) = (before.as_ref().into(), after.as_ref().into());
         self
     }
 
@@ -57,11 +75,14 @@ impl Pooling {
     }
 
     fn new(statistic: Statistic, window: &[usize]) -> Self {
+        let all = |value| Unchecked::from_elem(value, window.len());
         Self {
             statistic,
             window: window.into(),
             stride: window.into(),
-            padding: window.iter().map(|_| 0).collect(),
+            dilation: all(1),
+            before: all(0),
+            after: all(0),
             rounds_up: false,
         }
     }
@@ -69,47 +90,52 @@ impl Pooling {
     /// The windows, and the shape that `x` is pooled to.
     fn resolve(&self, op: &str, x: &Tensor) -> Result<(pipeline::Pooling, Dims), Error> {
         check_float(op, "the input", x.dtype())?;
-        let (shape, Self { statistic, window, stride, padding, .. }) = (x.shape(), self);
+        let (shape, Self { statistic, window, stride, dilation, before, after, .. }) =
+            (x.shape(), self);
         let refuse = |problem| {
-            Err(Error::shape(
-                op,
-                format_args!(
-                    "input {shape:?}, window {window:?}, stride {stride:?} and padding {padding:?}: {problem}"
-                ),
-            ))
+            let problem = format_args!(
+                "input {shape:?}, window {window:?}, stride {stride:?}, dilation {dilation:?} and \
+                 padding {before:?} and {after:?}: {problem}"
+            );
+            Err(Error::shape(op, problem))
         };
-        if !(3..=5).contains(&shape.len())
-            || [window, stride, padding].iter().any(|values| values.len() + 2 != shape.len())
+        let settings = [window, stride, dilation, before, after];
+        if !(3..=5).contains(&shape.len()) || settings.iter().any(|it| it.len() + 2 != shape.len())
         {
             return refuse("each needs the same one to three spatial axes");
         }
-        let (mut lifted, mut pooled) = (
-            pipeline::Pooling {
-                statistic: *statistic,
-                window: [1; 3],
-                stride: [1; 3],
-                padding: [0; 3],
-            },
-            dims_of(shape),
-        );
+        let mut pooled = dims_of(shape);
         for (axis, &extent) in shape[2..].iter().enumerate() {
-            let (window, stride, padding) = (window[axis], stride[axis], padding[axis]);
-            if !(padding < window && window <= MOST && (1..=MOST).contains(&stride)) {
-                return refuse(
-                    "the window must exceed the padding, and it and the stride be between 1 and 2147483647",
-                );
+            let [window, stride, dilation, before, after] = settings.map(|values| values[axis]);
+            let span = window.saturating_sub(1).saturating_mul(dilation).saturating_add(1);
+            if ![window, stride, dilation, span].iter().all(|value| (1..=MOST).contains(value)) {
+                return refuse("the window's span and the steps must be between 1 and 2147483647");
+            }
+            if before.max(after) >= span {
+                return refuse("the window must exceed the padding");
             }
             let spare = if self.rounds_up { stride - 1 } else { 0 };
             let Some(room) =
-                (extent + 2 * padding + spare).checked_sub(window).filter(|_| extent > 0)
+                (before + extent + after + spare).checked_sub(span).filter(|_| extent > 0)
             else {
                 return refuse("the input is too small");
             };
-            pooled[2 + axis] = (room / stride + 1).min((extent + padding).div_ceil(stride));
-            let at = axis + 5 - shape.len();
-            (lifted.window[at], lifted.stride[at], lifted.padding[at]) = (window, stride, padding);
+            pooled[2 + axis] = (room / stride + 1).min((extent + before).div_ceil(stride));
         }
-        Ok((lifted, pooled))
+        let lifted = |values: &[usize], neutral| {
+            let mut lifted = [neutral; 3];
+            lifted[3 - values.len()..].copy_from_slice(values);
+            lifted
+        };
+        let pooling = pipeline::Pooling {
+            statistic: *statistic,
+            window: lifted(window, 1),
+            stride: lifted(stride, 1),
+            dilation: lifted(dilation, 1),
+            before: lifted(before, 0),
+            after: lifted(after, 0),
+        };
+        Ok((pooling, pooled))
     }
 }
 

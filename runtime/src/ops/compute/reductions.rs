@@ -1,4 +1,4 @@
-//! Sums, means and maxima over axes.
+//! Sums, means, products and maxima over axes.
 
 use gpulanes_device::ops::pipeline::formulas as f;
 use gpulanes_device::ops::pipeline::{Place, Sink};
@@ -14,6 +14,7 @@ use crate::{DType, Error, Layout, Scope, Tensor};
 enum Reduction {
     Sum,
     Mean,
+    Product,
     Max,
     ArgMax,
 }
@@ -28,6 +29,11 @@ impl Scope {
     /// The mean over `axes`, which stay with an extent of one. That of no elements is NaN.
     pub fn mean(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("mean", Reduction::Mean, x, axes.as_ref())
+    }
+
+    /// The product over `axes`, which stay with an extent of one.
+    pub fn product(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("product", Reduction::Product, x, axes.as_ref())
     }
 
     /// The greatest element over `axes`, which stay with an extent of one, or NaN if there is one.
@@ -88,6 +94,7 @@ impl Scope {
             let (formula, second) = match reduction {
                 Reduction::Sum => (&f::SUM, Some(1.0.into())),
                 Reduction::Mean => (&f::SUM, Some((count as f64).into())),
+                Reduction::Product => (&f::PRODUCT, None),
                 Reduction::Max => (&f::MAX, None),
                 Reduction::ArgMax => (&f::ARGMAX, Some(position(x.shape(), &axes))),
             };

@@ -1,0 +1,116 @@
+//! `gpulanes bench MODEL.onnx`: a model's latency and throughput, from the device and from the host.
+
+mod feed;
+mod report;
+mod timing;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use gpulanes::{DeviceKind, Runtime};
+use gpulanes_onnx::{Array, ElementType, Model};
+
+use self::feed::Shape;
+use self::report::{Check, Report, Run};
+use self::timing::Requests;
+use crate::Common;
+use crate::engines::Precision;
+use crate::inputs::{InputFile, Named};
+
+#[derive(Args)]
+#[group(id = "model")]
+pub struct Options {
+    /// How many requests run at once for the throughput [default: 1]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    in_flight: Option<usize>,
+    /// An input's elements, from a .npy or .pb file [default: random floats]
+    #[arg(long = "input", value_name = "NAME=FILE")]
+    inputs: Vec<InputFile>,
+    /// The shape of a random input [default: 1 for each extent that the model leaves open]
+    #[arg(long = "shape", value_name = "NAME=N,...")]
+    shapes: Vec<Shape>,
+    /// Let no branches of the model overlap
+    #[arg(long)]
+    single_chain: bool,
+}
+
+impl Options {
+    pub fn is_any_given(&self) -> bool {
+        self.in_flight.is_some() || self.single_chain || self.inputs.len() + self.shapes.len() > 0
+    }
+}
+
+pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()> {
+    let (engines, own, in_flight) =
+        (&options.engines, &options.model, options.model.in_flight.unwrap_or(1));
+    let trace_file = super::open_trace_file(options)?;
+    let (device, kind) = super::announce_device(common, options)?;
+    let lane_counts =
+        if common.lanes.is_empty() { vec![in_flight.min(32)] } else { common.lanes.clone() };
+
+    let (mut runs, mut reference, mut last_trace) = (Vec::<Run>::new(), None, None);
+    for lanes in lane_counts {
+        let runtime = engines.runtime().device(kind).lanes(lanes).build()?;
+        let model = engines.model().single_chain(own.single_chain).load(&runtime, path)?;
+        let inputs = feed::inputs(&model, &own.inputs, &own.shapes)?;
+        let requests = Requests::new(&runtime, &model, &inputs, engines.dtype.dtype())?;
+        let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
+        if options.check && reference.is_none() {
+            reference = Some(on_cpu(path, &inputs)?);
+        }
+        let outputs = model.run(inputs.iter().cloned()).wait()?;
+        let check =
+            reference.as_ref().map(|it| compare(&outputs, it, engines.dtype)).transpose()?;
+        last_trace = trace_file.as_ref().map(|_| requests.trace(in_flight)).transpose()?;
+        let first = runs.first().map_or(on_device, |first| first.on_device);
+        let speedup = first.us_per_run / on_device.us_per_run;
+        let tuning_trials = runtime.stats().tuning_trials;
+        runs.push(Run { lanes, tuning_trials, on_device, from_host, speedup, check });
+        runtime.shutdown(None)?;
+    }
+    if let Some((file, trace)) = trace_file.zip(last_trace) {
+        file.write(&trace)?;
+    }
+
+    let (dtype, tune, rounds, single_chain) =
+        (engines.dtype, engines.tune, options.rounds, own.single_chain);
+    let report = Report { device, dtype, rounds, tune, in_flight, single_chain, runs };
+    let out = &mut io::stdout().lock();
+    match common.json {
+        true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
+        false => report.write_table(out)?,
+    }
+    match report.runs.iter().filter_map(|run| run.check).find(|check| !check.passed) {
+        Some(Check { error, tolerance, .. }) => {
+            bail!("the outputs are off by {error:.1e}, where {tolerance:.1e} is allowed")
+        }
+        None => Ok(()),
+    }
+}
+
+fn on_cpu(path: &Path, inputs: &[Named]) -> Result<Vec<Array>> {
+    let runtime = Runtime::builder().device(DeviceKind::Cpu).build()?;
+    Ok(Model::load(&runtime, path)?.run(inputs.iter().cloned()).wait()?)
+}
+
+fn compare(found: &[Array], expected: &[Array], precision: Precision) -> Result<Check> {
+    let mut error = 0f64;
+    for (found, expected) in found.iter().zip(expected) {
+        let [found, expected] =
+            [found, expected].map(|it| it.cast(ElementType::F64).to_vec::<f64>());
+        let (found, expected) = (found?, expected?);
+        let finite = expected.iter().filter(|value| value.is_finite());
+        let largest = finite.fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let differs = |(a, b): &(f64, f64)| a != b && !(a.is_nan() && b.is_nan());
+        // `min` turns NaN into its other operand.
+        let errors = found.into_iter().zip(expected).filter(differs);
+        error = errors.map(|(a, b)| ((a - b).abs() / largest).min(f64::MAX)).fold(error, f64::max);
+    }
+    // Rounding adds up over the layers.
+    let tolerance = 10.0 * precision.tolerance();
+    Ok(Check { passed: error <= tolerance, error, tolerance })
+}

@@ -1,0 +1,70 @@
+//! A model's results, as a table or as JSON. The names of the fields are public.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::timing::Timing;
+use crate::engines::{Goal, Precision};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub device: Value,
+    pub dtype: Precision,
+    pub rounds: usize,
+    pub tune: Option<Goal>,
+    pub in_flight: usize,
+    pub single_chain: bool,
+    pub runs: Vec<Run>,
+}
+
+/// The results for one lane count.
+#[derive(Serialize)]
+pub struct Run {
+    pub lanes: usize,
+    pub tuning_trials: usize,
+    pub on_device: Timing,
+    pub from_host: Timing,
+    /// Of the throughput on the device, over the first lane count.
+    pub speedup: f64,
+    pub check: Option<Check>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Check {
+    pub passed: bool,
+    pub error: f64,
+    pub tolerance: f64,
+}
+
+impl Report {
+    pub fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "lanes  data       latency µs  in flight      µs/run      runs/s  speed-up")?;
+        for run in &self.runs {
+            let first = &self.runs[0];
+            let rows = [
+                ("on device", run.on_device, first.on_device),
+                ("from host", run.from_host, first.from_host),
+            ];
+            for (data, Timing { latency_us, us_per_run }, first) in rows {
+                let (rate, speedup) = (1e6 / us_per_run, first.us_per_run / us_per_run);
+                write!(
+                    out,
+                    "{:>5}  {data}  {latency_us:>10.1}  {:>9}  ",
+                    run.lanes, self.in_flight
+                )?;
+                writeln!(out, "{us_per_run:>10.1}  {rate:>10.1}  {speedup:>7.2}x")?;
+            }
+            if let Some(Check { passed, error, .. }) = run.check {
+                writeln!(
+                    out,
+                    "       check: {} ({error:.0e})",
+                    if passed { "ok" } else { "MISMATCH" }
+                )?;
+            }
+        }
+        let trials: usize = self.runs.iter().map(|run| run.tuning_trials).sum();
+        self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))
+    }
+}

@@ -1,0 +1,78 @@
+//! The flags that choose a precision and how engines are picked.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use gpulanes::{DType, Layout, Objective, Runtime, RuntimeBuilder};
+use gpulanes_onnx::{Model, ModelBuilder};
+use serde::Serialize;
+
+#[derive(Args)]
+pub struct Engines {
+    /// What to compute in; tf32 is f32 that may use tensor cores
+    #[arg(long, default_value = "f32")]
+    pub dtype: Precision,
+    /// Choose engines by timing them
+    #[arg(long, value_name = "OBJECTIVE")]
+    pub tune: Option<Goal>,
+    /// Where tuning choices are kept [default: in the user's cache folder]
+    #[arg(long, value_name = "FILE", requires = "tune")]
+    tuning_cache: Option<PathBuf>,
+}
+
+impl Engines {
+    pub fn runtime(&self) -> RuntimeBuilder {
+        let builder = Runtime::builder().tf32(self.dtype == Precision::Tf32);
+        let builder = self.tuning_cache.iter().fold(builder, RuntimeBuilder::tuning_cache);
+        match self.tune {
+            None => builder,
+            Some(Goal::Latency) => builder.tune(Objective::Latency),
+            Some(Goal::Throughput) => builder.tune(Objective::Throughput),
+        }
+    }
+
+    pub fn model(&self) -> ModelBuilder {
+        let builder = Model::builder().dtype(self.dtype.dtype());
+        if self.dtype == Precision::Tf32 { builder.layout(self.dtype.layout()) } else { builder }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    Latency,
+    Throughput,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    Tf32,
+    F16,
+    Bf16,
+}
+
+impl Precision {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 | Self::Tf32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+
+    /// Of convolutions. Tensor cores want the channels innermost.
+    pub fn layout(self) -> Layout {
+        if self == Self::F32 { Layout::RowMajor } else { Layout::ChannelsLast }
+    }
+
+    /// A few roundings of a value near one. TF32 would miss that of `F32`.
+    pub fn tolerance(self) -> f64 {
+        match self {
+            Self::F32 => 2e-5,
+            Self::Tf32 | Self::F16 => 3e-3,
+            Self::Bf16 => 2.4e-2,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! A model's inputs, from the files that `--input` names.
+
+use std::fs;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use gpulanes_onnx::{Array, ElementType, Model, Port};
+
+use crate::npy;
+
+pub type Named = (String, Array);
+
+/// `NAME=FILE`, where either may contain an equals sign, or only `FILE` for a model's one input.
+#[derive(Clone)]
+pub struct InputFile(String);
+
+impl FromStr for InputFile {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_whole = !text.is_empty() && !text.starts_with('=') && !text.ends_with('=');
+        is_whole.then(|| Self(text.into())).ok_or("write a name and a file, as in image=cat.npy")
+    }
+}
+
+impl InputFile {
+    fn split<'a>(&'a self, ports: &'a [Port]) -> Result<(&'a str, PathBuf)> {
+        let names = || ports.iter().map(Port::name);
+        let known =
+            names().filter_map(|name| Some((name, self.0.strip_prefix(name)?.strip_prefix('=')?)));
+        let only = || (ports.len() == 1).then(|| (ports[0].name(), &*self.0));
+        let split =
+            known.max_by_key(|(name, _)| name.len()).or(self.0.split_once('=')).or_else(only);
+        let (name, path) = split.with_context(|| {
+            format!("write --input NAME={}; the model takes {:?}", self.0, Vec::from_iter(names()))
+        })?;
+        // A shell leaves a tilde after an equals sign alone.
+        let in_home = path.strip_prefix("~/").zip(std::env::home_dir());
+        Ok((name, in_home.map_or(path.into(), |(rest, home)| home.join(rest))))
+    }
+}
+
+pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<Named>> {
+    let read_one = |file: &InputFile| {
+        let (name, path) = file.split(model.inputs())?;
+        let declared =
+            model.inputs().iter().find(|port| port.name() == name).map(Port::element_type);
+        let decode = || {
+            let bytes = fs::read(&path)?;
+            let is_proto = path.extension().is_some_and(|extension| extension == "pb");
+            let array = if is_proto { Array::from_proto(&bytes)? } else { npy::decode(bytes)? };
+            declared.map_or(Ok(array.clone()), |declared| converted(array, declared))
+        };
+        let array = decode().with_context(|| format!("input {name:?} from {}", path.display()))?;
+        Ok((name.into(), array))
+    };
+    files.iter().map(read_one).collect()
+}
+
+/// NumPy makes `float64` and `int64` unless it is told otherwise, so any float serves for a float, and
+/// any integer that fits for an integer. The model refuses the rest.
+fn converted(array: Array, declared: ElementType) -> Result<Array> {
+    let own = array.element_type();
+    if own.is_float() != declared.is_float() || [own, declared].contains(&ElementType::Bool) {
+        return Ok(array);
+    }
+    let converted = array.cast(declared);
+    let [before, after] = [&array, &converted].map(|it| it.cast(ElementType::I64));
+    ensure!(
+        own.is_float() || before.as_bytes() == after.as_bytes(),
+        "it is {own}, with values that do not fit the model's {declared}"
+    );
+    Ok(converted)
+}

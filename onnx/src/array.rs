@@ -1,0 +1,147 @@
+//! Tensors in the host's memory.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use crate::error::{Result, invalid, unsupported};
+use crate::{ElementType, Error, Scalar};
+
+const _: () = assert!(cfg!(target_endian = "little"), "a model's bytes are used as they are");
+
+/// The most axes of a tensor on a device.
+const MOST_AXES: usize = 8;
+/// Beyond any memory, and so few that no product of a size and a stride overflows.
+const MOST_ELEMENTS: usize = 1 << 40;
+
+/// Elements on the host, in row-major order. Clones share them.
+#[derive(Clone)]
+pub struct Array {
+    element: ElementType,
+    shape: Vec<usize>,
+    bytes: Bytes,
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Scalar> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Array {
+    /// Takes `elements` over, without a copy if they are a `Vec`.
+    pub fn new<T: Scalar>(
+        elements: impl Into<Vec<T>>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self, Error> {
+        Self::from_bytes(T::ELEMENT, Elements(elements.into()), shape)
+    }
+
+    /// Takes over elements that are held as little-endian bytes, at any alignment.
+    pub fn from_bytes(
+        element: ElementType,
+        bytes: impl AsRef<[u8]> + Send + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self, Error> {
+        Self::checked(element, Bytes::from_owner(bytes), shape.as_ref())
+            .map_err(|problem| Error::argument(problem.into_text()))
+    }
+
+    /// Decodes a `TensorProto`, as in the `.pb` files of ONNX's test data.
+    pub fn from_proto(bytes: &[u8]) -> Result<Self, Error> {
+        crate::file::read_array(Bytes::copy_from_slice(bytes))
+            .map_err(|problem| Error::argument(format_args!("the tensor: {}", problem.into_text())))
+    }
+
+    /// The type of its elements.
+    pub fn element_type(&self) -> ElementType {
+        self.element
+    }
+
+    /// Its extents.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Its elements as little-endian bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Copies its elements out. It fails if they have another type; see [`Array::cast`].
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>, Error> {
+        if self.element != T::ELEMENT {
+            let (found, asked) = (self.element, T::ELEMENT);
+            return Err(Error::argument(format_args!("the array is {found}, not {asked}")));
+        }
+        Ok(self.bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
+    }
+
+    /// Converts by way of `f64`. A float rounds to the nearest. An integer is cut towards zero, and
+    /// wraps if it does not fit.
+    #[must_use]
+    pub fn cast(&self, element: ElementType) -> Self {
+        match element == self.element {
+            true => self.clone(),
+            false => Self::of_numbers(element, self.numbers(), &self.shape),
+        }
+    }
+
+    pub(crate) fn checked(element: ElementType, bytes: Bytes, shape: &[usize]) -> Result<Self> {
+        let (needed, found) = (element_count(shape)? * element.size(), bytes.len());
+        if needed != found {
+            return Err(invalid!(
+                "{element} {shape:?} takes {needed} bytes, but there are {found}"
+            ));
+        }
+        Ok(Self { element, shape: shape.into(), bytes })
+    }
+
+    /// There are as many `numbers` as `shape` has elements.
+    pub(crate) fn of_numbers(
+        element: ElementType,
+        numbers: impl IntoIterator<Item = f64>,
+        shape: &[usize],
+    ) -> Self {
+        Self { element, shape: shape.into(), bytes: element.encode(numbers.into_iter()).into() }
+    }
+
+    /// The elements at these `offsets`, bit for bit, in a `shape` that has as many.
+    pub(crate) fn picked(&self, offsets: impl Iterator<Item = usize>, shape: &[usize]) -> Self {
+        let size = self.element.size();
+        let bytes = offsets.flat_map(|offset| &self.bytes[offset * size..][..size]).copied();
+        Self { element: self.element, shape: shape.into(), bytes: bytes.collect() }
+    }
+
+    pub(crate) fn numbers(&self) -> Vec<f64> {
+        self.element.decode(&self.bytes)
+    }
+
+    pub(crate) fn shared_bytes(&self) -> Bytes {
+        self.bytes.clone()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.len() / self.element.size()
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Array({} {:?})", self.element, self.shape)
+    }
+}
+
+/// Refuses a shape that no tensor may have. An extent of zero does not excuse the others.
+pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
+    if shape.len() > MOST_AXES {
+        return Err(unsupported!("{} axes, where the most is {MOST_AXES}", shape.len()));
+    }
+    let span = shape.iter().try_fold(1usize, |span, &extent| span.checked_mul(extent.max(1)));
+    match span.is_some_and(|span| span <= MOST_ELEMENTS) {
+        true => Ok(shape.iter().product()),
+        false => Err(invalid!("the shape {shape:?} has more than {MOST_ELEMENTS} elements")),
+    }
+}

@@ -1,0 +1,91 @@
+//! A model's settings.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use bytes::Bytes;
+use gpulanes::{DType, Layout, Scope};
+
+use crate::network::Network;
+use crate::plan::Settings;
+use crate::{ElementType, Error, Model, file};
+
+/// How a model is to run. See [`Model::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ModelBuilder {
+    dtype: DType,
+    layout: Option<Layout>,
+    graph_limit: usize,
+    single_chain: bool,
+}
+
+impl Default for ModelBuilder {
+    fn default() -> Self {
+        Self { dtype: DType::F32, layout: None, graph_limit: 16, single_chain: false }
+    }
+}
+
+impl ModelBuilder {
+    /// What the model's `float32` is computed in: `F32`, which is the default, `F16` or `BF16`.
+    ///
+    /// Outputs keep the types that the model declares. An input may have either type.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.dtype = dtype;
+        self
+    }
+
+    /// The layout in which it convolves. The default is channels-last for 16-bit types, and otherwise
+    /// row-major. Choose channels-last if the runtime uses TF32.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.layout = Some(layout);
+        self
+    }
+
+    /// How many sets of input shapes keep their graph. The one that was used longest ago gives way.
+    /// The default is 16.
+    pub fn graph_limit(mut self, graphs: usize) -> Self {
+        self.graph_limit = graphs;
+        self
+    }
+
+    /// Whether a run's tasks follow each other even where they could overlap. The default is no.
+    pub fn single_chain(mut self, single_chain: bool) -> Self {
+        self.single_chain = single_chain;
+        self
+    }
+
+    /// Reads and checks the model at `path`, with any weights that it keeps in its folder.
+    ///
+    /// It runs on `scope`'s device. Weights go there at the first run, through `scope`, so that must
+    /// not be cancelled or have a deadline while the model is in use. See [`Model::within`].
+    pub fn load(self, scope: &Scope, path: impl AsRef<Path>) -> Result<Model, Error> {
+        self.build(scope, || file::load(path.as_ref()))
+    }
+
+    /// The same for a model in memory, which can have no external weights.
+    pub fn parse(
+        self,
+        scope: &Scope,
+        bytes: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Model, Error> {
+        self.build(scope, || file::parse(Bytes::from_owner(bytes)))
+    }
+
+    fn build(
+        self,
+        scope: &Scope,
+        read: impl FnOnce() -> Result<Network, Error>,
+    ) -> Result<Model, Error> {
+        let Self { dtype, layout, graph_limit, single_chain } = self;
+        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+            return Err(Error::argument(format_args!(
+                "a model runs in f32, f16 or bf16, not {dtype}"
+            )));
+        }
+        let graph_limit = NonZeroUsize::new(graph_limit)
+            .ok_or_else(|| Error::argument("the graph limit is 0, but a run needs a graph"))?;
+        let settings = Settings { float: ElementType::from(dtype), layout, single_chain };
+        Model::new(scope, read()?, settings, graph_limit)
+    }
+}

@@ -1,0 +1,167 @@
+//! The types of elements, in ONNX, in Rust and on a device.
+
+use std::fmt;
+
+use gpulanes::{DType, bf16, f16};
+
+use crate::error::{Result, unsupported};
+
+/// A Rust type that an [`Array`](crate::Array) can hold. No other type can implement it.
+pub trait Scalar: sealed::Sealed + Copy + Send + Sync + 'static {
+    /// Its name in a model.
+    const ELEMENT: ElementType;
+}
+
+mod sealed {
+    pub trait Sealed: bytemuck::NoUninit {
+        fn from_bytes(bytes: &[u8]) -> Self;
+    }
+}
+
+macro_rules! element_types {
+    ($($name:ident $rust:ident = $code:literal, $words:literal, $to_float:expr, $from_float:expr;)*) => {
+        /// The type of a tensor's elements in a model.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ElementType {
+            $(#[doc = concat!("ONNX's ", $words, ".")] $name,)*
+        }
+
+        $(impl Scalar for $rust {
+            const ELEMENT: ElementType = ElementType::$name;
+        })*
+
+        impl ElementType {
+            /// The bytes that one element takes.
+            pub const fn size(self) -> usize {
+                match self {
+                    $(Self::$name => size_of::<$rust>(),)*
+                }
+            }
+
+            /// From a `TensorProto.DataType`.
+            pub(crate) fn from_code(code: i64) -> Result<Self> {
+                match code {
+                    $($code => Ok(Self::$name),)*
+                    _ => Err(unsupported!("the type {}", foreign_name(code))),
+                }
+            }
+
+            pub(crate) fn decode(self, bytes: &[u8]) -> Vec<f64> {
+                let elements = bytes.chunks_exact(self.size());
+                match self {
+                    $(Self::$name => {
+                        elements.map(<$rust as sealed::Sealed>::from_bytes).map($to_float).collect()
+                    })*
+                }
+            }
+
+            /// An integer is cut towards zero, saturates at 64 bits, and then wraps.
+            pub(crate) fn encode(self, numbers: impl Iterator<Item = f64>) -> Vec<u8> {
+                let mut bytes = Vec::with_capacity(numbers.size_hint().0 * self.size());
+                match self {
+                    $(Self::$name => numbers.map($from_float).for_each(|element: $rust| {
+                        bytes.extend_from_slice(bytemuck::bytes_of(&element));
+                    }),)*
+                }
+                bytes
+            }
+        }
+
+        impl fmt::Display for ElementType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$name => $words,)*
+                })
+            }
+        }
+    };
+}
+
+element_types! {
+    F32 f32 = 1, "float32", f64::from, |x| x as f32;
+    F16 f16 = 10, "float16", f64::from, f16::from_f64;
+    BF16 bf16 = 16, "bfloat16", f64::from, bf16::from_f64;
+    F64 f64 = 11, "float64", |x| x, |x| x;
+    I8 i8 = 3, "int8", f64::from, |x| x as i64 as i8;
+    I16 i16 = 5, "int16", f64::from, |x| x as i64 as i16;
+    I32 i32 = 6, "int32", f64::from, |x| x as i64 as i32;
+    I64 i64 = 7, "int64", |x| x as f64, |x| x as i64;
+    U8 u8 = 2, "uint8", f64::from, |x| x as i64 as u8;
+    U16 u16 = 4, "uint16", f64::from, |x| x as i64 as u16;
+    U32 u32 = 12, "uint32", f64::from, |x| x as i64 as u32;
+    Bool bool = 9, "bool", f64::from, |x| x != 0.0;
+}
+
+macro_rules! any_bits {
+    ($($rust:ty),*) => {$(
+        impl sealed::Sealed for $rust {
+            fn from_bytes(bytes: &[u8]) -> Self {
+                bytemuck::pod_read_unaligned(bytes)
+            }
+        }
+    )*};
+}
+any_bits!(f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32);
+
+impl sealed::Sealed for bool {
+    fn from_bytes(bytes: &[u8]) -> Self {
+        bytes[0] != 0
+    }
+}
+
+fn foreign_name(code: i64) -> String {
+    let name = match code {
+        8 => "string",
+        13 => "uint64",
+        14 | 15 => "complex",
+        17..=20 | 24 => "float8",
+        21 => "uint4",
+        22 => "int4",
+        23 => "float4",
+        25 => "uint2",
+        26 => "int2",
+        _ => return format!("with the code {code}"),
+    };
+    name.into()
+}
+
+impl ElementType {
+    /// What holds such elements on a device. That is `I64` for every integer and for `Bool`.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::BF16 => DType::BF16,
+            Self::F64 => DType::F64,
+            _ => DType::I64,
+        }
+    }
+
+    /// Whether it is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        !matches!(self.dtype(), DType::I64)
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        !self.is_float() && self != Self::Bool
+    }
+
+    /// The least and the greatest value.
+    pub(crate) fn range(self) -> [f64; 2] {
+        let count = 256f64.powi(self.size() as i32);
+        match self {
+            Self::Bool => [0.0, 1.0],
+            Self::U8 | Self::U16 | Self::U32 => [0.0, count - 1.0],
+            _ if self.is_float() => [f64::NEG_INFINITY, f64::INFINITY],
+            _ => [-count / 2.0, count / 2.0 - 1.0],
+        }
+    }
+}
+
+impl From<DType> for ElementType {
+    fn from(dtype: DType) -> Self {
+        let floats = [Self::F32, Self::F16, Self::BF16, Self::F64];
+        floats.into_iter().find(|float| float.dtype() == dtype).unwrap_or(Self::I64)
+    }
+}

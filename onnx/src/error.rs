@@ -1,0 +1,137 @@
+//! What can be wrong with a model or a call.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A message lists this many of a model's unsupported parts.
+const ITEMS_SHOWN: usize = 100;
+
+/// Why a model was not loaded, or a run gave no outputs.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's file, or one with its weights, cannot be read.
+    #[error("cannot read {}: {cause}", .path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// The model is damaged, contradicts itself or is beyond a limit.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Model {
+        /// What is wrong, and where.
+        problem: String,
+    },
+    /// The model needs operators or types that this crate does not have.
+    #[error("the model needs what is not supported:{}", listed(.items))]
+    #[non_exhaustive]
+    Unsupported {
+        /// Each such node, input or output, with the reason.
+        items: Vec<String>,
+    },
+    /// An input is unknown, missing, or not what the model declares.
+    #[error("input {name:?} {problem}")]
+    #[non_exhaustive]
+    Input {
+        /// The input.
+        name: String,
+        /// What is wrong, with the values.
+        problem: String,
+    },
+    /// A node cannot work with the shapes or values that these inputs lead to.
+    #[error("{node}: {problem}")]
+    #[non_exhaustive]
+    Node {
+        /// Its operator and name.
+        node: String,
+        /// What is wrong, with the values.
+        problem: String,
+    },
+    /// An argument or setting is wrong.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Argument {
+        /// What is wrong, with the values.
+        problem: String,
+    },
+    /// The runtime refused or failed: for memory, a deadline or a lost device, say.
+    #[error(transparent)]
+    Runtime(#[from] gpulanes::Error),
+}
+
+fn listed(items: &[String]) -> String {
+    let shown: String = items.iter().take(ITEMS_SHOWN).map(|item| format!("\n  {item}")).collect();
+    match items.len().saturating_sub(ITEMS_SHOWN) {
+        0 => shown,
+        more => format!("{shown}\n  and {more} more"),
+    }
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: io::Error) -> Self {
+        Self::File { path: path.into(), cause: Arc::new(cause) }
+    }
+
+    pub(crate) fn model(problem: impl ToString) -> Self {
+        Self::Model { problem: problem.to_string() }
+    }
+
+    pub(crate) fn input(name: &str, problem: impl ToString) -> Self {
+        Self::Input { name: name.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn argument(problem: impl ToString) -> Self {
+        Self::Argument { problem: problem.to_string() }
+    }
+}
+
+/// An error that does not yet say which part of the model it is about.
+#[derive(Clone, Debug)]
+pub(crate) enum Problem {
+    Invalid(String),
+    Unsupported(String),
+}
+
+impl Problem {
+    pub(crate) fn in_node(self, node: &str) -> Error {
+        match self {
+            Self::Invalid(problem) => Error::Node { node: node.into(), problem },
+            Self::Unsupported(what) => {
+                Error::Unsupported { items: vec![format!("{node}: {what}")] }
+            }
+        }
+    }
+
+    pub(crate) fn into_text(self) -> String {
+        let (Self::Invalid(text) | Self::Unsupported(text)) = self;
+        text
+    }
+}
+
+pub(crate) type Result<T, E = Problem> = std::result::Result<T, E>;
+
+/// A [`Problem::Invalid`] with this message.
+macro_rules! invalid {
+    ($($message:tt)*) => { $crate::error::Problem::Invalid(format!($($message)*)) };
+}
+
+/// A [`Problem::Unsupported`] with this message.
+macro_rules! unsupported {
+    ($($message:tt)*) => { $crate::error::Problem::Unsupported(format!($($message)*)) };
+}
+
+/// Returns a [`Problem::Invalid`] unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::error::invalid!($($message)*));
+        }
+    };
+}
+
+pub(crate) use {invalid, require, unsupported};

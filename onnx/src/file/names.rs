@@ -1,0 +1,241 @@
+//! Turns names into numbers, and a graph with branches into one flat list of nodes.
+
+use std::collections::HashMap;
+
+use super::tensors::Folder;
+use super::{is_own_domain, proto};
+use crate::error::{Problem, Result, invalid, unsupported};
+use crate::network::{Attribute, ValueId};
+use crate::operators::{self, Operator};
+use crate::{Array, Dimension, ElementType, Error, Port};
+
+/// A node that may be dead, out of order or unsupported.
+pub(super) struct Draft {
+    pub(super) label: String,
+    /// Or what about the node is unsupported.
+    pub(super) meaning: Result<(&'static Operator, HashMap<String, Attribute>), String>,
+    pub(super) inputs: Vec<Option<ValueId>>,
+    pub(super) outputs: Vec<Option<ValueId>>,
+}
+
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub(super) inputs: Vec<Port>,
+    pub(super) outputs: Vec<(Port, ValueId)>,
+    pub(super) constants: Vec<(ValueId, Array)>,
+    pub(super) drafts: Vec<Draft>,
+    pub(super) value_count: usize,
+    /// Inputs and outputs that are unsupported.
+    pub(super) unsupported: Vec<String>,
+}
+
+struct Resolver {
+    resolved: Resolved,
+    folder: Folder,
+    /// The names of the graph, and then those of each branch that is being read.
+    scopes: Vec<HashMap<String, ValueId>>,
+}
+
+pub(super) fn resolve(mut graph: proto::Graph, folder: Folder) -> Result<Resolved, Error> {
+    let mut resolver =
+        Resolver { resolved: Resolved::default(), folder, scopes: vec![HashMap::new()] };
+    // Before IR version 4, every weight was listed as an input too.
+    let weights: std::collections::HashSet<_> =
+        graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
+    for input in graph.inputs.drain(..).filter(|input| !weights.contains(&input.name)) {
+        resolver.define(&input.name)?;
+        let port = resolver.port("input", &input);
+        resolver.resolved.inputs.push(port);
+    }
+    let ports = Vec::from_iter(graph.outputs.iter().map(|output| resolver.port("output", output)));
+    let values = resolver.graph(graph)?;
+    if values.is_empty() {
+        return Err(Error::model("the model has no outputs"));
+    }
+    Ok(Resolved { outputs: ports.into_iter().zip(values).collect(), ..resolver.resolved })
+}
+
+impl Resolver {
+    /// Returns its outputs.
+    fn graph(&mut self, graph: proto::Graph) -> Result<Vec<ValueId>, Error> {
+        for tensor in graph.initializers {
+            let (name, array) = (tensor.name.clone(), self.folder.array(tensor));
+            let value = self.define(&name)?;
+            self.constant(format!("initializer {name:?}"), value, array)?;
+        }
+        for tensor in graph.sparse_initializers.into_iter().filter_map(|sparse| sparse.values) {
+            let (label, value) =
+                (format!("initializer {:?}", tensor.name), self.define(&tensor.name)?);
+            self.constant(label, value, Err(unsupported!("a sparse tensor")))?;
+        }
+        // Some tools write nodes out of order.
+        for name in graph.nodes.iter().flat_map(|node| &node.outputs).filter(|it| !it.is_empty()) {
+            self.define(name)?;
+        }
+        graph.nodes.into_iter().try_for_each(|node| self.node(node))?;
+        graph.outputs.iter().map(|output| self.find(&output.name, "an output")).collect()
+    }
+
+    fn node(&mut self, node: proto::Node) -> Result<(), Error> {
+        let label = label_of(&node);
+        let values = |names: &[String]| -> Result<Vec<_>, Error> {
+            let find = |name: &String| (!name.is_empty()).then(|| self.find(name, &label));
+            names.iter().map(|name| find(name).transpose()).collect()
+        };
+        let (mut inputs, outputs) = (values(&node.inputs)?, values(&node.outputs)?);
+        let name = Some(&*node.operator).filter(|_| is_own_domain(&node.domain));
+        if let (Some("Constant"), [Some(value)]) = (name, &outputs[..]) {
+            let array = self.constant_of(node.attributes);
+            return self.constant(label, *value, array);
+        }
+        let (branches, others): (Vec<_>, Vec<_>) =
+            node.attributes.into_iter().partition(|attribute| attribute.graph.is_some());
+        if name == Some("If") {
+            self.branches(&label, branches, outputs.len(), &mut inputs)?;
+        }
+        let meaning = match name.and_then(operators::find) {
+            Some(operator) => self.attributes(others).and_then(|attributes| {
+                operator.check(&attributes).map(|()| (operator, attributes))
+            }),
+            None => Err(unsupported!("the operator")),
+        };
+        let meaning = split(meaning, &label)?;
+        self.resolved.drafts.push(Draft { label, meaning, inputs, outputs });
+        Ok(())
+    }
+
+    /// Adds the outputs of each branch of an `If` to its `inputs`.
+    fn branches(
+        &mut self,
+        label: &str,
+        mut branches: Vec<proto::Attribute>,
+        count: usize,
+        inputs: &mut Vec<Option<ValueId>>,
+    ) -> Result<(), Error> {
+        inputs.resize(1, None);
+        for name in ["then_branch", "else_branch"] {
+            let graph =
+                branches.iter_mut().find(|it| it.name == name).and_then(|it| it.graph.take());
+            let Some(graph) = graph.filter(|graph| graph.outputs.len() == count) else {
+                return Err(Error::model(format_args!(
+                    "{label} has no {name} with {count} outputs"
+                )));
+            };
+            self.scopes.push(HashMap::new());
+            inputs.extend(self.graph(*graph)?.into_iter().map(Some));
+            self.scopes.pop();
+        }
+        Ok(())
+    }
+
+    fn attributes(&mut self, stored: Vec<proto::Attribute>) -> Result<HashMap<String, Attribute>> {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let read = |stored: proto::Attribute| {
+            let attribute = match (stored.kind, stored.tensor) {
+                (_, Some(tensor)) => Attribute::Tensor(self.folder.array(*tensor)?),
+                (proto::Attribute::FLOAT, _) => Attribute::Floats(vec![stored.float]),
+                (proto::Attribute::INT, _) => Attribute::Ints(vec![stored.int]),
+                (proto::Attribute::STRING, _) => Attribute::Strings(vec![text(&stored.string)]),
+                (proto::Attribute::FLOATS, _) => Attribute::Floats(stored.floats),
+                (proto::Attribute::INTS, _) => Attribute::Ints(stored.ints),
+                (proto::Attribute::STRINGS, _) => {
+                    Attribute::Strings(stored.strings.iter().map(|bytes| text(bytes)).collect())
+                }
+                _ => return Err(unsupported!("the type of the attribute {}", stored.name)),
+            };
+            Ok((stored.name, attribute))
+        };
+        stored.into_iter().map(read).collect()
+    }
+
+    fn constant_of(&mut self, stored: Vec<proto::Attribute>) -> Result<Array> {
+        let Ok([(name, value)]) = <[_; 1]>::try_from(Vec::from_iter(self.attributes(stored)?))
+        else {
+            return Err(invalid!("it needs exactly one attribute"));
+        };
+        let list = |element, bytes: &[u8], len| {
+            let shape = if name.ends_with('s') { &[len][..] } else { &[] };
+            Array::checked(element, bytes.to_vec().into(), shape)
+        };
+        match value {
+            Attribute::Tensor(array) => Ok(array),
+            Attribute::Ints(all) => list(ElementType::I64, bytemuck::cast_slice(&all), all.len()),
+            Attribute::Floats(all) => list(ElementType::F32, bytemuck::cast_slice(&all), all.len()),
+            Attribute::Strings(_) => Err(unsupported!("the type string")),
+        }
+    }
+
+    /// One that is unsupported becomes a node, which matters only if something reads it.
+    fn constant(
+        &mut self,
+        label: String,
+        value: ValueId,
+        array: Result<Array>,
+    ) -> Result<(), Error> {
+        match split(array, &label)? {
+            Ok(array) => self.resolved.constants.push((value, array)),
+            Err(what) => {
+                let (inputs, outputs) = (Vec::new(), vec![Some(value)]);
+                self.resolved.drafts.push(Draft { label, meaning: Err(what), inputs, outputs });
+            }
+        }
+        Ok(())
+    }
+
+    fn port(&mut self, role: &str, info: &proto::ValueInfo) -> Port {
+        let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
+        let element = match tensor {
+            Some(tensor) => ElementType::from_code(tensor.element.into()),
+            None => Err(unsupported!("a value that is no tensor of a declared type")),
+        };
+        let element = element.unwrap_or_else(|problem| {
+            let item = format!("{role} {:?}: {}", info.name, problem.into_text());
+            self.resolved.unsupported.push(item);
+            ElementType::F32
+        });
+        let dimension = |stored: &proto::Dimension| match (stored.value, &*stored.name) {
+            (Some(extent @ 0..), _) => Dimension::Fixed(extent as usize),
+            (_, "" | "?" | "-1" | "None") => Dimension::Any,
+            (_, name) => Dimension::Named(name.into()),
+        };
+        let shape = tensor.and_then(|tensor| tensor.shape.as_ref());
+        let shape = shape.map(|shape| shape.dims.iter().map(dimension).collect());
+        Port { name: info.name.clone(), element, shape, shaped_node: None }
+    }
+
+    fn define(&mut self, name: &str) -> Result<ValueId, Error> {
+        let (value, innermost) = (self.resolved.value_count, self.scopes.len() - 1);
+        self.resolved.value_count += 1;
+        match self.scopes[innermost].insert(name.into(), value) {
+            None => Ok(value),
+            Some(_) => Err(Error::model(format_args!("the model defines {name:?} twice"))),
+        }
+    }
+
+    fn find(&self, name: &str, reader: &str) -> Result<ValueId, Error> {
+        let found = self.scopes.iter().rev().find_map(|scope| scope.get(name).copied());
+        found.ok_or_else(|| {
+            Error::model(format_args!("{reader} reads {name:?}, which nothing defines"))
+        })
+    }
+}
+
+/// What is invalid ends the load at once, while all that is unsupported is listed together.
+fn split<T>(outcome: Result<T>, label: &str) -> Result<Result<T, String>, Error> {
+    match outcome {
+        Ok(value) => Ok(Ok(value)),
+        Err(Problem::Unsupported(what)) => Ok(Err(what)),
+        Err(Problem::Invalid(problem)) => Err(Error::model(format_args!("{label}: {problem}"))),
+    }
+}
+
+fn label_of(node: &proto::Node) -> String {
+    let operator = match is_own_domain(&node.domain) {
+        true => node.operator.clone(),
+        false => format!("{}.{}", node.domain, node.operator),
+    };
+    match (&*node.name, node.outputs.iter().find(|name| !name.is_empty())) {
+        ("", Some(output)) => format!("the {operator} node that makes {output:?}"),
+        (name, _) => format!("the {operator} node {name:?}"),
+    }
+}

@@ -1,0 +1,200 @@
+//! A loaded model, and its runs.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use gpulanes::{DType, Element, Scope, Tensor, bf16, f16};
+
+use crate::compiler::Compiler;
+use crate::network::Network;
+use crate::plan::{Compiled, Settings, upload};
+use crate::signature::{Signature, Source};
+use crate::{Array, Error, Input, ModelBuilder, Port, Scalar};
+
+/// An ONNX model on a device. Any number of tasks and threads may run it at once, and its clones share
+/// one copy of the weights.
+#[derive(Clone)]
+pub struct Model {
+    scope: Scope,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    signature: Signature,
+    compiler: Compiler,
+}
+
+impl Model {
+    /// Loads the model at `path` with default settings. See [`ModelBuilder::load`].
+    pub fn load(scope: &Scope, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder().load(scope, path)
+    }
+
+    /// Default settings, to be changed before a model is loaded.
+    pub fn builder() -> ModelBuilder {
+        ModelBuilder::default()
+    }
+
+    pub(crate) fn new(
+        scope: &Scope,
+        network: Network,
+        settings: Settings,
+        graph_limit: NonZeroUsize,
+    ) -> Result<Self, Error> {
+        let signature = Signature::new(&network, settings.float);
+        let compiler = Compiler::start(scope, network, settings, graph_limit)?;
+        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, compiler }) })
+    }
+
+    /// What a run must be given. An input that has a default in the model counts as a weight.
+    pub fn inputs(&self) -> &[Port] {
+        &self.shared.signature.inputs
+    }
+
+    /// What a run returns, in order.
+    pub fn outputs(&self) -> &[Port] {
+        &self.shared.signature.outputs
+    }
+
+    /// How many sets of input shapes have a graph at present.
+    pub fn graphs(&self) -> usize {
+        self.shared.compiler.graphs()
+    }
+
+    /// The same model, whose runs submit to `scope` and so have its priority, deadline and cancellation.
+    /// `scope` is on the model's device.
+    #[must_use]
+    pub fn within(&self, scope: &Scope) -> Self {
+        Self { scope: scope.clone(), shared: self.shared.clone() }
+    }
+
+    /// Runs it on named inputs, and brings the outputs to the host.
+    ///
+    /// The first run with new input shapes waits while their graph is made, on the model's own thread.
+    pub fn run(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Run<Vec<Array>> {
+        self.start(inputs, async |model, compiled, inputs| {
+            let tensors = model.replay(&compiled, &inputs).await?;
+            let mut reads = Vec::new();
+            for tensor in &tensors {
+                reads.push(model.start_read(tensor).await?);
+            }
+            let mut arrays = Vec::new();
+            for (read, port) in reads.into_iter().zip(model.outputs()) {
+                arrays.push(read.await?.cast(port.element));
+            }
+            Ok(arrays)
+        })
+    }
+
+    /// Like [`Model::run`], but the outputs stay on the device, in any layout. It resolves as soon as
+    /// the run is submitted; see [`Tensor::ready`].
+    pub fn run_on_device(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Run<Vec<Tensor>> {
+        self.start(inputs, async |model, compiled, inputs| model.replay(&compiled, &inputs).await)
+    }
+
+    /// Does now what would delay the first runs on inputs like these: it makes their graph, and replays
+    /// that on all lanes at once.
+    pub fn warm_up(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Run<()> {
+        self.start(inputs, async |model, compiled, inputs| {
+            let burst = model.within(&model.scope.scope());
+            for _ in 0..2 * burst.scope.lanes() {
+                burst.replay(&compiled, &inputs).await?;
+            }
+            Ok(burst.scope.flush().await?)
+        })
+    }
+
+    /// `body` gets the graph for the inputs, and those of them that it takes, on the device.
+    fn start<T, F: Future<Output = Result<T, Error>> + Send>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+        body: impl FnOnce(Self, Arc<Compiled>, Vec<Tensor>) -> F + Send + 'static,
+    ) -> Run<T> {
+        let inputs = inputs.into_iter().map(|(name, input)| (name, input.into().0));
+        let (bound, model) = (self.shared.signature.bind(inputs), self.clone());
+        Run(Box::pin(async move {
+            let (key, sources) = bound?;
+            let compiled = model.shared.compiler.get(key).await?;
+            let mut tensors = Vec::new();
+            for &position in &compiled.inputs {
+                tensors.push(match &sources[position] {
+                    Source::Host(array) => upload(&model.scope, array).submit_async().await?,
+                    Source::Device(tensor) => tensor.clone(),
+                });
+            }
+            drop(sources);
+            body(model, compiled, tensors).await
+        }))
+    }
+
+    async fn replay(&self, compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+        Ok(self.scope.replay(&compiled.graph, inputs).submit_async().await?)
+    }
+
+    async fn start_read(&self, tensor: &Tensor) -> Result<Run<Array>, Error> {
+        match tensor.dtype() {
+            DType::F32 => self.start_read_as::<f32>(tensor).await,
+            DType::F16 => self.start_read_as::<f16>(tensor).await,
+            DType::BF16 => self.start_read_as::<bf16>(tensor).await,
+            DType::F64 => self.start_read_as::<f64>(tensor).await,
+            _ => self.start_read_as::<i64>(tensor).await,
+        }
+    }
+
+    async fn start_read_as<T: Element + Scalar>(
+        &self,
+        tensor: &Tensor,
+    ) -> Result<Run<Array>, Error> {
+        let reading = self.scope.prepare_read::<T>(tensor).submit_async().await?;
+        let shape = tensor.shape().to_vec();
+        Ok(Run(Box::pin(async move { Array::new::<T>(reading.await?, shape) })))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Model").field("inputs", &self.inputs()).field("outputs", &self.outputs()))
+            .finish_non_exhaustive()
+    }
+}
+
+/// One run of a [`Model`]: a `Send + 'static` future that needs no particular executor.
+///
+/// It submits as it is polled, so a tensor among its inputs is read as it stands then. Dropping it
+/// submits no more; what is submitted runs on, unless its scope is cancelled.
+#[must_use = "nothing runs unless it is awaited or waited for"]
+pub struct Run<T>(Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>);
+
+impl<T> Run<T> {
+    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    pub fn wait(self) -> Result<T, Error> {
+        gpulanes::block_on(self)?
+    }
+}
+
+impl<T> Future for Run<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().poll(context)
+    }
+}
+
+impl<T> fmt::Debug for Run<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,133 @@
+//! The normalisations. Their statistics are in `f32` at least, whatever the model runs in.
+
+use gpulanes::ops::Lrn;
+
+use super::{Call, Operator, call, many, one};
+use crate::error::{Result, invalid, require};
+use crate::plan::{Function, Reduction, Value};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("BatchNormalization", batch),
+    one("GroupNormalization", group),
+    one("InstanceNormalization", |c| {
+        let x = c.image(0)?;
+        let normal = Moments::of(x, &Vec::from_iter(2..x.rank()))?.normal(epsilon(c)?);
+        Ok((normal * per_channel(c, 1, x)? + per_channel(c, 2, x)?).typed(x.element()))
+    }),
+    one("LRN", response),
+    many("LayerNormalization", layer),
+    one("LpNormalization", lp),
+    one("MeanVarianceNormalization", |c| {
+        let (x, axes) = (c.x()?, c.ints("axes")?.unwrap_or(&[0, 2, 3]));
+        let Moments { centred, variance, .. } = Moments::of(x, &call::axes(axes, x.rank())?)?;
+        Ok((centred / (variance.map(Function::Sqrt) + 1e-9)).typed(x.element()))
+    }),
+    one("RMSNormalization", |c| {
+        let (x, axes) = (c.x()?, Vec::from_iter(c.axis(-1)?..c.x()?.rank()));
+        let square = (x.widened() * x.widened()).reduce(Reduction::Mean, &axes)?;
+        let normal = x.widened() / (square + epsilon(c)?).map(Function::Sqrt);
+        Ok((normal * c.input(1)?).typed(x.element()))
+    }),
+];
+
+struct Moments<'a> {
+    mean: Value<'a>,
+    centred: Value<'a>,
+    variance: Value<'a>,
+}
+
+impl<'a> Moments<'a> {
+    fn of(x: Value<'a>, axes: &[usize]) -> Result<Self> {
+        let wide = x.widened();
+        let mean = wide.reduce(Reduction::Mean, axes)?;
+        // A difference that is computed twice is fused twice, and so never stored.
+        let deviation = wide - mean;
+        let variance = (deviation * deviation).reduce(Reduction::Mean, axes)?;
+        Ok(Self { mean, centred: wide - mean, variance })
+    }
+
+    fn inverse_deviation(&self, epsilon: f64) -> Value<'a> {
+        1.0 / (self.variance + epsilon).map(Function::Sqrt)
+    }
+
+    fn normal(&self, epsilon: f64) -> Value<'a> {
+        self.centred * self.inverse_deviation(epsilon)
+    }
+}
+
+fn epsilon(call: &Call<'_>) -> Result<f64> {
+    call.float("epsilon", 1e-5)
+}
+
+/// An input that has the axes of `x` from its channels on, or only some of those.
+fn per_channel<'a>(call: &Call<'a>, index: usize, x: Value<'a>) -> Result<Value<'a>> {
+    let (weight, shape) = (call.input(index)?, x.shape());
+    require!(
+        weight.rank() > 0 && shape[1..].starts_with(&weight.shape()),
+        "its input {index} is {:?}, which does not fit the channels of {shape:?}",
+        weight.shape()
+    );
+    weight.widened().trailing(shape.len() - 1 - weight.rank())
+}
+
+/// For inference it leaves one product and one sum, which a convolution before it can take over.
+fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
+    let x = call.image(0)?;
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|index| per_channel(call, index, x));
+    let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
+    if !call.flag("training_mode")? {
+        let factor = scale / (variance + epsilon(call)?).map(Function::Sqrt);
+        return Ok(vec![(x * factor + (bias - mean * factor)).typed(x.element())]);
+    }
+    let moments = Moments::of(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))?;
+    let momentum = call.float("momentum", 0.9)?;
+    let blend =
+        |old: Value<'a>, new| (old * momentum + (1.0 - momentum) * new).reshape(&[old.len()]);
+    let y = (moments.normal(epsilon(call)?) * scale + bias).typed(x.element());
+    Ok(vec![y, blend(mean, moments.mean)?, blend(variance, moments.variance)?])
+}
+
+/// Before opset 21, the scale and the bias have a value for each group.
+fn group<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (x, groups) = (call.image(0)?, call.count("num_groups", None)?);
+    let shape = x.shape();
+    require!(
+        shape[1].is_multiple_of(groups),
+        "{groups} groups do not divide the channels of {shape:?}"
+    );
+    let grouped = x.reshape(&[&[shape[0], groups, shape[1] / groups], &shape[2..]].concat())?;
+    let normal = Moments::of(grouped, &Vec::from_iter(2..grouped.rank()))?.normal(epsilon(call)?);
+    let weight = |index| match call.opset < 21 {
+        true => per_channel(call, index, grouped),
+        false => per_channel(call, index, x)?
+            .reshape(&[groups, shape[1] / groups])?
+            .trailing(shape.len() - 2),
+    };
+    (normal * weight(1)? + weight(2)?).typed(x.element()).reshape(&shape)
+}
+
+fn layer<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
+    let (x, epsilon) = (call.x()?, epsilon(call)?);
+    let moments = Moments::of(x, &Vec::from_iter(call.axis(-1)?..x.rank()))?;
+    let scaled = moments.normal(epsilon) * call.input(1)?;
+    let y = call.optional(2).map_or(scaled, |bias| scaled + bias).typed(x.element());
+    Ok(vec![y, moments.mean, moments.inverse_deviation(epsilon)])
+}
+
+fn lp<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (x, axes) = (call.x()?, [call.axis(-1)?]);
+    let norm = match call.count("p", 2)? {
+        1 => x.widened().map(Function::Abs).reduce(Reduction::Sum, &axes)?,
+        2 => (x.widened() * x.widened()).reduce(Reduction::Sum, &axes)?.map(Function::Sqrt),
+        p => return Err(invalid!("its p is {p}, but must be 1 or 2")),
+    };
+    Ok(norm.equals(0.0).select(0.0, x.widened() / norm).typed(x.element()))
+}
+
+fn response<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (x, size) = (call.image(0)?, call.count("size", None)?);
+    let settings = Lrn::new(size).alpha(call.float("alpha", 1e-4)?);
+    let settings = settings.beta(call.float("beta", 0.75)?).k(call.float("bias", 1.0)?);
+    // A window of even size leans towards later channels here, and towards earlier ones in the runtime.
+    if size % 2 == 1 { x.lrn(settings) } else { x.reversed(1)?.lrn(settings)?.reversed(1) }
+}

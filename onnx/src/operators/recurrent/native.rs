@@ -1,0 +1,63 @@
+//! A layer as one task of the runtime.
+
+use gpulanes::ops::{Cell, RnnSpec};
+
+use super::{Activation, Kind, Layer, Results};
+use crate::error::Result;
+use crate::plan::Value;
+
+/// The runtime's cell that has the layer's equations, if one does.
+pub(super) fn cell(layer: &Layer<'_>) -> Option<Cell> {
+    let all_are = |each: &[Activation]| layer.activations.chunks(each.len()).all(|own| own == each);
+    let is_usual = all_are(layer.kind.usual_activations());
+    match layer.kind {
+        _ if layer.clip < f64::INFINITY || layer.peepholes.is_some() || layer.couples_gates => None,
+        Kind::Lstm if is_usual => Some(Cell::Lstm),
+        Kind::Gru if is_usual && layer.linear_before_reset => Some(Cell::Gru),
+        Kind::Plain if is_usual => Some(Cell::Tanh),
+        Kind::Plain if all_are(&[Activation::Relu]) => Some(Cell::Relu),
+        _ => None,
+    }
+}
+
+pub(super) fn run<'a>(layer: &Layer<'a>, cell: Cell) -> Result<Results<'a>> {
+    let &Layer { steps, batch, hidden, x, .. } = layer;
+    let directions = layer.backwards.len();
+    let spec = RnnSpec::new(cell, x.shape()[2], hidden).bidirectional(directions == 2);
+    // The runtime has no layer that only runs backwards.
+    let turned =
+        |sequences| if layer.backwards[0] { reversed(layer, sequences) } else { Ok(sequences) };
+    let (weights, shape) = ((spec, flat_weights(layer)?), [steps, batch, directions * hidden]);
+    let (output, states) = turned(x)?.rnn(weights, &layer.initial, &layer.lengths, &shape)?;
+    let output = turned(output)?.reshape(&[steps, batch, directions, hidden])?;
+    Ok((output.permute(&[0, 2, 1, 3])?, states))
+}
+
+/// In the order of [`RnnWeights`](gpulanes::ops::RnnWeights).
+fn flat_weights<'a>(layer: &Layer<'a>) -> Result<Value<'a>> {
+    // Where ONNX keeps each of the runtime's gates.
+    let gates: &[usize] = match layer.kind {
+        Kind::Plain => &[0],
+        Kind::Gru => &[1, 0, 2],
+        Kind::Lstm => &[0, 2, 3, 1],
+    };
+    let reordered = |weights: Value<'a>, sets: usize| {
+        let by_gate = weights.reshape(&[sets, gates.len(), weights.len() / sets / gates.len()])?;
+        by_gate.pick(1, gates.len(), |gate| gates[gate])?.reshape(&[sets, weights.len() / sets])
+    };
+    let directions = layer.backwards.len();
+    let [input, recurrent] = layer.matrices.map(|matrix| reordered(matrix, directions));
+    let matrices = Value::concat(&[input?, recurrent?], 1)?;
+    let biases = reordered(layer.biases, 2 * directions)?;
+    Value::concat(&[matrices.reshape(&[matrices.len()])?, biases.reshape(&[biases.len()])?], 0)
+}
+
+/// Each of `[steps, batch, features]` backwards within its own length.
+fn reversed<'a>(layer: &Layer<'a>, sequences: Value<'a>) -> Result<Value<'a>> {
+    let (shape, rows) = (sequences.shape(), layer.steps * layer.batch);
+    let source = |row: usize| {
+        let (step, sequence) = (row / layer.batch, row % layer.batch);
+        layer.lengths[sequence].checked_sub(step + 1).unwrap_or(step) * layer.batch + sequence
+    };
+    sequences.reshape(&[rows, shape[2]])?.pick(0, rows, source)?.reshape(&shape)
+}

@@ -1,0 +1,140 @@
+//! A layer as products and arithmetic for each step, in any of the forms that ONNX allows.
+
+use super::{Activation, Kind, Layer, Results};
+use crate::error::{Result, require};
+use crate::plan::Value;
+
+/// Of all directions. Each takes two tasks at least, and a graph has room for no more.
+const MOST_STEPS: usize = 8192;
+
+pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
+    let &Layer { steps, batch, hidden, .. } = layer;
+    let directions = layer.backwards.len();
+    require!(
+        steps * directions <= MOST_STEPS,
+        "with its settings it is unrolled, and {steps} steps are too many for that"
+    );
+    if steps == 0 {
+        let output =
+            layer.x.builder.full(layer.x.element(), &[0, directions, batch, hidden], 0.0)?;
+        return Ok((output, layer.initial.clone()));
+    }
+    let (mut outputs, mut finals) =
+        (vec![None; steps * directions], vec![Vec::new(); layer.initial.len()]);
+    for (index, &backwards) in layer.backwards.iter().enumerate() {
+        let direction = Direction::of(layer, index)?;
+        let mut states =
+            layer.initial.iter().map(|&it| own(it, index)).collect::<Result<Vec<_>>>()?;
+        for step in (0..steps).map(|step| if backwards { steps - 1 - step } else { step }) {
+            let mut next = direction.step(step, &states)?;
+            let mut output = next[0];
+            if layer.lengths.iter().any(|&length| length <= step) {
+                let runs = layer.runs_at(step)?;
+                output = runs.select(output, 0.0);
+                next.iter_mut().zip(&states).for_each(|(new, &old)| *new = runs.select(*new, old));
+            }
+            (outputs[step * directions + index], states) = (Some(output), next);
+            layer.x.builder.check()?;
+        }
+        finals.iter_mut().zip(states).for_each(|(all, state)| all.push(state));
+    }
+    let stacked = |parts: &[Value<'a>], shape: &[usize]| Value::concat(parts, 0)?.reshape(shape);
+    let finals = finals.iter().map(|parts| stacked(parts, &[directions, batch, hidden]));
+    let outputs = Vec::from_iter(outputs.into_iter().flatten());
+    Ok((stacked(&outputs, &[steps, directions, batch, hidden])?, finals.collect::<Result<_>>()?))
+}
+
+/// One direction's part of an operand.
+fn own(operand: Value<'_>, direction: usize) -> Result<Value<'_>> {
+    operand.narrow(0, direction, 1)?.reshape(&operand.shape()[1..])
+}
+
+struct Direction<'l, 'a> {
+    layer: &'l Layer<'a>,
+    /// What the input gives every gate at every step: `[steps × batch, gates × hidden]`.
+    from_input: Value<'a>,
+    /// `[hidden, gates × hidden]`.
+    recurrent: Value<'a>,
+    recurrent_bias: Value<'a>,
+    peepholes: Option<Value<'a>>,
+    activations: &'l [Activation],
+}
+
+impl<'l, 'a> Direction<'l, 'a> {
+    fn of(layer: &'l Layer<'a>, index: usize) -> Result<Self> {
+        let (rows, biases) = (layer.kind.gates() * layer.hidden, own(layer.biases, index)?);
+        let all_steps = layer.x.reshape(&[layer.steps * layer.batch, layer.x.shape()[2]])?;
+        let from_input =
+            all_steps.linear(own(layer.matrices[0], index)?, biases.narrow(0, 0, rows)?)?;
+        let each = layer.kind.usual_activations().len();
+        Ok(Self {
+            layer,
+            from_input,
+            recurrent: own(layer.matrices[1], index)?
+                .typed(from_input.element())
+                .permute(&[1, 0])?,
+            recurrent_bias: biases.narrow(0, rows, rows)?,
+            peepholes: layer.peepholes.map(|all| own(all, index)).transpose()?,
+            activations: &layer.activations[index * each..][..each],
+        })
+    }
+
+    /// The states after one step.
+    fn step(&self, step: usize, states: &[Value<'a>]) -> Result<Vec<Value<'a>>> {
+        let (layer, hidden) = (self.layer, states[0]);
+        let from_input = self.from_input.narrow(0, step * layer.batch, layer.batch)?;
+        let is_reset_first = layer.kind == Kind::Gru && !layer.linear_before_reset;
+        let direct_gates = if is_reset_first { 2 } else { layer.kind.gates() };
+        let from_state =
+            hidden.product(self.recurrent.narrow(1, 0, direct_gates * layer.hidden)?, 1.0)?;
+        let recurrent = |gate| -> Result<_> {
+            Ok(self.gate(from_state, gate)? + self.gate(self.recurrent_bias, gate)?)
+        };
+        let sum = |gate| -> Result<_> { Ok(self.gate(from_input, gate)? + recurrent(gate)?) };
+        Ok(match layer.kind {
+            Kind::Plain => vec![self.activated(0, sum(0)?)],
+            Kind::Gru => {
+                let (update, reset) = (self.activated(0, sum(0)?), self.activated(0, sum(1)?));
+                let remembered = match is_reset_first {
+                    true => {
+                        (reset * hidden).product(self.gate(self.recurrent, 2)?, 1.0)?
+                            + self.gate(self.recurrent_bias, 2)?
+                    }
+                    false => reset * recurrent(2)?,
+                };
+                let candidate = self.activated(1, self.gate(from_input, 2)? + remembered);
+                vec![(1.0 - update) * candidate + update * hidden]
+            }
+            Kind::Lstm => {
+                // The gates are input, output, forget and cell.
+                let peeping = |gate, cell: Value<'a>| -> Result<_> {
+                    Ok(self.activated(
+                        0,
+                        match self.peepholes {
+                            Some(peepholes) => sum(gate)? + cell * self.gate(peepholes, gate)?,
+                            None => sum(gate)?,
+                        },
+                    ))
+                };
+                let input = peeping(0, states[1])?;
+                let forget = if layer.couples_gates { 1.0 - input } else { peeping(2, states[1])? };
+                let cell = forget * states[1] + input * self.activated(1, sum(3)?);
+                vec![peeping(1, cell)? * self.activations[2].of(cell), cell]
+            }
+        })
+    }
+
+    /// One gate's part of the last axis.
+    fn gate(&self, all: Value<'a>, gate: usize) -> Result<Value<'a>> {
+        all.narrow(all.rank() - 1, gate * self.layer.hidden, self.layer.hidden)
+    }
+
+    fn activated(&self, activation: usize, x: Value<'a>) -> Value<'a> {
+        let clip = self.layer.clip;
+        self.activations[activation].of(if clip < f64::INFINITY {
+            x.max(-clip).min(clip)
+        } else {
+            x
+        })
+    }
+}

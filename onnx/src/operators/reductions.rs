@@ -1,0 +1,64 @@
+//! Reductions over axes.
+
+use super::{Call, Operator, call, one};
+use crate::error::Result;
+use crate::plan::Function::{Abs, Exp, Log, Sqrt};
+use crate::plan::Reduction::{ArgMax, Max, Mean, Product, Sum};
+use crate::plan::Value;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("ArgMax", |c| place_of_greatest(c, c.x()?)),
+    one("ArgMin", |c| place_of_greatest(c, -c.x()?.as_floats())),
+    one("ReduceL1", |c| reduce(c, |x, axes| x.map(Abs).reduce(Sum, axes))).host(&[1]),
+    one("ReduceL2", |c| reduce(c, |x, axes| Ok(sum_of_squares(x, axes)?.map(Sqrt)))).host(&[1]),
+    one("ReduceLogSum", |c| reduce(c, |x, axes| Ok(x.widened().reduce(Sum, axes)?.map(Log))))
+        .host(&[1]),
+    one("ReduceLogSumExp", |c| reduce(c, log_sum_exp)).host(&[1]),
+    one("ReduceMax", |c| reduce(c, |x, axes| x.reduce(Max, axes))).host(&[1]),
+    one("ReduceMean", |c| reduce(c, |x, axes| x.reduce(Mean, axes))).host(&[1]),
+    one("ReduceMin", |c| reduce(c, least)).host(&[1]),
+    one("ReduceProd", |c| reduce(c, |x, axes| x.reduce(Product, axes))).host(&[1]),
+    one("ReduceSum", |c| reduce(c, |x, axes| x.reduce(Sum, axes))).host(&[1]),
+    one("ReduceSumSquare", |c| reduce(c, sum_of_squares)).host(&[1]),
+];
+
+fn reduce<'a>(
+    call: &Call<'a>,
+    function: fn(Value<'a>, &[usize]) -> Result<Value<'a>>,
+) -> Result<Value<'a>> {
+    let (x, given) = (call.x()?, call.list("axes", 1)?.unwrap_or_default());
+    let means_all = given.is_empty() && !call.flag("noop_with_empty_axes")?;
+    let axes = call::axes_or_all((!means_all).then_some(&given), x.rank())?;
+    without_axes(call, function(x, &axes)?.typed(x.element()), &axes)
+}
+
+/// Unless `keepdims` says otherwise.
+fn without_axes<'a>(call: &Call<'a>, y: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+    let keeps = call.int("keepdims", 1)? != 0;
+    let kept = y.shape().into_iter().enumerate().filter(|(axis, _)| keeps || !axes.contains(axis));
+    y.reshape(&Vec::from_iter(kept.map(|(_, extent)| extent)))
+}
+
+fn sum_of_squares<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+    (x.widened() * x.widened()).reduce(Sum, axes)
+}
+
+fn least<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+    let least = -(-x.as_floats()).reduce(Max, axes)?;
+    Ok(if x.len() == 0 { least.min(x.element().range()[1]) } else { least })
+}
+
+fn log_sum_exp<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+    let most = x.reduce(Max, axes)?.widened();
+    let shift = most.map(Abs).less(f64::INFINITY).select(most, 0.0);
+    Ok((x.widened() - shift).map(Exp).reduce(Sum, axes)?.map(Log) + shift)
+}
+
+fn place_of_greatest<'a>(call: &Call<'a>, x: Value<'a>) -> Result<Value<'a>> {
+    let axis = call.axis(0)?;
+    let place = match call.flag("select_last_index")? {
+        false => x.reduce(ArgMax, &[axis])?,
+        true => x.shape()[axis] as f64 - 1.0 - x.reversed(axis)?.reduce(ArgMax, &[axis])?,
+    };
+    without_axes(call, place, &[axis])
+}

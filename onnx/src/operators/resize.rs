@@ -1,0 +1,214 @@
+//! Resizing, one axis at a time: each output is a weighted sum of a few gathered inputs.
+
+use super::{Call, Operator, call, one};
+use crate::ElementType;
+use crate::error::{Result, invalid, require};
+use crate::plan::{Function, Value};
+
+pub(super) const OPERATORS: &[Operator] =
+    &[one("Resize", resize).host(&[1, 2, 3]), one("Upsample", resize).host(&[1])];
+
+/// How one axis changes.
+#[derive(Clone, Copy)]
+struct Stretch {
+    from: f64,
+    to: f64,
+    /// A fraction, so that a position that should be a whole number is one.
+    scale: [f64; 2],
+    /// The region of interest, as parts of the input.
+    region: [f64; 2],
+}
+
+impl Stretch {
+    fn unscaled(&self, position: f64) -> f64 {
+        position * self.scale[1] / self.scale[0]
+    }
+
+    /// The output's extent before it was rounded.
+    fn exact(&self) -> f64 {
+        self.from * self.scale[0] / self.scale[1]
+    }
+
+    fn half_pixel(&self, index: f64) -> f64 {
+        self.unscaled(index + 0.5) - 0.5
+    }
+
+    fn corner_to_corner(&self, index: f64) -> Option<f64> {
+        (self.exact() > 1.0).then(|| index * (self.from - 1.0) / (self.exact() - 1.0))
+    }
+}
+
+/// From an index of the output to a position in the input.
+type Mapping = fn(&Stretch, f64) -> f64;
+
+const CROP: &str = "tf_crop_and_resize";
+const ASYMMETRIC: Mapping = Stretch::unscaled;
+const MAPPINGS: [(&str, Mapping); 7] = [
+    ("half_pixel", Stretch::half_pixel),
+    ("half_pixel_symmetric", |it, at| {
+        it.from / 2.0 * (1.0 - it.to / it.exact()) + it.half_pixel(at)
+    }),
+    ("pytorch_half_pixel", |it, at| if it.to > 1.0 { it.half_pixel(at) } else { 0.0 }),
+    ("align_corners", |it, at| it.corner_to_corner(at).unwrap_or(0.0)),
+    ("asymmetric", ASYMMETRIC),
+    ("tf_half_pixel_for_nn", |it, at| it.unscaled(at + 0.5)),
+    (CROP, |it, at| {
+        let whole = it.corner_to_corner(at).unwrap_or((it.from - 1.0) / 2.0);
+        it.region[0] * (it.from - 1.0) + (it.region[1] - it.region[0]) * whole
+    }),
+];
+
+type Rounding = fn(f64) -> f64;
+
+const ROUNDINGS: [(&str, Rounding); 4] = [
+    ("round_prefer_floor", |position| (position - 0.5).ceil()),
+    ("round_prefer_ceil", |position| (position + 0.5).floor()),
+    ("floor", f64::floor),
+    ("ceil", f64::ceil),
+];
+
+/// How far the kernel reaches. Nearest has none.
+const RADII: [(&str, usize); 4] = [("nearest", 0), ("linear", 1), ("bilinear", 1), ("cubic", 2)];
+
+fn resize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (x, name) = (call.x()?, "coordinate_transformation_mode");
+    let mapping = if call.opset < 11 { ASYMMETRIC } else { call.choice(name, &MAPPINGS)? };
+    let crops = call.strings(name)?.is_some_and(|words| words == [CROP]);
+    let (radius, mut stretches) = (call.choice("mode", &RADII)?, stretches(call, crops)?);
+    stretches.retain(|(_, it)| {
+        it.scale[0] != it.scale[1] || it.to != it.from || it.region != [0.0, 1.0]
+    });
+    let mut y = if radius == 0 { x } else { x.as_floats() };
+    for (axis, stretch) in &stretches {
+        require!(x.shape()[*axis] > 0, "{:?} has nothing to resize along axis {axis}", x.shape());
+        let position = |index: usize| mapping(stretch, index as f64);
+        y = match radius {
+            0 => {
+                let round = match call.opset < 11 {
+                    true if stretch.exact() < stretch.from => f64::ceil,
+                    true => f64::floor,
+                    false => call.choice("nearest_mode", &ROUNDINGS)?,
+                };
+                let nearest =
+                    |index| round(position(index)).clamp(0.0, stretch.from - 1.0) as usize;
+                y.pick(*axis, stretch.to as usize, nearest)?
+            }
+            _ => Kernel::of(call, radius, stretch)?.apply(y, *axis, position)?,
+        };
+    }
+    for (axis, stretch) in stretches.iter().filter(|_| crops) {
+        let is_inside =
+            |index| (0.0..=stretch.from - 1.0).contains(&mapping(stretch, index as f64));
+        let inside = call.builder.indices(stretch.to as usize, |index| is_inside(index).into())?;
+        let inside = inside.cast(ElementType::Bool).trailing(x.rank() - axis - 1)?;
+        y = inside.select(y, call.float("extrapolation_value", 0.0)?);
+    }
+    Ok(if y.element() == x.element() { y } else { y.map(Function::Round).typed(x.element()) })
+}
+
+fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
+    let (shape, is_old) = (call.x()?.shape(), call.opset < 11);
+    let axes = call::axes_or_all(call.ints("axes")?, shape.len())?;
+    let given = |index| -> Result<_> { Ok(call.numbers(index)?.filter(|all| !all.is_empty())) };
+    let (scales, sizes) = match call.floats("scales")? {
+        Some(scales) => (Some(scales.iter().map(|&scale| scale.into()).collect()), None),
+        None if is_old || call.node.operator.name == "Upsample" => (given(1)?, None),
+        None => (given(2)?, given(3)?),
+    };
+    let numbers =
+        sizes.as_ref().or(scales.as_ref()).ok_or_else(|| invalid!("it has no scales or sizes"))?;
+    require!(
+        numbers.len() == axes.len() && numbers.iter().all(|&it| it > 0.0 && it.is_finite()),
+        "it cannot resize the axes {axes:?} by or to {numbers:?}"
+    );
+    let region = if crops { given(1)? } else { None };
+    require!(
+        region.as_ref().is_none_or(|it| it.len() == 2 * axes.len()),
+        "its roi does not fit {axes:?}"
+    );
+
+    let ratios = axes.iter().zip(numbers).map(|(&axis, &size)| [size, shape[axis] as f64]);
+    let by_value = |a: &[f64; 2], b: &[f64; 2]| (a[0] / a[1]).total_cmp(&(b[0] / b[1]));
+    let policies = [
+        ("stretch", None),
+        ("not_larger", ratios.clone().min_by(by_value)),
+        ("not_smaller", ratios.max_by(by_value)),
+    ];
+    let common = call.choice("keep_aspect_ratio_policy", &policies)?;
+    let stretch = |(index, &axis): (usize, &usize)| {
+        let (from, number) = (shape[axis] as f64, numbers[index]);
+        let (to, scale) = match (&sizes, common) {
+            // In `f32`, as ONNX's shape inference has it.
+            (None, _) => ((from as f32 * number as f32).floor().into(), [number, 1.0]),
+            (Some(_), None) => (number, [number, from]),
+            (Some(_), Some(scale)) => ((from * scale[0] / scale[1]).round(), scale),
+        };
+        let region = region.as_ref().map_or([0.0, 1.0], |it| [it[index], it[index + axes.len()]]);
+        (axis, Stretch { from, to, scale, region })
+    };
+    Ok(axes.iter().enumerate().map(stretch).collect())
+}
+
+/// Linear or cubic interpolation along one axis.
+struct Kernel {
+    stretch: Stretch,
+    /// The cubic coefficient, unless it is linear.
+    cubic: Option<f64>,
+    /// Against aliasing, the kernel is as much wider as the output is smaller.
+    width: f64,
+    taps: usize,
+    excludes_outside: bool,
+}
+
+impl Kernel {
+    fn of(call: &Call<'_>, radius: usize, stretch: &Stretch) -> Result<Self> {
+        let width = if call.flag("antialias")? { stretch.unscaled(1.0).max(1.0) } else { 1.0 };
+        Ok(Self {
+            stretch: *stretch,
+            cubic: Some(call.float("cubic_coeff_a", -0.75)?).filter(|_| radius == 2),
+            width,
+            taps: (2.0 * (radius as f64 * width).ceil()) as usize,
+            excludes_outside: call.flag("exclude_outside")?,
+        })
+    }
+
+    /// The index of one tap around `position`, which may lie outside the input.
+    fn tap(&self, position: f64, tap: usize) -> f64 {
+        position.floor() + 1.0 + tap as f64 - (self.taps / 2) as f64
+    }
+
+    fn weight(&self, position: f64, tap: usize) -> f64 {
+        let index = self.tap(position, tap);
+        let x = (index - position).abs() / self.width;
+        match self.cubic {
+            _ if self.excludes_outside && !(0.0..self.stretch.from).contains(&index) => 0.0,
+            None => (1.0 - x).max(0.0),
+            Some(a) if x <= 1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
+            Some(a) if x < 2.0 => a * (((x - 5.0) * x + 8.0) * x - 4.0),
+            Some(_) => 0.0,
+        }
+    }
+
+    fn apply<'a>(
+        &self,
+        x: Value<'a>,
+        axis: usize,
+        position: impl Fn(usize) -> f64,
+    ) -> Result<Value<'a>> {
+        let (len, last) = (self.stretch.to as usize, self.stretch.from - 1.0);
+        if len == 0 {
+            return x.narrow(axis, 0, 0);
+        }
+        let source = |entry| self.tap(position(entry % len), entry / len).clamp(0.0, last) as usize;
+        let gathered = x.pick(axis, self.taps.saturating_mul(len), source)?;
+        let total =
+            |index| (0..self.taps).map(|tap| self.weight(position(index), tap)).sum::<f64>();
+        let totals = Vec::from_iter((0..len).map(total));
+        let term = |tap| -> Result<_> {
+            let weights = (0..len).map(|index| self.weight(position(index), tap) / totals[index]);
+            let weights = x.builder.table(x.widened().element(), &[len], weights)?;
+            Ok(gathered.narrow(axis, tap * len, len)? * weights.trailing(x.rank() - axis - 1)?)
+        };
+        (1..self.taps).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
+    }
+}

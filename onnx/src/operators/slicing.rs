@@ -1,0 +1,117 @@
+//! Operators that cut tensors up, join them, and repeat or surround their elements.
+
+use super::{Call, Operator, call, many, one};
+use crate::error::{Result, require};
+use crate::plan::Value;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Concat", |c| Value::concat(&c.all_inputs()?, c.axis(1)?)),
+    one("Gather", |c| c.x()?.gather(c.axis(0)?, c.input(1)?)),
+    one("Pad", pad).host(&[1, 2, 3]),
+    one("Slice", slice).host(&[1, 2, 3, 4]),
+    many("Split", split).host(&[1]),
+    one("Tile", tile).host(&[1]),
+];
+
+fn slice<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (starts, ends) = (call.required_list("starts", 1)?, call.required_list("ends", 2)?);
+    let axes = call.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = call.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    require!(
+        [&ends, &axes, &steps].iter().all(|list| list.len() == starts.len()) && !steps.contains(&0),
+        "its starts {starts:?}, ends {ends:?}, axes {axes:?} and steps {steps:?} do not fit together"
+    );
+    let mut x = call.x()?;
+    for (index, axis) in call::axes(&axes, x.rank())?.into_iter().enumerate() {
+        let (extent, step) = (x.shape()[axis] as i64, steps[index].unsigned_abs() as usize);
+        let [start, end] =
+            [starts[index], ends[index]].map(|it| if it < 0 { it + extent } else { it });
+        let count = |distance: i64| (distance.max(0) as usize).div_ceil(step);
+        x = if steps[index] > 0 || extent == 0 {
+            let (start, end) = (start.clamp(0, extent), end.clamp(0, extent));
+            x.slice(axis, start as usize, count(end - start), step)?
+        } else {
+            let (start, end) = (start.clamp(0, extent - 1), end.clamp(-1, extent - 1));
+            x.pick(axis, count(start - end), |index| start as usize - index * step)?
+        };
+    }
+    Ok(x)
+}
+
+fn split<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
+    let (x, axis, count) = (call.x()?, call.axis(0)?, call.node.outputs.len());
+    let whole = x.shape()[axis];
+    let lengths = match call.list("split", 1)?.filter(|given| !given.is_empty()) {
+        Some(given) => call::extents("split", &given)?,
+        None => {
+            let each = whole.div_ceil(count);
+            (0..count).map(|part| whole.saturating_sub(part * each).min(each)).collect()
+        }
+    };
+    let total = lengths.iter().fold(0usize, |total, &len| total.saturating_add(len));
+    require!(
+        total == whole && lengths.len() == count,
+        "{lengths:?} are not {count} parts of axis {axis} of {:?}",
+        x.shape()
+    );
+    let part =
+        |start: &mut usize, len| Some(x.narrow(axis, std::mem::replace(start, *start + len), len));
+    lengths.into_iter().scan(0, part).collect()
+}
+
+fn tile<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (mut x, repeats) =
+        (call.x()?, call::extents("repeats", &call.required_list("repeats", 1)?)?);
+    require!(repeats.len() == x.rank(), "its repeats {repeats:?} do not fit {:?}", x.shape());
+    for (axis, times) in repeats.into_iter().enumerate().filter(|&(_, times)| times != 1) {
+        let mut shape = x.shape();
+        let (outer, inner) = (shape[..axis].iter().product(), shape[axis..].iter().product());
+        let repeated = x.reshape(&[outer, 1, inner])?.expand(&[outer, times, inner])?;
+        shape[axis] *= times;
+        x = repeated.reshape(&shape)?;
+    }
+    Ok(x)
+}
+
+/// The index within an axis of this extent that one beyond it repeats.
+type Border = fn(i64, i64) -> i64;
+
+const BORDERS: [(&str, Option<Border>); 4] = [
+    ("constant", None),
+    ("edge", Some(|index, extent| index.clamp(0, extent - 1))),
+    ("wrap", Some(i64::rem_euclid)),
+    (
+        "reflect",
+        Some(|index, extent| {
+            let period = (2 * extent - 2).max(1);
+            index.rem_euclid(period).min(period - index.rem_euclid(period))
+        }),
+    ),
+];
+
+/// A negative width crops.
+fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (mut x, pads) = (call.x()?, call.required_list("pads", 1)?);
+    let axes = call::axes_or_all(call.list("axes", 3)?.as_deref(), x.rank())?;
+    require!(pads.len() == 2 * axes.len(), "its pads {pads:?} do not fit the axes {axes:?}");
+    let (border, mut widths) = (call.choice("mode", &BORDERS)?, vec![[0; 2]; x.rank()]);
+    for (index, &axis) in axes.iter().enumerate() {
+        let both = [pads[index], pads[index + axes.len()]];
+        let [start, end] = both.map(|width| width.min(0).unsigned_abs() as usize);
+        let kept = x.shape()[axis].checked_sub(start.saturating_add(end));
+        require!(kept.is_some(), "its pads {pads:?} crop more than all of {:?}", x.shape());
+        let (kept, [before, after]) = (kept.unwrap_or(0), both.map(|width| width.max(0) as usize));
+        x = x.narrow(axis, start, kept)?;
+        match border.filter(|_| before + after > 0) {
+            None => widths[axis] = [before, after],
+            Some(border) => {
+                require!(kept > 0, "{:?} has nothing to repeat along axis {axis}", x.shape());
+                let source =
+                    |index: usize| border(index as i64 - before as i64, kept as i64) as usize;
+                x = x.pick(axis, kept.saturating_add(before + after), source)?;
+            }
+        }
+    }
+    let given = call.numbers(2)?.and_then(|value| value.first().copied());
+    x.pad(&widths, given.map_or_else(|| call.float("value", 0.0), Ok)?)
+}

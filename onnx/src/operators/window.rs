@@ -1,0 +1,112 @@
+//! The attributes that convolutions and pools share.
+
+use super::Call;
+use crate::error::{Result, invalid, require};
+use crate::plan::Window;
+
+const MOST: i64 = i32::MAX as i64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Padding {
+    Given,
+    None,
+    /// As much as keeps the extent. An odd one out goes after the input, or before it.
+    Same {
+        odd_one_first: bool,
+    },
+}
+
+impl Padding {
+    pub(super) fn of(call: &Call<'_>) -> Result<Self> {
+        let choices = [
+            ("NOTSET", Self::Given),
+            ("", Self::Given),
+            ("VALID", Self::None),
+            ("SAME_UPPER", Self::Same { odd_one_first: false }),
+            ("SAME_LOWER", Self::Same { odd_one_first: true }),
+        ];
+        call.choice("auto_pad", &choices)
+    }
+
+    /// How much of `total` goes before the input.
+    pub(super) fn before(self, total: usize) -> usize {
+        if self == (Self::Same { odd_one_first: false }) { total / 2 } else { total.div_ceil(2) }
+    }
+}
+
+/// An attribute of `count` values, whose default is their `least`.
+pub(super) fn per_axis(
+    call: &Call<'_>,
+    name: &str,
+    count: usize,
+    least: i64,
+) -> Result<Vec<usize>> {
+    let given = call.ints(name)?.filter(|given| !given.is_empty());
+    let values = given.map_or(vec![least; count], <[i64]>::to_vec);
+    require!(
+        values.len() == count && values.iter().all(|value| (least..=MOST).contains(value)),
+        "its {name} is {values:?}, but {count} value(s) between {least} and {MOST} are needed"
+    );
+    Ok(values.into_iter().map(|value| value as usize).collect())
+}
+
+impl Window {
+    /// As the attributes give it, before any automatic padding.
+    pub(super) fn of(call: &Call<'_>, rank: usize) -> Result<Self> {
+        let mut before = match Padding::of(call)? {
+            Padding::Given => per_axis(call, "pads", 2 * rank, 0)?,
+            _ => vec![0; 2 * rank],
+        };
+        Ok(Self {
+            stride: per_axis(call, "strides", rank, 1)?,
+            dilation: per_axis(call, "dilations", rank, 1)?,
+            after: before.split_off(rank),
+            before,
+        })
+    }
+
+    /// How many elements so many `taps` reach over.
+    pub(super) fn span(&self, axis: usize, taps: usize) -> Result<usize> {
+        require!((1..=MOST as usize).contains(&taps), "its kernel has {taps} taps along an axis");
+        Ok((taps - 1) * self.dilation[axis] + 1)
+    }
+
+    /// One that slides a `kernel` over an input with these spatial `extents`, and the output's extents.
+    pub(super) fn sliding(
+        call: &Call<'_>,
+        extents: &[usize],
+        kernel: &[usize],
+    ) -> Result<(Self, Vec<usize>)> {
+        let (mut window, padding) = (Self::of(call, kernel.len())?, Padding::of(call)?);
+        let (rounds_up, mut places) = (rounds_up(call)?, Vec::new());
+        for (axis, (&extent, &taps)) in extents.iter().zip(kernel).enumerate() {
+            let (span, stride) = (window.span(axis, taps)?, window.stride[axis]);
+            if let Padding::Same { .. } = padding {
+                let last_start = extent.div_ceil(stride).saturating_sub(1) * stride;
+                let total = (last_start + span).saturating_sub(extent);
+                window.before[axis] = padding.before(total);
+                window.after[axis] = total - window.before[axis];
+            }
+            let padded = window.before[axis] + extent + window.after[axis];
+            let room = (padded + if rounds_up { stride - 1 } else { 0 }).checked_sub(span);
+            let room = room.ok_or_else(|| {
+                invalid!(
+                    "the kernel {kernel:?} reaches over {span} elements, but the input {extents:?} \
+                          has {padded} with its padding"
+                )
+            })?;
+            // Rounding up adds no window that starts past the input.
+            let most = if rounds_up {
+                (window.before[axis] + extent).div_ceil(stride)
+            } else {
+                usize::MAX
+            };
+            places.push((room / stride + 1).min(most));
+        }
+        Ok((window, places))
+    }
+}
+
+pub(super) fn rounds_up(call: &Call<'_>) -> Result<bool> {
+    Ok(call.flag("ceil_mode")? && Padding::of(call)? == Padding::Given)
+}

@@ -1,0 +1,178 @@
+//! Collects a plan's steps, and bounds what a model can make the host do.
+
+use std::cell::{Cell, Ref, RefCell};
+
+use super::{Function, Id, Op, Plan, Settings, Step, Value, host};
+use crate::array::element_count;
+use crate::error::{Problem, Result, require};
+use crate::{Array, ElementType};
+
+/// Arithmetic on larger constants is the device's job.
+pub(crate) const MOST_HOST_FLOATS: usize = 4096;
+/// Integers may be shapes and indices, so the host takes on more of them.
+const MOST_HOST_INTEGERS: usize = 1 << 22;
+/// Of all the arrays that the host reads and makes for one plan.
+const MOST_HOST_ELEMENTS: usize = 1 << 27;
+/// Of steps, and of their inputs.
+const MOST_LINKS: usize = 1 << 21;
+
+pub(crate) struct Builder {
+    steps: RefCell<Vec<Step>>,
+    pub(super) settings: Settings,
+    origin: Cell<Option<usize>>,
+    /// The first problem of the current node's arithmetic, whose operators cannot return one.
+    problem: RefCell<Option<Problem>>,
+    host_elements: Cell<usize>,
+    links: Cell<usize>,
+}
+
+impl Builder {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let (steps, origin, problem, host_elements, links) = Default::default();
+        Self { steps, settings, origin, problem, host_elements, links }
+    }
+
+    /// Runs `body`, whose steps come from the node with this index.
+    pub(crate) fn for_node<T>(
+        &self,
+        origin: Option<usize>,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.origin.set(origin);
+        let outcome = body();
+        self.problem.take().map_or(outcome, Err)
+    }
+
+    pub(crate) fn finish(&self, outputs: &[Value<'_>]) -> Plan {
+        let outputs = outputs.iter().map(|output| output.id).collect();
+        Plan { steps: self.steps.take(), outputs, settings: self.settings }.tidied()
+    }
+
+    pub(crate) fn input(
+        &self,
+        position: usize,
+        element: ElementType,
+        shape: &[usize],
+    ) -> Result<Value<'_>> {
+        Ok(self.add(Op::Input(position), &[], element, shape)?.working())
+    }
+
+    pub(crate) fn weight(&self, array: &Array, place: usize) -> Value<'_> {
+        self.leaf(Op::Known(array.clone(), Some(place)), array.element_type(), array.shape())
+    }
+
+    pub(crate) fn known(&self, array: Array) -> Value<'_> {
+        self.leaf(Op::Known(array.clone(), None), array.element_type(), array.shape())
+    }
+
+    pub(crate) fn number(&self, number: f64) -> Value<'_> {
+        self.leaf(Op::Number(number), ElementType::F64, &[])
+    }
+
+    /// A known array. `numbers` has one for each element, and is not touched if they are too many.
+    pub(crate) fn table(
+        &self,
+        element: ElementType,
+        shape: &[usize],
+        numbers: impl IntoIterator<Item = f64>,
+    ) -> Result<Value<'_>> {
+        let len = element_count(shape)?;
+        require!(
+            len <= MOST_HOST_INTEGERS,
+            "it needs a table of {len} numbers, and the most is {MOST_HOST_INTEGERS}"
+        );
+        self.spend(len)?;
+        Ok(self.known(Array::of_numbers(element, numbers, shape)))
+    }
+
+    /// A list of `len` integers.
+    pub(crate) fn indices(&self, len: usize, index: impl Fn(usize) -> usize) -> Result<Value<'_>> {
+        self.table(ElementType::I64, &[len], (0..len).map(|at| index(at) as f64))
+    }
+
+    pub(crate) fn full(
+        &self,
+        element: ElementType,
+        shape: &[usize],
+        number: f64,
+    ) -> Result<Value<'_>> {
+        self.add(Op::Apply(Function::Identity), &[self.number(number)], element, shape)
+    }
+
+    /// The caller has checked the step against its inputs (rule 1).
+    pub(super) fn add(
+        &self,
+        op: Op,
+        inputs: &[Value<'_>],
+        element: ElementType,
+        shape: &[usize],
+    ) -> Result<Value<'_>> {
+        element_count(shape)?;
+        self.links.set(self.links.get() + 1 + inputs.len());
+        require!(
+            self.links.get() <= MOST_LINKS,
+            "the model takes more than {MOST_LINKS} operations"
+        );
+        let is_constant = !matches!(op, Op::Input(_)) && inputs.iter().all(|it| it.is_constant());
+        let (ids, origin) = (inputs.iter().map(|input| input.id).collect(), self.origin.get());
+        let step = Step { op, inputs: ids, element, shape: shape.into(), is_constant, origin };
+        Ok(match self.evaluate(&step, inputs)? {
+            Some(array) => self.known(array),
+            None => self.push(step),
+        })
+    }
+
+    pub(super) fn step(&self, id: Id) -> Ref<'_, Step> {
+        Ref::map(self.steps.borrow(), |steps| &steps[id])
+    }
+
+    /// Keeps a problem for the end of the node, and meanwhile goes on with `stand_in`.
+    pub(super) fn or_later<'a>(
+        &self,
+        outcome: Result<Value<'a>>,
+        stand_in: Value<'a>,
+    ) -> Value<'a> {
+        outcome.unwrap_or_else(|problem| {
+            self.problem.borrow_mut().get_or_insert(problem);
+            stand_in
+        })
+    }
+
+    /// Fails if arithmetic has, so that a long loop can end early.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.problem.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// Counts elements that the host is about to work on.
+    pub(crate) fn spend(&self, elements: usize) -> Result<()> {
+        self.host_elements.set(self.host_elements.get().saturating_add(elements));
+        require!(
+            self.host_elements.get() <= MOST_HOST_ELEMENTS,
+            "the model computes more than {MOST_HOST_ELEMENTS} numbers on the host"
+        );
+        Ok(())
+    }
+
+    fn evaluate(&self, step: &Step, inputs: &[Value<'_>]) -> Result<Option<Array>> {
+        let is_small = |step: &Step| match step.element.is_float() {
+            true => step.len() <= MOST_HOST_FLOATS,
+            false => step.len() <= MOST_HOST_INTEGERS,
+        };
+        let known = |input: &Value<'_>| input.known().filter(|_| is_small(&self.step(input.id)));
+        let arrays: Option<Vec<_>> = inputs.iter().map(known).collect();
+        let Some(arrays) = arrays.filter(|_| is_small(step)) else { return Ok(None) };
+        self.spend(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
+        Ok(host::evaluate(step, &arrays))
+    }
+
+    fn leaf(&self, op: Op, element: ElementType, shape: &[usize]) -> Value<'_> {
+        let (inputs, origin) = (Vec::new(), self.origin.get());
+        self.push(Step { op, inputs, element, shape: shape.into(), is_constant: true, origin })
+    }
+
+    fn push(&self, step: Step) -> Value<'_> {
+        let mut steps = self.steps.borrow_mut();
+        steps.push(step);
+        Value { builder: self, id: steps.len() - 1 }
+    }
+}

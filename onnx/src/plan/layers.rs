@@ -1,0 +1,187 @@
+//! The steps that are more than arithmetic or a view. Axes that are passed here exist.
+
+use gpulanes::ops::{Lrn, Pooling, RnnSpec};
+
+use super::value::common_type;
+use super::{Conv, Op, Reduction, Value, Window};
+use crate::ElementType;
+use crate::error::{Result, invalid, require, unsupported};
+
+impl<'a> Value<'a> {
+    pub(crate) fn concat(parts: &[Self], axis: usize) -> Result<Self> {
+        let (element, mut shape) = (common_type(parts)?, parts[0].shape());
+        shape[axis] = 0;
+        for own in parts.iter().map(|part| part.shape()) {
+            let agree = |other: usize| other == axis || own[other] == shape[other];
+            require!(
+                own.len() == shape.len() && (0..own.len()).all(agree),
+                "{:?} and {own:?} cannot be joined along axis {axis}",
+                parts[0].shape()
+            );
+            shape[axis] = shape[axis].saturating_add(own[axis]);
+        }
+        let parts = Vec::from_iter(parts.iter().map(|part| part.typed(element)));
+        match parts[..] {
+            [only] => Ok(only),
+            _ => parts[0].builder.add(Op::Concat(axis), &parts, element, &shape),
+        }
+    }
+
+    pub(crate) fn gather(self, axis: usize, indices: Self) -> Result<Self> {
+        let (own, kind) = (self.shape(), indices.element());
+        require!(kind.is_integer(), "its indices are {kind}");
+        let (extent, shape) =
+            (own[axis] as f64, [&own[..axis], &indices.shape(), &own[axis + 1..]].concat());
+        if let Some(known) = indices.known() {
+            self.builder.spend(known.len())?;
+            let known = known.numbers();
+            if let Some(index) = known.iter().find(|index| !(-extent..extent).contains(index)) {
+                return Err(invalid!("{own:?} has no index {index} along axis {axis}"));
+            }
+            if let [index] = known[..] {
+                return self.narrow(axis, index.rem_euclid(extent) as usize, 1)?.reshape(&shape);
+            }
+        }
+        let table = if indices.is_constant() { self } else { self.working() };
+        self.builder.add(Op::Gather(axis), &[table, indices], table.element(), &shape)
+    }
+
+    /// `len` slices along `axis`, each from the index that `source` gives.
+    pub(crate) fn pick(
+        self,
+        axis: usize,
+        len: usize,
+        source: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
+        self.gather(axis, self.builder.indices(len, source)?)
+    }
+
+    pub(crate) fn reversed(self, axis: usize) -> Result<Self> {
+        let extent = self.shape()[axis];
+        self.pick(axis, extent, |index| extent - 1 - index)
+    }
+
+    /// `widths` has an entry for each axis.
+    pub(crate) fn pad(self, widths: &[[usize; 2]], value: f64) -> Result<Self> {
+        let padded = |(extent, [before, after]): (usize, &[usize; 2])| {
+            extent.saturating_add(*before).saturating_add(*after)
+        };
+        let shape = Vec::from_iter(self.shape().into_iter().zip(widths).map(padded));
+        match shape == self.shape() {
+            true => Ok(self),
+            false => {
+                self.builder.add(Op::Pad(widths.into(), value), &[self], self.element(), &shape)
+            }
+        }
+    }
+
+    /// Over distinct axes, which stay with an extent of one.
+    pub(crate) fn reduce(self, reduction: Reduction, axes: &[usize]) -> Result<Self> {
+        let mut shape = self.shape();
+        let count: usize =
+            axes.iter().map(|&axis| std::mem::replace(&mut shape[axis], 1)).product();
+        let op = Op::Reduce(reduction, axes.into());
+        match reduction {
+            Reduction::ArgMax => {
+                require!(count > 0, "{:?} has no elements along {axes:?}", self.shape());
+                self.builder.add(op, &[self.as_floats()], ElementType::I64, &shape)
+            }
+            Reduction::Max if count == 0 => {
+                self.builder.full(self.element(), &shape, self.element().range()[0])
+            }
+            _ if count == 1 => Ok(self),
+            _ => self.through_floats(op, &shape),
+        }
+    }
+
+    pub(crate) fn softmax(self, axis: usize, log: bool) -> Result<Self> {
+        self.through_floats(Op::Softmax { axis, log }, &self.shape())
+    }
+
+    pub(crate) fn pool(self, pooling: Pooling, shape: &[usize]) -> Result<Self> {
+        self.through_floats(Op::Pool(pooling), shape)
+    }
+
+    pub(crate) fn lrn(self, settings: Lrn) -> Result<Self> {
+        self.through_floats(Op::Lrn(settings), &self.shape())
+    }
+
+    /// It is transposed if it has an `output_padding`. The filter's type is settled by a later pass.
+    pub(crate) fn conv(
+        self,
+        filter: Self,
+        (window, groups, output_padding): (Window, usize, Option<Vec<usize>>),
+        shape: &[usize],
+    ) -> Result<Self> {
+        let x = self.typed(Self::layer_type(&[self, filter])?);
+        let conv = Conv {
+            window,
+            groups,
+            output_padding,
+            has_bias: false,
+            has_residual: false,
+            relu: false,
+        };
+        self.builder.add(Op::Conv(conv), &[x, filter], x.element(), shape)
+    }
+
+    /// Of two matrices, or of two batches of which one may have a single matrix.
+    pub(crate) fn product(self, other: Self, alpha: f64) -> Result<Self> {
+        let (a, b) = (self.shape(), other.shape());
+        let shape = match (&a[..], &b[..]) {
+            (&[m, k], &[inner, n]) if k == inner => vec![m, n],
+            (&[p, m, k], &[q, inner, n]) if k == inner => vec![if p == 1 { q } else { p }, m, n],
+            _ => return Err(invalid!("{a:?} cannot be multiplied by {b:?}")),
+        };
+        Self::layer(Op::Product { alpha }, &[self, other], &shape)
+    }
+
+    /// `self · weightᵀ + bias`.
+    pub(crate) fn linear(self, weight: Self, bias: Self) -> Result<Self> {
+        let (x, w) = (self.shape(), weight.shape());
+        require!(
+            x.len() == 2 && w.len() == 2 && x[1] == w[1] && bias.shape() == w[..1],
+            "{x:?} cannot be multiplied by the transpose of {w:?}"
+        );
+        Self::layer(Op::Linear, &[self, weight, bias], &[x[0], w[0]])
+    }
+
+    /// The output of this `shape`, and a final state for each of the `initial` ones.
+    pub(crate) fn rnn(
+        self,
+        (spec, weights): (RnnSpec, Self),
+        initial: &[Self],
+        lengths: &[usize],
+        shape: &[usize],
+    ) -> Result<(Self, Vec<Self>)> {
+        let inputs = [&[self, weights], initial].concat();
+        let output = Self::layer(Op::Rnn(spec, lengths.into()), &inputs, shape)?;
+        let last = |(index, state): (usize, &Self)| {
+            self.builder.add(Op::FinalState(index), &[output], output.element(), &state.shape())
+        };
+        Ok((output, initial.iter().enumerate().map(last).collect::<Result<_>>()?))
+    }
+
+    fn layer_type(inputs: &[Self]) -> Result<ElementType> {
+        match common_type(inputs)? {
+            element if element.is_float() => Ok(inputs[0].builder.settings.working(element)),
+            element => Err(unsupported!("operands of the type {element}")),
+        }
+    }
+
+    fn layer(op: Op, inputs: &[Self], shape: &[usize]) -> Result<Self> {
+        let element = Self::layer_type(inputs)?;
+        let inputs = Vec::from_iter(inputs.iter().map(|input| input.typed(element)));
+        inputs[0].builder.add(op, &inputs, element, shape)
+    }
+
+    pub(crate) fn as_floats(self) -> Self {
+        if self.element().is_float() { self } else { self.widened() }
+    }
+
+    /// The runtime's layers take no integers.
+    fn through_floats(self, op: Op, shape: &[usize]) -> Result<Self> {
+        let x = self.as_floats();
+        Ok(self.builder.add(op, &[x], x.element(), shape)?.typed(self.element()))
+    }
+}

@@ -1,0 +1,96 @@
+//! Fuses each run of element-wise steps into one, which is then a single kernel.
+
+use std::collections::{BTreeSet, HashMap};
+
+use gpulanes::ops::Expr;
+
+use crate::ElementType;
+use crate::plan::{Function, Id, Op, Plan, Step, Term};
+
+/// A step adds itself and up to three numbers to an expression. The rest is for the tensors, and for
+/// wrapping an integer.
+const MOST_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
+
+#[derive(Default)]
+struct Group {
+    /// The last step first.
+    members: Vec<Id>,
+    /// The tensors that they read.
+    operands: BTreeSet<Id>,
+}
+
+pub(super) fn fuse(plan: &mut Plan) {
+    let readers = plan.readers();
+    let (mut roots, mut groups) = (vec![None; readers.len()], HashMap::<Id, Group>::new());
+    for (id, step) in plan.steps.iter().enumerate().rev() {
+        if !matches!(step.op, Op::Apply(_)) {
+            continue;
+        }
+        let tensors = || {
+            let inputs = step.inputs.iter().copied();
+            inputs.filter(|&input| !matches!(plan.steps[input].op, Op::Number(_)))
+        };
+        let root_for = |reader: &Option<Id>| {
+            reader
+                .filter(|&it| may_stay_in_registers(plan, step, &plan.steps[it]))
+                .and_then(|it| roots[it])
+        };
+        let shared = root_for(&readers[id][0]).filter(|&root| {
+            let Group { members, operands } = &groups[&root];
+            let new = tensors().filter(|tensor| !operands.contains(tensor)).count();
+            readers[id].iter().all(|reader| root_for(reader) == Some(root))
+                && members.len() < MOST_MEMBERS
+                && operands.len() - 1 + new <= Expr::MOST_TENSORS
+        });
+        let group = groups.entry(*roots[id].insert(shared.unwrap_or(id))).or_default();
+        group.members.push(id);
+        group.operands.remove(&id);
+        group.operands.extend(tensors());
+    }
+    for (root, group) in groups {
+        let (terms, inputs) = formula(plan, &group);
+        (plan.steps[root].op, plan.steps[root].inputs) = (Op::Fused(terms), inputs);
+    }
+}
+
+/// Whether `reader` gets the same from `step` without that being stored in its own type.
+fn may_stay_in_registers(plan: &Plan, step: &Step, reader: &Step) -> bool {
+    let source = plan.steps[step.inputs[0]].element;
+    let rounds = matches!(step.op, Op::Apply(Function::Convert))
+        && step.element.is_float()
+        && source != ElementType::Bool
+        && source.size() >= step.element.size();
+    // A kernel computes in `f64` if its result has that type or is an integer.
+    let is_wide = |step: &Step| step.element == ElementType::F64 || step.element.is_integer();
+    step.is_constant == reader.is_constant
+        && !step.element.is_integer()
+        && !rounds
+        && (!is_wide(step) || is_wide(reader))
+}
+
+/// Its terms and their operands, in the order of their first use, so that runs which are alike share a
+/// kernel.
+fn formula(plan: &Plan, group: &Group) -> (Vec<Term>, Vec<Id>) {
+    let (mut terms, mut operands, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    for &member in group.members.iter().rev() {
+        let Step { op: Op::Apply(function), inputs, .. } = &plan.steps[member] else {
+            unreachable!("only such steps are grouped, each once");
+        };
+        let mut place_of = |&input: &Id| {
+            *places.entry(input).or_insert_with(|| {
+                terms.push(match plan.steps[input].op {
+                    Op::Number(number) => Term::Number(number),
+                    _ => {
+                        operands.push(input);
+                        Term::Operand(operands.len() - 1)
+                    }
+                });
+                terms.len() - 1
+            })
+        };
+        let arguments = inputs.iter().map(&mut place_of).collect();
+        places.insert(member, terms.len());
+        terms.push(Term::Call(*function, arguments));
+    }
+    (terms, operands)
+}

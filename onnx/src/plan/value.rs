@@ -1,0 +1,266 @@
+//! The result of a step, with arithmetic on it and views of it.
+
+use std::ops;
+
+use super::{Builder, Function, Id, Op};
+use crate::array::element_count;
+use crate::error::{Result, require};
+use crate::{Array, ElementType};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Value<'a> {
+    pub(crate) builder: &'a Builder,
+    pub(super) id: Id,
+}
+
+/// A value or a number.
+pub(crate) trait Argument<'a>: Copy {
+    fn value_in(self, builder: &'a Builder) -> Value<'a>;
+}
+
+impl<'a> Argument<'a> for Value<'a> {
+    fn value_in(self, _: &'a Builder) -> Value<'a> {
+        self
+    }
+}
+
+impl<'a> Argument<'a> for f64 {
+    fn value_in(self, builder: &'a Builder) -> Value<'a> {
+        builder.number(self)
+    }
+}
+
+/// The shape that both stretch to, by NumPy's rule.
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = long.to_vec();
+    for (extent, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        require!(
+            *extent == other || *extent == 1 || other == 1,
+            "{a:?} and {b:?} do not broadcast"
+        );
+        *extent = if *extent == 1 { other } else { *extent };
+    }
+    Ok(shape)
+}
+
+/// The widest type among `values`. Weights keep `float32` in a 16-bit run and must not widen the
+/// rest, so a constant counts only if all are constant, and a number never does.
+pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
+    let typed = || values.iter().filter(|value| !value.is_number());
+    let weight = |value: &&Value<'_>| (!value.is_constant(), value.element().size());
+    let element = typed().max_by_key(weight).map_or(ElementType::F64, |value| value.element());
+    for other in typed().map(|value| value.element()) {
+        let agree = other == element || (other.is_float() && element.is_float());
+        require!(agree, "its operands mix {element} and {other}");
+    }
+    Ok(element)
+}
+
+impl<'a> Value<'a> {
+    pub(crate) fn shape(self) -> Vec<usize> {
+        self.builder.step(self.id).shape.clone()
+    }
+
+    pub(crate) fn rank(self) -> usize {
+        self.builder.step(self.id).shape.len()
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.builder.step(self.id).len()
+    }
+
+    pub(crate) fn element(self) -> ElementType {
+        self.builder.step(self.id).element
+    }
+
+    pub(crate) fn is_constant(self) -> bool {
+        self.builder.step(self.id).is_constant
+    }
+
+    /// Its elements, if the host has them.
+    pub(crate) fn known(self) -> Option<Array> {
+        match &self.builder.step(self.id).op {
+            Op::Known(array, _) => Some(array.clone()),
+            Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
+            _ => None,
+        }
+    }
+
+    fn is_number(self) -> bool {
+        matches!(self.builder.step(self.id).op, Op::Number(_))
+    }
+
+    /// `function` of `arguments`, with the type of `typed` or that of a comparison.
+    fn call(function: Function, arguments: &[Self], typed: &[Self]) -> Self {
+        let builder = arguments[0].builder;
+        let call = || {
+            let mut shapes = arguments.iter().map(|argument| argument.shape());
+            let shape = shapes.try_fold(Vec::new(), |so_far, shape| broadcast(&so_far, &shape))?;
+            let element = common_type(typed)?;
+            let compares = matches!(function, Function::Less | Function::Equal);
+            let element = if compares { ElementType::Bool } else { element };
+            builder.add(Op::Apply(function), arguments, element, &shape)
+        };
+        builder.or_later(call(), arguments[0])
+    }
+
+    pub(crate) fn map(self, function: Function) -> Self {
+        Self::call(function, &[self], &[self])
+    }
+
+    pub(crate) fn zip(self, function: Function, other: impl Argument<'a>) -> Self {
+        let both = [self, other.value_in(self.builder)];
+        Self::call(function, &both, &both)
+    }
+
+    pub(crate) fn select(self, yes: impl Argument<'a>, no: impl Argument<'a>) -> Self {
+        let all = [self, yes.value_in(self.builder), no.value_in(self.builder)];
+        Self::call(Function::Select, &all, &all[1..])
+    }
+
+    pub(crate) fn less(self, other: impl Argument<'a>) -> Self {
+        self.zip(Function::Less, other)
+    }
+
+    pub(crate) fn greater(self, other: impl Argument<'a>) -> Self {
+        other.value_in(self.builder).less(self)
+    }
+
+    pub(crate) fn equals(self, other: impl Argument<'a>) -> Self {
+        self.zip(Function::Equal, other)
+    }
+
+    pub(crate) fn min(self, other: impl Argument<'a>) -> Self {
+        self.zip(Function::Least, other)
+    }
+
+    pub(crate) fn max(self, other: impl Argument<'a>) -> Self {
+        self.zip(Function::Greatest, other)
+    }
+
+    /// As another type, perhaps with more digits than that has.
+    pub(crate) fn typed(self, element: ElementType) -> Self {
+        self.changed_by(Function::Identity, element)
+    }
+
+    /// As the model's own `Cast` does it.
+    pub(crate) fn cast(self, element: ElementType) -> Self {
+        match element {
+            _ if element == self.element() && self.is_constant() => self,
+            ElementType::Bool if element != self.element() => !self.equals(0.0),
+            _ if self.is_constant() => self.changed_by(Function::Convert, element),
+            _ => self.changed_by(Function::Convert, self.builder.settings.working(element)),
+        }
+    }
+
+    /// In the type that layers compute in.
+    pub(crate) fn working(self) -> Self {
+        self.typed(self.builder.settings.working(self.element()))
+    }
+
+    /// In a float type that sums and squares of it fit.
+    pub(crate) fn widened(self) -> Self {
+        let is_narrow = self.element().is_float() && self.element() != ElementType::F64;
+        self.typed(if is_narrow { ElementType::F32 } else { ElementType::F64 })
+    }
+
+    fn changed_by(self, function: Function, element: ElementType) -> Self {
+        if element == self.element() {
+            return self;
+        }
+        let changed = self.builder.add(Op::Apply(function), &[self], element, &self.shape());
+        self.builder.or_later(changed, self)
+    }
+
+    pub(crate) fn expand(self, shape: &[usize]) -> Result<Self> {
+        let own = self.shape();
+        require!(broadcast(&own, shape)? == shape, "{own:?} does not broadcast to {shape:?}");
+        self.rearranged(Op::Apply(Function::Identity), shape)
+    }
+
+    pub(crate) fn reshape(self, shape: &[usize]) -> Result<Self> {
+        let own = self.shape();
+        require!(element_count(shape)? == self.len(), "{own:?} cannot be reshaped to {shape:?}");
+        self.rearranged(Op::Reshape, shape)
+    }
+
+    /// With so many more axes of extent one at its end.
+    pub(crate) fn trailing(self, axes: usize) -> Result<Self> {
+        self.reshape(&[self.shape(), vec![1; axes]].concat())
+    }
+
+    pub(crate) fn permute(self, order: &[usize]) -> Result<Self> {
+        let own = self.shape();
+        let is_order = order.len() == own.len() && (0..own.len()).all(|axis| order.contains(&axis));
+        require!(is_order, "{order:?} is no order of the axes of {own:?}");
+        if order.is_sorted() {
+            return Ok(self);
+        }
+        let shape = Vec::from_iter(order.iter().map(|&axis| own[axis]));
+        self.builder.add(Op::Permute(order.into()), &[self], self.element(), &shape)
+    }
+
+    pub(crate) fn narrow(self, axis: usize, start: usize, len: usize) -> Result<Self> {
+        self.slice(axis, start, len, 1)
+    }
+
+    /// `len` indices along `axis`, from `start` on and `step` apart.
+    pub(crate) fn slice(self, axis: usize, start: usize, len: usize, step: usize) -> Result<Self> {
+        let (start, step) = (if len == 0 { 0 } else { start }, if len < 2 { 1 } else { step });
+        let mut shape = self.shape();
+        let end = len.saturating_sub(1).saturating_mul(step).saturating_add(start + len.min(1));
+        require!(
+            shape.get(axis).is_some_and(|&extent| end <= extent),
+            "{shape:?} has no {len} indices from {start} on along axis {axis}"
+        );
+        shape[axis] = len;
+        self.rearranged(Op::Slice { axis, start, step }, &shape)
+    }
+
+    /// For an op that changes nothing unless it changes the shape.
+    fn rearranged(self, op: Op, shape: &[usize]) -> Result<Self> {
+        match self.shape() == shape {
+            true => Ok(self),
+            false => self.builder.add(op, &[self], self.element(), shape),
+        }
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident => $function:ident),*) => {$(
+        impl<'a, T: Argument<'a>> ops::$operator<T> for Value<'a> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.zip(Function::$function, other)
+            }
+        }
+
+        impl<'a> ops::$operator<Value<'a>> for f64 {
+            type Output = Value<'a>;
+
+            fn $method(self, other: Value<'a>) -> Value<'a> {
+                other.builder.number(self).zip(Function::$function, other)
+            }
+        }
+    )*};
+}
+
+operators!(Add add => Add, Sub sub => Subtract, Mul mul => Multiply, Div div => Divide);
+
+impl ops::Neg for Value<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.map(Function::Negate)
+    }
+}
+
+impl ops::Not for Value<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.equals(0.0)
+    }
+}

@@ -1,0 +1,51 @@
+//! The constants that a model has on its device. Graphs for different shapes find the same ones here,
+//! by how they were computed.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::{Arc, Weak};
+
+use gpulanes::{Layout, Tensor};
+
+use super::{Op, Step};
+
+/// Two keyed hashes, so that no model can be made to collide.
+pub(super) type Fingerprint = [u64; 2];
+
+#[derive(Default)]
+pub(crate) struct Weights {
+    keys: [RandomState; 2],
+    /// Each lives for as long as a graph uses it.
+    tensors: HashMap<Fingerprint, Weak<Tensor>>,
+}
+
+impl Weights {
+    /// `earlier` has the fingerprints of the step's inputs, by their ids.
+    pub(super) fn fingerprint(
+        &self,
+        step: &Step,
+        layout: Layout,
+        earlier: &[Fingerprint],
+    ) -> Fingerprint {
+        let elements = match &step.op {
+            Op::Known(array, None) => array.as_bytes(),
+            _ => &[],
+        };
+        let inputs = Vec::from_iter(step.inputs.iter().map(|&input| earlier[input]));
+        // An op's text has all its settings, and every digit of its numbers.
+        self.hash((format!("{:?}", step.op), elements, inputs, step.element, &step.shape, layout))
+    }
+
+    pub(super) fn get(&self, fingerprint: &Fingerprint) -> Option<Arc<Tensor>> {
+        self.tensors.get(fingerprint)?.upgrade()
+    }
+
+    pub(super) fn add<'a>(&mut self, new: impl Iterator<Item = (Fingerprint, &'a Arc<Tensor>)>) {
+        self.tensors.retain(|_, tensor| tensor.strong_count() > 0);
+        self.tensors.extend(new.map(|(fingerprint, tensor)| (fingerprint, Arc::downgrade(tensor))));
+    }
+
+    fn hash(&self, value: impl Hash) -> Fingerprint {
+        self.keys.each_ref().map(|key| key.hash_one(&value))
+    }
+}

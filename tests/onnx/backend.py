@@ -1,0 +1,67 @@
+#!/usr/bin/env python3
+"""Runs ONNX's backend tests from the installed package, which must be onnx 1.22.
+
+A case must pass, or be refused with the name of something in it that docs/onnx.md rules out.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from cases import Result, nodes_of, parser, run
+
+SUITES = ["node", "pytorch-converted", "pytorch-operator"]
+FOREIGN_TYPES = "string|uint64|complex|float8|float4|u?int4|u?int2"
+
+
+def reason(result: Result, operators: set[str]) -> str | None:
+    """Why the case could rightly be refused, if every item of the refusal says so."""
+    nodes = nodes_of(onnx.load(Path(result.case, "model.onnx")).graph)
+    foreign = {node.op_type for node in nodes if node.domain or node.op_type not in operators}
+    patterns = {
+        "an operator": rf"\b({'|'.join(foreign) or '$^'}) node .*: the operator$",
+        "a type": rf": the type ({FOREIGN_TYPES})$|: a value that is no tensor",
+        "an old opset": r"^opset [1-5]:",
+        "random numbers": r"Dropout node .*: training mode",
+    }
+    found = [
+        next((why for why, pattern in patterns.items() if re.search(pattern, item)), None)
+        for item in result.detail
+    ]
+    return None if None in found else next(why for why in patterns if why in found)
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    installed = Path(onnx.__file__).parent / "backend/test/data"
+    arguments.add_argument("--data", type=Path, default=installed, help="a copy of the suites")
+    manual = Path(__file__).parent / "../../docs/onnx.md"
+    arguments.add_argument("--manual", type=Path, default=manual, help="lists the operators")
+    options = arguments.parse_args()
+    table = options.manual.read_text().split("## Operators")[1].split("\n#")[0]
+    operators = set(re.findall(r"`([A-Z]\w+)`", table))
+
+    folders = [options.data / suite for suite in SUITES]
+    cases = [model.parent for folder in folders for model in sorted(folder.glob("*/model.onnx"))]
+    if not cases:
+        sys.exit(f"{options.data} has no cases; install onnx==1.22.0, since later ones lack them")
+    counts: dict[str, Counter[str]] = {suite: Counter() for suite in SUITES}
+    for result in run(options, cases):
+        outcome = "passed" if result.verdict == "passed" else "FAILED"
+        if result.verdict == "refused" and (why := reason(result, operators)):
+            outcome = f"refused for {why}"
+        if outcome == "FAILED":
+            print(f"{Path(result.case).name} {result.verdict}: {result.detail}")
+        counts[Path(result.case).parent.name][outcome] += 1
+    for suite, count in counts.items():
+        outcomes = ", ".join(f"{number} {outcome}" for outcome, number in sorted(count.items()))
+        print(f"{suite} on {options.device}: {count.total()} cases, {outcomes}")
+    sys.exit(any(count["FAILED"] for count in counts.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Writes test cases with ONNX Runtime's results, and runs cases through the `onnx-cases` program."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+Feed = Mapping[str, np.ndarray[Any, Any]]
+RECURRENT = {"LSTM", "GRU", "RNN"}
+
+
+@dataclass
+class Result:
+    case: str
+    verdict: str
+    detail: Any
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--runner", help="the onnx-cases program [default: built by cargo]")
+    made.add_argument("--device", default="cpu", help="simulated, cpu, cuda or cuda:N")
+    made.add_argument("--jobs", type=int, default=1, help="processes at once")
+    return made
+
+
+def write_data(folder: Path, feeds: Iterable[Feed]) -> None:
+    """Beside the folder's model.onnx: each feed, and what ONNX Runtime makes of it."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = 2
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    for number, feed in enumerate(feeds):
+        inputs = [feed[port.name] for port in session.get_inputs()]
+        write_set(folder / f"test_data_set_{number}", inputs, session.run(None, dict(feed)))
+
+
+def write_set(folder: Path, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    folder.mkdir()
+    for role, arrays in [("input", inputs), ("output", outputs)]:
+        for index, array in enumerate(arrays):
+            onnx.save_tensor(numpy_helper.from_array(array), folder / f"{role}_{index}.pb")
+
+
+def nodes_of(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those of its branches too."""
+    branches = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    return [*graph.node, *(node for branch in branches for node in nodes_of(branch))]
+
+
+def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list[Result]:
+    """Recurrent cases share a process, since only within one are persistent kernels kept apart."""
+    shards: list[list[Path]] = [[] for _ in range(options.jobs)]
+    for index, case in enumerate(cases):
+        graph = onnx.load(case / "model.onnx", load_external_data=False).graph
+        is_recurrent = any(node.op_type in RECURRENT for node in nodes_of(graph))
+        shards[0 if is_recurrent else index % options.jobs].append(case)
+    cargo = ["cargo", "run", "--quiet", "--package", "gpulanes-tests", "--bin", "onnx-cases", "--"]
+    command = [*([options.runner] if options.runner else cargo), "--device", options.device, *flags]
+
+    def run_shard(shard: list[Path]) -> str:
+        return subprocess.check_output([*command, *shard], text=True)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        lines = "".join(pool.map(run_shard, filter(None, shards))).splitlines()
+    results = [Result(**json.loads(line)) for line in lines]
+    assert len(results) == len(cases) > 0
+    return results
+
+
+def check(
+    options: argparse.Namespace, cases: Sequence[Path], tolerances: Mapping[str, float]
+) -> None:
+    """Runs them in each dtype, prints the errors, and exits with 1 unless all pass."""
+    has_failed = False
+    for dtype, tolerance in tolerances.items():
+        results = run(options, cases, "--dtype", dtype, "--tolerance", str(tolerance))
+        passed = {Path(each.case).name: each.detail for each in results if each.verdict == "passed"}
+        worst = sorted(passed.items(), key=lambda entry: -entry[1])[:8]
+        errors = ", ".join(f"{name} {error:.0e}" for name, error in worst)
+        print(f"{dtype} on {options.device}: {len(passed)} of {len(results)} pass; errors: {errors}")
+        for each in results:
+            if each.verdict != "passed":
+                has_failed = True
+                print(f"  {Path(each.case).name} {each.verdict}: {each.detail}")
+    sys.exit(has_failed)

@@ -1,0 +1,294 @@
+#!/usr/bin/env python3
+"""Compares small models that have random weights with ONNX Runtime.
+
+The backend tests have one node each, and weights so even that gates in the wrong order pass. These
+have what the optimiser rewrites, every form of recurrent node, and two sets of shapes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from cases import check, parser, write_data
+from onnx import TensorProto, helper, numpy_helper
+
+Array = np.ndarray[Any, Any]
+Operand = str | Array | None
+rng = np.random.default_rng(0)
+
+
+def normal(*shape: int, scale: float = 1.0) -> Array:
+    return np.asarray(scale * rng.standard_normal(shape), np.float32)
+
+
+def ints(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def floats(*values: float) -> Array:
+    return np.array(values, np.float32)
+
+
+class Net:
+    """A model in the making. The symbol n is 2 in its first run, and 3 in its second."""
+
+    def __init__(self, opset: int = 19) -> None:
+        self.opset = opset
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[TensorProto] = []
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.feeds: list[dict[str, Array]] = [{}, {}]
+
+    def input(self, *shape: int | str, make: Callable[..., Array] = normal) -> str:
+        name = f"x{len(self.inputs)}"
+        for n, feed in enumerate(self.feeds, 2):
+            feed[name] = make(*(n if extent == "n" else extent for extent in shape))
+        element = helper.np_dtype_to_tensor_dtype(self.feeds[0][name].dtype)
+        self.inputs.append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def several(self, count: int, op: str, *operands: Operand, **attributes: Any) -> list[str]:
+        outputs = [f"v{len(self.nodes)}_{index}" for index in range(count)]
+        self.nodes.append(helper.make_node(op, map(self.name, operands), outputs, **attributes))
+        return outputs
+
+    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> str:
+        return self.several(1, op, *operands, **attributes)[0]
+
+    def name(self, operand: Operand) -> str:
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        self.weights.append(numpy_helper.from_array(operand, f"w{len(self.weights)}"))
+        return str(self.weights[-1].name)
+
+    def conv(self, x: str, filters: int, channels: int, *kernel: int, **attributes: Any) -> str:
+        weight = normal(filters, channels, *kernel, scale=(channels * np.prod(kernel)) ** -0.5)
+        if "auto_pad" not in attributes:
+            attributes.setdefault("pads", [taps // 2 for taps in kernel] * 2)
+        return self("Conv", x, weight, normal(filters, scale=0.3), **attributes)
+
+    def norm(self, x: str, channels: int) -> str:
+        scale, bias, mean, root = (normal(channels, scale=0.3) for _ in range(4))
+        return self("BatchNormalization", x, scale + 1, bias, mean, root**2 + 0.5)
+
+    def block(self, x: str, filters: int, channels: int, *kernel: int, **attributes: Any) -> str:
+        return self("Relu", self.norm(self.conv(x, filters, channels, *kernel, **attributes), filters))
+
+    def save(self, folder: Path, outputs: Sequence[str]) -> None:
+        ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        graph = helper.make_graph(self.nodes, folder.name, self.inputs, ports, self.weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        folder.mkdir()
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
+        write_data(folder, self.feeds)
+
+
+Case = tuple[str, Net, Sequence[str]]
+
+
+def recurrent() -> Iterator[Case]:
+    custom = {"activation_alpha": [0.3, 0.7], "activation_beta": [0.4]}
+    forms: list[tuple[str, dict[str, Any]]] = [
+        ("LSTM", {}),
+        ("LSTM", {"clip": 0.6, "peepholes": True}),
+        ("LSTM", {"input_forget": 1}),
+        ("LSTM", {"activations": ["HardSigmoid", "Elu", "Softsign"], **custom}),
+        ("GRU", {"linear_before_reset": 1}),
+        ("GRU", {"linear_before_reset": 0}),
+        ("GRU", {"linear_before_reset": 1, "clip": 0.8}),
+        ("RNN", {}),
+        ("RNN", {"activations": ["Relu"]}),
+        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.2]}),
+    ]
+    directions = ["forward", "reverse", "bidirectional"]
+    for (number, (op, form)), direction, full in itertools.product(
+        enumerate(forms), directions, [False, True]
+    ):
+        net, count, hidden = Net(), 1 + (direction == "bidirectional"), 8
+        rows, states = hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[op], 1 + (op == "LSTM")
+        attributes = {key: it * count if isinstance(it, list) else it for key, it in form.items()}
+        operands: list[Operand] = [net.input(5, "n", 6)]
+        operands += [normal(count, rows, columns, scale=0.3) for columns in (6, hidden)]
+        if full:
+            lengths = net.input("n", make=lambda n: np.array([3, 5, 0][:n], np.int32))
+            operands += [normal(count, 2 * rows, scale=0.3), lengths]
+            operands += [net.input(count, "n", hidden) for _ in range(states)]
+        if attributes.pop("peepholes", False) and full:
+            operands.append(normal(count, 3 * hidden, scale=0.5))
+        attributes |= {"hidden_size": hidden, "direction": direction}
+        name = f"{op}{number}-{direction}{'-ragged' * full}"
+        yield name, net, net.several(1 + states, op, *operands, **attributes)
+
+
+def residual() -> Iterator[Case]:
+    net = Net()
+    x = net.block(net.input("n", 3, 17, 15), 16, 3, 7, 7, strides=[2, 2])
+    x = net("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    x = net("Relu", net("Add", x, net.norm(net.conv(net.block(x, 16, 16, 3, 3), 16, 16, 3, 3), 16)))
+    deep = net.norm(net.conv(net.block(x, 8, 16, 1, 1), 24, 8, 3, 3), 24)
+    x = net("Relu", net("Add", net.norm(net.conv(x, 24, 16, 1, 1), 24), deep))
+    pooled = net("Flatten", net("GlobalAveragePool", x))
+    yield "residual", net, [net("Gemm", pooled, normal(10, 24), normal(10), transB=1), x]
+
+    net = Net()
+    y = net.conv(net.input("n", 8, 5, 5), 8, 8, 3, 3)
+    twice = net.conv(y, 8, 8, 1, 1)
+    scaled = net("Sub", net("Div", net.conv(y, 8, 8, 1, 1), floats(2.0)), normal(8, 1, 1))
+    late = net("Mul", net("Add", net.conv(y, 8, 8, 3, 3), y), normal(1, 8, 1, 1))
+    by_column = net("Mul", net.conv(y, 8, 8, 1, 1), normal(5))
+    after_relu = net.norm(net("Relu", net.conv(y, 8, 8, 1, 1)), 8)
+    flipped = net("Sub", normal(8, 1, 1), net.conv(y, 8, 8, 1, 1))
+    outputs = [y, net("Relu", y), net("Add", twice, twice), scaled, late, by_column, after_relu]
+    yield "unfoldable", net, [*outputs, flipped]
+
+
+def branching() -> Iterator[Case]:
+    net = Net()
+    x = net.block(net.input("n", 3, 9, 9), 40, 3, 3, 3)
+    for _ in range(2):
+        pooled = net("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+        narrow = net.block(x, 8, 40, 1, 1)
+        pair = net("Concat", net.block(narrow, 8, 8, 1, 3), net.block(narrow, 8, 8, 3, 1), axis=1)
+        parts = [net.block(x, 8, 40, 1, 1), net.block(net.block(x, 16, 40, 1, 1), 8, 16, 3, 3)]
+        x = net("Concat", *parts, pair, net.block(pooled, 8, 40, 1, 1), axis=1)
+    yield "inception", net, [x, parts[0]]
+
+    net = Net()
+    x = net.input("n", 5, 6, 6)
+    for channels in (5, 8, 11):
+        x = net("Concat", x, net.conv(net("Relu", net.norm(x, channels)), 3, channels, 3, 3), axis=1)
+    yield "dense", net, [x]
+
+    net = Net()
+    a = net.conv(net.input("n", 8, 40, 20), 8, 8, 1, 1)
+    b = net("Slice", a, ints(0, 1), ints(40, 20), ints(2, 3), ints(1, 2))
+    c = net("Tanh", net("Concat", b, b, axis=3))
+    rows = net("Concat", c, a, normal(1, 8, 40, 20), axis=0)
+    yield "views-of-parts", net, [net("Concat", a, c, a, axis=1), rows]
+
+
+def mobile() -> Iterator[Case]:
+    net = Net()
+    x = net("HardSwish", net.conv(net.input("n", 3, 12, 12), 16, 3, 3, 3, auto_pad="SAME_UPPER", strides=[2, 2]))
+    y = net("Clip", net.norm(net.conv(x, 16, 1, 3, 3, group=16), 16), floats(0)[0, ...], floats(1)[0, ...])
+    gate = net("HardSigmoid", net.conv(net("ReduceMean", y, ints(2, 3)), 16, 16, 1, 1))
+    y = net("PRelu", net.conv(net("Mul", y, gate), 16, 4, 3, 3, group=4, dilations=[2, 1], pads=[2, 1, 2, 1]), normal(16, 1, 1))
+    first, second = net.several(2, "Split", net("Add", x, y), axis=1, num_outputs=2)
+    joined = net("Concat", first, net("Mish", net.conv(second, 8, 8, 1, 1)), axis=1)
+    shuffled = net("Transpose", net("Reshape", joined, ints(0, 2, 8, 6, 6)), perm=[0, 2, 1, 3, 4])
+    yield "mobile", net, [net.conv(net("Reshape", shuffled, ints(-1, 16, 6, 6)), 4, 16, 1, 1)]
+
+    net = Net(13)
+    x = net("Transpose", net.input("n", 7, 7, 3), perm=[0, 3, 1, 2])
+    x = net("LRN", net.block(x, 8, 3, 2, 2, auto_pad="SAME_LOWER"), size=3, alpha=0.5)
+    x = net("AveragePool", x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 1], ceil_mode=1)
+    yield "channels-last-input", net, [net("Softmax", net("Transpose", x, perm=[0, 2, 3, 1]))]
+
+
+def upsampling() -> Iterator[Case]:
+    net = Net()
+    x = net.block(net.input("n", 3, 6, 5), 8, 3, 3, 3)
+    settings: list[dict[str, Any]] = [
+        {"strides": [2, 2], "pads": [1, 0, 0, 1], "output_padding": [1, 0]},
+        {"strides": [2, 3], "dilations": [2, 1], "group": 2},
+        {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+        {"strides": [3, 2], "output_shape": [17, 10]},
+    ]
+    outputs = []
+    for each in settings:
+        filters = 4 * each.get("group", 1)
+        y = net("ConvTranspose", x, normal(8, 4, 3, 3, scale=0.2), normal(filters), **each)
+        outputs.append(net("Relu", net.norm(y, filters)))
+    yield "transposed", net, outputs
+
+    mappings = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+    for mode in ["nearest", "linear", "cubic"]:
+        net, outputs = Net(), []
+        x = net.conv(net.input("n", 3, 6, 8), 8, 3, 1, 1)
+        for mapping in mappings:
+            attributes = {"mode": mode, "coordinate_transformation_mode": mapping}
+            sizes = net("Concat", net("Shape", x, end=2), ints(11, 5), axis=0)
+            outputs.append(net("Resize", x, None, floats(1, 1, 2, 0.5), **attributes))
+            outputs.append(net("Resize", x, None, None, sizes, **attributes))
+        yield f"resize-{mode}", net, outputs
+
+
+def old_opsets() -> Iterator[Case]:
+    for opset in (7, 9, 10, 11, 12):
+        net = Net(opset)
+        x = net.input("n", 4, 5, 6)
+        outputs = [net("Softmax", x), net("LogSoftmax", x, axis=2)]
+        outputs.append(net("Unsqueeze", net("ReduceSum", x, axes=[1], keepdims=0), axes=[0, 3]))
+        outputs += net.several(2, "Split", x, axis=2, split=[1, 4])
+        if opset < 11:
+            outputs.append(net("Clip", x, min=-0.5))
+            outputs.append(net("Pad", x, pads=[0, 0, 1, 2, 0, 0, 3, -1], value=1.5))
+        if opset < 10:
+            outputs.append(net("Slice", x, starts=[1, -3], ends=[3, 99], axes=[1, 3]))
+        for mode in ["nearest", "linear"]:
+            if opset == 7:
+                outputs.append(net("Upsample", x, scales=[1.0, 1.0, 2.0, 1.5], mode=mode))
+            elif opset < 11:
+                op, last = ("Upsample", 1.5) if opset == 9 else ("Resize", 0.6)
+                outputs.append(net(op, x, floats(1, 1, 2, last), mode=mode))
+        yield f"opset-{opset}", net, outputs
+
+
+def sequences() -> Iterator[Case]:
+    net = Net()
+    x = net.block(net.input("n", 1, 8, 12), 8, 1, 3, 3)
+    x = net("MaxPool", x, kernel_shape=[2, 2], strides=[2, 1], dilations=[2, 1], pads=[0, 0, 1, 1])
+    batch = net("Unsqueeze", net("Gather", net("Shape", x), ints(0)[0, ...]), ints(0))
+    x = net("Transpose", net("Reshape", x, net("Concat", batch, ints(-1, 12), axis=0)), perm=[2, 0, 1])
+    start = net("Expand", normal(2, 1, 8), net("Concat", ints(2), batch, ints(8), axis=0))
+    weights = [normal(2, 32, 32, scale=0.2), normal(2, 32, 8, scale=0.3), normal(2, 64)]
+    y = net("LSTM", x, *weights, None, start, start, hidden_size=8, direction="bidirectional")
+    y = net("Reshape", net("Transpose", y, perm=[2, 0, 1, 3]), ints(0, 0, -1))
+    yield "ocr", net, [net("LogSoftmax", net("Add", net("MatMul", y, normal(16, 7)), normal(7)))]
+
+    net = Net(21)
+    tokens = net.input("n", 9, make=lambda *shape: rng.integers(-300, 300, shape))
+    x = net("Transpose", net("Gather", normal(300, 16), tokens), perm=[0, 2, 1])
+    x = net.conv(net("Pad", x, ints(2, 2), None, ints(-1), mode="reflect"), 16, 16, 5, pads=[0, 0])
+    x = net("GroupNormalization", net("Gelu", x), normal(16), normal(16), num_groups=4)
+    x = net("InstanceNormalization", net("Mul", x, floats(300)), normal(16), normal(16))
+    y = net("LayerNormalization", net("Transpose", x, perm=[0, 2, 1]), normal(16), normal(16))
+    scores = net("Softmax", net("Mul", net("MatMul", y, x), floats(0.05)))
+    mask = net("Unsqueeze", net("Less", net("Mod", tokens, ints(7)), ints(4)), ints(2))
+    yield "speech", net, [net("Where", mask, net("MatMul", scores, y), floats(-1))]
+
+    net = Net()
+    x = total = net.input("n", 3, 4, 5, 4)
+    for _ in range(40):
+        total = net("Add", net("Tanh", net("Mul", total, floats(0.7))), normal(4, 1, 4, scale=0.5))
+    y = net("AveragePool", net.block(x, 8, 3, 3, 3, 3), kernel_shape=[2, 2, 2], count_include_pad=1)
+    yield "long-run-and-volume", net, [total, y]
+
+    net = Net()
+    x = net.input("n", 6)
+    branches = {}
+    for name, shape in [("then_branch", ints(3, 4)), ("else_branch", ints(9, 2))]:
+        node = helper.make_node("Reshape", [x, net.name(shape)], [name])
+        port = helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+        branches[name] = helper.make_graph([node], name, [], [port])
+    yield "branches", net, [net("If", net("Equal", net("Size", x), ints(12)), **branches)]
+
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    families = [recurrent, residual, branching, mobile, upsampling, old_opsets, sequences]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, net, outputs in (case for family in families for case in family()):
+            net.save(Path(folder, name), outputs)
+        check(options, sorted(Path(folder).iterdir()), {"f32": 2e-5, "f16": 1e-2, "bf16": 8e-2})
+
+
+if __name__ == "__main__":
+    main()

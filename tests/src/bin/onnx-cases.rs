@@ -1,0 +1,112 @@
+//! Runs ONNX test cases for the scripts in `tests/onnx/`, and prints a line of JSON for each.
+//!
+//! A case is a folder with `model.onnx` and folders `test_data_set_N`, which hold `input_N.pb` and
+//! `output_N.pb`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use gpulanes::{DType, DeviceKind, Runtime};
+use gpulanes_onnx::{Array, ElementType, Error, Model};
+use gpulanes_tests::sim::Simulator;
+use serde_json::json;
+
+#[derive(Parser)]
+struct Arguments {
+    /// simulated, cpu, cuda or cuda:N
+    #[arg(long)]
+    device: String,
+    #[arg(long, default_value = "f32", value_parser = ["f32", "f16", "bf16"])]
+    dtype: String,
+    /// The error allowed, as a part of each output's largest magnitude [default: ONNX's own rule]
+    #[arg(long)]
+    tolerance: Option<f64>,
+    cases: Vec<PathBuf>,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let (builder, simulator) = (Runtime::builder().lanes(2).poison_memory(true), Simulator::new(0));
+    let rt = match &*arguments.device {
+        "simulated" => builder.backend(Arc::new(simulator.clone())),
+        other => builder.device(other.parse::<DeviceKind>()?),
+    };
+    let rt = rt.build()?;
+    for case in &arguments.cases {
+        let (verdict, detail) = match arguments.run(&rt, case) {
+            Ok(error) => ("passed", json!(error)),
+            Err(error) => match error.downcast_ref() {
+                Some(Error::Unsupported { items, .. }) => ("refused", json!(items)),
+                _ => ("failed", json!(format!("{error:#}"))),
+            },
+        };
+        println!("{}", json!({"case": case, "verdict": verdict, "detail": detail}));
+    }
+    rt.shutdown(None)?;
+    ensure!(simulator.races().is_empty(), "{:?}", simulator.races());
+    Ok(())
+}
+
+impl Arguments {
+    /// The largest error, as a part of its output's largest magnitude.
+    fn run(&self, rt: &Runtime, case: &Path) -> Result<f64> {
+        let dtype = match &*self.dtype {
+            "f16" => DType::F16,
+            "bf16" => DType::BF16,
+            _ => DType::F32,
+        };
+        let model = Model::builder().dtype(dtype).load(rt, case.join("model.onnx"))?;
+        let sets = (0..).map(|index| case.join(format!("test_data_set_{index}")));
+        let (mut worst, sets) = (0f64, Vec::from_iter(sets.take_while(|set| set.is_dir())));
+        ensure!(!sets.is_empty(), "it has no data");
+        for set in sets {
+            let read = |role: &str, index: usize| -> Result<Array> {
+                Ok(Array::from_proto(&fs::read(set.join(format!("{role}_{index}.pb")))?)?)
+            };
+            let inputs = model.inputs().iter().enumerate();
+            let inputs = inputs.map(|(index, port)| Ok((port.name(), read("input", index)?)));
+            let outputs = model.run(inputs.collect::<Result<Vec<_>>>()?).wait()?;
+            for (index, found) in outputs.iter().enumerate() {
+                let error = self.compare(found, &read("output", index)?);
+                worst = worst.max(error.map_err(|error| error.context(format!("output {index}")))?);
+            }
+        }
+        Ok(worst)
+    }
+
+    fn compare(&self, found: &Array, expected: &Array) -> Result<f64> {
+        let element = expected.element_type();
+        ensure!(
+            (found.element_type(), found.shape()) == (element, expected.shape()),
+            "it is {found:?}, not {expected:?}"
+        );
+        if !element.is_float() {
+            ensure!(found.as_bytes() == expected.as_bytes(), "its integers differ");
+            return Ok(0.0);
+        }
+        let [found, expected] =
+            [found, expected].map(|it| it.cast(ElementType::F64).to_vec::<f64>());
+        let (found, expected) = (found?, expected?);
+        let finite = expected.iter().filter(|value| value.is_finite());
+        let largest = finite.fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let relative = if element == ElementType::BF16 { 1.0 / 64.0 } else { 1e-3 };
+        let mut worst = 0f64;
+        for (index, (&found, &expected)) in found.iter().zip(&expected).enumerate() {
+            let allowed =
+                self.tolerance.map_or(1e-7 + relative * expected.abs(), |it| it * largest);
+            let (error, is_same) = (
+                (found - expected).abs(),
+                found == expected || (found.is_nan() && expected.is_nan()),
+            );
+            ensure!(
+                is_same || (error <= allowed && expected.is_finite()),
+                "element {index} is {found}, not {expected}; the largest is {largest}"
+            );
+            worst = worst.max(error / largest);
+        }
+        Ok(worst)
+    }
+}
