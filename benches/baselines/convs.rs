@@ -1,18 +1,17 @@
-//! Small fused convolutions, beside a bare loop over the same cuDNN plans.
+//! Small fused convolutions, beside a bare loop over cuDNN's plans for them.
 //!
 //! The bare loop binds its addresses once and reuses one output for each thread. The runtime gives
 //! every convolution a new tensor.
 #![allow(unsafe_code, reason = "the baseline launches plans itself")]
 
-use std::cell::RefCell;
 use std::fmt;
 
 use anyhow::Result;
 use gpulanes::ops;
 use gpulanes::{DType, Layout, Scope, Tensor, f16};
+use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
-use gpulanes_device::ops::{Numerics, PlanKey};
-use gpulanes_device::{Footing, Geometry, Stream};
+use gpulanes_device::{Footing, Geometry};
 
 use crate::bare::Bare;
 use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
@@ -82,20 +81,16 @@ impl Shape {
         }
     }
 
-    /// A plan for each lane, bound to this many outputs.
-    fn plans(self, bare: &mut Bare, outputs: usize) -> Result<Vec<BareConv>> {
+    /// A plan for each lane, with an output of its own.
+    fn plans(self, bare: &mut Bare) -> Result<Vec<BareConv>> {
+        const WORKSPACE: usize = 4 << 20;
         let (conv, lanes) = (self.describe(), bare.lanes.len());
-        let scratch = PlanKey::Conv(conv.clone()).plan(&bare.gpu, usize::MAX)?.scratch;
         let [x, w, bias] = self.inputs().map(|(_, data)| bare.upload(&data));
         let (x, w, bias) = (x?, w?, bias?);
         let plan = |lane: usize| {
-            let mut plan = BareConv::new(&conv, &bare.gpu, &bare.lanes[lane])?;
-            let workspace = bare.take(scratch);
-            for _ in 0..outputs {
-                let y = bare.take(2 * conv.y.geometry.len());
-                plan.bind(&bare.lanes[lane], &[x, w, bias, y], workspace)?;
-            }
-            Ok(plan)
+            let (y, workspace) = (bare.take(2 * conv.y.geometry.len()), bare.take(WORKSPACE));
+            let workspace = workspace..workspace + WORKSPACE;
+            Ok(BareConv::new(&conv, &bare.gpu, &bare.lanes[lane], &[x, w, bias, y], workspace)?)
         };
         (0..lanes).map(plan).collect()
     }
@@ -108,17 +103,9 @@ impl fmt::Display for Shape {
     }
 }
 
-/// Launches go to the first `outputs` bindings in turn, and an event follows each `batch` of them.
-fn bare_loop(bare: &mut Bare, plans: &mut [BareConv], outputs: usize, batch: usize) -> Result<f64> {
-    bare.time(plans, COUNT, |lane, plan, index| {
-        // SAFETY: each plan goes with its own lane, and `time` waits for the work.
-        unsafe { plan.launch(lane, index % outputs) }?;
-        if (index + 1) % batch == 0 {
-            lane.record(0)?;
-            lane.is_finished(0)?;
-        }
-        Ok(())
-    })
+fn bare_loop(bare: &mut Bare, plans: &mut [BareConv]) -> Result<f64> {
+    // SAFETY: each plan goes with its own lane, and `time` waits for the work.
+    bare.time(plans, COUNT, |lane, plan, _| Ok(unsafe { plan.launch(lane) }?))
 }
 
 pub fn run() -> Result<()> {
@@ -126,48 +113,15 @@ pub fn run() -> Result<()> {
     for lanes in [1, 8] {
         let (runtime, mut bare) = (on_gpu(lanes).build()?, Bare::new(lanes)?);
         for shape in SHAPES {
-            let (inputs, mut plans) = (shape.upload(&runtime)?, shape.plans(&mut bare, 1)?);
+            let (inputs, mut plans) = (shape.upload(&runtime)?, shape.plans(&mut bare)?);
             let submit = |_| Ok(shape.on(&runtime, &inputs).submit().map(drop)?);
             let [ours, bare] = contest(
                 ROUNDS,
-                [&mut || queued(&runtime, COUNT, submit), &mut || {
-                    bare_loop(&mut bare, &mut plans, 1, usize::MAX)
-                }],
+                [&mut || queued(&runtime, COUNT, submit), &mut || bare_loop(&mut bare, &mut plans)],
             )?;
             println!("{shape:<28}{lanes:>5}  {ours:>11.2}  {bare:>7.2}  {:>5.2}", ours / bare);
         }
         runtime.shutdown(None)?;
     }
     Ok(())
-}
-
-/// Goes from the bare loop to the runtime on one lane, a difference at a time.
-pub fn profile() -> Result<()> {
-    const QUEUE: usize = 1024;
-    let (runtime, bare) = (on_gpu(1).build()?, RefCell::new(Bare::new(1)?));
-    println!("{:<28}   bare  + new outputs  + events  one output  gpulanes", "µs on one lane");
-    for shape in SHAPES {
-        let plans = RefCell::new(shape.plans(&mut bare.borrow_mut(), QUEUE)?);
-        let bare = |outputs, batch| {
-            bare_loop(&mut bare.borrow_mut(), &mut plans.borrow_mut(), outputs, batch)
-        };
-        let inputs = shape.upload(&runtime)?;
-        let conv = || shape.on(&runtime, &inputs);
-        let output = conv().submit()?;
-        let [plain, outputs, events, one, ours] = contest(
-            ROUNDS,
-            [
-                &mut || bare(1, usize::MAX),
-                &mut || bare(QUEUE, usize::MAX),
-                &mut || bare(QUEUE, 16),
-                &mut || {
-                    queued(&runtime, COUNT, |_| Ok(conv().overwrite(&output).submit().map(drop)?))
-                },
-                &mut || queued(&runtime, COUNT, |_| Ok(conv().submit().map(drop)?)),
-            ],
-        )?;
-        println!("{shape:<28}{plain:>7.2}{outputs:>15.2}{events:>10.2}{one:>12.2}{ours:>10.2}");
-    }
-
-    Ok(runtime.shutdown(None)?)
 }

@@ -37,7 +37,6 @@ fn main() -> Result<()> {
     probe.shutdown(None)?;
     let sections: [(_, Section); _] = [
         ("convs", convs::run),
-        ("profile", convs::profile),
         ("chains", launches::chains),
         ("latency", launches::latency),
         ("rnns", rnns::run),

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -110,6 +111,8 @@ def main() -> None:
     parser.add_argument("--program", default="target/release/gpulanes")
     parser.add_argument("--folder", type=Path, help="keeps the exported models")
     options = parser.parse_args()
+    # So that no two of the 16 streams share a hardware queue, on either side.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.folder or scratch)
         folder.mkdir(exist_ok=True)

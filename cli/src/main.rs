@@ -5,6 +5,7 @@ mod doctor;
 mod engines;
 mod inputs;
 mod npy;
+mod queues;
 mod run;
 
 use std::io::{self, IsTerminal};
@@ -61,6 +62,14 @@ fn main() -> ExitCode {
     };
     if let Some(misuse) = misuse {
         Arguments::command().error(ErrorKind::ArgumentConflict, misuse).exit();
+    }
+    if let Command::Bench(options) = &command {
+        let lanes = common.lanes.iter().copied().max().unwrap_or(options.in_flight());
+        #[allow(unsafe_code, reason = "only `main` knows that no thread has started")]
+        // SAFETY: nothing so far has started one.
+        unsafe {
+            queues::ask_for(lanes);
+        }
     }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     tracing_subscriber::fmt()

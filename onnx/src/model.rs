@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use gpulanes::{DType, Element, Scope, Tensor, bf16, f16};
+use gpulanes::{DType, Element, Graph, Scope, Tensor, bf16, f16};
 
 use crate::compiler::Compiler;
 use crate::network::Network;
@@ -115,6 +115,14 @@ impl Model {
             }
             Ok(burst.scope.flush().await?)
         })
+    }
+
+    /// The graph that runs on inputs like these replay, to look at its size, its memory or its edges.
+    pub fn graph_for(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Run<Graph> {
+        self.start(inputs, async |_, compiled, _| Ok(compiled.graph.clone()))
     }
 
     /// `body` gets the graph for the inputs, and those of them that it takes, on the device.

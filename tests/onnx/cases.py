@@ -68,7 +68,17 @@ def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list
         graph = onnx.load(case / "model.onnx", load_external_data=False).graph
         is_recurrent = any(node.op_type in RECURRENT for node in nodes_of(graph))
         shards[0 if is_recurrent else index % options.jobs].append(case)
-    cargo = ["cargo", "run", "--quiet", "--package", "gpulanes-tests", "--bin", "onnx-cases", "--"]
+    cargo = [
+        "cargo",
+        "run",
+        "--quiet",
+        "--locked",
+        "--package",
+        "gpulanes-tests",
+        "--bin",
+        "onnx-cases",
+        "--",
+    ]
     command = [*([options.runner] if options.runner else cargo), "--device", options.device, *flags]
 
     def run_shard(shard: list[Path]) -> str:
@@ -91,7 +101,9 @@ def check(
         passed = {Path(each.case).name: each.detail for each in results if each.verdict == "passed"}
         worst = sorted(passed.items(), key=lambda entry: -entry[1])[:8]
         errors = ", ".join(f"{name} {error:.0e}" for name, error in worst)
-        print(f"{dtype} on {options.device}: {len(passed)} of {len(results)} pass; errors: {errors}")
+        print(
+            f"{dtype} on {options.device}: {len(passed)} of {len(results)} pass; errors: {errors}"
+        )
         for each in results:
             if each.verdict != "passed":
                 has_failed = True

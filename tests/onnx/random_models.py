@@ -78,7 +78,9 @@ class Net:
         return self("BatchNormalization", x, scale + 1, bias, mean, root**2 + 0.5)
 
     def block(self, x: str, filters: int, channels: int, *kernel: int, **attributes: Any) -> str:
-        return self("Relu", self.norm(self.conv(x, filters, channels, *kernel, **attributes), filters))
+        return self(
+            "Relu", self.norm(self.conv(x, filters, channels, *kernel, **attributes), filters)
+        )
 
     def save(self, folder: Path, outputs: Sequence[str]) -> None:
         ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
@@ -163,7 +165,9 @@ def branching() -> Iterator[Case]:
     net = Net()
     x = net.input("n", 5, 6, 6)
     for channels in (5, 8, 11):
-        x = net("Concat", x, net.conv(net("Relu", net.norm(x, channels)), 3, channels, 3, 3), axis=1)
+        x = net(
+            "Concat", x, net.conv(net("Relu", net.norm(x, channels)), 3, channels, 3, 3), axis=1
+        )
     yield "dense", net, [x]
 
     net = Net()
@@ -176,10 +180,22 @@ def branching() -> Iterator[Case]:
 
 def mobile() -> Iterator[Case]:
     net = Net()
-    x = net("HardSwish", net.conv(net.input("n", 3, 12, 12), 16, 3, 3, 3, auto_pad="SAME_UPPER", strides=[2, 2]))
-    y = net("Clip", net.norm(net.conv(x, 16, 1, 3, 3, group=16), 16), floats(0)[0, ...], floats(1)[0, ...])
+    x = net(
+        "HardSwish",
+        net.conv(net.input("n", 3, 12, 12), 16, 3, 3, 3, auto_pad="SAME_UPPER", strides=[2, 2]),
+    )
+    y = net(
+        "Clip",
+        net.norm(net.conv(x, 16, 1, 3, 3, group=16), 16),
+        floats(0)[0, ...],
+        floats(1)[0, ...],
+    )
     gate = net("HardSigmoid", net.conv(net("ReduceMean", y, ints(2, 3)), 16, 16, 1, 1))
-    y = net("PRelu", net.conv(net("Mul", y, gate), 16, 4, 3, 3, group=4, dilations=[2, 1], pads=[2, 1, 2, 1]), normal(16, 1, 1))
+    y = net(
+        "PRelu",
+        net.conv(net("Mul", y, gate), 16, 4, 3, 3, group=4, dilations=[2, 1], pads=[2, 1, 2, 1]),
+        normal(16, 1, 1),
+    )
     first, second = net.several(2, "Split", net("Add", x, y), axis=1, num_outputs=2)
     joined = net("Concat", first, net("Mish", net.conv(second, 8, 8, 1, 1)), axis=1)
     shuffled = net("Transpose", net("Reshape", joined, ints(0, 2, 8, 6, 6)), perm=[0, 2, 1, 3, 4])
@@ -246,7 +262,9 @@ def sequences() -> Iterator[Case]:
     x = net.block(net.input("n", 1, 8, 12), 8, 1, 3, 3)
     x = net("MaxPool", x, kernel_shape=[2, 2], strides=[2, 1], dilations=[2, 1], pads=[0, 0, 1, 1])
     batch = net("Unsqueeze", net("Gather", net("Shape", x), ints(0)[0, ...]), ints(0))
-    x = net("Transpose", net("Reshape", x, net("Concat", batch, ints(-1, 12), axis=0)), perm=[2, 0, 1])
+    x = net(
+        "Transpose", net("Reshape", x, net("Concat", batch, ints(-1, 12), axis=0)), perm=[2, 0, 1]
+    )
     start = net("Expand", normal(2, 1, 8), net("Concat", ints(2), batch, ints(8), axis=0))
     weights = [normal(2, 32, 32, scale=0.2), normal(2, 32, 8, scale=0.3), normal(2, 64)]
     y = net("LSTM", x, *weights, None, start, start, hidden_size=8, direction="bidirectional")

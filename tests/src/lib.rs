@@ -6,6 +6,7 @@ mod gate;
 mod logbook;
 #[cfg(doctest)]
 mod manual;
+pub mod onnx;
 pub mod sim;
 pub mod values;
 

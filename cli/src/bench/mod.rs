@@ -60,6 +60,10 @@ impl Options {
         )
     }
 
+    pub fn in_flight(&self) -> usize {
+        self.model.in_flight.unwrap_or(1)
+    }
+
     fn model_file(&self) -> Option<&Path> {
         let is_model =
             |file: &&Path| file.extension().is_some_and(|it| it.eq_ignore_ascii_case("onnx"));

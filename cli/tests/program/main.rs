@@ -2,6 +2,7 @@
 
 mod bench;
 mod installations;
+mod models;
 
 use std::env;
 use std::process::Command;

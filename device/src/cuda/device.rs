@@ -2,13 +2,13 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
 use super::clock::Anchor;
 use super::cudnn;
-use super::driver::{Context, Event, Stream as CudaStream};
+use super::driver::{Context, Event, GpuInfo, Stream as CudaStream};
 use super::lane::{GpuLane, Purpose};
 use super::libraries::Libraries;
 use super::memory::{self, PagedMemory};
@@ -16,6 +16,7 @@ use super::module::Module;
 use super::turnstile::Turnstile;
 use crate::backend::{Backend, EVENTS_PER_LANE, Lanes, Memory, Role, Stream};
 use crate::error::DeviceError;
+use crate::ops::conv::TiledKernels;
 use crate::ops::elementwise::Kernels;
 use crate::ops::rnn::MaskKernels;
 
@@ -26,6 +27,8 @@ pub(super) struct Common {
     pub(super) kernels: Kernels,
     pub(super) turnstile: Arc<Turnstile>,
     pub(super) plan_limit: usize,
+    /// See [`Function::launch_early`](super::Function::launch_early). It came with Hopper.
+    pub(super) starts_early: AtomicBool,
     /// What time stamps count from.
     pub(super) origin: Mutex<Option<Arc<Anchor>>>,
 }
@@ -40,6 +43,7 @@ pub struct GpuDevice {
     library_bytes: AtomicUsize,
     /// Loaded for the first recurrent network that has dropout.
     pub(crate) rnn_masks: Mutex<Option<MaskKernels>>,
+    pub(crate) tiled_convs: TiledKernels,
 }
 
 impl GpuDevice {
@@ -59,9 +63,11 @@ impl GpuDevice {
             free_at_start: context.free_memory()?,
             library_bytes: AtomicUsize::new(0),
             rnn_masks: Mutex::new(None),
+            tiled_convs: TiledKernels::default(),
             common: Arc::new(Common {
                 kernels: Kernels::load(&module)?,
                 turnstile: Turnstile::of(&context)?,
+                starts_early: AtomicBool::new(context.info.capability >= (9, 0)),
                 context,
                 libraries,
                 plan_limit,
@@ -75,6 +81,16 @@ impl GpuDevice {
         let module = Module::build(&self.common.context, self.common.libraries, source);
         super::rearm_exit_hook();
         module
+    }
+
+    pub(crate) fn info(&self) -> &GpuInfo {
+        &self.common.context.info
+    }
+
+    /// From now on, no kernel of a graph starts before those that it follows have finished. One that
+    /// waits holds registers that other work could use.
+    pub(crate) fn start_no_kernel_early(&self) {
+        self.common.starts_early.store(false, Ordering::Relaxed);
     }
 
     /// Makes the lanes, in the order of their numbers.

@@ -68,6 +68,8 @@ pub struct GpuInfo {
     pub memory: usize,
     /// Its compute capability, major and minor.
     pub capability: (u32, u32),
+    /// How many multiprocessors it has.
+    pub multiprocessors: usize,
     handle: sys::CUdevice,
 }
 
@@ -94,6 +96,8 @@ pub fn gpus() -> Result<Vec<GpuInfo>, DeviceError> {
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32,
             ),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as usize,
             handle,
         })
     };

@@ -63,6 +63,7 @@ pub struct GpuLane {
     /// Those of all lanes, lane by lane.
     events: Arc<[Event]>,
     index: usize,
+    purpose: Purpose,
     launches: u64,
     common: Arc<Common>,
 }
@@ -97,6 +98,7 @@ impl GpuLane {
             stream,
             events,
             index,
+            purpose,
             launches: 0,
             common,
         })
@@ -124,6 +126,11 @@ impl GpuLane {
 
     pub(crate) fn index(&self) -> usize {
         self.index
+    }
+
+    /// Only graphs gain from that, since a stream's kernels come no faster than the host sends them.
+    pub(super) fn starts_kernels_early(&self) -> bool {
+        self.purpose == Purpose::Planning && self.common.starts_early.load(Ordering::Relaxed)
     }
 
     pub(super) fn stream(&self) -> &driver::Stream {

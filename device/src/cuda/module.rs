@@ -7,9 +7,9 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::driver::{self, Context, driver};
-use super::freed;
 use super::graph::between_captures;
 use super::libraries::Libraries;
+use super::{GpuLane, freed};
 use crate::error::DeviceError;
 
 /// The kernels of one source text.
@@ -86,7 +86,46 @@ impl Function {
         unsafe { self.launch_grid(stream, [[blocks, 1, 1], [threads, 1, 1]], 0, arguments) }
     }
 
-    /// The same in three dimensions, with dynamic shared memory.
+    /// The same on a lane. In a graph, the kernel may start before those that it follows have finished,
+    /// which hides the time that a launch takes.
+    ///
+    /// # Safety
+    /// As for [`Function::launch`], and each thread calls `follow_predecessors` of `elements.cuh`.
+    pub(crate) unsafe fn launch_early(
+        &self,
+        lane: &GpuLane,
+        blocks: u32,
+        threads: u32,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DeviceError> {
+        if !lane.starts_kernels_early() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launch(lane.raw_stream(), blocks, threads, arguments) };
+        }
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: lane.raw_stream().cast(),
+            attrs: &mut attribute,
+            numAttrs: 1,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            driver!(cuLaunchKernelEx(&config, self.raw, arguments.as_mut_ptr(), ptr::null_mut()))
+        }
+    }
+
+    /// [`Function::launch`] in three dimensions, with dynamic shared memory.
     ///
     /// # Safety
     /// As for [`Function::launch`].

@@ -30,6 +30,9 @@ use crate::sync::{
 };
 use crate::tune::Tuning;
 
+/// How often a thread with a core of its own tries the intake lock before it sleeps.
+const LOCK_TRIES: usize = 300;
+
 /// How a device is to run.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -136,17 +139,20 @@ impl Shared {
 
     /// The same, but it may count complete tasks as pending.
     pub(super) fn lagging_ledger(&self) -> MutexGuard<'_, Ledger> {
-        static SPINS: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("X_SPIN").map_or(0, |v| v.parse().unwrap()));
-        let spin = |_| {
-            self.ledger.try_lock().or_else(|| {
-                (0..8).for_each(|_| std::hint::spin_loop());
-                None
-            })
-        };
-        let mut ledger = (0..*SPINS).find_map(spin).unwrap_or_else(|| self.ledger.lock());
+        let mut ledger = self.ledger.try_lock().unwrap_or_else(|| self.contend_for_ledger());
         ledger.release_dropped(self);
         ledger
+    }
+
+    /// A submit holds the lock for a microsecond or two, and a sleep costs far more than that.
+    #[cold]
+    fn contend_for_ledger(&self) -> MutexGuard<'_, Ledger> {
+        let tries = if blocking::has_cores_for(self.config.lanes.total()) { LOCK_TRIES } else { 0 };
+        let try_again = |_| {
+            (0..8).for_each(|_| std::hint::spin_loop());
+            self.ledger.try_lock()
+        };
+        (0..tries).find_map(try_again).unwrap_or_else(|| self.ledger.lock())
     }
 
     pub(crate) fn pool_stats(&self) -> gpulanes_pool::Stats {

@@ -19,9 +19,6 @@ use crate::sync::Arc;
 /// a small launch, and a batch is what the rest of the runtime learns about at once.
 const BATCH_TASKS: usize = 16;
 const BATCH_COST: Duration = Duration::from_micros(150);
-/// A task that someone waits for shares its event with up to this many that are ready behind it.
-static WATCHED_BATCH_TASKS: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("X_BATCH").map_or(4, |v| v.parse().unwrap()));
 /// A chain stays on the host, where it can be cancelled, while this much work waits on the stream
 /// behind what is running. It outlasts the longest nap of a worker many times.
 const DEEP: Duration = Duration::from_millis(8);
@@ -41,8 +38,6 @@ struct InFlight {
 struct Batch {
     tasks: usize,
     cost: Duration,
-    /// Someone waits for one of its tasks.
-    watched: bool,
     /// When its first task of undeclared cost was issued.
     timed_from: Option<Instant>,
 }
@@ -187,7 +182,6 @@ impl<'a> Timeline<'a> {
 
         let (heir, watched) = task.set_issued(Stamp { lane: self.lane, mark: self.next_mark() });
         let heir = heir.filter(Task::unblock);
-        let (is_urgent, role) = (task.is_urgent(), self.config.lanes.role(self.lane));
         self.tail = Some(task.clone());
         self.tasks.push_back(InFlight { task, op: payload.op, was_launched });
         self.open.tasks += 1;
@@ -195,11 +189,7 @@ impl<'a> Timeline<'a> {
         self.backlog += cost;
         self.watched |= watched;
         let full = self.open.tasks >= BATCH_TASKS || self.open.cost >= BATCH_COST;
-        self.open.watched |= watched;
-        // Under load an event for each waiter would cost more than the waits that it saves.
-        let may_share =
-            || !is_urgent && self.open.tasks < *WATCHED_BATCH_TASKS && self.board.has_ready(role);
-        if (self.open.watched && !may_share()) || full || self.synchronous {
+        if watched || full || self.synchronous {
             self.mark();
             if self.synchronous || self.marks.len() > 1 {
                 self.poll();
@@ -242,9 +232,6 @@ impl<'a> Timeline<'a> {
 
     /// The worker has nothing to issue just now.
     pub(super) fn pause(&mut self) {
-        if self.open.watched {
-            self.mark();
-        }
         self.announce();
         self.testify();
         self.set_busy(!self.is_idle());

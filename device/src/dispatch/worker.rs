@@ -21,7 +21,8 @@ const LINGER: Duration = Duration::from_micros(20);
 const SPIN: Duration = Duration::from_micros(200);
 /// The same while someone waits for its work.
 const WATCHED_SPIN: Duration = Duration::from_millis(1);
-/// After that it polls between naps, each an eighth of the time waited so far.
+/// After that it polls between naps, each an eighth of the time waited so far, or less while someone
+/// waits for its work.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
@@ -174,7 +175,9 @@ impl<'a> Worker<'a> {
             self.seeker.set_searching(available);
             return blocking::relax(self.has_own_core);
         }
-        let nap = (!self.timeline.is_idle()).then(|| (waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+        let share = if self.timeline.watched { 64 } else { 8 };
+        let nap =
+            (!self.timeline.is_idle()).then(|| (waited / share).clamp(SHORTEST_NAP, LONGEST_NAP));
         if self.seeker.sleep(available, nap) && nap.is_none() {
             // Work that woke this lane may go to another. More is likely to follow.
             self.idle_since = None;

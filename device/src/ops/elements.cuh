@@ -61,3 +61,11 @@ __device__ u64 divide(u64 &index, u64 extent) {
     index = (whole | extent) >> 32 ? whole / extent : (unsigned)whole / (unsigned)extent;
     return whole - index * extent;
 }
+
+// A kernel that is launched early calls this before it touches memory. The kernels after it may then
+// start in turn, and wait here until it has finished.
+__device__ void follow_predecessors() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

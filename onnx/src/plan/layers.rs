@@ -7,6 +7,8 @@ use super::{Conv, Op, Reduction, Value, Window};
 use crate::ElementType;
 use crate::error::{Result, invalid, require, unsupported};
 
+const FEW_ROWS: usize = 16;
+
 impl<'a> Value<'a> {
     pub(crate) fn concat(parts: &[Self], axis: usize) -> Result<Self> {
         let (element, mut shape) = (common_type(parts)?, parts[0].shape());
@@ -143,6 +145,19 @@ impl<'a> Value<'a> {
             x.len() == 2 && w.len() == 2 && x[1] == w[1] && bias.shape() == w[..1],
             "{x:?} cannot be multiplied by the transpose of {w:?}"
         );
+        // For a few rows in 16 bits, a convolution is one short kernel with the bias in it.
+        let has_whole_chunks = w.iter().all(|extent| extent.is_multiple_of(8));
+        if x[0] <= FEW_ROWS
+            && has_whole_chunks
+            && weight.is_constant()
+            && Self::layer_type(&[self, weight])?.size() == 2
+        {
+            let window =
+                Window { stride: vec![1], dilation: vec![1], before: vec![0], after: vec![0] };
+            let y =
+                self.trailing(1)?.conv(weight.trailing(1)?, (window, 1, None), &[x[0], w[0], 1])?;
+            return (y + bias.trailing(1)?).reshape(&[x[0], w[0]]);
+        }
         Self::layer(Op::Linear, &[self, weight, bias], &[x[0], w[0]])
     }
 

@@ -20,6 +20,7 @@ mod layers;
 mod memory;
 mod no_executor;
 mod numerics;
+mod onnx;
 mod op_edges;
 mod placements;
 mod priorities;

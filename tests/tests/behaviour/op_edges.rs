@@ -106,15 +106,14 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 numerics: Numerics::default(),
             };
             let [x, w, y, workspace] = [0, 1, 2, 3].map(|index| memory.base() + (index << 20));
-            let mut plan = BareConv::new(&conv, &gpu, &lane).unwrap();
-            plan.bind(&lane, &[x, w, y], workspace).unwrap();
+            let plan = BareConv::new(&conv, &gpu, &lane, &[x, w, y], workspace..usize::MAX).unwrap();
             let (stream, mut graph, mut nodes) =
                 (lane.raw_stream().cast(), std::ptr::null_mut(), 0);
             // SAFETY: the call is only captured, and the graph is destroyed without being run.
             unsafe {
                 let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
                 sys::cuStreamBeginCapture_v2(stream, mode).result().unwrap();
-                let launched = plan.launch(&lane, 0);
+                let launched = plan.launch(&lane);
                 sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
                 sys::cuGraphGetNodes(graph, std::ptr::null_mut(), &mut nodes).result().unwrap();
                 sys::cuGraphDestroy(graph).result().unwrap();

@@ -26,7 +26,7 @@ pub struct Options {
     /// How many requests run at once for the throughput [default: 1]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
-    in_flight: Option<usize>,
+    pub(super) in_flight: Option<usize>,
     /// An input's elements, from a .npy or .pb file [default: random floats]
     #[arg(long = "input", value_name = "NAME=FILE")]
     inputs: Vec<InputFile>,
@@ -45,8 +45,7 @@ impl Options {
 }
 
 pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()> {
-    let (engines, own, in_flight) =
-        (&options.engines, &options.model, options.model.in_flight.unwrap_or(1));
+    let (engines, own, in_flight) = (&options.engines, &options.model, options.in_flight());
     let trace_file = super::open_trace_file(options)?;
     let (device, kind) = super::announce_device(common, options)?;
     let lane_counts =

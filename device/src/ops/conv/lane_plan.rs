@@ -1,5 +1,7 @@
 //! A route's cuDNN plan, which belongs to the handle that built it.
 
+use std::ops::Range;
+
 use super::gpu::Route;
 use super::{Conv, MAX_BATCH};
 use crate::cuda::cudnn::Handle;
@@ -52,46 +54,40 @@ impl LanePlan {
     }
 }
 
-/// The plan that a lane would run, bound to fixed addresses: the baseline of the benchmarks.
+/// cuDNN's plan for a convolution, bound to fixed addresses: the baseline of the benchmarks.
 pub struct BareConv {
-    bindings: Vec<Bindings>,
+    bindings: Bindings,
     plan: LanePlan,
 }
 
 impl BareConv {
-    /// The plan, with no addresses yet.
-    pub fn new(conv: &Conv, gpu: &GpuDevice, lane: &GpuLane) -> Result<Self, DeviceError> {
+    /// `addresses` are those of the operands.
+    pub fn new(
+        conv: &Conv,
+        gpu: &GpuDevice,
+        lane: &GpuLane,
+        addresses: &[usize],
+        workspace: Range<usize>,
+    ) -> Result<Self, DeviceError> {
         let route = Route::choose(conv, gpu, usize::MAX)?;
         if route.staging.own_epilogue
             || conv.x.geometry.dims[0] > MAX_BATCH
-            || route.scratch() > route.workspace
+            || route.scratch() > route.workspace.min(workspace.len())
         {
-            let problem = format!("this is more than one cuDNN call: {conv:?}");
+            let problem = format!("this is no single cuDNN call within its workspace: {conv:?}");
             return Err(DeviceError::Unsupported(problem));
         }
-        let plan = LanePlan::build(&route, lane.cudnn()?, 0)?;
-        Ok(Self { bindings: Vec::new(), plan })
+        let bindings = Bindings::new(lane.cudnn()?.api, addresses, workspace.start)?;
+        Ok(Self { bindings, plan: LanePlan::build(&route, lane.cudnn()?, 0)? })
     }
 
-    /// Adds a binding. `addresses` are those of the operands, and `workspace` has
-    /// [`Planned::scratch`](crate::ops::Planned::scratch) bytes.
-    pub fn bind(
-        &mut self,
-        lane: &GpuLane,
-        addresses: &[usize],
-        workspace: usize,
-    ) -> Result<(), DeviceError> {
-        self.bindings.push(Bindings::new(lane.cudnn()?.api, addresses, workspace)?);
-        Ok(())
-    }
-
-    /// Makes the one cuDNN call, with the binding that has this index.
+    /// Makes the one cuDNN call.
     ///
     /// # Safety
     /// `lane` is the one that this was made for, and is attached to this thread. The addresses stay
     /// mapped, and `self` lives, until the work has finished.
-    pub unsafe fn launch(&self, lane: &GpuLane, binding: usize) -> Result<(), DeviceError> {
+    pub unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
-        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings[binding]) }
+        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings) }
     }
 }

@@ -8,6 +8,7 @@ mod lane_plan;
 mod pass;
 mod patches;
 mod staging;
+mod tiled;
 mod window;
 
 use std::any::Any;
@@ -16,6 +17,8 @@ use std::sync::Arc;
 
 pub use lane_plan::BareConv;
 pub use pass::Pass;
+pub(crate) use tiled::TiledKernels;
+pub use tiled::Tiling;
 pub use window::Window;
 
 use super::key::listed;
@@ -115,7 +118,11 @@ impl Hash for Conv {
 
 impl Problem for Conv {
     fn plan(&self, gpu: Option<&GpuDevice>, memory_limit: usize) -> Result<Planned, DeviceError> {
-        Ok(self.planned(gpu.map(|gpu| gpu::Route::choose(self, gpu, memory_limit)).transpose()?))
+        let Some(gpu) = gpu else { return Ok(self.planned(Way::Cpu)) };
+        Ok(self.planned(match tiled::likely_best(self, gpu) {
+            Some(tiling) => Way::Tiled(tiled::Launch::new(self, gpu, tiling)?),
+            None => Way::Cudnn(gpu::Route::choose(self, gpu, memory_limit)?),
+        }))
     }
 
     fn candidates(
@@ -124,19 +131,21 @@ impl Problem for Conv {
         memory_limit: usize,
         only: Option<&str>,
     ) -> Result<Vec<Candidate>, DeviceError> {
-        let routes = gpu::Route::choose(self, gpu, memory_limit)?.by_engine(
-            gpu,
-            self.workspace_limit(memory_limit),
-            only,
-        )?;
-        Ok(routes
-            .into_iter()
-            .map(|(name, route)| Candidate {
-                name,
-                needs_graph: false,
-                planned: self.planned(Some(route)),
-            })
-            .collect())
+        let mut ways = Vec::new();
+        for tiling in tiled::tilings(self, gpu) {
+            let name = tiling.to_string();
+            if only.is_none_or(|only| only == name) {
+                ways.push((name, Way::Tiled(tiled::Launch::new(self, gpu, tiling)?)));
+            }
+        }
+        if only.is_none() || ways.is_empty() {
+            let route = gpu::Route::choose(self, gpu, memory_limit)?;
+            let routes = route.by_engine(gpu, self.workspace_limit(memory_limit), only)?;
+            ways.extend(routes.into_iter().map(|(name, route)| (name, Way::Cudnn(route))));
+        }
+        let candidate =
+            |(name, way)| Candidate { name, needs_graph: false, planned: self.planned(way) };
+        Ok(ways.into_iter().map(candidate).collect())
     }
 
     fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
@@ -175,19 +184,26 @@ impl Problem for Conv {
 }
 
 impl Conv {
-    fn planned(&self, route: Option<gpu::Route>) -> Planned {
+    fn planned(&self, way: Way) -> Planned {
         let [x, w, y] = [&self.x, &self.w, &self.y].map(|operand| operand.geometry.len());
-        let flops = 2.0 * y as f64 * (w / self.w.geometry.dims[0].max(1)) as f64;
-        let filter_copy =
-            route.as_ref().map_or_else(|| cpu::filter_copy(self), gpu::Route::filter_copy);
+        let (filter_copy, scratch) = match &way {
+            Way::Cpu => (cpu::filter_copy(self), 0),
+            Way::Cudnn(route) => (route.filter_copy(), route.scratch()),
+            Way::Tiled(_) => (None, 0),
+        };
         Planned {
-            scratch: route.as_ref().map_or(0, gpu::Route::scratch),
-            cost: super::estimate(flops, (x + w + y) * self.dtype.size(), self.dtype),
+            scratch,
+            cost: super::estimate(self.flops(), (x + w + y) * self.dtype.size(), self.dtype),
             exclusive: false,
             launch_bound: false,
             for_graphs: None,
-            op: Arc::new(PlannedConv { conv: self.clone(), route, filter_copy }),
+            op: Arc::new(PlannedConv { conv: self.clone(), way, filter_copy }),
         }
+    }
+
+    fn flops(&self) -> f64 {
+        let (w, y) = (&self.w.geometry, &self.y.geometry);
+        2.0 * y.len() as f64 * (w.len() / w.dims[0].max(1)) as f64
     }
 
     fn workspace_limit(&self, memory_limit: usize) -> usize {
@@ -213,11 +229,18 @@ impl Conv {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "a plan has one, behind its `Arc`")]
+enum Way {
+    Cpu,
+    Cudnn(gpu::Route),
+    Tiled(tiled::Launch),
+}
+
 /// Aligned so that it shares no cache line with its `Arc`'s count, which every submit changes.
 #[repr(align(128))]
 struct PlannedConv {
     conv: Conv,
-    route: Option<gpu::Route>,
+    way: Way,
     filter_copy: Option<FilterCopy>,
 }
 
@@ -249,9 +272,14 @@ impl Op for PlannedConv {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        let route = self.route.as_ref().expect("a GPU's planner gives a route");
         // SAFETY: the caller's promise.
-        unsafe { route.issue(&self.conv, lane, operands) }?;
+        unsafe {
+            match &self.way {
+                Way::Cpu => unreachable!("a GPU's planner chooses another way"),
+                Way::Cudnn(route) => route.issue(&self.conv, lane, operands),
+                Way::Tiled(launch) => launch.issue(&self.conv, lane, operands),
+            }
+        }?;
         Ok(Progress::Issued)
     }
 }

@@ -211,5 +211,5 @@ unsafe fn launch(
         return Ok(());
     }
     // SAFETY: the caller's promise. The lane keeps its kernels until its stream is empty.
-    unsafe { kernel.launch(lane.raw_stream(), blocks as u32, THREADS as u32, arguments) }
+    unsafe { kernel.launch_early(lane, blocks as u32, THREADS as u32, arguments) }
 }

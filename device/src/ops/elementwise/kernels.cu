@@ -29,6 +29,7 @@ template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&of
 template <typename T, int WIDTH>
 __device__ void combine(const Terms &terms, const Axes<4> &axes, u64 count) {
     typedef Packet<T, WIDTH> P;
+    follow_predecessors();
     for (u64 index = first_index(); index < count; index += index_step()) {
         u64 offsets[4];
         locate(axes, index, offsets);
@@ -55,6 +56,7 @@ __device__ void combine(const Terms &terms, const Axes<4> &axes, u64 count) {
 
 template <typename T>
 __device__ void copy(T *to, const T *from, const Axes<2> &axes, u64 first, u64 end) {
+    follow_predecessors();
     for (u64 index = first + first_index(); index < end; index += index_step()) {
         u64 offsets[2];
         locate(axes, index, offsets);

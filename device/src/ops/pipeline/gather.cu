@@ -12,6 +12,7 @@ struct Frame {
 };
 
 extern "C" __global__ void run(const __grid_constant__ Frame frame) {
+    follow_predecessors();
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
         u64 rest = index, output = 0, source = 0, indices = 0;
         for (int axis = 0; axis < frame.rank; axis++) {

@@ -98,6 +98,6 @@ impl Gather {
         }
         let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
         // SAFETY: the caller's promise. The kernel checks each index against the extent.
-        unsafe { kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)]) }
+        unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
     }
 }

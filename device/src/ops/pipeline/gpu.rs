@@ -160,12 +160,7 @@ pub(super) unsafe fn issue(
         let blocks = grid.blocks(lanes, parts) as u32;
         // SAFETY: the caller's promise, and the frame reaches exactly the places' elements.
         unsafe {
-            kernel.launch(
-                lane.raw_stream(),
-                blocks,
-                THREADS as u32,
-                &mut [words.as_mut_ptr().cast()],
-            )
+            kernel.launch_early(lane, blocks, THREADS as u32, &mut [words.as_mut_ptr().cast()])
         }
     };
     if grid.parts == 1 {

@@ -178,6 +178,7 @@ __device__ void pool_packet(const Frame &frame, const Index (&at)[5]) {
 }
 
 extern "C" __global__ void run(const __grid_constant__ Frame frame) {
+    follow_predecessors();
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
         const Word(&dims)[5] = frame.of[frame.job == FIND_WINNERS ? POOLED : OUTPUT].dims;
         Index at[5], rest = frame.job == FORWARD_IN_PACKETS ? index * WIDTH : index;

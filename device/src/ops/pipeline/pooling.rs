@@ -202,9 +202,7 @@ impl Pool {
             (frame.job, frame.count) = (job as usize, count);
             let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
             // SAFETY: the caller's promise, and the frame describes the places.
-            unsafe {
-                kernel.launch(lane.raw_stream(), blocks, THREADS as u32, &mut [argument(&frame)])
-            }
+            unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
         };
         let [_, pooled, written] = views.map(|view| view.geometry.len());
         if self.winners.is_some() {

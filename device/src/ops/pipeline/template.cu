@@ -216,6 +216,7 @@ INLINE void reduce(const Frame &frame) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Frame frame) {
+    follow_predecessors();
     if (TERMS > 0) return reduce(frame);
     for (u64 index = first_index(); index < frame.inner_count; index += index_step()) {
         outputs(frame, moved(frame, Cursor{}, true, index), {});

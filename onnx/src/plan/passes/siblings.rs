@@ -13,17 +13,10 @@ const ALIGNMENT: usize = 16;
 const MOST_READERS: usize = 64;
 
 pub(super) fn merge(plan: &mut Plan) {
-    let knob: usize = std::env::var("X_MERGE").map_or(2, |v| v.parse().unwrap());
-    if knob == 0 {
-        return;
-    }
     let readers = plan.readers();
     for of_one_input in readers.iter().filter(|readers| readers.len() <= MOST_READERS) {
         let mut families = BTreeMap::<Id, Vec<Id>>::new();
-        let candidates = of_one_input.iter().flatten().filter(|&&id| may_merge(plan, id));
-        for &id in
-            candidates.filter(|&&id| knob == 2 || concat_led_by(plan, id, &readers).is_none())
-        {
+        for &id in of_one_input.iter().flatten().filter(|&&id| may_merge(plan, id)) {
             let eldest = families.keys().copied().find(|&other| are_siblings(plan, other, id));
             families.entry(eldest.unwrap_or(id)).or_default().push(id);
         }

@@ -4,6 +4,7 @@ mod cached_filters;
 mod edges;
 mod fixtures;
 mod gradients;
+mod tiled;
 
 use std::fmt::Debug;
 

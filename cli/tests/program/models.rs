@@ -1,0 +1,130 @@
+//! `run` and `bench` on ONNX models.
+
+use std::fs;
+
+use gpulanes_tests::onnx::{FLOAT, Graph, two_outputs};
+use tempfile::TempDir;
+
+use crate::{Outcome, gpulanes};
+
+/// As `numpy.save` writes it, but for the padding.
+fn npy(kind: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
+    let order = if fortran { "True" } else { "False" };
+    let header = format!("{{'descr': '{kind}', 'fortran_order': {order}, 'shape': ({shape}), }}\n");
+    [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
+}
+
+fn floats(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn with(model: &[u8]) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        fs::write(folder.path("model.onnx"), model).unwrap();
+        folder
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().into()
+    }
+
+    fn run(&self, name: &str, input: &[u8]) -> Outcome {
+        fs::write(self.path("a=b.npy"), input).unwrap();
+        let (model, input) = (self.path("model.onnx"), format!("{name}={}", self.path("a=b.npy")));
+        gpulanes(
+            &["run", &model, "--input", &input, "--output", &self.path("out/new"), "--json"],
+            &[],
+        )
+    }
+
+    fn bench(&self, flags: &[&str]) -> Outcome {
+        gpulanes(&[&["bench", &self.path("model.onnx"), "--rounds=1"], flags].concat(), &[])
+    }
+}
+
+#[test]
+fn run_takes_either_order_of_bytes_and_of_axes_and_any_float() {
+    let folder = Folder::with(&two_outputs());
+    let by_column = [1f64, 0.0, 2.0, 0.0, 1.0, 1.0];
+    let inputs = [
+        npy("<f4", false, "3, 2", &floats(&[1.0, 0.0, 0.0, 1.0, 2.0, 1.0])),
+        npy(">f8", true, "3, 2", &by_column.map(f64::to_be_bytes).concat()),
+        npy(
+            "<f2",
+            true,
+            "3, 2",
+            &by_column.map(|it| gpulanes::f16::from_f64(it).to_le_bytes()).concat(),
+        ),
+    ];
+    for input in inputs {
+        let report = folder.run("x", &input).json();
+        assert_eq!(report["outputs"][1]["name"], "z");
+        let written = fs::read(folder.path("out/new/0.npy")).unwrap();
+        assert!(String::from_utf8_lossy(&written).contains("'descr': '<f4'"));
+        assert!(written.ends_with(&floats(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 6.0, 9.0, 12.0])));
+    }
+    assert_eq!(fs::read_dir(folder.path("out/new")).unwrap().count(), 2);
+}
+
+#[test]
+fn run_narrows_integers_only_if_they_fit() {
+    let graph = Graph::default().input("x", 2, "").node("y = Cast x to=1").output("y");
+    let folder = Folder::with(&graph.model(17));
+    assert_eq!(folder.run("x", &npy("<i8", false, "", &200i64.to_le_bytes())).status, Some(0));
+    assert!(fs::read(folder.path("out/new/0.npy")).unwrap().ends_with(&floats(&[200.0])));
+    let too_large = folder.run("x", &npy("<i8", false, "", &300i64.to_le_bytes()));
+    too_large.assert_refused(1, "do not fit the model's uint8");
+}
+
+#[test]
+fn run_names_what_is_wrong_and_writes_nothing() {
+    let (folder, row) = (Folder::with(&two_outputs()), floats(&[1.0, 2.0]));
+    let cases = [
+        ("q", npy("<f4", false, "1, 2", &row), r#""q" is unknown; the model takes ["x"]"#),
+        (
+            "x",
+            npy("<f4", false, "2,", &row),
+            "has the shape [2], but the model takes float32 [n, 2]",
+        ),
+        ("x", npy("<i4", false, "1, 2", &row), "is int32, but the model takes float32"),
+        ("x", npy("<c8", false, "1,", &row), "<c8 is not supported"),
+        ("x", npy("<f4", false, "9, 2", &row), "takes 72 bytes, but there are 8"),
+        ("x", npy("<f4", false, "99999999999, 99999999999", &row), "its shape is too large"),
+        ("x", npy("<f4", false, &"(".repeat(500), &row), "records"),
+        ("x", npy("<f4", false, "1, 2", &row)[..20].into(), "truncated"),
+        ("x", b"PK\x03\x04".into(), "numpy.save"),
+        ("x", Vec::new(), "no .npy file"),
+    ];
+    for (name, input, words) in cases {
+        folder.run(name, &input).assert_refused(1, words);
+    }
+    assert!(!fs::exists(folder.path("out")).unwrap());
+    Folder::with(&two_outputs()[..40]).run("x", &[]).assert_refused(1, "truncated");
+    gpulanes(&["run", "model.onnx"], &[]).assert_refused(2, "--output");
+}
+
+#[test]
+fn bench_times_and_checks_a_model() {
+    let folder = Folder::with(&two_outputs());
+    let flags =
+        ["--json", "--check", "--dtype=f16", "--in-flight=3", "--lanes=1,2", "--shape=x=5,2"];
+    let report = folder.bench(&flags).json();
+    assert_eq!((&report["in_flight"], &report["runs"][1]["lanes"]), (&3.into(), &2.into()));
+    for run in report["runs"].as_array().unwrap() {
+        assert!(run["check"]["passed"] == true && run["check"]["error"].as_f64() > Some(0.0));
+        assert!(run["on_device"]["us_per_run"].is_f64() && run["from_host"]["latency_us"].is_f64());
+    }
+    let table = folder.bench(&["--single-chain", "--trace", &folder.path("trace.json")]);
+    assert!(table.stdout.contains("from host"), "{}", table.stderr);
+    assert!(fs::read_to_string(folder.path("trace.json")).unwrap().contains("replay"));
+
+    folder.bench(&["--shape=y=1"]).assert_refused(1, r#"the random inputs are ["x"]"#);
+    folder.bench(&["--in-flight=0"]).assert_refused(2, "--in-flight");
+    gpulanes(&["bench", "--in-flight=2"], &[]).assert_refused(2, "ends in .onnx");
+    let indexed = Graph::default().input("x", FLOAT, "2").input("at", 7, "1");
+    let indexed = Folder::with(&indexed.node("y = Gather x at").output("y").model(17));
+    indexed.bench(&[]).assert_refused(1, "give it with --input");
+}

@@ -1,0 +1,230 @@
+// A small channels-last convolution as a matrix product on tensor cores: rows are output pixels, columns
+// are filters, and the depth runs over taps and channels. It follows elements.cuh, and these
+// definitions from tiling.rs:
+//
+//   T, MMA                                  the dtype, and its name in PTX
+//   WARP_ROWS, WARP_COLUMNS                 the part of the result that a warp sums
+//   WARPS_DOWN, WARPS_ACROSS                a block's warps along the rows and the columns
+//   WARPS_DEEP, BLOCKS_DEEP                 the warps, and the blocks of a cluster, that share the depth
+//   STAGES                                  the steps whose loads are in flight at once
+//
+// Operands go straight from the cache to registers. A sum does not care about the order of its terms,
+// so each thread loads a chunk of 8 channels and hands it to two products as if it were their fragment.
+// Filters are dealt out so that each thread ends with 8 neighbouring channels of a pixel: a unit.
+
+constexpr int CHUNK = 8, CHUNKS_PER_STEP = 4;
+constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 8, UNITS = ROWS * COLUMNS / 4;
+constexpr int TILES = WARPS_DOWN * WARPS_ACROSS, WARPS = TILES * WARPS_DEEP;
+constexpr int PARTS = WARPS_DEEP * BLOCKS_DEEP, OWN_UNITS = (UNITS + PARTS - 1) / PARTS;
+#define INLINE __device__ __forceinline__
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+
+typedef Packet<T, CHUNK> Chunk;
+
+// These have the same layouts in mod.rs.
+struct Divisor {
+    unsigned value, multiplier, shift;
+
+    // Divides `index`, which is below 2³¹, and returns the remainder.
+    INLINE unsigned split(unsigned &index) const {
+        unsigned whole = index;
+        index = (u64)whole * multiplier >> shift;
+        return whole - index * value;
+    }
+};
+
+struct Image {
+    T *start;
+    unsigned image_stride, row_stride, pixel_stride;
+};
+
+struct Frame {
+    Image x, y, residual;
+    const T *filter, *bias;
+    Divisor blocks_across, output_width, output_height, chunks_per_tap, filter_width;
+    unsigned pixels, filters, chunks, height, width, stride[2], dilation[2], before[2], relu;
+};
+
+struct Pixel {
+    unsigned image, row, column;
+
+    INLINE Pixel(const Frame &frame, unsigned index) : image(index) {
+        column = frame.output_width.split(image);
+        row = frame.output_height.split(image);
+    }
+
+    INLINE unsigned offset(const Image &in) const {
+        return image * in.image_stride + row * in.row_stride + column * in.pixel_stride;
+    }
+};
+
+INLINE uint4 load_if(bool is_wanted, const T *start, unsigned offset) {
+    return is_wanted ? *(const uint4 *)(start + offset) : uint4{};
+}
+
+struct Stage {
+    uint4 pixels[ROWS], filters[COLUMNS];
+};
+
+INLINE void multiply_add(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." MMA "." MMA ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// One thread's share of a warp's tile.
+struct Product {
+    // By row: where the first tap is. Coordinates in the padding wrap around, and so are too large.
+    unsigned offsets[ROWS], tops[ROWS], lefts[ROWS];
+    // By column: where its filter starts.
+    unsigned filters[COLUMNS];
+    float sums[ROWS / 2][COLUMNS][4] = {};
+
+    // Rows and columns past the end repeat the last, and are never stored.
+    INLINE Product(const Frame &frame, unsigned first_row, unsigned first_column, unsigned quad) {
+        EACH(i, ROWS) {
+            Pixel corner(frame, min(first_row + 8 * i + quad, frame.pixels - 1));
+            tops[i] = corner.row = corner.row * frame.stride[0] - frame.before[0];
+            lefts[i] = corner.column = corner.column * frame.stride[1] - frame.before[1];
+            offsets[i] = corner.offset(frame.x);
+        }
+        EACH(j, COLUMNS) {
+            unsigned filter = first_column + j / 4 * 32 + quad / 2 * 8 + j % 4 * 2 + quad % 2;
+            filters[j] = min(filter, frame.filters - 1) * frame.chunks * CHUNK;
+        }
+    }
+
+    INLINE void load(const Frame &frame, unsigned chunk, Stage &stage) const {
+        const bool exists = chunk < frame.chunks;
+        unsigned tap = chunk;
+        const unsigned channel = frame.chunks_per_tap.split(tap) * CHUNK;
+        const unsigned right = frame.filter_width.split(tap) * frame.dilation[1], down = tap * frame.dilation[0];
+        const unsigned offset = down * frame.x.row_stride + right * frame.x.pixel_stride + channel;
+        EACH(j, COLUMNS) stage.filters[j] = load_if(exists, frame.filter, filters[j] + chunk * CHUNK);
+        EACH(i, ROWS) {
+            bool is_inside = exists & tops[i] + down < frame.height & lefts[i] + right < frame.width;
+            stage.pixels[i] = load_if(is_inside, frame.x.start, offsets[i] + offset);
+        }
+    }
+
+    INLINE void add(const Stage &stage) {
+        EACH(i, ROWS / 2) {
+            const uint4 upper = stage.pixels[2 * i], lower = stage.pixels[2 * i + 1];
+            EACH(j, COLUMNS) {
+                const uint4 filter = stage.filters[j];
+                multiply_add(sums[i][j], {upper.x, lower.x, upper.y, lower.y}, filter.x, filter.y);
+                multiply_add(sums[i][j], {upper.z, lower.z, upper.w, lower.w}, filter.z, filter.w);
+            }
+        }
+    }
+
+    // Half of the channels of one unit.
+    INLINE float4 half_of(int unit, int half) const {
+        const int row = unit % ROWS, at = row % 2 * 2, column = unit / ROWS * 4 + 2 * half;
+        const float *first = sums[row / 2][column], *second = sums[row / 2][column + 1];
+        return {first[at], first[at + 1], second[at], second[at + 1]};
+    }
+};
+
+// What becomes of one unit.
+struct Ending {
+    T *output;
+    uint4 bias, residual;
+
+    INLINE void prepare(const Frame &frame, unsigned row, unsigned channel, bool is_own) {
+        const bool exists = is_own & row < frame.pixels & channel < frame.filters;
+        const Pixel pixel(frame, row);
+        output = exists ? frame.y.start + pixel.offset(frame.y) + channel : nullptr;
+        bias = load_if(exists && frame.bias, frame.bias, channel);
+        residual = load_if(exists && frame.residual.start, frame.residual.start, pixel.offset(frame.residual) + channel);
+    }
+
+    INLINE void store(const Frame &frame, float4 low, float4 high) const {
+        const float sums[CHUNK] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        const Chunk shift = *(const Chunk *)&bias, earlier = *(const Chunk *)&residual;
+        Chunk result;
+        EACH(i, CHUNK) {
+            float value = sums[i] + earlier.elements[i].get() + shift.elements[i].get();
+            result.elements[i].set(frame.relu && value < 0 ? 0 : value);
+        }
+        if (output) *(uint4 *)output = *(const uint4 *)&result;
+    }
+};
+
+#if BLOCKS_DEEP > 1
+#define CLUSTER __cluster_dims__(BLOCKS_DEEP)
+INLINE void meet() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+INLINE const float4 *in_block(const float4 *own, int block) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+    return own;
+}
+#else
+#define CLUSTER
+INLINE void meet() { __syncthreads(); }
+INLINE const float4 *in_block(const float4 *own, int) { return own; }
+#endif
+
+// Brings the filters to the L2 cache, which is coherent, so this may happen while they are written.
+INLINE void prefetch_filters(const Frame &frame) {
+    const unsigned lines = ((u64)frame.filters * frame.chunks + 7) / 8;
+    for (unsigned line = blockIdx.x * blockDim.x + threadIdx.x; line < lines; line += gridDim.x * blockDim.x) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)frame.filter + 128ull * line));
+    }
+}
+
+extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS) run(const __grid_constant__ Frame frame) {
+    const unsigned lane = threadIdx.x % 32, quad = lane / 4, warp = threadIdx.x / 32, tile = warp % TILES;
+    const unsigned part = warp / TILES * BLOCKS_DEEP + blockIdx.x % BLOCKS_DEEP;
+    unsigned down = blockIdx.x / BLOCKS_DEEP;
+    const unsigned across = frame.blocks_across.split(down);
+    const unsigned first_row = (down * WARPS_DOWN + tile % WARPS_DOWN) * WARP_ROWS;
+    const unsigned first_column = (across * WARPS_ACROSS + tile / WARPS_DOWN) * WARP_COLUMNS;
+    prefetch_filters(frame);
+    Product product(frame, first_row, first_column, quad);
+    follow_predecessors();
+
+    constexpr unsigned STEP = PARTS * CHUNKS_PER_STEP;
+    Stage stages[STAGES];
+    EACH(i, STAGES) product.load(frame, part * CHUNKS_PER_STEP + i * STEP + lane % 4, stages[i]);
+    Ending endings[OWN_UNITS];
+    auto prepare = [&](int own) {
+        const unsigned unit = own * PARTS + (PARTS > 1 ? part : 0);
+        const unsigned channel = first_column + unit / ROWS * 32 + lane % 4 * CHUNK;
+        endings[own].prepare(frame, first_row + unit % ROWS * 8 + quad, channel, unit < UNITS);
+    };
+    // Where registers allow, the bias and the residual arrive during the product.
+    constexpr bool IS_PREPARED_FIRST = OWN_UNITS <= 2;
+    if (IS_PREPARED_FIRST) EACH(own, OWN_UNITS) prepare(own);
+    for (unsigned first = part * CHUNKS_PER_STEP; first < frame.chunks; first += STAGES * STEP) {
+        EACH(i, STAGES) {
+            if (first + i * STEP >= frame.chunks) break;
+            product.add(stages[i]);
+            const unsigned next = first + (STAGES + i) * STEP;
+            if (next < frame.chunks) product.load(frame, next + lane % 4, stages[i]);
+        }
+    }
+    if (!IS_PREPARED_FIRST) EACH(own, OWN_UNITS) prepare(own);
+
+    if (PARTS == 1) {
+        EACH(unit, OWN_UNITS) endings[unit].store(frame, product.half_of(unit, 0), product.half_of(unit, 1));
+        return;
+    }
+    // Parts are added in one fixed order, so results repeat.
+    __shared__ float4 parts[PARTS > 1 ? WARPS : 1][PARTS > 1 ? UNITS : 1][2][32];
+    EACH(unit, UNITS) EACH(half, 2) parts[warp][unit][half][lane] = product.half_of(unit, half);
+    meet();
+    EACH(own, OWN_UNITS) {
+        const unsigned unit = own * PARTS + part;
+        if (unit >= UNITS) break;
+        float4 totals[2] = {};
+        EACH(block, BLOCKS_DEEP) EACH(deep, WARPS_DEEP) EACH(half, 2) {
+            const float4 term = *in_block(&parts[deep * TILES + tile][unit][half][lane], block);
+            float4 &total = totals[half];
+            total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+        }
+        endings[own].store(frame, totals[0], totals[1]);
+    }
+    // A block's shared memory goes with it.
+    if (BLOCKS_DEEP > 1) meet();
+}

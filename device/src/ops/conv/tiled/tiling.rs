@@ -1,0 +1,119 @@
+//! The ways to divide a convolution among warps and blocks.
+
+use std::fmt;
+
+use crate::view::DType;
+
+/// The part of the depth that a warp takes at once.
+const STEP: usize = 32;
+
+/// The constants of `kernel.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// The rows and columns of one warp.
+    warp: [usize; 2],
+    /// Down, across and deep.
+    warps: [usize; 3],
+    blocks_deep: usize,
+    stages: usize,
+}
+
+/// A convolution as a matrix product.
+#[derive(Clone, Copy)]
+pub(super) struct Extents {
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) depth: usize,
+}
+
+const fn tiling(warp: [usize; 2], warps: [usize; 3], blocks_deep: usize, stages: usize) -> Tiling {
+    Tiling { warp, warps, blocks_deep, stages }
+}
+
+impl Tiling {
+    /// Each has a kernel of its own.
+    pub const ALL: &[Self] = &[
+        tiling([16, 32], [2, 2, 1], 1, 2),
+        tiling([16, 32], [2, 1, 2], 1, 2),
+        tiling([16, 32], [1, 1, 4], 1, 3),
+        tiling([16, 32], [1, 1, 8], 1, 3),
+        tiling([16, 32], [1, 1, 8], 2, 3),
+        tiling([32, 32], [2, 2, 1], 1, 2),
+        tiling([32, 32], [1, 1, 4], 1, 2),
+        tiling([32, 32], [1, 1, 8], 1, 3),
+        tiling([32, 64], [2, 1, 2], 1, 2),
+        tiling([32, 64], [1, 1, 4], 1, 2),
+        tiling([64, 64], [1, 1, 2], 1, 1),
+    ];
+
+    /// Clusters of blocks came with Hopper.
+    pub(super) fn least_capability(self) -> (u32, u32) {
+        if self.blocks_deep > 1 { (9, 0) } else { (8, 0) }
+    }
+
+    pub(super) fn threads(self) -> usize {
+        32 * self.warps.iter().product::<usize>()
+    }
+
+    pub(super) fn blocks_across(self, extents: Extents) -> usize {
+        extents.columns.div_ceil(self.warp[1] * self.warps[1])
+    }
+
+    pub(super) fn blocks(self, extents: Extents) -> usize {
+        let down = extents.rows.div_ceil(self.warp[0] * self.warps[0]);
+        down * self.blocks_across(extents) * self.blocks_deep
+    }
+
+    /// Whether each warp that shares the depth gets a step of it.
+    pub(super) fn suits(self, extents: Extents) -> bool {
+        self.warps[2] * self.blocks_deep <= extents.depth.div_ceil(STEP)
+    }
+
+    /// Roughly how long it takes with the GPU to itself: the busiest multiprocessor's loads and results,
+    /// the steps that follow each other, and a cluster's barriers. The weights are a fit to the times
+    /// of a hundred layers of image classifiers on Hopper.
+    pub(super) fn microseconds(self, extents: Extents, multiprocessors: usize) -> f64 {
+        let [rows, columns] = self.warp;
+        let warps = self.blocks(extents).div_ceil(multiprocessors) * self.threads() / 32;
+        let steps = extents.depth.div_ceil(STEP).div_ceil(self.warps[2] * self.blocks_deep);
+        let (loads, results) = (warps * steps * (rows + columns), warps * rows * columns);
+        let start = if self.blocks_deep > 1 { 1.7 } else { 0.75 };
+        start + loads as f64 / 2000.0 + results as f64 / 6000.0 + steps as f64 / 5.0
+    }
+
+    /// Its kernel is called `run`.
+    pub(super) fn source(self, dtype: DType) -> String {
+        let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, stages } = self;
+        format!(
+            "{}typedef {dtype} T;\n#define MMA \"{dtype}\"\n#define BLOCKS_DEEP {blocks_deep}\n\
+             constexpr int WARP_ROWS = {rows}, WARP_COLUMNS = {columns}, STAGES = {stages};\n\
+             constexpr int WARPS_DOWN = {down}, WARPS_ACROSS = {across}, WARPS_DEEP = {deep};\n{}",
+            include_str!("../../elements.cuh"),
+            include_str!("kernel.cu"),
+        )
+    }
+}
+
+/// What the tuning cache calls it.
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } = self;
+        write!(f, "tiles {rows}x{columns} warps {down}x{across}x{deep} blocks {blocks_deep}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cuda::compile_or_skip;
+
+    #[test]
+    fn every_tiling_compiles() {
+        for (tiling, dtype) in Tiling::ALL.iter().zip([DType::F16, DType::BF16].iter().cycle()) {
+            match compile_or_skip(&tiling.source(*dtype), tiling.least_capability()) {
+                Some(outcome) => assert!(outcome.is_ok(), "{tiling}: {}", outcome.unwrap_err()),
+                None => return,
+            }
+        }
+    }
+}

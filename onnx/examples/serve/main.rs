@@ -1,0 +1,84 @@
+//! Serves an ONNX model over HTTP, until an interrupt or a termination signal.
+//!
+//! ```sh
+//! cargo run --release --example serve -- MODEL.onnx
+//! curl localhost:8080/run --json '{"x": {"shape": [1, 2], "data": [0.5, 1]}}'
+//! ```
+
+mod service;
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use gpulanes::{DType, DeviceKind, Runtime};
+use gpulanes_onnx::{Array, Dimension, Model};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::service::Limits;
+
+#[derive(Parser)]
+struct Arguments {
+    model: PathBuf,
+    /// It asks for no credentials, so think before you leave the loopback interface
+    #[arg(long, default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+    #[arg(long, default_value = "auto")]
+    device: DeviceKind,
+    /// Compute in f16
+    #[arg(long)]
+    half: bool,
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..))]
+    deadline_ms: u32,
+    #[arg(long, default_value_t = 8 << 20)]
+    body_bytes: usize,
+    /// How many requests may be under way
+    #[arg(long, default_value = "64")]
+    requests: NonZeroUsize,
+}
+
+fn main() -> Result<()> {
+    let Arguments { model, listen, device, half, deadline_ms, body_bytes, requests } =
+        Arguments::parse();
+    let rt = Runtime::builder().device(device).build()?;
+    let model =
+        Model::builder().dtype(if half { DType::F16 } else { DType::F32 }).load(&rt, model)?;
+    if let Some(inputs) = zeros_of_fixed_shapes(&model) {
+        model.warm_up(inputs).wait()?;
+    }
+    let deadline = Duration::from_millis(deadline_ms.into());
+    let limits = Limits { deadline, body_bytes, requests: requests.get() };
+
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let stop = async {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        };
+        let listener = TcpListener::bind(listen)
+            .await
+            .with_context(|| format!("cannot listen on {listen}"))?;
+        println!("serving on http://{} with {}", listener.local_addr()?, rt.device_name());
+        anyhow::Ok(service::serve(listener, (rt.scope(), model), limits, stop).await?)
+    })?;
+    Ok(rt.shutdown(Instant::now() + deadline)?)
+}
+
+/// Inputs to warm up on, unless the model leaves something about them open.
+fn zeros_of_fixed_shapes(model: &Model) -> Option<Vec<(&str, Array)>> {
+    let extent =
+        |it: &Dimension| if let Dimension::Fixed(extent) = it { Some(*extent) } else { None };
+    let zeros = model.inputs().iter().map(|port| {
+        let shape = port.shape().filter(|_| !port.is_needed_on_host())?;
+        let shape: Vec<_> = shape.iter().map(extent).collect::<Option<_>>()?;
+        let len =
+            shape.iter().try_fold(1u32, |len, &extent| len.checked_mul(extent.try_into().ok()?))?;
+        let bytes = vec![0; len as usize * port.element_type().size()];
+        Some((port.name(), Array::from_bytes(port.element_type(), bytes, shape).ok()?))
+    });
+    zeros.collect()
+}

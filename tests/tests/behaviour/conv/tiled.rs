@@ -1,0 +1,97 @@
+//! The GPU's own kernel for small convolutions, in each of its tilings, against the CPU.
+
+use std::fs;
+
+use gpulanes::{DType, DeviceKind, Layout, Objective, Runtime, Scope, Tensor};
+use gpulanes_device::ops::conv::Tiling;
+use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance};
+use gpulanes_tests::{Bed, Kind, on_every_device};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use serde_json::Value;
+
+on_every_device!(dependent_kernels_in_a_graph_see_whole_results);
+
+const WHOLE: Placement = Placement::Whole(Layout::ChannelsLast);
+const SLICE: Placement = Placement::Channels(Layout::ChannelsLast);
+
+/// No extent is a multiple of a tile, and each depth is enough for every tiling.
+fn awkward_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let mut new = |placement: Placement, shape: &[usize], scale| {
+        placement.place(rt, dtype, shape, &random(rng, shape, scale))
+    };
+    let (x, w) =
+        (new(SLICE, &[3, 88, 9, 7], 1.0).tensor, new(WHOLE, &[72, 88, 3, 2], 0.125).tensor);
+    let (bias, y) = (new(Placement::ROW_MAJOR, &[72], 1.0).tensor, new(SLICE, &[3, 72, 5, 8], 1.0));
+    let conv = || rt.conv(&x, &w).uneven_padding([2, 0], [0, 3]).stride([2, 1]).dilation([1, 2]);
+    let plain = conv().submit().unwrap();
+    conv().bias(&bias).residual(&y.tensor).relu().overwrite(&y.tensor).submit().unwrap();
+    let other = new(SLICE, &[3, 72, 5, 8], 1.0);
+    conv().residual(&plain).overwrite(&other.tensor).submit().unwrap();
+
+    let (line, taps) = (new(WHOLE, &[1, 8, 67], 1.0).tensor, new(WHOLE, &[8, 8, 67], 0.125).tensor);
+    let single = rt.conv(&line, &taps).submit().unwrap();
+    [read(&plain), y.read(), other.read(), read(&single)].concat()
+}
+
+#[test]
+fn every_tiling_agrees_with_the_cpu() {
+    Bed::run(Kind::Cuda, |bed| {
+        let (folder, dtypes) = (tempfile::tempdir().unwrap(), [DType::F16, DType::BF16]);
+        let cache = folder.path().join("cache.json");
+        let tuned = || {
+            bed.runtime(Runtime::builder().lanes(1).tune(Objective::Latency).tuning_cache(&cache))
+        };
+        let cpu = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
+        let expected = dtypes.map(|dtype| awkward_results(&cpu, dtype));
+        let check = |rt: &Runtime, case: &str| {
+            for (dtype, expected) in dtypes.into_iter().zip(&expected) {
+                let found = awkward_results(rt, dtype);
+                assert_close(&found, expected, 2.0 * tolerance(dtype), (case, dtype));
+            }
+        };
+        check(&bed.with_lanes(1), "untuned");
+        check(&tuned(), "tuned");
+        let mut stored: Value = serde_json::from_slice(&fs::read(&cache).unwrap()).unwrap();
+        let mut taken = 0;
+        for name in Tiling::ALL.iter().map(Tiling::to_string) {
+            bed.clear();
+            for entry in stored["choices"].as_array_mut().unwrap() {
+                entry["choice"] = name.clone().into();
+            }
+            fs::write(&cache, stored.to_string()).unwrap();
+            let rt = tuned();
+            check(&rt, &name);
+            taken += usize::from(rt.stats().tuning_trials == 0);
+        }
+        // Before Hopper, the one with a cluster is not offered.
+        assert!(taken + 1 >= Tiling::ALL.len(), "only {taken} tilings ran");
+    });
+}
+
+/// Kernels in a graph may start early, and its memory passes from layer to layer.
+fn dependent_kernels_in_a_graph_see_whole_results(bed: &Bed) {
+    let (rt, rng) = (&bed.with_lanes(2), &mut StdRng::seed_from_u64(0));
+    let (shape, depth) = ([1, 32, bed.scale(5, 40), 9], bed.scale(3, 40));
+    let mut new = |shape: &[usize], scale| {
+        WHOLE.place(rt, DType::F16, shape, &random(rng, shape, scale)).tensor
+    };
+    let filter = new(&[32, 32, 3, 3], 0.125);
+    let network = |scope: &Scope, x: &Tensor| {
+        (0..depth).fold(x.clone(), |x, _| {
+            // Even the filter comes from the kernel just before.
+            let scaled = scope.mul(&filter, &x.narrow(2, 0, 3).unwrap().narrow(3, 0, 3).unwrap());
+            let conv = |w: &Tensor| scope.conv(&x, w).padding([1, 1]);
+            let left = conv(&scaled.submit().unwrap()).submit().unwrap();
+            scope.tanh(&conv(&filter).residual(&left).submit().unwrap()).submit().unwrap()
+        })
+    };
+    let recording = rt.record();
+    let y = network(&recording, &recording.input(DType::F16, shape, Layout::ChannelsLast).unwrap());
+    let graph = recording.finish([&y]).submit().unwrap();
+    for _ in 0..bed.scale(2, 50) {
+        let x = new(&shape, 1.0);
+        assert!(read(&rt.replay(&graph, [&x]).submit().unwrap()[0]) == read(&network(rt, &x)));
+    }
+}
