@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 
+use gpulanes::Error::OutOfMemory;
 use gpulanes::Scope;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -20,8 +21,7 @@ type Slot = SetOnce<Result<Arc<Compiled>, Error>>;
 
 struct Cache {
     ready: LruCache<Key, Arc<Compiled>>,
-    /// Only its waiters keep a slot, so a graph that nobody waits for any more is never made. A shape
-    /// that fails evicts nothing.
+    /// Only its waiters keep a slot, so a graph that nobody waits for any more is never made.
     awaited: Vec<(Key, Weak<Slot>)>,
 }
 
@@ -81,6 +81,12 @@ impl Cache {
         })
     }
 
+    /// The graph that was used longest ago, unless all of them together would not free enough.
+    fn evict_towards(&mut self, shortfall: usize) -> Option<(Key, Arc<Compiled>)> {
+        let held: usize = self.ready.iter().map(|(_, it)| it.graph.instance_bytes()).sum();
+        (held >= shortfall).then(|| self.ready.pop_lru())?
+    }
+
     fn oldest_awaited(&self) -> Option<(Key, Arc<Slot>)> {
         self.awaited.iter().find_map(|(key, slot)| Some((key.clone(), slot.upgrade()?)))
     }
@@ -119,13 +125,11 @@ impl Workshop {
         let plan = operators::lower(&self.network, key, self.settings)?.optimised();
         loop {
             match plan.record(&self.scope, &self.network, &mut self.weights) {
-                Err(
-                    error @ Error::Runtime(gpulanes::Error::OutOfMemory {
-                        requested, limit, ..
-                    }),
-                ) => {
-                    let oldest = (requested <= limit).then(|| cache.lock().ready.pop_lru());
-                    oldest.flatten().ok_or(error)?;
+                Err(error @ Error::Runtime(OutOfMemory { requested, live, limit, .. })) => {
+                    let shortfall = requested.saturating_add(live).saturating_sub(limit);
+                    // Dropped here, outside the lock.
+                    let evicted = cache.lock().evict_towards(shortfall);
+                    evicted.ok_or(error)?;
                 }
                 outcome => return outcome.map(Arc::new),
             }

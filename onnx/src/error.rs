@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 /// A message lists this many of a model's unsupported parts.
 const ITEMS_SHOWN: usize = 100;
+const LONGEST_TEXT: usize = 400;
 
 /// Why a model was not loaded, or a run gave no outputs.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -72,6 +73,14 @@ fn listed(items: &[String]) -> String {
     }
 }
 
+/// A model can put a name or a list of any length into a message.
+pub(crate) fn shortened(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_TEXT) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
 impl Error {
     pub(crate) fn file(path: &Path, cause: io::Error) -> Self {
         Self::File { path: path.into(), cause: Arc::new(cause) }
@@ -100,9 +109,11 @@ pub(crate) enum Problem {
 impl Problem {
     pub(crate) fn in_node(self, node: &str) -> Error {
         match self {
-            Self::Invalid(problem) => Error::Node { node: node.into(), problem },
+            Self::Invalid(problem) => {
+                Error::Node { node: node.into(), problem: shortened(&problem) }
+            }
             Self::Unsupported(what) => {
-                Error::Unsupported { items: vec![format!("{node}: {what}")] }
+                Error::Unsupported { items: vec![format!("{node}: {}", shortened(&what))] }
             }
         }
     }

@@ -54,8 +54,9 @@ class Net:
         return name
 
     def several(self, count: int, op: str, *operands: Operand, **attributes: Any) -> list[str]:
+        inputs = [self.name(operand) for operand in operands]
         outputs = [f"v{len(self.nodes)}_{index}" for index in range(count)]
-        self.nodes.append(helper.make_node(op, map(self.name, operands), outputs, **attributes))
+        self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
         return outputs
 
     def __call__(self, op: str, *operands: Operand, **attributes: Any) -> str:
@@ -236,6 +237,24 @@ def upsampling() -> Iterator[Case]:
         yield f"resize-{mode}", net, outputs
 
 
+def precision() -> Iterator[Case]:
+    """What must not be rounded, or must be rounded as ONNX Runtime does it."""
+    net = Net()
+    x = net.input("n", 1, 300, 300)
+    size = net("CastLike", net("Size", x), x)
+    table = net.conv(net.name(normal(1, 2, 3, 3)), 2, 2, 1, 1)
+    edge = np.array([[0, 0, 0, 255, 255, 255]], np.uint8)
+    overshot = net("Resize", edge, None, floats(1, 2), mode="cubic", antialias=1)
+    floored = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    outputs = [
+        net("Mul", net("Div", x, size), floats(1000)),
+        net("Resize", table, None, floats(1, 1, 2, 2), mode="linear"),
+        net("Cast", net("Gather", overshot, ints(0, 3, 4, 7, 8), axis=1), to=TensorProto.FLOAT),
+        net("Resize", x, None, floats(1, 1, 1.2, 1.2), **floored),
+    ]
+    yield "precision", net, outputs
+
+
 def old_opsets() -> Iterator[Case]:
     for opset in (7, 9, 10, 11, 12):
         net = Net(opset)
@@ -301,7 +320,8 @@ def sequences() -> Iterator[Case]:
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    families = [recurrent, residual, branching, mobile, upsampling, old_opsets, sequences]
+    families = [recurrent, residual, branching, mobile, upsampling]
+    families += [precision, old_opsets, sequences]
     with tempfile.TemporaryDirectory() as folder:
         for name, net, outputs in (case for family in families for case in family()):
             net.save(Path(folder, name), outputs)

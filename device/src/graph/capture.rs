@@ -58,7 +58,13 @@ impl Captured {
         };
         let mut runs = program.script.steps.split_inclusive(|step| !step.op.keeps_to_its_stream());
         let outcome = runs.try_for_each(|run| {
-            graph.capture(lane, |mut capture| run.iter().try_for_each(|it| add(&mut capture, it)))
+            let add_all =
+                |mut capture: Capture<'_>| run.iter().try_for_each(|step| add(&mut capture, step));
+            // What only the capture's end reveals was done by the one step that may stray.
+            graph.capture(lane, add_all).map_err(|error| match error {
+                DeviceError::Step { .. } => error,
+                _ => run[run.len() - 1].blame(error),
+            })
         });
         let (_plans, capturing) = (lane.take_plans(), start.elapsed());
         let executable = outcome.and_then(|()| graph.instantiate())?;

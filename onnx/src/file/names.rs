@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::tensors::Folder;
 use super::{is_own_domain, proto};
-use crate::error::{Problem, Result, invalid, unsupported};
+use crate::error::{Problem, Result, invalid, shortened, unsupported};
 use crate::network::{Attribute, ValueId};
 use crate::operators::{self, Operator};
 use crate::{Array, Dimension, ElementType, Error, Port};
@@ -77,7 +77,7 @@ impl Resolver {
     }
 
     fn node(&mut self, node: proto::Node) -> Result<(), Error> {
-        let label = label_of(&node);
+        let label = shortened(&label_of(&node));
         let values = |names: &[String]| -> Result<Vec<_>, Error> {
             let find = |name: &String| (!name.is_empty()).then(|| self.find(name, &label));
             names.iter().map(|name| find(name).transpose()).collect()

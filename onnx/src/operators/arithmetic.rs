@@ -47,7 +47,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let code = c.optional_int("to")?.ok_or_else(|| invalid!("it names no type"))?;
         Ok(c.x()?.cast(ElementType::from_code(code)?))
     }),
-    one("CastLike", |c| Ok(c.x()?.cast(c.input(1)?.element()))),
+    one("CastLike", |c| Ok(c.x()?.cast(c.input(1)?.declared_element()))),
 ];
 
 /// In opset 6, an `axis` says where the second operand's axes start among the first's.

@@ -15,6 +15,7 @@ mod slicing;
 mod window;
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use self::call::Call;
 use crate::error::{Problem, Result, unsupported};
@@ -90,7 +91,7 @@ impl Operator {
 }
 
 /// A node that fails passes its error on, since it may be in a branch that is not taken.
-type Outcome<'a> = Result<Value<'a>, Error>;
+type Outcome<'a> = Result<Value<'a>, Rc<Error>>;
 
 pub(crate) fn lower(
     network: &Network,
@@ -104,8 +105,9 @@ pub(crate) fn lower(
             Some(bytes) => Ok(builder.known(Array::checked(*element, bytes.clone(), shape)?)),
             None => builder.input(position, *element, shape),
         });
-        let blame =
-            |problem: Problem| Error::input(&network.inputs[position].name, problem.into_text());
+        let blame = |problem: Problem| {
+            Rc::new(Error::input(&network.inputs[position].name, problem.into_text()))
+        };
         values[position] = Some(input.map_err(blame));
     }
     for (value, array) in &network.constants {
@@ -116,8 +118,9 @@ pub(crate) fn lower(
         let outputs = outputs_of(builder, network, index, inputs);
         for (position, output) in node.outputs.iter().enumerate() {
             if let Some(output) = *output {
-                values[output] = Some(outputs.as_ref().map_err(Error::clone).and_then(|all| {
-                    let missing = || unsupported!("its output {position}").in_node(&node.label);
+                values[output] = Some(outputs.as_ref().map_err(Rc::clone).and_then(|all| {
+                    let missing =
+                        || unsupported!("its output {position}").in_node(&node.label).into();
                     all.get(position).copied().ok_or_else(missing)
                 }));
             }
@@ -125,7 +128,8 @@ pub(crate) fn lower(
     }
     let mut outputs = Vec::new();
     for (port, value) in &network.outputs {
-        let value = values[*value].clone().expect("each value that is read is defined")?;
+        let value = values[*value].clone().expect("each value that is read is defined");
+        let value = value.map_err(Rc::unwrap_or_clone)?;
         let typed = builder.for_node(None, || Ok(value.typed(port.element)));
         outputs.push(typed.map_err(|problem| problem.in_node(&format!("output {:?}", port.name)))?);
     }
@@ -137,13 +141,13 @@ fn outputs_of<'a>(
     network: &'a Network,
     index: usize,
     inputs: Vec<Option<Outcome<'a>>>,
-) -> Result<Vec<Value<'a>>, Error> {
+) -> Result<Vec<Value<'a>>, Rc<Error>> {
     let node @ Node { operator, label, .. } = &network.nodes[index];
-    let call = |inputs: &[Option<Outcome<'a>>]| -> Result<_, Error> {
+    let call = |inputs: &[Option<Outcome<'a>>]| -> Result<_, Rc<Error>> {
         let inputs = inputs.iter().cloned().map(Option::transpose).collect::<Result<_, _>>()?;
         Ok(Call { builder, opset: network.opset, node, inputs })
     };
-    let blame = |problem: Problem| problem.in_node(label);
+    let blame = |problem: Problem| Rc::new(problem.in_node(label));
     match operator.meaning {
         Meaning::One(meaning) => {
             let call = call(&inputs)?;

@@ -17,11 +17,14 @@ struct Stretch {
     scale: [f64; 2],
     /// The region of interest, as parts of the input.
     region: [f64; 2],
+    /// The scale is an `f32`, and only in that type does 6 / 1.2 reach the nearest index of 5.
+    rounds: bool,
 }
 
 impl Stretch {
     fn unscaled(&self, position: f64) -> f64 {
-        position * self.scale[1] / self.scale[0]
+        let unscaled = position * self.scale[1] / self.scale[0];
+        if self.rounds { (unscaled as f32).into() } else { unscaled }
     }
 
     /// The output's extent before it was rounded.
@@ -103,7 +106,11 @@ fn resize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         let inside = inside.cast(ElementType::Bool).trailing(x.rank() - axis - 1)?;
         y = inside.select(y, call.float("extrapolation_value", 0.0)?);
     }
-    Ok(if y.element() == x.element() { y } else { y.map(Function::Round).typed(x.element()) })
+    if !x.element().is_float() && radius > 0 {
+        let [least, most] = x.element().range();
+        y = y.map(Function::Round).max(least).min(most);
+    }
+    Ok(y.typed(x.element()))
 }
 
 fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
@@ -135,6 +142,7 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
         ("not_smaller", ratios.max_by(by_value)),
     ];
     let common = call.choice("keep_aspect_ratio_policy", &policies)?;
+    let rounds = sizes.is_none() && call.choice("mode", &RADII)? == 0;
     let stretch = |(index, &axis): (usize, &usize)| {
         let (from, number) = (shape[axis] as f64, numbers[index]);
         let (to, scale) = match (&sizes, common) {
@@ -144,7 +152,7 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
             (Some(_), Some(scale)) => ((from * scale[0] / scale[1]).round(), scale),
         };
         let region = region.as_ref().map_or([0.0, 1.0], |it| [it[index], it[index + axes.len()]]);
-        (axis, Stretch { from, to, scale, region })
+        (axis, Stretch { from, to, scale, region, rounds })
     };
     Ok(axes.iter().enumerate().map(stretch).collect())
 }

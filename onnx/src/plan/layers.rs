@@ -22,10 +22,11 @@ impl<'a> Value<'a> {
             );
             shape[axis] = shape[axis].saturating_add(own[axis]);
         }
-        let parts = Vec::from_iter(parts.iter().map(|part| part.typed(element)));
-        match parts[..] {
-            [only] => Ok(only),
-            _ => parts[0].builder.add(Op::Concat(axis), &parts, element, &shape),
+        let filled = parts.iter().filter(|part| part.shape()[axis] > 0);
+        match &Vec::from_iter(filled.map(|part| part.typed(element)))[..] {
+            [] => Ok(parts[0].typed(element)),
+            [only] => Ok(*only),
+            filled => filled[0].builder.add(Op::Concat(axis), filled, element, &shape),
         }
     }
 

@@ -74,6 +74,15 @@ impl<'a> Value<'a> {
         self.builder.step(self.id).element
     }
 
+    /// The type that the model most likely gave it, which a 16-bit run may have narrowed.
+    pub(crate) fn declared_element(self) -> ElementType {
+        if self.element() == self.builder.settings.float {
+            ElementType::F32
+        } else {
+            self.element()
+        }
+    }
+
     pub(crate) fn is_constant(self) -> bool {
         self.builder.step(self.id).is_constant
     }

@@ -106,7 +106,8 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 numerics: Numerics::default(),
             };
             let [x, w, y, workspace] = [0, 1, 2, 3].map(|index| memory.base() + (index << 20));
-            let plan = BareConv::new(&conv, &gpu, &lane, &[x, w, y], workspace..usize::MAX).unwrap();
+            let plan =
+                BareConv::new(&conv, &gpu, &lane, &[x, w, y], workspace..usize::MAX).unwrap();
             let (stream, mut graph, mut nodes) =
                 (lane.raw_stream().cast(), std::ptr::null_mut(), 0);
             // SAFETY: the call is only captured, and the graph is destroyed without being run.

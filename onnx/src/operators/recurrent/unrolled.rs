@@ -21,6 +21,7 @@ pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
     }
     let (mut outputs, mut finals) =
         (vec![None; steps * directions], vec![Vec::new(); layer.initial.len()]);
+    let shortest = layer.lengths.iter().copied().min().unwrap_or(steps);
     for (index, &backwards) in layer.backwards.iter().enumerate() {
         let direction = Direction::of(layer, index)?;
         let mut states =
@@ -28,7 +29,7 @@ pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
         for step in (0..steps).map(|step| if backwards { steps - 1 - step } else { step }) {
             let mut next = direction.step(step, &states)?;
             let mut output = next[0];
-            if layer.lengths.iter().any(|&length| length <= step) {
+            if step >= shortest {
                 let runs = layer.runs_at(step)?;
                 output = runs.select(output, 0.0);
                 next.iter_mut().zip(&states).for_each(|(new, &old)| *new = runs.select(*new, old));

@@ -119,6 +119,24 @@ fn absurd_sizes_are_refused_before_they_take_memory() {
 }
 
 #[test]
+fn a_small_model_cannot_keep_the_host_busy() {
+    let rt = cpu();
+    let bad = from_x().ints("to", &[i64::MIN; 1 << 16]).node("v0 = Reshape x to");
+    let chain = (0..5000).fold(bad, |graph, at| graph.node(&format!("v{} = Relu v{at}", at + 1)));
+    let message = run(&rt, chain.node("y = Relu v5000").model(17)).unwrap_err().to_string();
+    assert!(message.contains("cannot be reshaped") && message.len() < 1000);
+
+    let parts = from_x().ints("one", &[1]).ints("tall", &[1 << 22, 1]).ints("empty", &[1 << 22, 0]);
+    let parts = parts.node("a = Expand one tall").node("b = Expand one empty");
+    let joined = parts.node(&format!("c = Concat a{} axis=1", " b".repeat(20_000)));
+    assert_eq!(run(&rt, joined.node("y = Size c").model(17)).unwrap().len(), 1);
+
+    let wide = from_x().floats("in", &[8192, 1 << 25, 0], []).floats("w", &[1, 3, 0], []);
+    let wide = wide.floats("r", &[1, 3, 1], [0.0; 3]).node("y = GRU in w r");
+    refused(run(&rt, wide.model(17)), "its batch is 33554432");
+}
+
+#[test]
 fn a_long_model_needs_no_deep_stack_and_no_order() {
     let chain = (0..100_000).rev().fold(from_x().node("y = Neg v100000"), |graph, index| {
         graph.node(&format!("v{} = Neg v{index}", index + 1))

@@ -134,5 +134,9 @@ fn older_graphs_give_way_to_memory(bed: &Bed) {
         let len = Array::new([bed.mebibytes(20) as i64 / 4 + extra], [1]).unwrap();
         model.run([("x", ones(&[1])), ("n", len)]).wait().unwrap();
     }
-    assert!(model.graphs() <= 3);
+    let kept = model.graphs();
+    assert!((2..=3).contains(&kept));
+    let hopeless = Array::new([bed.mebibytes(64) as i64 / 4], [1]).unwrap();
+    refused(model.run([("x", ones(&[1])), ("n", hopeless)]).wait(), "out of memory");
+    assert_eq!(model.graphs(), kept);
 }
