@@ -117,7 +117,7 @@ pub fn clients() -> Result<()> {
         }
         Ok::<_, gpulanes::Error>(())
     };
-    for threads in [1, 2, 4] {
+    for threads in [1, 4, 8] {
         let executor = Builder::new_multi_thread().worker_threads(threads).build()?;
         let mut queued_tasks = 0;
         let mut with_clients = || {

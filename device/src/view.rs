@@ -33,7 +33,7 @@ pub enum DType {
     BF16,
     /// IEEE 754 double precision.
     F64,
-    /// Signed integers, for indices and labels. They can be moved and cast, but not computed with.
+    /// Signed integers, for indices and labels. They can be moved, cast and used in expressions.
     I64,
 }
 

@@ -13,6 +13,7 @@ pages!(
     Embedding: "docs/embedding.md",
     Convolution: "docs/convolution.md",
     Rnns: "docs/rnn.md",
+    Onnx: "docs/onnx.md",
     Graphs: "docs/graphs.md",
     Traces: "docs/traces.md",
 );

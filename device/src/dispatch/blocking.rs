@@ -53,6 +53,11 @@ pub(super) fn has_cores_for(threads: usize) -> bool {
     *CORES >= threads + 2
 }
 
+/// Whether `threads` that yield while they spin still get a core soon.
+pub(super) fn has_shared_cores_for(threads: usize) -> bool {
+    has_cores_for(threads / 2)
+}
+
 /// One turn of a spin loop.
 pub(super) fn relax(has_own_core: bool) {
     if has_own_core {

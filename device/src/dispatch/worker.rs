@@ -17,10 +17,10 @@ const TURN_STEP: Duration = Duration::from_micros(125);
 /// While nobody waits, an idle worker lets this pass before it records or polls an event. More
 /// work usually arrives first, and driver calls slow the other lanes down.
 const LINGER: Duration = Duration::from_micros(20);
-/// How long an idle worker with a core of its own stays awake.
+/// How long an idle worker stays awake, unless cores are short.
 const SPIN: Duration = Duration::from_micros(200);
 /// The same while someone waits for its work.
-const WATCHED_SPIN: Duration = Duration::from_millis(1);
+const WATCHED_SPIN: Duration = Duration::from_millis(2);
 /// After that it polls between naps, each an eighth of the time waited so far, or less while someone
 /// waits for its work.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -33,6 +33,7 @@ pub(super) struct Worker<'a> {
     timeline: Timeline<'a>,
     seeker: Seeker<'a>,
     has_own_core: bool,
+    stays_awake: bool,
     is_only_lane: bool,
     is_synchronous: bool,
     /// The ready heir of the last task issued.
@@ -59,6 +60,11 @@ impl<'a> Worker<'a> {
             timeline: Timeline::new(shared, lane, stream),
             seeker: Seeker::new(board, role, lane, parker),
             has_own_core: blocking::has_cores_for(lanes.total()),
+            // A CPU device needs its cores for the work.
+            stays_awake: match shared.synchronous {
+                true => blocking::has_cores_for(lanes.total()),
+                false => blocking::has_shared_cores_for(lanes.total()),
+            },
             is_only_lane: role == Role::Compute && lanes.compute == 1,
             is_synchronous: shared.synchronous,
             heir: None,
@@ -154,7 +160,7 @@ impl<'a> Worker<'a> {
         if !available {
             self.seeker.withdraw();
         }
-        let spin = match (self.has_own_core, self.timeline.watched) {
+        let spin = match (self.stays_awake, self.timeline.watched) {
             (true, true) => WATCHED_SPIN,
             (true, false) => SPIN,
             (false, _) => CROWDED_SPIN,
