@@ -21,6 +21,9 @@ pub struct Options {
     /// An input, from a .npy or .pb file
     #[arg(long = "input", value_name = "NAME=FILE")]
     inputs: Vec<InputFile>,
+    /// Those that follow another without a flag of their own
+    #[arg(hide = true, requires = "inputs")]
+    further_inputs: Vec<InputFile>,
     /// The folder for the outputs: 0.npy, 1.npy and so on, in the model's order
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
@@ -33,7 +36,8 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     let runtime = common.lanes.iter().copied().fold(builder, RuntimeBuilder::lanes).build()?;
     eprintln!("device: {}", doctor::describe_device(&runtime));
     let model = options.engines.model().load(&runtime, &options.model)?;
-    let arrays = model.run(inputs::read(&model, &options.inputs)?).wait()?;
+    let files = [&options.inputs[..], &options.further_inputs].concat();
+    let arrays = model.run(inputs::read(&model, &files)?).wait()?;
     let paths = save(&arrays, &options.output)?;
 
     let (out, mut entries) = (&mut io::stdout().lock(), Vec::new());

@@ -70,6 +70,19 @@ fn run_takes_either_order_of_bytes_and_of_axes_and_any_float() {
 }
 
 #[test]
+fn run_takes_several_inputs_after_one_flag() {
+    let graph = Graph::default().input("a", FLOAT, "").input("b", FLOAT, "");
+    let folder = Folder::with(&graph.node("y = Sub a b").output("y").model(17));
+    let [a, b] = [("a", 5.0), ("b", 3.0)].map(|(name, value)| {
+        fs::write(folder.path(name), npy("<f4", false, "", &floats(&[value]))).unwrap();
+        format!("{name}={}", folder.path(name))
+    });
+    let model = folder.path("model.onnx");
+    gpulanes(&["run", &model, "--input", &b, &a, "--output", &folder.path("out")], &[]);
+    assert!(fs::read(folder.path("out/0.npy")).unwrap().ends_with(&floats(&[2.0])));
+}
+
+#[test]
 fn run_narrows_integers_only_if_they_fit() {
     let graph = Graph::default().input("x", 2, "").node("y = Cast x to=1").output("y");
     let folder = Folder::with(&graph.model(17));
