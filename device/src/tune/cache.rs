@@ -69,7 +69,12 @@ impl Cache {
             question.gpu == gpu && libraries.contains(&question.library)
         };
         if !self.entries.is_empty() && !self.entries.iter().any(is_current) {
-            tracing::warn!(path = ?self.path, gpu, ?libraries, "the tuning cache is ignored: it was made for other GPUs or libraries");
+            tracing::warn!(
+                path = ?self.path,
+                gpu,
+                ?libraries,
+                "the tuning cache is ignored: it was made for other GPUs or libraries"
+            );
         }
     }
 
