@@ -154,8 +154,9 @@ fn an_idle_runtime_sleeps(bed: &Bed) {
         let is_quiet = |_| {
             let before = activity();
             thread::sleep(std::time::Duration::from_millis(100));
-            before.is_some() && before == activity()
+            // A thread takes its name when it first runs, so some may be missing at first.
+            before.as_ref().is_some_and(|threads| threads.len() >= 8) && before == activity()
         };
-        assert!(runtime_threads().len() >= 8 && (0..300).any(is_quiet));
+        assert!((0..300).any(is_quiet), "{:?} in {:?}", activity(), runtime_threads());
     });
 }
