@@ -153,6 +153,16 @@ impl Geometry {
         self.dims.len() > 2 && self.strides[1] == 1
     }
 
+    /// Whether each pixel's channels are whole packets of `width` elements, which start at multiples
+    /// of that. It has two axes at least.
+    pub(crate) fn has_channel_packets(&self, width: usize) -> bool {
+        let Self { dims, strides } = self;
+        let is_whole = |axis: usize| dims[axis] == 1 || strides[axis].is_multiple_of(width);
+        strides[1] == 1
+            && dims[1].is_multiple_of(width)
+            && (0..dims.len()).filter(|&axis| axis != 1).all(is_whole)
+    }
+
     /// Whether both reach the same elements by the same indices. The stride of an extent of one
     /// means nothing.
     pub fn same_order(&self, other: &Self) -> bool {
@@ -347,5 +357,17 @@ mod tests {
         assert!(Geometry::channels_last(&[2, 1, 4, 5]).is_contiguous());
         assert!(Geometry::channels_last(&[7]).is_contiguous());
         assert_eq!(Geometry::channels_last(&[]).len(), 1);
+    }
+
+    #[test]
+    fn channel_packets_need_whole_pixels_and_strides() {
+        let has_packets = |dims: [usize; 3], strides: [usize; 3]| {
+            let mut geometry = Geometry::contiguous(&dims);
+            geometry.strides.copy_from_slice(&strides);
+            geometry.has_channel_packets(8)
+        };
+        assert!(has_packets([2, 8, 3], [48, 1, 16]) && has_packets([1, 8, 3], [7, 1, 8]));
+        assert!(!has_packets([2, 8, 3], [28, 1, 8]) && !has_packets([2, 8, 3], [48, 1, 12]));
+        assert!(!has_packets([2, 4, 3], [48, 1, 16]) && !has_packets([2, 8, 1], [64, 8, 1]));
     }
 }

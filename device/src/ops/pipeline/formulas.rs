@@ -1,4 +1,5 @@
-//! The formulas of the built-in ops. The names in brackets are its inputs, in order, and those after a fold its totals.
+//! The formulas of the built-in ops. The names in brackets are a formula's inputs, in order, and those
+//! after a fold its totals.
 //!
 //! They are computed in `f64` if an operand has that dtype or an output is a large integer, and otherwise
 //! in `f32` at least.

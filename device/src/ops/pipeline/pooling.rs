@@ -209,22 +209,12 @@ impl Pool {
             launch(Job::FindWinners, pooled)?;
         }
         let width = 16 / self.x.dtype().size();
+        let has_packets =
+            |view: &View| view.is_aligned() && view.geometry.has_channel_packets(width);
         match self.gradient {
             Some(_) => launch(Job::Backward, written),
-            None if views.iter().all(|view| has_channel_packets(view, width)) => {
-                launch(Job::ForwardInPackets, written / width)
-            }
+            None if views.iter().all(has_packets) => launch(Job::ForwardInPackets, written / width),
             None => launch(Job::Forward, written),
         }
     }
-}
-
-/// Whether each pixel's channels are whole, aligned packets of `width` elements.
-fn has_channel_packets(view: &View, width: usize) -> bool {
-    let Geometry { dims, strides } = &view.geometry;
-    let is_whole = |axis: usize| match axis {
-        1 => strides[axis] == 1 && dims[axis].is_multiple_of(width),
-        _ => dims[axis] == 1 || strides[axis].is_multiple_of(width),
-    };
-    view.is_aligned() && (0..dims.len()).all(is_whole)
 }

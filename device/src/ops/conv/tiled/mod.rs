@@ -108,13 +108,7 @@ pub(super) fn likely_best(conv: &Conv, gpu: &GpuDevice) -> Option<Tiling> {
 
 fn is_eligible(conv: &Conv) -> bool {
     let Conv { x, w, y, window, .. } = conv;
-    let has_whole_chunks = |Footing { geometry: Geometry { dims, strides }, aligned }: &Footing| {
-        let is_whole = |axis: usize| dims[axis] == 1 || strides[axis].is_multiple_of(CHUNK);
-        *aligned
-            && strides[1] == 1
-            && dims[1].is_multiple_of(CHUNK)
-            && (0..dims.len()).filter(|&axis| axis != 1).all(is_whole)
-    };
+    let has_whole_chunks = |it: &Footing| it.aligned && it.geometry.has_channel_packets(CHUNK);
     let numbers = [window.before, window.after, window.stride, window.dilation];
     (conv.pass, conv.groups, conv.accumulate, window.flipped) == (Pass::Forward, 1, false, false)
         && matches!(conv.dtype, DType::F16 | DType::BF16)
