@@ -2,6 +2,7 @@
 
 use gpulanes::ops::Lrn;
 
+use super::reductions::sum_of_squares;
 use super::{Call, Operator, call, many, one};
 use crate::error::{Result, invalid, require};
 use crate::plan::{Function, Reduction, Value};
@@ -118,7 +119,7 @@ fn lp<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, axes) = (call.x()?, [call.axis(-1)?]);
     let norm = match call.count("p", 2)? {
         1 => x.widened().map(Function::Abs).reduce(Reduction::Sum, &axes)?,
-        2 => (x.widened() * x.widened()).reduce(Reduction::Sum, &axes)?.map(Function::Sqrt),
+        2 => sum_of_squares(x, &axes)?.map(Function::Sqrt),
         p => return Err(invalid!("its p is {p}, but must be 1 or 2")),
     };
     Ok(norm.equals(0.0).select(0.0, x.widened() / norm).typed(x.element()))

@@ -39,7 +39,7 @@ fn without_axes<'a>(call: &Call<'a>, y: Value<'a>, axes: &[usize]) -> Result<Val
     y.reshape(&Vec::from_iter(kept.map(|(_, extent)| extent)))
 }
 
-fn sum_of_squares<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+pub(super) fn sum_of_squares<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
     (x.widened() * x.widened()).reduce(Sum, axes)
 }
 
