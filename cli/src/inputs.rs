@@ -66,9 +66,9 @@ fn converted(array: Array, declared: ElementType) -> Result<Array> {
         return Ok(array);
     }
     let converted = array.cast(declared);
-    let [before, after] = [&array, &converted].map(|it| it.cast(ElementType::I64));
+    let widened = |it: &Array| it.cast(ElementType::I64);
     ensure!(
-        own.is_float() || before.as_bytes() == after.as_bytes(),
+        own.is_float() || widened(&array).as_bytes() == widened(&converted).as_bytes(),
         "it is {own}, with values that do not fit the model's {declared}"
     );
     Ok(converted)

@@ -61,9 +61,10 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
         if options.check && reference.is_none() {
             reference = Some(on_cpu(path, &inputs)?);
         }
-        let outputs = model.run(inputs.iter().cloned()).wait()?;
-        let check =
-            reference.as_ref().map(|it| compare(&outputs, it, engines.dtype)).transpose()?;
+        let against = |expected: &[Array]| {
+            compare(&model.run(inputs.iter().cloned()).wait()?, expected, engines.dtype)
+        };
+        let check = reference.as_deref().map(against).transpose()?;
         last_trace = trace_file.as_ref().map(|_| requests.trace(in_flight)).transpose()?;
         let first = runs.first().map_or(on_device, |first| first.on_device);
         let speedup = first.us_per_run / on_device.us_per_run;
