@@ -53,6 +53,15 @@ impl Lanes {
         self.for_kernels() + Self::COPY
     }
 
+    /// The lanes of one role.
+    pub fn of(self, role: Role) -> usize {
+        match role {
+            Role::Compute => self.compute,
+            Role::Reserved => self.reserved,
+            Role::Copy => Self::COPY,
+        }
+    }
+
     /// What the lane with this number takes.
     pub fn role(self, lane: usize) -> Role {
         match lane {

@@ -61,6 +61,9 @@ struct Crew {
     searching: CachePadded<AtomicUsize>,
     /// A bit for each free worker that is asleep.
     asleep: CachePadded<AtomicU64>,
+    /// Those with a sizeable task in flight (rule 4). A stale count costs only time, since each of
+    /// those looks again after every nap.
+    loaded: CachePadded<AtomicUsize>,
 }
 
 /// A task's slot, and its op if that is inert.
@@ -235,11 +238,15 @@ impl Board {
     }
 
     pub(super) fn set_searching(&self, role: Role, searching: bool) {
-        let count = &self.crews[role as usize].searching;
-        match searching {
-            true => count.fetch_add(1, Ordering::Relaxed),
-            false => count.fetch_sub(1, Ordering::Relaxed),
-        };
+        count_in(&self.crews[role as usize].searching, searching);
+    }
+
+    pub(super) fn set_loaded(&self, role: Role, loaded: bool) {
+        count_in(&self.crews[role as usize].loaded, loaded);
+    }
+
+    pub(super) fn loaded(&self, role: Role) -> usize {
+        self.crews[role as usize].loaded.load(Ordering::Relaxed)
     }
 
     pub(super) fn set_asleep(&self, role: Role, lane: usize, asleep: bool) {
@@ -306,6 +313,13 @@ impl Board {
     fn wake_workers(&self) {
         self.lanes.iter().for_each(|lane| lane.unparker.unpark());
     }
+}
+
+fn count_in(count: &AtomicUsize, joins: bool) {
+    match joins {
+        true => count.fetch_add(1, Ordering::Relaxed),
+        false => count.fetch_sub(1, Ordering::Relaxed),
+    };
 }
 
 fn set_bit(bits: &AtomicU64, bit: usize, value: bool) {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::sync::{AtomicU64, Ordering};
 
+/// A task that costs more outlasts the waking of another worker, and slows what runs beside it.
+pub(super) const SIZEABLE: Duration = Duration::from_micros(50);
 /// A lane with no more backlog than this is free, and a task that costs more is long.
 pub(super) const SHORT: Duration = Duration::from_micros(400);
 /// What a task counts as until it has been timed, and the most that any counts as.

@@ -22,7 +22,9 @@
 //!    that misses its lane becomes a follower.
 //! 3. So a lane waits only on events that are already recorded, and only behind little work. What
 //!    depends on a long task is on that task's lane or on the host.
-//! 4. A lane starts a new chain only while it is free: its estimated backlog is short.
+//! 4. A lane starts a new chain only while it is free: its estimated backlog is short. A lane with a
+//!    sizeable task in flight is *loaded*, and free only if all lanes of its role are loaded. For rule 3,
+//!    its work counts once for each loaded lane of that role, since they share the device.
 //! 5. A failed, skipped or cancelled task passes through the same phases, waits included. It completes after
 //!    its predecessors and after whatever it enqueued. Its failure is set before it is issued, so
 //!    its readers see it in time to be skipped.

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::board::Board;
-use super::cost::{self, LONG, SHORT, Timing};
+use super::cost::{self, LONG, SHORT, SIZEABLE, Timing};
 use super::device::{Config, Shared};
 use super::failure::Cause;
 use super::loss::Loss;
 use super::meter::Meter;
 use super::task::{Payload, Stamp, Task};
-use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
+use crate::backend::{EVENTS_PER_LANE, Op, Progress, Role, Stream};
 use crate::error::{DeviceError, guarded, shielded};
 use crate::sync::Arc;
 
@@ -32,6 +32,7 @@ struct InFlight {
     /// Kept until the work has finished, with the host data that it may own.
     op: Arc<dyn Op>,
     was_launched: bool,
+    is_sizeable: bool,
 }
 
 #[derive(Default)]
@@ -45,6 +46,7 @@ struct Batch {
 pub(super) struct Timeline<'a> {
     board: &'a Board,
     lane: usize,
+    role: Role,
     stream: &'a mut dyn Stream,
     config: &'a Config,
     meter: &'a Meter,
@@ -62,6 +64,8 @@ pub(super) struct Timeline<'a> {
     /// How many of `marks` are visible.
     visible: usize,
     backlog: Duration,
+    /// How many sizeable tasks are in flight or being issued.
+    sizeable: usize,
     /// Complete tasks that blocked submitters have not been told of.
     unannounced: usize,
     /// When the oldest mark was last seen unfinished.
@@ -82,6 +86,7 @@ impl<'a> Timeline<'a> {
         let mut timeline = Self {
             board: &shared.board,
             lane,
+            role: config.lanes.role(lane),
             stream,
             config,
             meter: &shared.meters[lane],
@@ -95,6 +100,7 @@ impl<'a> Timeline<'a> {
             completed: 0,
             visible: 0,
             backlog: Duration::ZERO,
+            sizeable: 0,
             unannounced: 0,
             seen_running: Instant::now(),
             earliest_start: Instant::now(),
@@ -116,6 +122,11 @@ impl<'a> Timeline<'a> {
 
     pub(super) fn has_short_backlog(&self) -> bool {
         self.backlog <= SHORT
+    }
+
+    /// Whether this lane is loaded, and another of its role is not (rule 4).
+    pub(super) fn has_lighter_peer(&self) -> bool {
+        self.sizeable > 0 && self.board.loaded(self.role) < self.config.lanes.of(self.role)
     }
 
     /// Whether little work waits behind the oldest mark.
@@ -151,13 +162,15 @@ impl<'a> Timeline<'a> {
         // An old tail either has this task as its heir, or has been left.
         self.tail = None;
         let payload = task.take_payload();
-        self.meter.count_task();
-        self.set_busy(true);
         let excuse = self.excuse(&task, &payload);
         let was_launched = excuse.is_none();
         let declared = if was_launched { task.0.cost } else { Some(Duration::ZERO) };
         let cost = (declared.or_else(|| payload.op.timing().map(Timing::estimate)))
             .map_or(LONG, |cost| cost.min(LONG));
+        let is_sizeable = cost > SIZEABLE;
+        self.set_sizeable(self.sizeable + usize::from(is_sizeable));
+        self.meter.count_task();
+        self.set_busy(true);
         if cost > SHORT {
             // Earlier tasks must not share an event with this one, or they would wait for it.
             self.mark();
@@ -183,7 +196,7 @@ impl<'a> Timeline<'a> {
         let (heir, watched) = task.set_issued(Stamp { lane: self.lane, mark: self.next_mark() });
         let heir = heir.filter(Task::unblock);
         self.tail = Some(task.clone());
-        self.tasks.push_back(InFlight { task, op: payload.op, was_launched });
+        self.tasks.push_back(InFlight { task, op: payload.op, was_launched, is_sizeable });
         self.open.tasks += 1;
         self.open.cost += cost;
         self.backlog += cost;
@@ -240,6 +253,13 @@ impl<'a> Timeline<'a> {
     fn set_busy(&mut self, is_busy: bool) {
         if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
             self.meter.set_busy(is_busy);
+        }
+    }
+
+    fn set_sizeable(&mut self, count: usize) {
+        let was_loaded = std::mem::replace(&mut self.sizeable, count) > 0;
+        if was_loaded != (count > 0) {
+            self.board.set_loaded(self.role, count > 0);
         }
     }
 
@@ -359,10 +379,12 @@ impl<'a> Timeline<'a> {
         if self.config.serial {
             return;
         }
+        // Estimates are for work that has the device to itself.
+        let sharers = if self.sizeable > 0 { self.board.loaded(self.role) as u32 } else { 1 };
         let (mut ahead, mut first_task) = (Duration::ZERO, 0);
         for index in 0..self.marks.len() {
             ahead += self.marks[index].cost;
-            if ahead > SHORT {
+            if ahead * sharers > SHORT {
                 break;
             }
             let tasks = first_task..first_task + self.marks[index].tasks;
@@ -400,8 +422,9 @@ impl<'a> Timeline<'a> {
             self.leave_chain(None);
         }
         for _ in 0..batch.tasks {
-            let InFlight { task, op, was_launched } =
+            let InFlight { task, op, was_launched, is_sizeable } =
                 self.tasks.pop_front().expect("a mark's tasks are in flight");
+            self.set_sizeable(self.sizeable - usize::from(is_sizeable));
             if let Some(loss) = lost {
                 self.fail(&task, &*op, Cause::Lost(loss.clone()));
                 let is_dead = self.synchronous || matches!(loss.error, DeviceError::Fatal { .. });

@@ -113,7 +113,7 @@ impl<'a> Worker<'a> {
         }
         if let Some(heir) = &self.heir {
             let may_issue = match heir.0.exclusive {
-                true => self.is_free(),
+                true => self.is_nearly_done(),
                 false => self.timeline.has_room() && self.timeline.is_shallow(),
             };
             return self.heir.take_if(|_| may_issue);
@@ -146,8 +146,13 @@ impl<'a> Worker<'a> {
         self.turn = Duration::ZERO;
     }
 
-    /// Rule 4. The only lane keeps a second task queued, since no other can fill its gaps.
+    /// Rule 4.
     fn is_free(&self) -> bool {
+        self.is_nearly_done() && !self.timeline.has_lighter_peer()
+    }
+
+    /// The only lane keeps a second task queued, since no other can fill its gaps.
+    fn is_nearly_done(&self) -> bool {
         let keeps_ahead = self.is_only_lane && self.timeline.in_flight() < 2;
         self.timeline.has_room() && (self.timeline.has_short_backlog() || keeps_ahead)
     }

@@ -1,16 +1,19 @@
 //! What waits for what, and what does not.
 
 use std::thread;
+use std::time::Duration;
 
 use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{Placement, assert_close, constant, is_pending, random, read};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
+use gpulanes_tests::{Bed, Gate, Kind, on_every_device, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 on_every_device!(
     short_tasks_pass_a_long_one_and_its_dependants,
     a_task_of_unknown_cost_counts_as_long,
+    nothing_queues_behind_a_sizeable_task_while_a_lane_has_none,
+    uploads_pass_the_reads_of_tasks_that_share_the_device,
     an_operand_may_repeat_but_a_product_is_never_in_place,
     a_writer_waits_for_every_reader,
     interleaved_slices_are_written_at_once,
@@ -46,6 +49,43 @@ fn a_task_of_unknown_cost_counts_as_long(bed: &Bed) {
     (0..1000).for_each(|_| drop(constant(&others, 1, 0.0)));
     others.flush().wait().unwrap();
     assert!(is_pending(&mut unknown));
+}
+
+/// Too little to count as long, if the task has the device to itself.
+const SIZEABLE: Duration = Duration::from_micros(300);
+
+fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(bed: &Bed) {
+    let rt = bed.with_lanes(4);
+    // Again, since a lane must also say when it is rid of such a task.
+    for _ in 0..3 {
+        let gate = Gate::new(bed);
+        let mut held = [(); 3].map(|()| gate.untimed_task(&rt).cost(SIZEABLE).submit().unwrap());
+        wait_until(|| rt.stats().queued_tasks == 0);
+        let others = rt.scope();
+        (0..1000).for_each(|_| drop(constant(&others, 1, 0.0)));
+        others.flush().wait().unwrap();
+        assert!(held.iter_mut().all(is_pending));
+        drop(gate);
+        rt.flush().wait().unwrap();
+    }
+}
+
+fn uploads_pass_the_reads_of_tasks_that_share_the_device(bed: &Bed) {
+    let rt = bed.with_lanes(4);
+    let (tensors, gate) = ([(); 4].map(|()| constant(&rt, 1, 1.0)), Gate::new(bed));
+    rt.flush().wait().unwrap();
+    for tensor in &tensors {
+        gate.untimed_task(&rt).cost(SIZEABLE).updates(tensor).submit().unwrap();
+        wait_until(|| rt.stats().queued_tasks == 0);
+    }
+    // The first was alone when it was issued.
+    let mut reads = Vec::from_iter(tensors[1..].iter().map(Tensor::read::<f32>));
+    for value in (0..100).map(|index| index as f32) {
+        assert_eq!(read(&rt.upload([value], [1]).unwrap()), [value]);
+    }
+    assert!(reads.iter_mut().all(is_pending));
+    drop(gate);
+    assert!(reads.into_iter().all(|read| read.wait().unwrap() == [1.0]));
 }
 
 fn an_operand_may_repeat_but_a_product_is_never_in_place(bed: &Bed) {
