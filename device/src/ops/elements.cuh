@@ -2,6 +2,10 @@
 
 typedef unsigned long long u64;
 
+// Unless all is inlined and unrolled, packets end up in local memory.
+#define INLINE __device__ __forceinline__
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+
 // Each dtype, and the type in which it is computed.
 struct f32 {
     typedef float Wide;

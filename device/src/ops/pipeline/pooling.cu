@@ -4,7 +4,6 @@
 typedef T::Wide real;
 constexpr int WIDTH = 16 / sizeof(T);
 typedef Packet<T, WIDTH> Channels;
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
 enum Job { FORWARD, BACKWARD, FIND_WINNERS, FORWARD_IN_PACKETS };
 enum Operand { INPUT, POOLED, OUTPUT };

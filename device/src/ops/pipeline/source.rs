@@ -124,7 +124,7 @@ fn functions(formula: &Formula, kinds: &[Kind]) -> Result<String, std::fmt::Erro
             writeln!(body, "real n{index} = {};", text(node))?;
         }
         results.iter().try_for_each(|(place, node)| writeln!(body, "{place} = n{node};"))?;
-        Ok(format!("{loads}EACH(i) {{\n{body}}}\n"))
+        Ok(format!("{loads}EACH(i, WIDTH) {{\n{body}}}\n"))
     };
     let mut code = String::from(
         "INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]) {\n",

@@ -10,9 +10,6 @@ constexpr int THREADS = 256;
 // The totals that a thread keeps.
 constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
-// Unless all is inlined and unrolled, packets end up in local memory.
-#define INLINE __device__ __forceinline__
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < WIDTH; i++)
 
 enum Fold { SUM, PRODUCT, GREATEST, BEST };
 enum Phase { WHOLE, PARTS, JOIN };
@@ -74,12 +71,12 @@ template <typename T> struct Access {
         if (frame.packed >> operand & 1 && at.len == WIDTH) {
             Packet<T, WIDTH> packet;
             for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)&packet)[i] = ((const uint4 *)start)[i];
-            EACH(i) values[i] = packet.elements[i].get();
+            EACH(i, WIDTH) values[i] = packet.elements[i].get();
         } else if (step == 0) {
             real value = start->get();
-            EACH(i) values[i] = value;
+            EACH(i, WIDTH) values[i] = value;
         } else {
-            EACH(i) values[i] = i < at.len ? start[i * step].get() : 0;
+            EACH(i, WIDTH) values[i] = i < at.len ? start[i * step].get() : 0;
         }
     }
 
@@ -87,15 +84,15 @@ template <typename T> struct Access {
         if (frame.accumulates >> operand & 1) {
             real earlier[WIDTH];
             load(frame, at, operand, earlier);
-            EACH(i) values[i] += earlier[i];
+            EACH(i, WIDTH) values[i] += earlier[i];
         }
         T *start = (T *)frame.operands[operand] + at.offsets[operand];
         if (frame.packed >> operand & 1 && at.len == WIDTH) {
             Packet<T, WIDTH> packet;
-            EACH(i) packet.elements[i].set(values[i]);
+            EACH(i, WIDTH) packet.elements[i].set(values[i]);
             for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)start)[i] = ((const uint4 *)&packet)[i];
         } else {
-            EACH(i) {
+            EACH(i, WIDTH) {
                 if (i < at.len) start[i * frame.axes[0].strides[operand]].set(values[i]);
             }
         }
@@ -104,31 +101,32 @@ template <typename T> struct Access {
 
 template <> struct Access<Constant> {
     static INLINE void load(const Frame &frame, const Cursor &, int operand, real (&values)[WIDTH]) {
-        EACH(i) values[i] = __longlong_as_double(frame.operands[operand]);
+        EACH(i, WIDTH) values[i] = __longlong_as_double(frame.operands[operand]);
     }
 };
 
 template <> struct Access<Position> {
     static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
         real first = at.offsets[operand], step = frame.axes[0].strides[operand];
-        EACH(i) values[i] = first + i * step;
+        EACH(i, WIDTH) values[i] = first + i * step;
     }
 };
 
-// Moves to `index` along the inner axes, or along the outer ones.
+// Moves to `index` along the inner axes, or along the outer ones. Axis 0 stays out of the loop, so the
+// compiler knows that a row has one output, and keeps no registers for a packet of them.
 INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
-    int end = inner ? frame.split : frame.rank;
-#pragma unroll 1
-    for (int axis = inner ? 0 : frame.split; axis < end; axis++) {
-        u64 position = axis + 1 < end ? divide(index, frame.axes[axis].extent) : index;
-        if (axis == 0) {
-            position *= WIDTH;
-            at.len = min((u64)WIDTH, frame.inner_len - position);
-        }
-        for (int operand = 0; operand < OPERANDS; operand++) {
-            at.offsets[operand] += position * frame.axes[axis].strides[operand];
-        }
+    const int end = inner ? frame.split : frame.rank;
+    auto take = [&](int axis) { return axis + 1 < end ? divide(index, frame.axes[axis].extent) : index; };
+    auto advance = [&](int axis, u64 position) {
+        EACH(operand, OPERANDS) at.offsets[operand] += position * frame.axes[axis].strides[operand];
+    };
+    if (inner) {
+        const u64 position = take(0) * WIDTH;
+        at.len = min((u64)WIDTH, frame.inner_len - position);
+        advance(0, position);
     }
+#pragma unroll 1
+    for (int axis = inner ? 1 : frame.split; axis < end; axis++) advance(axis, take(axis));
     return at;
 }
 
@@ -148,6 +146,15 @@ INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     }
 }
 
+INLINE void add_packet(const Frame &frame, Cursor at, int len, Totals (&totals)[WIDTH]) {
+    Totals next[WIDTH];
+    at.len = len;
+    terms(frame, at, next);
+    // A packet is folded first, which keeps a long sum's rounding small.
+    EACH(i, WIDTH) if (i >= LIVE && i < len) merge(next[0], next[i], true);
+    EACH(i, LIVE) if (i < len) merge(totals[i], next[i]);
+}
+
 INLINE void reduce(const Frame &frame) {
     __shared__ Totals shared[TERMS > 0 ? LIVE : 1][TERMS > 0 ? THREADS : 1];
     const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
@@ -164,7 +171,7 @@ INLINE void reduce(const Frame &frame) {
         const Cursor base = moved(frame, Cursor{{}, 1}, !ALONG_ROWS, kept < kept_count ? kept : 0);
         const real infinity = __int_as_float(0x7f800000);
         Totals totals[WIDTH];
-        EACH(i) {
+        EACH(i, WIDTH) {
             for (int term = 0; term < SLOTS; term++) {
                 totals[i].of[term] = FOLD == SUM ? 0 : FOLD == PRODUCT ? 1 : term ? infinity : -infinity;
             }
@@ -172,43 +179,27 @@ INLINE void reduce(const Frame &frame) {
 
         const u64 end = kept < kept_count ? reduced_count : 0;
         for (u64 index = part * team + member; index < end; index += parts * team) {
-            Totals next[WIDTH];
-            int len = LIVE;
             if (frame.phase == JOIN) {
-                EACH(i) {
-                    if (i < LIVE) next[i] = partials[(kept * frame.parts + index) * LIVE + i];
-                }
-            } else {
-                Cursor at = moved(frame, base, ALONG_ROWS, index);
-                terms(frame, at, next);
-                len = at.len;
+                EACH(i, LIVE) merge(totals[i], partials[(kept * frame.parts + index) * LIVE + i]);
+                continue;
             }
-            // A packet is folded first, which keeps a long sum's rounding small.
-            EACH(i) {
-                if (i >= LIVE && i < len) merge(next[0], next[i], true);
-            }
-            EACH(i) {
-                if (i < LIVE && i < len) merge(totals[i], next[i]);
-            }
+            const Cursor at = moved(frame, base, ALONG_ROWS, index);
+            // The same twice, so that the usual case has no test for each element.
+            if (at.len == WIDTH) add_packet(frame, at, WIDTH, totals);
+            else add_packet(frame, at, at.len, totals);
         }
 
         for (unsigned half = team / 2; half > 0; half /= 2) {
-            EACH(i) {
-                if (i < LIVE && member >= half && member < 2 * half) shared[i][threadIdx.x] = totals[i];
-            }
+            EACH(i, LIVE) if (member >= half && member < 2 * half) shared[i][threadIdx.x] = totals[i];
             __syncthreads();
-            EACH(i) {
-                if (i < LIVE && member < half) merge(totals[i], shared[i][threadIdx.x + half * gap]);
-            }
+            EACH(i, LIVE) if (member < half) merge(totals[i], shared[i][threadIdx.x + half * gap]);
         }
         // The next tile writes what this one may still be reading.
         __syncthreads();
 
         if (member > 0 || kept >= kept_count) continue;
         if (frame.phase == PARTS) {
-            EACH(i) {
-                if (i < LIVE) partials[(kept * parts + part) * LIVE + i] = totals[i];
-            }
+            EACH(i, LIVE) partials[(kept * parts + part) * LIVE + i] = totals[i];
         } else {
             outputs(frame, base, totals);
         }

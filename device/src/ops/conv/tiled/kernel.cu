@@ -16,8 +16,6 @@ constexpr int CHUNK = 8, CHUNKS_PER_STEP = 4;
 constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 8, UNITS = ROWS * COLUMNS / 4;
 constexpr int TILES = WARPS_DOWN * WARPS_ACROSS, WARPS = TILES * WARPS_DEEP;
 constexpr int PARTS = WARPS_DEEP * BLOCKS_DEEP, OWN_UNITS = (UNITS + PARTS - 1) / PARTS;
-#define INLINE __device__ __forceinline__
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
 typedef Packet<T, CHUNK> Chunk;
 
