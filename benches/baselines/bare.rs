@@ -8,7 +8,7 @@ use std::{ptr, thread};
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 use gpulanes::f16;
-use gpulanes_device::cuda::{GpuDevice, GpuLane};
+use gpulanes_device::cuda::{GpuDevice, GpuLane, GpuSettings};
 use gpulanes_device::ops::Problem;
 use gpulanes_device::{Access, Backend, Footing, Lanes, Memory, Operand, Stream, View};
 
@@ -26,7 +26,7 @@ pub struct Bare {
 impl Bare {
     /// Also attaches the calling thread.
     pub fn new(compute: usize) -> Result<Self> {
-        let gpu = GpuDevice::open(0, None, 64)?;
+        let gpu = GpuDevice::open(0, GpuSettings { plan_limit: 64, ..GpuSettings::default() })?;
         let mut lanes = gpu.open_lanes(Lanes { compute, reserved: 0 })?;
         lanes.truncate(compute);
         lanes[0].attach()?;

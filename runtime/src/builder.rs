@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use gpulanes_device::cpu::CpuDevice;
-use gpulanes_device::cuda::GpuDevice;
+use gpulanes_device::cuda::{GpuDevice, GpuSettings};
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::tune::{Objective, Tuning};
 use gpulanes_device::{Backend, Config, Device, Lanes, Room};
@@ -312,10 +312,14 @@ impl RuntimeBuilder {
         bare_terms: &Arc<Terms>,
         room: &Room,
     ) -> Result<Arc<Core>, Error> {
+        let settings = GpuSettings {
+            library_folder: self.library_folder.as_deref(),
+            plan_limit: self.config.plan_limit,
+            objective: self.objective,
+        };
         let open_gpu = |ordinal| {
-            let gpu =
-                GpuDevice::open(ordinal, self.library_folder.as_deref(), self.config.plan_limit);
-            Ok((Arc::new(gpu.map_err(Error::of_device)?) as _, DeviceKind::Cuda(ordinal), None))
+            let gpu = GpuDevice::open(ordinal, settings).map_err(Error::of_device)?;
+            Ok((Arc::new(gpu) as _, DeviceKind::Cuda(ordinal), None))
         };
         let on_cpu = |fallback| (Arc::new(CpuDevice) as _, DeviceKind::Cpu, fallback);
         let (backend, kind, fallback): (Arc<dyn Backend>, _, _) = match (&self.backend, self.device)

@@ -28,7 +28,7 @@ extern "C" __global__ void gate(volatile unsigned *open) {
 
 /// The kernel, and a pinned word for each gate. Freeing either would wait for the device.
 static ON_GPU: LazyLock<(Function, &[AtomicU32])> = LazyLock::new(|| {
-    let module = GpuDevice::open(0, None, 1).and_then(|gpu| gpu.compile(KERNEL));
+    let module = GpuDevice::open(0, Default::default()).and_then(|gpu| gpu.compile(KERNEL));
     let kernel = module.and_then(|module| module.function(c"gate")).expect("the kernel compiles");
     let _current = CudaContext::new(0).expect("the GPU is open");
     let mut start = std::ptr::null_mut();

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -19,6 +19,18 @@ use crate::error::DeviceError;
 use crate::ops::conv::TiledKernels;
 use crate::ops::elementwise::Kernels;
 use crate::ops::rnn::MaskKernels;
+use crate::tune::Objective;
+
+/// How a [`GpuDevice`] is opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuSettings<'a> {
+    /// Libraries in this folder are preferred.
+    pub library_folder: Option<&'a Path>,
+    /// How many plans each lane keeps. It always keeps its latest.
+    pub plan_limit: usize,
+    /// What the GPU is tuned for, if it is.
+    pub objective: Option<Objective>,
+}
 
 /// What all lanes of one [`GpuDevice`] use.
 pub(super) struct Common {
@@ -27,8 +39,8 @@ pub(super) struct Common {
     pub(super) kernels: Kernels,
     pub(super) turnstile: Arc<Turnstile>,
     pub(super) plan_limit: usize,
-    /// See [`Function::launch_early`](super::Function::launch_early). It came with Hopper.
-    pub(super) starts_early: AtomicBool,
+    /// See [`Function::launch_early`](super::Function::launch_early).
+    pub(super) starts_early: bool,
     /// What time stamps count from.
     pub(super) origin: Mutex<Option<Arc<Anchor>>>,
 }
@@ -47,14 +59,11 @@ pub struct GpuDevice {
 }
 
 impl GpuDevice {
-    /// Opens the GPU. Libraries in `folder` are preferred, and each lane keeps `plan_limit` plans.
-    pub fn open(
-        ordinal: usize,
-        folder: Option<&Path>,
-        plan_limit: usize,
-    ) -> Result<Self, DeviceError> {
+    /// Opens the GPU.
+    pub fn open(ordinal: usize, settings: GpuSettings<'_>) -> Result<Self, DeviceError> {
+        let GpuSettings { library_folder, plan_limit, objective } = settings;
         let context = Context::retain(ordinal)?;
-        let libraries = Libraries::load(folder)?;
+        let libraries = Libraries::load(library_folder)?;
         libraries.cublas()?;
         let module = Module::build(&context, libraries, Kernels::SOURCE)?;
         Ok(Self {
@@ -67,7 +76,9 @@ impl GpuDevice {
             common: Arc::new(Common {
                 kernels: Kernels::load(&module)?,
                 turnstile: Turnstile::of(&context)?,
-                starts_early: AtomicBool::new(context.info.capability >= (9, 0)),
+                // It came with Hopper. A kernel that waits holds registers that other work could use.
+                starts_early: context.info.capability >= (9, 0)
+                    && objective != Some(Objective::Throughput),
                 context,
                 libraries,
                 plan_limit,
@@ -85,12 +96,6 @@ impl GpuDevice {
 
     pub(crate) fn info(&self) -> &GpuInfo {
         &self.common.context.info
-    }
-
-    /// From now on, no kernel of a graph starts before those that it follows have finished. One that
-    /// waits holds registers that other work could use.
-    pub(crate) fn start_no_kernel_early(&self) {
-        self.common.starts_early.store(false, Ordering::Relaxed);
     }
 
     /// Makes the lanes, in the order of their numbers.

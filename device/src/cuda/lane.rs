@@ -130,7 +130,7 @@ impl GpuLane {
 
     /// Only graphs gain from that, since a stream's kernels come no faster than the host sends them.
     pub(super) fn starts_kernels_early(&self) -> bool {
-        self.purpose == Purpose::Planning && self.common.starts_early.load(Ordering::Relaxed)
+        self.purpose == Purpose::Planning && self.common.starts_early
     }
 
     pub(super) fn stream(&self) -> &driver::Stream {

@@ -21,7 +21,7 @@ mod nvrtc;
 pub(crate) mod staging;
 mod turnstile;
 
-pub use device::GpuDevice;
+pub use device::{GpuDevice, GpuSettings};
 pub use driver::{GpuInfo, driver_version, gpus};
 pub(crate) use exit::{rearm_exit_hook, stop_at_exit, watch_this_thread};
 pub use lane::GpuLane;

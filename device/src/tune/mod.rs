@@ -42,9 +42,6 @@ impl Tuner {
         let usual = || Some(crate::folders::cache()?.join(cache::USUAL_NAME));
         let cache = Cache::open(tuning.cache.clone().or_else(usual));
         cache.warn_if_stale(&gpu.name(), &["cuBLAS", "cuDNN"].map(|name| library(gpu, name)));
-        if tuning.objective == Objective::Throughput {
-            gpu.start_no_kernel_early();
-        }
         Self { objective: tuning.objective, cache }
     }
 

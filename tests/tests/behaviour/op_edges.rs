@@ -78,7 +78,7 @@ fn a_depthwise_convolution_has_thousands_of_groups(bed: &Bed) {
 #[test]
 fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
     Bed::run(Kind::Cuda, |_| {
-        let gpu = GpuDevice::open(0, None, 1).unwrap();
+        let gpu = GpuDevice::open(0, Default::default()).unwrap();
         let mut memory = gpu.reserve(256 << 20).unwrap();
         memory.map(0..256 << 20).unwrap();
         let mut lane = gpu.open_lanes(Lanes { compute: 1, reserved: 0 }).unwrap().remove(0);

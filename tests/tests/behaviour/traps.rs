@@ -16,7 +16,8 @@ fn trap(bed: &Bed) -> CustomOp {
         return op;
     }
     let source = r#"extern "C" __global__ void fault() { __trap(); }"#;
-    let module = GpuDevice::open(0, None, 1).and_then(|gpu| gpu.compile(source)).unwrap();
+    let module =
+        GpuDevice::open(0, Default::default()).and_then(|gpu| gpu.compile(source)).unwrap();
     let kernel = module.function(c"fault").unwrap();
     // SAFETY: the kernel goes on the task's stream, and touches nothing.
     unsafe { op.on_cuda(move |task| Ok(kernel.launch(task.stream().as_ptr(), 1, 1, &mut [])?)) }

@@ -6,7 +6,7 @@
 
 mod tiling;
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use parking_lot::Mutex;
 
@@ -134,12 +134,12 @@ fn lifted(values: &[usize], neutral: usize) -> [usize; 2] {
 impl Launch {
     /// `tiling` is among the convolution's [`tilings`].
     pub(super) fn new(conv: &Conv, gpu: &GpuDevice, tiling: Tiling) -> Result<Self, DeviceError> {
-        let mut kernels = gpu.tiled_convs.0.lock();
-        let kernel = match kernels.get(&(tiling, conv.dtype)) {
-            Some(kernel) => kernel.clone(),
-            None => gpu.compile(&tiling.source(conv.dtype))?.function(c"run")?,
+        let kernel = match gpu.tiled_convs.0.lock().entry((tiling, conv.dtype)) {
+            Entry::Occupied(loaded) => loaded.get().clone(),
+            Entry::Vacant(slot) => {
+                slot.insert(gpu.compile(&tiling.source(conv.dtype))?.function(c"run")?).clone()
+            }
         };
-        kernels.insert((tiling, conv.dtype), kernel.clone());
 
         let (Conv { x, w, y, window, .. }, extents) = (conv, extents(conv));
         let image = |operand: &Footing| {
