@@ -74,8 +74,9 @@ impl Staging {
     pub(crate) fn send(&mut self, bytes: &[u8]) -> Option<usize> {
         let address = self.buffer.address + self.ring.take(bytes.len())?;
         let piece = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the piece lies in the buffer, and the device has finished with its last content.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), piece, bytes.len()) };
+        // SAFETY: the piece is aligned, lies in the buffer, and the device has finished with its last
+        // content.
+        unsafe { copy_past_caches(bytes, piece) };
         Some(address)
     }
 
@@ -104,9 +105,51 @@ impl Staging {
     }
 }
 
+/// Only the device reads a piece. Writing it straight to memory halves the time of the host's copy, and
+/// of the device's, which then need not fetch lines from a core's cache.
+///
+/// # Safety
+/// `to` is aligned to 16 bytes, and may be written for the length of `bytes`.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_past_caches(bytes: &[u8], to: *mut u8) {
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+    let (words, rest) = bytes.as_chunks::<16>();
+    // SAFETY: the caller's promise. The fence puts these stores before whatever announces them.
+    unsafe {
+        for (index, &word) in words.iter().enumerate() {
+            _mm_stream_si128(to.cast::<__m128i>().add(index), bytemuck::cast(word));
+        }
+        _mm_sfence();
+        ptr::copy_nonoverlapping(rest.as_ptr(), to.add(bytes.len() - rest.len()), rest.len());
+    }
+}
+
+/// # Safety
+/// `to` may be written for the length of `bytes`.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn copy_past_caches(bytes: &[u8], to: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_copy_writes_its_bytes_and_no_more_from_any_start() {
+        #[repr(align(16))]
+        struct Piece([u8; 128]);
+
+        let source = Vec::from_iter(1..=120u8);
+        for (start, len) in (0..17).flat_map(|start| (0..100).map(move |len| (start, len))) {
+            let (bytes, mut piece) = (&source[start..][..len], Piece([0; 128]));
+            // SAFETY: the piece is aligned, and longer.
+            unsafe { copy_past_caches(bytes, piece.0.as_mut_ptr()) };
+            assert_eq!(piece.0[..], [bytes, &[0; 128][len..]].concat());
+        }
+    }
 
     #[test]
     fn pieces_in_flight_never_overlap_and_an_empty_ring_has_room() {
