@@ -46,6 +46,9 @@ api! {
     fn cublasLtMatmulAlgoGetHeuristic(
         cublasHandle_t, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut Suggestion, *mut c_int
     ) -> u32;
+    fn cublasLtMatmulAlgoConfigGetAttribute(
+        *const Algorithm, u32, *mut c_void, usize, *mut usize
+    ) -> u32;
     fn cublasLtMatmul(
         cublasHandle_t, Raw, *const Factor, Raw, Raw, Raw, Raw, *const Factor, Raw, Raw, Raw, Raw,
         *const Algorithm, Raw, usize, Raw

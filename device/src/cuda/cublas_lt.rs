@@ -22,17 +22,19 @@ const ALIGNMENT: [u32; 4] = [5, 6, 7, 8];
 /// The reduction schemes that sum in the output, and in the type of the computation.
 const IN_PLACE: u32 = 1;
 const IN_COMPUTE_TYPE: u32 = 2;
+/// The bytes in each attribute of an algorithm, from its id to its cluster shape.
+const SETTING_SIZES: [usize; 9] = [4, 4, 4, 4, 4, 4, 4, 2, 2];
 
-/// A kernel with its settings. The same version of the library can use it in any process.
+/// A kernel with its settings. Its bytes are opaque, so compare [`Matmul::settings`] instead.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub(crate) struct Algorithm(pub(crate) [u64; 8]);
+pub(crate) struct Algorithm([u64; 8]);
 
 /// `cublasLtMatmulHeuristicResult_t`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct Suggestion {
-    pub(crate) algorithm: Algorithm,
+    algorithm: Algorithm,
     pub(crate) workspace: usize,
     status: u32,
     waves: f32,
@@ -191,6 +193,22 @@ impl Matmul {
         suggestions.truncate(found as usize);
         suggestions.retain(|suggestion| suggestion.status == 0);
         Ok(suggestions)
+    }
+
+    /// The numbers that tell `choice` from other algorithms, in any process with this library version.
+    pub(crate) fn settings(&self, choice: &Suggestion) -> Result<Vec<u32>, DeviceError> {
+        let setting = |(attribute, size)| {
+            let mut bytes = [0; 4];
+            // SAFETY: it writes `size` bytes, which is at most four, and needs no place to count them.
+            #[rustfmt::skip]
+            unsafe {
+                cublas!(self.operation.api, cublasLtMatmulAlgoConfigGetAttribute(
+                    &choice.algorithm, attribute, bytes.as_mut_ptr().cast(), size, ptr::null_mut(),
+                ))?;
+            };
+            Ok(u32::from_le_bytes(bytes))
+        };
+        (0..).zip(SETTING_SIZES).map(setting).collect()
     }
 
     /// Enqueues `c = alpha·a·b + beta·c` on `stream`.

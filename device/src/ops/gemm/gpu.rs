@@ -80,9 +80,11 @@ impl Route {
         })
     }
 
-    pub(super) fn name(&self) -> String {
-        let words = self.choice.iter().flat_map(|(_, suggestion)| suggestion.algorithm.0);
-        words.fold("algorithm".into(), |name, word| format!("{name} {word:x}"))
+    /// What the tuning cache calls it.
+    pub(super) fn name(&self) -> Result<String, DeviceError> {
+        let settings = self.choice.as_ref().map(|(matmul, choice)| matmul.settings(choice));
+        let numbers = settings.transpose()?.into_iter().flatten();
+        Ok(numbers.fold("algorithm".into(), |name, number| format!("{name} {number}")))
     }
 
     pub(super) fn is_plain(&self) -> bool {

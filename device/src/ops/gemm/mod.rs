@@ -52,12 +52,15 @@ impl Problem for Product {
             self.workspace_limit(memory_limit),
             super::MOST_CANDIDATES,
         )?;
-        let candidates = routes.into_iter().map(|route| Candidate {
-            name: route.name(),
-            needs_graph: false,
-            planned: self.planned(Some(route)),
-        });
-        Ok(candidates.filter(|candidate| only.is_none_or(|only| only == candidate.name)).collect())
+        let mut candidates = Vec::new();
+        for route in routes {
+            let name = route.name()?;
+            if only.is_none_or(|only| only == name) {
+                let planned = self.planned(Some(route));
+                candidates.push(Candidate { name, needs_graph: false, planned });
+            }
+        }
+        Ok(candidates)
     }
 
     fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
