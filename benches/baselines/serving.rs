@@ -31,25 +31,41 @@ struct Latencies {
     samples: usize,
     /// How many tasks were queued as a sample began, at the first percentile.
     backlog: usize,
+    /// How many samples had to wait for the backlog first, which gives a worker time to fall asleep.
+    held_up: usize,
+    /// How many of those are at or above the 99th percentile.
+    held_up_in_tail: usize,
 }
 
 /// Each sample waits for `backlog` tasks to be queued, for as long as the row has time.
 fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
     let (mut times, mut backlogs, start) = (Vec::new(), Vec::new(), Instant::now());
     let has_time = || start.elapsed() < LONGEST_ROW;
+    let mut held_up = Vec::new();
     while times.len() < SAMPLES && has_time() {
         thread::sleep(pause);
+        let mut is_held_up = false;
         while scope.stats().queued_tasks < backlog && has_time() {
+            is_held_up = true;
             thread::sleep(Duration::from_micros(50));
         }
         backlogs.push(scope.stats().queued_tasks);
-        times.push(microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?);
+        let time = microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?;
+        times.push(time);
+        held_up.extend(is_held_up.then_some(time));
     }
     times.sort_by(f64::total_cmp);
     backlogs.sort_unstable();
     let samples = times.len();
     let (median, p99) = (times[samples / 2], times[samples * 99 / 100]);
-    Ok(Latencies { median, p99, samples, backlog: backlogs[samples / 100] })
+    Ok(Latencies {
+        median,
+        p99,
+        samples,
+        backlog: backlogs[samples / 100],
+        held_up: held_up.len(),
+        held_up_in_tail: held_up.iter().filter(|&&time| time >= p99).count(),
+    })
 }
 
 /// Runs `body` while another thread keeps the queue full of `conv`.
@@ -94,9 +110,12 @@ fn urgent_among(lanes: usize, other: Option<Shape>) -> Result<()> {
         let [loaded, normal] = flooded(&rt, &flood, both)?;
         println!("{shape} among {load} on {lanes} lanes, {name}:");
         for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {
-            let Latencies { median, p99, samples, backlog } = row;
+            let Latencies { median, p99, samples, backlog, held_up, held_up_in_tail } = row;
             print!("  {name:6} median {median:8.1} µs, p99 {p99:8.1} µs, ");
             println!("{samples} samples behind {backlog} tasks");
+            if *held_up > 0 {
+                println!("         {held_up} waited for those, {held_up_in_tail} from the p99 up");
+            }
         }
         let (to_idle, to_normal) = (loaded.p99 / idle.p99, loaded.p99 / normal.p99);
         println!("  urgent p99: {to_idle:.2} of idle, {to_normal:.3} of normal");
