@@ -13,8 +13,10 @@ use crate::convs::{CARD_FILLING, SHAPES, Shape, TINY};
 use crate::{ROUNDS, contest, microseconds, queued};
 
 const BACKLOG: usize = 1000;
+/// A sample begins with this many more, since the lanes go on taking tasks while it lasts.
+const MARGIN: usize = 50;
 /// Blocked submitters are woken in batches, so the queue needs some room above the backlog.
-const CAPACITY: usize = 1300;
+const CAPACITY: usize = 1400;
 const SAMPLES: usize = 1000;
 /// A row takes fewer samples if they would last longer, as they do behind the whole queue.
 const LONGEST_ROW: Duration = Duration::from_secs(2);
@@ -29,43 +31,27 @@ struct Latencies {
     median: f64,
     p99: f64,
     samples: usize,
-    /// How many tasks were queued as a sample began, at the first percentile.
+    /// How many tasks were still queued as a sample ended, at the first percentile.
     backlog: usize,
-    /// How many samples had to wait for the backlog first, which gives a worker time to fall asleep.
-    held_up: usize,
-    /// How many of those are at or above the 99th percentile.
-    held_up_in_tail: usize,
 }
 
 /// Each sample waits for `backlog` tasks to be queued, for as long as the row has time.
 fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
     let (mut times, mut backlogs, start) = (Vec::new(), Vec::new(), Instant::now());
     let has_time = || start.elapsed() < LONGEST_ROW;
-    let mut held_up = Vec::new();
     while times.len() < SAMPLES && has_time() {
         thread::sleep(pause);
-        let mut is_held_up = false;
         while scope.stats().queued_tasks < backlog && has_time() {
-            is_held_up = true;
             thread::sleep(Duration::from_micros(50));
         }
+        times.push(microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?);
         backlogs.push(scope.stats().queued_tasks);
-        let time = microseconds(|| Ok(conv.clone().submit()?.ready().wait()?))?;
-        times.push(time);
-        held_up.extend(is_held_up.then_some(time));
     }
     times.sort_by(f64::total_cmp);
     backlogs.sort_unstable();
     let samples = times.len();
     let (median, p99) = (times[samples / 2], times[samples * 99 / 100]);
-    Ok(Latencies {
-        median,
-        p99,
-        samples,
-        backlog: backlogs[samples / 100],
-        held_up: held_up.len(),
-        held_up_in_tail: held_up.iter().filter(|&&time| time >= p99).count(),
-    })
+    Ok(Latencies { median, p99, samples, backlog: backlogs[samples / 100] })
 }
 
 /// Runs `body` while another thread keeps the queue full of `conv`.
@@ -106,16 +92,14 @@ fn urgent_among(lanes: usize, other: Option<Shape>) -> Result<()> {
     for (name, pause) in [("back to back", 0), ("1 ms apart", 1)] {
         let pause = Duration::from_millis(pause);
         let idle = measure(&urgent, pause, 0)?;
-        let both = || Ok([measure(&urgent, pause, BACKLOG)?, measure(&rt, pause, BACKLOG)?]);
+        let behind_backlog = |scope| measure(scope, pause, BACKLOG + MARGIN);
+        let both = || Ok([behind_backlog(&urgent)?, behind_backlog(&rt)?]);
         let [loaded, normal] = flooded(&rt, &flood, both)?;
         println!("{shape} among {load} on {lanes} lanes, {name}:");
         for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {
-            let Latencies { median, p99, samples, backlog, held_up, held_up_in_tail } = row;
+            let Latencies { median, p99, samples, backlog } = row;
             print!("  {name:6} median {median:8.1} µs, p99 {p99:8.1} µs, ");
-            println!("{samples} samples behind {backlog} tasks");
-            if *held_up > 0 {
-                println!("         {held_up} waited for those, {held_up_in_tail} from the p99 up");
-            }
+            println!("{samples} samples among {backlog} tasks");
         }
         let (to_idle, to_normal) = (loaded.p99 / idle.p99, loaded.p99 / normal.p99);
         println!("  urgent p99: {to_idle:.2} of idle, {to_normal:.3} of normal");

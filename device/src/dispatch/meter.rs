@@ -45,6 +45,10 @@ impl Meter {
             std::mem::replace(since, is_busy.then_some(now)).map_or(Duration::ZERO, |at| now - at);
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.busy.lock().1.is_some()
+    }
+
     pub(super) fn read(&self) -> LaneUse {
         let (total, since) = &*self.busy.lock();
         LaneUse {

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use super::blocking::{self, CROWDED_SPIN};
 use super::board::{Board, Mail};
 use super::device::Shared;
+use super::meter::Meter;
 use super::seeker::Seeker;
 use super::task::Task;
 use super::timeline::Timeline;
 use crate::backend::{Role, Stream};
+use crate::sync::CachePadded;
 use crate::sync::handshake::Parker;
 
 /// A chain gives way to waiting ones after this much work, each task counting at least `TURN_STEP`.
@@ -32,6 +34,9 @@ pub(super) struct Worker<'a> {
     role: Role,
     timeline: Timeline<'a>,
     seeker: Seeker<'a>,
+    /// While one of these lanes is busy, this worker does not go to sleep. Load is when a reserved lane
+    /// matters, and waking its worker takes several times as long as a small kernel.
+    stands_by_for: &'a [CachePadded<Meter>],
     has_own_core: bool,
     stays_awake: bool,
     is_only_lane: bool,
@@ -53,16 +58,19 @@ impl<'a> Worker<'a> {
     ) -> Self {
         let (board, lanes) = (&*shared.board, shared.config.lanes);
         let role = lanes.role(lane);
+        let has_own_core = blocking::has_cores_for(lanes.total());
+        let stands_by = role == Role::Reserved && has_own_core && !shared.synchronous;
         Self {
             board,
             lane,
             role,
             timeline: Timeline::new(shared, lane, stream),
             seeker: Seeker::new(board, role, lane, parker),
-            has_own_core: blocking::has_cores_for(lanes.total()),
+            stands_by_for: if stands_by { &shared.meters[..lanes.compute] } else { &[] },
+            has_own_core,
             // A CPU device needs its cores for the work.
             stays_awake: match shared.synchronous {
-                true => blocking::has_cores_for(lanes.total()),
+                true => has_own_core,
                 false => blocking::has_shared_cores_for(lanes.total()),
             },
             is_only_lane: role == Role::Compute && lanes.compute == 1,
@@ -185,6 +193,10 @@ impl<'a> Worker<'a> {
         if !drowsy {
             self.seeker.set_searching(available);
             return blocking::relax(self.has_own_core);
+        }
+        if self.timeline.is_idle() && self.stands_by_for.iter().any(|lane| lane.is_busy()) {
+            self.idle_since = None;
+            return;
         }
         let share = if self.timeline.watched { 64 } else { 8 };
         let nap =

@@ -1,13 +1,14 @@
-//! What needs a process to itself: how it exits, and how its memory and threads grow.
+//! What needs a process to itself: how it exits, how its memory grows, and when its threads sleep.
 //!
 //! Each test runs itself again in a child, which does the work.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 use std::{fs, thread};
 
-use gpulanes::{DType, Layout, Runtime};
+use gpulanes::{DType, Layout, Priority, Runtime};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Kind, REACHED_THE_END, alone, on_every_device};
+use gpulanes_tests::{Bed, Gate, Kind, REACHED_THE_END, alone, on_every_device, skip, wait_until};
 
 on_every_device!(
     exit_with_work_queued_succeeds,
@@ -17,7 +18,11 @@ on_every_device!(
     unawaited_products_do_not_grow_memory,
     distinct_shapes_do_not_grow_memory,
     an_idle_runtime_sleeps,
+    an_urgent_lane_stays_awake_under_load_and_no_longer,
 );
+
+/// Far longer than any worker spins.
+const STRETCH: Duration = Duration::from_millis(100);
 
 fn status(path: &str, field: &str) -> usize {
     let status = fs::read_to_string(path).unwrap();
@@ -138,25 +143,63 @@ fn distinct_shapes_do_not_grow_memory(bed: &Bed) {
     });
 }
 
+fn is_asleep(thread: &str) -> bool {
+    fs::read_to_string(format!("{thread}/status")).unwrap().contains("State:\tS")
+}
+
 /// Waits for a stretch in which no thread of the runtime is scheduled at all.
+fn assert_all_fall_asleep(threads: usize) {
+    let activity = || {
+        let of_thread = |thread: &String| {
+            is_asleep(thread)
+                .then(|| status(&format!("{thread}/status"), "voluntary_ctxt_switches:"))
+        };
+        runtime_threads().iter().map(of_thread).collect::<Option<Vec<_>>>()
+    };
+    let is_quiet = |_| {
+        let before = activity();
+        thread::sleep(STRETCH);
+        // A thread takes its name when it first runs, so some may be missing at first.
+        before.as_ref().is_some_and(|named| named.len() >= threads) && before == activity()
+    };
+    assert!((0..300).any(is_quiet), "{:?} in {:?}", activity(), runtime_threads());
+}
+
 fn an_idle_runtime_sleeps(bed: &Bed) {
     alone(|| {
         let rt = bed.with_lanes(4);
         read(&constant(&rt, 1, 1.0));
-        let activity = || {
-            let of_thread = |task: &String| {
-                let path = format!("{task}/status");
-                let is_asleep = fs::read_to_string(&path).unwrap().contains("State:\tS");
-                is_asleep.then(|| status(&path, "voluntary_ctxt_switches:"))
-            };
-            runtime_threads().iter().map(of_thread).collect::<Option<Vec<_>>>()
+        assert_all_fall_asleep(8);
+    });
+}
+
+fn an_urgent_lane_stays_awake_under_load_and_no_longer(bed: &Bed) {
+    // Two lanes, the urgent one, two for copies, and two cores for the program.
+    let has_spare_cores = thread::available_parallelism().unwrap().get() >= 7;
+    let stands_by = has_spare_cores && bed.kind != Kind::Cpu;
+    if !has_spare_cores {
+        skip("with fewer than 7 cores, this shows only that the worker sleeps");
+    }
+    alone(|| {
+        let rt = bed.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
+        let urgent = rt.with_priority(Priority::Urgent);
+        let serve = || constant(&urgent, 1, 1.0).ready().wait().unwrap();
+        // Loading a kernel would wait for the gate.
+        serve();
+        let gate = Gate::new(bed);
+        gate.task(&rt).submit().unwrap();
+        wait_until(|| rt.stats().queued_tasks == 0);
+        serve();
+        let is_urgent_lane = |thread: &String| {
+            fs::read_to_string(format!("{thread}/comm")).unwrap() == "gpulanes-2\n"
         };
-        let is_quiet = |_| {
-            let before = activity();
-            thread::sleep(std::time::Duration::from_millis(100));
-            // A thread takes its name when it first runs, so some may be missing at first.
-            before.as_ref().is_some_and(|threads| threads.len() >= 8) && before == activity()
+        let worker = runtime_threads().into_iter().find(is_urgent_lane).unwrap();
+        let is_as_expected = |_| {
+            thread::sleep(STRETCH);
+            is_asleep(&worker) != stands_by
         };
-        assert!((0..300).any(is_quiet), "{:?} in {:?}", activity(), runtime_threads());
+        assert!((0..20).any(is_as_expected), "it should be awake: {stands_by}");
+        drop(gate);
+        assert_all_fall_asleep(7);
     });
 }
