@@ -120,7 +120,7 @@ pub fn clients() -> Result<()> {
         }
         Ok::<_, gpulanes::Error>(())
     };
-    for threads in [1, 4, 8] {
+    for threads in [1, 4, 8, 16] {
         let executor = Builder::new_multi_thread().worker_threads(threads).build()?;
         let mut queued_tasks = 0;
         let mut with_clients = || {

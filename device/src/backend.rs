@@ -207,7 +207,7 @@ pub trait Op: Any + Send + Sync {
         false
     }
 
-    /// Whether it may be dropped late and under the intake lock. A submitter then does that, so the count
+    /// Whether it may be dropped late, and even under the intake lock. A submitter then does that, so the count
     /// of an op that many tasks share stays in one core's cache.
     fn is_inert(&self) -> bool {
         false

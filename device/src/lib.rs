@@ -24,10 +24,10 @@ pub use backend::{
     Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Role, Stream,
 };
 pub use dispatch::{
-    Answer, CacheStats, Cause, Committed, Config, Device, Edges, Failure, Group, Intake, Job,
+    Answer, CacheStats, Cause, Committed, Config, Device, Edges, Failure, Gap, Group, Intake, Job,
     LaneKind, LaneUse, Lease, Loss, PoolMemory, Priority, Refusal, RemoteTask, Room, Span, Stalls,
     Stats, Task, TaskId, TaskLabel, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
-    may_block,
+    may_block, prefetch,
 };
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;

@@ -9,7 +9,7 @@ use gpulanes_device::cpu::CpuDevice;
 use gpulanes_device::cuda::{GpuDevice, GpuSettings};
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::tune::{Objective, Tuning};
-use gpulanes_device::{Backend, Config, Device, Lanes, Room};
+use gpulanes_device::{Backend, Config, Device, Gap, Lanes, Room};
 
 use crate::devices::{Core, Devices};
 use crate::error::{Error, check_at_most};
@@ -336,6 +336,7 @@ impl RuntimeBuilder {
         let rnn_graphs =
             RnnGraphs::new(if backend.is_synchronous() { 0 } else { self.rnn_graph_limit });
         Ok(Arc::new(Core {
+            _gap: Gap::default(),
             device: Device::start(backend, config, index, room.clone())
                 .map_err(Error::of_device)?,
             bare_terms: bare_terms.clone(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpulanes_device::ops::Numerics;
-use gpulanes_device::{Device, Room};
+use gpulanes_device::{Device, Gap, Room};
 use parking_lot::Mutex;
 
 use crate::derived::{LayoutCopies, Replicas};
@@ -15,7 +15,9 @@ use crate::{DeviceKind, Error, RuntimeBuilder};
 const HOST: usize = usize::MAX;
 
 /// What every handle on one device shares.
+#[repr(C)]
 pub(crate) struct Core {
+    pub(crate) _gap: Gap,
     pub(crate) device: Device,
     /// Those of the outermost scope, but without the other devices, which a tensor does not keep.
     pub(crate) bare_terms: Arc<Terms>,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpulanes_device::{Device, Group, Priority};
+use gpulanes_device::{Device, Gap, Group, Priority};
 
 use crate::devices::{Core, Devices};
 use crate::error::Error;
@@ -44,7 +44,9 @@ pub struct Scope {
 
 /// What a scope's tasks are submitted with, on any device.
 #[derive(Clone, Default)]
+#[repr(C)]
 pub(crate) struct Terms {
+    pub(crate) _gap: Gap,
     pub(crate) devices: Arc<Devices>,
     pub(crate) group: Arc<Group>,
     pub(crate) priority: Priority,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpulanes_device::ops::interop::Owner;
-use gpulanes_device::{DType, Geometry, Lease, Task, View};
+use gpulanes_device::{DType, Gap, Geometry, Lease, Task, View, prefetch};
 use parking_lot::Mutex;
 
 use crate::derived::Derivatives;
@@ -51,7 +51,9 @@ pub(crate) struct Buffer {
     frame: Frame,
 }
 
+#[repr(C)]
 pub(crate) struct Inner {
+    _gap: Gap,
     pub(crate) buffer: Arc<Buffer>,
     pub(crate) view: View,
     pub(crate) footprint: Footprint,
@@ -86,11 +88,13 @@ impl Tensor {
             core: core.clone(),
             frame,
         });
-        Self(Arc::new(Inner {
-            buffer,
-            view: View { address, dtype, geometry: *geometry },
-            footprint,
-        }))
+        Self::of(buffer, View { address, dtype, geometry: *geometry }, footprint)
+    }
+
+    /// A view of `buffer`. `footprint` covers it.
+    #[inline]
+    pub(crate) fn of(buffer: Arc<Buffer>, view: View, footprint: Footprint) -> Self {
+        Self(Arc::new(Inner { _gap: Gap::default(), buffer, view, footprint }))
     }
 
     /// The index of the device that it lives on, as [`Scope::on`] takes it. `None` stands for
@@ -246,6 +250,12 @@ impl Tensor {
         }
     }
 
+    /// Starts to fetch what ordering a task on it writes, which another submitter may have written last.
+    pub(crate) fn prefetch_history(&self) {
+        prefetch(&self.0.buffer.history);
+        self.0.footprint.prefetch();
+    }
+
     /// Whether it exists only inside a recording.
     pub(crate) fn is_recorded(&self) -> bool {
         matches!(self.0.buffer.memory, Memory::Recorded { .. })
@@ -265,11 +275,7 @@ impl Tensor {
         let buffer = &self.0.buffer;
         let whole = View { address: buffer.memory.start(), ..self.0.view };
         buffer.frame.views(footprint).map(move |(offset, geometry, footprint)| {
-            Self(Arc::new(Inner {
-                buffer: buffer.clone(),
-                view: whole.with(offset, geometry),
-                footprint,
-            }))
+            Self::of(buffer.clone(), whole.with(offset, geometry), footprint)
         })
     }
 
@@ -312,16 +318,12 @@ impl Tensor {
         let buffer = self.0.buffer.clone();
         let offset = (view.address - buffer.memory.start()) / view.dtype.size();
         let footprint = buffer.frame.footprint(offset, &view.geometry);
-        Self(Arc::new(Inner { buffer, view, footprint }))
+        Self::of(buffer, view, footprint)
     }
 
     /// The same elements by other indices.
     fn rearranged(&self, geometry: Geometry) -> Self {
-        Self(Arc::new(Inner {
-            buffer: self.0.buffer.clone(),
-            view: self.0.view.with(0, geometry),
-            footprint: self.0.footprint.clone(),
-        }))
+        Self::of(self.0.buffer.clone(), self.0.view.with(0, geometry), self.0.footprint.clone())
     }
 }
 

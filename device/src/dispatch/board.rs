@@ -1,7 +1,7 @@
 //! What workers share: ready tasks, each lane's progress, and who sleeps.
 
+use super::cache_lines::prefetch;
 use super::loss::Loss;
-use super::prefetch::prefetch;
 use super::signal::Room;
 use super::task::Task;
 use crate::backend::{Lanes, Op, Role};

@@ -8,10 +8,12 @@ use gpulanes_pool::{BlockId, Pool};
 
 use super::blocking::{self, WouldDeadlock};
 use super::board::Board;
+use super::cache_lines::Gap;
 use super::disposal::Disposal;
 use super::failure::Group;
-use super::intake::{Intake, Ledger, Refusal};
+use super::intake::{Intake, Refusal};
 use super::keeper::{Chore, Keeper, PoolMemory};
+use super::ledger::{Ledger, LedgerGuard, Remains};
 use super::meter::{LaneUse, Meter};
 use super::planner::{self, Planner};
 use super::remote::RemoteTask;
@@ -25,9 +27,7 @@ use crate::graph::Replayers;
 use crate::ops::pipeline::KernelStore;
 use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
 use crate::sync::handshake::Parker;
-use crate::sync::{
-    Arc, AtomicUsize, CachePadded, Condvar, Mutex, MutexGuard, Ordering, SegQueue, Weak,
-};
+use crate::sync::{Arc, AtomicUsize, CachePadded, Condvar, Mutex, Ordering, SegQueue, Weak};
 use crate::tune::Tuning;
 
 /// How often a thread with a core of its own tries the intake lock before it sleeps.
@@ -108,7 +108,7 @@ pub(crate) struct Shared {
     pub(super) meters: Vec<CachePadded<Meter>>,
     /// The earliest deadline of a blocked submitter.
     pub(super) alarm: Mutex<Option<Instant>>,
-    pub(crate) plans: Plans,
+    pub(crate) plans: CachePadded<Plans>,
     pub(super) planner: Planner,
     pub(super) replayers: Replayers,
     pub(super) kernels: KernelStore,
@@ -119,7 +119,7 @@ pub(crate) struct Shared {
     pub(super) base: usize,
     memory: Weak<Mutex<Box<dyn Memory>>>,
     pub(super) synchronous: bool,
-    ledger: CachePadded<Mutex<Ledger>>,
+    ledger: Mutex<CachePadded<Ledger>>,
     chores: Sender<Chore>,
     disposal: Disposal,
     name: String,
@@ -131,14 +131,14 @@ pub(crate) struct Shared {
 
 impl Shared {
     /// Takes the intake lock.
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+    pub(super) fn ledger(&self) -> LedgerGuard<'_> {
         let mut ledger = self.lagging_ledger();
-        ledger.catch_up(self);
+        ledger.catch_up(self, &mut Remains::default());
         ledger
     }
 
     /// The same, but it may count complete tasks as pending.
-    pub(super) fn lagging_ledger(&self) -> MutexGuard<'_, Ledger> {
+    pub(super) fn lagging_ledger(&self) -> LedgerGuard<'_> {
         let mut ledger = self.ledger.try_lock().unwrap_or_else(|| self.contend_for_ledger());
         ledger.release_dropped(self);
         ledger
@@ -146,7 +146,7 @@ impl Shared {
 
     /// A submit holds the lock for a microsecond or two, and a sleep costs far more than that.
     #[cold]
-    fn contend_for_ledger(&self) -> MutexGuard<'_, Ledger> {
+    fn contend_for_ledger(&self) -> LedgerGuard<'_> {
         let tries = if blocking::has_cores_for(self.config.lanes.total()) { LOCK_TRIES } else { 0 };
         let try_again = |_| {
             (0..8).for_each(|_| std::hint::spin_loop());
@@ -191,11 +191,15 @@ impl Shared {
 }
 
 /// Closes the device when the last handle goes. It only signals, so any thread may drop it.
-struct Owner(Arc<Shared>);
+#[repr(C)]
+struct Owner {
+    _gap: Gap,
+    shared: Arc<Shared>,
+}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.assign(Chore::Close);
+        self.shared.assign(Chore::Close);
     }
 }
 
@@ -232,7 +236,7 @@ impl Device {
             board: Arc::new(Board::new(config.lanes, most_tasks, room, unparkers)),
             meters: streams.iter().map(|_| CachePadded::default()).collect(),
             alarm: Mutex::new(None),
-            plans: Plans::new(config.plan_limit),
+            plans: Plans::new(config.plan_limit).into(),
             planner,
             replayers: Replayers::default(),
             kernels: KernelStore::default(),
@@ -242,7 +246,7 @@ impl Device {
             base,
             memory: Arc::downgrade(&memory.0),
             synchronous: backend.is_synchronous(),
-            ledger: Mutex::new(Ledger::new(Pool::new(limit, page))).into(),
+            ledger: Mutex::new(Ledger::new(Pool::new(limit, page)).into()),
             chores,
             disposal: Disposal::default(),
             name: backend.name(),
@@ -280,7 +284,7 @@ impl Device {
         if shared.is_gpu {
             cuda::stop_at_exit(&shared);
         }
-        Ok(Self(Arc::new(Owner(shared))))
+        Ok(Self(Arc::new(Owner { _gap: Gap::default(), shared })))
     }
 
     /// The backend's name.
@@ -463,6 +467,6 @@ impl Device {
     }
 
     pub(super) fn shared(&self) -> &Shared {
-        &self.0.0
+        &self.0.shared
     }
 }

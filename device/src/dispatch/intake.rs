@@ -1,28 +1,24 @@
 //! Where a task gets its memory and its place in the order (rule 1).
 #![allow(unsafe_code, reason = "declares the contract of committing a task")]
 
-use std::cmp::Reverse;
-
-use gpulanes_pool::{Block, BlockId, Pool, Shortage};
-use slab::Slab;
+use gpulanes_pool::{Block, BlockId, Shortage};
 use smallvec::SmallVec;
 
 use super::board::Board;
-use super::device::{Device, Shared};
-use super::failure::Group;
+use super::device::Device;
 use super::keeper::Chore;
+use super::ledger::{LedgerGuard, Remains};
 use super::loss::Loss;
-use super::prefetch::prefetch;
 use super::remote::RemoteTask;
-use super::task::{Job, Predecessors, Priority, Task, TaskId, Tasks};
-use super::trace::{SharedLog, Ticket};
+use super::task::{Blocks, Job, Predecessors, Priority, Task, TaskId, Tasks};
+use super::trace::Ticket;
 use crate::error::DeviceError;
-use crate::sync::{Arc, MutexGuard};
+use crate::sync::Arc;
 
-/// A new task looks among the blocks of this many of its predecessors for one to inherit.
-const BEQUEATHERS: usize = 4;
-/// With this many tasks pending, completions are taken in only once for as many submits. Other cores
-/// wrote them, and fetching a batch takes hardly longer than fetching one.
+/// This many pending tasks make a stream.
+const STREAM: usize = 4;
+/// In a stream, completions are taken in only once for this many submits. Other cores wrote them, and
+/// fetching a batch takes hardly longer than fetching one.
 const CATCH_UP_EVERY: usize = 16;
 
 /// What a submitter has to wait for.
@@ -117,127 +113,20 @@ impl Drop for Lease {
     }
 }
 
-struct Entry {
-    task: Task,
-    /// The place of the first task of its chain.
-    chain: u64,
-    has_heir: bool,
-}
-
-/// Everything under the intake lock.
-pub(super) struct Ledger {
-    pub(super) pool: Pool,
-    /// The tasks not yet known to be complete.
-    tasks: Slab<Entry>,
-    /// The slots that [`Ledger::catch_up`] is about to empty.
-    finished: Vec<usize>,
-    /// How many tasks have been committed since.
-    submits_behind: usize,
-    latest: Option<TaskId>,
-    /// The live bytes that are in cached copies.
-    cached_bytes: usize,
-    pub(super) closed: bool,
-    pub(super) trace: Option<SharedLog>,
-}
-
-impl Ledger {
-    pub(super) fn new(pool: Pool) -> Self {
-        Self {
-            pool,
-            tasks: Slab::new(),
-            finished: Vec::new(),
-            submits_behind: 0,
-            latest: None,
-            cached_bytes: 0,
-            closed: false,
-            trace: None,
-        }
-    }
-
-    /// Takes in the leases that were dropped since the lock was last held.
-    pub(super) fn release_dropped(&mut self, shared: &Shared) {
-        while let Some((block, was_cached)) = shared.dropped.pop() {
-            if was_cached {
-                self.cached_bytes -= self.pool.len(block);
-            }
-            self.pool.release(block);
-        }
-    }
-
-    /// Takes in the tasks that have completed.
-    pub(super) fn catch_up(&mut self, shared: &Shared) {
-        self.submits_behind = 0;
-        while let Some((slot, _op)) = shared.board.take_finished() {
-            prefetch(&*self.tasks[slot].task.0);
-            self.finished.push(slot);
-        }
-        // Their lines come back now, rather than when the next task is written to them.
-        for &slot in &self.finished {
-            prefetch(&self.tasks[slot].task.0.operands[..]);
-        }
-        for slot in self.finished.drain(..) {
-            self.tasks.remove(slot).task.0.blocks.iter().for_each(|&block| self.pool.let_go(block));
-        }
-    }
-
-    pub(super) fn pending(&self) -> usize {
-        self.tasks.len()
-    }
-
-    /// The place that the next task will take.
-    pub(super) fn next_place(&self) -> u64 {
-        self.latest.map_or(0, |task| task.place + 1)
-    }
-
-    pub(super) fn pending_in(&self, group: &Group) -> Vec<Task> {
-        let tasks = self.tasks.iter().map(|(_, entry)| &entry.task);
-        (tasks.filter(|task| task.0.group.is_within(group)).cloned()).collect()
-    }
-
-    fn entry(&self, id: TaskId) -> Option<&Entry> {
-        self.tasks.get(id.slot).filter(|entry| entry.task.id() == id)
-    }
-
-    fn allocate(
-        &mut self,
-        sizes: &[usize],
-        edges: &Edges,
-    ) -> Result<SmallVec<[Block; 2]>, Shortage> {
-        self.pool.allocate_all(sizes, |pool, bytes| {
-            edges.after.iter().take(BEQUEATHERS).find_map(|&id| {
-                let task = &self.tasks.get(id.slot)?.task;
-                let mut blocks = (task.id() == id).then(|| task.0.blocks.iter())?;
-                blocks.find_map(|&block| pool.inherit(block, bytes, id.place))
-            })
-        })
-    }
-
-    /// Of several predecessors in one chain, the latest stands for all. Latest first.
-    fn frontier(&self, after: &[TaskId]) -> SmallVec<[&Entry; 4]> {
-        let mut entries = SmallVec::<[_; 4]>::new();
-        after.iter().filter_map(|&id| self.entry(id)).for_each(|entry| entries.push(entry));
-        if entries.len() > 1 {
-            entries.sort_unstable_by_key(|entry| (entry.chain, Reverse(entry.task.id())));
-            entries.dedup_by_key(|entry| entry.chain);
-            entries.sort_unstable_by_key(|entry| Reverse(entry.task.id()));
-        }
-        entries
-    }
-}
-
 /// The intake lock, held. Drop no [`Lease`] and no op while it is: either can run a user's code.
 /// Those of several devices are taken in the order of their indices.
 pub struct Intake<'a> {
     device: &'a Device,
-    ledger: MutexGuard<'a, Ledger>,
+    ledger: LedgerGuard<'a>,
+    /// Dropped after the lock.
+    remains: Remains,
 }
 
 impl<'a> Intake<'a> {
     pub(super) fn open(device: &'a Device, sizes: &[usize]) -> Result<Self, Refusal> {
         let shared = device.shared();
-        let mut ledger = shared.lagging_ledger();
-        let is_streaming =
-            (CATCH_UP_EVERY..shared.config.queue_capacity).contains(&ledger.pending());
+        let (mut ledger, mut remains) = (shared.lagging_ledger(), Remains::default());
+        let is_streaming = (STREAM..shared.config.queue_capacity).contains(&ledger.pending());
         // Lagging must never be why a task waits or the pool grows.
         let may_lag = is_streaming
             && ledger.submits_behind < CATCH_UP_EVERY
@@ -247,14 +136,14 @@ impl<'a> Intake<'a> {
                 _ => false,
             };
         if !may_lag {
-            ledger.catch_up(shared);
+            ledger.catch_up(shared, &mut remains);
         }
         shared.check_open(&ledger)?;
-        Ok(Self { device, ledger })
+        Ok(Self { device, ledger, remains })
     }
 
     pub(super) fn caught_up(mut self) -> Self {
-        self.ledger.catch_up(self.device.shared());
+        self.ledger.catch_up(self.device.shared(), &mut self.remains);
         self
     }
 
@@ -296,21 +185,22 @@ impl<'a> Intake<'a> {
         sizes: &[usize],
         edges: &Edges,
     ) -> Result<SmallVec<[Lease; 2]>, Refusal> {
-        let blocks = self.ledger.allocate(sizes, edges).map_err(|shortage| match shortage {
-            Shortage::Remap(remap) => {
-                self.device.shared().assign(Chore::Remap(remap));
-                Refusal::NotYet(Want::Memory)
-            }
-            Shortage::Wait => Refusal::NotYet(Want::Memory),
-            Shortage::Exhausted => {
-                let requested = sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum));
-                let (stats, cached) = (self.ledger.pool.stats(), self.ledger.cached_bytes);
-                match cached > 0 && requested <= stats.limit - (stats.live - cached) {
-                    true => Refusal::Crowded,
-                    false => self.shortage(requested),
+        let blocks =
+            self.ledger.allocate(sizes, &edges.after).map_err(|shortage| match shortage {
+                Shortage::Remap(remap) => {
+                    self.device.shared().assign(Chore::Remap(remap));
+                    Refusal::NotYet(Want::Memory)
                 }
-            }
-        })?;
+                Shortage::Wait => Refusal::NotYet(Want::Memory),
+                Shortage::Exhausted => {
+                    let requested = sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum));
+                    let (stats, cached) = (self.ledger.pool.stats(), self.ledger.cached_bytes);
+                    match cached > 0 && requested <= stats.limit - (stats.live - cached) {
+                        true => Refusal::Crowded,
+                        false => self.shortage(requested),
+                    }
+                }
+            })?;
         let mut leases = SmallVec::new();
         blocks.iter().for_each(|&block| {
             leases.push(Lease {
@@ -359,21 +249,21 @@ impl<'a> Intake<'a> {
         lease.retired = true;
     }
 
-    /// Gives the job its place. [`Intake::check_room`] has passed.
+    /// Gives the job its place, and holds `blocks` until it completes. [`Intake::check_room`] has passed.
     ///
     /// # Safety
-    /// The operands are those that the op asks for, and each lies inside one of its blocks, whose leases
+    /// The operands are those that the op asks for, and each lies inside one of the blocks, whose leases
     /// are alive, or in memory that the op keeps alive. `edges` reach, directly or not, every pending
     /// task that writes what this one touches or touches what this one writes, and include those that its
     /// blocks were allocated with.
-    pub unsafe fn commit(&mut self, job: Job, mut edges: Edges) -> Committed<'a> {
+    pub unsafe fn commit(&mut self, job: Job, blocks: Blocks, mut edges: Edges) -> Committed<'a> {
         let shared = self.device.shared();
-        let ledger = &mut *self.ledger;
+        let ledger = &mut **self.ledger;
         if shared.config.serial {
             edges.after.extend(ledger.latest);
         }
-        let id = TaskId { place: ledger.next_place(), slot: ledger.tasks.vacant_key() };
-        for &block in &job.blocks {
+        let id = ledger.next_id();
+        for &block in &blocks {
             let follows = |place| edges.after.iter().any(|task| task.place == place);
             ledger.pool.hold(block, id.place, follows);
         }
@@ -391,8 +281,7 @@ impl<'a> Intake<'a> {
         let parent = (frontier.iter()).find(|entry| {
             !entry.has_heir && may_share_a_lane(&entry.task) && !shared.config.serial
         });
-        let chain = parent.map_or(id.place, |entry| entry.chain);
-        let parent_id = parent.map(|entry| entry.task.id());
+        let parent_id = parent.map(|entry| entry.id);
         let reaches_back = is_urgent || !edges.remote.is_empty();
         let predecessors = Predecessors {
             parent: parent.map(|entry| entry.task.clone()),
@@ -408,12 +297,7 @@ impl<'a> Intake<'a> {
                 predecessor.add_follower(&shared.board, &task);
             }
         }
-        if let Some(parent) = parent_id {
-            ledger.tasks[parent.slot].has_heir = true;
-        }
-        ledger.latest = Some(id);
-        ledger.submits_behind += 1;
-        ledger.tasks.insert(Entry { task: task.clone(), chain, has_heir: false });
+        ledger.add(task.clone(), parent_id, blocks);
         Committed { board: &shared.board, task: Some(task), reaches_back }
     }
 }

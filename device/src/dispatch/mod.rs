@@ -42,19 +42,20 @@
 
 mod blocking;
 mod board;
+mod cache_lines;
 mod cost;
 mod device;
 mod disposal;
 mod failure;
 mod intake;
 mod keeper;
+mod ledger;
 mod loan;
 mod loss;
 mod meter;
 #[cfg(all(test, feature = "models"))]
 mod models;
 mod planner;
-mod prefetch;
 mod remote;
 mod seeker;
 mod signal;
@@ -65,6 +66,7 @@ mod worker;
 
 pub use blocking::{WouldDeadlock, block_on, may_block};
 pub use board::LaneKind;
+pub use cache_lines::{Gap, prefetch};
 pub use cost::Timing;
 pub(crate) use device::Shared;
 pub use device::{CacheStats, Config, Device, Stats};

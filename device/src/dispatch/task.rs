@@ -16,7 +16,8 @@ use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
 use crate::view::Operand;
 
-type Blocks = SmallVec<[BlockId; 5]>;
+/// The blocks that a task holds until it completes.
+pub type Blocks = SmallVec<[BlockId; 5]>;
 pub(super) type Tasks = SmallVec<[Task; 2]>;
 
 /// The bit of [`Node::blockers`] that says that the task is urgent. Sharing the word tells whoever
@@ -40,8 +41,6 @@ pub struct Job {
     pub op: Arc<dyn Op>,
     /// Its memory.
     pub operands: Vec<Operand>,
-    /// The blocks that it holds until it completes.
-    pub blocks: Blocks,
     /// Which lanes may run it.
     pub kind: LaneKind,
     /// Its time on the device, if known.
@@ -121,7 +120,6 @@ struct Links {
 pub(super) struct Node {
     pub(super) id: TaskId,
     pub(super) operands: Vec<Operand>,
-    pub(super) blocks: Blocks,
     ticket: Option<Box<Ticket>>,
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
@@ -152,7 +150,6 @@ impl Task {
         Self(Arc::new(Node {
             id,
             operands: job.operands,
-            blocks: job.blocks,
             ticket,
             kind: job.kind,
             cost: job.cost,

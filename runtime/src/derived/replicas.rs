@@ -64,14 +64,10 @@ impl Replica {
 
     /// What a task uses in place of `source`, which this serves for. It has the same strides.
     pub(crate) fn stand_in(&self, source: &Tensor) -> Tensor {
-        let Inner { buffer, view: span, footprint } = &*self.span.0;
+        let Inner { buffer, view: span, footprint, .. } = &*self.span.0;
         let first = span.address + self.source.address % ALIGNMENT;
         let address = first + (source.0.view.address - self.source.address);
-        Tensor(Arc::new(Inner {
-            buffer: buffer.clone(),
-            view: View { address, ..source.0.view },
-            footprint: footprint.clone(),
-        }))
+        Tensor::of(buffer.clone(), View { address, ..source.0.view }, footprint.clone())
     }
 
     fn is_on(&self, core: &Core) -> bool {

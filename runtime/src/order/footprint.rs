@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use gpulanes_device::{Access, Dims, Geometry, MAX_RANK};
+use gpulanes_device::{Access, Dims, Geometry, MAX_RANK, prefetch};
 use smallvec::{SmallVec, smallvec};
 use tinyvec::ArrayVec;
 
@@ -137,6 +137,11 @@ fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usi
 }
 
 impl Footprint {
+    /// Starts to fetch the count of its first box, which each entry in a history raises.
+    pub(crate) fn prefetch(&self) {
+        self.areas.first().into_iter().for_each(|area| prefetch(&area.0[..0]));
+    }
+
     /// Whether a task with this access depends on what the elements held. An inexact write takes over
     /// the gaps in its view too, with whatever error they hold.
     pub(crate) fn is_read_by(&self, access: Access) -> bool {

@@ -1,6 +1,6 @@
 //! Who last wrote each part of a buffer, and who may still be reading.
 
-use gpulanes_device::{Access, Edges, Task, TaskId};
+use gpulanes_device::{Access, Edges, Task, TaskId, prefetch};
 use smallvec::SmallVec;
 
 use super::area::Area;
@@ -97,7 +97,10 @@ impl<W: Writer> History<W> {
         access: Access,
         edges: &mut W::Edges,
     ) -> Result<(), NeverWritten> {
-        if access != Access::Read {
+        if access == Access::Read {
+            // [`History::add_read`] is about to write just past it.
+            self.reads.last().into_iter().for_each(prefetch);
+        } else {
             let reads = self.reads.iter().filter(|(area, _)| footprint.shared(area) > 0);
             reads.for_each(|&(_, task)| W::add_order_edge(edges, task));
         }

@@ -154,6 +154,7 @@ impl<'a> Draft<'a> {
         }
         let sizes = self.sizes(&body);
         let mut intake = self.scope.device().intake(&sizes)?;
+        self.given().for_each(|given| given.tensor.prefetch_history());
         self.check_room_and_assumptions(&intake, &body)?;
         let tokens = self.lock_tokens(&body);
         let edges = self.find_edges(&intake, &tokens)?;
@@ -240,7 +241,6 @@ impl<'a> Draft<'a> {
         let job = Job {
             op: if owners.is_empty() { body.op } else { Arc::new(Keeping { op: body.op, owners }) },
             operands: self.operands(leases, body.scratch),
-            blocks,
             kind: body.kind,
             cost: body.cost,
             exclusive: body.exclusive,
@@ -251,9 +251,9 @@ impl<'a> Draft<'a> {
             stalls: caller.stalls,
         };
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
-        // view lies inside its buffer, whose block or owner the job holds. Every task on a buffer is
+        // view lies inside its buffer, whose block or owner the task holds. Every task on a buffer is
         // recorded in its history under this same lock, so the edges miss no conflict.
-        let committed = unsafe { intake.commit(job, edges) };
+        let committed = unsafe { intake.commit(job, blocks, edges) };
         let task = committed.task();
         for Given { tensor, access, .. } in self.given() {
             let (buffer, footprint) = (&tensor.0.buffer, &tensor.0.footprint);

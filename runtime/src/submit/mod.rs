@@ -128,10 +128,18 @@ pub(crate) fn once<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Tr
     }
 }
 
-pub(crate) async fn awaiting<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Error> {
-    match attempt(&mut work, caller) {
-        Ok(outcome) => outcome,
-        Err(want) => retry(work, caller, want).await,
+/// The future is little larger than `work`, since every caller copies it and few have to wait.
+#[allow(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
+pub(crate) fn awaiting<W: Work>(
+    mut work: W,
+    caller: Caller,
+) -> impl Future<Output = Result<W::Output, Error>> {
+    async move {
+        let want = match attempt(&mut work, caller) {
+            Ok(outcome) => return outcome,
+            Err(want) => want,
+        };
+        Box::pin(retry(work, caller, want)).await
     }
 }
 

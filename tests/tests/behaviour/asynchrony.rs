@@ -92,3 +92,12 @@ fn many_async_submitters_share_a_short_queue(bed: &Bed) {
         assert_eq!(executor.block_on(request).unwrap().unwrap(), [2.0 * number as f32]);
     }
 }
+
+#[test]
+fn the_future_of_a_submit_holds_its_builder_once() {
+    let rt = Runtime::builder().device(gpulanes::DeviceKind::Cpu).lanes(1).build().unwrap();
+    let image = rt.empty(DType::F32, [1, 1, 1]).submit().unwrap();
+    let conv = rt.conv(&image, &image);
+    let (builder, future) = (size_of_val(&conv), size_of_val(&conv.submit_async()));
+    assert!(future < 2 * builder, "{future} bytes for a builder of {builder}");
+}

@@ -40,7 +40,6 @@ fn new_task(place: u64, priority: Priority, predecessors: Predecessors) -> Task 
     let job = Job {
         op: Arc::new(Duplicate),
         operands: Vec::new(),
-        blocks: Default::default(),
         kind: LaneKind::Compute,
         cost: None,
         exclusive: false,
