@@ -66,8 +66,10 @@ struct Crew {
     loaded: CachePadded<AtomicUsize>,
 }
 
-/// A task's slot, and its op if that is inert.
-pub(super) type Finished = (usize, Option<Arc<dyn Op>>);
+/// A complete task's op, if a submitter is to drop it.
+pub(super) type InertOp = Option<Arc<dyn Op>>;
+/// A complete task's slot, and its op.
+type Finished = (usize, InertOp);
 
 pub(super) struct Board {
     lanes: Vec<Lane>,
@@ -278,7 +280,7 @@ impl Board {
         self.lanes[lane].completed.store(mark, Ordering::Release);
     }
 
-    pub(super) fn return_finished(&self, task: &Task, op: Option<Arc<dyn Op>>) {
+    pub(super) fn return_finished(&self, task: &Task, op: InertOp) {
         push(&self.finished, (task.id().slot, op));
     }
 

@@ -10,13 +10,13 @@ use gpulanes_pool::{Block, Pool, Shortage};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::board::InertOp;
 use super::cache_lines::prefetch;
 use super::device::Shared;
 use super::failure::Group;
 use super::task::{Blocks, Task, TaskId};
 use super::trace::SharedLog;
-use crate::backend::Op;
-use crate::sync::{Arc, CachePadded, MutexGuard};
+use crate::sync::{CachePadded, MutexGuard};
 
 /// A new task looks among the blocks of this many of its predecessors for one to inherit.
 const BEQUEATHERS: usize = 4;
@@ -36,7 +36,7 @@ pub(super) struct Entry {
 
 /// Complete tasks and their inert ops, which only remain to be freed.
 #[derive(Default)]
-pub(super) struct Remains(SmallVec<[(Task, Option<Arc<dyn Op>>); 1]>);
+pub(super) struct Remains(SmallVec<[(Task, InertOp); 1]>);
 
 impl Drop for Remains {
     fn drop(&mut self) {
