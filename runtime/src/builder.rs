@@ -158,6 +158,9 @@ impl RuntimeBuilder {
     /// How many more lanes are reserved for [urgent](crate::Priority::Urgent) kernels. The default is
     /// none, since each lane takes a thread and library handles. Their streams have the GPU's highest
     /// priority. With the other lanes, they may be 62 at most.
+    ///
+    /// On a GPU whose host has cores to spare, such a lane that has had a task keeps a core busy for as
+    /// long as a normal lane has work, so that a request need not wake it.
     pub fn urgent_lanes(mut self, lanes: usize) -> Self {
         self.config.lanes.reserved = lanes;
         self
