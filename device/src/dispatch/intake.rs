@@ -15,10 +15,10 @@ use super::trace::Ticket;
 use crate::error::DeviceError;
 use crate::sync::Arc;
 
-/// This many pending tasks make a stream.
-const STREAM: usize = 4;
-/// In a stream, completions are taken in only once for this many submits. Other cores wrote them, and
-/// fetching a batch takes hardly longer than fetching one.
+/// With fewer tasks pending, every submit takes in the completions.
+const LEAST_PENDING_TO_LAG: usize = 4;
+/// Otherwise they are taken in only once for this many submits. Other cores wrote them, and fetching a
+/// batch takes hardly longer than fetching one.
 const CATCH_UP_EVERY: usize = 16;
 
 /// What a submitter has to wait for.
@@ -126,7 +126,8 @@ impl<'a> Intake<'a> {
     pub(super) fn open(device: &'a Device, sizes: &[usize]) -> Result<Self, Refusal> {
         let shared = device.shared();
         let (mut ledger, mut remains) = (shared.lagging_ledger(), Remains::default());
-        let is_streaming = (STREAM..shared.config.queue_capacity).contains(&ledger.pending());
+        let is_streaming =
+            (LEAST_PENDING_TO_LAG..shared.config.queue_capacity).contains(&ledger.pending());
         // Lagging must never be why a task waits or the pool grows.
         let may_lag = is_streaming
             && ledger.submits_behind < CATCH_UP_EVERY

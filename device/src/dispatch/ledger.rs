@@ -2,7 +2,7 @@
 //!
 //! Several submitters go no faster than one of them holds this lock, and most of that time goes to
 //! fetching cache lines from the one before. So the ledger keeps its own copy of what it needs to know
-//! of a task, and leaves freeing a task to whoever has let go of the lock.
+//! of a task, and a submitter frees complete tasks only once it has let go of the lock.
 
 use std::cmp::Reverse;
 
