@@ -10,7 +10,7 @@ use cudarc::driver::sys;
 use gpulanes::f16;
 use gpulanes_device::cuda::{GpuDevice, GpuLane, GpuSettings};
 use gpulanes_device::ops::Problem;
-use gpulanes_device::{Access, Backend, Footing, Lanes, Memory, Operand, Stream, View};
+use gpulanes_device::{Access, Backend, Lanes, Memory, Operand, Stream, TensorDesc, View};
 
 use crate::{microseconds, random_halves};
 
@@ -58,7 +58,7 @@ impl Bare {
         branches: usize,
     ) -> Result<Vec<Vec<Operand>>> {
         let ((dtype, operands), mut all) = (problem.operands(), vec![Vec::new(); branches]);
-        for (Footing { geometry, .. }, access) in operands {
+        for (TensorDesc { geometry, .. }, access) in operands {
             let shared = (access == Access::Read)
                 .then(|| self.upload(&random_halves(geometry.len(), 0.03)))
                 .transpose()?;

@@ -11,7 +11,7 @@ use gpulanes::ops;
 use gpulanes::{DType, Layout, Scope, Tensor, f16};
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
-use gpulanes_device::{Footing, Geometry};
+use gpulanes_device::{Geometry, TensorDesc};
 
 use crate::bare::Bare;
 use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
@@ -59,9 +59,9 @@ impl Shape {
     }
 
     pub fn describe(self) -> Conv {
-        let footing =
-            |dims: &[usize]| Footing { geometry: Geometry::channels_last(dims), aligned: true };
-        let [x, w, bias] = self.inputs().map(|(shape, _)| footing(&shape));
+        let desc =
+            |dims: &[usize]| TensorDesc { geometry: Geometry::channels_last(dims), aligned: true };
+        let [x, w, bias] = self.inputs().map(|(shape, _)| desc(&shape));
         let padding = [self.taps / 2, self.taps / 2, 0];
         Conv {
             pass: Pass::Forward,
@@ -70,7 +70,7 @@ impl Shape {
             w,
             bias: Some(bias),
             residual: None,
-            y: footing(&[1, self.filters, self.side, self.side]),
+            y: desc(&[1, self.filters, self.side, self.side]),
             window: Window { before: padding, after: padding, ..Window::default() },
             groups: 1,
             relu: true,

@@ -9,7 +9,7 @@ use npyz::{DType, Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 /// NumPy's own reader refuses a longer one too.
 const LONGEST_HEADER: usize = 10_000;
 /// That of a plain array has a dictionary and a tuple. The parser is exponential in their depth.
-const MOST_BRACKETS: usize = 6;
+const MAX_BRACKETS: usize = 6;
 
 const TYPES: [(&str, ElementType); 11] = [
     ("f2", ElementType::F16),
@@ -64,10 +64,7 @@ fn header(bytes: &[u8]) -> Result<(NpyHeader, usize)> {
     };
     ensure!(len <= LONGEST_HEADER, "its header of {len} bytes is too long");
     let text = String::from_utf8_lossy(bytes.get(start..start + len).context("it is truncated")?);
-    ensure!(
-        text.matches(['(', '[', '{']).count() <= MOST_BRACKETS,
-        "it holds records, not numbers"
-    );
+    ensure!(text.matches(['(', '[', '{']).count() <= MAX_BRACKETS, "it holds records, not numbers");
     let shape = text.split("shape").nth(1).and_then(|rest| rest.split(')').next()).unwrap_or("");
     let extents =
         shape.split(|it: char| !it.is_ascii_digit()).filter_map(|it| it.parse::<f64>().ok());

@@ -7,15 +7,15 @@ use std::time::Instant;
 
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
-use crate::dispatch::Timing;
 use crate::error::DeviceError;
-use crate::view::{Operand, View};
+use crate::scheduler::Timing;
+use crate::tensor::{Operand, View};
 
 /// Each lane has this many events, and records them in turn.
 pub const EVENTS_PER_LANE: usize = 32;
 
 /// With this many bytes of workspace, no cuBLAS routine fails for want of more.
-pub const LEAST_BLAS_WORKSPACE: usize = 16 << 10;
+pub const MIN_BLAS_WORKSPACE: usize = 16 << 10;
 
 /// How many lanes a device has. They are numbered in the order of [`Role`].
 #[derive(Clone, Copy, Debug)]

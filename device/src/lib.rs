@@ -10,25 +10,24 @@
 mod backend;
 pub mod cpu;
 pub mod cuda;
-mod dispatch;
 mod error;
 mod folders;
 pub mod graph;
 pub mod ops;
+mod scheduler;
 mod sync;
+mod tensor;
 pub mod tune;
-mod view;
-mod walk;
 
 pub use backend::{
-    Backend, EVENTS_PER_LANE, LEAST_BLAS_WORKSPACE, Lanes, Memory, Op, Progress, Role, Stream,
+    Backend, EVENTS_PER_LANE, Lanes, MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream,
 };
-pub use dispatch::{
+pub use error::DeviceError;
+pub use gpulanes_pool::BlockId;
+pub use scheduler::{
     Answer, CacheStats, Cause, Committed, Config, Device, Edges, Failure, Gap, Group, Intake, Job,
     LaneKind, LaneUse, Lease, Loss, PoolMemory, Priority, Refusal, RemoteTask, Room, Span, Stalls,
     Stats, Task, TaskId, TaskLabel, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
     may_block, prefetch,
 };
-pub use error::DeviceError;
-pub use gpulanes_pool::BlockId;
-pub use view::{Access, DType, Dims, Footing, Geometry, MAX_RANK, Operand, View, dims_of};
+pub use tensor::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};

@@ -20,5 +20,5 @@ pub(crate) mod handshake {
 }
 
 #[cfg(all(test, feature = "models"))]
-#[path = "dispatch/models/stand_ins.rs"]
+#[path = "scheduler/models/stand_ins.rs"]
 pub(crate) mod handshake;

@@ -10,9 +10,9 @@ use crate::{ElementType, Error, Scalar};
 const _: () = assert!(cfg!(target_endian = "little"), "a model's bytes are used as they are");
 
 /// The most axes of a tensor on a device.
-const MOST_AXES: usize = 8;
+const MAX_AXES: usize = 8;
 /// Beyond any memory, and so few that no product of a size and a stride overflows.
-const MOST_ELEMENTS: usize = 1 << 40;
+const MAX_ELEMENTS: usize = 1 << 40;
 
 /// Elements on the host, in row-major order. Clones share them.
 #[derive(Clone)]
@@ -136,12 +136,12 @@ impl fmt::Debug for Array {
 
 /// Refuses a shape that no tensor may have. An extent of zero does not excuse the others.
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
-    if shape.len() > MOST_AXES {
-        return Err(unsupported!("{} axes, where the most is {MOST_AXES}", shape.len()));
+    if shape.len() > MAX_AXES {
+        return Err(unsupported!("{} axes, where the most is {MAX_AXES}", shape.len()));
     }
     let span = shape.iter().try_fold(1usize, |span, &extent| span.checked_mul(extent.max(1)));
-    match span.is_some_and(|span| span <= MOST_ELEMENTS) {
+    match span.is_some_and(|span| span <= MAX_ELEMENTS) {
         true => Ok(shape.iter().product()),
-        false => Err(invalid!("the shape {shape:?} has more than {MOST_ELEMENTS} elements")),
+        false => Err(invalid!("the shape {shape:?} has more than {MAX_ELEMENTS} elements")),
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use gpulanes::Tensor;
 
 use crate::network::Network;
-use crate::plan::MOST_HOST_FLOATS;
+use crate::plan::MAX_HOST_FLOATS;
 use crate::{Array, ElementType, Error};
 
 /// A message names this many of a model's inputs.
@@ -177,12 +177,12 @@ impl Signature {
         let elements = match (&self.inputs[position].shaped_node, source) {
             (None, _) => None,
             // A copy, so that the cache of graphs keeps no larger buffer alive.
-            (Some(_), Source::Host(array)) if array.len() <= MOST_HOST_FLOATS => {
+            (Some(_), Source::Host(array)) if array.len() <= MAX_HOST_FLOATS => {
                 Some(Bytes::copy_from_slice(array.as_bytes()))
             }
             (Some(node), _) => {
                 return Err(format!(
-                    "must be an array on the host with at most {MOST_HOST_FLOATS} elements, because \
+                    "must be an array on the host with at most {MAX_HOST_FLOATS} elements, because \
                      {node} needs their values there"
                 ));
             }

@@ -13,7 +13,7 @@ const ADDRESSES_PER_LIMIT: usize = 8;
 /// Blocks of at least this many pages are large.
 const LARGE_PAGES: usize = 2;
 /// Growth maps up to this many pages more than was asked for.
-const MOST_SPARE_PAGES: usize = 32;
+const MAX_SPARE_PAGES: usize = 32;
 /// Small requests wait while more than one part in this many of the limit is in retired small blocks.
 /// Otherwise a submitter far ahead of the device would scatter its survivors over every page.
 const SMALL_RETIRED_SHARE: usize = 8;
@@ -335,7 +335,7 @@ impl Pool {
         if missing > 0 && free() < missing {
             return None;
         }
-        let spare = (self.mapped / 4 / self.page).min(MOST_SPARE_PAGES) * self.page;
+        let spare = (self.mapped / 4 / self.page).min(MAX_SPARE_PAGES) * self.page;
         let generous = spare.min(headroom).max(needed);
         let arena = &mut self.arenas[size as usize];
         let key = (arena.take(generous, Vacancy::Unmapped))

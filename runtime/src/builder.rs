@@ -17,10 +17,10 @@ use crate::graph::RnnGraphs;
 use crate::scope::Terms;
 use crate::{Runtime, Scope};
 
-const MOST_QUEUED: usize = 1 << 20;
-const MOST_PLANS: usize = 1 << 20;
+const MAX_QUEUED: usize = 1 << 20;
+const MAX_PLANS: usize = 1 << 20;
 /// The pool reserves many times its limit in addresses, of which a process has 47 bits.
-const MOST_MEMORY: usize = 1 << 42;
+const MAX_MEMORY: usize = 1 << 42;
 
 /// Where tasks run. As text it is `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -289,9 +289,9 @@ impl RuntimeBuilder {
         let config = &self.config;
         let settings = [
             ("lanes", config.lanes.compute, Lanes::MAX_COMPUTE),
-            ("queue_capacity", config.queue_capacity, MOST_QUEUED),
-            ("plan_limit", config.plan_limit, MOST_PLANS),
-            ("memory_limit", config.memory_limit.unwrap_or(1), MOST_MEMORY),
+            ("queue_capacity", config.queue_capacity, MAX_QUEUED),
+            ("plan_limit", config.plan_limit, MAX_PLANS),
+            ("memory_limit", config.memory_limit.unwrap_or(1), MAX_MEMORY),
         ];
         if let Some((name, value, most)) =
             settings.iter().find(|(_, value, most)| !(1..=*most).contains(value))
@@ -305,7 +305,7 @@ impl RuntimeBuilder {
             reserved as u128,
             Lanes::MAX_COMPUTE - compute,
         )?;
-        check_at_most("rnn_graph_limit", "the number", self.rnn_graph_limit as u128, MOST_PLANS)
+        check_at_most("rnn_graph_limit", "the number", self.rnn_graph_limit as u128, MAX_PLANS)
     }
 
     /// Starts its own device alone, as number `index` of a runtime.

@@ -9,7 +9,7 @@ use crate::error::{Error, check_at_most};
 pub(crate) type Unchecked = SmallVec<[usize; 4]>;
 
 /// Far more than any memory holds, and few enough that no count of bytes overflows.
-const MOST_ELEMENTS: usize = usize::MAX >> 8;
+const MAX_ELEMENTS: usize = usize::MAX >> 8;
 
 /// How a new tensor's elements lie in memory. Its shape is the same either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,7 +42,7 @@ impl Layout {
 pub(crate) fn check(op: &str, dims: &[usize]) -> Result<(), Error> {
     check_at_most(op, format_args!("the rank of {dims:?}"), dims.len() as u128, MAX_RANK)?;
     let size = dims.iter().fold(1u128, |size, &dim| size.saturating_mul(dim.max(1) as u128));
-    check_at_most(op, format_args!("the size of {dims:?}"), size, MOST_ELEMENTS)
+    check_at_most(op, format_args!("the size of {dims:?}"), size, MAX_ELEMENTS)
 }
 
 /// The shape that both stretch to, by NumPy's rule.

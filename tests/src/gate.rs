@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::sim::Simulator;
 use crate::{Bed, Kind};
 
-const MOST_GATES: usize = 1024;
+const MAX_GATES: usize = 1024;
 /// It gives up after ten seconds, so that no test can hang the card.
 const KERNEL: &str = r#"
 extern "C" __global__ void gate(volatile unsigned *open) {
@@ -35,9 +35,9 @@ static ON_GPU: LazyLock<(Function, &[AtomicU32])> = LazyLock::new(|| {
     // SAFETY: the words are allocated and zeroed here, and never freed.
     let words = unsafe {
         let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        sys::cuMemHostAlloc(&mut start, 4 * MOST_GATES, flags).result().expect("a page is pinned");
-        start.write_bytes(0, 4 * MOST_GATES);
-        std::slice::from_raw_parts(start.cast(), MOST_GATES)
+        sys::cuMemHostAlloc(&mut start, 4 * MAX_GATES, flags).result().expect("a page is pinned");
+        start.write_bytes(0, 4 * MAX_GATES);
+        std::slice::from_raw_parts(start.cast(), MAX_GATES)
     };
     (kernel, words)
 });

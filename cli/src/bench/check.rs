@@ -13,7 +13,7 @@ use super::workload::{Conv, Gemm, Task};
 
 /// About this many products are computed for each row.
 pub const EFFORT: usize = 4_000_000;
-const FEWEST_SAMPLES: usize = 16;
+const MIN_SAMPLES: usize = 16;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Verdict {
@@ -59,7 +59,7 @@ pub fn choose(len: usize, count: usize) -> Vec<usize> {
 
 /// The expected values at some row-major offsets of an output.
 fn sample(shape: &[usize], terms: usize, expect: impl Fn(&[usize]) -> f64) -> Vec<(usize, f64)> {
-    let count = (EFFORT / terms.max(FEWEST_SAMPLES)).max(FEWEST_SAMPLES);
+    let count = (EFFORT / terms.max(MIN_SAMPLES)).max(MIN_SAMPLES);
     let mut index = vec![0; shape.len()];
     let expect_at = |offset| {
         unravel(offset, shape, &mut index);

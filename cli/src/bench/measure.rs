@@ -11,12 +11,12 @@ use super::load::Load;
 
 /// A round repeats its tasks until it takes about this long.
 const ROUND: Duration = Duration::from_millis(10);
-const MOST_REPEATS: usize = 20_000;
-const MOST_LATENCY_SAMPLES: usize = 31;
-const MOST_TRACED_TASKS: usize = 1000;
+const MAX_REPEATS: usize = 20_000;
+const MAX_LATENCY_SAMPLES: usize = 31;
+const MAX_TRACED_TASKS: usize = 1000;
 /// A branch of a graph repeats its task for about this long, and at most this often.
 const BRANCH: Duration = Duration::from_millis(1);
-const MOST_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
@@ -48,8 +48,7 @@ pub fn measure(
         false => (Load::eager(runtime, cases), None),
         true => {
             let alone = latency(&Load::recorded(runtime, cases, 1, 1)?)?;
-            let depth =
-                ((BRANCH.as_secs_f64() / alone) as usize / cases.len()).clamp(1, MOST_DEPTH);
+            let depth = ((BRANCH.as_secs_f64() / alone) as usize / cases.len()).clamp(1, MAX_DEPTH);
             (
                 Load::recorded(runtime, cases, runtime.lanes().div_ceil(cases.len()), depth)?,
                 Some(alone),
@@ -61,7 +60,7 @@ pub fn measure(
     let alone = alone.map_or_else(|| latency(&load), Ok)?;
 
     let tracing = runtime.trace();
-    round(&load, repeats.min(MOST_TRACED_TASKS / cases.len()).max(load.fewest_submits()))?;
+    round(&load, repeats.min(MAX_TRACED_TASKS / cases.len()).max(load.fewest_submits()))?;
     let trace = tracing.map(|tracing| tracing.finish());
     let timing = Timing {
         us_per_task: queued * 1e6 / cases.len() as f64,
@@ -84,16 +83,16 @@ fn round(load: &Load<'_>, submits: usize) -> Result<f64, Error> {
 
 /// Finds the submits of a round. That also grows the pool and gives each lane its plans and graphs.
 fn warm_up(load: &Load<'_>) -> Result<usize, Error> {
-    const FEWEST_ROUNDS: usize = 3;
+    const MIN_ROUNDS: usize = 3;
     let (fewest, instances) = (load.fewest_submits(), || load.runtime().stats().graph_instances);
     let (mut submits, mut settled) = (fewest, 0);
-    while settled < FEWEST_ROUNDS {
+    while settled < MIN_ROUNDS {
         let before = instances();
         let each = round(load, submits)? * load.passes as f64;
-        submits = ((ROUND.as_secs_f64() / each) as usize).clamp(fewest, MOST_REPEATS);
+        submits = ((ROUND.as_secs_f64() / each) as usize).clamp(fewest, MAX_REPEATS);
         settled = match instances() > before && load.rows() == 1 {
             true => 0,
-            false if each > ROUND.as_secs_f64() / 2.0 => FEWEST_ROUNDS,
+            false if each > ROUND.as_secs_f64() / 2.0 => MIN_ROUNDS,
             false => settled + 1,
         };
     }
@@ -102,7 +101,7 @@ fn warm_up(load: &Load<'_>) -> Result<usize, Error> {
 
 fn latency(load: &Load<'_>) -> Result<f64, Error> {
     let samples = (ROUND.as_secs_f64() / round(load, 1)?) as usize;
-    median((0..samples.clamp(1, MOST_LATENCY_SAMPLES)).map(|_| round(load, 1)))
+    median((0..samples.clamp(1, MAX_LATENCY_SAMPLES)).map(|_| round(load, 1)))
 }
 
 pub fn median<E>(samples: impl Iterator<Item = Result<f64, E>>) -> Result<f64, E> {

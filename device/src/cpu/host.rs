@@ -11,8 +11,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::Real;
-use crate::view::{Access, DType, Operand, View};
-use crate::walk::Walk;
+use crate::tensor::Walk;
+use crate::tensor::{Access, DType, Operand, View};
 
 /// The operands of the task that this thread is running. Ranges count elements in row-major order.
 pub struct Host<'a> {

@@ -14,7 +14,7 @@ pub(crate) use real::Real;
 
 use crate::backend::{Backend, Lanes, Memory, Op, Progress, Stream};
 use crate::error::DeviceError;
-use crate::view::{Operand, View};
+use crate::tensor::{Operand, View};
 
 /// A multiple of the page size of every system that Rust runs on.
 const PAGE: usize = 64 << 10;

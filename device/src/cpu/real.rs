@@ -5,7 +5,7 @@ use std::iter::Sum;
 use bytemuck::Pod;
 use num_traits::{Float, NumAssign};
 
-use crate::view::DType;
+use crate::tensor::DType;
 
 /// `matrixmultiply`'s product: extents, alpha, each factor with its strides, beta, and the output.
 type Product<T> = unsafe fn(

@@ -16,7 +16,7 @@ pub(super) type Raw = *mut c_void;
 const TRANSPOSE: [u32; 2] = [3, 4];
 const BATCH_COUNT: u32 = 5;
 const BATCH_STRIDE: u32 = 6;
-const MOST_WORKSPACE: u32 = 1;
+const MAX_WORKSPACE: u32 = 1;
 const REDUCTION_SCHEMES: u32 = 3;
 const ALIGNMENT: [u32; 4] = [5, 6, 7, 8];
 /// The reduction schemes that sum in the output, and in the type of the computation.
@@ -175,7 +175,7 @@ impl Matmul {
             cublasLtMatmulPreferenceSetAttribute,
             cublasLtMatmulPreferenceDestroy
         )?
-        .set(MOST_WORKSPACE, most_workspace as u64)?
+        .set(MAX_WORKSPACE, most_workspace as u64)?
         .set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE | in_place)?;
         for (attribute, matrix) in ALIGNMENT.into_iter().zip([0, 1, 2, 2]) {
             wishes = wishes.set(attribute, problem.matrices[matrix].alignment)?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::dispatch::Shared;
+use crate::scheduler::Shared;
 
 /// How long exit waits for one device's threads. Only a stuck task takes that long.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -20,7 +20,7 @@ use super::{cublas, cudnn, freed};
 use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Kernels;
-use crate::view::{Operand, View};
+use crate::tensor::{Operand, View};
 
 pub(crate) type LanePlan = Box<dyn Any + Send>;
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use gpulanes_pool::BlockId;
 
-use crate::dispatch::{Device, Lease};
+use crate::scheduler::{Device, Lease};
 
 /// The arenas that have been given up while a submitter or the planner still has a handle on them.
 /// A request that does not fit waits for those.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::Program;
-use crate::view::Access;
+use crate::tensor::Access;
 
 impl Program {
     /// Writes a node for each step, with the shapes that it writes, and an arrow for each edge.

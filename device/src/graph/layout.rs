@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 /// At this many slots, the arena so far is closed to the smaller intermediates that remain. That bounds
 /// the cost of placing each.
-const MOST_SLOTS: usize = if cfg!(test) { 7 } else { 512 };
+const MAX_SLOTS: usize = if cfg!(test) { 7 } else { 512 };
 /// How many of an intermediate's users another is compared with.
 const LOOK_BACK: usize = if cfg!(test) { 1 } else { 8 };
 
@@ -128,7 +128,7 @@ pub(super) fn place(lives: &[Life], ancestors: &[FixedBitSet]) -> (Vec<usize>, u
     let (mut offsets, mut arena_bytes, mut floor) = (vec![0; lives.len()], 0usize, 0);
     let mut slots = Vec::<Slot>::new();
     for index in order {
-        if slots.len() == MOST_SLOTS {
+        if slots.len() == MAX_SLOTS {
             (floor, slots) = (arena_bytes, Vec::new());
         }
         let (life, mut offset) = (&ends[index], floor);

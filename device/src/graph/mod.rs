@@ -35,7 +35,7 @@ pub use replayer::{Fleet, Replayer, Upkeep};
 use crate::backend::Op;
 use crate::error::DeviceError;
 use crate::ops::elementwise;
-use crate::view::{Access, Operand, View};
+use crate::tensor::{Access, Operand, View};
 
 /// The most steps of a program. Laying one out takes a bit for each pair of them.
 pub const MAX_STEPS: usize = 16_384;

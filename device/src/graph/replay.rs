@@ -9,10 +9,10 @@ use super::{Captured, Port, Program};
 use crate::backend::{Op, Progress};
 use crate::cpu::{self, Host};
 use crate::cuda::{GpuDevice, GpuLane, Turnstile};
-use crate::dispatch::{Planner, Timing};
 use crate::error::{DeviceError, guarded};
 use crate::ops::elementwise::{self, Duplicate};
-use crate::view::{Access, Operand, View};
+use crate::scheduler::{Planner, Timing};
+use crate::tensor::{Access, Operand, View};
 
 /// What an instance has on a GPU.
 struct OnGpu {

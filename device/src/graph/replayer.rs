@@ -10,8 +10,8 @@ use super::Program;
 use super::arena::{Arena, Leaving};
 use super::replay::{Instance, Replay};
 use crate::backend::Op;
-use crate::dispatch::{Device, Edges, Refusal, Timing, Want, may_block};
 use crate::error::{DeviceError, guarded};
+use crate::scheduler::{Device, Edges, Refusal, Timing, Want, may_block};
 
 /// After an instance could not be made or kept, this many replays pass before another is tried.
 const PAUSE: usize = 256;

@@ -14,9 +14,9 @@ use crate::cpu::Host;
 pub use crate::cuda::foreign::Milestone;
 use crate::cuda::graph::between_captures;
 use crate::cuda::{GpuLane, foreign};
-use crate::dispatch::{Device, Timing};
 use crate::error::DeviceError;
-use crate::view::Operand;
+use crate::scheduler::{Device, Timing};
+use crate::tensor::Operand;
 
 /// What keeps imported memory alive. The buffer and each task on it have a handle.
 pub struct Owner {

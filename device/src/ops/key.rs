@@ -8,7 +8,7 @@ use super::{Numerics, conv, gemm, rnn};
 use crate::backend::{Backend, Op};
 use crate::cuda::GpuDevice;
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Footing};
+use crate::tensor::{Access, DType, TensorDesc};
 
 /// Everything that a plan depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -70,7 +70,7 @@ pub trait Problem {
     ) -> Result<Vec<Candidate>, DeviceError>;
 
     /// The dtype of a task's operands, and each of them but the scratch memory.
-    fn operands(&self) -> (DType, Vec<(Footing, Access)>);
+    fn operands(&self) -> (DType, Vec<(TensorDesc, Access)>);
 
     /// What arithmetic is acceptable.
     fn numerics(&self) -> Numerics;
@@ -117,7 +117,7 @@ impl PlanKey {
         let (dtype, operands) = problem.operands();
         let tf32 = if dtype == DType::F32 && problem.numerics().tf32 { " tf32" } else { "" };
         let mut text = format!("{}; {dtype}{tf32}", problem.settings(memory_limit));
-        for (Footing { geometry, aligned }, _) in operands {
+        for (TensorDesc { geometry, aligned }, _) in operands {
             let alignment = if aligned { "" } else { " unaligned" };
             write!(
                 text,

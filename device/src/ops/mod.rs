@@ -8,7 +8,7 @@ pub mod elementwise;
 pub mod gemm;
 pub mod interop;
 mod key;
-pub mod pipeline;
+pub mod map_reduce;
 mod plans;
 pub mod rnn;
 mod scratch;
@@ -21,7 +21,7 @@ pub use key::{Candidate, PlanKey, Planned, Problem};
 pub use plans::PlanSlot;
 pub(crate) use plans::Plans;
 
-use crate::view::DType;
+use crate::tensor::DType;
 
 /// What the libraries may trade for speed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,7 +33,7 @@ pub struct Numerics {
 }
 
 /// The most ways to run one problem that the tuner times.
-const MOST_CANDIDATES: usize = 16;
+const MAX_CANDIDATES: usize = 16;
 
 impl Numerics {
     /// The workspace that an engine may ask for: `most`, and no more than an eighth of the pool unless

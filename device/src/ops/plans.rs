@@ -9,8 +9,8 @@ use std::num::NonZeroUsize;
 use lru::LruCache;
 
 use super::{PlanKey, Planned};
-use crate::dispatch::{CacheStats, Planner, Planning, Refusal, Want};
 use crate::error::{DeviceError, guarded};
+use crate::scheduler::{CacheStats, Planner, Planning, Refusal, Want};
 use crate::sync::{Arc, Mutex, OnceLock};
 
 /// How many shapes may wait for the planner.

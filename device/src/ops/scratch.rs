@@ -5,7 +5,7 @@ use gpulanes_pool::ALIGNMENT;
 use super::elementwise;
 use crate::cuda::GpuLane;
 use crate::error::DeviceError;
-use crate::view::{DType, Geometry, View};
+use crate::tensor::{DType, Geometry, View};
 
 #[derive(Clone, Default)]
 pub(super) struct Scratch {

@@ -16,7 +16,7 @@ use crate::cpu::Host;
 use crate::cuda::GpuLane;
 use crate::cuda::staging::{PIECE, Sink};
 use crate::error::DeviceError;
-use crate::view::{Geometry, Operand, View};
+use crate::tensor::{Geometry, Operand, View};
 
 /// The time of a transfer in either direction.
 pub fn cost(bytes: usize) -> Duration {

@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
-use crate::dispatch::{Answer, Device, Planner, Timing};
 use crate::error::DeviceError;
-use crate::view::Operand;
+use crate::scheduler::{Answer, Device, Planner, Timing};
+use crate::tensor::Operand;
 
 /// A compiled kernel.
 pub struct Kernel {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const USUAL_NAME: &str = "tuning-v1.json";
 const VERSION: u64 = 1;
 /// Beyond this many, the oldest choices are forgotten.
-const MOST_CHOICES: usize = 16_384;
+const MAX_CHOICES: usize = 16_384;
 
 /// All that a choice depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +99,7 @@ impl Cache {
 fn add(entries: &mut Vec<Entry>, entry: Entry) {
     entries.retain(|known| known.question != entry.question);
     entries.push(entry);
-    entries.drain(..entries.len().saturating_sub(MOST_CHOICES));
+    entries.drain(..entries.len().saturating_sub(MAX_CHOICES));
 }
 
 fn read(path: &Path) -> Result<Vec<Entry>, Trouble> {

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use self::cache::{Cache, Question};
 use crate::Backend;
 use crate::cuda::GpuDevice;
-use crate::dispatch::Shared;
 use crate::error::DeviceError;
 use crate::ops::{Candidate, PlanKey, Planned};
+use crate::scheduler::Shared;
 
 /// What the tuner chooses engines for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

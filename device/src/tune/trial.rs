@@ -9,19 +9,19 @@ use gpulanes_pool::ALIGNMENT;
 
 use super::Objective;
 use crate::cuda::{GpuDevice, GpuLane};
-use crate::dispatch::{Loan, Shared};
 use crate::error::DeviceError;
 use crate::graph::{Argument, Captured, Program, Region, Script, Step};
 use crate::ops::{Candidate, Planned, Problem};
-use crate::view::{Access, DType, Footing, View};
+use crate::scheduler::{Loan, Shared};
+use crate::tensor::{Access, DType, TensorDesc, View};
 
 /// The branches of a trial for throughput.
 const COPIES: usize = 16;
 /// There are fewer of a task that fills the GPU by itself, to stay within this much estimated work.
-const MOST_WORK: Duration = Duration::from_millis(50);
+const MAX_WORK: Duration = Duration::from_millis(50);
 /// Each branch repeats its task until the graph's estimated work is this much, or this often.
 const TRIAL_WORK: Duration = Duration::from_millis(1);
-const MOST_REPEATS: usize = 32;
+const MAX_REPEATS: usize = 32;
 /// A time is the least of this many, unless the first is this far behind the best so far.
 const RUNS: usize = 3;
 const HOPELESS: f64 = 1.3;
@@ -40,19 +40,18 @@ pub(super) struct Verdict<'a> {
 /// Where a trial's operands lie: the inputs, then each branch's outputs and scratch memory.
 struct Floor {
     dtype: DType,
-    operands: Vec<(Footing, Access)>,
+    operands: Vec<(TensorDesc, Access)>,
     branches: usize,
 }
 
 impl Floor {
-    fn room(&self, footing: &Footing) -> usize {
-        ((footing.geometry.span() + 1) * self.dtype.size()).next_multiple_of(ALIGNMENT)
+    fn room(&self, desc: &TensorDesc) -> usize {
+        ((desc.geometry.span() + 1) * self.dtype.size()).next_multiple_of(ALIGNMENT)
     }
 
     fn bytes(&self, scratch: usize) -> usize {
         let copies = |access| if access == Access::Read { 1 } else { self.branches };
-        let operands =
-            self.operands.iter().map(|(footing, access)| copies(*access) * self.room(footing));
+        let operands = self.operands.iter().map(|(desc, access)| copies(*access) * self.room(desc));
         operands.sum::<usize>() + self.branches * scratch.next_multiple_of(ALIGNMENT)
     }
 
@@ -64,18 +63,18 @@ impl Floor {
         let argument =
             |view, access| Argument { region: Region { buffer: None, view }, access, fresh: false };
         let work = planned.cost * self.branches as u32;
-        let repeats = (TRIAL_WORK.div_duration_f64(work) as usize).clamp(1, MOST_REPEATS);
+        let repeats = (TRIAL_WORK.div_duration_f64(work) as usize).clamp(1, MAX_REPEATS);
         let mut steps = Vec::<Step>::new();
         for _ in 0..self.branches {
             let mut arguments = Vec::new();
-            for (index, &(footing, access)) in self.operands.iter().enumerate() {
+            for (index, &(desc, access)) in self.operands.iter().enumerate() {
                 arguments.push(match steps.first() {
                     Some(first) if access == Access::Read => first.arguments[index].clone(),
                     _ => {
-                        let address = take(self.room(&footing))
-                            + if footing.aligned { 0 } else { self.dtype.size() };
+                        let address = take(self.room(&desc))
+                            + if desc.aligned { 0 } else { self.dtype.size() };
                         argument(
-                            View { address, dtype: self.dtype, geometry: footing.geometry },
+                            View { address, dtype: self.dtype, geometry: desc.geometry },
                             access,
                         )
                     }
@@ -112,7 +111,7 @@ pub(super) fn contest<'a>(
     let wanted = match objective {
         Objective::Latency => 1,
         Objective::Throughput => {
-            (MOST_WORK.div_duration_f64(candidates[0].planned.cost) as usize).clamp(1, COPIES)
+            (MAX_WORK.div_duration_f64(candidates[0].planned.cost) as usize).clamp(1, COPIES)
         }
     };
     let mut floor = Floor { dtype, operands, branches: wanted };

@@ -3,9 +3,9 @@
 
 use crate::error::{Result, invalid, require};
 
-const MOST_PARTS: usize = 1 << 22;
+const MAX_PARTS: usize = 1 << 22;
 /// Allows for graphs that are nested ten deep.
-const MOST_DEPTH: usize = 40;
+const MAX_DEPTH: usize = 40;
 
 #[derive(Clone, Copy)]
 pub(super) enum Message {
@@ -44,7 +44,7 @@ pub(super) fn check(bytes: &[u8], message: Message) -> Result<()> {
 }
 
 fn visit(mut bytes: &[u8], message: Message, depth: usize, parts: &mut usize) -> Result<()> {
-    require!(depth <= MOST_DEPTH, "its graphs are nested more than ten deep");
+    require!(depth <= MAX_DEPTH, "its graphs are nested more than ten deep");
     let number = |bytes: &mut &[u8]| {
         prost::decode_length_delimiter(bytes).map_err(|_| invalid!("it is truncated or damaged"))
     };
@@ -64,7 +64,7 @@ fn visit(mut bytes: &[u8], message: Message, depth: usize, parts: &mut usize) ->
         })?;
         if key & 7 == 2 {
             *parts += 1;
-            require!(*parts <= MOST_PARTS, "it has more than {MOST_PARTS} names, nodes and lists");
+            require!(*parts <= MAX_PARTS, "it has more than {MAX_PARTS} names, nodes and lists");
             if let Some(inner) = message.field(key >> 3) {
                 visit(body, inner, depth + 1, parts)?;
             }

@@ -21,10 +21,10 @@ use crate::{Array, Error};
 
 const OPSETS: RangeInclusive<i64> = 6..=27;
 /// Protobuf's own limit.
-const MOST_MODEL_BYTES: u64 = 2 << 30;
+const MAX_MODEL_BYTES: u64 = 2 << 30;
 
 pub(crate) fn load(path: &Path) -> Result<Network, Error> {
-    let bytes = read_file(path, MOST_MODEL_BYTES).map_err(|cause| Error::file(path, cause))?;
+    let bytes = read_file(path, MAX_MODEL_BYTES).map_err(|cause| Error::file(path, cause))?;
     read_network(bytes, Folder::of(path), &path.display().to_string())
 }
 

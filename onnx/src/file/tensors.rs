@@ -10,7 +10,7 @@ use super::{proto, read_file};
 use crate::error::{Result, invalid, require};
 use crate::{Array, ElementType};
 
-const MOST_EXTERNAL_BYTES: u64 = 16 << 30;
+const MAX_EXTERNAL_BYTES: u64 = 16 << 30;
 
 /// The files beside a model. Each is read once, however many tensors lie in it.
 #[derive(Default)]
@@ -74,8 +74,7 @@ impl Folder {
         if !self.files.contains_key(&path) {
             require!(path.is_file(), "{location} is no regular file");
             let so_far: usize = self.files.values().map(Bytes::len).sum();
-            let bytes =
-                read_file(&path, MOST_EXTERNAL_BYTES - so_far as u64).map_err(unreadable)?;
+            let bytes = read_file(&path, MAX_EXTERNAL_BYTES - so_far as u64).map_err(unreadable)?;
             self.files.insert(path.clone(), bytes);
         }
         Ok(self.files[&path].clone())

@@ -8,13 +8,13 @@ use crate::error::{Problem, Result, require};
 use crate::{Array, ElementType};
 
 /// Arithmetic on larger constants is the device's job.
-pub(crate) const MOST_HOST_FLOATS: usize = 4096;
+pub(crate) const MAX_HOST_FLOATS: usize = 4096;
 /// Integers may be shapes and indices, so the host takes on more of them.
-const MOST_HOST_INTEGERS: usize = 1 << 22;
+const MAX_HOST_INTEGERS: usize = 1 << 22;
 /// Of all the arrays that the host reads and makes for one plan.
-const MOST_HOST_ELEMENTS: usize = 1 << 27;
+const MAX_HOST_ELEMENTS: usize = 1 << 27;
 /// Of steps, and of their inputs.
-const MOST_LINKS: usize = 1 << 21;
+const MAX_LINKS: usize = 1 << 21;
 
 pub(crate) struct Builder {
     steps: RefCell<Vec<Step>>,
@@ -78,8 +78,8 @@ impl Builder {
     ) -> Result<Value<'_>> {
         let len = element_count(shape)?;
         require!(
-            len <= MOST_HOST_INTEGERS,
-            "it needs a table of {len} numbers, and the most is {MOST_HOST_INTEGERS}"
+            len <= MAX_HOST_INTEGERS,
+            "it needs a table of {len} numbers, and the most is {MAX_HOST_INTEGERS}"
         );
         self.spend(len)?;
         Ok(self.known(Array::of_numbers(element, numbers, shape)))
@@ -109,10 +109,7 @@ impl Builder {
     ) -> Result<Value<'_>> {
         element_count(shape)?;
         self.links.set(self.links.get() + 1 + inputs.len());
-        require!(
-            self.links.get() <= MOST_LINKS,
-            "the model takes more than {MOST_LINKS} operations"
-        );
+        require!(self.links.get() <= MAX_LINKS, "the model takes more than {MAX_LINKS} operations");
         let is_constant = !matches!(op, Op::Input(_)) && inputs.iter().all(|it| it.is_constant());
         let (ids, origin) = (inputs.iter().map(|input| input.id).collect(), self.origin.get());
         let step = Step { op, inputs: ids, element, shape: shape.into(), is_constant, origin };
@@ -147,16 +144,16 @@ impl Builder {
     pub(crate) fn spend(&self, elements: usize) -> Result<()> {
         self.host_elements.set(self.host_elements.get().saturating_add(elements));
         require!(
-            self.host_elements.get() <= MOST_HOST_ELEMENTS,
-            "the model computes more than {MOST_HOST_ELEMENTS} numbers on the host"
+            self.host_elements.get() <= MAX_HOST_ELEMENTS,
+            "the model computes more than {MAX_HOST_ELEMENTS} numbers on the host"
         );
         Ok(())
     }
 
     fn evaluate(&self, step: &Step, inputs: &[Value<'_>]) -> Result<Option<Array>> {
         let is_small = |step: &Step| match step.element.is_float() {
-            true => step.len() <= MOST_HOST_FLOATS,
-            false => step.len() <= MOST_HOST_INTEGERS,
+            true => step.len() <= MAX_HOST_FLOATS,
+            false => step.len() <= MAX_HOST_INTEGERS,
         };
         let known = |input: &Value<'_>| input.known().filter(|_| is_small(&self.step(input.id)));
         let arrays: Option<Vec<_>> = inputs.iter().map(known).collect();

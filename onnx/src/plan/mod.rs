@@ -24,7 +24,7 @@ mod weights;
 use gpulanes::Layout;
 use gpulanes::ops::{Lrn, Pooling, RnnSpec};
 
-pub(crate) use self::builder::{Builder, MOST_HOST_FLOATS};
+pub(crate) use self::builder::{Builder, MAX_HOST_FLOATS};
 pub(crate) use self::emit::upload;
 pub(crate) use self::function::Function;
 pub(crate) use self::record::Compiled;

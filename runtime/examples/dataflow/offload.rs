@@ -12,7 +12,7 @@ use timely::dataflow::operators::Operator;
 use timely::scheduling::SyncActivator;
 
 /// Further records wait as they came, and take no device memory.
-const MOST_IN_FLIGHT: usize = 32;
+const MAX_IN_FLIGHT: usize = 32;
 
 struct Reschedule(SyncActivator);
 
@@ -44,13 +44,13 @@ where
                 waiting.extend(records.drain(..).map(|record| (time.clone(), record)));
             });
             loop {
-                let admitted = waiting.drain(..waiting.len().min(MOST_IN_FLIGHT - in_flight.len()));
+                let admitted = waiting.drain(..waiting.len().min(MAX_IN_FLIGHT - in_flight.len()));
                 in_flight.extend(admitted.map(|(time, record)| (time, Box::pin(start(record)))));
                 in_flight.retain_mut(|(time, future)| {
                     let outcome = future.as_mut().poll(&mut Context::from_waker(&waker));
                     outcome.map(|result| output.session(time).give(result)) == Poll::Pending
                 });
-                if waiting.is_empty() || in_flight.len() == MOST_IN_FLIGHT {
+                if waiting.is_empty() || in_flight.len() == MAX_IN_FLIGHT {
                     break;
                 }
             }

@@ -18,7 +18,7 @@ use self::data::Batch;
 use self::trainer::{STEPS, Trainer, values};
 
 const DROPOUT: f64 = 0.1;
-const LEAST_ACCURACY: f64 = 0.95;
+const MIN_ACCURACY: f64 = 0.95;
 /// The first steps make plans and kernels, and are not timed.
 const WARM_STEPS: usize = 60;
 const REPORTS: usize = 4;
@@ -96,9 +96,9 @@ fn run(
         (trainer.accuracy(held_out)?, seconds * 1e6 / (STEPS - WARM_STEPS) as f64);
     println!("{mode}: {:.1}% right on held-out data, {each:.0} µs a step", 100.0 * accuracy);
     ensure!(
-        accuracy >= LEAST_ACCURACY,
+        accuracy >= MIN_ACCURACY,
         "the model did not learn: {:.0}% is the least",
-        100.0 * LEAST_ACCURACY
+        100.0 * MIN_ACCURACY
     );
     Ok(each)
 }

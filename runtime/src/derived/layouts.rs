@@ -23,8 +23,8 @@ use crate::{Scope, Tensor};
 const USES_BEFORE_COPY: u8 = 3;
 /// After a copy had no room, this many more uses pass before the next try.
 const USES_BEFORE_RETRY: u8 = 64;
-const MOST_COPIES: usize = 1024;
-const MOST_VIEWS_OF_A_BUFFER: usize = 256;
+const MAX_COPIES: usize = 1024;
+const MAX_VIEWS_OF_A_BUFFER: usize = 256;
 /// All copies together take at most the pool's limit divided by this.
 const SHARE_OF_POOL: usize = 8;
 
@@ -78,7 +78,7 @@ impl LayoutCopies {
 fn has_room(records: &mut Vec<Record>, bytes: usize, memory_limit: usize) -> bool {
     records.retain(|record| record.copy.strong_count() > 0);
     let taken: usize = records.iter().map(|record| record.bytes).sum();
-    records.len() < MOST_COPIES && taken + bytes <= memory_limit / SHARE_OF_POOL
+    records.len() < MAX_COPIES && taken + bytes <= memory_limit / SHARE_OF_POOL
 }
 
 /// A task's wish for `source`, as it is at this moment, in another layout.
@@ -173,7 +173,7 @@ impl<'a> Rearranged<'a> {
                 is_due
             }
             None => {
-                if shelf.len() < MOST_VIEWS_OF_A_BUFFER {
+                if shelf.len() < MAX_VIEWS_OF_A_BUFFER {
                     shelf.push((self.key, State::UsesToGo(USES_BEFORE_COPY - 1)));
                 }
                 false

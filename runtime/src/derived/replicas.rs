@@ -11,7 +11,7 @@ use crate::devices::Core;
 use crate::tensor::{Inner, Memory};
 
 /// A buffer keeps this many replicas. The oldest gives way.
-const MOST_OF_A_BUFFER: usize = 256;
+const MAX_OF_A_BUFFER: usize = 256;
 /// A replica's address equals its source's modulo this, so that one plan fits both.
 const ALIGNMENT: usize = 16;
 
@@ -129,7 +129,7 @@ impl Replicas {
 
         let mut shelf = shelf.lock();
         let mut displaced: Vec<_> = shelf.extract_if(.., |old| old.progress().1).collect();
-        displaced.extend((shelf.len() == MOST_OF_A_BUFFER).then(|| shelf.remove(0)));
+        displaced.extend((shelf.len() == MAX_OF_A_BUFFER).then(|| shelf.remove(0)));
         shelf.push(replica);
         displaced
     }

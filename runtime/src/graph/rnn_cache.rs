@@ -138,9 +138,9 @@ fn script(Key { rnn, weights }: &Key, planned: &Planned, caller: Caller) -> Scri
         (rnn.operands(), Script::default(), Vec::new());
     let roles =
         Role::ALL.into_iter().filter(|&role| rnn.operands[role as usize] != Presence::Absent);
-    for (operand, ((footing, access), role)) in operands.into_iter().zip(roles).enumerate() {
+    for (operand, ((desc, access), role)) in operands.into_iter().zip(roles).enumerate() {
         let is_weights = role == Role::Weights;
-        let (address, geometry) = if is_weights { *weights } else { (0, footing.geometry) };
+        let (address, geometry) = if is_weights { *weights } else { (0, desc.geometry) };
         let view = View { address, dtype, geometry };
         let region =
             Region { buffer: (!is_weights).then(|| script.add_buffer(view.bytes())), view };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
-use gpulanes_device::{DType, Footing, LaneKind, Op};
+use gpulanes_device::{DType, LaneKind, Op, TensorDesc};
 
 use super::Term;
 use super::target::{Target, target_methods};
@@ -46,7 +46,7 @@ impl Scope {
     }
 }
 
-fn body(op: Arc<dyn Op>, dtype: DType, output: &Footing) -> Body {
+fn body(op: Arc<dyn Op>, dtype: DType, output: &TensorDesc) -> Body {
     Body::new(op, LaneKind::Compute, elementwise::cost(dtype, &output.geometry))
 }
 

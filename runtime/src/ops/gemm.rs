@@ -143,7 +143,7 @@ impl Work for Gemm {
         let beta = self.effective_beta()?;
         let key = PlanKey::Gemm(gemm::Product {
             dtype,
-            operands: [a.0.view.footing(), b.0.view.footing(), output],
+            operands: [a.0.view.desc(), b.0.view.desc(), output],
             numerics: self.scope.core.numerics,
         });
         let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
@@ -228,7 +228,7 @@ impl Work for Linear {
         let transposed = self.weight.permute([1, 0])?;
         let key = PlanKey::Gemm(gemm::Product {
             dtype,
-            operands: [input.0.view.footing(), transposed.0.view.footing(), output],
+            operands: [input.0.view.desc(), transposed.0.view.desc(), output],
             numerics: self.scope.core.numerics,
         });
         let mut planned = self.scope.device().plan(&key, &mut self.plan)?;

@@ -1,6 +1,6 @@
 //! Where an op's result goes: to a new tensor, or into a given one.
 
-use gpulanes_device::{Access, DType, Footing};
+use gpulanes_device::{Access, DType, TensorDesc};
 
 use crate::error::check_float;
 use crate::submit::{Body, Caller, Draft, Stall};
@@ -54,7 +54,7 @@ impl Target {
         dtype: DType,
         shape: &[usize],
         usual: Layout,
-    ) -> Result<Footing, Error> {
+    ) -> Result<TensorDesc, Error> {
         match (&self.given, self.layout) {
             (Some(_), Some(layout)) => Err(Error::setting(
                 op,
@@ -65,16 +65,22 @@ impl Target {
                 if self.accumulate {
                     check_float(op, "an output that accumulates", dtype)?;
                 }
-                Ok(tensor.0.view.footing())
+                Ok(tensor.0.view.desc())
             }
-            (None, layout) => {
-                Ok(Footing { geometry: layout.unwrap_or(usual).arrange(op, shape)?, aligned: true })
-            }
+            (None, layout) => Ok(TensorDesc {
+                geometry: layout.unwrap_or(usual).arrange(op, shape)?,
+                aligned: true,
+            }),
         }
     }
 
     /// Declares the output that [`Target::resolve`] returned.
-    pub(super) fn declare<'a>(&'a self, draft: &mut Draft<'a>, dtype: DType, output: &'a Footing) {
+    pub(super) fn declare<'a>(
+        &'a self,
+        draft: &mut Draft<'a>,
+        dtype: DType,
+        output: &'a TensorDesc,
+    ) {
         match &self.given {
             Some(tensor) if self.accumulate => draft.uses("the output", tensor, Access::Update),
             Some(tensor) => draft.uses("the output", tensor, Access::Overwrite),
@@ -87,7 +93,7 @@ impl Target {
         &'a self,
         draft: &mut Draft<'a>,
         dtype: DType,
-        output: &'a Footing,
+        output: &'a TensorDesc,
         body: Body,
         caller: Caller,
     ) -> Result<Tensor, Stall> {

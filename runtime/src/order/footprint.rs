@@ -10,7 +10,7 @@ use tinyvec::ArrayVec;
 use super::area::Area;
 
 /// A view that is no box is tracked run by run up to this many, and beyond that by its whole span.
-const MOST_RUNS: usize = if cfg!(test) { 4 } else { 256 };
+const MAX_RUNS: usize = if cfg!(test) { 4 } else { 256 };
 
 /// A buffer's extents from outermost to innermost in memory, without those of one.
 pub(crate) struct Frame(Area);
@@ -127,7 +127,7 @@ fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usi
     for (&stride, &dim) in axes {
         if stride == len {
             len *= dim;
-        } else if starts.len() * dim <= MOST_RUNS {
+        } else if starts.len() * dim <= MAX_RUNS {
             starts = (0..dim).flat_map(|i| starts.iter().map(move |at| at + i * stride)).collect();
         } else {
             return None;

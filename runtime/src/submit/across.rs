@@ -91,7 +91,7 @@ impl<'a> Draft<'a> {
     fn make_way(&self, wanted: &[Wanted<'a>], intakes: &Intakes<'a>) -> Result<Vec<usize>, Stall> {
         let missing = || wanted.iter().filter(|(_, replica)| replica.is_none()).map(|it| it.0);
         let what = "the number of inputs to fetch from other devices";
-        check_at_most(self.op, what, missing().count() as u128, Config::MOST_TRANSFERS)?;
+        check_at_most(self.op, what, missing().count() as u128, Config::MAX_TRANSFERS)?;
         for source in missing() {
             intakes[&source.0.buffer.core.device.index()]
                 .check_room(self.scope.terms.priority, true)?;

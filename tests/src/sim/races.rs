@@ -7,7 +7,7 @@ use gpulanes_device::{Access, Operand};
 
 use super::clocks::Clock;
 
-const MOST_REPORTED: usize = 8;
+const MAX_REPORTED: usize = 8;
 
 pub(super) struct Touch {
     /// Sorted and disjoint.
@@ -88,7 +88,7 @@ impl Races {
         for (&lane, launches) in &self.launches {
             for other in launches.iter().rev().take_while(|launch| launch.number >= follows[lane]) {
                 let conflict = other.touches.iter().find_map(|earlier| touch.conflict(earlier));
-                if let Some(address) = conflict.filter(|_| self.found.len() < MOST_REPORTED) {
+                if let Some(address) = conflict.filter(|_| self.found.len() < MAX_REPORTED) {
                     self.found.push(format!(
                         "{name} races with {} on lane {lane} at {address:#x}",
                         other.name

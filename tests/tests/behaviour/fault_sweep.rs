@@ -9,7 +9,7 @@ use gpulanes_tests::sim::{Call, Simulator};
 use gpulanes_tests::{Bed, Kind};
 
 /// How often a lane polls depends on timing, and has no bound.
-const MOST_POLLS: usize = 60;
+const MAX_POLLS: usize = 60;
 
 /// Submits until something is refused. Each reading comes with what it must hold if it succeeds.
 fn program(
@@ -103,7 +103,7 @@ fn survives(victim: usize, call: Call, spared: usize, error: DeviceError) -> boo
 fn sweep(error: DeviceError) {
     Bed::run(Kind::Simulated, |_| {
         for call in Call::ALL {
-            let most = if call == Call::IsFinished { MOST_POLLS } else { usize::MAX };
+            let most = if call == Call::IsFinished { MAX_POLLS } else { usize::MAX };
             let faults = [0, 1].map(|victim| {
                 (0..most)
                     .take_while(|&spared| survives(victim, call, spared, error.clone()))

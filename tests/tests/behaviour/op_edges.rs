@@ -7,7 +7,7 @@ use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
-use gpulanes_device::{Backend, Footing, Geometry, Lanes, Stream};
+use gpulanes_device::{Backend, Geometry, Lanes, Stream, TensorDesc};
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance, write};
 use gpulanes_tests::{Bed, Kind, on_every_device};
 use rand::SeedableRng;
@@ -85,18 +85,18 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
         lane.attach().unwrap();
         for (dtype, channels_last) in [(DType::F32, false), (DType::F16, false), (DType::F16, true)]
         {
-            let footing = |dims: [usize; 3]| Footing {
+            let desc = |dims: [usize; 3]| TensorDesc {
                 geometry: Geometry::packed_as(&dims, channels_last),
                 aligned: true,
             };
             let conv = Conv {
                 pass: Pass::Forward,
                 dtype,
-                x: footing([1, 2048, 34]),
-                w: footing([2048, 1, 3]),
+                x: desc([1, 2048, 34]),
+                w: desc([2048, 1, 3]),
                 bias: None,
                 residual: None,
-                y: footing([1, 2048, 32]),
+                y: desc([1, 2048, 32]),
                 window: Window::default(),
                 groups: 2048,
                 relu: false,

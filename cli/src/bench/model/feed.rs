@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::inputs::{self, InputFile, Named};
 
-const MOST_RANDOM_ELEMENTS: usize = 1 << 30;
+const MAX_RANDOM_ELEMENTS: usize = 1 << 30;
 
 #[derive(Clone)]
 pub struct Shape {
@@ -61,7 +61,7 @@ fn random(port: &Port, given: Option<&Shape>, rng: &mut StdRng) -> Result<Array>
         (None, None) => bail!("the model leaves its shape open; give one with --shape"),
     };
     let len = shape.iter().fold(1usize, |len, &extent| len.saturating_mul(extent));
-    ensure!(len <= MOST_RANDOM_ELEMENTS, "{shape:?} has more than {MOST_RANDOM_ELEMENTS} elements");
+    ensure!(len <= MAX_RANDOM_ELEMENTS, "{shape:?} has more than {MAX_RANDOM_ELEMENTS} elements");
     let elements = Vec::from_iter((0..len).map(|_| rng.random_range(-1f32..1.0)));
     Ok(Array::new(elements, shape)?.cast(port.element_type()))
 }

@@ -17,7 +17,7 @@ use super::{Api, Descriptor, Handle, Raw, cudnn};
 use crate::error::DeviceError;
 
 /// More than any list that is read here has.
-const MOST_VALUES: usize = 64;
+const MAX_VALUES: usize = 64;
 
 /// A type that an attribute can hold.
 ///
@@ -106,7 +106,7 @@ impl Descriptor {
     }
 
     fn list<T: Value + Default>(&self, name: Name) -> Result<Vec<T>, DeviceError> {
-        let mut values = vec![T::default(); MOST_VALUES];
+        let mut values = vec![T::default(); MAX_VALUES];
         let count = self.fill(name, &mut values)?;
         values.truncate(count);
         Ok(values)
@@ -200,8 +200,7 @@ impl Graph {
                 .set(Name::CUDNN_ATTR_ENGINEHEUR_MODE, &[mode])?
                 .finalize()?;
         let sort = Sort::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR;
-        let configs =
-            heuristics.children(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, sort, MOST_VALUES)?;
+        let configs = heuristics.children(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, sort, MAX_VALUES)?;
         configs.iter().filter_map(|config| describe(config).transpose()).collect()
     }
 
@@ -243,7 +242,7 @@ fn describe(config: &Descriptor) -> Result<Option<Engine>, DeviceError> {
         return Ok(None);
     };
     let sort = Sort::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR;
-    let choices = config.children(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, sort, MOST_VALUES)?;
+    let choices = config.children(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, sort, MAX_VALUES)?;
     let knob = |choice: &Descriptor| {
         Ok((
             choice.get(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)?,

@@ -19,7 +19,7 @@ use super::freed;
 use super::graph::between_captures;
 use super::libraries::api;
 use crate::error::DeviceError;
-use crate::view::DType;
+use crate::tensor::DType;
 
 /// A descriptor of any sort, or an address on the device.
 pub(crate) type Raw = *mut c_void;

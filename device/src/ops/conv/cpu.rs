@@ -8,12 +8,12 @@ use super::{Conv, FilterCopy, Pass};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::{Host, Real};
 use crate::ops::elementwise::{add, relu};
-use crate::view::Geometry;
+use crate::tensor::Geometry;
 
 /// About this many values are unfolded at once, so that they stay in cache.
 const UNFOLDED: usize = 128 << 10;
 /// But never fewer columns than keep the matrix product efficient.
-const FEWEST_COLUMNS: usize = 16;
+const MIN_COLUMNS: usize = 16;
 
 /// The part of one image's work that is a single matrix product.
 struct Tile {
@@ -42,7 +42,7 @@ impl<T: Real> Tiling<T> {
         let (volume, w) = (Volume::of(conv), &conv.w.geometry.dims);
         let [_, taps, outputs] = volume.sizes();
         let rows = w[1] * taps;
-        let most_columns = (UNFOLDED / rows).max(FEWEST_COLUMNS).min(outputs);
+        let most_columns = (UNFOLDED / rows).max(MIN_COLUMNS).min(outputs);
         Self {
             volume,
             groups: conv.groups,

@@ -16,10 +16,10 @@ use crate::cuda::cudnn::backend::Engine;
 use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::{GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
-use crate::ops::MOST_CANDIDATES;
+use crate::ops::MAX_CANDIDATES;
 use crate::ops::elementwise::{self, Combine};
 use crate::ops::scratch::present;
-use crate::view::{Access, Operand, View};
+use crate::tensor::{Access, Operand, View};
 
 /// A task's scratch block holds the stand-ins, then the workspace, and then the filter's copy.
 #[derive(Clone)]
@@ -81,7 +81,7 @@ impl Route {
                     Self { id: PlanId::unique(), engines, workspace, ..self.clone() },
                 ))
             };
-            Ok(engines.filter_map(route).take(MOST_CANDIDATES).collect())
+            Ok(engines.filter_map(route).take(MAX_CANDIDATES).collect())
         })
     }
 

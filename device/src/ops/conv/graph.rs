@@ -16,7 +16,7 @@ use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::cudnn::{Descriptor, Handle, data_type};
 use crate::error::DeviceError;
 use crate::ops::Numerics;
-use crate::view::{DType, Geometry};
+use crate::tensor::{DType, Geometry};
 
 type Numbers = SmallVec<[i64; 5]>;
 

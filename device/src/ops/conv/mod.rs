@@ -5,10 +5,10 @@ mod cpu;
 mod gpu;
 mod graph;
 mod lane_plan;
+mod mma;
 mod pass;
 mod patches;
 mod staging;
-mod tiled;
 mod window;
 
 use std::any::Any;
@@ -16,9 +16,9 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use lane_plan::BareConv;
+pub(crate) use mma::TiledKernels;
+pub use mma::Tiling;
 pub use pass::Pass;
-pub(crate) use tiled::TiledKernels;
-pub use tiled::Tiling;
 pub use window::Window;
 
 use super::key::listed;
@@ -27,7 +27,7 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Footing, Geometry, Operand};
+use crate::tensor::{Access, DType, Geometry, Operand, TensorDesc};
 
 /// The most elements that an operand may span. cuDNN's engines index with 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
@@ -48,15 +48,15 @@ pub struct Conv {
     /// The type of all operands.
     pub dtype: DType,
     /// `[N, C, spatial…]`, with one to three spatial axes.
-    pub x: Footing,
+    pub x: TensorDesc,
     /// `[K, C / groups, spatial…]`.
-    pub w: Footing,
+    pub w: TensorDesc,
     /// One value for each channel of the result.
-    pub bias: Option<Footing>,
+    pub bias: Option<TensorDesc>,
     /// Shaped like the result.
-    pub residual: Option<Footing>,
+    pub residual: Option<TensorDesc>,
     /// `[N, K, spatial…]`.
-    pub y: Footing,
+    pub y: TensorDesc,
     /// How the filter moves.
     pub window: Window,
     /// Divides both `C` and `K`.
@@ -119,8 +119,8 @@ impl Hash for Conv {
 impl Problem for Conv {
     fn plan(&self, gpu: Option<&GpuDevice>, memory_limit: usize) -> Result<Planned, DeviceError> {
         let Some(gpu) = gpu else { return Ok(self.planned(Way::Cpu)) };
-        Ok(self.planned(match tiled::likely_best(self, gpu) {
-            Some(tiling) => Way::Tiled(tiled::Launch::new(self, gpu, tiling)?),
+        Ok(self.planned(match mma::likely_best(self, gpu) {
+            Some(tiling) => Way::Tiled(mma::Launch::new(self, gpu, tiling)?),
             None => Way::Cudnn(gpu::Route::choose(self, gpu, memory_limit)?),
         }))
     }
@@ -132,10 +132,10 @@ impl Problem for Conv {
         only: Option<&str>,
     ) -> Result<Vec<Candidate>, DeviceError> {
         let mut ways = Vec::new();
-        for tiling in tiled::tilings(self, gpu) {
+        for tiling in mma::tilings(self, gpu) {
             let name = tiling.to_string();
             if only.is_none_or(|only| only == name) {
-                ways.push((name, Way::Tiled(tiled::Launch::new(self, gpu, tiling)?)));
+                ways.push((name, Way::Tiled(mma::Launch::new(self, gpu, tiling)?)));
             }
         }
         if only.is_none() || ways.is_empty() {
@@ -148,7 +148,7 @@ impl Problem for Conv {
         Ok(ways.into_iter().map(candidate).collect())
     }
 
-    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+    fn operands(&self) -> (DType, Vec<(TensorDesc, Access)>) {
         let [first, second, &result] = self.in_task_order();
         let inputs = [Some(*first), Some(*second), self.bias, self.residual].into_iter().flatten();
         (
@@ -210,7 +210,7 @@ impl Conv {
         self.numerics.workspace_limit(self.most_workspace.unwrap_or(128 << 20), memory_limit)
     }
 
-    fn in_task_order(&self) -> [&Footing; 3] {
+    fn in_task_order(&self) -> [&TensorDesc; 3] {
         self.pass.task_order([&self.x, &self.w, &self.y])
     }
 
@@ -233,7 +233,7 @@ impl Conv {
 enum Way {
     Cpu,
     Cudnn(gpu::Route),
-    Tiled(tiled::Launch),
+    Tiled(mma::Launch),
 }
 
 /// Aligned so that it shares no cache line with its `Arc`'s count, which every submit changes.
@@ -292,18 +292,18 @@ mod tests {
     #[test]
     fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
         let numerics = Numerics { tf32: true, deterministic: false };
-        let footing = |dims: &[usize]| Footing {
+        let desc = |dims: &[usize]| TensorDesc {
             geometry: Geometry::channels_last(dims),
             aligned: dims[0] != 3,
         };
         let conv = Conv {
             pass: Pass::Forward,
             dtype: DType::F16,
-            x: footing(&[1, 2, 5]),
-            w: footing(&[4, 2, 1]),
-            bias: Some(footing(&[4])),
+            x: desc(&[1, 2, 5]),
+            w: desc(&[4, 2, 1]),
+            bias: Some(desc(&[4])),
             residual: None,
-            y: footing(&[1, 4, 5]),
+            y: desc(&[1, 4, 5]),
             window: Window::default(),
             groups: 1,
             relu: true,

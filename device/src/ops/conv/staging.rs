@@ -3,7 +3,7 @@
 use super::graph::Call;
 use super::{Conv, Pass, Window, batches};
 use crate::ops::scratch::{Scratch, StandIn};
-use crate::view::{DType, Footing, Geometry, View};
+use crate::tensor::{DType, Geometry, TensorDesc, View};
 
 /// What one route gives up.
 #[derive(Clone, Copy)]
@@ -68,8 +68,9 @@ impl Staging {
     pub(super) fn new(conv: &Conv, attempt: Attempt) -> Self {
         let channels_last =
             conv.in_task_order()[0].geometry.leans_channels_last() != attempt.transposed;
-        let packed = |operand: &Footing| Geometry::packed_as(&operand.geometry.dims, channels_last);
-        let is_usable = |operand: &Footing, may_be_slice: bool| {
+        let packed =
+            |operand: &TensorDesc| Geometry::packed_as(&operand.geometry.dims, channels_last);
+        let is_usable = |operand: &TensorDesc, may_be_slice: bool| {
             let is_slice = || may_be_slice && channels_last && is_slice(&operand.geometry, conv);
             operand.aligned && (operand.geometry.same_order(&packed(operand)) || is_slice())
         };
@@ -87,7 +88,7 @@ impl Staging {
         let y_may_be_slice = attempt.slices && residual.is_none();
 
         let mut scratch = Scratch::default();
-        let mut place = |operand: &Footing, moves: bool| {
+        let mut place = |operand: &TensorDesc, moves: bool| {
             moves.then(|| scratch.stand_in(conv.dtype, packed(operand)))
         };
         let x = place(&padded, x_is_kept || has_margins || !is_usable(&conv.x, attempt.slices));
@@ -96,7 +97,7 @@ impl Staging {
         let [bias_stand_in, residual_stand_in] =
             [bias, residual].map(|term| term.and_then(|term| place(term, !is_usable(term, false))));
 
-        let seen = |stand_in: &Option<StandIn>, operand: &Footing| {
+        let seen = |stand_in: &Option<StandIn>, operand: &TensorDesc| {
             let mut part = *stand_in.as_ref().map_or(&operand.geometry, StandIn::geometry);
             part.dims[0] = batches::part_size(part.dims[0]);
             part
@@ -152,7 +153,7 @@ impl Staging {
 
 /// A window that pads both sides alike, which is all that most engines can do, and `x` enlarged by
 /// the zeros that this window lacks.
-fn evened(conv: &Conv) -> (Window, Footing) {
+fn evened(conv: &Conv) -> (Window, TensorDesc) {
     let (mut window, mut dims) =
         (Window { after: conv.window.before, ..conv.window }, conv.x.geometry.dims);
     for (axis, extent) in dims[2..].iter_mut().enumerate() {
@@ -164,7 +165,7 @@ fn evened(conv: &Conv) -> (Window, Footing) {
             *extent += before.abs_diff(after);
         }
     }
-    (window, Footing { geometry: Geometry::contiguous(&dims), aligned: true })
+    (window, TensorDesc { geometry: Geometry::contiguous(&dims), aligned: true })
 }
 
 /// Whether these are some of the channels of a channels-last tensor, with every pixel aligned.

@@ -2,8 +2,8 @@
 
 use super::Combine;
 use crate::cpu::{Host, Real};
-use crate::view::Geometry;
-use crate::walk::Walk;
+use crate::tensor::Geometry;
+use crate::tensor::Walk;
 
 const PIECE: usize = 8 << 10;
 

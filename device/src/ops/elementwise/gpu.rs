@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::Combine;
 use crate::cuda::{Function, GpuLane, Module, argument};
 use crate::error::DeviceError;
-use crate::view::{DType, MAX_RANK, View};
-use crate::walk::Walk;
+use crate::tensor::Walk;
+use crate::tensor::{DType, MAX_RANK, View};
 
 const THREADS: usize = 256;
 /// Enough to fill any card. Beyond that, each thread loops.
-const MOST_BLOCKS: usize = 1 << 16;
+const MAX_BLOCKS: usize = 1 << 16;
 /// The widest access that a thread can make.
 const PACKET: usize = 16;
 
@@ -206,7 +206,7 @@ unsafe fn launch(
     count: usize,
     arguments: &mut [*mut std::ffi::c_void],
 ) -> Result<(), DeviceError> {
-    let blocks = count.div_ceil(THREADS).min(MOST_BLOCKS);
+    let blocks = count.div_ceil(THREADS).min(MAX_BLOCKS);
     if blocks == 0 {
         return Ok(());
     }

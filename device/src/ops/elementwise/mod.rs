@@ -14,7 +14,7 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::GpuLane;
 use crate::error::DeviceError;
-use crate::view::{DType, Geometry, Operand};
+use crate::tensor::{DType, Geometry, Operand};
 
 /// The time of any of these ops.
 pub fn cost(dtype: DType, output: &Geometry) -> Duration {

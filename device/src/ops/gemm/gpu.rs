@@ -11,7 +11,7 @@ use crate::cuda::cublas_lt::{Matmul, Matrix, Problem, Suggestion};
 use crate::cuda::{GpuDevice, GpuLane, pointer};
 use crate::error::DeviceError;
 use crate::ops::elementwise::Combine;
-use crate::view::{DType, Operand};
+use crate::tensor::{DType, Operand};
 
 pub(super) struct Route {
     problem: Problem,

@@ -7,11 +7,11 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Candidate, Numerics, Planned, Problem};
-use crate::backend::{LEAST_BLAS_WORKSPACE, Op, Progress};
+use crate::backend::{MIN_BLAS_WORKSPACE, Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Footing, Geometry, Operand};
+use crate::tensor::{Access, DType, Geometry, Operand, TensorDesc};
 
 /// The largest extent or stride of a matrix, and the largest batch.
 pub const MAX_EXTENT: usize = i32::MAX as usize;
@@ -26,7 +26,7 @@ pub struct Product {
     /// The type of all operands.
     pub dtype: DType,
     /// `a`, `b` and `c`.
-    pub operands: [Footing; 3],
+    pub operands: [TensorDesc; 3],
     /// What arithmetic is acceptable.
     pub numerics: Numerics,
 }
@@ -50,7 +50,7 @@ impl Problem for Product {
             self,
             gpu,
             self.workspace_limit(memory_limit),
-            super::MOST_CANDIDATES,
+            super::MAX_CANDIDATES,
         )?;
         let mut candidates = Vec::new();
         for route in routes {
@@ -63,7 +63,7 @@ impl Problem for Product {
         Ok(candidates)
     }
 
-    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+    fn operands(&self) -> (DType, Vec<(TensorDesc, Access)>) {
         (
             self.dtype,
             self.operands.into_iter().zip([Access::Read, Access::Read, Access::Update]).collect(),
@@ -231,7 +231,7 @@ impl Op for Gemm {
 
     fn recorded_blas_workspace(&self) -> usize {
         if self.route.as_ref().is_some_and(|route| route.is_plain()) {
-            LEAST_BLAS_WORKSPACE
+            MIN_BLAS_WORKSPACE
         } else {
             0
         }
@@ -246,13 +246,13 @@ mod tests {
     #[test]
     fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
         let numerics = Numerics { tf32: true, deterministic: false };
-        let footing = |dims: &[usize]| Footing {
+        let desc = |dims: &[usize]| TensorDesc {
             geometry: Geometry::channels_last(dims),
             aligned: dims[0] != 3,
         };
         let product = Product {
             dtype: DType::F32,
-            operands: [[2, 3], [3, 4], [2, 4]].map(|dims| footing(&dims)),
+            operands: [[2, 3], [3, 4], [2, 4]].map(|dims| desc(&dims)),
             numerics,
         };
         assert_eq!(

@@ -12,16 +12,16 @@ use crate::cuda::{Calls, GpuDevice, GpuLane, PlanId};
 use crate::error::DeviceError;
 use crate::ops::elementwise::{self, Combine};
 use crate::ops::scratch::{Scratch, StandIn, present};
-use crate::view::{DType, Geometry, Operand, View};
+use crate::tensor::{DType, Geometry, Operand, View};
 
 /// With fewer steps, loading the weights onto the chip does not pay.
-const FEWEST_PERSISTENT_STEPS: usize = 4;
+const MIN_PERSISTENT_STEPS: usize = 4;
 /// With more sequences, the standard algorithm's large products win.
-const MOST_RESIDENT_SEQUENCES: usize = 16;
+const MAX_RESIDENT_SEQUENCES: usize = 16;
 /// Only the 16-bit LSTM's resident kernel uses tensor cores. The others take each sequence in turn,
 /// and lose beyond this hidden size or this many multiplications a step.
-const MOST_SCALAR_HIDDEN: usize = 1024;
-const MOST_SCALAR_PRODUCTS: usize = 12 << 20;
+const MAX_SCALAR_HIDDEN: usize = 1024;
+const MAX_SCALAR_PRODUCTS: usize = 12 << 20;
 
 pub(super) struct Route {
     id: PlanId,
@@ -63,13 +63,13 @@ fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     let Network { cell, hidden, .. } = rnn.network;
     let keeps_up = || {
         (cell == Cell::Lstm && rnn.dtype != DType::F32)
-            || (hidden <= MOST_SCALAR_HIDDEN
-                && rnn.batch * cell.gates() * hidden * hidden <= MOST_SCALAR_PRODUCTS)
+            || (hidden <= MAX_SCALAR_HIDDEN
+                && rnn.batch * cell.gates() * hidden * hidden <= MAX_SCALAR_PRODUCTS)
     };
     match algorithm {
         STANDARD => true,
-        _ if rnn.steps < FEWEST_PERSISTENT_STEPS => false,
-        RESIDENT => rnn.batch <= MOST_RESIDENT_SEQUENCES && keeps_up(),
+        _ if rnn.steps < MIN_PERSISTENT_STEPS => false,
+        RESIDENT => rnn.batch <= MAX_RESIDENT_SEQUENCES && keeps_up(),
         _ => true,
     }
 }

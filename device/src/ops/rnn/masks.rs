@@ -6,11 +6,11 @@
 
 use crate::cuda::{Function, GpuDevice, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::view::{DType, View};
+use crate::tensor::{DType, View};
 
 const SOURCE: &str = concat!(include_str!("../elements.cuh"), include_str!("masks.cu"));
 const THREADS: usize = 256;
-const MOST_BLOCKS: usize = 1 << 16;
+const MAX_BLOCKS: usize = 1 << 16;
 
 /// The number at `index` in the SplitMix64 sequence that starts from `key`.
 fn scramble(key: u64, index: u64) -> u64 {
@@ -113,7 +113,7 @@ impl MaskKernels {
             argument(&odds.threshold),
             argument(&odds.scale),
         ];
-        let blocks = count.div_ceil(THREADS).min(MOST_BLOCKS);
+        let blocks = count.div_ceil(THREADS).min(MAX_BLOCKS);
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(lane.raw_stream(), blocks as u32, THREADS as u32, arguments) }
     }

@@ -19,7 +19,7 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{Access, DType, Dims, Footing, Geometry, Operand, View, dims_of};
+use crate::tensor::{Access, DType, Dims, Geometry, Operand, TensorDesc, View, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
@@ -30,7 +30,7 @@ const STEP: Duration = Duration::from_micros(2);
 const CALL_LAUNCH: Duration = Duration::from_micros(80);
 const STEP_LAUNCH: Duration = Duration::from_micros(14);
 /// A graph has a few nodes for each step of each pass. Beyond this many it takes too much memory.
-const MOST_GRAPHED_STEPS: u32 = 512;
+const MAX_GRAPHED_STEPS: u32 = 512;
 const TRIAL_STEPS: usize = 64;
 
 /// What an operand is to a recurrent network. A task's operands come in this order.
@@ -156,11 +156,11 @@ impl Problem for Rnn {
         Ok(gpu::Route::by_algorithm(self, gpu, only).into_iter().map(candidate).collect())
     }
 
-    fn operands(&self) -> (DType, Vec<(Footing, Access)>) {
+    fn operands(&self) -> (DType, Vec<(TensorDesc, Access)>) {
         let operand = |role: Role| {
-            let footing =
-                Footing { geometry: Geometry::contiguous(&self.dims(role)), aligned: true };
-            (footing, if role < Role::Output { Access::Read } else { Access::Update })
+            let desc =
+                TensorDesc { geometry: Geometry::contiguous(&self.dims(role)), aligned: true };
+            (desc, if role < Role::Output { Access::Read } else { Access::Update })
         };
         let present = Role::ALL.into_iter().filter(|&role| self.position(role).is_some());
         (self.dtype, present.map(operand).collect())
@@ -220,7 +220,7 @@ impl Rnn {
             cost,
             exclusive,
             launch_bound: launches > 0
-                && launches <= MOST_GRAPHED_STEPS
+                && launches <= MAX_GRAPHED_STEPS
                 && self.batch > 0
                 && cost < launching,
             for_graphs: None,

@@ -13,7 +13,7 @@ use super::{Cell, Part, Purpose, Rnn, Role};
 use crate::cuda::cudnn::{Descriptor, Handle, cudnn, data_type};
 use crate::cuda::pointer;
 use crate::error::DeviceError;
-use crate::view::DType;
+use crate::tensor::DType;
 
 /// Zero in every dtype, for the output past a sequence's end.
 static PADDING: u64 = 0;

@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// The host keeps a length for each.
-const MOST_SEQUENCES: usize = 1 << 20;
+const MAX_SEQUENCES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -116,7 +116,7 @@ impl<'a> Layer<'a> {
         let initial = (states.take(1 + usize::from(kind == Kind::Lstm)))
             .map(|(index, name)| operand(index, name, &state_shape)?.permute(&order));
 
-        require!(batch <= MOST_SEQUENCES, "its batch is {batch}, and the most is {MOST_SEQUENCES}");
+        require!(batch <= MAX_SEQUENCES, "its batch is {batch}, and the most is {MAX_SEQUENCES}");
         call.builder.spend(batch)?;
         let lengths = match call.list("sequence_lens", 4)? {
             Some(given) => call::extents("sequence_lens", &given)?,

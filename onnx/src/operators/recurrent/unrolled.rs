@@ -5,13 +5,13 @@ use crate::error::{Result, require};
 use crate::plan::Value;
 
 /// Of all directions. Each takes two tasks at least, and a graph has room for no more.
-const MOST_STEPS: usize = 8192;
+const MAX_STEPS: usize = 8192;
 
 pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
     let &Layer { steps, batch, hidden, .. } = layer;
     let directions = layer.backwards.len();
     require!(
-        steps * directions <= MOST_STEPS,
+        steps * directions <= MAX_STEPS,
         "with its settings it is unrolled, and {steps} steps are too many for that"
     );
     if steps == 0 {

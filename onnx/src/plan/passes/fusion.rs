@@ -9,7 +9,7 @@ use crate::plan::{Function, Id, Op, Plan, Step, Term};
 
 /// A step adds itself and up to three numbers to an expression. The rest is for the tensors, and for
 /// wrapping an integer.
-const MOST_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
+const MAX_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
 
 #[derive(Default)]
 struct Group {
@@ -39,7 +39,7 @@ pub(super) fn fuse(plan: &mut Plan) {
             let Group { members, operands } = &groups[&root];
             let new = tensors().filter(|tensor| !operands.contains(tensor)).count();
             readers[id].iter().all(|reader| root_for(reader) == Some(root))
-                && members.len() < MOST_MEMBERS
+                && members.len() < MAX_MEMBERS
                 && operands.len() - 1 + new <= Expr::MOST_TENSORS
         });
         let group = groups.entry(*roots[id].insert(shared.unwrap_or(id))).or_default();

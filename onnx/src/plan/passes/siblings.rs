@@ -10,11 +10,11 @@ use crate::plan::{Conv, Id, Op, Plan, Step};
 /// A slice of channels is used where it lies only if it starts and ends at such a multiple of bytes.
 const ALIGNMENT: usize = 16;
 /// Bounds the search among one input's readers.
-const MOST_READERS: usize = 64;
+const MAX_READERS: usize = 64;
 
 pub(super) fn merge(plan: &mut Plan) {
     let readers = plan.readers();
-    for of_one_input in readers.iter().filter(|readers| readers.len() <= MOST_READERS) {
+    for of_one_input in readers.iter().filter(|readers| readers.len() <= MAX_READERS) {
         let mut families = BTreeMap::<Id, Vec<Id>>::new();
         for &id in of_one_input.iter().flatten().filter(|&&id| may_merge(plan, id)) {
             let eldest = families.keys().copied().find(|&other| are_siblings(plan, other, id));

@@ -1,8 +1,8 @@
 //! The gradients of activations, softmax, and cross-entropy.
 
 use gpulanes_device::Access;
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Formula, Place, Source};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Formula, Place, Source};
 
 use super::assembly::{Assembly, dims, position};
 use super::{Compute, Term};
@@ -10,7 +10,7 @@ use crate::error::check_at_most;
 use crate::{DType, Error, Layout, Scope, Tensor};
 
 /// Labels are compared in `f32`.
-const MOST_CLASSES: usize = 1 << 24;
+const MAX_CLASSES: usize = 1 << 24;
 
 impl Scope {
     /// The gradient of [`relu`](Self::relu)'s input, from its output `y` and that one's gradient.
@@ -184,7 +184,7 @@ impl Rows {
                 format_args!("the logits are {:?}, but [rows, classes] is needed", logits.shape()),
             ));
         };
-        check_at_most(task.op, "the number of classes", classes as u128, MOST_CLASSES)?;
+        check_at_most(task.op, "the number of classes", classes as u128, MAX_CLASSES)?;
         labels.expect(task.op, "the tensor of labels", DType::I64, &[rows])?;
         let (x, label) = (
             task.input("the tensor of logits", logits)?,

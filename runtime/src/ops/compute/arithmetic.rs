@@ -1,7 +1,7 @@
 //! Functions of each element, with operands that broadcast as in NumPy.
 
-use gpulanes_device::ops::pipeline::Formula;
-use gpulanes_device::ops::pipeline::formulas as f;
+use gpulanes_device::ops::map_reduce::Formula;
+use gpulanes_device::ops::map_reduce::formulas as f;
 
 use super::assembly::dims;
 use super::{Compute, Term};

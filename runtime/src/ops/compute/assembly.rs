@@ -1,6 +1,6 @@
 //! Puts one task together: its operands, checked and declared, and the passes over them.
 
-use gpulanes_device::ops::pipeline::{Pipeline, Place, Sink, Source};
+use gpulanes_device::ops::map_reduce::{MapReduce, Place, Sink, Source};
 use gpulanes_device::{Access, DType, Dims, Geometry, dims_of};
 use smallvec::SmallVec;
 
@@ -46,7 +46,7 @@ pub(super) struct Assembly<'a> {
     operands: Vec<Operand>,
     /// The index of each output's operand, unless it is not wanted.
     outputs: SmallVec<[Option<usize>; 3]>,
-    pub(super) passes: Pipeline,
+    pub(super) passes: MapReduce,
 }
 
 impl<'a> Assembly<'a> {
@@ -56,7 +56,7 @@ impl<'a> Assembly<'a> {
             op,
             operands: Vec::with_capacity(6),
             outputs: SmallVec::new(),
-            passes: Pipeline::new(op),
+            passes: MapReduce::new(op),
         }
     }
 
@@ -241,7 +241,7 @@ impl<'a> Assembly<'a> {
         };
         // With nothing to write, its temporaries could still be too large.
         let passes =
-            if self.operands.iter().all(is_empty) { Pipeline::new(self.op) } else { self.passes };
+            if self.operands.iter().all(is_empty) { MapReduce::new(self.op) } else { self.passes };
         let body = Body::planned(passes.plan(self.scope.device())?);
         let mut new_tensors = draft.place(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {

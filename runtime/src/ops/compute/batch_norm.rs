@@ -1,8 +1,8 @@
 //! Batch normalisation. What has a value for each channel may have any dtype of floats.
 
 use gpulanes_device::Access;
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Place, Sink, Source};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Place, Sink, Source};
 
 use super::Compute;
 use super::assembly::{Assembly, dims, wide};

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use gpulanes_device::ops::pipeline::{Binary, Formula, Node, Source, Unary};
+use gpulanes_device::ops::map_reduce::{Binary, Formula, Node, Source, Unary};
 
 use super::Compute;
 use crate::error::check_at_most;
@@ -23,7 +23,7 @@ pub struct Expr {
 
 impl Expr {
     /// The most distinct tensors in one expression.
-    pub const MOST_TENSORS: usize = Formula::MOST_INPUTS;
+    pub const MOST_TENSORS: usize = Formula::MAX_INPUTS;
     /// The most distinct tensors, numbers and operations in one expression.
     pub const MOST_PARTS: usize = 256;
 

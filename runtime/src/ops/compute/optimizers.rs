@@ -1,8 +1,8 @@
 //! Steps that update a weight in place, by PyTorch's equations.
 
 use gpulanes_device::Access;
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Place, Source};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Place, Source};
 
 use super::Term;
 use super::assembly::{Assembly, dims};

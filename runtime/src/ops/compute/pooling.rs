@@ -1,6 +1,6 @@
 //! Max and average pooling.
 
-use gpulanes_device::ops::pipeline::{self, Statistic};
+use gpulanes_device::ops::map_reduce::{self, Statistic};
 use gpulanes_device::{Access, Dims, dims_of};
 
 use super::Compute;
@@ -88,7 +88,7 @@ impl Pooling {
     }
 
     /// The windows, and the shape that `x` is pooled to.
-    fn resolve(&self, op: &str, x: &Tensor) -> Result<(pipeline::Pooling, Dims), Error> {
+    fn resolve(&self, op: &str, x: &Tensor) -> Result<(map_reduce::Pooling, Dims), Error> {
         check_float(op, "the input", x.dtype())?;
         let (shape, Self { statistic, window, stride, dilation, before, after, .. }) =
             (x.shape(), self);
@@ -127,7 +127,7 @@ impl Pooling {
             lifted[3 - values.len()..].copy_from_slice(values);
             lifted
         };
-        let pooling = pipeline::Pooling {
+        let pooling = map_reduce::Pooling {
             statistic: *statistic,
             window: lifted(window, 1),
             stride: lifted(stride, 1),

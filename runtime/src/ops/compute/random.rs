@@ -1,8 +1,8 @@
 //! Random fills and dropout.
 
 use gpulanes_device::Access;
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Formula, Sink, Source};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Formula, Sink, Source};
 
 use super::Compute;
 use super::assembly::{Assembly, dims, position};

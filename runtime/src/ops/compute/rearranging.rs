@@ -1,6 +1,6 @@
 //! Ops that move elements of any dtype. None may write over an input.
 
-use gpulanes_device::ops::pipeline::formulas as f;
+use gpulanes_device::ops::map_reduce::formulas as f;
 use gpulanes_device::{Access, dims_of};
 
 use super::Compute;

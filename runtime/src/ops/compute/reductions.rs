@@ -1,7 +1,7 @@
 //! Sums, means, products and maxima over axes.
 
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Place, Sink};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Place, Sink};
 use gpulanes_device::{Access, Dims};
 
 use super::Compute;

@@ -1,7 +1,7 @@
 //! Local response normalisation across channels.
 
-use gpulanes_device::ops::pipeline::formulas as f;
-use gpulanes_device::ops::pipeline::{Formula, Place, Source};
+use gpulanes_device::ops::map_reduce::formulas as f;
+use gpulanes_device::ops::map_reduce::{Formula, Place, Source};
 use gpulanes_device::{MAX_RANK, dims_of};
 
 use super::Compute;

@@ -2,7 +2,7 @@
 
 use gpulanes_device::ops::conv::{self, FilterCopy, MAX_BATCH, MAX_ELEMENTS, Pass, Window};
 use gpulanes_device::ops::{PlanKey, PlanSlot};
-use gpulanes_device::{Footing, Geometry};
+use gpulanes_device::{Geometry, TensorDesc};
 
 use super::settings::Settings;
 use crate::derived::Rearranged;
@@ -91,7 +91,7 @@ impl<'a> Task<'a> {
     }
 
     /// Returns the output.
-    fn check(&self) -> Result<Footing, Error> {
+    fn check(&self) -> Result<TensorDesc, Error> {
         let (op, [first, second], names) = (self.pass.name(), self.factors, self.factor_names());
         let (dtype, Epilogue { bias, residual, .. }) = (first.dtype(), self.epilogue);
         check_float(op, names[0], dtype)?;
@@ -127,7 +127,7 @@ impl<'a> Task<'a> {
         check_at_most(self.pass.name(), what, extents.fold(1, u128::saturating_mul), MAX_ELEMENTS)
     }
 
-    fn key(&self, output: &Footing) -> PlanKey {
+    fn key(&self, output: &TensorDesc) -> PlanKey {
         let ([first, second], Epilogue { bias, residual, relu }) = (self.factors, self.epilogue);
         // Footings are large, so they are put in order before they are copied.
         let borrowed = |tensor: &'a Tensor| (tensor.geometry(), tensor.0.view.is_aligned());
@@ -136,14 +136,14 @@ impl<'a> Task<'a> {
             borrowed(second),
             (&output.geometry, output.aligned),
         ]);
-        let owned = |(&geometry, aligned)| Footing { geometry, aligned };
+        let owned = |(&geometry, aligned)| TensorDesc { geometry, aligned };
         PlanKey::Conv(conv::Conv {
             pass: self.pass,
             dtype: first.dtype(),
             x: owned(x),
             w: owned(w),
-            bias: bias.as_ref().map(|bias| bias.0.view.footing()),
-            residual: residual.as_ref().map(|residual| residual.0.view.footing()),
+            bias: bias.as_ref().map(|bias| bias.0.view.desc()),
+            residual: residual.as_ref().map(|residual| residual.0.view.desc()),
             y: owned(y),
             window: self.window,
             groups: self.settings.groups,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use gpulanes_device::cpu::Host;
 use gpulanes_device::cuda::GpuLane;
 use gpulanes_device::{
-    Access, DType, DeviceError, LEAST_BLAS_WORKSPACE, Op, Operand, Progress, Timing,
+    Access, DType, DeviceError, MIN_BLAS_WORKSPACE, Op, Operand, Progress, Timing,
 };
 
 use super::{CpuTask, CudaTask};
@@ -140,7 +140,7 @@ impl Op for Bodies {
     }
 
     fn recorded_blas_workspace(&self) -> usize {
-        LEAST_BLAS_WORKSPACE
+        MIN_BLAS_WORKSPACE
     }
 
     fn timing(&self) -> Option<&Timing> {

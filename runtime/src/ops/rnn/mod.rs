@@ -26,7 +26,7 @@ use results::Results;
 use sequences::{Batch, Sequences};
 pub use tape::{RnnTape, RnnWeightTape};
 pub use training::{RnnForward, RnnTraining};
-use weights::MOST_ELEMENTS;
+use weights::MAX_ELEMENTS;
 pub use weights::{Direction, RnnSpec, RnnWeights};
 
 const OP: &str = "rnn";
@@ -187,7 +187,7 @@ impl Rnn {
             [("input", Role::Input), ("output", Role::Output), ("state", Role::FinalCell)]
         {
             let size = rnn.dims(role).iter().map(|&dim| dim as u128).product();
-            check_at_most(op, format_args!("the size of the {name}"), size, MOST_ELEMENTS)?;
+            check_at_most(op, format_args!("the size of the {name}"), size, MAX_ELEMENTS)?;
         }
         for (state, role) in self.initial.iter().zip([Role::InitialHidden, Role::InitialCell]) {
             if let Some(state) = state {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpulanes_device::ops::rnn::MAX_STEPS;
 
-use super::weights::MOST_ELEMENTS;
+use super::weights::MAX_ELEMENTS;
 use crate::Error;
 use crate::error::check_at_most;
 
@@ -80,7 +80,7 @@ fn measure_packed(
         return Err(Error::shape(op, problem));
     }
     let positions: u128 = sizes.iter().map(|&size| size as u128).sum();
-    check_at_most(op, "the sum of the batch sizes", positions, MOST_ELEMENTS)?;
+    check_at_most(op, "the sum of the batch sizes", positions, MAX_ELEMENTS)?;
     if shape != [positions as usize, features] {
         let problem = format_args!(
             "the input is {shape:?}, but the batch sizes need [{positions}, {features}]"

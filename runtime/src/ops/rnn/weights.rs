@@ -7,7 +7,7 @@ use crate::{Error, Tensor};
 
 pub(super) const OP: &str = "rnn weights";
 /// cuDNN counts elements in 32 bits.
-pub(super) const MOST_ELEMENTS: usize = i32::MAX as usize;
+pub(super) const MAX_ELEMENTS: usize = i32::MAX as usize;
 
 /// The shape of a recurrent network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,9 +61,9 @@ impl RnnSpec {
         for (name, value) in
             [("input size", input), ("hidden size", hidden), ("number of layers", layers)]
         {
-            if !(1..=MOST_ELEMENTS).contains(&value) {
+            if !(1..=MAX_ELEMENTS).contains(&value) {
                 let problem =
-                    format_args!("the {name} is {value}, not between 1 and {MOST_ELEMENTS}");
+                    format_args!("the {name} is {value}, not between 1 and {MAX_ELEMENTS}");
                 return Err(Error::setting(OP, problem));
             }
         }
@@ -74,7 +74,7 @@ impl RnnSpec {
                 .map(|n| n as u128);
         let columns = input + (layers - 1) * directions * emitted + layers * (emitted + 2);
         let count = directions * hidden * (gates * columns + layers * projection);
-        check_at_most(OP, "the number of weights", count, MOST_ELEMENTS)?;
+        check_at_most(OP, "the number of weights", count, MAX_ELEMENTS)?;
         Ok(self.0.weights())
     }
 

@@ -10,7 +10,7 @@ use super::masks::{self, Odds};
 use super::training::Places;
 use super::{Rnn, Role};
 use crate::cpu::{Host, Real};
-use crate::view::{Access, DType};
+use crate::tensor::{Access, DType};
 
 pub(super) fn forward(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
     match rnn.dtype {

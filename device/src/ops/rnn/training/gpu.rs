@@ -8,7 +8,7 @@ use crate::error::DeviceError;
 use crate::ops::rnn::gpu::{bypass_empty_sequences, bypasses, deliver, run_no_step};
 use crate::ops::rnn::setup::Spaces;
 use crate::ops::rnn::{Presence, Rnn, Role};
-use crate::view::{Access, Geometry, Operand, View};
+use crate::tensor::{Access, Geometry, Operand, View};
 
 /// One of the three tasks. Its unsafe methods ask what [`Op::issue_on_gpu`](crate::Op::issue_on_gpu)
 /// does, and every view that they make is part of an operand.

@@ -22,7 +22,7 @@ use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
 use crate::ops::Planned;
-use crate::view::{DType, Geometry, Operand};
+use crate::tensor::{DType, Geometry, Operand};
 
 /// Whether the backward tasks read the forward task's operand in `role` again.
 pub fn retains(rnn: &Rnn, role: Role) -> bool {

@@ -17,7 +17,7 @@ use crate::ops::rnn::gpu::{accepted, promising};
 use crate::ops::rnn::setup::{Setup, Spaces};
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::ops::scratch::{Scratch, StandIn};
-use crate::view::{Geometry, View};
+use crate::tensor::{Geometry, View};
 
 /// Views by role.
 pub(super) type Views = [Option<View>; 7];

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use crate::view::{Dims, Geometry, MAX_RANK};
+use crate::tensor::{Dims, Geometry, MAX_RANK};
 
 /// One axis of a walk over `N` views.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl<const N: usize> Walk<N> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::view::dims_of;
+    use crate::tensor::dims_of;
 
     #[test]
     fn equal_layouts_are_flat_only_in_physical_order() {

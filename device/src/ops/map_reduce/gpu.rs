@@ -2,19 +2,19 @@
 
 use smallvec::SmallVec;
 
-use super::sweep::{Axis, MOST_OPERANDS, Sweep};
+use super::sweep::{Axis, MAX_OPERANDS, Sweep};
 use super::{Source, source};
 use crate::cuda::{Function, GpuLane};
 use crate::error::DeviceError;
-use crate::view::{MAX_RANK, Operand};
+use crate::tensor::{MAX_RANK, Operand};
 
 pub(super) const THREADS: usize = 256;
 /// Beyond this many, each block loops.
-pub(super) const MOST_BLOCKS: usize = 1 << 20;
+pub(super) const MAX_BLOCKS: usize = 1 << 20;
 /// A reduction with fewer blocks than this is split if each thread has this many loads. In a large
 /// one each keeps as many, and in a small one, where only latency counts, a single load.
 const ENOUGH_BLOCKS: usize = 2048;
-const FEWEST_LOADS: usize = 8;
+const MIN_LOADS: usize = 8;
 /// As `Phase` in `template.cu`.
 const WHOLE: usize = 0;
 const PARTS: usize = 1;
@@ -58,9 +58,8 @@ impl Grid {
 
         let (kept, reduced) = grid.kept_and_reduced();
         let is_large = kept.saturating_mul(reduced) > ENOUGH_BLOCKS * THREADS;
-        let team = (reduced / if is_large { FEWEST_LOADS } else { 1 })
-            .clamp(1, THREADS)
-            .next_power_of_two();
+        let team =
+            (reduced / if is_large { MIN_LOADS } else { 1 }).clamp(1, THREADS).next_power_of_two();
         grid.lanes = match inner_is_reduced {
             true => team,
             // Neighbouring threads must read neighbouring packets.
@@ -70,8 +69,7 @@ impl Grid {
         };
         let team = grid.team(grid.lanes);
         let loads = reduced / team;
-        let most_parts =
-            if is_large || loads < FEWEST_LOADS { loads / FEWEST_LOADS } else { loads };
+        let most_parts = if is_large || loads < MIN_LOADS { loads / MIN_LOADS } else { loads };
         grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team)).min(most_parts).max(1);
         if grid.parts > 1 {
             let live = if inner_is_reduced { 1 } else { width };
@@ -92,7 +90,7 @@ impl Grid {
     }
 
     fn blocks(&self, lanes: usize, parts: usize) -> usize {
-        self.kept_and_reduced().0.div_ceil(THREADS / self.team(lanes)).min(MOST_BLOCKS) * parts
+        self.kept_and_reduced().0.div_ceil(THREADS / self.team(lanes)).min(MAX_BLOCKS) * parts
     }
 }
 
@@ -101,14 +99,14 @@ fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 1
     let along = |reduced| sweep.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
     let mut axes: SmallVec<[Axis; MAX_RANK + 1]> = along(grid.inner_is_reduced).collect();
     if axes.is_empty() {
-        axes.push(Axis { extent: 1, is_reduced: false, strides: [0; MOST_OPERANDS] });
+        axes.push(Axis { extent: 1, is_reduced: false, strides: [0; MAX_OPERANDS] });
     }
     let split = axes.len();
     axes.extend(along(!grid.inner_is_reduced));
     axes[0].extent = grid.inner_len.div_ceil(grid.width);
 
     let (mut packed, mut accumulates, mut addresses) =
-        (0, 0, SmallVec::<[usize; MOST_OPERANDS]>::new());
+        (0, 0, SmallVec::<[usize; MAX_OPERANDS]>::new());
     for (index, place) in sweep.places().enumerate() {
         addresses.push(
             match (place.map(|place| place.locate(operands)), sweep.inputs.get(index)) {

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use super::Source;
 use super::formula::{Binary, Fold, Formula, Node, Unary};
-use super::sweep::{MOST_OPERANDS, Sweep};
-use crate::view::DType;
+use super::sweep::{MAX_OPERANDS, Sweep};
+use crate::tensor::DType;
 
 const ELEMENTS: &str = include_str!("../elements.cuh");
 
@@ -23,7 +23,7 @@ pub(super) enum Kind {
 pub(super) enum Signature {
     Sweep {
         formula: Formula,
-        kinds: [Kind; MOST_OPERANDS],
+        kinds: [Kind; MAX_OPERANDS],
         is_wide: bool,
         along_rows: bool,
         width: usize,
@@ -50,7 +50,7 @@ pub(super) fn width(sweep: &Sweep) -> usize {
 
 impl Signature {
     pub(super) fn of(sweep: &Sweep) -> Self {
-        let mut kinds = [Kind::Absent; MOST_OPERANDS];
+        let mut kinds = [Kind::Absent; MAX_OPERANDS];
         for (index, place) in sweep.places().enumerate() {
             kinds[index] = match (place, sweep.inputs.get(index)) {
                 (Some(place), _) => Kind::Memory(place.dtype()),
@@ -215,12 +215,12 @@ mod tests {
         let sweeps = [&others; 3].into_iter().chain(formulas::all()).zip(settings).map(
             |(formula, (dtype, is_wide, width))| {
                 assert!(
-                    formula.inputs + formula.outputs.len() <= MOST_OPERANDS
+                    formula.inputs + formula.outputs.len() <= MAX_OPERANDS
                         && formula.terms.len() <= 2
                 );
                 Signature::Sweep {
                     formula: formula.clone(),
-                    kinds: [Kind::Memory(dtype); MOST_OPERANDS],
+                    kinds: [Kind::Memory(dtype); MAX_OPERANDS],
                     is_wide,
                     along_rows: !is_wide,
                     width,

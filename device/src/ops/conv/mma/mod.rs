@@ -15,15 +15,15 @@ pub use self::tiling::Tiling;
 use super::{Conv, MAX_ELEMENTS, Pass};
 use crate::cuda::{Function, GpuDevice, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::view::{DType, Footing, Geometry, Operand};
+use crate::tensor::{DType, Geometry, Operand, TensorDesc};
 
 /// The channels that a thread loads at once.
 const CHUNK: usize = 8;
 /// No coordinate and no count, nor a small multiple of one, then overflows 32 bits.
-const MOST_EXTENT: usize = 1 << 28;
+const MAX_EXTENT: usize = 1 << 28;
 
-const MOST_UNTIMED_FLOPS: f64 = 5e8;
-const MOST_TIMED_FLOPS: f64 = 8e9;
+const MAX_UNTIMED_FLOPS: f64 = 5e8;
+const MAX_TIMED_FLOPS: f64 = 8e9;
 
 /// Those that a GPU has loaded.
 #[derive(Default)]
@@ -90,7 +90,7 @@ pub(super) struct Launch {
 
 /// The tilings that can run `conv` on this GPU, unless it is large enough for cuDNN to be sure to win.
 pub(super) fn tilings(conv: &Conv, gpu: &GpuDevice) -> impl Iterator<Item = Tiling> {
-    let is_wanted = is_eligible(conv) && conv.flops() <= MOST_TIMED_FLOPS;
+    let is_wanted = is_eligible(conv) && conv.flops() <= MAX_TIMED_FLOPS;
     Tiling::ALL.iter().copied().filter(move |tiling| {
         is_wanted
             && gpu.info().capability >= tiling.least_capability()
@@ -101,14 +101,14 @@ pub(super) fn tilings(conv: &Conv, gpu: &GpuDevice) -> impl Iterator<Item = Tili
 /// The tiling to use without timing any, if one is likely to beat cuDNN.
 pub(super) fn likely_best(conv: &Conv, gpu: &GpuDevice) -> Option<Tiling> {
     let has_gaps = [&conv.x, &conv.y].iter().any(|operand| !operand.geometry.is_dense());
-    let most = if has_gaps { 3.0 * MOST_UNTIMED_FLOPS } else { MOST_UNTIMED_FLOPS };
+    let most = if has_gaps { 3.0 * MAX_UNTIMED_FLOPS } else { MAX_UNTIMED_FLOPS };
     let time = |tiling: &Tiling| tiling.microseconds(extents(conv), gpu.info().multiprocessors);
     tilings(conv, gpu).filter(|_| conv.flops() <= most).min_by(|a, b| time(a).total_cmp(&time(b)))
 }
 
 fn is_eligible(conv: &Conv) -> bool {
     let Conv { x, w, y, window, .. } = conv;
-    let has_whole_chunks = |it: &Footing| it.aligned && it.geometry.has_channel_packets(CHUNK);
+    let has_whole_chunks = |it: &TensorDesc| it.aligned && it.geometry.has_channel_packets(CHUNK);
     let numbers = [window.before, window.after, window.stride, window.dilation];
     (conv.pass, conv.groups, conv.accumulate, window.flipped) == (Pass::Forward, 1, false, false)
         && matches!(conv.dtype, DType::F16 | DType::BF16)
@@ -117,7 +117,7 @@ fn is_eligible(conv: &Conv) -> bool {
         && [x, w, y].into_iter().chain(&conv.residual).all(has_whole_chunks)
         && w.geometry.same_order(&Geometry::channels_last(&w.geometry.dims))
         && conv.bias.is_none_or(|bias| bias.aligned && bias.geometry.strides[0] == 1)
-        && numbers.as_flattened().iter().chain(&x.geometry.dims).all(|&it| it <= MOST_EXTENT)
+        && numbers.as_flattened().iter().chain(&x.geometry.dims).all(|&it| it <= MAX_EXTENT)
         && conv.residual.is_none_or(|residual| residual.geometry.span() <= MAX_ELEMENTS)
 }
 
@@ -142,7 +142,7 @@ impl Launch {
         };
 
         let (Conv { x, w, y, window, .. }, extents) = (conv, extents(conv));
-        let image = |operand: &Footing| {
+        let image = |operand: &TensorDesc| {
             let (strides, [row, pixel]) =
                 (operand.geometry.strides, lifted(&operand.geometry.strides[2..], 0));
             Image { start: 0, strides: [strides[0], row, pixel].map(|stride| stride as u32) }
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_divisor_is_exact_up_to_its_limit() {
-        for value in (1..300).chain([12_543, (1 << 20) + 1, MOST_EXTENT - 1, 3 * MOST_EXTENT]) {
+        for value in (1..300).chain([12_543, (1 << 20) + 1, MAX_EXTENT - 1, 3 * MAX_EXTENT]) {
             let Divisor { multiplier, shift, .. } = Divisor::new(value);
             let last_multiple = i32::MAX as usize / value * value;
             for index in [0, value - 1, value, last_multiple - 1, last_multiple, i32::MAX as usize]

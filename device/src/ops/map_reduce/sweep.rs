@@ -6,17 +6,17 @@ use smallvec::SmallVec;
 
 use super::formula::{Fold, Formula};
 use super::{Place, Sink, Source};
-use crate::view::{DType, Dims, Geometry};
+use crate::tensor::{DType, Dims, Geometry};
 
 /// The most inputs and outputs of a formula together.
-pub(super) const MOST_OPERANDS: usize = 16;
+pub(super) const MAX_OPERANDS: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
     pub(super) extent: usize,
     pub(super) is_reduced: bool,
     /// Of the inputs, and then of the outputs.
-    pub(super) strides: [usize; MOST_OPERANDS],
+    pub(super) strides: [usize; MAX_OPERANDS],
 }
 
 pub(super) struct Sweep {
@@ -58,7 +58,7 @@ impl Sweep {
         let axis = |index| Axis {
             extent: dims[index],
             is_reduced: reduced.contains(&index),
-            strides: [0; MOST_OPERANDS],
+            strides: [0; MAX_OPERANDS],
         };
         let mut all: SmallVec<[Axis; 5]> = (0..dims.len()).map(axis).collect();
         for (operand, geometry) in geometries.enumerate() {

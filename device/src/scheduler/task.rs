@@ -14,7 +14,7 @@ use super::trace::{Span, Stalls, Ticket};
 use crate::backend::Op;
 use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
-use crate::view::Operand;
+use crate::tensor::Operand;
 
 /// The blocks that a task holds until it completes.
 pub type Blocks = SmallVec<[BlockId; 5]>;

@@ -3,13 +3,13 @@
 use std::iter::StepBy;
 use std::ops::Range;
 
-use super::gpu::MOST_BLOCKS;
+use super::gpu::MAX_BLOCKS;
 use super::{Place, Sink};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
 use crate::ops::elementwise::add;
-use crate::view::{Geometry, Operand, View};
+use crate::tensor::{Geometry, Operand, View};
 
 /// Few, so that a small tensor still spreads over the multiprocessors.
 const THREADS: usize = 128;
@@ -200,7 +200,7 @@ impl Pool {
         };
         let mut launch = |job: Job, count: usize| {
             (frame.job, frame.count) = (job as usize, count);
-            let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
+            let blocks = frame.count.div_ceil(THREADS).clamp(1, MAX_BLOCKS) as u32;
             // SAFETY: the caller's promise, and the frame describes the places.
             unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
         };

@@ -2,14 +2,14 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::gpu::{MOST_BLOCKS, THREADS};
+use super::gpu::{MAX_BLOCKS, THREADS};
 use super::{Place, Sink};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
 use crate::ops::elementwise::add;
-use crate::view::{Geometry, MAX_RANK, Operand};
-use crate::walk::Walk;
+use crate::tensor::Walk;
+use crate::tensor::{Geometry, MAX_RANK, Operand};
 
 pub(super) struct Gather {
     pub(super) x: Place,
@@ -96,7 +96,7 @@ impl Gather {
         for (words, axis) in frame.axes.iter_mut().zip(walk.axes.iter().rev()) {
             *words = [axis.extent, axis.strides[0], axis.strides[1], axis.strides[2]];
         }
-        let blocks = frame.count.div_ceil(THREADS).clamp(1, MOST_BLOCKS) as u32;
+        let blocks = frame.count.div_ceil(THREADS).clamp(1, MAX_BLOCKS) as u32;
         // SAFETY: the caller's promise. The kernel checks each index against the extent.
         unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
     }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use tinyvec::ArrayVec;
 
-use crate::walk::Walk;
+use crate::tensor::Walk;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_RANK: usize = 8;
@@ -282,8 +282,8 @@ impl View {
 
     /// All that a plan depends on.
     #[inline]
-    pub fn footing(&self) -> Footing {
-        Footing { geometry: self.geometry, aligned: self.is_aligned() }
+    pub fn desc(&self) -> TensorDesc {
+        TensorDesc { geometry: self.geometry, aligned: self.is_aligned() }
     }
 
     /// Other elements of the same type, starting `offset` elements further on.
@@ -306,7 +306,7 @@ impl View {
 
 /// A view without its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Footing {
+pub struct TensorDesc {
     /// Where the elements are, from the first.
     pub geometry: Geometry,
     /// See [`View::is_aligned`].

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::view::DType;
+use crate::tensor::DType;
 
 /// The part of the depth that a warp takes at once.
 const STEP: usize = 32;

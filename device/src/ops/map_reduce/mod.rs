@@ -31,10 +31,10 @@ use super::elementwise::{self, Duplicate};
 use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
-use crate::dispatch::{Device, Refusal};
 use crate::error::DeviceError;
+use crate::scheduler::{Device, Refusal};
 use crate::sync::Arc;
-use crate::view::{Access, DType, Geometry, Operand, View};
+use crate::tensor::{Access, DType, Geometry, Operand, View};
 
 /// Elements of one of the task's operands.
 #[derive(Clone, Copy, Debug)]
@@ -136,7 +136,7 @@ enum Pass {
 
 /// Passes in the making. Whoever adds one has checked its shapes, and that of each place against its
 /// operand.
-pub struct Pipeline {
+pub struct MapReduce {
     name: &'static str,
     /// With their kernels, on a GPU.
     passes: Vec<(Pass, Option<Function>)>,
@@ -144,7 +144,7 @@ pub struct Pipeline {
     cost: Duration,
 }
 
-impl Pipeline {
+impl MapReduce {
     /// Errors call it `name`.
     pub fn new(name: &'static str) -> Self {
         Self { name, passes: Vec::new(), scratch: 0, cost: Duration::ZERO }
@@ -276,7 +276,7 @@ unsafe fn on_host<T>(
     body(unsafe { Host::new(&operands) })
 }
 
-impl Op for Pipeline {
+impl Op for MapReduce {
     fn keeps_to_its_stream(&self) -> bool {
         true
     }

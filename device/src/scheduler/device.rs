@@ -24,7 +24,7 @@ use crate::backend::{Backend, Lanes, Memory};
 use crate::cuda;
 use crate::error::{DeviceError, shielded};
 use crate::graph::Replayers;
-use crate::ops::pipeline::KernelStore;
+use crate::ops::map_reduce::KernelStore;
 use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
 use crate::sync::handshake::Parker;
 use crate::sync::{Arc, AtomicUsize, CachePadded, Condvar, Mutex, Ordering, SegQueue, Weak};
@@ -54,7 +54,7 @@ pub struct Config {
 
 impl Config {
     /// How many transfers between devices may take their place together with one task.
-    pub const MOST_TRANSFERS: usize = 256;
+    pub const MAX_TRANSFERS: usize = 256;
 
     /// A task is admitted while fewer than this many are pending.
     pub(super) fn room(&self, priority: Priority, use_reserve: bool) -> usize {
@@ -229,7 +229,7 @@ impl Device {
         let (chores, keeper_chores) = channel::unbounded();
         let (planner, errands) = Planner::new();
         let most_tasks = [Priority::Normal, Priority::Urgent]
-            .map(|priority| config.room(priority, true) + Config::MOST_TRANSFERS);
+            .map(|priority| config.room(priority, true) + Config::MAX_TRANSFERS);
         let unparkers = parkers.iter().map(|parker| parker.unparker().clone());
         let shared = Arc::new(Shared {
             index,

@@ -120,7 +120,7 @@ pub struct Formula {
 
 impl Formula {
     /// The most inputs of [`Formula::of_elements`].
-    pub const MOST_INPUTS: usize = super::sweep::MOST_OPERANDS - 1;
+    pub const MAX_INPUTS: usize = super::sweep::MAX_OPERANDS - 1;
 
     pub(super) fn new(parts: Parts) -> Self {
         let mut hasher = DefaultHasher::new();
@@ -134,7 +134,7 @@ impl Formula {
             Node::Input(index) => index < inputs,
             other => !matches!(other, Node::Total(_) | Node::Uniform(_)),
         };
-        assert!(inputs <= Self::MOST_INPUTS && nodes.iter().all(is_plain));
+        assert!(inputs <= Self::MAX_INPUTS && nodes.iter().all(is_plain));
         Self::new(Parts {
             name: "an expression",
             inputs,

@@ -7,8 +7,8 @@ use super::Source;
 use super::formula::{Binary, Fold, Node, Unary};
 use super::sweep::Sweep;
 use crate::cpu::Host;
-use crate::view::{DType, Geometry, Operand, View};
-use crate::walk::Walk;
+use crate::tensor::Walk;
+use crate::tensor::{DType, Geometry, Operand, View};
 
 const PIECE: usize = 1024;
 /// The increment of the SplitMix64 generator. `template.cu` has it too.

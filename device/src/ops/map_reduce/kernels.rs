@@ -6,24 +6,24 @@ use lru::LruCache;
 
 use super::source::Signature;
 use crate::cuda::Function;
-use crate::dispatch::{Answer, Planner, Refusal};
+use crate::scheduler::{Answer, Planner, Refusal};
 use crate::sync::Mutex;
 
 /// Users' expressions can make any number.
-const MOST_KERNELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const MAX_KERNELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub(crate) struct KernelStore(Mutex<LruCache<Signature, Answer<Function>>>);
 
 impl Default for KernelStore {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(MOST_KERNELS)))
+        Self(Mutex::new(LruCache::new(MAX_KERNELS)))
     }
 }
 
 impl KernelStore {
     pub(super) fn get(&self, signature: Signature, planner: &Planner) -> Result<Function, Refusal> {
         let mut kernels = self.0.lock();
-        if kernels.len() == MOST_KERNELS.get() && !kernels.contains(&signature) {
+        if kernels.len() == MAX_KERNELS.get() && !kernels.contains(&signature) {
             // Unloading can wait for the GPU, which a submitter must not.
             let oldest = kernels.pop_lru();
             planner.delegate(move |_| drop(oldest));

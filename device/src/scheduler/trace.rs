@@ -10,7 +10,7 @@ use super::intake::Want;
 use crate::sync::{Arc, Mutex};
 
 /// A log keeps this many tasks, and counts the rest.
-const MOST_SPANS: usize = 1_000_000;
+const MAX_SPANS: usize = 1_000_000;
 
 /// How long a task's submitter waited for each [`Want`], in microseconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -91,7 +91,7 @@ impl Ticket {
         stalls: Stalls,
     ) -> Option<Box<Self>> {
         let mut locked = log.lock();
-        if locked.memory.len() >= MOST_SPANS {
+        if locked.memory.len() >= MAX_SPANS {
             locked.omitted += 1;
             return None;
         }

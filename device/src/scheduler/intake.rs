@@ -16,7 +16,7 @@ use crate::error::DeviceError;
 use crate::sync::Arc;
 
 /// With fewer tasks pending, every submit takes in the completions.
-const LEAST_PENDING_TO_LAG: usize = 4;
+const MIN_PENDING_TO_LAG: usize = 4;
 /// Otherwise they are taken in only once for this many submits. Other cores wrote them, and fetching a
 /// batch takes hardly longer than fetching one.
 const CATCH_UP_EVERY: usize = 16;
@@ -127,7 +127,7 @@ impl<'a> Intake<'a> {
         let shared = device.shared();
         let (mut ledger, mut remains) = (shared.lagging_ledger(), Remains::default());
         let is_streaming =
-            (LEAST_PENDING_TO_LAG..shared.config.queue_capacity).contains(&ledger.pending());
+            (MIN_PENDING_TO_LAG..shared.config.queue_capacity).contains(&ledger.pending());
         // Lagging must never be why a task waits or the pool grows.
         let may_lag = is_streaming
             && ledger.submits_behind < CATCH_UP_EVERY
@@ -149,7 +149,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Checks that the queue has room for a task, counting its reserve or not. That leaves room for
-    /// [`Config::MOST_TRANSFERS`](super::Config::MOST_TRANSFERS) more.
+    /// [`Config::MAX_TRANSFERS`](super::Config::MAX_TRANSFERS) more.
     pub fn check_room(&self, priority: Priority, use_reserve: bool) -> Result<(), Refusal> {
         let room = self.device.config().room(priority, use_reserve);
         (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet(Want::Queue))

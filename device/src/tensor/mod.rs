@@ -1,0 +1,7 @@
+//! Element types, how elements lie in memory, and walks over their indices.
+
+mod view;
+mod walk;
+
+pub use view::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};
+pub(crate) use walk::Walk;
