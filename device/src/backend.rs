@@ -3,12 +3,12 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::cpu::Host;
 use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::scheduler::Timing;
+use crate::sync::{AtomicU64, Ordering};
 use crate::tensor::{Operand, View};
 
 /// Each lane has this many events, and records them in turn.
@@ -207,7 +207,7 @@ pub trait Op: Any + Send + Sync {
         false
     }
 
-    /// Whether it may be dropped late, and even under the intake lock. A submitter then does that, so the count
+    /// Whether it may be dropped late, and even under the admission lock. A submitter then does that, so the count
     /// of an op that many tasks share stays in one core's cache.
     fn is_inert(&self) -> bool {
         false
@@ -216,5 +216,27 @@ pub trait Op: Any + Send + Sync {
     /// Where to keep measurements, for an op that is submitted without a cost.
     fn timing(&self) -> Option<&Timing> {
         None
+    }
+}
+
+/// The measured cost of an op that declares none. The op keeps it and the scheduler updates it.
+#[derive(Debug, Default)]
+pub struct Timing {
+    /// Zero means that the op has not been measured.
+    nanos: AtomicU64,
+}
+
+impl Timing {
+    pub(crate) fn get(&self) -> Option<Duration> {
+        let nanos = self.nanos.load(Ordering::Relaxed);
+        (nanos > 0).then(|| Duration::from_nanos(nanos))
+    }
+
+    pub(crate) fn set(&self, cost: Duration) {
+        self.nanos.store((cost.as_nanos() as u64).max(1), Ordering::Relaxed);
+    }
+
+    pub(crate) fn clear(&self) {
+        self.nanos.store(0, Ordering::Relaxed);
     }
 }

@@ -10,24 +10,31 @@
 mod backend;
 pub mod cpu;
 pub mod cuda;
+mod device;
 mod error;
 mod folders;
 pub mod graph;
 pub mod ops;
+mod planner;
 mod scheduler;
 mod sync;
 mod tensor;
+mod threads;
 pub mod tune;
 
 pub use backend::{
-    Backend, EVENTS_PER_LANE, Lanes, MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream,
+    Backend, EVENTS_PER_LANE, Lanes, MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream, Timing,
 };
+pub use device::{Device, PlanConfig, Stats};
 pub use error::DeviceError;
 pub use gpulanes_pool::BlockId;
+pub use ops::CacheStats;
+pub use planner::Answer;
 pub use scheduler::{
-    Answer, CacheStats, Cause, Committed, Config, Device, Edges, Failure, Gap, Group, Intake, Job,
-    LaneKind, LaneUse, Lease, Loss, PoolMemory, Priority, Refusal, RemoteTask, Room, Span, Stalls,
-    Stats, Task, TaskId, TaskLabel, Timing, TraceLog, Tracer, Want, WouldDeadlock, block_on,
-    may_block, prefetch,
+    Admission, Cause, Committed, Config, DeviceLoss, Edges, Failure, Group, Job, LaneCounts,
+    LaneKind, Lease, PoolMemory, Priority, RefCountPadding, RemoteTask, RetrySignal, Scheduler,
+    SchedulerStats, Span, SubmitError, Task, TaskId, TaskLabel, TraceLog, Tracer, WaitReason,
+    WaitTimes, prefetch,
 };
 pub use tensor::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};
+pub use threads::{WouldDeadlock, block_on, may_block};

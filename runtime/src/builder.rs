@@ -9,12 +9,12 @@ use gpulanes_device::cpu::CpuDevice;
 use gpulanes_device::cuda::{GpuDevice, GpuSettings};
 use gpulanes_device::ops::Numerics;
 use gpulanes_device::tune::{Objective, Tuning};
-use gpulanes_device::{Backend, Config, Device, Gap, Lanes, Room};
+use gpulanes_device::{Backend, Config, Device, Lanes, PlanConfig, RefCountPadding, RetrySignal};
 
 use crate::devices::{Core, Devices};
 use crate::error::{Error, check_at_most};
 use crate::graph::RnnGraphs;
-use crate::scope::Terms;
+use crate::scope::TaskOptions;
 use crate::{Runtime, Scope};
 
 const MAX_QUEUED: usize = 1 << 20;
@@ -67,6 +67,7 @@ impl fmt::Display for DeviceKind {
 pub struct RuntimeBuilder {
     device: DeviceKind,
     config: Config,
+    plan_limit: usize,
     numerics: Numerics,
     persistent_rnns: bool,
     rnn_graph_limit: usize,
@@ -97,15 +98,14 @@ impl Default for RuntimeBuilder {
                 lanes: Lanes { compute: 4, reserved: 0 },
                 memory_limit: None,
                 queue_capacity: 1024,
-                plan_limit: 1024,
                 serial: false,
                 poison: false,
-                tuning: None,
             },
             numerics: Numerics::default(),
             persistent_rnns: true,
             rnn_graph_limit: 32,
             objective: None,
+            plan_limit: 1024,
             tuning_cache: None,
             library_folder: None,
             backend: None,
@@ -182,7 +182,7 @@ impl RuntimeBuilder {
 
     /// How many convolution, GEMM and RNN shapes keep their plans. The default is 1,024.
     pub fn plan_limit(mut self, plans: usize) -> Self {
-        self.config.plan_limit = plans;
+        self.plan_limit = plans;
         self
     }
 
@@ -260,9 +260,10 @@ impl RuntimeBuilder {
         let host = self.host.take().unwrap_or_default().device(DeviceKind::Cpu);
         let all = || [&self].into_iter().chain(&others);
         all().chain([&host]).try_for_each(Self::check)?;
-        let (bare_terms, room, mut cores) = (Arc::<Terms>::default(), Room::default(), Vec::new());
+        let (bare_options, retry, mut cores) =
+            (Arc::<TaskOptions>::default(), RetrySignal::default(), Vec::new());
         for (index, settings) in all().enumerate() {
-            match settings.start(index, &bare_terms, &room) {
+            match settings.start(index, &bare_options, &retry) {
                 Ok(core) => cores.push(core),
                 Err(error) => {
                     cores.iter().for_each(|core| core.device.close());
@@ -272,9 +273,9 @@ impl RuntimeBuilder {
             }
         }
         let core = cores[0].clone();
-        let devices = Arc::new(Devices::new(cores, host, room));
-        let terms = Arc::new(Terms { devices, ..Terms::clone(&bare_terms) });
-        Ok(Runtime(Scope { core, terms, tape: None }))
+        let devices = Arc::new(Devices::new(cores, host, retry));
+        let options = Arc::new(TaskOptions { devices, ..TaskOptions::clone(&bare_options) });
+        Ok(Runtime(Scope { core, options, recorder: None }))
     }
 
     /// Runs on a backend that takes the CPU form of ops.
@@ -290,7 +291,7 @@ impl RuntimeBuilder {
         let settings = [
             ("lanes", config.lanes.compute, Lanes::MAX_COMPUTE),
             ("queue_capacity", config.queue_capacity, MAX_QUEUED),
-            ("plan_limit", config.plan_limit, MAX_PLANS),
+            ("plan_limit", self.plan_limit, MAX_PLANS),
             ("memory_limit", config.memory_limit.unwrap_or(1), MAX_MEMORY),
         ];
         if let Some((name, value, most)) =
@@ -312,12 +313,12 @@ impl RuntimeBuilder {
     pub(crate) fn start(
         &self,
         index: usize,
-        bare_terms: &Arc<Terms>,
-        room: &Room,
+        bare_options: &Arc<TaskOptions>,
+        retry: &RetrySignal,
     ) -> Result<Arc<Core>, Error> {
         let settings = GpuSettings {
             library_folder: self.library_folder.as_deref(),
-            plan_limit: self.config.plan_limit,
+            plan_limit: self.plan_limit,
             objective: self.objective,
         };
         let open_gpu = |ordinal| {
@@ -334,15 +335,15 @@ impl RuntimeBuilder {
         };
         let tuning =
             self.objective.map(|objective| Tuning { objective, cache: self.tuning_cache.clone() });
-        let config = Config { tuning, ..self.config.clone() };
+        let plans = PlanConfig { limit: self.plan_limit, tuning };
         // A device that runs each task as it is issued has no launches to save.
         let rnn_graphs =
             RnnGraphs::new(if backend.is_synchronous() { 0 } else { self.rnn_graph_limit });
         Ok(Arc::new(Core {
-            _gap: Gap::default(),
-            device: Device::start(backend, config, index, room.clone())
+            _padding: RefCountPadding::default(),
+            device: Device::start(backend, self.config.clone(), plans, index, retry.clone())
                 .map_err(Error::of_device)?,
-            bare_terms: bare_terms.clone(),
+            bare_options: bare_options.clone(),
             numerics: self.numerics,
             persistent_rnns: self.persistent_rnns,
             rnn_graphs,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use gpulanes_device::ops::Numerics;
-use gpulanes_device::{Device, Gap, Room};
+use gpulanes_device::{Device, RefCountPadding, RetrySignal};
 use parking_lot::Mutex;
 
 use crate::derived::{LayoutCopies, Replicas};
 use crate::graph::RnnGraphs;
-use crate::scope::Terms;
+use crate::scope::TaskOptions;
 use crate::{DeviceKind, Error, RuntimeBuilder};
 
 /// The index of the device for host tasks, which comes after all others.
@@ -17,10 +17,10 @@ const HOST: usize = usize::MAX;
 /// What every handle on one device shares.
 #[repr(C)]
 pub(crate) struct Core {
-    pub(crate) _gap: Gap,
+    pub(crate) _padding: RefCountPadding,
     pub(crate) device: Device,
     /// Those of the outermost scope, but without the other devices, which a tensor does not keep.
-    pub(crate) bare_terms: Arc<Terms>,
+    pub(crate) bare_options: Arc<TaskOptions>,
     pub(crate) numerics: Numerics,
     pub(crate) persistent_rnns: bool,
     pub(crate) rnn_graphs: RnnGraphs,
@@ -32,7 +32,7 @@ pub(crate) struct Core {
 
 impl Core {
     pub(crate) fn shares_runtime_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.bare_terms, &other.bare_terms)
+        Arc::ptr_eq(&self.bare_options, &other.bare_options)
     }
 
     /// As users count devices.
@@ -50,7 +50,7 @@ impl Core {
 /// The device for host tasks has threads of its own, so it starts only when it is first asked for.
 #[derive(Default)]
 enum Host {
-    Unstarted(Box<RuntimeBuilder>, Room),
+    Unstarted(Box<RuntimeBuilder>, RetrySignal),
     Started(Arc<Core>),
     #[default]
     Closed,
@@ -63,8 +63,8 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    pub(crate) fn new(numbered: Vec<Arc<Core>>, host: RuntimeBuilder, room: Room) -> Self {
-        Self { numbered, host: Mutex::new(Host::Unstarted(Box::new(host), room)) }
+    pub(crate) fn new(numbered: Vec<Arc<Core>>, host: RuntimeBuilder, retry: RetrySignal) -> Self {
+        Self { numbered, host: Mutex::new(Host::Unstarted(Box::new(host), retry)) }
     }
 
     pub(crate) fn numbered(&self) -> &[Arc<Core>] {
@@ -74,8 +74,8 @@ impl Devices {
     pub(crate) fn host(&self) -> Result<Arc<Core>, Error> {
         let mut host = self.host.lock();
         let core = match &*host {
-            Host::Unstarted(settings, room) => {
-                settings.start(HOST, &self.numbered[0].bare_terms, room)?
+            Host::Unstarted(settings, retry) => {
+                settings.start(HOST, &self.numbered[0].bare_options, retry)?
             }
             Host::Started(core) => return Ok(core.clone()),
             Host::Closed => return Err(Error::ShutDown),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use gpulanes_device::{
-    Cause, DType, DeviceError, Failure, Loss, Refusal, TaskLabel, WouldDeadlock,
+    Cause, DType, DeviceError, DeviceLoss, Failure, SubmitError, TaskLabel, WouldDeadlock,
 };
 
 use crate::devices::Core;
@@ -301,19 +301,21 @@ impl Error {
         }
     }
 
-    pub(crate) fn of_refusal(refusal: Refusal) -> Self {
+    pub(crate) fn of_submit_error(refusal: SubmitError) -> Self {
         match refusal {
-            Refusal::NotYet(_) | Refusal::Crowded => unreachable!("having to wait is no error"),
-            Refusal::OutOfMemory { requested, live, limit } => {
+            SubmitError::WouldBlock(_) | SubmitError::NeedsEviction => {
+                unreachable!("having to wait is no error")
+            }
+            SubmitError::OutOfMemory { requested, live, limit } => {
                 Self::OutOfMemory { requested, live, limit }
             }
-            Refusal::Unplannable(error) => Self::of_device(error),
-            Refusal::Lost(loss) => Self::of_loss(&loss),
-            Refusal::Closed => Self::ShutDown,
+            SubmitError::PlanFailed(error) => Self::of_device(error),
+            SubmitError::Lost(loss) => Self::of_loss(&loss),
+            SubmitError::Closed => Self::ShutDown,
         }
     }
 
-    fn of_loss(loss: &Loss) -> Self {
+    fn of_loss(loss: &DeviceLoss) -> Self {
         Self::DeviceLost { reason: loss.error.to_string(), suspects: loss.suspects() }
     }
 

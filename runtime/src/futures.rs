@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 
 use gpulanes_device::ops::transfer::Received;
-use gpulanes_device::{Device, Group, Task};
+use gpulanes_device::{Group, Scheduler, Task};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -21,7 +21,7 @@ pub struct Completion(State);
 
 enum State {
     Waiting {
-        device: Device,
+        scheduler: Scheduler,
         /// Oldest first.
         tasks: SmallVec<[Task; 1]>,
         /// The tasks from this one on have completed.
@@ -41,14 +41,14 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Error> {
 }
 
 impl Completion {
-    pub(crate) fn of(device: &Device, mut tasks: SmallVec<[Task; 1]>) -> Self {
+    pub(crate) fn of(scheduler: &Scheduler, mut tasks: SmallVec<[Task; 1]>) -> Self {
         tasks.sort_unstable_by_key(Task::id);
-        Self::waiting(device, tasks, None)
+        Self::waiting(scheduler, tasks, None)
     }
 
-    pub(crate) fn flush(device: &Device, group: &Arc<Group>) -> Self {
-        let (tasks, end) = device.pending_in(group);
-        Self::waiting(device, tasks.into(), Some((group.clone(), end)))
+    pub(crate) fn flush(scheduler: &Scheduler, group: &Arc<Group>) -> Self {
+        let (tasks, end) = scheduler.pending_in(group);
+        Self::waiting(scheduler, tasks.into(), Some((group.clone(), end)))
     }
 
     pub(crate) fn all(mut parts: Vec<Self>) -> Self {
@@ -60,11 +60,16 @@ impl Completion {
     }
 
     fn waiting(
-        device: &Device,
+        scheduler: &Scheduler,
         tasks: SmallVec<[Task; 1]>,
         flush: Option<(Arc<Group>, u64)>,
     ) -> Self {
-        Self(State::Waiting { device: device.clone(), completed_from: tasks.len(), tasks, flush })
+        Self(State::Waiting {
+            scheduler: scheduler.clone(),
+            completed_from: tasks.len(),
+            tasks,
+            flush,
+        })
     }
 
     /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
@@ -104,10 +109,10 @@ impl Completion {
 impl State {
     fn poll_tasks(&mut self, waker: &Waker) -> Poll<()> {
         match self {
-            Self::Waiting { device, tasks, completed_from, .. } => {
+            Self::Waiting { scheduler, tasks, completed_from, .. } => {
                 // The newest tends to finish last, so starting there takes the fewest wake-ups.
                 while let Some(task) = tasks[..*completed_from].last() {
-                    ready!(device.poll(task, waker));
+                    ready!(scheduler.poll(task, waker));
                     *completed_from -= 1;
                 }
             }
@@ -124,8 +129,8 @@ impl State {
     /// A flush takes its failures only now, so one that is dropped earlier leaves them for the next.
     fn conclude(&self) -> Result<(), Error> {
         let failure = match self {
-            Self::Waiting { device, flush: Some((group, end)), .. } => {
-                group.take_failure(device.index(), *end)
+            Self::Waiting { scheduler, flush: Some((group, end)), .. } => {
+                group.take_failure(scheduler.index(), *end)
             }
             Self::Waiting { tasks, .. } => tasks.iter().find_map(Task::failure).cloned(),
             Self::All(parts) => {

@@ -23,20 +23,20 @@ impl Runtime {
 
     /// How many devices it was built with. [`Scope::on`] chooses one.
     pub fn devices(&self) -> usize {
-        self.terms.devices.numbered().len()
+        self.options.devices.numbered().len()
     }
 
     /// Fails if it has been shut down or cancelled, or any device is lost. It does not block.
     /// [`Scope::device_health`] asks about one device.
     pub fn health(&self) -> Result<(), Error> {
-        self.terms.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
+        self.options.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
         self.check_wanted()
     }
 
     /// Drops the spare instances of graphs and the cached copies of tensors, gives the pools' unused
     /// pages back to the system, and returns how many bytes that was. It blocks until they are unmapped.
     pub fn trim(&self) -> Result<usize, Error> {
-        self.terms.devices.all().try_fold(0, |bytes, core| {
+        self.options.devices.all().try_fold(0, |bytes, core| {
             core.evict_copies();
             Ok(bytes + core.device.trim().map_err(Error::would_deadlock)?)
         })
@@ -60,12 +60,13 @@ impl Runtime {
     /// ```
     pub fn shutdown(&self, deadline: impl Into<Option<Instant>>) -> Result<(), Error> {
         may_block().map_err(Error::would_deadlock)?;
-        let (devices, deadline) = (&self.terms.devices, deadline.into());
+        let (devices, deadline) = (&self.options.devices, deadline.into());
         devices.close();
         if devices.all().all(|core| core.device.wait_for_end(deadline)) {
             return Ok(());
         }
-        let unfinished = devices.all().map(|core| core.device.stats().pending_tasks).sum();
+        let unfinished =
+            devices.all().map(|core| core.device.stats().scheduler.pending_tasks).sum();
         self.cancel();
         Err(Error::ShutdownLate { unfinished })
     }

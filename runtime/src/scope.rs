@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpulanes_device::{Device, Gap, Group, Priority};
+use gpulanes_device::{Device, Group, Priority, RefCountPadding};
 
 use crate::devices::{Core, Devices};
 use crate::error::Error;
 use crate::futures::Completion;
-use crate::graph::Tape;
+use crate::graph::Recorder;
 use crate::tensor::{Memory, Tensor};
 use crate::token::{Token, Tokens};
 
@@ -37,16 +37,16 @@ use crate::token::{Token, Tokens};
 #[derive(Clone)]
 pub struct Scope {
     pub(crate) core: Arc<Core>,
-    pub(crate) terms: Arc<Terms>,
+    pub(crate) options: Arc<TaskOptions>,
     /// Where its tasks go if it records them.
-    pub(crate) tape: Option<Arc<Tape>>,
+    pub(crate) recorder: Option<Arc<Recorder>>,
 }
 
 /// What a scope's tasks are submitted with, on any device.
 #[derive(Clone, Default)]
 #[repr(C)]
-pub(crate) struct Terms {
-    pub(crate) _gap: Gap,
+pub(crate) struct TaskOptions {
+    pub(crate) _padding: RefCountPadding,
     pub(crate) devices: Arc<Devices>,
     pub(crate) group: Arc<Group>,
     pub(crate) priority: Priority,
@@ -56,7 +56,7 @@ pub(crate) struct Terms {
 impl Scope {
     /// The outermost scope, for the crate's own use: it knows no other device.
     pub(crate) fn bare(core: Arc<Core>) -> Self {
-        Self { terms: core.bare_terms.clone(), core, tape: None }
+        Self { options: core.bare_options.clone(), core, recorder: None }
     }
 
     /// A new scope inside this one.
@@ -72,7 +72,7 @@ impl Scope {
     /// they wait for becomes urgent too. Results are the same at any priority.
     #[must_use]
     pub fn with_priority(&self, priority: Priority) -> Self {
-        self.inner(|terms| terms.priority = priority)
+        self.inner(|options| options.priority = priority)
     }
 
     /// A new scope inside this one, whose tasks run only if they are issued before `deadline`, and
@@ -89,14 +89,14 @@ impl Scope {
     /// writer, and is skipped if that failed.
     #[must_use]
     pub fn reading(&self, token: &Token) -> Self {
-        self.inner(|terms| terms.tokens.entry(token).reads = true)
+        self.inner(|options| options.tokens.entry(token).reads = true)
     }
 
     /// A new scope inside this one, each of whose tasks writes `token`: it follows the token's last
     /// writer and the readers since, whatever became of them.
     #[must_use]
     pub fn writing(&self, token: &Token) -> Self {
-        self.inner(|terms| terms.tokens.entry(token).writes = true)
+        self.inner(|options| options.tokens.entry(token).writes = true)
     }
 
     /// This same scope, submitting to the device with this index. They are counted from zero, in the
@@ -106,7 +106,7 @@ impl Scope {
     /// copy, which serves later tasks too, until the input's buffer is written or memory runs short.
     /// The copy of a view with gaps takes all that the view spans, so `copy` a sparse one at home first.
     pub fn on(&self, device: usize) -> Result<Self, Error> {
-        let devices = self.terms.devices.numbered();
+        let devices = self.options.devices.numbered();
         let core = devices.get(device).ok_or_else(|| {
             let count = devices.len();
             Error::setting(
@@ -120,7 +120,7 @@ impl Scope {
     /// This same scope, submitting to the CPU device that runs [host tasks](Self::host_task). Every
     /// runtime has one besides those that it was built with. The first call starts its threads.
     pub fn on_host(&self) -> Result<Self, Error> {
-        self.moved_to("on_host", self.terms.devices.host()?)
+        self.moved_to("on_host", self.options.devices.host()?)
     }
 
     /// Calls off the tasks of this scope, and of those inside it, that have not been issued, and
@@ -132,8 +132,8 @@ impl Scope {
     ///
     /// Cancelling the outermost scope ends the whole runtime's service, reads included.
     pub fn cancel(&self) {
-        self.terms.group.cancel();
-        self.device().announce();
+        self.options.group.cancel();
+        self.device().wake_submitters();
     }
 
     /// Resolves when all tasks submitted so far through this scope, and those inside it, have
@@ -141,9 +141,9 @@ impl Scope {
     /// has covered.
     #[must_use = "nothing waits unless it is awaited or waited for"]
     pub fn flush(&self) -> Completion {
-        let flush = |core: Arc<Core>| Completion::flush(&core.device, &self.terms.group);
-        match self.tape {
-            None => Completion::all(self.terms.devices.all().map(flush).collect()),
+        let flush = |core: Arc<Core>| Completion::flush(&core.device, &self.options.group);
+        match self.recorder {
+            None => Completion::all(self.options.devices.all().map(flush).collect()),
             Some(_) => Completion::refused(Error::waiting_for_recording("flush")),
         }
     }
@@ -151,11 +151,11 @@ impl Scope {
     /// Fails if it has been cancelled or its deadline has passed.
     #[inline]
     pub(crate) fn check_wanted(&self) -> Result<(), Error> {
-        if self.terms.group.is_cancelled() {
+        if self.options.group.is_cancelled() {
             // A late shutdown cancels everything, and is the better reason.
             return self.device_health().and(Err(Error::Cancelled { task: None }));
         }
-        match self.terms.group.is_late() {
+        match self.options.group.is_late() {
             true => Err(Error::DeadlineExceeded { task: None }),
             false => Ok(()),
         }
@@ -163,7 +163,7 @@ impl Scope {
 
     /// Grows by one with each write to `tensor`'s buffer that this scope's tasks are ordered with.
     pub(crate) fn version_of(&self, tensor: &Tensor) -> u64 {
-        self.tape.as_ref().map_or_else(|| tensor.version(), |tape| tape.writes(tensor))
+        self.recorder.as_ref().map_or_else(|| tensor.version(), |recorder| recorder.writes(tensor))
     }
 
     /// Whether `tensor` lives on its device.
@@ -177,7 +177,7 @@ impl Scope {
     pub(crate) fn can_fetch(&self, tensor: &Tensor) -> bool {
         !self.has(tensor)
             && self.core.shares_runtime_with(&tensor.0.buffer.core)
-            && self.tape.is_none()
+            && self.recorder.is_none()
             && !tensor.is_recorded()
     }
 
@@ -192,7 +192,7 @@ impl Scope {
         let buffer = &tensor.0.buffer;
         match buffer.memory {
             Memory::Recorded { recording, .. }
-                if self.tape.as_ref().is_none_or(|tape| tape.id != recording) =>
+                if self.recorder.as_ref().is_none_or(|recorder| recorder.id != recording) =>
             {
                 Err(Error::outside_recording(op, operand))
             }
@@ -218,22 +218,32 @@ impl Scope {
         &self.core.device
     }
 
-    fn inner(&self, change: impl FnOnce(&mut Terms)) -> Self {
+    fn inner(&self, change: impl FnOnce(&mut TaskOptions)) -> Self {
         self.inner_until(None, change)
     }
 
-    fn inner_until(&self, deadline: Option<Instant>, change: impl FnOnce(&mut Terms)) -> Self {
-        let mut terms =
-            Terms { group: self.terms.group.child(deadline), ..Terms::clone(&self.terms) };
-        change(&mut terms);
-        Self { core: self.core.clone(), terms: Arc::new(terms), tape: self.tape.clone() }
+    fn inner_until(
+        &self,
+        deadline: Option<Instant>,
+        change: impl FnOnce(&mut TaskOptions),
+    ) -> Self {
+        let mut options = TaskOptions {
+            group: self.options.group.child(deadline),
+            ..TaskOptions::clone(&self.options)
+        };
+        change(&mut options);
+        Self {
+            core: self.core.clone(),
+            options: Arc::new(options),
+            recorder: self.recorder.clone(),
+        }
     }
 
     fn moved_to(&self, op: &str, core: Arc<Core>) -> Result<Self, Error> {
-        if self.tape.is_some() && !Arc::ptr_eq(&core, &self.core) {
+        if self.recorder.is_some() && !Arc::ptr_eq(&core, &self.core) {
             return Err(Error::recording(op, "a recording stays on one device"));
         }
-        Ok(Self { core, terms: self.terms.clone(), tape: self.tape.clone() })
+        Ok(Self { core, options: self.options.clone(), recorder: self.recorder.clone() })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulanes_device::{CacheStats, LaneUse};
+use gpulanes_device::{CacheStats, LaneCounts};
 
 use crate::{DeviceKind, Error, Scope};
 
@@ -85,30 +85,30 @@ impl Scope {
     /// Fails with [`Error::DeviceLost`] or [`Error::ShutDown`] if the device takes no more tasks. A
     /// failed task leaves it healthy. A loss is noticed by the first task that meets it.
     pub fn device_health(&self) -> Result<(), Error> {
-        self.device().health().map_err(Error::of_refusal)
+        self.device().health().map_err(Error::of_submit_error)
     }
 
     /// The counts of the device as they stand, for the tasks of all scopes.
     pub fn stats(&self) -> Stats {
         let (core, stats) = (&self.core, self.device().stats());
-        let lanes = core.device.config().lanes;
-        let of_lanes = |lanes: &[LaneUse]| {
+        let (lanes, counts) = (core.device.config().lanes, &stats.scheduler);
+        let of_lanes = |lanes: &[LaneCounts]| {
             lanes.iter().map(|lane| LaneStats { tasks: lane.tasks, busy: lane.busy }).collect()
         };
         Stats {
-            memory_limit: stats.pool.limit,
-            reserved_bytes: stats.pool.mapped,
-            peak_reserved_bytes: stats.pool.peak_mapped,
-            live_bytes: stats.pool.live,
-            retired_bytes: stats.pool.retired,
+            memory_limit: counts.pool.limit,
+            reserved_bytes: counts.pool.mapped,
+            peak_reserved_bytes: counts.pool.peak_mapped,
+            live_bytes: counts.pool.live,
+            retired_bytes: counts.pool.retired,
             library_bytes: stats.library_bytes,
-            pending_tasks: stats.pending_tasks,
-            queued_tasks: stats.queued_tasks,
-            cancelled_tasks: stats.lanes.iter().map(|lane| lane.cancelled).sum(),
-            failed_tasks: stats.lanes.iter().map(|lane| lane.failed).sum(),
-            lanes: of_lanes(&stats.lanes[..lanes.compute]),
-            urgent_lanes: of_lanes(&stats.lanes[lanes.compute..lanes.for_kernels()]),
-            copy_lanes: of_lanes(&stats.lanes[lanes.for_kernels()..]),
+            pending_tasks: counts.pending_tasks,
+            queued_tasks: counts.queued_tasks,
+            cancelled_tasks: counts.lanes.iter().map(|lane| lane.cancelled).sum(),
+            failed_tasks: counts.lanes.iter().map(|lane| lane.failed).sum(),
+            lanes: of_lanes(&counts.lanes[..lanes.compute]),
+            urgent_lanes: of_lanes(&counts.lanes[lanes.compute..lanes.for_kernels()]),
+            copy_lanes: of_lanes(&counts.lanes[lanes.for_kernels()..]),
             plans: stats.plans,
             rnn_graphs: core.rnn_graphs.stats(),
             layout_copies: core.layout_copies.stats(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpulanes_device::ops::interop::Owner;
-use gpulanes_device::{DType, Gap, Geometry, Lease, Task, View, prefetch};
+use gpulanes_device::{DType, Geometry, Lease, RefCountPadding, Task, View, prefetch};
 use parking_lot::Mutex;
 
 use crate::derived::Derivatives;
@@ -53,7 +53,7 @@ pub(crate) struct Buffer {
 
 #[repr(C)]
 pub(crate) struct Inner {
-    _gap: Gap,
+    _padding: RefCountPadding,
     pub(crate) buffer: Arc<Buffer>,
     pub(crate) view: View,
     pub(crate) footprint: Footprint,
@@ -94,7 +94,7 @@ impl Tensor {
     /// A view of `buffer`. `footprint` covers it.
     #[inline]
     pub(crate) fn of(buffer: Arc<Buffer>, view: View, footprint: Footprint) -> Self {
-        Self(Arc::new(Inner { _gap: Gap::default(), buffer, view, footprint }))
+        Self(Arc::new(Inner { _padding: RefCountPadding::default(), buffer, view, footprint }))
     }
 
     /// The index of the device that it lives on, as [`Scope::on`] takes it. `None` stands for

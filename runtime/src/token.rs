@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use gpulanes_device::{Committed, Edges, Intake, RemoteTask};
+use gpulanes_device::{Admission, Committed, Edges, RemoteTask};
 use parking_lot::{Mutex, MutexGuard};
 
 /// Stands for something outside the runtime that tasks use, such as a file or a communicator. Tasks
@@ -75,7 +75,7 @@ impl Tokens {
         self.0.is_empty()
     }
 
-    /// After every intake lock that the task needs.
+    /// After every admission lock that the task needs.
     pub(crate) fn lock(&self) -> LockedTokens<'_> {
         LockedTokens(self.0.iter().map(|(token, usage)| (token.0.lock(), *usage)).collect())
     }
@@ -87,11 +87,11 @@ pub(crate) struct LockedTokens<'a>(Vec<(MutexGuard<'a, Users>, Use)>);
 
 impl LockedTokens<'_> {
     #[inline]
-    pub(crate) fn find_edges(&self, intake: &Intake<'_>, edges: &mut Edges) {
+    pub(crate) fn find_edges(&self, admission: &Admission<'_>, edges: &mut Edges) {
         for (users, usage) in &self.0 {
-            users.writer.iter().for_each(|writer| intake.add_edge(edges, writer, usage.reads));
+            users.writer.iter().for_each(|writer| admission.add_edge(edges, writer, usage.reads));
             if usage.writes {
-                users.readers.iter().for_each(|reader| intake.add_edge(edges, reader, false));
+                users.readers.iter().for_each(|reader| admission.add_edge(edges, reader, false));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
-use gpulanes_device::{Lanes, Role, Span, TraceLog, Tracer, Want};
+use gpulanes_device::{Lanes, Role, Span, TraceLog, Tracer, WaitReason};
 use serde_json::{Value, json};
 
 use crate::{Error, Scope};
@@ -142,9 +142,9 @@ impl Trace {
             .map(|source| source.end.min(span.start))
             .fold(span.submitted, Instant::max);
         let waits = [
-            ("queue", span.stalls.of(Want::Queue)),
-            ("plan", span.stalls.of(Want::Plan)),
-            ("memory", span.stalls.of(Want::Memory)),
+            ("queue", span.waited.of(WaitReason::Queue)),
+            ("plan", span.waited.of(WaitReason::Plan)),
+            ("memory", span.waited.of(WaitReason::Memory)),
             ("dependency", ready - span.submitted),
             ("lane", span.start - ready),
         ];

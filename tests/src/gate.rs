@@ -12,7 +12,7 @@ use gpulanes_device::cuda::{Function, GpuDevice, argument};
 use parking_lot::{Condvar, Mutex};
 
 use crate::sim::Simulator;
-use crate::{Bed, Kind};
+use crate::{Fixture, Kind};
 
 const MAX_GATES: usize = 1024;
 /// It gives up after ten seconds, so that no test can hang the card.
@@ -55,12 +55,12 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// A closed gate for the first device of the bed's latest runtime.
-    pub fn new(bed: &Bed) -> Self {
+    /// A closed gate for the first device of the fixture's latest runtime.
+    pub fn new(fixture: &Fixture) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let op = CustomOp::recordable(format!("gate {number}"));
-        match (bed.kind, bed.simulator()) {
+        match (fixture.kind, fixture.simulator()) {
             (_, Some(simulator)) => {
                 simulator.hold(op.name());
                 Self { op: op.on_cpu(|_| Ok(())), latch: Latch::Simulated(simulator) }

@@ -1,7 +1,7 @@
-//! What the behaviour tests stand on: a bed for each device, gates, and the simulated device.
+//! What the behaviour tests stand on: a fixture for each device, gates, and the simulated device.
 
 mod alone;
-mod bed;
+mod fixture;
 mod gate;
 mod logbook;
 #[cfg(doctest)]
@@ -11,28 +11,28 @@ pub mod sim;
 pub mod values;
 
 pub use alone::{REACHED_THE_END, alone};
-pub use bed::{Bed, Kind, skip, wait_until};
+pub use fixture::{Fixture, Kind, skip, wait_until};
 pub use gate::Gate;
 pub use logbook::Logbook;
 
-/// Defines a module with a test for each device, from a function that takes a [`Bed`].
+/// Defines a module with a test for each device, from a function that takes a [`Fixture`].
 #[macro_export]
 macro_rules! on_every_device {
     ($($scenario:ident),* $(,)?) => {$(
         mod $scenario {
             #[test]
             fn simulated() {
-                $crate::Bed::run($crate::Kind::Simulated, super::$scenario);
+                $crate::Fixture::run($crate::Kind::Simulated, super::$scenario);
             }
 
             #[test]
             fn cpu() {
-                $crate::Bed::run($crate::Kind::Cpu, super::$scenario);
+                $crate::Fixture::run($crate::Kind::Cpu, super::$scenario);
             }
 
             #[test]
             fn cuda() {
-                $crate::Bed::run($crate::Kind::Cuda, super::$scenario);
+                $crate::Fixture::run($crate::Kind::Cuda, super::$scenario);
             }
         }
     )*};

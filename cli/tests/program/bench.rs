@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use gpulanes_tests::{Bed, Kind};
+use gpulanes_tests::{Fixture, Kind};
 
 use crate::{Outcome, gpulanes};
 
@@ -48,7 +48,7 @@ fn the_built_in_workload_passes_its_check_on_the_cpu() {
 
 #[test]
 fn the_built_in_workload_passes_its_check_on_cuda() {
-    Bed::run(Kind::Cuda, |_| check_the_built_in_workload("cuda:0"));
+    Fixture::run(Kind::Cuda, |_| check_the_built_in_workload("cuda:0"));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn graphs_pass_the_check_and_traces_are_written_on_the_cpu() {
 
 #[test]
 fn graphs_pass_the_check_and_traces_are_written_on_cuda() {
-    Bed::run(Kind::Cuda, |_| replay_and_trace("cuda"));
+    Fixture::run(Kind::Cuda, |_| replay_and_trace("cuda"));
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn a_trace_is_refused_where_it_cannot_or_must_not_go() {
 
 #[test]
 fn a_second_process_runs_no_trials_on_cuda() {
-    Bed::run(Kind::Cuda, |_| {
+    Fixture::run(Kind::Cuda, |_| {
         let folder = tempfile::tempdir().unwrap();
         let trials = |objective| {
             let flags = [

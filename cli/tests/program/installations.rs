@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use gpulanes_tests::{Bed, Kind, skip};
+use gpulanes_tests::{Fixture, Kind, skip};
 use serde_json::Value;
 
 use crate::gpulanes;
@@ -114,7 +114,7 @@ fn without_a_usable_gpu_auto_says_why_and_cuda_fails() {
 
 #[test]
 fn products_work_without_cudnn_on_cuda() {
-    Bed::run(Kind::Cuda, |_| {
+    Fixture::run(Kind::Cuda, |_| {
         let root = tempfile::tempdir().unwrap();
         install(root.path(), 8, 0);
         let workload = root.path().join("gemm.jsonl");

@@ -6,18 +6,25 @@
 //! that uses a GPU runtime gets one. For an exit from any other thread there is a handler, which is
 //! registered again after each step that may have loaded a part.
 
+use std::sync::Weak;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::scheduler::Shared;
-
 /// How long exit waits for one device's threads. Only a stuck task takes that long.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-static RUNNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+/// Threads that call CUDA, and so must stop before the process exits.
+pub(crate) trait StopAtExit: Send + Sync {
+    /// Tells the threads to fail what is queued and to leave the driver. It does not wait.
+    fn abandon(&self);
+
+    /// Waits up to `timeout` for the threads to end.
+    fn await_end(&self, timeout: Duration);
+}
+
+static RUNNING: Mutex<Vec<Weak<dyn StopAtExit>>> = Mutex::new(Vec::new());
 
 struct Lookout;
 
@@ -33,10 +40,10 @@ thread_local! {
     static LOOKOUT: Lookout = const { Lookout };
 }
 
-pub(crate) fn stop_at_exit(device: &Arc<Shared>) {
+pub(crate) fn stop_at_exit(device: Weak<dyn StopAtExit>) {
     let mut running = RUNNING.lock();
     running.retain(|device| device.strong_count() > 0);
-    running.push(Arc::downgrade(device));
+    running.push(device);
     drop(running);
     watch_this_thread();
     rearm_exit_hook();

@@ -23,7 +23,7 @@ mod turnstile;
 
 pub use device::{GpuDevice, GpuSettings};
 pub use driver::{GpuInfo, driver_version, gpus};
-pub(crate) use exit::{rearm_exit_hook, stop_at_exit, watch_this_thread};
+pub(crate) use exit::{StopAtExit, rearm_exit_hook, stop_at_exit, watch_this_thread};
 pub use lane::GpuLane;
 pub(crate) use lane::{Calls, LanePlan, PlanId};
 pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};

@@ -1,10 +1,11 @@
 //! An instance's memory, and the count of those that are on their way back to the pool.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use gpulanes_pool::BlockId;
 
-use crate::scheduler::{Device, Lease};
+use crate::scheduler::{Lease, SchedulerHandle};
 
 /// The arenas that have been given up while a submitter or the planner still has a handle on them.
 /// A request that does not fit waits for those.
@@ -25,15 +26,16 @@ pub struct Arena {
 }
 
 struct Departure {
-    device: Device,
+    scheduler: SchedulerHandle,
+    leaving: Arc<Leaving>,
     is_counted: AtomicBool,
 }
 
 impl Arena {
-    pub(super) fn new(device: &Device, lease: Lease) -> Self {
+    pub(super) fn new(scheduler: SchedulerHandle, leaving: Arc<Leaving>, lease: Lease) -> Self {
         Self {
             lease,
-            departure: Departure { device: device.clone(), is_counted: AtomicBool::new(false) },
+            departure: Departure { scheduler, leaving, is_counted: AtomicBool::new(false) },
         }
     }
 
@@ -49,7 +51,7 @@ impl Arena {
     /// Its replayer has given it up.
     pub(super) fn leave(&self) {
         if !self.departure.is_counted.swap(true, Ordering::SeqCst) {
-            self.departure.device.replayers().leaving.0.fetch_add(1, Ordering::SeqCst);
+            self.departure.leaving.0.fetch_add(1, Ordering::SeqCst);
         }
     }
 }
@@ -57,8 +59,8 @@ impl Arena {
 impl Drop for Departure {
     fn drop(&mut self) {
         if *self.is_counted.get_mut() {
-            self.device.replayers().leaving.0.fetch_sub(1, Ordering::SeqCst);
-            self.device.announce();
+            self.leaving.0.fetch_sub(1, Ordering::SeqCst);
+            self.scheduler.wake_submitters();
         }
     }
 }

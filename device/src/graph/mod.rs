@@ -29,8 +29,7 @@ use std::time::Duration;
 
 pub use arena::Arena;
 pub(crate) use capture::Captured;
-pub(crate) use replayer::Replayers;
-pub use replayer::{Fleet, Replayer, Upkeep};
+pub use replayer::{Fleet, Replayer, Replayers, Upkeep};
 
 use crate::backend::Op;
 use crate::error::DeviceError;

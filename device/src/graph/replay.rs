@@ -6,12 +6,12 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Captured, Port, Program};
-use crate::backend::{Op, Progress};
+use crate::backend::{Op, Progress, Timing};
 use crate::cpu::{self, Host};
 use crate::cuda::{GpuDevice, GpuLane, Turnstile};
 use crate::error::{DeviceError, guarded};
 use crate::ops::elementwise::{self, Duplicate};
-use crate::scheduler::{Planner, Timing};
+use crate::planner::Planner;
 use crate::tensor::{Access, Operand, View};
 
 /// What an instance has on a GPU.

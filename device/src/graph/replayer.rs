@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 use super::Program;
 use super::arena::{Arena, Leaving};
 use super::replay::{Instance, Replay};
-use crate::backend::Op;
+use crate::backend::{Op, Timing};
 use crate::error::{DeviceError, guarded};
-use crate::scheduler::{Device, Edges, Refusal, Timing, Want, may_block};
+use crate::planner::Planner;
+use crate::scheduler::{Edges, Scheduler, SubmitError, WaitReason};
+use crate::threads::may_block;
 
 /// After an instance could not be made or kept, this many replays pass before another is tried.
 const PAUSE: usize = 256;
@@ -72,11 +74,13 @@ impl State {
 
 /// A program with its instances.
 pub struct Replayer {
-    device: Device,
+    scheduler: Scheduler,
+    planner: Planner,
+    leaving: Arc<Leaving>,
     program: Arc<Program>,
     upkeep: Upkeep,
     most_instances: usize,
-    /// Taken before the intake lock, never after.
+    /// Taken before the admission lock, never after.
     state: Mutex<State>,
 }
 
@@ -87,13 +91,14 @@ impl Replayer {
     /// Each step has the operands that its op asks for, inside their buffers, and an edge for every
     /// conflict with an earlier step.
     pub unsafe fn new(
-        device: &Device,
+        scheduler: &Scheduler,
+        replayers: &Replayers,
         name: &'static str,
         program: Program,
         upkeep: Upkeep,
         overlap: usize,
     ) -> Arc<Self> {
-        let (program, config) = (Arc::new(program), device.config());
+        let (program, config) = (Arc::new(program), scheduler.config());
         let op = Replay {
             name,
             program: program.clone(),
@@ -102,7 +107,9 @@ impl Replayer {
             timing: Timing::default(),
         };
         let replayer = Arc::new(Self {
-            device: device.clone(),
+            scheduler: scheduler.clone(),
+            planner: replayers.planner.clone(),
+            leaving: replayers.leaving.clone(),
             program,
             upkeep,
             most_instances: if config.serial {
@@ -120,7 +127,7 @@ impl Replayer {
                 pause: 0,
             }),
         });
-        device.replayers().add(&replayer);
+        replayers.add(&replayer);
         replayer
     }
 
@@ -130,7 +137,7 @@ impl Replayer {
     }
 
     /// What to submit a replay with. If every instance has a replay pending, it starts on another.
-    pub fn fleet(&self) -> Result<Fleet, Refusal> {
+    pub fn fleet(&self) -> Result<Fleet, SubmitError> {
         // Declared before the guard, since dropping an arena can run a waker.
         let mut spent = Vec::new();
         let mut state = self.state.lock();
@@ -138,14 +145,14 @@ impl Replayer {
         match self.grow(&mut state, needs_one, &mut spent) {
             Ok(()) => {}
             Err(refusal) if needs_one => return Err(refusal),
-            Err(refusal @ Refusal::NotYet(_)) if self.is_worth_a_wait(&state) => {
+            Err(refusal @ SubmitError::WouldBlock(_)) if self.is_worth_a_wait(&state) => {
                 return Err(refusal);
             }
-            Err(Refusal::NotYet(_)) => {}
+            Err(SubmitError::WouldBlock(_)) => {}
             Err(_) => state.pause = PAUSE,
         }
         if state.arenas.is_empty() {
-            return Err(Refusal::NotYet(Want::Plan));
+            return Err(SubmitError::WouldBlock(WaitReason::Plan));
         }
         // Behind long work it would keep an instance from replays that did not wait for their own.
         let may_be_shared =
@@ -163,7 +170,7 @@ impl Replayer {
     fn is_worth_a_wait(&self, state: &State) -> bool {
         self.upkeep == Upkeep::Essential
             && state.pending() >= state.arenas.len()
-            && self.device.planner().backlog() <= Some(state.growing.len())
+            && self.planner.backlog() <= Some(state.growing.len())
             && may_block().is_ok()
     }
 
@@ -174,7 +181,7 @@ impl Replayer {
         state: &mut State,
         needs_one: bool,
         spent: &mut Vec<Growth>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), SubmitError> {
         state.pause = state.pause.saturating_sub(1);
         let count = state.arenas.len() + state.growing.len();
         let wants_another = match needs_one {
@@ -192,7 +199,7 @@ impl Replayer {
             let instance = outcome.map_err(|error| {
                 tracing::debug!(%error, "a graph could not be instantiated");
                 arena.leave();
-                Refusal::Unplannable(error)
+                SubmitError::PlanFailed(error)
             })?;
             state.arenas = [arena].into_iter().chain(state.arenas.iter().cloned()).collect();
             state.set_instances(
@@ -202,28 +209,32 @@ impl Replayer {
         match state.growing.is_empty() {
             true => Ok(()),
             // The planner of a closed device answers no more.
-            false => self.device.intake(&[]).and(Err(Refusal::NotYet(Want::Plan))),
+            false => {
+                self.scheduler.admission(&[]).and(Err(SubmitError::WouldBlock(WaitReason::Plan)))
+            }
         }
     }
 
-    fn start_growth(&self, is_needed: bool) -> Result<Growth, Refusal> {
+    fn start_growth(&self, is_needed: bool) -> Result<Growth, SubmitError> {
         let bytes = self.program.arena_bytes;
         // With no edges to follow, it gets a block that no task is using.
         let lease = match is_needed {
-            true => self.device.intake(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0),
-            false => self.device.intake(&[bytes])?.allocate_spare(bytes)?,
+            true => {
+                self.scheduler.admission(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0)
+            }
+            false => self.scheduler.admission(&[bytes])?.allocate_spare(bytes)?,
         };
-        let arena = Arc::new(Arena::new(&self.device, lease));
+        let arena = Arc::new(Arena::new(self.scheduler.handle(), self.leaving.clone(), lease));
 
-        let planner = self.device.planner().clone();
-        if !self.device.is_gpu() {
+        let planner = self.planner.clone();
+        if !self.scheduler.is_gpu() {
             let instance = Instance::on_cpu(arena.address(), planner);
             return Ok(Growth { arena, outcome: Arc::new(Ok(Arc::new(instance)).into()) });
         }
         let growth = Growth { arena: arena.clone(), outcome: Arc::default() };
         let (outcome, program, poison) =
-            (growth.outcome.clone(), self.program.clone(), self.device.config().poison);
-        self.device.planner().delegate(move |planning| {
+            (growth.outcome.clone(), self.program.clone(), self.scheduler.config().poison);
+        self.planner.delegate(move |planning| {
             if Arc::strong_count(&outcome) == 1 {
                 // Nobody wants it any more.
                 return;
@@ -265,13 +276,17 @@ impl Drop for Replayer {
 }
 
 /// The replayers of one device.
-#[derive(Default)]
-pub(crate) struct Replayers {
+pub struct Replayers {
     known: Mutex<Vec<Weak<Replayer>>>,
-    pub(super) leaving: Leaving,
+    leaving: Arc<Leaving>,
+    planner: Planner,
 }
 
 impl Replayers {
+    pub(crate) fn new(planner: Planner) -> Self {
+        Self { known: Mutex::default(), leaving: Arc::default(), planner }
+    }
+
     fn add(&self, replayer: &Arc<Replayer>) {
         let mut known = self.known.lock();
         if known.len() == known.capacity() {

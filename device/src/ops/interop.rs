@@ -9,13 +9,13 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::backend::{Op, Progress};
+use crate::backend::{Op, Progress, Timing};
 use crate::cpu::Host;
 pub use crate::cuda::foreign::Milestone;
 use crate::cuda::graph::between_captures;
 use crate::cuda::{GpuLane, foreign};
 use crate::error::DeviceError;
-use crate::scheduler::{Device, Timing};
+use crate::scheduler::Scheduler;
 use crate::tensor::Operand;
 
 /// What keeps imported memory alive. The buffer and each task on it have a handle.
@@ -23,15 +23,23 @@ pub struct Owner {
     value: Mutex<Option<Box<dyn Send>>>,
     /// The event after which the memory is the runtime's, until a lane has waited for it.
     ready: Mutex<Option<usize>>,
-    device: Device,
+    scheduler: Scheduler,
 }
 
 impl Owner {
     /// # Safety
     /// `ready` is a `CUevent` that lives as long as `value`.
-    pub unsafe fn new(device: &Device, value: Box<dyn Send>, ready: Option<*mut c_void>) -> Self {
-        let ready = ready.filter(|_| device.is_gpu()).map(<*mut c_void>::expose_provenance);
-        Self { value: Mutex::new(Some(value)), ready: Mutex::new(ready), device: device.clone() }
+    pub unsafe fn new(
+        scheduler: &Scheduler,
+        value: Box<dyn Send>,
+        ready: Option<*mut c_void>,
+    ) -> Self {
+        let ready = ready.filter(|_| scheduler.is_gpu()).map(<*mut c_void>::expose_provenance);
+        Self {
+            value: Mutex::new(Some(value)),
+            ready: Mutex::new(ready),
+            scheduler: scheduler.clone(),
+        }
     }
 }
 
@@ -39,8 +47,8 @@ impl Drop for Owner {
     /// If the import was refused, other code may still be writing the memory.
     fn drop(&mut self) {
         let (value, ready) = (self.value.get_mut().take(), *self.ready.get_mut());
-        let is_gpu = self.device.is_gpu();
-        self.device.dispose(move || {
+        let is_gpu = self.scheduler.is_gpu();
+        self.scheduler.dispose(move || {
             // SAFETY: `new` was promised that the event lives as long as the value.
             let outwait = |event| unsafe { foreign::outwait(with_exposed_provenance_mut(event)) };
             match ready.map_or(Ok(()), outwait) {

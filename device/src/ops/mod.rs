@@ -18,8 +18,8 @@ pub mod user;
 use std::time::Duration;
 
 pub use key::{Candidate, PlanKey, Planned, Problem};
-pub use plans::PlanSlot;
 pub(crate) use plans::Plans;
+pub use plans::{CacheStats, PlanSlot};
 
 use crate::tensor::DType;
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::backend::{Op, Progress};
+use crate::backend::{Op, Progress, Timing};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::scheduler::{Answer, Device, Planner, Timing};
+use crate::planner::{Answer, Planner};
 use crate::tensor::Operand;
 
 /// A compiled kernel.
@@ -26,9 +26,9 @@ pub struct Kernel {
 
 impl Kernel {
     /// Has the planner compile `source`, and find the kernel `name` in it.
-    pub fn compile(device: &Device, source: Arc<str>, name: String) -> Answer<Arc<Self>> {
-        let planner = device.planner().clone();
-        device.planner().ask_gpu(move |gpu| {
+    pub(crate) fn compile(planner: &Planner, source: Arc<str>, name: String) -> Answer<Arc<Self>> {
+        let for_drop = planner.clone();
+        planner.ask_gpu(move |gpu| {
             let module = gpu.compile(&source)?;
             let missing = || {
                 DeviceError::Unsupported(format!(
@@ -46,7 +46,7 @@ impl Kernel {
                 name,
                 function: Some(function),
                 timing: Timing::default(),
-                planner,
+                planner: for_drop,
             }))
         })
     }

@@ -1,8 +1,8 @@
 //! What workers share: ready tasks, each lane's progress, and who sleeps.
 
 use super::cache_lines::prefetch;
-use super::loss::Loss;
-use super::signal::Room;
+use super::loss::DeviceLoss;
+use super::signal::RetrySignal;
 use super::task::Task;
 use crate::backend::{Lanes, Op, Role};
 use crate::error::DeviceError;
@@ -79,11 +79,11 @@ pub(super) struct Board {
     free_reserved: CachePadded<AtomicU64>,
     /// How often a ready task has become urgent.
     promotions: AtomicUsize,
-    /// Complete tasks, on their way back to the intake, which frees their memory.
+    /// Complete tasks, on their way back to the admission, which frees their memory.
     finished: ArrayQueue<Finished>,
     /// Raised whenever a refused submission might now succeed.
-    pub(super) room: Room,
-    lost: OnceLock<Arc<Loss>>,
+    pub(super) retry: RetrySignal,
+    lost: OnceLock<Arc<DeviceLoss>>,
     stopping: AtomicBool,
 }
 
@@ -92,7 +92,7 @@ impl Board {
     pub(super) fn new(
         lanes: Lanes,
         [most_normal, most_tasks]: [usize; 2],
-        room: Room,
+        retry: RetrySignal,
         unparkers: impl Iterator<Item = Unparker>,
     ) -> Self {
         let lane = |unparker| Lane {
@@ -112,7 +112,7 @@ impl Board {
             free_reserved: AtomicU64::new(((1 << lanes.reserved) - 1) << lanes.compute).into(),
             promotions: AtomicUsize::new(0),
             finished: ArrayQueue::new(most_tasks),
-            room,
+            retry,
             lost: OnceLock::new(),
             stopping: AtomicBool::new(false),
         }
@@ -290,15 +290,15 @@ impl Board {
     }
 
     /// Why the device is lost, if it is (rule 8).
-    pub(super) fn lost(&self) -> Option<&Arc<Loss>> {
+    pub(super) fn lost(&self) -> Option<&Arc<DeviceLoss>> {
         self.lost.get()
     }
 
     /// Returns the loss, which may have had an earlier cause.
-    pub(super) fn lose(&self, error: DeviceError) -> &Arc<Loss> {
-        let loss = self.lost.get_or_init(|| Arc::new(Loss::new(error, self.lanes.len())));
+    pub(super) fn lose(&self, error: DeviceError) -> &Arc<DeviceLoss> {
+        let loss = self.lost.get_or_init(|| Arc::new(DeviceLoss::new(error, self.lanes.len())));
         self.wake_workers();
-        self.room.raise();
+        self.retry.notify();
         loss
     }
 

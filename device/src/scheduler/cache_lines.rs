@@ -13,7 +13,7 @@ const COUNTS: usize = 2 * size_of::<usize>();
 /// the counts. A clone on one core then takes nothing from readers on the others. Unlike a larger
 /// alignment, it does not slow the allocator down.
 #[derive(Clone, Copy, Default)]
-pub struct Gap {
+pub struct RefCountPadding {
     _bytes: [u128; (LINE - COUNTS) / size_of::<u128>()],
 }
 

@@ -5,9 +5,9 @@ use std::mem::ManuallyDrop;
 
 use crossbeam::channel::{self, Sender};
 
-use super::blocking;
 use crate::error::{DeviceError, shielded};
 use crate::sync::Mutex;
+use crate::threads;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -31,7 +31,7 @@ impl Disposal {
             return Ok(sender.clone());
         }
         let (sender, jobs) = channel::unbounded::<Job>();
-        blocking::spawn("gpulanes-owners".into(), || jobs.into_iter().for_each(shielded))?;
+        threads::spawn("gpulanes-owners".into(), || jobs.into_iter().for_each(shielded))?;
         Ok(known.insert(sender).clone())
     }
 }

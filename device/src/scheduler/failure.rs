@@ -6,7 +6,7 @@ use std::iter::successors;
 use std::panic::Location;
 use std::time::Instant;
 
-use super::loss::Loss;
+use super::loss::DeviceLoss;
 use crate::error::DeviceError;
 use crate::sync::{Arc, AtomicBool, CachePadded, Mutex, Ordering};
 
@@ -46,7 +46,7 @@ pub enum Cause {
     /// It reads, perhaps at some remove, what this task failed to write.
     Input(Arc<Failure>),
     /// The device was lost.
-    Lost(Arc<Loss>),
+    Lost(Arc<DeviceLoss>),
     /// Its group was cancelled before it was issued.
     Cancelled,
     /// Its deadline passed before it was issued.
@@ -92,7 +92,7 @@ impl Group {
         Arc::new(Self { head: head.into(), failures: Mutex::default() })
     }
 
-    /// Its tasks are not run from now on. Raise the [`Room`](super::Room) afterwards.
+    /// Its tasks are not run from now on. Raise the [`RetrySignal`](super::RetrySignal) afterwards.
     pub fn cancel(&self) {
         self.head.is_cancelled.store(true, Ordering::Release);
     }

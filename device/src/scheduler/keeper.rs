@@ -8,11 +8,11 @@ use std::thread::JoinHandle;
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender};
 use gpulanes_pool::{Extent, Remap};
 
-use super::blocking;
-use super::device::Shared;
+use super::handle::{Hooks, Shared};
 use crate::backend::{Backend, Memory, Stream};
 use crate::error::{DeviceError, guarded, shielded};
 use crate::sync::{Arc, Mutex};
+use crate::threads;
 
 pub(super) enum Chore {
     Remap(Remap),
@@ -29,7 +29,8 @@ pub struct PoolMemory(pub(super) Arc<Mutex<Box<dyn Memory>>>);
 
 /// Dropping it drains the device and frees all that it has so far, in the order of the fields.
 pub(super) struct Keeper {
-    /// Workers and the planner.
+    pub(super) hooks: Option<Arc<dyn Hooks>>,
+    /// The workers.
     pub(super) threads: Vec<JoinHandle<()>>,
     /// Each is locked by its worker for life. They are freed only when all workers have ended,
     /// because freeing a library handle waits for the whole device.
@@ -55,7 +56,7 @@ impl Keeper {
                 Err(RecvTimeoutError::Timeout) => *self.shared.alarm.lock() = None,
                 Ok(Chore::Close) | Err(RecvTimeoutError::Disconnected) => break,
             }
-            self.shared.board.room.raise();
+            self.shared.board.retry.notify();
         }
     }
 
@@ -118,15 +119,13 @@ impl Drop for Keeper {
     fn drop(&mut self) {
         let shared = &*self.shared;
         shared.ledger().closed = true;
-        shared.board.room.raise();
-        blocking::drive(shared.board.room.until(|| match shared.ledger().pending() {
+        shared.board.retry.notify();
+        threads::drive(shared.board.retry.until(|| match shared.ledger().pending() {
             0 => Poll::Ready(()),
             _ => Poll::Pending,
         }));
         shared.board.stop();
-        shielded(|| shared.replayers.shed_all());
-        shared.planner.close();
-        shared.plans.clear();
+        shielded(|| self.hooks.iter().for_each(|hooks| hooks.stop()));
         for thread in self.threads.drain(..) {
             if thread.join().is_err() {
                 tracing::error!("a thread of the runtime panicked");
@@ -140,7 +139,7 @@ impl Drop for Keeper {
         }
         shielded(|| {
             self.streams.clear();
-            shared.kernels.clear();
+            self.hooks.iter().for_each(|hooks| hooks.release());
         });
     }
 }

@@ -1,4 +1,4 @@
-//! What the intake lock guards: the pool, and the tasks not yet known to be complete.
+//! What the admission lock guards: the pool, and the tasks not yet known to be complete.
 //!
 //! Several submitters go no faster than one of them holds this lock, and most of that time goes to
 //! fetching cache lines from the one before. So the ledger keeps its own copy of what it needs to know
@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 
 use super::board::InertOp;
 use super::cache_lines::prefetch;
-use super::device::Shared;
 use super::failure::Group;
+use super::handle::Shared;
 use super::task::{Blocks, Task, TaskId};
 use super::trace::SharedLog;
 use crate::sync::{CachePadded, MutexGuard};

@@ -18,14 +18,14 @@ struct Inquest {
 
 /// Why nothing will work on a device again.
 #[derive(Debug)]
-pub struct Loss {
+pub struct DeviceLoss {
     /// What the backend said first.
     pub error: DeviceError,
     inquest: Mutex<Inquest>,
     heard: Condvar,
 }
 
-impl Loss {
+impl DeviceLoss {
     pub(super) fn new(error: DeviceError, lanes: usize) -> Self {
         let inquest = Mutex::new(Inquest { suspects: Arc::default(), unheard_lanes: lanes });
         Self { error, inquest, heard: Condvar::new() }

@@ -7,7 +7,7 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 
 /// One lane's counts since its device started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneUse {
+pub struct LaneCounts {
     /// The tasks that it has taken.
     pub tasks: u64,
     /// Those among them that were cancelled or late.
@@ -49,9 +49,9 @@ impl Meter {
         self.busy.lock().1.is_some()
     }
 
-    pub(super) fn read(&self) -> LaneUse {
+    pub(super) fn read(&self) -> LaneCounts {
         let (total, since) = &*self.busy.lock();
-        LaneUse {
+        LaneCounts {
             tasks: self.tasks.load(Ordering::Relaxed),
             cancelled: self.cancelled.load(Ordering::Relaxed),
             failed: self.failed.load(Ordering::Relaxed),

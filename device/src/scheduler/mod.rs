@@ -14,7 +14,7 @@
 //!
 //! # Rules
 //!
-//! 1. Tasks take their place under the intake lock, with their memory. Workers never take that lock
+//! 1. Tasks take their place under the admission lock, with their memory. Workers never take that lock
 //!    and never allocate device memory, so a task that has its place always completes.
 //! 2. A task has at most one *heir*: a successor that continues its chain. The heir is ready once
 //!    the task is issued, and goes to the same lane for as long as that lane has started nothing
@@ -40,22 +40,20 @@
 //! 10. A predecessor on another device holds a task on the host until it is complete. Edges only lead
 //!     to tasks that have their place already, so rule 1 holds for any number of devices.
 
-mod blocking;
+mod admission;
 mod board;
+mod borrow;
 mod cache_lines;
 mod cost;
-mod device;
 mod disposal;
 mod failure;
-mod intake;
+mod handle;
 mod keeper;
 mod ledger;
-mod loan;
 mod loss;
 mod meter;
 #[cfg(all(test, feature = "models"))]
 mod models;
-mod planner;
 mod remote;
 mod seeker;
 mod signal;
@@ -64,21 +62,16 @@ mod timeline;
 mod trace;
 mod worker;
 
-pub use blocking::{WouldDeadlock, block_on, may_block};
+pub use admission::{Admission, Committed, Edges, Lease, SubmitError, WaitReason};
 pub use board::LaneKind;
-pub use cache_lines::{Gap, prefetch};
-pub use cost::Timing;
-pub(crate) use device::Shared;
-pub use device::{CacheStats, Config, Device, Stats};
+pub use cache_lines::{RefCountPadding, prefetch};
 pub use failure::{Cause, Failure, Group, TaskLabel};
-pub use intake::{Committed, Edges, Intake, Lease, Refusal, Want};
+pub use handle::{Config, Scheduler, SchedulerStats};
+pub(crate) use handle::{Hooks, SchedulerHandle};
 pub use keeper::PoolMemory;
-pub(crate) use loan::Loan;
-pub use loss::Loss;
-pub use meter::LaneUse;
-pub use planner::Answer;
-pub(crate) use planner::{Planner, Planning};
+pub use loss::DeviceLoss;
+pub use meter::LaneCounts;
 pub use remote::RemoteTask;
-pub use signal::Room;
+pub use signal::RetrySignal;
 pub use task::{Job, Priority, Task, TaskId};
-pub use trace::{Span, Stalls, TraceLog, Tracer};
+pub use trace::{Span, TraceLog, Tracer, WaitTimes};

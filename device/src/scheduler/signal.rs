@@ -11,7 +11,7 @@ use crate::sync::{Arc, CachePadded, Ordering};
 /// The signal that a refused task might now get its place. A task can need room on several devices,
 /// so those of one runtime share this.
 #[derive(Clone, Default)]
-pub struct Room(Arc<CachePadded<Signal>>);
+pub struct RetrySignal(Arc<CachePadded<Signal>>);
 
 #[derive(Default)]
 struct Signal {
@@ -19,9 +19,9 @@ struct Signal {
     notify: Notify,
 }
 
-impl Room {
+impl RetrySignal {
     /// Call after the change that listeners may be waiting for (rule 7).
-    pub(crate) fn raise(&self) {
+    pub(crate) fn notify(&self) {
         fence(Ordering::SeqCst);
         if self.0.listeners.load(Ordering::Acquire) > 0 {
             shielded(|| self.0.notify.notify_waiters());

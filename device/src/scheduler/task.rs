@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::board::{Board, LaneKind, Mail};
 use super::failure::{Cause, Failure, Group, TaskLabel};
 use super::remote::RemoteTask;
-use super::trace::{Span, Stalls, Ticket};
+use super::trace::{Span, Ticket, WaitTimes};
 use crate::backend::Op;
 use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
@@ -52,13 +52,13 @@ pub struct Job {
     pub priority: Priority,
     /// It only serves other tasks. So it runs even if its group is cancelled or late, and leaves it to
     /// them to report a failed input.
-    pub is_upkeep: bool,
+    pub is_auxiliary: bool,
     /// Who hears of its failure.
     pub group: Arc<Group>,
     /// Where it was submitted.
     pub location: &'static Location<'static>,
     /// How long its submitter has waited.
-    pub stalls: Stalls,
+    pub waited: WaitTimes,
 }
 
 /// Names a task without keeping it alive.
@@ -124,7 +124,7 @@ pub(super) struct Node {
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
     pub(super) exclusive: bool,
-    is_upkeep: bool,
+    is_auxiliary: bool,
     pub(super) group: Arc<Group>,
     location: &'static Location<'static>,
     /// Edges not yet released, and one more until the submitter has added them all. And [`URGENT`].
@@ -154,7 +154,7 @@ impl Task {
             kind: job.kind,
             cost: job.cost,
             exclusive: job.exclusive,
-            is_upkeep: job.is_upkeep,
+            is_auxiliary: job.is_auxiliary,
             group: job.group,
             location: job.location,
             blockers: AtomicU32::new(1 | urgency),
@@ -266,7 +266,7 @@ impl Task {
     /// Why it is no longer wanted, if it is not.
     pub(super) fn called_off(&self) -> Option<Cause> {
         match &self.0.group {
-            _ if self.0.is_upkeep => None,
+            _ if self.0.is_auxiliary => None,
             group if group.is_cancelled() => Some(Cause::Cancelled),
             group => group.is_late().then_some(Cause::Late),
         }
@@ -335,7 +335,7 @@ impl Task {
     pub(super) fn fail(&self, device: usize, name: &str, cause: Cause) {
         self.0.failure.get_or_init(|| {
             let failure = Arc::new(Failure { task: self.label(name), cause });
-            if !(self.0.is_upkeep && matches!(failure.cause, Cause::Input(_))) {
+            if !(self.0.is_auxiliary && matches!(failure.cause, Cause::Input(_))) {
                 self.0.group.report(device, self.0.id.place, &failure);
             }
             failure
@@ -352,7 +352,7 @@ impl Task {
 
     /// Adds a traced task that has finished to its log.
     pub(super) fn log(&self, name: &str, start: Instant, end: Instant) {
-        let Some(Ticket { log, after, stalls, submitted }) = self.0.ticket.as_deref() else {
+        let Some(Ticket { log, after, waited, submitted }) = self.0.ticket.as_deref() else {
             return;
         };
         log.lock().spans.push(Span {
@@ -360,7 +360,7 @@ impl Task {
             name: name.into(),
             location: self.0.location,
             after: after.clone(),
-            stalls: *stalls,
+            waited: *waited,
             submitted: *submitted,
             lane: self.stamp().lane,
             start,

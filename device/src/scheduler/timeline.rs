@@ -1,14 +1,14 @@
 //! One lane's stream and the work in flight on it: issue, events and completion.
-#![allow(unsafe_code, reason = "launches the tasks that the intake vouched for")]
+#![allow(unsafe_code, reason = "launches the tasks that the admission vouched for")]
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::board::Board;
-use super::cost::{self, LONG, SHORT, SIZEABLE, Timing};
-use super::device::{Config, Shared};
+use super::cost::{self, LONG, SHORT, SIZEABLE};
 use super::failure::Cause;
-use super::loss::Loss;
+use super::handle::{Config, Shared};
+use super::loss::DeviceLoss;
 use super::meter::Meter;
 use super::task::{Payload, Stamp, Task};
 use crate::backend::{EVENTS_PER_LANE, Op, Progress, Role, Stream};
@@ -165,7 +165,7 @@ impl<'a> Timeline<'a> {
         let excuse = self.excuse(&task, &payload);
         let was_launched = excuse.is_none();
         let declared = if was_launched { task.0.cost } else { Some(Duration::ZERO) };
-        let cost = (declared.or_else(|| payload.op.timing().map(Timing::estimate)))
+        let cost = (declared.or_else(|| payload.op.timing().map(cost::estimate)))
             .map_or(LONG, |cost| cost.min(LONG));
         let is_sizeable = cost > SIZEABLE;
         self.set_sizeable(self.sizeable + usize::from(is_sizeable));
@@ -267,7 +267,7 @@ impl<'a> Timeline<'a> {
     /// launch, so a busy lane tells of many at once, but never waits or starts long work before it has.
     fn announce(&mut self) {
         if std::mem::take(&mut self.unannounced) > 0 {
-            self.board.room.raise();
+            self.board.retry.notify();
         }
     }
 
@@ -308,7 +308,7 @@ impl<'a> Timeline<'a> {
         }
         let mut resume = 0;
         loop {
-            // SAFETY: `Intake::commit` was promised the right operands and an edge for every
+            // SAFETY: `Admission::commit` was promised the right operands and an edge for every
             // conflict. Each edge is now stream order, an event wait or a completion, and the task
             // holds its blocks until it completes.
             match self.attempt(|stream| unsafe { stream.launch(op, operands, resume) })? {
@@ -404,7 +404,7 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    fn complete_oldest(&mut self, lost: Option<&Arc<Loss>>) {
+    fn complete_oldest(&mut self, lost: Option<&Arc<DeviceLoss>>) {
         let Some(batch) = self.marks.pop_front() else {
             return;
         };
@@ -455,9 +455,9 @@ impl<'a> Timeline<'a> {
         let ran = (self.tasks.range(..batch.tasks)).filter(|entry| entry.task.failure().is_none());
         for timing in ran.filter_map(|entry| entry.op.timing()) {
             if batch.tasks == 1 {
-                timing.observe(took);
+                cost::observe(timing, took);
             } else if cost::overruns(took, batch.cost) {
-                timing.forget();
+                timing.clear();
             }
         }
     }

@@ -5,26 +5,26 @@ use std::time::{Duration, Instant};
 
 use gpulanes_pool::Pool;
 
-use super::device::Device;
-use super::intake::Want;
+use super::admission::WaitReason;
+use super::handle::Scheduler;
 use crate::sync::{Arc, Mutex};
 
 /// A log keeps this many tasks, and counts the rest.
 const MAX_SPANS: usize = 1_000_000;
 
-/// How long a task's submitter waited for each [`Want`], in microseconds.
+/// How long a task's submitter waited for each [`WaitReason`], in microseconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Stalls([u32; 3]);
+pub struct WaitTimes([u32; 3]);
 
-impl Stalls {
+impl WaitTimes {
     /// Counts `time` more.
-    pub fn add(&mut self, want: Want, time: Duration) {
+    pub fn add(&mut self, want: WaitReason, time: Duration) {
         let micros = u32::try_from(time.as_nanos().div_ceil(1000)).unwrap_or(u32::MAX);
         self.0[want as usize] = self.0[want as usize].saturating_add(micros);
     }
 
     /// The time counted so far.
-    pub fn of(&self, want: Want) -> Duration {
+    pub fn of(&self, want: WaitReason) -> Duration {
         Duration::from_micros(self.0[want as usize].into())
     }
 }
@@ -41,7 +41,7 @@ pub struct Span {
     /// The places of the tasks that it had to follow.
     pub after: Vec<u64>,
     /// The waits before it had its place.
-    pub stalls: Stalls,
+    pub waited: WaitTimes,
     /// When it got its place.
     pub submitted: Instant,
     /// The lane that ran it.
@@ -79,7 +79,7 @@ impl TraceLog {
 pub(super) struct Ticket {
     pub(super) log: SharedLog,
     pub(super) after: Vec<u64>,
-    pub(super) stalls: Stalls,
+    pub(super) waited: WaitTimes,
     pub(super) submitted: Instant,
 }
 
@@ -88,7 +88,7 @@ impl Ticket {
         log: &SharedLog,
         pool: &Pool,
         mut after: Vec<u64>,
-        stalls: Stalls,
+        waited: WaitTimes,
     ) -> Option<Box<Self>> {
         let mut locked = log.lock();
         if locked.memory.len() >= MAX_SPANS {
@@ -97,19 +97,19 @@ impl Ticket {
         }
         after.sort_unstable();
         after.dedup();
-        Some(Box::new(Self { log: log.clone(), after, stalls, submitted: locked.sample(pool) }))
+        Some(Box::new(Self { log: log.clone(), after, waited, submitted: locked.sample(pool) }))
     }
 }
 
 /// Tasks are traced for as long as this lives.
 pub struct Tracer {
-    device: Device,
+    device: Scheduler,
     log: SharedLog,
 }
 
 impl Tracer {
-    /// `None` if the device is being traced already. [`Device::set_clock`] has succeeded.
-    pub fn start(device: &Device) -> Option<Self> {
+    /// `None` if the device is being traced already. [`Backend::set_clock`](crate::Backend::set_clock) has succeeded.
+    pub fn start(device: &Scheduler) -> Option<Self> {
         let mut ledger = device.shared().ledger();
         let log =
             ledger.trace.is_none().then(|| ledger.trace.insert(SharedLog::default()).clone())?;

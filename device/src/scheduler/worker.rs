@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::blocking::{self, CROWDED_SPIN};
 use super::board::{Board, Mail};
-use super::device::Shared;
+use super::handle::Shared;
 use super::meter::Meter;
 use super::seeker::Seeker;
 use super::task::Task;
@@ -12,6 +11,7 @@ use super::timeline::Timeline;
 use crate::backend::{Role, Stream};
 use crate::sync::CachePadded;
 use crate::sync::handshake::Parker;
+use crate::threads::{self, CROWDED_SPIN};
 
 /// A chain gives way to waiting ones after this much work, each task counting at least `TURN_STEP`.
 const TURN: Duration = Duration::from_millis(8);
@@ -58,7 +58,7 @@ impl<'a> Worker<'a> {
     ) -> Self {
         let (board, lanes) = (&*shared.board, shared.config.lanes);
         let role = lanes.role(lane);
-        let has_own_core = blocking::has_cores_for(lanes.total());
+        let has_own_core = threads::has_cores_for(lanes.total());
         let stands_by = role == Role::Reserved && has_own_core && !shared.synchronous;
         Self {
             board,
@@ -71,7 +71,7 @@ impl<'a> Worker<'a> {
             // A CPU device needs its cores for the work.
             stays_awake: match shared.synchronous {
                 true => has_own_core,
-                false => blocking::has_shared_cores_for(lanes.total()),
+                false => threads::has_shared_cores_for(lanes.total()),
             },
             is_only_lane: role == Role::Compute && lanes.compute == 1,
             is_synchronous: shared.synchronous,
@@ -192,7 +192,7 @@ impl<'a> Worker<'a> {
         }
         if !drowsy {
             self.seeker.set_searching(available);
-            return blocking::relax(self.has_own_core);
+            return threads::relax(self.has_own_core);
         }
         if self.timeline.is_idle() && self.stands_by_for.iter().any(|lane| lane.is_busy()) {
             self.idle_since = None;

@@ -5,13 +5,14 @@ mod trial;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use self::cache::{Cache, Question};
 use crate::Backend;
 use crate::cuda::GpuDevice;
 use crate::error::DeviceError;
 use crate::ops::{Candidate, PlanKey, Planned};
-use crate::scheduler::Shared;
+use crate::scheduler::SchedulerHandle;
 
 /// What the tuner chooses engines for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,23 +36,25 @@ pub struct Tuning {
 pub(crate) struct Tuner {
     objective: Objective,
     cache: Cache,
+    /// How many candidates have been timed.
+    trials: Arc<AtomicUsize>,
 }
 
 impl Tuner {
-    pub(crate) fn new(tuning: &Tuning, gpu: &GpuDevice) -> Self {
+    pub(crate) fn new(tuning: &Tuning, gpu: &GpuDevice, trials: Arc<AtomicUsize>) -> Self {
         let usual = || Some(crate::folders::cache()?.join(cache::USUAL_NAME));
         let cache = Cache::open(tuning.cache.clone().or_else(usual));
         cache.warn_if_stale(&gpu.name(), &["cuBLAS", "cuDNN"].map(|name| library(gpu, name)));
-        Self { objective: tuning.objective, cache }
+        Self { objective: tuning.objective, cache, trials }
     }
 
     pub(crate) fn plan(
         &mut self,
         key: &PlanKey,
-        shared: &Shared,
+        scheduler: &SchedulerHandle,
         gpu: &GpuDevice,
     ) -> Result<Planned, DeviceError> {
-        let (problem, limit) = (key.problem(), shared.memory_limit);
+        let (problem, limit) = (key.problem(), scheduler.memory_limit());
         let by_heuristics = || problem.plan(Some(gpu), limit);
         // Times depend on the load, and candidates differ in their rounding.
         if problem.numerics().deterministic {
@@ -67,7 +70,7 @@ impl Tuner {
             }),
             false => Ok(planned),
         };
-        let (for_trials, pool) = (key.for_trials(), shared.pool_stats());
+        let (for_trials, pool) = (key.for_trials(), scheduler.pool_stats());
         let spare = pool.limit - pool.live;
         let question = Question {
             gpu: gpu.name(),
@@ -94,8 +97,14 @@ impl Tuner {
         if candidates.len() < 2 {
             return by_heuristics();
         }
-        let verdict =
-            trial::contest(for_trials.problem(), &candidates, self.objective, shared, gpu)?;
+        let verdict = trial::contest(
+            for_trials.problem(),
+            &candidates,
+            self.objective,
+            scheduler,
+            &self.trials,
+            gpu,
+        )?;
         // A candidate has nothing to fall back to, so an untimed one is only for when the first is too large.
         let fits = || candidates.iter().position(|candidate| candidate.planned.scratch <= spare);
         let Some(winner) = verdict

@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "launches trials on borrowed memory")]
 
 use std::panic::Location;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use gpulanes_pool::ALIGNMENT;
@@ -12,7 +12,7 @@ use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
 use crate::graph::{Argument, Captured, Program, Region, Script, Step};
 use crate::ops::{Candidate, Planned, Problem};
-use crate::scheduler::{Loan, Shared};
+use crate::scheduler::SchedulerHandle;
 use crate::tensor::{Access, DType, TensorDesc, View};
 
 /// The branches of a trial for throughput.
@@ -104,7 +104,8 @@ pub(super) fn contest<'a>(
     problem: &dyn Problem,
     candidates: &'a [Candidate],
     objective: Objective,
-    shared: &Shared,
+    scheduler: &SchedulerHandle,
+    trials: &AtomicUsize,
     gpu: &GpuDevice,
 ) -> Result<Verdict<'a>, DeviceError> {
     let (dtype, operands) = problem.operands();
@@ -116,7 +117,7 @@ pub(super) fn contest<'a>(
     };
     let mut floor = Floor { dtype, operands, branches: wanted };
     // Pages are partly used, so not every byte that is free can be had in one block.
-    let pool = shared.pool_stats();
+    let pool = scheduler.pool_stats();
     let spare = (pool.limit - pool.live - pool.retired) / 8 * 7;
     let scratches = candidates.iter().map(|candidate| candidate.planned.scratch);
     while floor.branches > 1 && scratches.clone().all(|scratch| floor.bytes(scratch) > spare) {
@@ -127,27 +128,29 @@ pub(super) fn contest<'a>(
         .filter(|candidate| floor.bytes(candidate.planned.scratch) <= spare)
         .collect();
     let bytes = fitting.iter().map(|candidate| floor.bytes(candidate.planned.scratch)).max();
-    let Some((bytes, loan)) = bytes.and_then(|bytes| Some((bytes, Loan::new(shared, bytes)?)))
+    let Some((bytes, block)) =
+        bytes.and_then(|bytes| Some((bytes, scheduler.borrow_block(bytes)?)))
     else {
         return Ok(Verdict { winner: None, is_final: false });
     };
 
     let mut best: Option<(&Candidate, f64)> = None;
     gpu.with_planning_lane(|lane| {
-        // SAFETY: the loan is ours, and outlives the wait for the stream.
-        unsafe { lane.set_bytes(loan.address(), bytes, FILLER) }?;
+        // SAFETY: the block is ours, and outlives the wait for the stream.
+        unsafe { lane.set_bytes(block.address(), bytes, FILLER) }?;
         lane.synchronize()?;
         for &candidate in &fitting {
-            if shared.is_ending() {
+            if scheduler.is_closing() {
                 best = None;
                 break;
             }
             let to_beat = best.map_or(f64::INFINITY, |(_, seconds)| seconds);
-            // SAFETY: the floor gives the op its operands, inside the loan.
-            match unsafe { time(&floor.program(&candidate.planned, loan.address()), lane, to_beat) }
-            {
+            // SAFETY: the floor gives the op its operands, inside the block.
+            match unsafe {
+                time(&floor.program(&candidate.planned, block.address()), lane, to_beat)
+            } {
                 Ok(seconds) => {
-                    shared.trials.fetch_add(1, Ordering::Relaxed);
+                    trials.fetch_add(1, Ordering::Relaxed);
                     tracing::trace!(candidate.name, microseconds = seconds * 1e6, "timed");
                     best =
                         if seconds < MARGIN * to_beat { Some((candidate, seconds)) } else { best };

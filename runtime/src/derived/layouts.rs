@@ -1,6 +1,6 @@
 //! Copies in another layout.
 //!
-//! The task that makes one and each task that reads it [assume](Draft::assumes) its source's version.
+//! The task that makes one and each task that reads it [assume](TaskSpec::assumes) its source's version.
 //! A copy is used only once it has been made, so it delays no task and brings it no error. A task that
 //! reads it also declares the source, and gets that one's checks, order and errors. Nothing waits for
 //! a copy: if one cannot be had at once, tasks go on without.
@@ -14,7 +14,7 @@ use gpulanes_device::{CacheStats, Geometry, LaneKind};
 use parking_lot::Mutex;
 
 use super::clear;
-use crate::submit::{Body, Caller, Draft};
+use crate::submit::{Body, Caller, TaskSpec};
 use crate::tensor::Inner;
 use crate::{Scope, Tensor};
 
@@ -93,7 +93,7 @@ impl<'a> Rearranged<'a> {
     /// `None` for a source on another device, and while recording, because each replay must see what
     /// the source holds by then. `layout` is dense, and has the source's shape.
     pub(crate) fn new(scope: &'a Scope, source: &'a Tensor, layout: Geometry) -> Option<Self> {
-        (scope.tape.is_none() && scope.has(source)).then(|| Self {
+        (scope.recorder.is_none() && scope.has(source)).then(|| Self {
             scope,
             source,
             shelf: source.0.buffer.derivatives.layouts.get_or_init(Arc::default),
@@ -120,9 +120,9 @@ impl<'a> Rearranged<'a> {
 
     /// Makes `copy` the next operand of a task that reads the source too. If that task then stalls,
     /// ask [`Rearranged::is_outdated`].
-    pub(crate) fn declare(&self, draft: &mut Draft<'a>, copy: &'a Tensor) {
-        draft.reads("a cached copy", copy);
-        draft.assumes(self.source, self.key.version);
+    pub(crate) fn declare(&self, spec: &mut TaskSpec<'a>, copy: &'a Tensor) {
+        spec.reads("a cached copy", copy);
+        spec.assumes(self.source, self.key.version);
     }
 
     pub(crate) fn is_outdated(&self) -> bool {
@@ -159,7 +159,7 @@ impl<'a> Rearranged<'a> {
         }
         drop(records);
         // A submitter may be waiting to evict it.
-        self.scope.device().announce();
+        self.scope.device().wake_submitters();
     }
 
     /// Returns whether this use is the one to make the copy.
@@ -193,13 +193,13 @@ impl<'a> Rearranged<'a> {
 
     fn submit_copy(&self, caller: Caller) -> Option<Tensor> {
         let (dtype, layout) = (self.source.dtype(), &self.key.to);
-        let mut draft = Draft::new(self.scope, "copy");
-        draft.reads("the source", self.source);
-        draft.assumes(self.source, self.key.version);
-        draft.creates(dtype, layout);
+        let mut spec = TaskSpec::new(self.scope, "copy");
+        spec.reads("the source", self.source);
+        spec.assumes(self.source, self.key.version);
+        spec.creates(dtype, layout);
         let cost = elementwise::cost(dtype, layout);
-        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost).for_upkeep();
-        draft.place(Body { fills_cache: true, ..body }, caller).ok()?.new_tensors.pop()
+        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost).auxiliary();
+        spec.admit(Body { fills_cache: true, ..body }, caller).ok()?.new_tensors.pop()
     }
 }
 
@@ -220,16 +220,16 @@ mod tests {
             wish.find()
         });
         let (copy, output) = (copy.unwrap(), rt.copy(&source).submit().unwrap());
-        let mut draft = Draft::new(&rt, "reader");
-        wish.declare(&mut draft, &copy);
-        draft.uses("the output", &output, gpulanes_device::Access::Overwrite);
-        let place = || {
+        let mut spec = TaskSpec::new(&rt, "reader");
+        wish.declare(&mut spec, &copy);
+        spec.uses("the output", &output, gpulanes_device::Access::Overwrite);
+        let admit = || {
             let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, None);
-            draft.place(body, Caller::here()).is_ok()
+            spec.admit(body, Caller::here()).is_ok()
         };
 
-        assert!(place() && !wish.is_outdated());
+        assert!(admit() && !wish.is_outdated());
         rt.fill(&source.narrow(0, 1, 1).unwrap(), 2.0).submit().unwrap();
-        assert!(!place() && wish.is_outdated() && wish.find().is_none());
+        assert!(!admit() && wish.is_outdated() && wish.find().is_none());
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! 1. A copy belongs to its source's buffer, and so dies with it. A device only has weak handles, to
 //!    count and evict the copies that lie in its pool.
-//! 2. A copy is of one version of that buffer, which is checked under the intake lock. Dropping copies
+//! 2. A copy is of one version of that buffer, which is checked under the admission lock. Dropping copies
 //!    after a write only returns their memory.
 //! 3. Any scope may come to use a copy, so the task that makes it cannot be called off.
 //! 4. No tensor is dropped under the locks of this module, since that can run a waker.
@@ -26,7 +26,7 @@ pub(crate) struct Derivatives {
 }
 
 impl Derivatives {
-    /// Not under an intake lock.
+    /// Not under an admission lock.
     #[inline]
     pub(crate) fn forget(&self) {
         self.layouts.get().into_iter().for_each(|shelf| clear(shelf));

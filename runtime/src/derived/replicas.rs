@@ -1,4 +1,4 @@
-//! Copies on another device. They are found and added under the intake locks of both devices.
+//! Copies on another device. They are found and added under the admission locks of both devices.
 
 use std::sync::{Arc, Weak};
 

@@ -1,19 +1,19 @@
 //! Records tasks once, and replays them as one.
 
+mod recorder;
 mod recording;
 mod replay;
 mod rnn_cache;
-mod tape;
 
 use std::fmt;
 use std::sync::Arc;
 
 use gpulanes_device::graph::Replayer;
 use gpulanes_device::{Access, DType, Geometry};
+pub(crate) use recorder::Recorder;
 pub use recording::{Finish, Recording};
 pub use replay::Replay;
 pub(crate) use rnn_cache::{RnnCall, RnnGraphs};
-pub(crate) use tape::Tape;
 
 use crate::Tensor;
 use crate::devices::Core;

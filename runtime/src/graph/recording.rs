@@ -3,8 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Graph, Tape};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use super::{Graph, Recorder};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
 
 /// A [`Scope`] whose tasks are recorded instead of run. See [`Scope::record`].
@@ -42,7 +42,7 @@ impl Scope {
     /// so are more than 16,384 tasks. The recording goes on without what was refused.
     #[must_use]
     pub fn record(&self) -> Recording {
-        Recording(Self { tape: Some(Arc::new(Tape::new(&self.core))), ..self.scope() })
+        Recording(Self { recorder: Some(Arc::new(Recorder::new(&self.core))), ..self.scope() })
     }
 }
 
@@ -51,7 +51,7 @@ impl Recording {
     /// branches that overlap, needs less memory, and is cheaper to launch.
     #[must_use]
     pub fn single_chain(self) -> Self {
-        self.tape().keep_to_one_chain();
+        self.recorder().keep_to_one_chain();
         self
     }
 
@@ -63,17 +63,17 @@ impl Recording {
         shape: impl AsRef<[usize]>,
         layout: Layout,
     ) -> Result<Tensor, Error> {
-        self.tape().input(dtype, &layout.arrange("input", shape.as_ref())?)
+        self.recorder().input(dtype, &layout.arrange("input", shape.as_ref())?)
     }
 
     /// Ends the recording. Each replay copies `outputs` to new tensors after its last task.
     pub fn finish<'a>(self, outputs: impl IntoIterator<Item = &'a Tensor>) -> Finish {
         let outputs: Vec<_> = outputs.into_iter().collect();
-        Finish { graph: self.tape().finish(&self.0, &outputs), scope: self.0.clone() }
+        Finish { graph: self.recorder().finish(&self.0, &outputs), scope: self.0.clone() }
     }
 
-    fn tape(&self) -> &Tape {
-        self.0.tape.as_ref().expect("a recording's scope has one")
+    fn recorder(&self) -> &Recorder {
+        self.0.recorder.as_ref().expect("a recording's scope has one")
     }
 }
 
@@ -87,7 +87,7 @@ impl Deref for Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.tape().discard();
+        self.recorder().discard();
     }
 }
 
@@ -110,7 +110,7 @@ impl Work for Finish {
         &self.scope
     }
 
-    fn attempt(&mut self, _: Caller) -> Result<Graph, Stall> {
+    fn attempt(&mut self, _: Caller) -> Result<Graph, AttemptError> {
         let graph = self.graph.clone()?;
         graph.0.replayer.fleet()?;
         Ok(graph)

@@ -1,7 +1,7 @@
 //! One run of a graph.
 
 use super::Graph;
-use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, Name, TaskSpec, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
 pub(super) const OP: &str = "replay";
@@ -39,7 +39,7 @@ impl Replay {
 
     fn check(&self) -> Result<(), Error> {
         let graph = &self.graph.0;
-        if self.scope.tape.is_some() {
+        if self.scope.recorder.is_some() {
             return Err(Error::recording(
                 OP,
                 "it cannot be recorded; record the graph's tasks again instead",
@@ -68,14 +68,14 @@ impl Work for Replay {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Vec<Tensor>, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Vec<Tensor>, AttemptError> {
         self.check()?;
-        let (graph, mut draft) = (&self.graph.0, Draft::new(&self.scope, OP));
+        let (graph, mut spec) = (&self.graph.0, TaskSpec::new(&self.scope, OP));
         for (index, (input, (.., access))) in self.inputs.iter().zip(&graph.inputs).enumerate() {
-            draft.uses(Name::Input(index), input, *access);
+            spec.uses(Name::Input(index), input, *access);
         }
-        graph.outputs.iter().for_each(|(dtype, geometry)| draft.creates(*dtype, geometry));
-        graph.bound.iter().for_each(|(tensor, access)| draft.binds(tensor, *access));
-        Ok(draft.place(Body::replay(graph.replayer.fleet()?), caller)?.new_tensors.into_vec())
+        graph.outputs.iter().for_each(|(dtype, geometry)| spec.creates(*dtype, geometry));
+        graph.bound.iter().for_each(|(tensor, access)| spec.binds(tensor, *access));
+        Ok(spec.admit(Body::replay(graph.replayer.fleet()?), caller)?.new_tensors.into_vec())
     }
 }

@@ -122,8 +122,16 @@ impl RnnGraphs {
                 (call.is_first_attempt && state.admits(&call.key)).then_some(())?;
                 let program = Program::new(script(&call.key, planned, caller));
                 // SAFETY: the one step has the operands of the call that `planned` was made for.
-                let replayer =
-                    unsafe { Replayer::new(device, "rnn", program, Upkeep::Optional, usize::MAX) };
+                let replayer = unsafe {
+                    Replayer::new(
+                        device,
+                        device.replayers(),
+                        "rnn",
+                        program,
+                        Upkeep::Optional,
+                        usize::MAX,
+                    )
+                };
                 (replayer.clone(), state.graphs.push(call.key, Entry { replayer, last_call }))
             }
         };

@@ -9,7 +9,7 @@ use super::Term;
 use super::target::{Target, target_methods};
 use crate::error::{check_dtype, check_float};
 use crate::shape::Unchecked;
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Layout, Scope, Tensor, shape};
 
 impl Scope {
@@ -73,7 +73,7 @@ impl Work for Fill {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "fill";
         let output = self.target.resolve(OP, self.dtype, &self.shape, Layout::RowMajor)?;
         let op = Arc::new(Combine {
@@ -83,7 +83,7 @@ impl Work for Fill {
             accumulate: self.target.accumulate,
         });
         let body = body(op, self.dtype, &output);
-        self.target.place(&mut Draft::new(&self.scope, OP), self.dtype, &output, body, caller)
+        self.target.admit(&mut TaskSpec::new(&self.scope, OP), self.dtype, &output, body, caller)
     }
 }
 
@@ -108,7 +108,7 @@ impl Work for CopyTensor {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "copy";
         let (source, dtype) = (&self.source, self.source.dtype());
         let usual = Layout::following(source.geometry());
@@ -117,10 +117,10 @@ impl Work for CopyTensor {
             true => Arc::new(Combine { name: OP, accumulate: true, ..Combine::default() }),
             false => Arc::new(Duplicate),
         };
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads_in_place("the source", source);
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.reads_in_place("the source", source);
         let body = body(op, dtype, &output);
-        self.target.place(&mut draft, dtype, &output, body, caller)
+        self.target.admit(&mut spec, dtype, &output, body, caller)
     }
 }
 
@@ -152,7 +152,7 @@ impl Work for Add {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "add";
         let (a, second) = (&self.terms.0, self.terms.1.0.as_ref());
         let b = second.unwrap_or(a);
@@ -169,12 +169,12 @@ impl Work for Add {
             relu: self.relu,
             accumulate: self.target.accumulate,
         });
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads_in_place("the first term", a);
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.reads_in_place("the first term", a);
         if second.is_ok() {
-            draft.reads_in_place("the second term", b);
+            spec.reads_in_place("the second term", b);
         }
         let body = body(op, dtype, &output);
-        self.target.place(&mut draft, dtype, &output, body, caller)
+        self.target.admit(&mut spec, dtype, &output, body, caller)
     }
 }

@@ -3,7 +3,7 @@
 use gpulanes_device::{DType, Edges};
 
 use crate::shape::Unchecked;
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::tensor::Memory;
 use crate::{Layout, Scope, Tensor};
 
@@ -42,15 +42,19 @@ impl Work for Empty {
         &self.scope
     }
 
-    fn attempt(&mut self, _: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, _: Caller) -> Result<Tensor, AttemptError> {
         let geometry = self.layout.arrange("empty", &self.shape)?;
-        if let Some(tape) = &self.scope.tape {
-            return Ok(tape.empty(self.dtype, &geometry)?);
+        if let Some(recorder) = &self.scope.recorder {
+            return Ok(recorder.empty(self.dtype, &geometry)?);
         }
         let bytes = geometry.len() * self.dtype.size();
         // With no edges to follow, it gets a block that no task is using.
-        let lease =
-            self.scope.device().intake(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0);
+        let lease = self
+            .scope
+            .device()
+            .admission(&[bytes])?
+            .allocate(&[bytes], &Edges::default())?
+            .remove(0);
 
         Ok(Tensor::new(&self.scope.core, Memory::Pool(lease), self.dtype, &geometry, None))
     }

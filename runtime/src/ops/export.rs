@@ -10,7 +10,7 @@ use gpulanes_device::ops::interop::{self, Issuance, Milestone};
 use gpulanes_device::{Access, LaneKind, PoolMemory, block_on};
 
 use super::{CudaEvent, DevicePointer};
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
 /// The handing over of a tensor's memory. See [`Scope::export`].
@@ -52,25 +52,25 @@ impl Work for Export {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Exporting, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Exporting, AttemptError> {
         const OP: &str = "export";
         self.scope.check_usable(OP, "the tensor", &self.tensor)?;
-        let loan =
-            Loan { tensor: self.tensor.clone(), _memory: self.scope.device().keep_memory()? };
+        let borrow =
+            Borrow { tensor: self.tensor.clone(), _memory: self.scope.device().keep_memory()? };
         let (op, issuance) = interop::Export::new();
         let body = Body {
             unrecordable: Some("export an output of a replay"),
             ..Body::new(Arc::new(op), LaneKind::Compute, Duration::ZERO)
         };
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.uses("the tensor", &self.tensor, self.access);
-        let completion = draft.place(body, caller)?.completion(&draft);
-        Ok(Exporting { issuance, completion, loan })
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.uses("the tensor", &self.tensor, self.access);
+        let completion = spec.admit(body, caller)?.completion(&spec);
+        Ok(Exporting { issuance, completion, borrow })
     }
 }
 
 #[derive(Clone)]
-struct Loan {
+struct Borrow {
     tensor: Tensor,
     _memory: PoolMemory,
 }
@@ -82,7 +82,7 @@ struct Loan {
 pub struct Exporting {
     issuance: Issuance,
     completion: Completion,
-    loan: Loan,
+    borrow: Borrow,
 }
 
 impl Exporting {
@@ -96,19 +96,19 @@ impl Future for Exporting {
     type Output = Result<Exported, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { issuance, completion, loan } = &mut *self;
+        let Self { issuance, completion, borrow } = &mut *self;
         // In this order, a task that is seen to have succeeded is then seen to have been issued.
         if let Poll::Ready(Err(error)) = Pin::new(completion).poll(context) {
             return Poll::Ready(Err(error));
         }
         let milestone = ready!(issuance.poll(context));
-        Poll::Ready(Ok(Exported { loan: loan.clone(), milestone }))
+        Poll::Ready(Ok(Exported { borrow: borrow.clone(), milestone }))
     }
 }
 
 impl fmt::Debug for Exporting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Exporting").field(&self.loan.tensor).finish()
+        f.debug_tuple("Exporting").field(&self.borrow.tensor).finish()
     }
 }
 
@@ -116,14 +116,14 @@ impl fmt::Debug for Exporting {
 ///
 /// That holds past a [shutdown](crate::Runtime::shutdown), when dropping the last one frees the pool.
 pub struct Exported {
-    loan: Loan,
+    borrow: Borrow,
     milestone: Option<Milestone>,
 }
 
 impl Exported {
     /// The first element. [`Tensor::strides`] says where the others are.
     pub fn pointer(&self) -> DevicePointer {
-        DevicePointer(self.loan.tensor.0.view.address)
+        DevicePointer(self.borrow.tensor.0.view.address)
     }
 
     /// What a stream must wait for before it touches the elements. On the CPU device there is none,
@@ -135,6 +135,6 @@ impl Exported {
 
 impl fmt::Debug for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Exported").field(&self.loan.tensor).finish()
+        f.debug_tuple("Exported").field(&self.borrow.tensor).finish()
     }
 }

@@ -7,7 +7,7 @@ use gpulanes_device::{Dims, Geometry, dims_of};
 
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype, check_float};
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Error, Layout, Scope, Tensor, shape};
 
 const OP: &str = "gemm";
@@ -132,7 +132,7 @@ impl Work for Gemm {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let (a, b) = (self.factor(0, "the first factor")?, self.factor(1, "the second factor")?);
         let dtype = a.dtype();
         check_float(OP, "the first factor", dtype)?;
@@ -148,10 +148,10 @@ impl Work for Gemm {
         });
         let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
         gemm::scale(&mut planned, self.alpha, beta);
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads("the first factor", &a);
-        draft.reads("the second factor", &b);
-        self.target.place(&mut draft, dtype, &output, Body::planned(planned), caller)
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.reads("the first factor", &a);
+        spec.reads("the second factor", &b);
+        self.target.admit(&mut spec, dtype, &output, Body::planned(planned), caller)
     }
 }
 
@@ -202,7 +202,7 @@ impl Work for Linear {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "linear";
         let (input, dtype) = (&self.input, self.input.dtype());
         check_float(OP, "the input", dtype)?;
@@ -233,12 +233,12 @@ impl Work for Linear {
         });
         let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
         gemm::make_linear(&mut planned, self.bias.is_some(), self.target.accumulate);
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads("the input", input);
-        draft.reads("the weight", &transposed);
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.reads("the input", input);
+        spec.reads("the weight", &transposed);
         if let Some(bias) = &self.bias {
-            draft.reads("the bias", bias);
+            spec.reads("the bias", bias);
         }
-        self.target.place(&mut draft, dtype, &output, Body::planned(planned), caller)
+        self.target.admit(&mut spec, dtype, &output, Body::planned(planned), caller)
     }
 }

@@ -10,7 +10,7 @@ use gpulanes_device::{Access, LaneKind};
 
 use super::{CudaEvent, DevicePointer};
 use crate::shape::Unchecked;
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::tensor::Memory;
 use crate::{DType, Error, Layout, Scope, Tensor};
 
@@ -102,7 +102,7 @@ impl Work for Import {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let geometry = self.layout.arrange(OP, &self.shape)?;
         self.check(geometry.len() * self.dtype.size())?;
         let memory = Memory::Imported { address: self.pointer.0, owner: self.owner.clone() };
@@ -112,11 +112,11 @@ impl Work for Import {
         let cost = self.ready.is_none().then_some(Duration::ZERO);
         let body = Body {
             unrecordable: Some("import it before the recording"),
-            ..Body::new(Arc::new(op), LaneKind::Compute, cost).for_upkeep()
+            ..Body::new(Arc::new(op), LaneKind::Compute, cost).auxiliary()
         };
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.uses("the tensor", &tensor, Access::Overwrite);
-        draft.place(body, caller)?;
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.uses("the tensor", &tensor, Access::Overwrite);
+        spec.admit(body, caller)?;
         Ok(tensor.clone())
     }
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::devices::Core;
 use crate::error::check_at_most;
-use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, Name, TaskSpec, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
 /// A kernel that has been compiled for one runtime's GPU. See [`Scope::compile`].
@@ -100,9 +100,8 @@ impl Work for Compile {
         &self.scope
     }
 
-    fn attempt(&mut self, _: Caller) -> Result<Kernel, Stall> {
-        let compile =
-            || user::Kernel::compile(self.scope.device(), self.source.clone(), self.name.clone());
+    fn attempt(&mut self, _: Caller) -> Result<Kernel, AttemptError> {
+        let compile = || self.scope.device().compile(self.source.clone(), self.name.clone());
         let compiled = self.answer.get_or_insert_with(compile).get()?;
         Ok(Kernel { core: self.scope.core.clone(), compiled })
     }
@@ -202,14 +201,14 @@ impl Work for Launch {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Completion, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Completion, AttemptError> {
         self.check()?;
-        let mut draft = Draft::new(&self.scope, &self.op.kernel.name);
+        let mut spec = TaskSpec::new(&self.scope, &self.op.kernel.name);
         for (index, (tensor, access)) in self.operands.iter().enumerate() {
-            draft.uses(Name::Index(index), tensor, *access);
+            spec.uses(Name::Index(index), tensor, *access);
         }
         let body = Body::new(Arc::new(self.op.clone()), LaneKind::Compute, self.cost);
-        Ok(draft.place(body, caller)?.completion(&draft))
+        Ok(spec.admit(body, caller)?.completion(&spec))
     }
 }
 

@@ -3,7 +3,7 @@
 use gpulanes_device::{Access, DType, TensorDesc};
 
 use crate::error::check_float;
-use crate::submit::{Body, Caller, Draft, Stall};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec};
 use crate::{Error, Layout, Tensor};
 
 /// What an op that has several outputs does with one of them.
@@ -77,28 +77,28 @@ impl Target {
     /// Declares the output that [`Target::resolve`] returned.
     pub(super) fn declare<'a>(
         &'a self,
-        draft: &mut Draft<'a>,
+        spec: &mut TaskSpec<'a>,
         dtype: DType,
         output: &'a TensorDesc,
     ) {
         match &self.given {
-            Some(tensor) if self.accumulate => draft.uses("the output", tensor, Access::Update),
-            Some(tensor) => draft.uses("the output", tensor, Access::Overwrite),
-            None => draft.creates(dtype, &output.geometry),
+            Some(tensor) if self.accumulate => spec.uses("the output", tensor, Access::Update),
+            Some(tensor) => spec.uses("the output", tensor, Access::Overwrite),
+            None => spec.creates(dtype, &output.geometry),
         }
     }
 
     /// Places a task whose last operand is its only output, and returns that.
-    pub(super) fn place<'a>(
+    pub(super) fn admit<'a>(
         &'a self,
-        draft: &mut Draft<'a>,
+        spec: &mut TaskSpec<'a>,
         dtype: DType,
         output: &'a TensorDesc,
         body: Body,
         caller: Caller,
-    ) -> Result<Tensor, Stall> {
-        self.declare(draft, dtype, output);
-        let mut new_tensors = draft.place(body, caller)?.new_tensors;
+    ) -> Result<Tensor, AttemptError> {
+        self.declare(spec, dtype, output);
+        let mut new_tensors = spec.admit(body, caller)?.new_tensors;
         Ok(self.given.clone().unwrap_or_else(|| new_tensors.remove(0)))
     }
 }

@@ -11,7 +11,7 @@ use gpulanes_device::{Geometry, LaneKind, Op};
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
 use crate::shape::Unchecked;
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{DType, Element, Error, Layout, Reading, Scope, Tensor};
 
 impl Scope {
@@ -66,7 +66,11 @@ impl Scope {
     pub fn prepare_read<T: Element>(&self, tensor: &Tensor) -> Read<T> {
         let core = if self.can_fetch(tensor) { &tensor.0.buffer.core } else { &self.core };
         Read {
-            scope: Self { core: core.clone(), terms: self.terms.clone(), tape: self.tape.clone() },
+            scope: Self {
+                core: core.clone(),
+                options: self.options.clone(),
+                recorder: self.recorder.clone(),
+            },
             tensor: tensor.clone(),
             use_reserve: false,
             element: PhantomData,
@@ -109,7 +113,7 @@ impl Work for Upload {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "upload";
         let Self { dtype, bytes, ref shape, .. } = *self;
         let output = self.target.resolve(OP, dtype, shape, Layout::RowMajor)?;
@@ -123,9 +127,9 @@ impl Work for Upload {
             return Err(Error::shape(OP, problem).into());
         }
         let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(bytes));
-        if self.scope.tape.is_none() {
-            return self.target.place(
-                &mut Draft::new(&self.scope, OP),
+        if self.scope.recorder.is_none() {
+            return self.target.admit(
+                &mut TaskSpec::new(&self.scope, OP),
                 dtype,
                 &output,
                 body,
@@ -135,15 +139,15 @@ impl Work for Upload {
 
         // The data goes to the device once, now, and each replay copies it from there.
         let (eager, geometry) =
-            (Scope { tape: None, ..self.scope.clone() }, Geometry::contiguous(shape));
-        let mut upload = Draft::new(&eager, OP);
+            (Scope { recorder: None, ..self.scope.clone() }, Geometry::contiguous(shape));
+        let mut upload = TaskSpec::new(&eager, OP);
         upload.creates(dtype, &geometry);
-        let constant = upload.place(body.for_upkeep(), caller)?.new_tensors.remove(0);
-        let mut copy = Draft::new(&self.scope, OP);
+        let constant = upload.admit(body.auxiliary(), caller)?.new_tensors.remove(0);
+        let mut copy = TaskSpec::new(&self.scope, OP);
         copy.reads("the data", &constant);
         let body =
             Body::new(Arc::new(Duplicate), LaneKind::Compute, elementwise::cost(dtype, &geometry));
-        self.target.place(&mut copy, dtype, &output, body, caller)
+        self.target.admit(&mut copy, dtype, &output, body, caller)
     }
 }
 
@@ -174,7 +178,7 @@ impl<T: Element> Work for Read<T> {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Reading<T>, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Reading<T>, AttemptError> {
         const OP: &str = "read";
         check_dtype(OP, "the tensor", self.tensor.dtype(), T::DTYPE)?;
         let (op, received) = Download::<T>::new();
@@ -183,8 +187,8 @@ impl<T: Element> Work for Read<T> {
             unrecordable: Some("make the tensor an output of the graph, and read that"),
             ..Body::new(Arc::new(op), LaneKind::Copy, transfer::cost(self.tensor.0.view.bytes()))
         };
-        let mut draft = Draft::new(&self.scope, OP);
-        draft.reads("the tensor", &self.tensor);
-        Ok(Reading::new(draft.place(body, caller)?.completion(&draft), received))
+        let mut spec = TaskSpec::new(&self.scope, OP);
+        spec.reads("the tensor", &self.tensor);
+        Ok(Reading::new(spec.admit(body, caller)?.completion(&spec), received))
     }
 }

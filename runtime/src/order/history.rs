@@ -73,7 +73,7 @@ struct Write<W> {
 /// Some elements have no writer.
 pub(crate) struct NeverWritten;
 
-/// Changed only under the intake's or a recording's lock, so it follows the order of submission.
+/// Changed only under the admission's or a recording's lock, so it follows the order of submission.
 pub(crate) struct History<W: Writer = Task> {
     /// Disjoint. What they do not cover has never been written.
     writes: SmallVec<[Write<W>; 1]>,

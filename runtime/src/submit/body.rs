@@ -8,7 +8,7 @@ use gpulanes_device::ops::Planned;
 use gpulanes_device::{LaneKind, Op};
 
 pub(crate) struct Body {
-    /// Not the last handle on a user's data, which must not be dropped under the intake lock.
+    /// Not the last handle on a user's data, which must not be dropped under the admission lock.
     pub(crate) op: Arc<dyn Op>,
     pub(crate) kind: LaneKind,
     pub(crate) cost: Option<Duration>,
@@ -20,7 +20,7 @@ pub(crate) struct Body {
     /// Why it cannot be recorded, if it cannot.
     pub(crate) unrecordable: Option<&'static str>,
     /// Other scopes may come to depend on it, so it cannot be called off and uses no tokens.
-    pub(crate) is_upkeep: bool,
+    pub(crate) is_auxiliary: bool,
     /// Its one new tensor is a cached copy.
     pub(crate) fills_cache: bool,
 }
@@ -36,13 +36,13 @@ impl Body {
             use_reserve: false,
             arenas: None,
             unrecordable: None,
-            is_upkeep: false,
+            is_auxiliary: false,
             fills_cache: false,
         }
     }
 
-    pub(crate) fn for_upkeep(self) -> Self {
-        Self { is_upkeep: true, ..self }
+    pub(crate) fn auxiliary(self) -> Self {
+        Self { is_auxiliary: true, ..self }
     }
 
     pub(crate) fn replay(fleet: Fleet) -> Self {

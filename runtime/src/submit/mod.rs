@@ -5,15 +5,15 @@
 
 mod across;
 mod body;
-mod draft;
+mod spec;
 
 use std::panic::Location;
 use std::task::Poll;
 use std::time::Instant;
 
 pub(crate) use body::Body;
-pub(crate) use draft::{Draft, Given, Name, Slot};
-use gpulanes_device::{Refusal, Stalls, Want, block_on};
+use gpulanes_device::{SubmitError, WaitReason, WaitTimes, block_on};
+pub(crate) use spec::{Given, Name, Slot, TaskSpec};
 
 use crate::error::{Error, TrySubmitError};
 use crate::scope::Scope;
@@ -22,36 +22,36 @@ use crate::scope::Scope;
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {
     pub(crate) location: &'static Location<'static>,
-    pub(crate) stalls: Stalls,
+    pub(crate) waited: WaitTimes,
 }
 
 impl Caller {
     #[track_caller]
     pub(crate) fn here() -> Self {
-        Self { location: Location::caller(), stalls: Stalls::default() }
+        Self { location: Location::caller(), waited: WaitTimes::default() }
     }
 }
 
 /// Why an attempt changed nothing.
-pub(crate) enum Stall {
-    NotYet(Want),
-    /// See [`Refusal::Crowded`].
-    Crowded,
+pub(crate) enum AttemptError {
+    WouldBlock(WaitReason),
+    /// See [`SubmitError::NeedsEviction`].
+    NeedsEviction,
     Refused(Error),
 }
 
-impl From<Error> for Stall {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Refused(error)
     }
 }
 
-impl From<Refusal> for Stall {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::NotYet(want) => Self::NotYet(want),
-            Refusal::Crowded => Self::Crowded,
-            refusal => Self::Refused(Error::of_refusal(refusal)),
+impl From<SubmitError> for AttemptError {
+    fn from(error: SubmitError) -> Self {
+        match error {
+            SubmitError::WouldBlock(reason) => Self::WouldBlock(reason),
+            SubmitError::NeedsEviction => Self::NeedsEviction,
+            error => Self::Refused(Error::of_submit_error(error)),
         }
     }
 }
@@ -62,21 +62,21 @@ pub(crate) trait Work: Sized {
 
     fn scope(&self) -> &Scope;
 
-    fn attempt(&mut self, caller: Caller) -> Result<Self::Output, Stall>;
+    fn attempt(&mut self, caller: Caller) -> Result<Self::Output, AttemptError>;
 }
 
 /// The outcome, or what to wait for. Memory counts as short only once the caches have given up theirs.
-fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, Want> {
+fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, WaitReason> {
     if let Err(error) = work.scope().check_wanted() {
         return Ok(Err(error));
     }
     let outcome = match work.attempt(caller) {
-        Err(Stall::Refused(error @ Error::OutOfMemory { requested, live, limit }))
+        Err(AttemptError::Refused(error @ Error::OutOfMemory { requested, live, limit }))
             if requested <= limit =>
         {
             let device = work.scope().device();
             if device.evict_caches() {
-                return Err(Want::Memory);
+                return Err(WaitReason::Memory);
             }
             // Another thread may have evicted them.
             if device.pool_stats().live < live { work.attempt(caller) } else { Err(error.into()) }
@@ -85,11 +85,11 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
     };
     match outcome {
         Ok(output) => Ok(Ok(output)),
-        Err(Stall::Refused(error)) => Ok(Err(error)),
-        Err(Stall::NotYet(want)) => Err(want),
-        Err(Stall::Crowded) => {
+        Err(AttemptError::Refused(error)) => Ok(Err(error)),
+        Err(AttemptError::WouldBlock(reason)) => Err(reason),
+        Err(AttemptError::NeedsEviction) => {
             work.scope().core.evict_copies();
-            Err(Want::Memory)
+            Err(WaitReason::Memory)
         }
     }
 }
@@ -97,27 +97,27 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
 async fn retry<W: Work>(
     mut work: W,
     mut caller: Caller,
-    mut want: Want,
+    mut reason: WaitReason,
 ) -> Result<W::Output, Error> {
-    let (device, mut since) = (work.scope().device().clone(), Instant::now());
+    let (device, mut since) = (work.scope().device().scheduler().clone(), Instant::now());
     let again = || {
         let now = Instant::now();
-        caller.stalls.add(want, now - std::mem::replace(&mut since, now));
+        caller.waited.add(reason, now - std::mem::replace(&mut since, now));
         work.scope()
-            .terms
+            .options
             .group
             .deadline()
             .into_iter()
             .for_each(|deadline| device.retry_by(deadline));
-        attempt(&mut work, caller).map_err(|next| want = next).map_or(Poll::Pending, Poll::Ready)
+        attempt(&mut work, caller).map_err(|next| reason = next).map_or(Poll::Pending, Poll::Ready)
     };
-    device.until(again).await
+    device.retry_until(again).await
 }
 
 pub(crate) fn blocking<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Error> {
     match attempt(&mut work, caller) {
         Ok(outcome) => outcome,
-        Err(want) => block_on(retry(work, caller, want)).map_err(Error::would_deadlock)?,
+        Err(reason) => block_on(retry(work, caller, reason)).map_err(Error::would_deadlock)?,
     }
 }
 
@@ -135,11 +135,11 @@ pub(crate) fn awaiting<W: Work>(
     caller: Caller,
 ) -> impl Future<Output = Result<W::Output, Error>> {
     async move {
-        let want = match attempt(&mut work, caller) {
+        let reason = match attempt(&mut work, caller) {
             Ok(outcome) => return outcome,
-            Err(want) => want,
+            Err(reason) => reason,
         };
-        Box::pin(retry(work, caller, want)).await
+        Box::pin(retry(work, caller, reason)).await
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpulanes::ops::{self, CustomOp, RnnWeights};
 use gpulanes::{Completion, DType, Error, Reading, Runtime, Scope, Tensor, TrySubmitError};
 use gpulanes_tests::values::{constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 on_every_device!(
     a_single_threaded_executor_runs_on_while_futures_wait,
@@ -25,10 +25,10 @@ const _: () = {
 };
 
 /// Only the ticker can open the gate, so a future that held the executor would never resolve.
-fn a_single_threaded_executor_runs_on_while_futures_wait(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(2));
-    let len = bed.mebibytes(1024) / 4;
-    let (image, gate) = (rt.full(DType::F32, [1, 1, 4], 2.0).submit().unwrap(), Gate::new(bed));
+fn a_single_threaded_executor_runs_on_while_futures_wait(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(2));
+    let len = fixture.mebibytes(1024) / 4;
+    let (image, gate) = (rt.full(DType::F32, [1, 1, 4], 2.0).submit().unwrap(), Gate::new(fixture));
     for _ in 0..2 {
         gate.hold(&rt, &image);
     }
@@ -52,8 +52,8 @@ fn a_single_threaded_executor_runs_on_while_futures_wait(bed: &Bed) {
     });
 }
 
-fn planning_and_growth_happen_off_the_submitting_thread(bed: &Bed) {
-    let rt = bed.with_lanes(1);
+fn planning_and_growth_happen_off_the_submitting_thread(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
     let Err(TrySubmitError::Busy(growing)) = rt.full(DType::F32, [1, 1, 4], 2.0).try_submit()
     else {
         panic!("the pool has no page yet");
@@ -66,9 +66,9 @@ fn planning_and_growth_happen_off_the_submitting_thread(bed: &Bed) {
     assert_eq!(read(&rt.conv(&image, &image).try_submit().unwrap()), [16.0]);
 }
 
-fn an_unfinished_submit_async_submits_nothing(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(1));
-    let (tensor, gate) = (constant(&rt, 1, 1.0), Gate::new(bed));
+fn an_unfinished_submit_async_submits_nothing(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(1));
+    let (tensor, gate) = (constant(&rt, 1, 1.0), Gate::new(fixture));
     drop(rt.fill(&tensor, 2.0).submit_async());
     gate.hold(&rt, &tensor);
     assert!(is_pending(&mut pin!(rt.fill(&tensor, 3.0).submit_async())));
@@ -77,8 +77,8 @@ fn an_unfinished_submit_async_submits_nothing(bed: &Bed) {
     assert_eq!(read(&tensor), [1.0]);
 }
 
-fn many_async_submitters_share_a_short_queue(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(3));
+fn many_async_submitters_share_a_short_queue(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(3));
     let executor = tokio::runtime::Builder::new_multi_thread().worker_threads(3).build().unwrap();
     let request = |number: usize| {
         let scope = rt.scope();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpulanes::{DType, Error, Runtime, TrySubmitError};
 use gpulanes_tests::values::{constant, read, scalar};
-use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
 
 on_every_device!(
     a_cancelled_scope_runs_nothing_more,
@@ -27,8 +27,8 @@ fn origin(error: &Error) -> Option<&str> {
     }
 }
 
-fn a_cancelled_scope_runs_nothing_more(bed: &Bed) {
-    let (rt, gate, log) = (bed.with_lanes(2), Gate::new(bed), Logbook::default());
+fn a_cancelled_scope_runs_nothing_more(fixture: &Fixture) {
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
     gate.occupy(&rt);
     let (request, other) = (rt.scope(), rt.scope());
     let inner = request.scope();
@@ -56,10 +56,10 @@ fn a_cancelled_scope_runs_nothing_more(bed: &Bed) {
 }
 
 /// The overwrite follows only the cancelled task, which must therefore follow the slow reader.
-fn a_cancelled_task_keeps_its_place_in_the_order(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn a_cancelled_task_keeps_its_place_in_the_order(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let [shared, slow] = [1.0, 0.0].map(|value| constant(&rt, 64, value));
-    let (gate, request) = (Gate::new(bed), rt.scope());
+    let (gate, request) = (Gate::new(fixture), rt.scope());
     gate.hold(&rt, &slow);
     gate.hold(&rt, &slow);
     rt.copy(&shared).overwrite(&slow).submit().unwrap();
@@ -74,9 +74,9 @@ fn a_cancelled_task_keeps_its_place_in_the_order(bed: &Bed) {
     rt.flush().wait().expect("an outer scope takes no cancellation for a failure");
 }
 
-fn a_long_chain_stays_where_it_can_be_cancelled(bed: &Bed) {
-    let rt = bed.with_lanes(2);
-    let (x, gate, request) = (constant(&rt, 1, 0.0), Gate::new(bed), rt.scope());
+fn a_long_chain_stays_where_it_can_be_cancelled(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (x, gate, request) = (constant(&rt, 1, 0.0), Gate::new(fixture), rt.scope());
     let chain: Vec<_> = (0..20).map(|_| gate.hold(&request, &x)).collect();
     wait_until(|| rt.stats().queued_tasks < 20);
     assert_eq!(read(&constant(&rt, 1, 0.0)), [0.0]);
@@ -86,9 +86,9 @@ fn a_long_chain_stays_where_it_can_be_cancelled(bed: &Bed) {
     assert!((1..=2).contains(&ran), "{ran} ran");
 }
 
-fn a_blocked_submit_hears_of_cancellation_and_deadlines(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(1));
-    let (x, gate, request) = (constant(&rt, 1, 1.0), Gate::new(bed), rt.scope());
+fn a_blocked_submit_hears_of_cancellation_and_deadlines(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(1));
+    let (x, gate, request) = (constant(&rt, 1, 1.0), Gate::new(fixture), rt.scope());
     gate.hold(&rt, &x);
     thread::scope(|threads| {
         let far = request.with_deadline(Instant::now() + Duration::from_secs(3600));
@@ -109,8 +109,8 @@ fn a_blocked_submit_hears_of_cancellation_and_deadlines(bed: &Bed) {
     });
 }
 
-fn a_task_that_is_late_does_not_run(bed: &Bed) {
-    let (rt, gate, log) = (bed.with_lanes(2), Gate::new(bed), Logbook::default());
+fn a_task_that_is_late_does_not_run(fixture: &Fixture) {
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
     gate.occupy(&rt);
     let far = Instant::now() + Duration::from_secs(3600);
     let (hurried, late) = std::iter::repeat_with(|| {
@@ -132,8 +132,8 @@ fn a_task_that_is_late_does_not_run(bed: &Bed) {
     assert!(hurried.flush().wait().is_err() && rt.flush().wait().is_ok());
 }
 
-fn a_cancellation_stays_inside_its_scope(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+fn a_cancellation_stays_inside_its_scope(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     gate.occupy(&rt);
     let request = rt.scope();
     let x = constant(&request, 1, 1.0);
@@ -148,15 +148,15 @@ fn a_cancellation_stays_inside_its_scope(bed: &Bed) {
 
 /// Each request outlasts its timeout, because the gate holds the weights that it reads. Some are then
 /// cancelled, and the others run for nobody.
-fn requests_that_time_out_leave_nothing_behind(bed: &Bed) {
+fn requests_that_time_out_leave_nothing_behind(fixture: &Fixture) {
     const AT_ONCE: usize = 100;
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let [weights, total] = [1.0, 0.0].map(|value| constant(&rt, 256, value));
     rt.flush().wait().unwrap();
     let baseline = rt.stats().live_bytes;
     let executor = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     for _ in 0..10_000 / AT_ONCE {
-        let gate = Gate::new(bed);
+        let gate = Gate::new(fixture);
         gate.hold(&rt, &weights);
         let request = |number: usize| {
             let (scope, weights, total) = (rt.scope(), weights.clone(), total.clone());
@@ -186,8 +186,8 @@ fn requests_that_time_out_leave_nothing_behind(bed: &Bed) {
     assert_eq!((stats.live_bytes, stats.retired_bytes, stats.pending_tasks), (baseline, 0, 0));
 }
 
-fn a_shutdown_gives_up_at_its_deadline(bed: &Bed) {
-    let (rt, gate, log) = (bed.with_lanes(2), Gate::new(bed), Logbook::default());
+fn a_shutdown_gives_up_at_its_deadline(fixture: &Fixture) {
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
     rt.health().unwrap();
     gate.occupy(&rt);
     let queued = log.task(&rt, "queued").submit().unwrap();
@@ -202,7 +202,7 @@ fn a_shutdown_gives_up_at_its_deadline(bed: &Bed) {
     rt.shutdown(None).unwrap();
     assert_eq!(log.entries(), [""; 0]);
 
-    let (rt, log) = (bed.with_lanes(2), Logbook::default());
+    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
     (0..100).for_each(|_| drop(log.task(&rt, "in time").submit().unwrap()));
     rt.shutdown(Instant::now() + Duration::from_secs(3600)).unwrap();
     assert_eq!(log.entries().len(), 100);

@@ -5,7 +5,7 @@ use cudarc::driver::sys;
 use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Error, Runtime, f16};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 
 on_every_device!(a_body_gets_its_operands_and_scratch);
 
@@ -31,8 +31,8 @@ pub fn swap() -> CustomOp {
     }
 }
 
-fn a_body_gets_its_operands_and_scratch(bed: &Bed) {
-    let (rt, swap) = (bed.with_lanes(2), swap());
+fn a_body_gets_its_operands_and_scratch(fixture: &Fixture) {
+    let (rt, swap) = (fixture.with_lanes(2), swap());
     let x = rt.upload([1f32, 2.0, 3.0, 4.0], [4]).unwrap();
     let [low, high] = [0, 2].map(|start| x.narrow(0, start, 2).unwrap());
     rt.custom(&swap).updates(&low).updates(&high).scratch(9).submit().unwrap();
@@ -41,8 +41,8 @@ fn a_body_gets_its_operands_and_scratch(bed: &Bed) {
 
 #[test]
 fn a_safe_body_sees_nothing_of_a_blocks_earlier_owner() {
-    Bed::run(Kind::Cpu, |bed| {
-        let rt = bed.runtime(Runtime::builder().poison_memory(true));
+    Fixture::run(Kind::Cpu, |fixture| {
+        let rt = fixture.runtime(Runtime::builder().poison_memory(true));
         constant(&rt, 64, 5.0).ready().wait().unwrap();
         let idle = CustomOp::new("idle").on_cpu(|mut task| {
             assert!(task.scratch().iter().all(|&byte| byte == 0));
@@ -56,8 +56,8 @@ fn a_safe_body_sees_nothing_of_a_blocks_earlier_owner() {
 
 #[test]
 fn a_safe_body_gets_only_what_it_declared() {
-    Bed::run(Kind::Cpu, |bed| {
-        let rt = bed.with_lanes(1);
+    Fixture::run(Kind::Cpu, |fixture| {
+        let rt = fixture.with_lanes(1);
         let greedy = CustomOp::new("greedy").on_cpu(|mut task| {
             assert!(matches!(task.read::<f16>(0), Err(Error::DType { .. })));
             assert!(task.write::<f32>(0).is_err() && task.read::<f32>(1).is_err());

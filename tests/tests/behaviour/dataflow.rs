@@ -12,7 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::{env, thread};
 
 use gpulanes::Runtime;
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 use timely::dataflow::ProbeHandle;
 use timely::dataflow::operators::capture::Extract;
 use timely::dataflow::operators::{Capture, Probe, ToStream};
@@ -24,8 +24,8 @@ on_every_device!(two_processes_give_the_result_of_one, the_worker_runs_on_while_
 const ADDRESSES: &str = "GPULANES_TEST_ADDRESSES";
 
 /// The tallies, and how many kernels this process ran.
-fn run(bed: &Bed, process: usize, addresses: Vec<String>) -> (Vec<pipeline::Tally>, u64) {
-    let rt = bed.runtime(Runtime::builder().lanes(2).deterministic(true));
+fn run(fixture: &Fixture, process: usize, addresses: Vec<String>) -> (Vec<pipeline::Tally>, u64) {
+    let rt = fixture.runtime(Runtime::builder().lanes(2).deterministic(true));
     let tallies = pipeline::run(Model::new(&rt).unwrap(), 3, process, addresses).unwrap();
     (tallies, rt.stats().lanes.iter().map(|lane| lane.tasks).sum())
 }
@@ -38,12 +38,12 @@ impl Drop for Peer {
     }
 }
 
-fn two_processes_give_the_result_of_one(bed: &Bed) {
+fn two_processes_give_the_result_of_one(fixture: &Fixture) {
     if let Ok(addresses) = env::var(ADDRESSES) {
-        let (tallies, kernels) = run(bed, 1, addresses.split(',').map(String::from).collect());
+        let (tallies, kernels) = run(fixture, 1, addresses.split(',').map(String::from).collect());
         return assert!(tallies.is_empty() && kernels > 0);
     }
-    let (alone, all_kernels) = run(bed, 0, Vec::new());
+    let (alone, all_kernels) = run(fixture, 0, Vec::new());
     assert_eq!(alone.len(), 3);
     for tally in &alone {
         assert_eq!(tally.images_per_class.iter().sum::<usize>(), 800, "{tally:?}");
@@ -56,16 +56,16 @@ fn two_processes_give_the_result_of_one(bed: &Bed) {
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
     let mut peer =
         Peer(command.env(ADDRESSES, addresses.join(",")).stdout(Stdio::null()).spawn().unwrap());
-    let (shared, kernels) = run(bed, 0, addresses);
+    let (shared, kernels) = run(fixture, 0, addresses);
     assert!(peer.0.wait().unwrap().success());
     assert_eq!(shared, alone);
     assert!(kernels < all_kernels * 2 / 3, "{kernels} of {all_kernels} kernels ran here");
 }
 
 /// Only the worker can open the gate, and it has more batches than the queue has room for.
-fn the_worker_runs_on_while_the_device_is_held(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(4));
-    let (model, gate) = (Model::new(&rt).unwrap(), Gate::new(bed));
+fn the_worker_runs_on_while_the_device_is_held(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(4));
+    let (model, gate) = (Model::new(&rt).unwrap(), Gate::new(fixture));
     let executor = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let expected = executor.block_on(model.clone().scores(images(0))).unwrap();
     gate.hold(&rt, &model.filter);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{Placement, assert_close, constant, is_pending, random, read};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Kind, on_every_device, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -25,10 +25,10 @@ on_every_device!(
     a_version_counts_the_writes_to_a_buffer,
 );
 
-fn short_tasks_pass_a_long_one_and_its_dependants(bed: &Bed) {
+fn short_tasks_pass_a_long_one_and_its_dependants(fixture: &Fixture) {
     for lanes in [2, 8] {
-        let rt = bed.with_lanes(lanes);
-        let (slow, gate) = (constant(&rt, 64, 1.0), Gate::new(bed));
+        let rt = fixture.with_lanes(lanes);
+        let (slow, gate) = (constant(&rt, 64, 1.0), Gate::new(fixture));
         let mut long = gate.hold(&rt, &slow);
         let dependants = [(); 8].map(|()| rt.add(&slow, &slow).submit().unwrap());
         let others = rt.scope();
@@ -41,9 +41,9 @@ fn short_tasks_pass_a_long_one_and_its_dependants(bed: &Bed) {
     }
 }
 
-fn a_task_of_unknown_cost_counts_as_long(bed: &Bed) {
-    let rt = bed.with_lanes(2);
-    let gate = Gate::new(bed);
+fn a_task_of_unknown_cost_counts_as_long(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let gate = Gate::new(fixture);
     let mut unknown = gate.untimed_task(&rt).submit().unwrap();
     let others = rt.scope();
     (0..1000).for_each(|_| drop(constant(&others, 1, 0.0)));
@@ -54,11 +54,11 @@ fn a_task_of_unknown_cost_counts_as_long(bed: &Bed) {
 /// Too little to count as long, if the task has the device to itself.
 const SIZEABLE: Duration = Duration::from_micros(300);
 
-fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     // Again, since a lane must also say when it is rid of such a task.
     for _ in 0..3 {
-        let gate = Gate::new(bed);
+        let gate = Gate::new(fixture);
         let mut held = [(); 3].map(|()| gate.untimed_task(&rt).cost(SIZEABLE).submit().unwrap());
         wait_until(|| rt.stats().queued_tasks == 0);
         let others = rt.scope();
@@ -70,9 +70,9 @@ fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(bed: &Bed) {
     }
 }
 
-fn uploads_pass_the_reads_of_tasks_that_share_the_device(bed: &Bed) {
-    let rt = bed.with_lanes(4);
-    let (tensors, gate) = ([(); 4].map(|()| constant(&rt, 1, 1.0)), Gate::new(bed));
+fn uploads_pass_the_reads_of_tasks_that_share_the_device(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
+    let (tensors, gate) = ([(); 4].map(|()| constant(&rt, 1, 1.0)), Gate::new(fixture));
     rt.flush().wait().unwrap();
     for tensor in &tensors {
         gate.untimed_task(&rt).cost(SIZEABLE).updates(tensor).submit().unwrap();
@@ -88,8 +88,8 @@ fn uploads_pass_the_reads_of_tasks_that_share_the_device(bed: &Bed) {
     assert!(reads.into_iter().all(|read| read.wait().unwrap() == [1.0]));
 }
 
-fn an_operand_may_repeat_but_a_product_is_never_in_place(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn an_operand_may_repeat_but_a_product_is_never_in_place(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let a = rt.upload([1f32, 2.0, 3.0, 4.0], [2, 2]).unwrap();
     let square = rt.gemm(&a, &a).submit().unwrap();
     rt.add(&a, &a).overwrite(&a).submit().unwrap();
@@ -97,10 +97,10 @@ fn an_operand_may_repeat_but_a_product_is_never_in_place(bed: &Bed) {
     assert_eq!([read(&square), read(&a)], [[7.0, 10.0, 15.0, 22.0], [2.0, 4.0, 6.0, 8.0]]);
 }
 
-fn a_writer_waits_for_every_reader(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn a_writer_waits_for_every_reader(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let [shared, slow] = [1.0, 0.0].map(|value| constant(&rt, 64, value));
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &slow);
     rt.copy(&shared).overwrite(&slow).submit().unwrap();
     let fast = rt.copy(&shared).submit().unwrap();
@@ -111,11 +111,12 @@ fn a_writer_waits_for_every_reader(bed: &Bed) {
     assert_eq!([read(&slow), read(&shared)], [[1.0; 64], [2.0; 64]]);
 }
 
-fn interleaved_slices_are_written_at_once(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn interleaved_slices_are_written_at_once(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let whole = rt.empty(DType::F32, [1, 4, 2, 2]).layout(Layout::ChannelsLast).submit().unwrap();
     let slices = [0, 1, 2, 3].map(|channel| whole.narrow(1, channel, 1).unwrap());
-    let (late, gate) = (rt.full(DType::F32, [1, 1, 2, 2], 0.0).submit().unwrap(), Gate::new(bed));
+    let (late, gate) =
+        (rt.full(DType::F32, [1, 1, 2, 2], 0.0).submit().unwrap(), Gate::new(fixture));
     gate.hold(&rt, &late);
     rt.copy(&late).overwrite(&slices[0]).submit().unwrap();
     for (slice, value) in slices.iter().zip([0.0, 1.0, 2.0, 3.0]).skip(1) {
@@ -127,8 +128,8 @@ fn interleaved_slices_are_written_at_once(bed: &Bed) {
     assert_eq!(read(&whole), [[0.0; 4], [1.0; 4], [2.0; 4], [3.0; 4]].concat());
 }
 
-fn columns_of_a_reshaped_tensor_are_apart(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn columns_of_a_reshaped_tensor_are_apart(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let halves = |flat: &Tensor| {
         let matrix = flat.reshape([flat.len() / 4, 4]).unwrap();
         [0, 2].map(|start| matrix.narrow(1, start, 2).unwrap())
@@ -147,17 +148,17 @@ fn columns_of_a_reshaped_tensor_are_apart(bed: &Bed) {
     assert_eq!(read(&flat), [1.0, 1.0, 2.0, 2.0].repeat(1000));
 }
 
-fn a_read_takes_its_place_when_it_is_submitted(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_read_takes_its_place_when_it_is_submitted(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let tensor = constant(&rt, 1, 1.0);
     let before = tensor.read::<f32>();
     rt.fill(&tensor, 2.0).submit().unwrap();
     assert_eq!([read(&tensor), before.wait().unwrap()], [[2.0], [1.0]]);
 }
 
-fn a_flush_covers_its_own_scope_alone(bed: &Bed) {
-    let rt = bed.with_lanes(2);
-    let (outer, other, gate) = (rt.scope(), rt.scope(), Gate::new(bed));
+fn a_flush_covers_its_own_scope_alone(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (outer, other, gate) = (rt.scope(), rt.scope(), Gate::new(fixture));
     let earlier = outer.flush();
     gate.task(&outer.scope()).submit().unwrap();
     constant(&other, 1, 0.0);
@@ -168,9 +169,9 @@ fn a_flush_covers_its_own_scope_alone(bed: &Bed) {
     flushes.into_iter().try_for_each(|flush| flush.wait()).unwrap();
 }
 
-fn serial_mode_overlaps_nothing(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().serial(true));
-    let gate = Gate::new(bed);
+fn serial_mode_overlaps_nothing(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().serial(true));
+    let gate = Gate::new(fixture);
     gate.task(&rt).submit().unwrap();
     let unrelated = rt.upload([1f32], [1]).unwrap();
     (0..100).for_each(|_| thread::yield_now());
@@ -179,9 +180,9 @@ fn serial_mode_overlaps_nothing(bed: &Bed) {
     assert_eq!(read(&unrelated), [1.0]);
 }
 
-fn threads_share_grouped_convolutions(bed: &Bed) {
+fn threads_share_grouped_convolutions(fixture: &Fixture) {
     let cpu = Runtime::builder().device(gpulanes::DeviceKind::Cpu).build().unwrap();
-    let rt = bed.with_lanes(4);
+    let rt = fixture.with_lanes(4);
     let convs = [1, 8].map(|batch| {
         let [on_cpu, tested] = [&cpu, &rt].map(|rt| {
             let rng = &mut StdRng::seed_from_u64(1);
@@ -195,7 +196,7 @@ fn threads_share_grouped_convolutions(bed: &Bed) {
     thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| {
-                for _ in 0..bed.scale(2, 100) {
+                for _ in 0..fixture.scale(2, 100) {
                     let submit = |index: usize| convs[index % 2].0.clone().submit().unwrap();
                     for (index, output) in Vec::from_iter((0..10).map(submit)).iter().enumerate() {
                         assert_close(&read(output), &convs[index % 2].1, 1e-5, index);
@@ -206,8 +207,8 @@ fn threads_share_grouped_convolutions(bed: &Bed) {
     });
 }
 
-fn a_version_counts_the_writes_to_a_buffer(bed: &Bed) {
-    let rt = bed.with_lanes(1);
+fn a_version_counts_the_writes_to_a_buffer(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
     let tensor = constant(&rt, 8, 0.0);
     let first = tensor.version();
     rt.copy(&tensor).submit().unwrap();
@@ -220,9 +221,9 @@ fn a_version_counts_the_writes_to_a_buffer(bed: &Bed) {
 /// If a worker or the submitter waited for the device, the later bodies would never be reached.
 #[test]
 fn dependent_tasks_are_issued_before_any_has_finished() {
-    Bed::run(Kind::Simulated, |bed| {
-        let rt = bed.with_lanes(2);
-        let simulator = bed.simulator().unwrap();
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = fixture.with_lanes(2);
+        let simulator = fixture.simulator().unwrap();
         simulator.hold("upload");
         let x = rt.upload([1f32], [1]).unwrap();
         let [a, b] = [(); 2].map(|()| rt.add(&x, &x).submit().unwrap());
@@ -239,9 +240,9 @@ fn dependent_tasks_are_issued_before_any_has_finished() {
 
 #[test]
 fn a_chain_waits_on_no_event() {
-    Bed::run(Kind::Simulated, |bed| {
-        let rt = bed.with_lanes(8);
-        let (one, gate) = (constant(&rt, 1, 1.0), Gate::new(bed));
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = fixture.with_lanes(8);
+        let (one, gate) = (constant(&rt, 1, 1.0), Gate::new(fixture));
         gate.hold(&rt, &one);
         let sum = (0..500).fold(one.clone(), |sum, _| rt.add(&sum, &one).submit().unwrap());
         assert!(
@@ -250,7 +251,7 @@ fn a_chain_waits_on_no_event() {
         );
         drop(gate);
         rt.flush().wait().unwrap();
-        assert_eq!(bed.simulator().unwrap().counts().waits, 0);
+        assert_eq!(fixture.simulator().unwrap().counts().waits, 0);
         assert_eq!(read(&sum), [501.0]);
     });
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use gpulanes::{Error, Runtime};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 use parking_lot::Mutex;
 
 use crate::failures::host_op;
@@ -16,8 +16,8 @@ on_every_device!(
     a_body_may_drop_the_last_handle,
 );
 
-fn shutdown_drains_the_queue_and_then_refuses(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn shutdown_drains_the_queue_and_then_refuses(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let one = constant(&rt, 1, 1.0);
     let sum = (0..500).fold(one.clone(), |sum, _| rt.add(&sum, &one).submit().unwrap());
     let reading = sum.read::<f32>();
@@ -30,18 +30,18 @@ fn shutdown_drains_the_queue_and_then_refuses(bed: &Bed) {
         assert!(matches!(outcome, Err(Error::ShutDown)), "{outcome:?}");
     }
     assert_eq!(rt.trim().unwrap(), 0);
-    assert!(bed.simulator().is_none_or(|simulator| simulator.counts().resources == 0));
+    assert!(fixture.simulator().is_none_or(|simulator| simulator.counts().resources == 0));
 }
 
-fn tensors_outlive_their_runtime(bed: &Bed) {
-    let rt = bed.unowned_runtime(Runtime::builder());
+fn tensors_outlive_their_runtime(fixture: &Fixture) {
+    let rt = fixture.unowned_runtime(Runtime::builder());
     let tensor = constant(&rt, 2, 3.0);
     drop(rt);
     assert_eq!(read(&tensor), [3.0; 2]);
 }
 
-fn a_body_cannot_block_on_its_own_runtime(bed: &Bed) {
-    let rt = bed.with_lanes(1);
+fn a_body_cannot_block_on_its_own_runtime(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
     let (tensor, (report, reported)) = (constant(&rt, 1, 1.0), mpsc::channel());
     let (inner, target) = (rt.clone(), tensor.clone());
     let op = host_op("impatient", move || {
@@ -59,10 +59,10 @@ fn a_body_cannot_block_on_its_own_runtime(bed: &Bed) {
     assert_eq!(read(&tensor), [2.0]);
 }
 
-fn a_body_may_drop_the_last_handle(bed: &Bed) {
-    let rt = bed.unowned_runtime(Runtime::builder().lanes(1));
+fn a_body_may_drop_the_last_handle(fixture: &Fixture) {
+    let rt = fixture.unowned_runtime(Runtime::builder().lanes(1));
     let (token, gate, (report, reported)) =
-        (constant(&rt, 1, 0.0), Gate::new(bed), mpsc::channel());
+        (constant(&rt, 1, 0.0), Gate::new(fixture), mpsc::channel());
     // The body reports only once the test has given up its own handles.
     let last = Arc::new(Mutex::new(Some(rt.clone())));
     let (slot, test_holds_handles) = (last.clone(), last.lock());

@@ -3,7 +3,7 @@
 use gpulanes::ops::Expr;
 use gpulanes::{DType, Layout, f16};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 
 use crate::refusals::refused;
 
@@ -13,8 +13,8 @@ on_every_device!(
     a_chain_has_no_branches
 );
 
-fn dtypes_mix_and_integers_keep_their_digits(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn dtypes_mix_and_integers_keep_their_digits(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let large = rt.upload([(1i64 << 40) + 3, 5], [2, 1]).unwrap();
     let halves = rt.upload([0.5, 2.0].map(f16::from_f32), [2]).unwrap();
     let y = rt.evaluate(Expr::from(&large) % 16.0 * &halves, DType::F32, [2, 2]).submit().unwrap();
@@ -23,8 +23,8 @@ fn dtypes_mix_and_integers_keep_their_digits(bed: &Bed) {
     assert_eq!(filled.read::<i64>().wait().unwrap(), [-2; 3]);
 }
 
-fn limits_are_named(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn limits_are_named(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let ones = Vec::from_iter((0..=Expr::MOST_TENSORS).map(|_| constant(&rt, 2, 1.0)));
     let run = |expression: Expr| rt.evaluate(expression, DType::F32, [2]).submit();
     let sum = |terms: usize| ones[..terms].iter().fold(Expr::from(0.0), |sum, one| sum + one);
@@ -40,8 +40,8 @@ fn limits_are_named(bed: &Bed) {
     refused(rt.evaluate(&ones[0], DType::F32, [1]).submit(), "[2] does not broadcast to [1]");
 }
 
-fn a_chain_has_no_branches(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_chain_has_no_branches(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let recording = rt.record().single_chain();
     let x = recording.input(DType::F32, [2], Layout::RowMajor).unwrap();
     let ends = [1.0, 2.0, 3.0].map(|factor| recording.mul(&x, factor).submit().unwrap());

@@ -4,7 +4,7 @@
 use gpulanes::ops::{BodyError, CustomOp};
 use gpulanes::{Error, Runtime};
 use gpulanes_tests::values::{constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 on_every_device!(
     readers_of_a_panic_are_skipped_and_all_else_runs,
@@ -28,8 +28,8 @@ fn failing() -> CustomOp {
     host_op("failing", || Err("no luck".into()))
 }
 
-fn readers_of_a_panic_are_skipped_and_all_else_runs(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn readers_of_a_panic_are_skipped_and_all_else_runs(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let x = constant(&rt, 4, 1.0);
     let earlier_reader = rt.copy(&x).submit().unwrap();
     let a = rt.custom(&host_op("A", || panic!("A is broken"))).overwrites(&x);
@@ -53,8 +53,8 @@ fn readers_of_a_panic_are_skipped_and_all_else_runs(bed: &Bed) {
     rt.flush().wait().unwrap();
 }
 
-fn an_error_marks_only_its_region(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn an_error_marks_only_its_region(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let x = constant(&rt, 6, 1.0);
     let part = |start, len| x.narrow(0, start, len).unwrap();
     rt.custom(&failing()).updates(&part(2, 4)).submit().unwrap();
@@ -68,11 +68,11 @@ fn an_error_marks_only_its_region(bed: &Bed) {
     assert!(x.read::<f32>().wait().is_err());
 }
 
-fn a_skipped_task_completes_after_its_predecessors(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(3));
+fn a_skipped_task_completes_after_its_predecessors(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(3));
     let [bad, shared, slow] = [0.0, 1.0, 0.0].map(|value| constant(&rt, 4, value));
     rt.custom(&failing()).updates(&bad).submit().unwrap().wait().unwrap_err();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &slow);
     rt.copy(&shared).overwrite(&slow).submit().unwrap();
     // The fill is ordered after the slow reader only through the copy that is skipped.
@@ -86,8 +86,8 @@ fn a_skipped_task_completes_after_its_predecessors(bed: &Bed) {
     assert!(matches!(skipped.wait(), Err(Error::Skipped { .. })));
 }
 
-fn a_flush_reports_each_failure_to_its_scope_once(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_flush_reports_each_failure_to_its_scope_once(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (guilty, innocent) = (rt.scope(), rt.scope());
     let before = guilty.flush();
     for _ in 0..500 {
@@ -100,8 +100,8 @@ fn a_flush_reports_each_failure_to_its_scope_once(bed: &Bed) {
     }
 }
 
-fn no_flush_misses_a_failure_among_very_many(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn no_flush_misses_a_failure_among_very_many(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let flushes = [100, 1, 100].map(|count| {
         for _ in 0..count {
             rt.custom(&failing()).submit().unwrap().wait().unwrap_err();

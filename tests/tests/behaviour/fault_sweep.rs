@@ -6,7 +6,7 @@ use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Error, Priority, Reading, Runtime, Token};
 use gpulanes_device::DeviceError;
 use gpulanes_tests::sim::{Call, Simulator};
-use gpulanes_tests::{Bed, Kind};
+use gpulanes_tests::{Fixture, Kind};
 
 /// How often a lane polls depends on timing, and has no bound.
 const MAX_POLLS: usize = 60;
@@ -101,7 +101,7 @@ fn survives(victim: usize, call: Call, spared: usize, error: DeviceError) -> boo
 }
 
 fn sweep(error: DeviceError) {
-    Bed::run(Kind::Simulated, |_| {
+    Fixture::run(Kind::Simulated, |_| {
         for call in Call::ALL {
             let most = if call == Call::IsFinished { MAX_POLLS } else { usize::MAX };
             let faults = [0, 1].map(|victim| {

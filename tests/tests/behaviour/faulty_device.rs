@@ -7,7 +7,7 @@ use gpulanes::{DType, Error, Runtime};
 use gpulanes_device::DeviceError;
 use gpulanes_tests::sim::{Call, Simulator};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, Kind};
+use gpulanes_tests::{Fixture, Gate, Kind};
 
 fn fatal() -> DeviceError {
     DeviceError::Fatal { call: "a call", status: "the card fell off".into() }
@@ -38,10 +38,10 @@ fn a_lost_device_resolves_every_future() {
 
 #[test]
 fn a_launch_that_fails_fails_its_task_alone() {
-    Bed::run(Kind::Simulated, |bed| {
-        let rt = bed.with_lanes(1);
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = fixture.with_lanes(1);
         let refused = DeviceError::Call { call: "a launch", status: "too many blocks".into() };
-        bed.simulator().unwrap().fail(Call::Launch, 0, refused);
+        fixture.simulator().unwrap().fail(Call::Launch, 0, refused);
         let error = constant(&rt, 1, 1.0).ready().wait().unwrap_err().to_string();
         assert!(error.starts_with("`fill`") && error.ends_with("too many blocks"), "{error}");
         assert_eq!(read(&constant(&rt, 1, 2.0)), [2.0]);
@@ -50,10 +50,10 @@ fn a_launch_that_fails_fails_its_task_alone() {
 
 #[test]
 fn memory_that_the_system_refuses_is_a_recoverable_error() {
-    Bed::run(Kind::Simulated, |bed| {
-        let rt = bed.with_lanes(1);
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = fixture.with_lanes(1);
         let refused = DeviceError::Call { call: "mapping", status: "no pages".into() };
-        bed.simulator().unwrap().fail(Call::Map, 0, refused);
+        fixture.simulator().unwrap().fail(Call::Map, 0, refused);
         let request = rt.full(DType::F32, [1 << 20], 1.0);
         assert!(matches!(request.clone().submit(), Err(Error::OutOfMemory { .. })));
         assert_eq!(read(&request.submit().unwrap()), vec![1.0; 1 << 20]);
@@ -71,9 +71,9 @@ fn a_half_built_device_frees_what_it_got() {
 
 #[test]
 fn the_last_handle_frees_the_device_only_after_its_queue() {
-    Bed::run(Kind::Simulated, |bed| {
-        let rt = bed.unowned_runtime(Runtime::builder());
-        let (simulator, gate) = (bed.simulator().unwrap(), Gate::new(bed));
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = fixture.unowned_runtime(Runtime::builder());
+        let (simulator, gate) = (fixture.simulator().unwrap(), Gate::new(fixture));
         let all = simulator.counts().resources;
         gate.hold(&rt, &constant(&rt, 1, 0.0));
         drop(rt);

@@ -8,7 +8,7 @@ use std::thread;
 use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Graph, Layout, Runtime, Scope, Tensor, TrySubmitError};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Gate, Kind, on_every_device};
 
 use crate::graphs::{affine, matrix};
 
@@ -33,9 +33,9 @@ fn branches(scope: &Scope, len: usize, count: usize, depth: usize) -> Graph {
     recording.finish([&sum]).submit().unwrap()
 }
 
-fn intermediates_are_reused_along_a_branch_but_not_across(bed: &Bed) {
+fn intermediates_are_reused_along_a_branch_but_not_across(fixture: &Fixture) {
     const LEN: usize = 1 << 14;
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     for count in [1, 4] {
         let graph = branches(&rt, LEN, count, 50);
         assert_eq!(graph.instance_bytes() / (4 * LEN), 1 + 2 * count);
@@ -48,21 +48,21 @@ fn intermediates_are_reused_along_a_branch_but_not_across(bed: &Bed) {
 }
 
 /// Replays that are all pending at once.
-fn crowd(bed: &Bed, rt: &Runtime, graph: &Graph, len: usize) -> (Gate, Vec<Tensor>) {
+fn crowd(fixture: &Fixture, rt: &Runtime, graph: &Graph, len: usize) -> (Gate, Vec<Tensor>) {
     let x = constant(rt, len, 1.0);
     read(&rt.replay(graph, [&x]).submit().unwrap()[0]);
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(rt, &x);
     (gate, (0..20).flat_map(|_| rt.replay(graph, [&x]).submit().unwrap()).collect())
 }
 
-fn spare_instances_give_way_to_tensors(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(4).memory_limit(bed.mebibytes(1024)));
-    let len = bed.mebibytes(32) / 4;
+fn spare_instances_give_way_to_tensors(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(4).memory_limit(fixture.mebibytes(1024)));
+    let len = fixture.mebibytes(32) / 4;
     let graph = branches(&rt, len, 1, 4);
-    let (gate, outputs) = crowd(bed, &rt, &graph, len);
+    let (gate, outputs) = crowd(fixture, &rt, &graph, len);
     assert_eq!(rt.stats().graph_instances, 4);
-    let request = rt.empty(DType::F32, [bed.mebibytes(850) / 4]);
+    let request = rt.empty(DType::F32, [fixture.mebibytes(850) / 4]);
     assert!(request.clone().try_submit().is_err(), "pending replays hold the instances");
     drop(gate);
     let large = request.submit().unwrap();
@@ -72,9 +72,9 @@ fn spare_instances_give_way_to_tensors(bed: &Bed) {
     assert_eq!(read(&rt.replay(&graph, [&constant(&rt, len, 2.0)]).submit().unwrap()[0]), [10.0]);
 }
 
-fn replays_share_an_instance_when_memory_is_short(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(4).memory_limit(bed.mebibytes(256)));
-    let len = bed.mebibytes(32) / 4;
+fn replays_share_an_instance_when_memory_is_short(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(4).memory_limit(fixture.mebibytes(256)));
+    let len = fixture.mebibytes(32) / 4;
     let graph = branches(&rt, len, 1, 4);
     let inputs = [1.0, 2.0, 3.0].map(|value| (value, constant(&rt, len, value)));
     let replay =
@@ -84,17 +84,17 @@ fn replays_share_an_instance_when_memory_is_short(bed: &Bed) {
     assert_eq!(rt.stats().graph_instances, 1);
 }
 
-fn no_replay_waits_for_tasks_to_free_a_spare_instance(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(2).memory_limit(bed.mebibytes(256)));
+fn no_replay_waits_for_tasks_to_free_a_spare_instance(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(2).memory_limit(fixture.mebibytes(256)));
     let (recording, [held, free]) = (rt.record(), [1.0, 2.0].map(|value| constant(&rt, 1, value)));
     let x = recording.input(DType::F32, [1], Layout::RowMajor).unwrap();
     recording.add(&x, &x).overwrite(&x).submit().unwrap();
     let graph = recording.finish([]).submit().unwrap();
     rt.replay(&graph, [&free]).submit().unwrap();
     // So many small blocks are retired that the pool hands out no more until they are free.
-    let small: Vec<_> = (0..40).map(|_| constant(&rt, bed.mebibytes(1) / 4, 0.0)).collect();
+    let small: Vec<_> = (0..40).map(|_| constant(&rt, fixture.mebibytes(1) / 4, 0.0)).collect();
     rt.flush().wait().unwrap();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     small
         .into_iter()
         .fold(gate.task(&rt).updates(&held), |task, tensor| task.reads(&tensor))
@@ -109,8 +109,8 @@ fn no_replay_waits_for_tasks_to_free_a_spare_instance(bed: &Bed) {
 
 #[test]
 fn a_graph_that_is_dropped_while_it_is_captured_frees_its_memory_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let rt = bed.runtime(Runtime::builder().memory_limit(1 << 30));
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.runtime(Runtime::builder().memory_limit(1 << 30));
         let ((entered, has_entered), latch) = (mpsc::channel(), Arc::new(Mutex::new(())));
         let (held, watched) = (latch.lock().unwrap(), latch.clone());
         // SAFETY: it enqueues nothing.
@@ -156,7 +156,7 @@ fn assert_stencil(rt: &Runtime, graph: &Graph, side: usize) {
     assert_eq!(read(&outputs[0]), vec![144.0; 8 * (side - 2) * (side - 2)]);
 }
 
-fn no_other_thread_breaks_a_recording(bed: &Bed) {
+fn no_other_thread_breaks_a_recording(fixture: &Fixture) {
     /// Ends the other thread even if an assertion fails.
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
@@ -165,15 +165,15 @@ fn no_other_thread_breaks_a_recording(bed: &Bed) {
         }
     }
 
-    let (rt, stopped) = (&bed.with_lanes(2), &AtomicBool::new(false));
+    let (rt, stopped) = (&fixture.with_lanes(2), &AtomicBool::new(false));
     let (filter, weights) = (ones(rt, [8, 8, 3, 3]), matrix(rt, [2, 2], 1.0));
     let (rounds, disturbed) = mpsc::channel();
     thread::scope(|scope| {
         let _stop = Stop(stopped);
         scope.spawn(move || {
             while !stopped.load(Ordering::Relaxed) {
-                let second = bed.unowned_runtime(Runtime::builder().lanes(1));
-                constant(rt, bed.mebibytes(64) / 4, 1.0);
+                let second = fixture.unowned_runtime(Runtime::builder().lanes(1));
+                constant(rt, fixture.mebibytes(64) / 4, 1.0);
                 rt.flush().wait().unwrap();
                 rt.trim().unwrap();
                 constant(&second, 1, 1.0);
@@ -193,12 +193,12 @@ fn no_other_thread_breaks_a_recording(bed: &Bed) {
     });
 }
 
-fn a_graph_survives_its_neighbours(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().plan_limit(2));
+fn a_graph_survives_its_neighbours(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().plan_limit(2));
     let [dropped, kept] = [(); 2].map(|()| stencil(&rt, &ones(&rt, [8, 8, 3, 3]), 16));
     assert_stencil(&rt, &dropped, 16);
     drop(dropped);
-    let side = bed.scale(32, 512);
+    let side = fixture.scale(32, 512);
     let (large, filter) = (ones(&rt, [4, 64, side, side]), ones(&rt, [64, 64, 3, 3]));
     for rows in [side, 3, 4, 5, 6] {
         rt.conv(&large.narrow(2, 0, rows).unwrap(), &filter).submit().unwrap();

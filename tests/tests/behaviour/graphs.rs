@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 use gpulanes::ops::CustomOp;
 use gpulanes::{DType, DeviceKind, Error, Graph, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{Placement, constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Gate, Kind, on_every_device};
 
 use crate::failures::host_op;
 use crate::refusals::refused;
@@ -48,8 +48,8 @@ fn edges(graph: &Graph) -> Vec<String> {
         .collect()
 }
 
-fn a_graph_has_the_true_dependencies_and_no_others(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_graph_has_the_true_dependencies_and_no_others(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (weights, recording) = (constant(&rt, 2, 1.0), rt.record());
     let joined = recording.empty(DType::F32, [4]).submit().unwrap();
     let [low, high] = [0, 2].map(|start| joined.narrow(0, start, 2).unwrap());
@@ -73,8 +73,8 @@ fn a_graph_has_the_true_dependencies_and_no_others(bed: &Bed) {
     assert!(weights.version() > version);
 }
 
-fn replays_take_new_inputs_and_see_the_weights_of_their_moment(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+fn replays_take_new_inputs_and_see_the_weights_of_their_moment(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let weights = matrix(&rt, [2, 2], 0.0);
     let graph = affine(&rt, &weights);
     let replay = |(index, placement): (usize, Placement)| {
@@ -90,8 +90,8 @@ fn replays_take_new_inputs_and_see_the_weights_of_their_moment(bed: &Bed) {
     }
 }
 
-fn a_graph_may_write_part_of_a_tensor_that_was_never_written(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_graph_may_write_part_of_a_tensor_that_was_never_written(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (table, recording) = (rt.empty(DType::F32, [3, 2]).submit().unwrap(), rt.record());
     let [first, second, third] = [0, 1, 2].map(|row| table.narrow(0, row, 1).unwrap());
     recording.fill(&first, 1.0).submit().unwrap();
@@ -106,8 +106,8 @@ fn a_graph_may_write_part_of_a_tensor_that_was_never_written(bed: &Bed) {
     assert!(matches!(third.ready().wait(), Err(Error::NeverWritten { .. })));
 }
 
-fn an_input_that_is_only_overwritten_is_not_read(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+fn an_input_that_is_only_overwritten_is_not_read(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let recording = rt.record();
     let [whole, half] =
         [(); 2].map(|()| recording.input(DType::F32, [2], Layout::RowMajor).unwrap());
@@ -123,8 +123,8 @@ fn an_input_that_is_only_overwritten_is_not_read(bed: &Bed) {
     assert_eq!(inputs.each_ref().map(read), [[3.0, 3.0], [1.0, 3.0]]);
 }
 
-fn custom_tasks_and_uploads_are_recorded(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn custom_tasks_and_uploads_are_recorded(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (swap, recording) = (crate::custom::swap(), rt.record());
     let x = recording.input(DType::F32, [2], Layout::RowMajor).unwrap();
     let data = recording.upload([1f32, 2.0], [2]).unwrap();
@@ -138,8 +138,8 @@ fn custom_tasks_and_uploads_are_recorded(bed: &Bed) {
     }
 }
 
-fn many_threads_replay_one_graph(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(4).poison_memory(true));
+fn many_threads_replay_one_graph(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(4).poison_memory(true));
     let graph = &affine(rt, &matrix(rt, [64, 64], 1.0));
     thread::scope(|scope| {
         for thread in 0..8 {
@@ -148,7 +148,7 @@ fn many_threads_replay_one_graph(bed: &Bed) {
                     let value = (1000 * thread + round) as f32;
                     (value, rt.replay(graph, [&matrix(rt, [1, 64], value)]).submit().unwrap())
                 };
-                for (value, outputs) in Vec::from_iter((0..bed.scale(100, 1000)).map(replay)) {
+                for (value, outputs) in Vec::from_iter((0..fixture.scale(100, 1000)).map(replay)) {
                     assert_eq!(
                         [read(&outputs[0]), read(&outputs[1])],
                         [[65.0 * value; 64], [2.0 * value; 64]]
@@ -162,8 +162,8 @@ fn many_threads_replay_one_graph(bed: &Bed) {
 
 #[test]
 fn replays_of_one_graph_run_at_once_on_the_cpu() {
-    Bed::run(Kind::Cpu, |bed| {
-        let (rt, all_three) = (bed.with_lanes(3), Arc::new(Barrier::new(3)));
+    Fixture::run(Kind::Cpu, |fixture| {
+        let (rt, all_three) = (fixture.with_lanes(3), Arc::new(Barrier::new(3)));
         let meet = CustomOp::recordable("meet").on_cpu(move |_| {
             all_three.wait();
             Ok(())
@@ -178,12 +178,12 @@ fn replays_of_one_graph_run_at_once_on_the_cpu() {
     });
 }
 
-fn a_replay_that_waits_holds_up_no_other(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_replay_that_waits_holds_up_no_other(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let graph = affine(&rt, &matrix(&rt, [2, 2], 1.0));
     let [held, free] = [1.0, 2.0].map(|value| matrix(&rt, [1, 2], value));
     read(&rt.replay(&graph, [&free]).submit().unwrap()[0]);
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &held);
     let waiting = rt.replay(&graph, [&held]).submit().unwrap();
     for _ in 0..100 {
@@ -194,8 +194,8 @@ fn a_replay_that_waits_holds_up_no_other(bed: &Bed) {
     assert_eq!(read(&waiting[0]), [3.0; 2]);
 }
 
-fn errors_follow_data_through_a_replay(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn errors_follow_data_through_a_replay(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (weights, x) = (matrix(&rt, [2, 2], 1.0), matrix(&rt, [1, 2], 1.0));
     let graph = affine(&rt, &weights);
     rt.custom(&host_op("failing", || Err("no luck".into()))).updates(&weights).submit().unwrap();
@@ -220,8 +220,8 @@ fn errors_follow_data_through_a_replay(bed: &Bed) {
     );
 }
 
-fn what_cannot_be_recorded_is_refused_by_name(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn what_cannot_be_recorded_is_refused_by_name(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let weights = matrix(&rt, [2, 2], 1.0);
     let (other, recording) = (affine(&rt, &weights), rt.record());
     let x = recording.input(DType::F32, [1, 2], Layout::RowMajor).unwrap();
@@ -273,8 +273,8 @@ fn what_cannot_be_recorded_is_refused_by_name(bed: &Bed) {
 
 #[test]
 fn a_body_that_breaks_the_capture_is_named_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let rt = bed.with_lanes(2);
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.with_lanes(2);
         for (name, reports) in [("waiting", true), ("silent", false)] {
             // SAFETY: it enqueues nothing.
             let op = unsafe {
@@ -295,8 +295,8 @@ fn a_body_that_breaks_the_capture_is_named_on_cuda() {
     });
 }
 
-fn graphs_may_be_empty_and_may_outlive_their_runtime(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+fn graphs_may_be_empty_and_may_outlive_their_runtime(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let nothing = rt.record().finish([]).submit().unwrap();
     assert!(rt.replay(&nothing, []).submit().unwrap().is_empty());
     let recording = rt.record();

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, DevicePtr, result};
 use gpulanes::ops::{CudaEvent, DevicePointer};
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Kind, on_every_device, wait_until};
 
 on_every_device!(
     an_owner_outlives_every_task_on_its_memory,
@@ -22,8 +22,8 @@ fn host_pointer(address: usize) -> DevicePointer {
 }
 
 /// Imports a copy of `values` that other code has made. Its owner keeps a handle on `witness`.
-fn import(bed: &Bed, scope: &Scope, values: &[f32], witness: &Arc<()>) -> Tensor {
-    let (pointer, ready, owner): (_, _, Box<dyn Send>) = if bed.kind == Kind::Cuda {
+fn import(fixture: &Fixture, scope: &Scope, values: &[f32], witness: &Arc<()>) -> Tensor {
+    let (pointer, ready, owner): (_, _, Box<dyn Send>) = if fixture.kind == Kind::Cuda {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let memory = stream.clone_htod(values).unwrap();
         let (address, event) = (memory.device_ptr(&stream).0, stream.record_event(None).unwrap());
@@ -41,9 +41,9 @@ fn import(bed: &Bed, scope: &Scope, values: &[f32], witness: &Arc<()>) -> Tensor
 }
 
 /// Runs `touch` on a copy of four exported elements, as other code would, and writes it back.
-fn visit(bed: &Bed, exported: &gpulanes::ops::Exported, touch: impl FnOnce(&mut [f32; 4])) {
+fn visit(fixture: &Fixture, exported: &gpulanes::ops::Exported, touch: impl FnOnce(&mut [f32; 4])) {
     let pointer = exported.pointer().as_ptr();
-    if bed.kind != Kind::Cuda {
+    if fixture.kind != Kind::Cuda {
         assert_eq!(exported.event(), None);
         // SAFETY: the export keeps the elements, and no task is using them.
         return touch(unsafe { &mut *pointer.cast() });
@@ -61,16 +61,16 @@ fn visit(bed: &Bed, exported: &gpulanes::ops::Exported, touch: impl FnOnce(&mut 
     stream.synchronize().unwrap();
 }
 
-fn an_owner_outlives_every_task_on_its_memory(bed: &Bed) {
-    let (rt, witness) = (bed.runtime(Runtime::builder().poison_memory(true)), Arc::new(()));
-    let x = import(bed, &rt, &[1.0, 2.0, 3.0, 4.0], &witness);
+fn an_owner_outlives_every_task_on_its_memory(fixture: &Fixture) {
+    let (rt, witness) = (fixture.runtime(Runtime::builder().poison_memory(true)), Arc::new(()));
+    let x = import(fixture, &rt, &[1.0, 2.0, 3.0, 4.0], &witness);
     rt.add(&x, &x).overwrite(&x).submit().unwrap();
     assert_eq!((read(&x), rt.stats().live_bytes), (vec![2.0, 4.0, 6.0, 8.0], 0));
 
     let other_witness = Arc::new(());
-    let other = import(bed, &rt, &[0.0], &other_witness);
+    let other = import(fixture, &rt, &[0.0], &other_witness);
     other.ready().wait().unwrap();
-    let (late, gate) = (constant(&rt, 2, 0.0), Gate::new(bed));
+    let (late, gate) = (constant(&rt, 2, 0.0), Gate::new(fixture));
     gate.hold(&rt, &late);
     rt.copy(&x.narrow(0, 2, 2).unwrap()).overwrite(&late).submit().unwrap();
     // Owners are dropped in turn.
@@ -82,9 +82,9 @@ fn an_owner_outlives_every_task_on_its_memory(bed: &Bed) {
     wait_until(|| Arc::strong_count(&witness) == 1);
 }
 
-fn a_graph_and_another_device_may_use_imported_memory(bed: &Bed) {
-    let (rt, witness) = (bed.with_lanes(2), Arc::new(()));
-    let (x, recording) = (import(bed, &rt, &[1.0, 2.0], &witness), rt.record());
+fn a_graph_and_another_device_may_use_imported_memory(fixture: &Fixture) {
+    let (rt, witness) = (fixture.with_lanes(2), Arc::new(()));
+    let (x, recording) = (import(fixture, &rt, &[1.0, 2.0], &witness), rt.record());
     recording.add(&x, &x).overwrite(&x).submit().unwrap();
     let graph = recording.finish([]).submit().unwrap();
     (0..3).for_each(|_| drop(rt.replay(&graph, []).submit().unwrap()));
@@ -94,26 +94,26 @@ fn a_graph_and_another_device_may_use_imported_memory(bed: &Bed) {
     wait_until(|| Arc::strong_count(&witness) == 1);
 }
 
-fn exported_memory_outlives_its_tensor_and_its_runtime(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+fn exported_memory_outlives_its_tensor_and_its_runtime(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let x = rt.upload([1f32, 2.0, 3.0, 4.0], [4]).unwrap();
     let sum = rt.add(&x, &x).submit().unwrap();
     let exported = rt.export(&sum).writable().submit().unwrap().wait().unwrap();
     drop((x, sum));
     (0..100).for_each(|_| drop(constant(&rt, 4, 0.0)));
-    visit(bed, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
+    visit(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
     rt.trim().and(rt.shutdown(None)).unwrap();
-    visit(bed, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
+    visit(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
     drop(exported);
-    assert!(bed.simulator().is_none_or(|simulator| simulator.counts().resources == 0));
+    assert!(fixture.simulator().is_none_or(|simulator| simulator.counts().resources == 0));
 }
 
-fn a_writable_export_follows_readers_and_counts_as_a_write(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn a_writable_export_follows_readers_and_counts_as_a_write(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let ([x, late], host) =
         ([1.0, 0.0].map(|value| constant(&rt, 4, value)), rt.on_host().unwrap());
     assert_eq!(read(&host.copy(&x).submit().unwrap()), [1.0; 4]);
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &late);
     gate.hold(&rt, &late);
     rt.copy(&x).overwrite(&late).submit().unwrap();
@@ -122,7 +122,7 @@ fn a_writable_export_follows_readers_and_counts_as_a_write(bed: &Bed) {
     assert!(is_pending(&mut exporting));
     drop(gate);
     let exported = exporting.wait().unwrap();
-    visit(bed, &exported, |values| *values = [5.0, 6.0, 7.0, 8.0]);
+    visit(fixture, &exported, |values| *values = [5.0, 6.0, 7.0, 8.0]);
     assert_eq!(
         [read(&late), read(&host.copy(&x).submit().unwrap())],
         [[1.0; 4], [5.0, 6.0, 7.0, 8.0]]
@@ -136,8 +136,8 @@ fn a_writable_export_follows_readers_and_counts_as_a_write(bed: &Bed) {
     assert_eq!(read(&again.layout(Layout::ChannelsLast).submit().unwrap()), [5.0, 7.0, 6.0, 8.0]);
 }
 
-fn bad_imports_and_exports_are_refused(bed: &Bed) {
-    let (rt, witness) = (bed.with_lanes(1), Arc::new(()));
+fn bad_imports_and_exports_are_refused(fixture: &Fixture) {
+    let (rt, witness) = (fixture.with_lanes(1), Arc::new(()));
     for address in [0, 0x1002, usize::MAX - 3] {
         // SAFETY: no such import is accepted.
         let import =
@@ -161,10 +161,10 @@ fn bad_imports_and_exports_are_refused(bed: &Bed) {
 /// A second runtime plays the producer and the consumer, whose streams the first knows nothing of.
 #[test]
 fn events_order_work_across_streams_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let (consumer, producer) = (bed.with_lanes(2), bed.with_lanes(1));
+    Fixture::run(Kind::Cuda, |fixture| {
+        let (consumer, producer) = (fixture.with_lanes(2), fixture.with_lanes(1));
         read(&consumer.copy(&constant(&consumer, 4, 0.0)).submit().unwrap());
-        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(bed));
+        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(fixture));
         gate.hold(&producer, &x);
         producer.fill(&x, 2.0).submit().unwrap();
         let exported = producer.export(&x).submit().unwrap().wait().unwrap();
@@ -182,10 +182,10 @@ fn events_order_work_across_streams_on_cuda() {
 
 #[test]
 fn a_refused_import_keeps_its_owner_until_its_event_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
+    Fixture::run(Kind::Cuda, |fixture| {
         let (consumer, producer, witness) =
-            (bed.with_lanes(1).scope(), bed.with_lanes(1), Arc::new(()));
-        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(bed));
+            (fixture.with_lanes(1).scope(), fixture.with_lanes(1), Arc::new(()));
+        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(fixture));
         gate.hold(&producer, &x);
         let exported = producer.export(&x).submit().unwrap().wait().unwrap();
         let (pointer, ready) = (exported.pointer(), exported.event());

@@ -3,7 +3,7 @@
 
 use gpulanes::{DType, Layout};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Kind};
+use gpulanes_tests::{Fixture, Kind};
 
 use crate::refusals::refused;
 
@@ -17,15 +17,18 @@ extern "C" __global__ void reverse(float *to, const float *from, float scale, lo
 
 #[test]
 fn the_cpu_device_refuses_a_kernel() {
-    Bed::run(Kind::Cpu, |bed| {
-        refused(bed.with_lanes(1).compile(SOURCE, "reverse").submit(), "CUDA kernels need a GPU")
+    Fixture::run(Kind::Cpu, |fixture| {
+        refused(
+            fixture.with_lanes(1).compile(SOURCE, "reverse").submit(),
+            "CUDA kernels need a GPU",
+        )
     });
 }
 
 #[test]
 fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let rt = bed.with_lanes(2);
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.with_lanes(2);
         refused(
             rt.compile("__global__ void broken() { oops; }", "broken").submit(),
             r#"identifier "oops" is undefined"#,
@@ -48,7 +51,7 @@ fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
             reverse(&rt, x.clone(), 3).0.shared_memory(1 << 20).submit(),
             "the shared memory is 1048576",
         );
-        let other = bed.with_lanes(1);
+        let other = fixture.with_lanes(1);
         refused(
             reverse(&other, constant(&other, 6, 0.0), 3).0.submit(),
             "the kernel belongs to another runtime",

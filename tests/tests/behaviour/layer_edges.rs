@@ -3,7 +3,7 @@
 use gpulanes::ops::{Lrn, Output, Pooling};
 use gpulanes::{DType, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -20,10 +20,10 @@ on_every_device!(
     mistakes_with_layers_are_named,
 );
 
-fn large_reductions_agree_with_plain_loops(bed: &Bed) {
+fn large_reductions_agree_with_plain_loops(fixture: &Fixture) {
     let (rt, rng) =
-        (&bed.runtime(Runtime::builder().poison_memory(true)), &mut StdRng::seed_from_u64(0));
-    let long = bed.scale(1_501, 300_007);
+        (&fixture.runtime(Runtime::builder().poison_memory(true)), &mut StdRng::seed_from_u64(0));
+    let long = fixture.scale(1_501, 300_007);
     let shapes =
         [[1, 1, 8 * long], [3, 2, long], [long, 2, 3], [long / 50, 32, 16], [5, long / 10, 37]];
     let mut placements = Placement::ALL.into_iter().cycle();
@@ -68,8 +68,8 @@ fn large_reductions_agree_with_plain_loops(bed: &Bed) {
     }
 }
 
-fn huge_tensors_are_right_to_the_last_element(bed: &Bed) {
-    let (rt, len) = (bed.with_lanes(2), bed.scale(1 << 16, 1 << 31) + 7);
+fn huge_tensors_are_right_to_the_last_element(fixture: &Fixture) {
+    let (rt, len) = (fixture.with_lanes(2), fixture.scale(1 << 16, 1 << 31) + 7);
     let x = rt.full(DType::F16, [len], -1.0).submit().unwrap();
     let tail = x.narrow(0, len - 3, 3).unwrap();
     assert_eq!(read(&tail), [-1.0; 3]);
@@ -107,8 +107,8 @@ fn huge_tensors_are_right_to_the_last_element(bed: &Bed) {
     assert!(read(&rt.pool(&batch, &Pooling::average([2])).submit().unwrap()) == [3.0; 2 * BATCH]);
 }
 
-fn empty_tensors_and_odd_values(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().poison_memory(true));
+fn empty_tensors_and_odd_values(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let nothing = rt.full(DType::F32, [0, 2, 4], 1.0).submit().unwrap();
     for op in [
         rt.exp(&nothing),
@@ -201,9 +201,9 @@ fn empty_tensors_and_odd_values(bed: &Bed) {
     }
 }
 
-fn integers_move_exactly(bed: &Bed) {
+fn integers_move_exactly(fixture: &Fixture) {
     const LARGE: i64 = i64::MAX - 1;
-    let rt = bed.with_lanes(2);
+    let rt = fixture.with_lanes(2);
     let integers = |tensor: Tensor| tensor.read::<i64>().wait().unwrap();
     let x = rt.upload([LARGE, -3], [2]).unwrap();
     let joined = rt.concat([&x, &rt.pad(&x, [[1, 0]], 7).submit().unwrap()], 0).submit().unwrap();
@@ -222,8 +222,8 @@ fn integers_move_exactly(bed: &Bed) {
     }
 }
 
-fn random_numbers_follow_the_generator_alone(bed: &Bed) {
-    let (rt, shape) = (bed.with_lanes(4), [4, 50, 201]);
+fn random_numbers_follow_the_generator_alone(fixture: &Fixture) {
+    let (rt, shape) = (fixture.with_lanes(4), [4, 50, 201]);
     let draw = |seed: i64, layout| {
         let generator = rt.upload([seed, 0], [2]).unwrap();
         let normal = || rt.normal(DType::F32, shape, 3.0, 2.0, &generator);
@@ -261,8 +261,8 @@ fn random_numbers_follow_the_generator_alone(bed: &Bed) {
     assert_close(first, &read(&on_cpu), 1e-5, "the CPU's numbers");
 }
 
-fn dropout_changes_between_replays_and_its_gradient_follows_the_mask(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn dropout_changes_between_replays_and_its_gradient_follows_the_mask(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let (generator, x, recording) =
         (rt.upload([1i64, 0], [2]).unwrap(), constant(&rt, 1001, 3.0), rt.record());
     let run = recording.dropout(&x, 0.75, &generator).submit().unwrap();
@@ -284,9 +284,9 @@ fn dropout_changes_between_replays_and_its_gradient_follows_the_mask(bed: &Bed) 
     assert!(eager(0.75) == first[0] && eager(0.0) == [3.0; 1001] && eager(1.0) == [0.0; 1001]);
 }
 
-fn batch_norms_that_share_running_statistics_equal_their_serial_run(bed: &Bed) {
+fn batch_norms_that_share_running_statistics_equal_their_serial_run(fixture: &Fixture) {
     let run = |builder| {
-        let (rt, rng) = (bed.runtime(builder), &mut StdRng::seed_from_u64(0));
+        let (rt, rng) = (fixture.runtime(builder), &mut StdRng::seed_from_u64(0));
         let [scale, mean, variance] = [(); 3].map(|()| constant(&rt, 5, 1.0));
         let inputs = Vec::from_iter(
             (0..100).map(|_| rt.upload(random(rng, &[8, 5, 33], 4.0), [8, 5, 33]).unwrap()),
@@ -303,9 +303,9 @@ fn batch_norms_that_share_running_statistics_equal_their_serial_run(bed: &Bed) {
     );
 }
 
-fn mistakes_with_layers_are_named(bed: &Bed) {
+fn mistakes_with_layers_are_named(fixture: &Fixture) {
     const HUGE: usize = usize::MAX;
-    let rt = bed.with_lanes(2);
+    let rt = fixture.with_lanes(2);
     let ones = |dtype, shape: &[usize]| rt.full(dtype, shape, 1.0).submit().unwrap();
     let (x, row, half, labels) = (
         ones(DType::F32, &[2, 3, 4]),

@@ -3,7 +3,7 @@
 use gpulanes::ops::{Compute, Expr, Lrn, Output, Pooling, Term};
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{FLOATS, Placement, read, tolerance};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Deserialize;
@@ -262,8 +262,8 @@ impl Case {
     }
 }
 
-fn layers_agree_with_pytorch(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(2).poison_memory(true));
+fn layers_agree_with_pytorch(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(2).poison_memory(true));
     let (mut placements, mut wrong, mut checked) =
         (Placement::ALL.into_iter().cycle(), Vec::new(), 0);
     for case in cases() {
@@ -286,9 +286,9 @@ fn layers_agree_with_pytorch(bed: &Bed) {
     );
 }
 
-fn gradients_agree_with_finite_differences(bed: &Bed) {
+fn gradients_agree_with_finite_differences(fixture: &Fixture) {
     const STEP: f64 = 1e-6;
-    let (rt, rng, cases) = (&bed.with_lanes(2), &mut StdRng::seed_from_u64(0), cases());
+    let (rt, rng, cases) = (&fixture.with_lanes(2), &mut StdRng::seed_from_u64(0), cases());
     let mut random = |shape: &[usize]| {
         let values =
             Vec::from_iter((0..shape.iter().product()).map(|_| rng.random_range(-1f64..1.0)));

@@ -5,7 +5,7 @@ use std::thread;
 
 use gpulanes::{DType, Error, Runtime, Tensor, TrySubmitError};
 use gpulanes_tests::values::{constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 use crate::failures::host_op;
 
@@ -24,12 +24,12 @@ on_every_device!(
     evicting_a_plan_in_use_is_safe,
 );
 
-fn limited(bed: &Bed, lanes: usize, mebibytes: usize) -> Runtime {
-    bed.runtime(Runtime::builder().lanes(lanes).memory_limit(bed.mebibytes(mebibytes)))
+fn limited(fixture: &Fixture, lanes: usize, mebibytes: usize) -> Runtime {
+    fixture.runtime(Runtime::builder().lanes(lanes).memory_limit(fixture.mebibytes(mebibytes)))
 }
 
-fn block(bed: &Bed, rt: &Runtime, mebibytes: usize, value: f32) -> Tensor {
-    constant(rt, bed.mebibytes(mebibytes) / 4, value)
+fn block(fixture: &Fixture, rt: &Runtime, mebibytes: usize, value: f32) -> Tensor {
+    constant(rt, fixture.mebibytes(mebibytes) / 4, value)
 }
 
 /// Its first and last element.
@@ -37,11 +37,11 @@ fn ends(tensor: &Tensor) -> [f32; 2] {
     [0, tensor.len() - 1].map(|index| read(&tensor.narrow(0, index, 1).unwrap())[0])
 }
 
-fn a_delayed_reader_of_a_dropped_view_sees_the_old_data(bed: &Bed) {
-    let rt = bed.with_lanes(4);
+fn a_delayed_reader_of_a_dropped_view_sees_the_old_data(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
     let values: Vec<_> = (0..4096).map(|index| index as f32).collect();
     let (tensor, copy) = (rt.upload(values.clone(), [4096]).unwrap(), constant(&rt, 100, 0.0));
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &copy);
     rt.copy(&tensor.narrow(0, 1001, 100).unwrap()).overwrite(&copy).submit().unwrap();
     tensor.ready().wait().unwrap();
@@ -54,13 +54,13 @@ fn a_delayed_reader_of_a_dropped_view_sees_the_old_data(bed: &Bed) {
     assert_eq!(read(&copy), values[1001..1101]);
 }
 
-fn a_delayed_upload_outlives_its_source(bed: &Bed) {
-    let rt = bed.with_lanes(2);
-    let len = bed.mebibytes(256) / 4;
+fn a_delayed_upload_outlives_its_source(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let len = fixture.mebibytes(256) / 4;
     let value = |index: usize| (index % 100_003) as f32;
     // Three at once are more than there are copy lanes, and far more than their staging memory.
     let targets = [(); 3].map(|()| constant(&rt, len, 0.0));
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     targets.iter().fold(gate.task(&rt), |task, target| task.updates(target)).submit().unwrap();
     let source: Arc<[f32]> = (0..len).map(value).collect();
     for target in &targets {
@@ -75,9 +75,9 @@ fn a_delayed_upload_outlives_its_source(bed: &Bed) {
     assert!(watched.upgrade().is_none(), "the runtime keeps a source only until its upload ends");
 }
 
-fn small_uploads_reach_their_consumers(bed: &Bed) {
-    let rt = bed.with_lanes(4);
-    for round in 0..bed.scale(10, 100) {
+fn small_uploads_reach_their_consumers(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
+    for round in 0..fixture.scale(10, 100) {
         let doubled = |value: f32| {
             let tensor = rt.upload(vec![value; 8192], [8192]).unwrap();
             (value, rt.add(&tensor, &tensor).submit().unwrap().read::<f32>())
@@ -89,34 +89,34 @@ fn small_uploads_reach_their_consumers(bed: &Bed) {
     }
 }
 
-fn large_blocks_pass_between_lanes_and_threads(bed: &Bed) {
-    let rt = limited(bed, 8, 1024);
+fn large_blocks_pass_between_lanes_and_threads(fixture: &Fixture) {
+    let rt = limited(fixture, 8, 1024);
     let use_one = |value| {
-        let tensor = block(bed, &rt, 600, value);
+        let tensor = block(fixture, &rt, 600, value);
         rt.add(&tensor, &tensor).overwrite(&tensor).submit().unwrap();
         tensor.narrow(0, tensor.len() - 1, 1).unwrap().read::<f32>()
     };
     let mut reads: Vec<_> = (0..8).map(|index| use_one(index as f32)).collect();
-    for index in 8..bed.scale(20, 208) {
+    for index in 8..fixture.scale(20, 208) {
         reads.push(thread::scope(|scope| scope.spawn(|| use_one(index as f32)).join().unwrap()));
     }
-    assert_eq!(ends(&block(bed, &rt, 900, 3.0)), [3.0; 2]);
+    assert_eq!(ends(&block(fixture, &rt, 900, 3.0)), [3.0; 2]);
     for (index, reading) in reads.into_iter().enumerate() {
         assert_eq!(reading.wait().unwrap(), [2.0 * index as f32]);
     }
-    assert!(rt.stats().peak_reserved_bytes <= bed.mebibytes(1024));
+    assert!(rt.stats().peak_reserved_bytes <= fixture.mebibytes(1024));
 }
 
-fn a_request_waits_for_dropped_memory_but_not_for_the_impossible(bed: &Bed) {
-    let rt = limited(bed, 2, 1024);
-    let request = |mebibytes| rt.full(DType::F32, [bed.mebibytes(mebibytes) / 4], 2.0);
-    let (kept, gate) = (block(bed, &rt, 100, 0.0), Gate::new(bed));
-    let mut reader = gate.task(&rt).reads(&block(bed, &rt, 800, 1.0)).submit().unwrap();
+fn a_request_waits_for_dropped_memory_but_not_for_the_impossible(fixture: &Fixture) {
+    let rt = limited(fixture, 2, 1024);
+    let request = |mebibytes| rt.full(DType::F32, [fixture.mebibytes(mebibytes) / 4], 2.0);
+    let (kept, gate) = (block(fixture, &rt, 100, 0.0), Gate::new(fixture));
+    let mut reader = gate.task(&rt).reads(&block(fixture, &rt, 800, 1.0)).submit().unwrap();
 
     let Err(Error::OutOfMemory { requested, live, limit, .. }) = request(2048).submit() else {
         panic!("it cannot fit");
     };
-    assert_eq!([requested, live, limit], [2048, 100, 1024].map(|count| bed.mebibytes(count)));
+    assert_eq!([requested, live, limit], [2048, 100, 1024].map(|count| fixture.mebibytes(count)));
     let Err(TrySubmitError::Busy(waiting)) = request(800).try_submit() else {
         panic!("its memory is still being read");
     };
@@ -129,24 +129,24 @@ fn a_request_waits_for_dropped_memory_but_not_for_the_impossible(bed: &Bed) {
     assert_eq!(ends(&kept), [0.0; 2]);
 }
 
-fn other_lanes_cycle_memory_while_one_holds_a_dropped_block(bed: &Bed) {
-    let rt = limited(bed, 4, 512);
-    let gate = Gate::new(bed);
-    let mut long = gate.hold(&rt, &block(bed, &rt, 64, 0.0));
+fn other_lanes_cycle_memory_while_one_holds_a_dropped_block(fixture: &Fixture) {
+    let rt = limited(fixture, 4, 512);
+    let gate = Gate::new(fixture);
+    let mut long = gate.hold(&rt, &block(fixture, &rt, 64, 0.0));
     let others = rt.scope();
-    for index in 0..bed.scale(100, 1000) {
-        constant(&others, bed.mebibytes(64) / 4, index as f32);
+    for index in 0..fixture.scale(100, 1000) {
+        constant(&others, fixture.mebibytes(64) / 4, index as f32);
     }
     others.flush().wait().unwrap();
     assert!(is_pending(&mut long));
 }
 
-fn what_fits_serially_fits_on_eight_lanes(bed: &Bed) {
-    let rt = limited(bed, 8, 128);
+fn what_fits_serially_fits_on_eight_lanes(fixture: &Fixture) {
+    let rt = limited(fixture, 8, 128);
     let total = constant(&rt, 1, 0.0);
     for index in 0..200 {
         // Two at a time take all but a page of the limit.
-        let first = block(bed, &rt, [4, 62, 20, 40, 6][index % 5], 1.0);
+        let first = block(fixture, &rt, [4, 62, 20, 40, 6][index % 5], 1.0);
         let second = rt.add(&first, &first).submit().unwrap();
         rt.copy(&second.narrow(0, second.len() - 1, 1).unwrap())
             .accumulate(&total)
@@ -156,24 +156,24 @@ fn what_fits_serially_fits_on_eight_lanes(bed: &Bed) {
     assert_eq!(read(&total), [400.0]);
 }
 
-fn small_survivors_do_not_block_a_large_request(bed: &Bed) {
-    let rt = limited(bed, 2, 256);
+fn small_survivors_do_not_block_a_large_request(fixture: &Fixture) {
+    let rt = limited(fixture, 2, 256);
     let pairs: Vec<_> =
-        (0..30).map(|_| (block(bed, &rt, 8, 0.0), constant(&rt, 16, 5.0))).collect();
+        (0..30).map(|_| (block(fixture, &rt, 8, 0.0), constant(&rt, 16, 5.0))).collect();
     let survivors: Vec<_> = pairs.into_iter().map(|(_, small)| small).collect();
-    assert_eq!(ends(&block(bed, &rt, 250, 1.0)), [1.0; 2]);
+    assert_eq!(ends(&block(fixture, &rt, 250, 1.0)), [1.0; 2]);
     rt.flush().wait().unwrap();
 
     let before = rt.stats();
     assert_eq!((before.live_bytes, before.retired_bytes), (30 * 256, 0));
-    assert_eq!(rt.trim().unwrap(), before.reserved_bytes - bed.mebibytes(2));
-    assert_eq!(rt.stats().reserved_bytes, bed.mebibytes(2));
+    assert_eq!(rt.trim().unwrap(), before.reserved_bytes - fixture.mebibytes(2));
+    assert_eq!(rt.stats().reserved_bytes, fixture.mebibytes(2));
     assert!(survivors.iter().all(|small| read(small) == [5.0; 16]));
 }
 
-fn threads_take_turns_at_scratch_memory(bed: &Bed) {
-    let rt = limited(bed, 2, 10);
-    let task = rt.custom(&host_op("roomy", || Ok(()))).scratch(bed.mebibytes(6));
+fn threads_take_turns_at_scratch_memory(fixture: &Fixture) {
+    let rt = limited(fixture, 2, 10);
+    let task = rt.custom(&host_op("roomy", || Ok(()))).scratch(fixture.mebibytes(6));
     thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| (0..300).for_each(|_| drop(task.clone().submit().unwrap())));
@@ -182,12 +182,12 @@ fn threads_take_turns_at_scratch_memory(bed: &Bed) {
     rt.flush().wait().unwrap();
 }
 
-fn a_full_queue_hands_work_back(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().queue_capacity(16));
+fn a_full_queue_hands_work_back(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().queue_capacity(16));
     let a = rt.full(DType::F32, [4, 4], 1.0).submit().unwrap();
     rt.gemm(&a, &a).submit().unwrap();
     rt.flush().wait().unwrap();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &a);
     for _ in 1..16 {
         rt.gemm(&a, &a).try_submit().unwrap();
@@ -202,9 +202,9 @@ fn a_full_queue_hands_work_back(bed: &Bed) {
     assert_eq!(reading.wait().unwrap(), [1.0; 16]);
 }
 
-fn dropped_and_forgotten_futures_leave_nothing_behind(bed: &Bed) {
-    let rt = bed.with_lanes(2);
-    let (tensor, gate) = (constant(&rt, 1 << 16, 1.0), Gate::new(bed));
+fn dropped_and_forgotten_futures_leave_nothing_behind(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (tensor, gate) = (constant(&rt, 1 << 16, 1.0), Gate::new(fixture));
     gate.hold(&rt, &tensor);
     let (mut dropped, mut forgotten, kept) =
         (tensor.read::<f32>(), tensor.read::<f32>(), tensor.read::<f32>());
@@ -217,10 +217,10 @@ fn dropped_and_forgotten_futures_leave_nothing_behind(bed: &Bed) {
     assert_eq!((rt.stats().live_bytes, rt.stats().retired_bytes), (0, 0));
 }
 
-fn evicting_a_plan_in_use_is_safe(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(2).plan_limit(2));
+fn evicting_a_plan_in_use_is_safe(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(2).plan_limit(2));
     let ones = |shape: [usize; 4]| rt.full(DType::F16, shape, 1.0).submit().unwrap();
-    let (filter, gate) = (ones([8, 8, 1, 1]), Gate::new(bed));
+    let (filter, gate) = (ones([8, 8, 1, 1]), Gate::new(fixture));
     let submit = |width| rt.conv(&ones([1, 8, 2, width]), &filter).relu().submit().unwrap();
     // A library may wait for the device when it first loads a kernel.
     (1..40).for_each(|width| drop(read(&submit(width))));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpulanes::ops::CpuTask;
 use gpulanes::{DType, Error, Runtime, Token, f16};
 use gpulanes_tests::values::{constant, is_pending, read, scalar};
-use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
 
 on_every_device!(
     a_listener_hears_the_status_once,
@@ -22,8 +22,8 @@ on_every_device!(
     stats_count_the_queue_the_lanes_and_the_caches,
 );
 
-fn a_listener_hears_the_status_once(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+fn a_listener_hears_the_status_once(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let (sender, heard) = mpsc::channel();
     let tell = |name| {
         let sender = sender.clone();
@@ -47,8 +47,8 @@ fn a_listener_hears_the_status_once(bed: &Bed) {
     assert_eq!(statuses, [("flush", false), ("gate", true), ("host task", false), ("read", true)]);
 }
 
-fn a_listener_may_submit_and_panic_but_not_wait(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(1), Gate::new(bed));
+fn a_listener_may_submit_and_panic_but_not_wait(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(1), Gate::new(fixture));
     let (x, (sender, heard)) = (constant(&rt, 1, 1.0), mpsc::channel());
     gate.hold(&rt, &x).on_finish(|_| panic!("on purpose"));
     let scope = rt.scope();
@@ -61,8 +61,8 @@ fn a_listener_may_submit_and_panic_but_not_wait(bed: &Bed) {
     assert!(matches!(waited, Err(Error::WouldDeadlock)) && read(&sum) == [2.0]);
 }
 
-fn polling_alone_sees_a_task_finish(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+fn polling_alone_sees_a_task_finish(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let x = constant(&rt, 1, 1.0);
     gate.hold(&rt, &x);
     let (reading, flush) = (x.read::<f32>(), rt.flush());
@@ -72,8 +72,8 @@ fn polling_alone_sees_a_task_finish(bed: &Bed) {
     assert_eq!(reading.wait().unwrap(), [1.0]);
 }
 
-fn host_tasks_take_their_place_in_the_order(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+fn host_tasks_take_their_place_in_the_order(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let x = rt.upload([3f32, 1.0, 2.0], [3]).unwrap();
     gate.hold(&rt, &x);
     let doubled = rt.add(&x, &x).submit().unwrap();
@@ -94,8 +94,8 @@ fn host_tasks_take_their_place_in_the_order(bed: &Bed) {
     assert!(matches!(rt.record().host_task("no", |_| Ok(())), Err(Error::Recording { .. })));
 }
 
-fn a_blocked_host_task_holds_no_lane(bed: &Bed) {
-    let (rt, token) = (bed.with_lanes(1), Token::new());
+fn a_blocked_host_task_holds_no_lane(fixture: &Fixture) {
+    let (rt, token) = (fixture.with_lanes(1), Token::new());
     let (sender, file) = mpsc::channel::<()>();
     rt.writing(&token).host_task("load", move |_| Ok(file.recv()?)).unwrap().submit().unwrap();
     let follower = constant(&rt.reading(&token), 1, 1.0);
@@ -106,12 +106,12 @@ fn a_blocked_host_task_holds_no_lane(bed: &Bed) {
     flush.wait().unwrap();
 }
 
-fn host_tasks_have_lanes_of_their_own(bed: &Bed) {
+fn host_tasks_have_lanes_of_their_own(fixture: &Fixture) {
     let one_lane = Runtime::builder().lanes(1);
     for (builder, lanes) in
         [(one_lane.clone(), 4), (one_lane.host_device(Runtime::builder().lanes(6)), 6)]
     {
-        let (rt, all_running) = (bed.runtime(builder), Arc::new(Barrier::new(lanes)));
+        let (rt, all_running) = (fixture.runtime(builder), Arc::new(Barrier::new(lanes)));
         for barrier in vec![all_running; lanes] {
             rt.host_task("meet", move |_| Ok(_ = barrier.wait())).unwrap().submit().unwrap();
         }
@@ -119,8 +119,8 @@ fn host_tasks_have_lanes_of_their_own(bed: &Bed) {
     }
 }
 
-fn a_dropped_flush_leaves_failures_for_the_next(bed: &Bed) {
-    let (rt, token) = (bed.with_lanes(1), Token::new());
+fn a_dropped_flush_leaves_failures_for_the_next(fixture: &Fixture) {
+    let (rt, token) = (fixture.with_lanes(1), Token::new());
     let failing = rt.writing(&token).host_task("failing", |_| Err("no".into())).unwrap();
     failing.submit().unwrap().wait().unwrap_err();
     let request = rt.scope();
@@ -132,8 +132,8 @@ fn a_dropped_flush_leaves_failures_for_the_next(bed: &Bed) {
     assert!(matches!(request.flush().wait(), Err(Error::Skipped { .. })));
 }
 
-fn tokens_order_tasks_as_tensors_do(bed: &Bed) {
-    let (rt, gate, log) = (bed.with_lanes(4), Gate::new(bed), Logbook::default());
+fn tokens_order_tasks_as_tensors_do(fixture: &Fixture) {
+    let (rt, gate, log) = (fixture.with_lanes(4), Gate::new(fixture), Logbook::default());
     let (token, host) = (Token::new(), rt.on_host().unwrap());
     log.task(&host.writing(&token), "first writer").submit().unwrap();
     gate.task(&rt.reading(&token)).submit().unwrap();
@@ -149,8 +149,8 @@ fn tokens_order_tasks_as_tensors_do(bed: &Bed) {
     assert!(matches!(refusal, Error::Recording { .. }), "{refusal}");
 }
 
-fn errors_follow_tokens(bed: &Bed) {
-    let (rt, token) = (bed.with_lanes(2), Token::new());
+fn errors_follow_tokens(fixture: &Fixture) {
+    let (rt, token) = (fixture.with_lanes(2), Token::new());
     let (reading, writing) = (rt.reading(&token), rt.writing(&token));
     writing.host_task("connect", |_| Err("refused".into())).unwrap().submit().unwrap();
     for scope in [&reading, &reading.writing(&token), &reading] {
@@ -174,8 +174,8 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
-fn bytes_are_uploaded_from_where_they_lie(bed: &Bed) {
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+fn bytes_are_uploaded_from_where_they_lie(fixture: &Fixture) {
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let values = [1f32, 2.0, 3.0, 4.0, 5.0, 6.0];
     let message: Arc<[u8]> =
         [0].into_iter().chain(values.iter().flat_map(|it| it.to_ne_bytes())).collect();
@@ -195,13 +195,13 @@ fn bytes_are_uploaded_from_where_they_lie(bed: &Bed) {
     assert!(error.to_string().ends_with("5 bytes, which is no whole number of f32"), "{error}");
 }
 
-fn stats_count_the_queue_the_lanes_and_the_caches(bed: &Bed) {
+fn stats_count_the_queue_the_lanes_and_the_caches(fixture: &Fixture) {
     // Loading the product's kernel could wait for the gate.
-    let warm = bed.with_lanes(1);
+    let warm = fixture.with_lanes(1);
     let a = warm.upload([1f32; 4], [2, 2]).unwrap();
     read(&warm.gemm(&a, &a).submit().unwrap());
 
-    let (rt, gate) = (bed.with_lanes(2), Gate::new(bed));
+    let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let a = rt.upload([1f32; 4], [2, 2]).unwrap();
     a.ready().wait().unwrap();
     let busy = || Vec::from_iter(rt.stats().lanes.iter().map(|lane| lane.busy));

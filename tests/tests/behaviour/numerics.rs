@@ -3,7 +3,7 @@
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Layout, Runtime, Tensor, bf16, f16};
 use gpulanes_tests::values::{Placement, assert_close, read};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -34,9 +34,9 @@ fn product(rt: &Runtime, n: usize) -> (Vec<f32>, Vec<f32>) {
     (found, rows.flat_map(|row| b_host.chunks(n).map(|column| dot(row, column) as f32)).collect())
 }
 
-fn f32_is_strict(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
-    let (found, expected) = product(rt, bed.scale(256, 1024));
+fn f32_is_strict(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
+    let (found, expected) = product(rt, fixture.scale(256, 1024));
     assert_close(&found, &expected, STRICT, "gemm");
 
     for layout in [Layout::RowMajor, Layout::ChannelsLast] {
@@ -84,16 +84,16 @@ fn f32_is_strict(bed: &Bed) {
 
 #[test]
 fn tf32_is_used_when_asked_for_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let (found, expected) = product(&bed.runtime(Runtime::builder().tf32(true)), 1024);
+    Fixture::run(Kind::Cuda, |fixture| {
+        let (found, expected) = product(&fixture.runtime(Runtime::builder().tf32(true)), 1024);
         assert_close(&found, &expected, 1e-3, "gemm");
         let largest = expected.iter().fold(0f32, |most, value| most.max(value.abs()));
         assert!(found.iter().zip(&expected).any(|(a, b)| (a - b).abs() > 10.0 * STRICT * largest));
     });
 }
 
-fn rounding_and_special_values_match_the_host(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn rounding_and_special_values_match_the_host(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
     for value in [-0.0, 0.1, 1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0, 1e-7, 7e4, f32::MAX, f32::NAN] {
         let rounded = [value, f16::from_f32(value).to_f32(), bf16::from_f32(value).to_f32()];
@@ -117,8 +117,8 @@ fn rounding_and_special_values_match_the_host(bed: &Bed) {
     );
 }
 
-fn a_fused_relu_keeps_nan(bed: &Bed) {
-    let rt = bed.with_lanes(1);
+fn a_fused_relu_keeps_nan(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
     let mut kept = Vec::new();
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         for layout in [Layout::RowMajor, Layout::ChannelsLast] {

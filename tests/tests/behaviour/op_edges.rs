@@ -9,7 +9,7 @@ use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
 use gpulanes_device::{Backend, Geometry, Lanes, Stream, TensorDesc};
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance, write};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -25,8 +25,8 @@ fn ones(rt: &Runtime, shape: &[usize]) -> Tensor {
     rt.full(DType::F32, shape, 1.0).submit().unwrap()
 }
 
-fn extents_of_zero_give_empty_outputs_or_zeros(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn extents_of_zero_give_empty_outputs_or_zeros(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let conv = |x: &[usize], w: &[usize]| rt.conv(&ones(rt, x), &ones(rt, w));
     let gemm = |a: &[usize], b: &[usize]| rt.gemm(&ones(rt, a), &ones(rt, b));
     let nothing = rt.upload(Vec::<f32>::new(), [0, 3]).unwrap();
@@ -49,8 +49,8 @@ fn extents_of_zero_give_empty_outputs_or_zeros(bed: &Bed) {
     }
 }
 
-fn a_misaligned_view_follows_an_aligned_one(bed: &Bed) {
-    let (rt, rng) = (&bed.with_lanes(1), &mut StdRng::seed_from_u64(0));
+fn a_misaligned_view_follows_an_aligned_one(fixture: &Fixture) {
+    let (rt, rng) = (&fixture.with_lanes(1), &mut StdRng::seed_from_u64(0));
     let (x_shape, w_shape) = ([1, 8, 8, 64], [64, 64, 3, 3]);
     let (x_values, w_values) = (random(rng, &x_shape, 1.0), random(rng, &w_shape, 0.125));
     let w =
@@ -67,8 +67,8 @@ fn a_misaligned_view_follows_an_aligned_one(bed: &Bed) {
     }
 }
 
-fn a_depthwise_convolution_has_thousands_of_groups(bed: &Bed) {
-    let rt = &bed.with_lanes(1);
+fn a_depthwise_convolution_has_thousands_of_groups(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
     let taps: Vec<_> = (0..2048).flat_map(|channel| [channel as f32, 1.0, 2.0]).collect();
     let w = rt.upload(taps, [2048, 1, 3]).unwrap();
     let y = rt.conv(&ones(rt, &[1, 2048, 34]), &w).groups(2048).submit().unwrap();
@@ -77,7 +77,7 @@ fn a_depthwise_convolution_has_thousands_of_groups(bed: &Bed) {
 
 #[test]
 fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
-    Bed::run(Kind::Cuda, |_| {
+    Fixture::run(Kind::Cuda, |_| {
         let gpu = GpuDevice::open(0, Default::default()).unwrap();
         let mut memory = gpu.reserve(256 << 20).unwrap();
         memory.map(0..256 << 20).unwrap();
@@ -125,9 +125,9 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
     });
 }
 
-fn each_sequence_equals_itself_alone(bed: &Bed) {
+fn each_sequence_equals_itself_alone(fixture: &Fixture) {
     let (rt, rng) =
-        (&bed.runtime(Runtime::builder().poison_memory(true)), &mut StdRng::seed_from_u64(0));
+        (&fixture.runtime(Runtime::builder().poison_memory(true)), &mut StdRng::seed_from_u64(0));
     let mut operand = |shape: &[usize], scale| rt.upload(random(rng, shape, scale), shape).unwrap();
     let spec = RnnSpec::new(Cell::Lstm, 8, 16).bidirectional(true);
     let weights = RnnWeights::new(spec, &operand(&[spec.weight_count().unwrap()], 0.25)).unwrap();
@@ -167,9 +167,9 @@ fn each_sequence_equals_itself_alone(bed: &Bed) {
     }
 }
 
-fn strided_transfers_span_many_pieces(bed: &Bed) {
-    let rt = bed.with_lanes(1);
-    let shape = [3, 7, bed.scale(31, 531), 301];
+fn strided_transfers_span_many_pieces(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
+    let shape = [3, 7, fixture.scale(31, 531), 301];
     let values: Vec<_> = (0..shape.iter().product()).map(|index: usize| index as f32).collect();
     let placed = Placement::Channels(Layout::ChannelsLast).place(
         &rt,
@@ -184,8 +184,8 @@ fn strided_transfers_span_many_pieces(bed: &Bed) {
 
 #[test]
 fn elementwise_ops_reach_past_32_bits_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let rt = bed.with_lanes(1);
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.with_lanes(1);
         let len = (1 << 31) + 7;
         let x = rt.full(DType::F16, [len], 1.5).submit().unwrap();
         rt.add(&x, &x).relu().overwrite(&x).submit().unwrap();

@@ -4,7 +4,7 @@
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Runtime, Tensor};
 use gpulanes_tests::values::{DTYPES, Placed, Placement, assert_close, random, read, tolerance};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -59,9 +59,9 @@ macro_rules! any_write_mode {
     };
 }
 
-fn compare(bed: &Bed, cases: usize, op: fn(&mut Side<'_>) -> Result<Vec<Tensor>, Error>) {
+fn compare(fixture: &Fixture, cases: usize, op: fn(&mut Side<'_>) -> Result<Vec<Tensor>, Error>) {
     let plain = &Runtime::builder().device(DeviceKind::Cpu).lanes(1).build().unwrap();
-    let tested = &bed.runtime(Runtime::builder().poison_memory(true));
+    let tested = &fixture.runtime(Runtime::builder().poison_memory(true));
     for seed in 0..cases {
         let (dtype, usual) = (DTYPES[seed % 3], Placement::ALL[seed / 3 % 6]);
         let run = |rt, dtype, usual| {
@@ -103,8 +103,8 @@ fn compare(bed: &Bed, cases: usize, op: fn(&mut Side<'_>) -> Result<Vec<Tensor>,
     }
 }
 
-fn convolutions(bed: &Bed) {
-    compare(bed, bed.scale(150, 900), |side| {
+fn convolutions(fixture: &Fixture) {
+    compare(fixture, fixture.scale(150, 900), |side| {
         let (rank, groups) = (side.pick(&[1, 2, 2, 2, 3]), side.pick(&[1, 1, 1, 2, 8]));
         let [inputs, outputs] = [(); 2].map(|()| side.pick(&[1, 3, 8, 8, 16, 32]));
         let mut x = vec![side.pick(&[1, 2]), inputs * groups];
@@ -137,8 +137,8 @@ fn convolutions(bed: &Bed) {
     });
 }
 
-fn products(bed: &Bed) {
-    compare(bed, 360, |side| {
+fn products(fixture: &Fixture) {
+    compare(fixture, 360, |side| {
         let [m, n, k] = [(); 3].map(|()| side.pick(&[0, 1, 1, 5, 8, 8, 40, 40]));
         let [a_batch, b_batch] = [(); 2].map(|()| side.pick(&[&[][..], &[], &[1], &[3]]));
         let a = side.operand(&[a_batch, &[m, k]].concat(), 1.0);
@@ -157,8 +157,8 @@ fn products(bed: &Bed) {
     });
 }
 
-fn recurrent_networks(bed: &Bed) {
-    compare(bed, bed.scale(100, 400), |side| {
+fn recurrent_networks(fixture: &Fixture) {
+    compare(fixture, fixture.scale(100, 400), |side| {
         let cell = side.pick(&[Cell::Lstm, Cell::Gru, Cell::Tanh, Cell::Relu]);
         let (input, hidden) = (side.pick(&[1, 7, 32]), side.pick(&[1, 5, 32, 64]));
         let (layers, directions) = (side.pick(&[1, 1, 2]), side.pick(&[1, 2]));
@@ -181,8 +181,8 @@ fn recurrent_networks(bed: &Bed) {
     });
 }
 
-fn elementwise_ops(bed: &Bed) {
-    compare(bed, 360, |side| {
+fn elementwise_ops(fixture: &Fixture) {
+    compare(fixture, 360, |side| {
         let rank = side.pick(&[1, 2, 4, 5]);
         let shape: Vec<_> = (0..rank).map(|_| side.pick(&[1, 2, 3, 8])).collect();
         let trailing = &shape[side.rng.random_range(0..rank)..];

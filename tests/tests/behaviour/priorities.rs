@@ -2,7 +2,7 @@
 
 use gpulanes::{DType, Error, Priority, Runtime, Scope, Token, TrySubmitError};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
 
 on_every_device!(
     an_urgent_task_goes_ahead_of_the_queue,
@@ -14,15 +14,15 @@ on_every_device!(
     a_normal_chain_gives_way,
 );
 
-fn with_reserved_lane(bed: &Bed) -> (Runtime, Scope) {
-    let rt = bed.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
+fn with_reserved_lane(fixture: &Fixture) -> (Runtime, Scope) {
+    let rt = fixture.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
     let urgent = rt.with_priority(Priority::Urgent);
     (rt, urgent)
 }
 
-fn an_urgent_task_goes_ahead_of_the_queue(bed: &Bed) {
-    let (rt, log) = (bed.with_lanes(2), Logbook::default());
-    let gates = [Gate::new(bed), Gate::new(bed)];
+fn an_urgent_task_goes_ahead_of_the_queue(fixture: &Fixture) {
+    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
+    let gates = [Gate::new(fixture), Gate::new(fixture)];
     gates.iter().for_each(|gate| drop(gate.task(&rt).submit().unwrap()));
     wait_until(|| rt.stats().queued_tasks == 0);
     let rest = rt.scope();
@@ -34,8 +34,8 @@ fn an_urgent_task_goes_ahead_of_the_queue(bed: &Bed) {
     assert_eq!((log.entries()[0], log.entries().len()), ("urgent", 101));
 }
 
-fn the_reserved_lane_serves_urgent_work_alone(bed: &Bed) {
-    let ((rt, urgent), gate) = (with_reserved_lane(bed), Gate::new(bed));
+fn the_reserved_lane_serves_urgent_work_alone(fixture: &Fixture) {
+    let ((rt, urgent), gate) = (with_reserved_lane(fixture), Gate::new(fixture));
     gate.occupy(&rt);
     let unrelated = constant(&rt, 1, 0.0);
     let x = urgent.upload([1f32], [1]).unwrap();
@@ -49,9 +49,9 @@ fn the_reserved_lane_serves_urgent_work_alone(bed: &Bed) {
     assert_eq!(rt.stats().urgent_lanes[0].tasks, 50);
 }
 
-fn urgent_tasks_have_room_when_the_queue_is_full(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(2).urgent_lanes(1).queue_capacity(4));
-    let (urgent, gate) = (rt.with_priority(Priority::Urgent), Gate::new(bed));
+fn urgent_tasks_have_room_when_the_queue_is_full(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(2).urgent_lanes(1).queue_capacity(4));
+    let (urgent, gate) = (rt.with_priority(Priority::Urgent), Gate::new(fixture));
     let x = constant(&rt, 1, 1.0);
     gate.hold(&rt, &x);
     wait_until(|| rt.stats().pending_tasks == 1);
@@ -68,8 +68,8 @@ fn urgent_tasks_have_room_when_the_queue_is_full(bed: &Bed) {
 }
 
 /// All normal lanes are held, so a task finishes only if it has become urgent.
-fn urgency_spreads_along_every_edge(bed: &Bed) {
-    let ((rt, urgent), gate) = (with_reserved_lane(bed), Gate::new(bed));
+fn urgency_spreads_along_every_edge(fixture: &Fixture) {
+    let ((rt, urgent), gate) = (with_reserved_lane(fixture), Gate::new(fixture));
     let [overwritten, first] = [1.0, 2.0].map(|value| constant(&rt, 1, value));
     rt.flush().wait().unwrap();
     gate.occupy(&rt);
@@ -84,29 +84,29 @@ fn urgency_spreads_along_every_edge(bed: &Bed) {
     assert_eq!((log.entries(), rt.stats().queued_tasks), (vec!["token"], bystanders.len()));
 }
 
-fn urgency_spreads_to_other_devices(bed: &Bed) {
-    let second = bed.device(Runtime::builder().lanes(1));
-    let rt = bed.runtime(Runtime::builder().lanes(2).urgent_lanes(1).add_device(second));
-    let (other, gate) = (rt.on(1).unwrap(), Gate::new(bed));
+fn urgency_spreads_to_other_devices(fixture: &Fixture) {
+    let second = fixture.device(Runtime::builder().lanes(1));
+    let rt = fixture.runtime(Runtime::builder().lanes(2).urgent_lanes(1).add_device(second));
+    let (other, gate) = (rt.on(1).unwrap(), Gate::new(fixture));
     gate.occupy(&rt);
     let x = other.copy(&constant(&rt, 1, 1.0)).submit().unwrap();
     let sum = other.with_priority(Priority::Urgent).add(&x, &x).submit().unwrap();
     assert_eq!(read(&sum), [2.0]);
 }
 
-fn a_long_urgent_task_holds_up_no_other(bed: &Bed) {
-    let ((rt, urgent), gate) = (with_reserved_lane(bed), Gate::new(bed));
+fn a_long_urgent_task_holds_up_no_other(fixture: &Fixture) {
+    let ((rt, urgent), gate) = (with_reserved_lane(fixture), Gate::new(fixture));
     let long = gate.task(&urgent).submit().unwrap();
     wait_until(|| rt.stats().urgent_lanes[0].tasks == 1);
     assert_eq!(read(&constant(&urgent, 1, 1.0)), [1.0]);
     assert!(!long.is_finished());
 }
 
-fn a_normal_chain_gives_way(bed: &Bed) {
-    let (rt, log) = (bed.with_lanes(2), Logbook::default());
+fn a_normal_chain_gives_way(fixture: &Fixture) {
+    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
     let x = constant(&rt, 1, 0.0);
     x.ready().wait().unwrap();
-    let (blocker, first, second) = (Gate::new(bed), Gate::new(bed), Gate::new(bed));
+    let (blocker, first, second) = (Gate::new(fixture), Gate::new(fixture), Gate::new(fixture));
     blocker.task(&rt).submit().unwrap();
     let rest = rt.scope();
     first.hold(&rest, &x);

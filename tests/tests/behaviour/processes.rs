@@ -8,7 +8,9 @@ use std::{fs, thread};
 
 use gpulanes::{DType, Layout, Priority, Runtime};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, Kind, REACHED_THE_END, alone, on_every_device, skip, wait_until};
+use gpulanes_tests::{
+    Fixture, Gate, Kind, REACHED_THE_END, alone, on_every_device, skip, wait_until,
+};
 
 on_every_device!(
     exit_with_work_queued_succeeds,
@@ -52,18 +54,18 @@ fn queue_work(rt: &Runtime) {
     }
 }
 
-fn exit_with_work_queued_succeeds(bed: &Bed) {
+fn exit_with_work_queued_succeeds(fixture: &Fixture) {
     alone(|| {
-        let rt = bed.unowned_runtime(Runtime::builder().lanes(8));
+        let rt = fixture.unowned_runtime(Runtime::builder().lanes(8));
         queue_work(&rt);
         println!("{REACHED_THE_END}");
         std::process::exit(0);
     });
 }
 
-fn any_thread_may_exit(bed: &Bed) {
+fn any_thread_may_exit(fixture: &Fixture) {
     alone(|| {
-        let rt = bed.unowned_runtime(Runtime::builder().lanes(8));
+        let rt = fixture.unowned_runtime(Runtime::builder().lanes(8));
         queue_work(&rt);
         rt.flush().wait().unwrap();
         queue_work(&rt);
@@ -72,12 +74,12 @@ fn any_thread_may_exit(bed: &Bed) {
     });
 }
 
-fn a_runtime_may_stay_in_a_static(bed: &Bed) {
+fn a_runtime_may_stay_in_a_static(fixture: &Fixture) {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
     alone(|| {
-        queue_work(RUNTIME.get_or_init(|| bed.unowned_runtime(Runtime::builder())));
+        queue_work(RUNTIME.get_or_init(|| fixture.unowned_runtime(Runtime::builder())));
         // This one is still tearing itself down as the process ends.
-        queue_work(&bed.unowned_runtime(Runtime::builder()));
+        queue_work(&fixture.unowned_runtime(Runtime::builder()));
     });
 }
 
@@ -90,15 +92,16 @@ fn assert_level(count: usize, most_mebibytes: usize, mut step: impl FnMut(usize)
     assert!(after <= before + most_mebibytes, "memory grew from {before} to {after} MiB");
 }
 
-fn runtimes_come_and_go_without_growth(bed: &Bed) {
+fn runtimes_come_and_go_without_growth(fixture: &Fixture) {
     alone(|| {
-        let free_on_gpu =
-            || (bed.kind == Kind::Cuda).then(|| cudarc::driver::result::mem_get_info().unwrap().0);
+        let free_on_gpu = || {
+            (fixture.kind == Kind::Cuda).then(|| cudarc::driver::result::mem_get_info().unwrap().0)
+        };
         let _context =
-            (bed.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
+            (fixture.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
         let mut free_early = None;
-        assert_level(200, bed.scale(8, 32), |round| {
-            let rt = bed.unowned_runtime(Runtime::builder().lanes(2));
+        assert_level(200, fixture.scale(8, 32), |round| {
+            let rt = fixture.unowned_runtime(Runtime::builder().lanes(2));
             let x = rt.full(DType::F32, [1, 1, 1 << 18], 2.0).submit().unwrap();
             let y =
                 rt.conv(&x.narrow(2, 0, 1).unwrap(), &x.narrow(2, 0, 1).unwrap()).submit().unwrap();
@@ -115,26 +118,26 @@ fn runtimes_come_and_go_without_growth(bed: &Bed) {
     });
 }
 
-fn unawaited_products_do_not_grow_memory(bed: &Bed) {
+fn unawaited_products_do_not_grow_memory(fixture: &Fixture) {
     alone(|| {
-        let rt = bed.with_lanes(4);
+        let rt = fixture.with_lanes(4);
         let a = rt.full(DType::F32, [16, 16], 1.0).submit().unwrap();
         assert_level(100_000, 8, |_| drop(rt.gemm(&a, &a).submit().unwrap()));
         assert!(rt.stats().peak_reserved_bytes <= 4 << 20, "{:?}", rt.stats());
     });
 }
 
-fn distinct_shapes_do_not_grow_memory(bed: &Bed) {
+fn distinct_shapes_do_not_grow_memory(fixture: &Fixture) {
     alone(|| {
-        let rt = bed.runtime(Runtime::builder().lanes(2).plan_limit(256).queue_capacity(64));
+        let rt = fixture.runtime(Runtime::builder().lanes(2).plan_limit(256).queue_capacity(64));
         let ones =
             |shape| rt.full(DType::F16, shape, 1.0).layout(Layout::ChannelsLast).submit().unwrap();
         let (w, canvas) = (ones([8, 8, 1, 1]), ones([1, 8, 100, 200]));
-        assert_level(20_000, bed.scale(4, 64), |index| {
+        assert_level(20_000, fixture.scale(4, 64), |index| {
             // Every quarter has shapes of every size, so that all kernels are loaded in the first.
             let (height, width) = (1 + index % 100, 1 + (index / 100 % 50) * 4 + index / 5000);
             // Elsewhere there is only planning to test, so the batch is empty.
-            let x = canvas.narrow(0, 0, bed.scale(0, 1)).unwrap();
+            let x = canvas.narrow(0, 0, fixture.scale(0, 1)).unwrap();
             let x = x.narrow(2, 0, height).unwrap().narrow(3, 0, width).unwrap();
             rt.conv(&x, &w).submit().unwrap();
         });
@@ -165,28 +168,28 @@ fn assert_all_fall_asleep(threads: usize) {
     assert!((0..300).any(is_quiet), "{:?} in {:?}", activity(), runtime_threads());
 }
 
-fn an_idle_runtime_sleeps(bed: &Bed) {
+fn an_idle_runtime_sleeps(fixture: &Fixture) {
     alone(|| {
-        let rt = bed.with_lanes(4);
+        let rt = fixture.with_lanes(4);
         read(&constant(&rt, 1, 1.0));
         assert_all_fall_asleep(8);
     });
 }
 
-fn an_urgent_lane_stays_awake_under_load_and_no_longer(bed: &Bed) {
+fn an_urgent_lane_stays_awake_under_load_and_no_longer(fixture: &Fixture) {
     // Two lanes, the urgent one, two for copies, and two cores for the program.
     let has_spare_cores = thread::available_parallelism().unwrap().get() >= 7;
-    let stands_by = has_spare_cores && bed.kind != Kind::Cpu;
+    let stands_by = has_spare_cores && fixture.kind != Kind::Cpu;
     if !has_spare_cores {
         skip("with fewer than 7 cores, this shows only that the worker sleeps");
     }
     alone(|| {
-        let rt = bed.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
+        let rt = fixture.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
         let urgent = rt.with_priority(Priority::Urgent);
         let serve = || constant(&urgent, 1, 1.0).ready().wait().unwrap();
         // Loading a kernel would wait for the gate.
         serve();
-        let gate = Gate::new(bed);
+        let gate = Gate::new(fixture);
         gate.task(&rt).submit().unwrap();
         wait_until(|| rt.stats().queued_tasks == 0);
         serve();

@@ -7,7 +7,7 @@ use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::sim::Simulator;
 use gpulanes_tests::values::{DTYPES, Placement, constant, is_pending, random, start_read, write};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -183,18 +183,18 @@ fn run_programs(rt: &Runtime, seed: u64) -> Vec<Vec<u32>> {
     results
 }
 
-fn random_programs_equal_their_serial_run(bed: &Bed) {
+fn random_programs_equal_their_serial_run(fixture: &Fixture) {
     let builder = || Runtime::builder().deterministic(true);
-    let seeds = || (0..bed.scale(6, 20) as u64).map(|round| 10 * round);
-    let serial = bed.runtime(builder().serial(true));
+    let seeds = || (0..fixture.scale(6, 20) as u64).map(|round| 10 * round);
+    let serial = fixture.runtime(builder().serial(true));
     let expected: Vec<_> = seeds().map(|seed| run_programs(&serial, seed)).collect();
     for (lanes, cramped) in [(1, false), (2, true), (8, false), (8, true)] {
-        let rt = bed.runtime(match cramped {
+        let rt = fixture.runtime(match cramped {
             true => builder()
                 .lanes(lanes)
                 .poison_memory(true)
                 .queue_capacity(24)
-                .memory_limit(bed.mebibytes(48)),
+                .memory_limit(fixture.mebibytes(48)),
             false => builder().lanes(lanes),
         });
         for (seed, expected) in seeds().zip(&expected) {
@@ -225,10 +225,10 @@ fn run_episodes(rt: &Runtime, seed: u64, inputs: Option<usize>) -> Vec<u32> {
     program.finish()
 }
 
-fn replayed_programs_equal_their_eager_run(bed: &Bed) {
+fn replayed_programs_equal_their_eager_run(fixture: &Fixture) {
     let builder = || Runtime::builder().deterministic(true).poison_memory(true);
-    let eager = bed.runtime(builder().serial(true).rnn_graph_limit(0));
-    let runtimes = [1, 8].map(|lanes| bed.runtime(builder().lanes(lanes)));
+    let eager = fixture.runtime(builder().serial(true).rnn_graph_limit(0));
+    let runtimes = [1, 8].map(|lanes| fixture.runtime(builder().lanes(lanes)));
     for seed in 0..24 {
         let expected = run_episodes(&eager, seed, None);
         for (rt, inputs) in runtimes.iter().cycle().zip([0, 3, 8, 8]) {

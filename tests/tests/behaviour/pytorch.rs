@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use gpulanes::ops::{Cell, Direction, Part, RnnSpec, RnnWeights};
 use gpulanes::{DType, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{DTYPES, Placement, assert_close, read, tolerance, write};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use serde::Deserialize;
 
 on_every_device!(every_fixture_agrees);
 
 #[derive(Deserialize)]
-struct Fixture {
+struct Case {
     #[serde(flatten)]
     op: Op,
     tensors: HashMap<String, Array>,
@@ -49,18 +49,18 @@ struct Array {
 
 struct Run<'a> {
     rt: &'a Runtime,
-    fixture: &'a Fixture,
+    case: &'a Case,
     dtype: DType,
     layout: Layout,
 }
 
-fn every_fixture_agrees(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn every_fixture_agrees(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     for line in include_str!("../../fixtures/pytorch.jsonl").lines() {
-        let fixture = &serde_json::from_str(line).unwrap();
+        let case = &serde_json::from_str(line).unwrap();
         for dtype in DTYPES {
             for layout in [Layout::RowMajor, Layout::ChannelsLast] {
-                Run { rt, fixture, dtype, layout }.check();
+                Run { rt, case, dtype, layout }.check();
             }
         }
     }
@@ -68,7 +68,7 @@ fn every_fixture_agrees(bed: &Bed) {
 
 impl Run<'_> {
     fn optional(&self, name: &str) -> Option<Tensor> {
-        let Array { shape, values } = self.fixture.tensors.get(name)?;
+        let Array { shape, values } = self.case.tensors.get(name)?;
         Some(Placement::Whole(self.layout).place(self.rt, self.dtype, shape, values).tensor)
     }
 
@@ -78,13 +78,13 @@ impl Run<'_> {
 
     fn expect(&self, name: &str, tensor: &Tensor) {
         let (expected, case) =
-            (&self.fixture.tensors[name], (name, &self.fixture.op, self.dtype, self.layout));
+            (&self.case.tensors[name], (name, &self.case.op, self.dtype, self.layout));
         assert_eq!(tensor.shape(), expected.shape, "{case:?}");
         assert_close(&read(tensor), &expected.values, tolerance(self.dtype), case);
     }
 
     fn check(&self) {
-        match &self.fixture.op {
+        match &self.case.op {
             Op::Conv { padding, stride, dilation, groups, relu } => {
                 let mut conv = self.rt.conv(&self.tensor("x"), &self.tensor("w")).groups(*groups);
                 conv = conv.padding(padding).stride(stride).dilation(dilation);
@@ -147,7 +147,7 @@ impl Run<'_> {
             for (direction, suffix) in [(Direction::Forward, ""), (Direction::Backward, "_reverse")]
             {
                 let name = format!("{stem}_l{layer}{suffix}");
-                let Some(Array { values, .. }) = self.fixture.tensors.get(&name) else { continue };
+                let Some(Array { values, .. }) = self.case.tensors.get(&name) else { continue };
                 for (gate, values) in values.chunks(values.len() / cell.gates()).enumerate() {
                     write(self.rt, &weights.gate(layer, direction, part, gate).unwrap(), values);
                 }

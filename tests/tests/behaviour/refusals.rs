@@ -3,7 +3,7 @@
 use gpulanes::ops::{Cell, CustomOp, Direction, Part, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Installation, Layout, Runtime, f16};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 use crate::failures::host_op;
 
@@ -15,14 +15,14 @@ pub fn refused<T>(outcome: Result<T, Error>, words: &str) {
     assert!(error.contains(words), "{error:?} lacks {words:?}");
 }
 
-fn mistakes_are_named_and_harm_nothing(bed: &Bed) {
+fn mistakes_are_named_and_harm_nothing(fixture: &Fixture) {
     const HUGE: usize = usize::MAX;
     let foreign = constant(&Runtime::builder().device(DeviceKind::Cpu).build().unwrap(), 1, 0.0);
-    let rt = bed.with_lanes(2);
+    let rt = fixture.with_lanes(2);
     let ones = |shape: &[usize]| rt.full(DType::F32, shape, 1.0).submit().unwrap();
     let (x, w, matrix) = (ones(&[1, 4, 5, 5]), ones(&[6, 2, 3, 3]), ones(&[2, 3]));
     let half = rt.full(DType::F16, [2, 3], 1.0).submit().unwrap();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(&rt, &matrix);
     let queued = rt.add(&matrix, &matrix).submit().unwrap();
 

@@ -3,7 +3,7 @@
 use gpulanes::ops::{Cell, Output, Rnn, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime, RuntimeBuilder, Scope, Tensor};
 use gpulanes_tests::values::{Placement, assert_close, random, read, write};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -42,21 +42,21 @@ impl Network {
 }
 
 /// Submits calls until they have `count` instances, which are made in the background.
-fn await_instances(bed: &Bed, rt: &Runtime, count: usize, mut call: impl FnMut()) {
-    while bed.kind != Kind::Cpu && rt.stats().graph_instances < count {
+fn await_instances(fixture: &Fixture, rt: &Runtime, count: usize, mut call: impl FnMut()) {
+    while fixture.kind != Kind::Cpu && rt.stats().graph_instances < count {
         call();
         rt.flush().wait().unwrap();
     }
 }
 
-fn a_replayed_call_adds_to_its_final_state(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn a_replayed_call_adds_to_its_final_state(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let call = Network::new(rt, DType::F32, RnnSpec::new(Cell::Gru, 32, 16)).call(rt);
     let state = read(&call.clone().final_hidden().submit().unwrap().hidden.unwrap());
     let sum = rt.full(DType::F32, [1, 3, 16], 0.0).submit().unwrap();
     let add =
         || drop(call.clone().final_hidden_to(Output::Accumulate(sum.clone())).submit().unwrap());
-    await_instances(bed, rt, 1, add);
+    await_instances(fixture, rt, 1, add);
     rt.fill(&sum, 1.0).submit().unwrap();
     add();
     let expected: Vec<_> = state.iter().map(|value| value + 1.0).collect();
@@ -64,8 +64,13 @@ fn a_replayed_call_adds_to_its_final_state(bed: &Bed) {
 }
 
 /// Calls of every form, many pending at once, on new inputs and on weights that change.
-fn results(bed: &Bed, builder: RuntimeBuilder, dtype: DType, is_cached: bool) -> Vec<Vec<f32>> {
-    let rt = &bed.runtime(builder.poison_memory(true).deterministic(true));
+fn results(
+    fixture: &Fixture,
+    builder: RuntimeBuilder,
+    dtype: DType,
+    is_cached: bool,
+) -> Vec<Vec<f32>> {
+    let rt = &fixture.runtime(builder.poison_memory(true).deterministic(true));
     let mut network =
         Network::new(rt, dtype, RnnSpec::new(Cell::Lstm, 32, 32).layers(2).bidirectional(true));
     let mut outputs = Vec::new();
@@ -82,7 +87,9 @@ fn results(bed: &Bed, builder: RuntimeBuilder, dtype: DType, is_cached: bool) ->
             [run.output, run.hidden.unwrap()]
         };
         if is_cached {
-            await_instances(bed, rt, rt.stats().graph_instances + 1, || drop(call(&mut network)));
+            await_instances(fixture, rt, rt.stats().graph_instances + 1, || {
+                drop(call(&mut network))
+            });
         }
         network.rng = StdRng::seed_from_u64(form as u64);
         for round in 0..12 {
@@ -93,19 +100,19 @@ fn results(bed: &Bed, builder: RuntimeBuilder, dtype: DType, is_cached: bool) ->
             outputs.extend(call(&mut network));
         }
     }
-    assert_eq!(rt.stats().graph_instances > 0, is_cached && bed.kind != Kind::Cpu);
+    assert_eq!(rt.stats().graph_instances > 0, is_cached && fixture.kind != Kind::Cpu);
     outputs.iter().map(read).collect()
 }
 
-fn repeated_calls_give_what_eager_ones_do(bed: &Bed) {
+fn repeated_calls_give_what_eager_ones_do(fixture: &Fixture) {
     for dtype in [DType::F32, DType::F16] {
-        let expected = results(bed, Runtime::builder().rnn_graph_limit(0), dtype, false);
-        assert!(results(bed, Runtime::builder(), dtype, true) == expected, "{dtype}");
+        let expected = results(fixture, Runtime::builder().rnn_graph_limit(0), dtype, false);
+        assert!(results(fixture, Runtime::builder(), dtype, true) == expected, "{dtype}");
     }
 }
 
-fn the_cache_is_bounded_and_ignores_calls_that_never_repeat(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(1).rnn_graph_limit(2).queue_capacity(2));
+fn the_cache_is_bounded_and_ignores_calls_that_never_repeat(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(1).rnn_graph_limit(2).queue_capacity(2));
     let mut network = Network::new(rt, DType::F32, RnnSpec::new(Cell::Gru, 32, 16));
     let mut call = |number: usize| {
         drop(network.call(rt).lengths([number % STEPS, number / STEPS, 1]).submit().unwrap())
@@ -114,7 +121,7 @@ fn the_cache_is_bounded_and_ignores_calls_that_never_repeat(bed: &Bed) {
     rt.flush().wait().unwrap();
     assert_eq!(rt.stats().graph_instances, 0);
 
-    await_instances(bed, rt, 2, || (0..4).for_each(&mut call));
+    await_instances(fixture, rt, 2, || (0..4).for_each(&mut call));
     for number in (0..400).map(|index| index / 50) {
         call(number);
         assert!(rt.stats().graph_instances <= 2);
@@ -125,11 +132,11 @@ fn the_cache_is_bounded_and_ignores_calls_that_never_repeat(bed: &Bed) {
 }
 
 /// The standard algorithm overlaps. The persistent one must not, or the card could hang.
-fn recorded_calls_in_parallel_give_what_eager_ones_do(bed: &Bed) {
-    let rt =
-        &bed.runtime(Runtime::builder().rnn_graph_limit(0).poison_memory(true).deterministic(true));
+fn recorded_calls_in_parallel_give_what_eager_ones_do(fixture: &Fixture) {
+    let rt = &fixture
+        .runtime(Runtime::builder().rnn_graph_limit(0).poison_memory(true).deterministic(true));
     let mut network =
-        Network::new(rt, DType::F16, RnnSpec::new(Cell::Lstm, 32, bed.scale(16, 256)));
+        Network::new(rt, DType::F16, RnnSpec::new(Cell::Lstm, 32, fixture.scale(16, 256)));
     let inputs = [(); 8].map(|()| network.random(rt, Placement::ROW_MAJOR, &[STEPS, 3, 32]));
     let calls = |scope: &Scope| {
         let call = |(index, x)| {

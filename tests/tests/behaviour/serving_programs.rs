@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpulanes::{Completion, DType, DeviceKind, Error, Priority, Runtime, Scope, Tensor, Token};
 use gpulanes_tests::values::constant;
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -14,7 +14,7 @@ on_every_device!(random_programs_obey_the_interpreter);
 const STEPS: usize = 300;
 const VARIABLES: usize = 6;
 const TOKENS: usize = 2;
-/// Two devices of the bed's kind, the CPU and the host.
+/// Two devices of the fixture's kind, the CPU and the host.
 const DEVICES: usize = 4;
 
 #[derive(Debug)]
@@ -142,7 +142,7 @@ fn interpret(steps: Vec<Step>, seed: u64) -> usize {
     successes
 }
 
-fn random_programs_obey_the_interpreter(bed: &Bed) {
+fn random_programs_obey_the_interpreter(fixture: &Fixture) {
     let mut successes = 0;
     for round in 0..8 {
         let rng = &mut StdRng::seed_from_u64(round);
@@ -151,11 +151,11 @@ fn random_programs_obey_the_interpreter(bed: &Bed) {
                 .lanes([1, 2, 4][rng.random_range(0..3)])
                 .urgent_lanes(rng.random_range(0..3))
                 .queue_capacity([2, 16, 1024][rng.random_range(0..3)])
-                .memory_limit(bed.mebibytes([64, 1024][rng.random_range(0..2)]))
+                .memory_limit(fixture.mebibytes([64, 1024][rng.random_range(0..2)]))
                 .poison_memory(true)
         };
-        let (second, cpu) = (bed.device(settings()), settings().device(DeviceKind::Cpu));
-        let rt = bed.runtime(settings().add_device(second).add_device(cpu));
+        let (second, cpu) = (fixture.device(settings()), settings().device(DeviceKind::Cpu));
+        let rt = fixture.runtime(settings().add_device(second).add_device(cpu));
         for seed in (0..5).map(|program| 10 * round + program) {
             successes += interpret(submit_program(&rt, &mut StdRng::seed_from_u64(seed)), seed);
             drop(rt.flush().wait());
@@ -167,7 +167,7 @@ fn random_programs_obey_the_interpreter(bed: &Bed) {
                 );
             }
         }
-        bed.clear();
+        fixture.clear();
     }
     assert!(successes > 40 * STEPS / 3, "errors drowned the programs: {successes} tasks ran");
 }

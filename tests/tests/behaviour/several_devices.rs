@@ -1,10 +1,10 @@
-//! Inputs that live on another device. Each scenario pairs the bed's device with another of its kind,
+//! Inputs that live on another device. Each scenario pairs the fixture's device with another of its kind,
 //! and with the CPU.
 
 use gpulanes::ops::{Cell, CustomOp, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Runtime, RuntimeBuilder, Scope, TrySubmitError};
 use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read, scalar};
-use gpulanes_tests::{Bed, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -23,9 +23,9 @@ on_every_device!(
 );
 
 /// Calls `scenario` with a runtime and a scope on its second device.
-fn pairs(bed: &Bed, settings: RuntimeBuilder, scenario: impl Fn(&Runtime, &Scope)) {
-    for second in [bed.device(settings.clone()), settings.clone().device(DeviceKind::Cpu)] {
-        let rt = bed.runtime(settings.clone().add_device(second));
+fn pairs(fixture: &Fixture, settings: RuntimeBuilder, scenario: impl Fn(&Runtime, &Scope)) {
+    for second in [fixture.device(settings.clone()), settings.clone().device(DeviceKind::Cpu)] {
+        let rt = fixture.runtime(settings.clone().add_device(second));
         scenario(&rt, &rt.on(1).unwrap());
     }
 }
@@ -34,8 +34,8 @@ fn usual() -> RuntimeBuilder {
     Runtime::builder().lanes(2).poison_memory(true)
 }
 
-fn an_input_is_copied_once_until_it_is_written(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
+fn an_input_is_copied_once_until_it_is_written(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
         let x = rt.upload([1f32, 2.0, 3.0, 4.0], [2, 2]).unwrap();
         let sum = other.add(&x, &x.transpose(0, 1).unwrap()).submit().unwrap();
         assert_eq!((sum.device(), read(&sum)), (Some(1), vec![2.0, 5.0, 5.0, 8.0]));
@@ -60,8 +60,8 @@ fn an_input_is_copied_once_until_it_is_written(bed: &Bed) {
     });
 }
 
-fn every_view_arrives_whole(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
+fn every_view_arrives_whole(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
         let rng = &mut StdRng::seed_from_u64(0);
         for (from, to) in [(&**rt, other), (other, rt)] {
             for (placement, dtype) in
@@ -88,8 +88,8 @@ fn every_view_arrives_whole(bed: &Bed) {
 }
 
 /// The RNN repeats until it would have a graph, and the convolution until it would copy its filter.
-fn planned_ops_take_remote_operands(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
+fn planned_ops_take_remote_operands(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
         let rng = &mut StdRng::seed_from_u64(1);
         let spec = RnnSpec::new(Cell::Lstm, 8, 16);
         let shapes =
@@ -112,9 +112,9 @@ fn planned_ops_take_remote_operands(bed: &Bed) {
     });
 }
 
-fn a_submit_waits_for_no_other_device(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
-        let (slow, gate) = (constant(rt, 1, 1.0), Gate::new(bed));
+fn a_submit_waits_for_no_other_device(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
+        let (slow, gate) = (constant(rt, 1, 1.0), Gate::new(fixture));
         gate.hold(rt, &slow);
         let sums: Vec<_> = (0..8).map(|_| other.add(&slow, &slow).submit().unwrap()).collect();
         assert_eq!(read(&other.copy(&constant(rt, 1, 5.0)).submit().unwrap()), [5.0]);
@@ -126,9 +126,9 @@ fn a_submit_waits_for_no_other_device(bed: &Bed) {
     });
 }
 
-fn a_writer_waits_for_the_transfer(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
-        let (x, gate) = (constant(rt, 64, 1.0), Gate::new(bed));
+fn a_writer_waits_for_the_transfer(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
+        let (x, gate) = (constant(rt, 64, 1.0), Gate::new(fixture));
         gate.hold(rt, &x);
         let before = other.copy(&x).submit().unwrap();
         rt.fill(&x, 2.0).submit().unwrap();
@@ -138,8 +138,8 @@ fn a_writer_waits_for_the_transfer(bed: &Bed) {
     });
 }
 
-fn errors_cross_devices_and_cancellation_spoils_no_replica(bed: &Bed) {
-    pairs(bed, usual(), |rt, other| {
+fn errors_cross_devices_and_cancellation_spoils_no_replica(fixture: &Fixture) {
+    pairs(fixture, usual(), |rt, other| {
         let host = rt.on_host().unwrap();
         let x = constant(&host, 2, 1.0);
         let [broken, sound] = [0, 1].map(|index| x.narrow(0, index, 1).unwrap());
@@ -156,7 +156,7 @@ fn errors_cross_devices_and_cancellation_spoils_no_replica(bed: &Bed) {
             matches!(rt.flush().wait(), Err(Error::Failed { task, .. }) if task.name == "decode")
         );
 
-        let (weights, gate, request) = (constant(rt, 1, 3.0), Gate::new(bed), other.scope());
+        let (weights, gate, request) = (constant(rt, 1, 3.0), Gate::new(fixture), other.scope());
         gate.hold(rt, &weights);
         let [unwanted, wanted] = [&request, other].map(|it| it.copy(&weights).submit().unwrap());
         request.cancel();
@@ -166,9 +166,9 @@ fn errors_cross_devices_and_cancellation_spoils_no_replica(bed: &Bed) {
     });
 }
 
-fn what_cannot_be_copied_is_refused(bed: &Bed) {
-    let stranger = constant(&bed.with_lanes(1), 1, 0.0);
-    pairs(bed, usual(), |rt, other| {
+fn what_cannot_be_copied_is_refused(fixture: &Fixture) {
+    let stranger = constant(&fixture.with_lanes(1), 1, 0.0);
+    pairs(fixture, usual(), |rt, other| {
         let (x, recording) = (constant(rt, 1, 1.0), other.record());
         let graph = rt.record().finish([&x]).submit().unwrap();
         let error = other.fill(&x, 2.0).submit().unwrap_err();
@@ -196,10 +196,10 @@ fn what_cannot_be_copied_is_refused(bed: &Bed) {
     });
 }
 
-fn replicas_give_way_to_tensors(bed: &Bed) {
-    let len = |mebibytes| bed.mebibytes(mebibytes) / 4;
-    let second = bed.device(usual().memory_limit(bed.mebibytes(64)));
-    let rt = bed.runtime(usual().add_device(second));
+fn replicas_give_way_to_tensors(fixture: &Fixture) {
+    let len = |mebibytes| fixture.mebibytes(mebibytes) / 4;
+    let second = fixture.device(usual().memory_limit(fixture.mebibytes(64)));
+    let rt = fixture.runtime(usual().add_device(second));
     let other = rt.on(1).unwrap();
     let sources = [1.0, 2.0, 3.0].map(|value| constant(&rt, len(24), value));
     for (source, value) in sources.iter().zip([1.0, 2.0, 3.0]).cycle().take(9) {
@@ -208,21 +208,21 @@ fn replicas_give_way_to_tensors(bed: &Bed) {
     }
     let error = other.copy(&constant(&rt, len(40), 0.0)).submit().unwrap_err();
     assert!(
-        matches!(error, Error::OutOfMemory { requested, .. } if requested == bed.mebibytes(80))
+        matches!(error, Error::OutOfMemory { requested, .. } if requested == fixture.mebibytes(80))
     );
     other.copy(&sources[0]).submit().unwrap();
     rt.flush().wait().unwrap();
     assert!(rt.trim().unwrap() > 0 && other.stats().reserved_bytes == 0);
 }
 
-fn threads_take_turns_at_the_room_for_one_replica(bed: &Bed) {
-    let second = bed.device(usual().memory_limit(bed.mebibytes(12)));
-    let (rt, log) = (bed.runtime(usual().add_device(second)), Logbook::default());
+fn threads_take_turns_at_the_room_for_one_replica(fixture: &Fixture) {
+    let second = fixture.device(usual().memory_limit(fixture.mebibytes(12)));
+    let (rt, log) = (fixture.runtime(usual().add_device(second)), Logbook::default());
     let other = rt.on(1).unwrap();
     std::thread::scope(|threads| {
         for _ in 0..8 {
             threads.spawn(|| {
-                let source = constant(&rt, bed.mebibytes(8) / 4, 0.0);
+                let source = constant(&rt, fixture.mebibytes(8) / 4, 0.0);
                 (0..50).for_each(|_| {
                     drop(log.task(&other, "reader").reads(&source).submit().unwrap())
                 });
@@ -234,8 +234,8 @@ fn threads_take_turns_at_the_room_for_one_replica(bed: &Bed) {
 }
 
 /// The writer keeps `first` equal to `second` or one ahead, on different devices.
-fn a_task_sees_its_inputs_at_one_moment(bed: &Bed) {
-    pairs(bed, usual().queue_capacity(32), |rt, other| {
+fn a_task_sees_its_inputs_at_one_moment(fixture: &Fixture) {
+    pairs(fixture, usual().queue_capacity(32), |rt, other| {
         let (first, second) = (constant(rt, 1, 0.0), constant(other, 1, 0.0));
         std::thread::scope(|threads| {
             threads.spawn(|| {
@@ -257,8 +257,8 @@ fn a_task_sees_its_inputs_at_one_moment(bed: &Bed) {
     });
 }
 
-fn a_short_queue_takes_a_task_with_many_transfers(bed: &Bed) {
-    pairs(bed, usual().queue_capacity(1), |rt, other| {
+fn a_short_queue_takes_a_task_with_many_transfers(fixture: &Fixture) {
+    pairs(fixture, usual().queue_capacity(1), |rt, other| {
         let parts = Vec::from_iter((0..257).map(|index| constant(rt, 1, index as f32)));
         let error = other.concat(&parts, 0).submit().unwrap_err();
         assert!(matches!(error, Error::TooLarge { value: 257, limit: 256, .. }), "{error}");
@@ -266,7 +266,7 @@ fn a_short_queue_takes_a_task_with_many_transfers(bed: &Bed) {
         assert!(read(&joined).into_iter().eq((1..257).map(|index| index as f32)));
 
         // Only the source's device is full, and only that one's progress can end the wait.
-        let gate = Gate::new(bed);
+        let gate = Gate::new(fixture);
         gate.hold(rt, &parts[0]);
         let reading = parts[0].read::<f32>();
         wait_until(|| other.stats().pending_tasks == 0);

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use gpulanes::{DType, Runtime, Trace};
 use gpulanes_tests::values::{constant, is_pending, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 use serde_json::Value;
 
 use crate::failures::host_op;
@@ -47,8 +47,8 @@ fn end(task: &Value) -> f64 {
     start(task) + task["dur"].as_f64().unwrap()
 }
 
-fn a_trace_has_tracks_arrows_and_memory(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_trace_has_tracks_arrows_and_memory(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let tracing = rt.trace().unwrap();
     let x = rt.upload(vec![1f32; 1024], [1024]).unwrap();
     x.ready().wait().unwrap();
@@ -89,13 +89,13 @@ fn a_trace_has_tracks_arrows_and_memory(bed: &Bed) {
     assert_eq!(Vec::from_iter(live), [4096, 8192, 8192, 4096, 4096]);
 }
 
-fn a_task_says_why_it_waited(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(1).memory_limit(bed.mebibytes(64)));
-    let elements = bed.mebibytes(40) / 4;
+fn a_task_says_why_it_waited(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(1).memory_limit(fixture.mebibytes(64)));
+    let elements = fixture.mebibytes(40) / 4;
     let (held, free, large) =
         (constant(&rt, 1, 1.0), constant(&rt, 1, 1.0), constant(&rt, elements, 1.0));
     rt.flush().wait().unwrap();
-    let (gate, tracing) = (Gate::new(bed), rt.trace().unwrap());
+    let (gate, tracing) = (Gate::new(fixture), rt.trace().unwrap());
     gate.task(&rt).updates(&held).reads(&large).submit().unwrap();
     drop(large);
     rt.prepare_upload([2f32], [1]).overwrite(&held).submit().unwrap();
@@ -117,8 +117,8 @@ fn a_task_says_why_it_waited(bed: &Bed) {
     assert_eq!(events.task("add")["args"]["waited_for"], "lane");
 }
 
-fn only_tasks_submitted_while_tracing_are_traced(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn only_tasks_submitted_while_tracing_are_traced(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let x = constant(&rt, 1, 1.0);
     let submit = |count| (0..count).for_each(|_| drop(rt.add(&x, &x).submit().unwrap()));
     let abandoned = rt.trace().unwrap();

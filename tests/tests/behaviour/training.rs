@@ -9,21 +9,21 @@ mod trainer;
 
 use gpulanes::Runtime;
 use gpulanes_tests::values::assert_close;
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 
 use self::trainer::{STEPS, Trainer, values};
 
 on_every_device!(weights_are_the_same_on_any_lanes_and_as_a_graph);
 
-fn losses_match_pytorchs_and_it_learns(bed: &Bed) {
+fn losses_match_pytorchs_and_it_learns(fixture: &Fixture) {
     let expected: Vec<f32> =
         serde_json::from_str(include_str!("../../fixtures/losses.json")).unwrap();
-    let (rt, batches) = (bed.with_lanes(4), data::batches(1, 128));
+    let (rt, batches) = (fixture.with_lanes(4), data::batches(1, 128));
     let trainer = Trainer::new(&rt, 0.0, true).unwrap();
     let losses = values(&trainer.train(&batches, 0..expected.len()).unwrap()).unwrap().concat();
     assert_close(&losses, &expected, 1e-3, "losses");
     // The rest would take the CPU device a minute.
-    if bed.kind != Kind::Cuda {
+    if fixture.kind != Kind::Cuda {
         return;
     }
     trainer.train(&batches, expected.len()..STEPS).unwrap();
@@ -33,21 +33,21 @@ fn losses_match_pytorchs_and_it_learns(bed: &Bed) {
 
 #[test]
 fn losses_match_pytorchs_on_the_cpu() {
-    Bed::run(Kind::Cpu, losses_match_pytorchs_and_it_learns);
+    Fixture::run(Kind::Cpu, losses_match_pytorchs_and_it_learns);
 }
 
 #[test]
 fn losses_match_pytorchs_and_it_learns_on_cuda() {
-    Bed::run(Kind::Cuda, losses_match_pytorchs_and_it_learns);
+    Fixture::run(Kind::Cuda, losses_match_pytorchs_and_it_learns);
 }
 
-fn weights_are_the_same_on_any_lanes_and_as_a_graph(bed: &Bed) {
+fn weights_are_the_same_on_any_lanes_and_as_a_graph(fixture: &Fixture) {
     let batches = data::batches(1, 8);
     let [one, eight, graph] = [(1, false), (8, false), (8, true)].map(|(lanes, as_graph)| {
-        let rt =
-            bed.runtime(Runtime::builder().lanes(lanes).deterministic(true).poison_memory(true));
+        let rt = fixture
+            .runtime(Runtime::builder().lanes(lanes).deterministic(true).poison_memory(true));
         let trainer = Trainer::new(&rt, 0.25, as_graph).unwrap();
-        trainer.train(&batches, 0..bed.scale(3, STEPS)).unwrap();
+        trainer.train(&batches, 0..fixture.scale(3, STEPS)).unwrap();
         values(trainer.model.weights()).unwrap()
     });
     assert!(one == eight && one == graph);

@@ -8,11 +8,11 @@ use gpulanes::{DeviceKind, Error, Runtime, Token};
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_tests::sim::TRAP;
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Bed, Kind, alone};
+use gpulanes_tests::{Fixture, Kind, alone};
 
-fn trap(bed: &Bed) -> CustomOp {
+fn trap(fixture: &Fixture) -> CustomOp {
     let op = CustomOp::new(TRAP).on_cpu(|_| Ok(()));
-    if bed.kind != Kind::Cuda {
+    if fixture.kind != Kind::Cuda {
         return op;
     }
     let source = r#"extern "C" __global__ void fault() { __trap(); }"#;
@@ -24,15 +24,15 @@ fn trap(bed: &Bed) -> CustomOp {
 }
 
 /// Returns the names of the suspects.
-fn lose_with_tasks_pending(bed: &Bed, serial: bool) -> Vec<String> {
+fn lose_with_tasks_pending(fixture: &Fixture, serial: bool) -> Vec<String> {
     let cpu = Runtime::builder().device(DeviceKind::Cpu);
-    let rt = bed.runtime(Runtime::builder().serial(serial).add_device(cpu));
+    let rt = fixture.runtime(Runtime::builder().serial(serial).add_device(cpu));
     let (cpu, start) = (rt.on(1).unwrap(), Token::new());
     let x = constant(&rt, 64, 1.0);
     x.ready().wait().unwrap();
     let (go, may_go) = std::sync::mpsc::channel::<()>();
     rt.writing(&start).host_task("hold", move |_| Ok(may_go.recv()?)).unwrap().submit().unwrap();
-    let culprit = rt.reading(&start).custom(&trap(bed)).updates(&x);
+    let culprit = rt.reading(&start).custom(&trap(fixture)).updates(&x);
     let culprit = culprit.cost(Duration::from_micros(5)).submit().unwrap();
     let sums = Vec::from_iter((0..100).map(|_| rt.add(&x, &x).submit().unwrap()));
     let mut futures = vec![culprit, cpu.copy(&sums[0]).submit().unwrap().ready(), rt.flush()];
@@ -55,30 +55,30 @@ fn lose_with_tasks_pending(bed: &Bed, serial: bool) -> Vec<String> {
     lists[0].clone()
 }
 
-fn every_future_has_the_suspects(bed: &Bed) {
-    alone(|| assert!(lose_with_tasks_pending(bed, false).contains(&TRAP.into())));
+fn every_future_has_the_suspects(fixture: &Fixture) {
+    alone(|| assert!(lose_with_tasks_pending(fixture, false).contains(&TRAP.into())));
 }
 
-fn serial_mode_names_the_task(bed: &Bed) {
-    alone(|| assert_eq!(lose_with_tasks_pending(bed, true), [TRAP]));
+fn serial_mode_names_the_task(fixture: &Fixture) {
+    alone(|| assert_eq!(lose_with_tasks_pending(fixture, true), [TRAP]));
 }
 
 #[test]
 fn every_future_has_the_suspects_when_simulated() {
-    Bed::run(Kind::Simulated, every_future_has_the_suspects);
+    Fixture::run(Kind::Simulated, every_future_has_the_suspects);
 }
 
 #[test]
 fn every_future_has_the_suspects_on_cuda() {
-    Bed::run(Kind::Cuda, every_future_has_the_suspects);
+    Fixture::run(Kind::Cuda, every_future_has_the_suspects);
 }
 
 #[test]
 fn serial_mode_names_the_task_when_simulated() {
-    Bed::run(Kind::Simulated, serial_mode_names_the_task);
+    Fixture::run(Kind::Simulated, serial_mode_names_the_task);
 }
 
 #[test]
 fn serial_mode_names_the_task_on_cuda() {
-    Bed::run(Kind::Cuda, serial_mode_names_the_task);
+    Fixture::run(Kind::Cuda, serial_mode_names_the_task);
 }

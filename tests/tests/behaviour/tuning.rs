@@ -3,7 +3,7 @@
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Layout, Objective, Runtime, RuntimeBuilder};
 use gpulanes_tests::values::{DTYPES, Placement, assert_close, random, read, tolerance};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tempfile::TempDir;
@@ -47,18 +47,18 @@ fn results(rt: &Runtime, dtype: DType) -> Vec<Vec<f32>> {
     outputs.map(|output| read(&output.unwrap())).into()
 }
 
-fn tuned_ops_agree_and_their_choices_are_kept(bed: &Bed) {
-    let (folder, plain) = (tempfile::tempdir().unwrap(), bed.with_lanes(2));
+fn tuned_ops_agree_and_their_choices_are_kept(fixture: &Fixture) {
+    let (folder, plain) = (tempfile::tempdir().unwrap(), fixture.with_lanes(2));
     for objective in [Objective::Latency, Objective::Throughput] {
-        let cold = bed.runtime(tuned(objective, &folder));
+        let cold = fixture.runtime(tuned(objective, &folder));
         let found = DTYPES.map(|dtype| results(&cold, dtype));
         for (dtype, found) in DTYPES.into_iter().zip(&found) {
             for (index, (found, expected)) in found.iter().zip(results(&plain, dtype)).enumerate() {
                 assert_close(found, &expected, tolerance(dtype), (objective, dtype, index));
             }
         }
-        assert_eq!(cold.stats().tuning_trials > 0, bed.kind == Kind::Cuda);
-        let warm = bed.runtime(tuned(objective, &folder));
+        assert_eq!(cold.stats().tuning_trials > 0, fixture.kind == Kind::Cuda);
+        let warm = fixture.runtime(tuned(objective, &folder));
         for (dtype, found) in DTYPES.into_iter().zip(&found) {
             assert_close(
                 &results(&warm, dtype).concat(),
@@ -72,21 +72,21 @@ fn tuned_ops_agree_and_their_choices_are_kept(bed: &Bed) {
     assert_eq!(plain.stats().tuning_trials, 0);
 }
 
-fn deterministic_mode_keeps_to_the_heuristics(bed: &Bed) {
+fn deterministic_mode_keeps_to_the_heuristics(fixture: &Fixture) {
     let folder = tempfile::tempdir().unwrap();
     let [plain, asked] = [Runtime::builder(), tuned(Objective::Throughput, &folder)]
-        .map(|builder| bed.runtime(builder.deterministic(true)));
+        .map(|builder| fixture.runtime(builder.deterministic(true)));
     assert!(results(&plain, DType::F16) == results(&asked, DType::F16));
     assert_eq!(asked.stats().tuning_trials, 0);
 }
 
-fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
-    let (folder, limit) = (tempfile::tempdir().unwrap(), bed.mebibytes(1024));
-    let rt = bed.runtime(tuned(Objective::Throughput, &folder).memory_limit(limit));
+fn trials_fit_the_memory_and_leave_the_output_alone(fixture: &Fixture) {
+    let (folder, limit) = (tempfile::tempdir().unwrap(), fixture.mebibytes(1024));
+    let rt = fixture.runtime(tuned(Objective::Throughput, &folder).memory_limit(limit));
     let full = |shape: &[usize], value| {
         rt.full(DType::F16, shape, value).layout(Layout::ChannelsLast).submit().unwrap()
     };
-    let side = bed.scale(8, 96);
+    let side = fixture.scale(8, 96);
     let (x, w) = (full(&[2, 64, side, side], 0.5), full(&[64, 64, 3, 3], 0.25));
     let (a, y, c) = (
         full(&[side, 4096], 0.25),
@@ -95,14 +95,14 @@ fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
     );
     rt.flush().wait().unwrap();
     let _ballast = rt
-        .empty(DType::F16, [(limit - bed.mebibytes(32) - rt.stats().live_bytes) / 2])
+        .empty(DType::F16, [(limit - fixture.mebibytes(32) - rt.stats().live_bytes) / 2])
         .submit()
         .unwrap();
 
     assert!(
         read(&rt.conv(&x, &w).accumulate(&y).submit().unwrap()).iter().all(|&value| value == 75.0)
     );
-    assert_eq!(rt.stats().tuning_trials > 0, bed.kind == Kind::Cuda);
+    assert_eq!(rt.stats().tuning_trials > 0, fixture.kind == Kind::Cuda);
     assert!(!folder.path().join("cache.json").exists(), "a cramped trial is not saved");
     assert!(
         read(&rt.gemm(&a, &a).transpose_b().accumulate(&c).submit().unwrap())
@@ -113,9 +113,10 @@ fn trials_fit_the_memory_and_leave_the_output_alone(bed: &Bed) {
 }
 
 /// The first candidate is a persistent kernel that cuDNN refuses only when it is launched.
-fn without_memory_for_trials_the_heuristics_choose(bed: &Bed) {
-    let (folder, hidden) = (tempfile::tempdir().unwrap(), bed.scale(16, 4096));
-    let rt = bed.runtime(tuned(Objective::Latency, &folder).memory_limit(bed.mebibytes(560)));
+fn without_memory_for_trials_the_heuristics_choose(fixture: &Fixture) {
+    let (folder, hidden) = (tempfile::tempdir().unwrap(), fixture.scale(16, 4096));
+    let rt =
+        fixture.runtime(tuned(Objective::Latency, &folder).memory_limit(fixture.mebibytes(560)));
     let zeros = |shape: &[usize]| rt.full(DType::F16, shape, 0.0).submit().unwrap();
     let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
     let weights = RnnWeights::new(spec, &zeros(&[spec.weight_count().unwrap()])).unwrap();

@@ -6,7 +6,8 @@ use lru::LruCache;
 
 use super::source::Signature;
 use crate::cuda::Function;
-use crate::scheduler::{Answer, Planner, Refusal};
+use crate::planner::{Answer, Planner};
+use crate::scheduler::SubmitError;
 use crate::sync::Mutex;
 
 /// Users' expressions can make any number.
@@ -21,7 +22,11 @@ impl Default for KernelStore {
 }
 
 impl KernelStore {
-    pub(super) fn get(&self, signature: Signature, planner: &Planner) -> Result<Function, Refusal> {
+    pub(super) fn get(
+        &self,
+        signature: Signature,
+        planner: &Planner,
+    ) -> Result<Function, SubmitError> {
         let mut kernels = self.0.lock();
         if kernels.len() == MAX_KERNELS.get() && !kernels.contains(&signature) {
             // Unloading can wait for the GPU, which a submitter must not.
@@ -33,7 +38,7 @@ impl KernelStore {
             planner.ask_gpu(move |gpu| gpu.compile(&signature.source())?.function(c"run"))
         };
         let outcome = kernels.get_or_insert_ref(&signature, compile).get();
-        if let Err(Refusal::Unplannable(_)) = outcome {
+        if let Err(SubmitError::PlanFailed(_)) = outcome {
             // The cause may pass.
             kernels.pop(&signature);
         }

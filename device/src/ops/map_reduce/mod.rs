@@ -32,7 +32,8 @@ use crate::backend::{Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::scheduler::{Device, Refusal};
+use crate::planner::Planner;
+use crate::scheduler::SubmitError;
 use crate::sync::Arc;
 use crate::tensor::{Access, DType, Geometry, Operand, View};
 
@@ -215,9 +216,14 @@ impl MapReduce {
     }
 
     /// The op. On a GPU, the planner starts on the kernels that it has not compiled yet.
-    pub fn plan(mut self, device: &Device) -> Result<Planned, Refusal> {
+    pub(crate) fn plan(
+        mut self,
+        is_gpu: bool,
+        kernels: &KernelStore,
+        planner: &Planner,
+    ) -> Result<Planned, SubmitError> {
         let mut outcome = Ok(());
-        for (pass, kernel) in self.passes.iter_mut().filter(|_| device.is_gpu()) {
+        for (pass, kernel) in self.passes.iter_mut().filter(|_| is_gpu) {
             let signature = match pass {
                 Pass::Sweep(sweep) => Signature::of(sweep),
                 Pass::Pool(pool) => {
@@ -227,12 +233,8 @@ impl MapReduce {
                 Pass::Increment(_) => Signature::Increment,
                 Pass::Copy(..) => continue,
             };
-            outcome = outcome.and(
-                device
-                    .kernels()
-                    .get(signature, device.planner())
-                    .map(|found| *kernel = Some(found)),
-            );
+            outcome =
+                outcome.and(kernels.get(signature, planner).map(|found| *kernel = Some(found)));
         }
         let Self { scratch, cost, .. } = self;
         outcome.map(|()| Planned {

@@ -13,16 +13,41 @@ use loom::thread::{self, JoinHandle};
 use super::board::{Board, LaneKind, Mail};
 use super::remote::RemoteTask;
 use super::seeker::Seeker;
-use super::signal::Room;
+use super::signal::RetrySignal;
 use super::task::{Job, Predecessors, Priority, Stamp, Task, TaskId};
-use crate::backend::{Lanes, Role};
-use crate::ops::elementwise::Duplicate;
+use crate::backend::{Lanes, Op, Progress, Role};
+use crate::cpu::Host;
+use crate::cuda::GpuLane;
+use crate::error::DeviceError;
 use crate::sync::Arc;
 use crate::sync::handshake::Parker;
+use crate::tensor::Operand;
 
 const ONE_LANE: Lanes = Lanes { compute: 1, reserved: 0 };
 const WITH_RESERVED: Lanes = Lanes { compute: 1, reserved: 1 };
 const STAMP: Stamp = Stamp { lane: 0, mark: 1 };
+
+struct NoOp;
+
+#[allow(unsafe_code, reason = "implements a trait's unsafe method, and does nothing in it")]
+impl Op for NoOp {
+    fn name(&self) -> &str {
+        "no-op"
+    }
+
+    fn run_on_cpu(&self, _: Host<'_>) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        _: &mut GpuLane,
+        _: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        Ok(Progress::Issued)
+    }
+}
 
 fn check(model: impl Fn() + Send + Sync + 'static) {
     let mut checker = loom::model::Builder::new();
@@ -33,21 +58,21 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 fn new_board(lanes: Lanes) -> (Arc<Board>, Vec<Parker>) {
     let parkers = Vec::from_iter((0..lanes.for_kernels()).map(|_| Parker::new()));
     let unparkers = parkers.iter().map(|parker| parker.unparker().clone());
-    (Arc::new(Board::new(lanes, [4, 4], Room::default(), unparkers)), parkers)
+    (Arc::new(Board::new(lanes, [4, 4], RetrySignal::default(), unparkers)), parkers)
 }
 
 fn new_task(place: u64, priority: Priority, predecessors: Predecessors) -> Task {
     let job = Job {
-        op: Arc::new(Duplicate),
+        op: Arc::new(NoOp),
         operands: Vec::new(),
         kind: LaneKind::Compute,
         cost: None,
         exclusive: false,
         priority,
-        is_upkeep: false,
+        is_auxiliary: false,
         group: Arc::default(),
         location: Location::caller(),
-        stalls: Default::default(),
+        waited: Default::default(),
     };
     Task::new(TaskId { place, slot: 0 }, job, predecessors, None)
 }
@@ -166,11 +191,11 @@ fn a_blocked_submitter_hears_of_room() {
             let board = board.clone();
             thread::spawn(move || {
                 board.return_finished(&lone_task(place, Priority::Normal), None);
-                board.room.raise();
+                board.retry.notify();
             });
         }
         let mut finished = 0;
-        block_on(board.room.until(|| {
+        block_on(board.retry.until(|| {
             finished += std::iter::from_fn(|| board.take_finished()).count();
             if finished == 2 { Poll::Ready(()) } else { Poll::Pending }
         }));

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::error::{check_dtype, check_float};
 use crate::ops::target::Target;
-use crate::submit::{Body, Caller, Draft, Name, Stall};
+use crate::submit::{AttemptError, Body, Caller, Name, TaskSpec};
 use crate::{Error, Layout, Scope, Tensor, shape};
 
 /// A tensor or a number. Write `&tensor` or `2.0` where one is asked for.
@@ -222,16 +222,16 @@ impl<'a> Assembly<'a> {
     }
 
     /// Gives the task its place, and returns its outputs in the order of their declaration.
-    pub(super) fn place<const N: usize>(
+    pub(super) fn admit<const N: usize>(
         self,
         caller: Caller,
-    ) -> Result<[Option<Tensor>; N], Stall> {
-        let mut draft = Draft::new(self.scope, self.op);
+    ) -> Result<[Option<Tensor>; N], AttemptError> {
+        let mut spec = TaskSpec::new(self.scope, self.op);
         for operand in &self.operands {
             match operand {
-                Operand::InPlace(name, tensor) => draft.reads_in_place(*name, tensor),
-                Operand::Apart(name, tensor, access) => draft.uses(*name, tensor, *access),
-                Operand::New(dtype, geometry) => draft.creates(*dtype, geometry),
+                Operand::InPlace(name, tensor) => spec.reads_in_place(*name, tensor),
+                Operand::Apart(name, tensor, access) => spec.uses(*name, tensor, *access),
+                Operand::New(dtype, geometry) => spec.creates(*dtype, geometry),
             }
         }
         let is_empty = |operand: &Operand| match operand {
@@ -242,8 +242,8 @@ impl<'a> Assembly<'a> {
         // With nothing to write, its temporaries could still be too large.
         let passes =
             if self.operands.iter().all(is_empty) { MapReduce::new(self.op) } else { self.passes };
-        let body = Body::planned(passes.plan(self.scope.device())?);
-        let mut new_tensors = draft.place(body, caller)?.new_tensors.into_iter();
+        let body = Body::planned(self.scope.device().plan_map_reduce(passes)?);
+        let mut new_tensors = spec.admit(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {
             Operand::InPlace(_, tensor) | Operand::Apart(_, tensor, _) => Some(tensor.clone()),
             Operand::New(..) => new_tensors.next(),

@@ -9,7 +9,7 @@ use super::assembly::{Assembly, dims, wide};
 use super::reductions::Channels;
 use crate::ops::Output;
 use crate::ops::target::{Target, target_methods};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
 
 /// Declares what has a value for each channel, shaped to broadcast.
@@ -186,7 +186,7 @@ impl Work for BatchNorm {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<BatchNormOutput, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<BatchNormOutput, AttemptError> {
         let ([input, scale, bias], mut task) =
             (&self.inputs, Assembly::new(&self.scope, "batch_norm"));
         task.check_within("epsilon", self.epsilon, 0.0..)?;
@@ -249,7 +249,7 @@ impl Work for BatchNorm {
             &[x.into(), mean, inverse_deviation, scale, bias, least.into()],
             &[Some(y)],
         );
-        let [output, mean, inverse_deviation] = task.place(caller)?;
+        let [output, mean, inverse_deviation] = task.admit(caller)?;
         Ok(BatchNormOutput {
             output: output.expect("a target is always wanted"),
             mean,
@@ -295,7 +295,7 @@ impl Work for BatchNormBackward {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<BatchNormGradients, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<BatchNormGradients, AttemptError> {
         let ([input, gradient, scale, mean, inverse_deviation], mut task) =
             (&self.inputs, Assembly::new(&self.scope, "batch_norm_backward"));
         let (channels, x, dtype) =
@@ -321,7 +321,7 @@ impl Work for BatchNormBackward {
             &sinks,
         );
         task.passes.map(&f::NORMALIZE_BACKWARD, dims(&x), &inputs, &[dx]);
-        let [input, scale, bias] = task.place(caller)?;
+        let [input, scale, bias] = task.admit(caller)?;
         Ok(BatchNormGradients { input, scale, bias })
     }
 }

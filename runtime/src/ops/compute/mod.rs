@@ -25,7 +25,7 @@ pub use response_norm::Lrn;
 
 use self::assembly::Assembly;
 use super::target::{Target, target_methods};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
 type Assemble = dyn Fn(&mut Assembly<'_>, &Target) -> Result<(), Error> + Send + Sync;
@@ -63,10 +63,10 @@ impl Work for Compute {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let mut task = Assembly::new(&self.scope, self.op);
         (self.assemble)(&mut task, &self.target)?;
-        let [output] = task.place(caller)?;
+        let [output] = task.admit(caller)?;
         Ok(output.expect("a target is always wanted"))
     }
 }

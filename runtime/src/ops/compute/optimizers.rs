@@ -6,7 +6,7 @@ use gpulanes_device::ops::map_reduce::{Place, Source};
 
 use super::Term;
 use super::assembly::{Assembly, dims};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Scope, Tensor};
 
 /// What every optimiser takes.
@@ -106,7 +106,7 @@ impl Work for Sgd {
         &self.update.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let (mut task, weight, mut inputs) = self.update.start("sgd")?;
         let momentum = self.momentum.as_ref().map_or(0.0, |(_, momentum)| *momentum);
         task.check_within("the momentum", momentum, 0.0..)?;
@@ -121,7 +121,7 @@ impl Work for Sgd {
             &inputs,
             &[Some(weight.sink()), velocity.map(Place::sink)],
         );
-        task.place(caller).map(|[]| self.update.weight.clone())
+        task.admit(caller).map(|[]| self.update.weight.clone())
     }
 }
 
@@ -162,7 +162,7 @@ impl Work for Adam {
         &self.update.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let ((mut task, weight, mut inputs), [mean, square, steps]) =
             (self.update.start("adam")?, &self.state);
         self.betas.iter().try_for_each(|&beta| task.check_within("a beta", beta, 0.0..1.0))?;
@@ -183,6 +183,6 @@ impl Work for Adam {
             &inputs,
             &[weight, mean, square].map(|place| Some(place.sink())),
         );
-        task.place(caller).map(|[]| self.update.weight.clone())
+        task.admit(caller).map(|[]| self.update.weight.clone())
     }
 }

@@ -10,7 +10,7 @@ use crate::error::check_float;
 use crate::ops::Output;
 use crate::ops::target::{Target, target_methods};
 use crate::shape::Unchecked;
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
 
 impl Scope {
@@ -160,7 +160,7 @@ impl Work for Dropout {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<DropoutOutput, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<DropoutOutput, AttemptError> {
         let mut task = Assembly::new(&self.scope, "dropout");
         let (scale, x) = (scale(&task, self.probability)?, task.input("the input", &self.x)?);
         let outputs = [
@@ -175,7 +175,7 @@ impl Work for Dropout {
             &[x.into(), self.probability.into(), scale],
             &outputs,
         )?;
-        let [output, mask] = task.place(caller)?;
+        let [output, mask] = task.admit(caller)?;
         Ok(DropoutOutput { output: output.expect("a target is always wanted"), mask })
     }
 }

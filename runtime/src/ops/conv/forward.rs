@@ -6,7 +6,7 @@ use gpulanes_device::ops::conv::Pass;
 use super::settings::{Settings, settings_methods};
 use super::task::{Epilogue, Task};
 use crate::ops::target::{Target, target_methods};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Scope, Tensor};
 
 /// A convolution. See [`Scope::conv`].
@@ -71,12 +71,12 @@ impl Work for Conv {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let pass = Pass::Forward;
         let [input, filter] = &self.factors;
         let (window, shape) = self.settings.convolve(pass.name(), input.shape(), filter.shape())?;
         let Self { scope, factors, epilogue, settings, target, plan } = self;
         Task { scope, pass, factors, epilogue, settings, window, shape: &shape, target }
-            .place(plan, caller)
+            .admit(plan, caller)
     }
 }

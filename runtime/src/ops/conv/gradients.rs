@@ -7,7 +7,7 @@ use super::settings::{Settings, settings_methods};
 use super::task::{Epilogue, Task};
 use crate::ops::target::{Target, target_methods};
 use crate::shape::{self, Unchecked};
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
 /// The gradient of a convolution's input. See [`Scope::conv_backward_data`].
@@ -58,14 +58,14 @@ impl Work for ConvBackwardData {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let pass = Pass::BackwardData;
         let [dy, filter] = &self.factors;
         shape::check(pass.name(), &self.shape)?;
         let window = check(pass, &self.settings, &self.shape, filter.shape(), dy)?;
         let Self { scope, factors, settings, target, plan, shape } = self;
         Task { scope, pass, factors, epilogue: Epilogue::NONE, settings, window, shape, target }
-            .place(plan, caller)
+            .admit(plan, caller)
     }
 }
 
@@ -117,14 +117,14 @@ impl Work for ConvBackwardFilter {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let pass = Pass::BackwardFilter;
         let [input, dy] = &self.factors;
         shape::check(pass.name(), &self.shape)?;
         let window = check(pass, &self.settings, input.shape(), &self.shape, dy)?;
         let Self { scope, factors, settings, target, plan, shape } = self;
         Task { scope, pass, factors, epilogue: Epilogue::NONE, settings, window, shape, target }
-            .place(plan, caller)
+            .admit(plan, caller)
     }
 }
 

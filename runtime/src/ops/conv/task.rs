@@ -8,7 +8,7 @@ use super::settings::Settings;
 use crate::derived::Rearranged;
 use crate::error::{check_at_most, check_dtype, check_float};
 use crate::ops::target::Target;
-use crate::submit::{Body, Caller, Draft, Stall};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec};
 use crate::{Error, Layout, Scope, Tensor};
 
 /// What is done to the product before it is written.
@@ -36,7 +36,11 @@ pub(super) struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub(super) fn place(&self, plan: &mut PlanSlot, caller: Caller) -> Result<Tensor, Stall> {
+    pub(super) fn admit(
+        &self,
+        plan: &mut PlanSlot,
+        caller: Caller,
+    ) -> Result<Tensor, AttemptError> {
         let (output, dtype) = (self.check()?, self.factors[0].dtype());
         let planned = self.scope.device().plan(&self.key(&output), plan)?;
         let wish = FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
@@ -45,11 +49,10 @@ impl<'a> Task<'a> {
         if let Some((filter, scratch)) = &wish
             && let Some(copy) = filter.find()
         {
-            let mut draft = self.draft();
-            self.target.declare(&mut draft, dtype, &output);
-            filter.declare(&mut draft, &copy);
-            match draft.place(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller)
-            {
+            let mut spec = self.spec();
+            self.target.declare(&mut spec, dtype, &output);
+            filter.declare(&mut spec, &copy);
+            match spec.admit(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller) {
                 Ok(mut placed) => {
                     filter.note_hit();
                     let given = self.target.given.clone();
@@ -60,7 +63,7 @@ impl<'a> Task<'a> {
             }
         }
         let body = Body::planned(planned);
-        let result = self.target.place(&mut self.draft(), dtype, &output, body, caller)?;
+        let result = self.target.admit(&mut self.spec(), dtype, &output, body, caller)?;
         if let Some((filter, _)) = wish {
             filter.note_miss(caller);
         }
@@ -76,18 +79,18 @@ impl<'a> Task<'a> {
     }
 
     /// Declares the inputs.
-    fn draft(&self) -> Draft<'a> {
-        let mut draft = Draft::new(self.scope, self.pass.name());
+    fn spec(&self) -> TaskSpec<'a> {
+        let mut spec = TaskSpec::new(self.scope, self.pass.name());
         for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
-            draft.reads(name, factor);
+            spec.reads(name, factor);
         }
         if let Some(bias) = &self.epilogue.bias {
-            draft.reads("the bias", bias);
+            spec.reads("the bias", bias);
         }
         if let Some(residual) = &self.epilogue.residual {
-            draft.reads_in_place("the residual", residual);
+            spec.reads_in_place("the residual", residual);
         }
-        draft
+        spec
     }
 
     /// Returns the output.

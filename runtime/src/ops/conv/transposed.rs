@@ -9,7 +9,7 @@ use super::task::{Epilogue, Task};
 use crate::error::check_at_most;
 use crate::ops::target::{Target, target_methods};
 use crate::shape::Unchecked;
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
 /// A transposed convolution. See [`Scope::conv_transpose`].
@@ -109,11 +109,11 @@ impl Work for ConvTranspose {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let pass = Pass::Transposed;
         let (window, shape) = self.check(pass.name())?;
         let Self { scope, factors, epilogue, settings, target, plan, .. } = self;
         Task { scope, pass, factors, epilogue, settings, window, shape: &shape, target }
-            .place(plan, caller)
+            .admit(plan, caller)
     }
 }

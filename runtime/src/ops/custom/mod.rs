@@ -13,7 +13,7 @@ pub use op::{BodyError, CustomOp, OperandInfo};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::submit::{Body, Caller, Draft, Name, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, Name, TaskSpec, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
 /// One task of a [`CustomOp`]. See [`Scope::custom`].
@@ -152,11 +152,11 @@ impl Work for Custom {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Completion, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Completion, AttemptError> {
         self.check()?;
-        let mut draft = Draft::new(&self.scope, self.op.name());
+        let mut spec = TaskSpec::new(&self.scope, self.op.name());
         for (index, (tensor, access)) in self.operands.iter().enumerate() {
-            draft.uses(Name::Index(index), tensor, *access);
+            spec.uses(Name::Index(index), tensor, *access);
         }
         let body = Body {
             scratch: self.scratch,
@@ -164,6 +164,6 @@ impl Work for Custom {
                 .then_some("make its op with `CustomOp::recordable`"),
             ..Body::new(self.op.as_op(), LaneKind::Compute, self.cost)
         };
-        Ok(draft.place(body, caller)?.completion(&draft))
+        Ok(spec.admit(body, caller)?.completion(&spec))
     }
 }

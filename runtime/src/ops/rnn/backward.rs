@@ -8,7 +8,7 @@ use super::results::Results;
 use super::{RnnTape, RnnWeightTape, check_cell_state, presence};
 use crate::ops::Output;
 use crate::ops::target::{Target, target_methods};
-use crate::submit::{Body, Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, Work, submit_methods};
 use crate::{Layout, Scope, Tensor};
 
 /// What errors call the gradients, by role.
@@ -114,24 +114,24 @@ impl Work for RnnBackwardData {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<RnnGradients, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<RnnGradients, AttemptError> {
         const OP: &str = "rnn backward data";
         let (record, rnn) = (&self.tape.0, self.tape.0.forward.rnn());
         let [dx, dh0, dc0] = self.results.targets.each_ref().map(Option::is_some);
         let [dy, dhn, dcn] = self.given.each_ref().map(Option::is_some);
         check_cell_state(OP, rnn.network.cell, dc0 || dcn)?;
         let shapes = self.results.resolve(OP, rnn)?;
-        let mut draft = record.draft(&self.scope, OP)?;
-        self.results.declare(&mut draft, &shapes);
+        let mut spec = record.spec(&self.scope, OP)?;
+        self.results.declare(&mut spec, &shapes);
         for (gradient, role) in self.given.iter().zip(Role::RESULTS) {
             if let Some(gradient) = gradient {
                 gradient.expect(OP, NAMES[role as usize], rnn.dtype, &rnn.dims(role))?;
-                draft.reads(NAMES[role as usize], gradient);
+                spec.reads(NAMES[role as usize], gradient);
             }
         }
         let planned = record.forward.backward_data([dx, false, dh0, dc0, dy, dhn, dcn]);
-        let tape = RnnWeightTape(Arc::new(record.after(&draft)));
-        let mut new = draft.place(Body::planned(planned), caller)?.new_tensors.into_iter();
+        let tape = RnnWeightTape(Arc::new(record.after(&spec)));
+        let mut new = spec.admit(Body::planned(planned), caller)?.new_tensors.into_iter();
         let [input, hidden, cell] = self.results.collect(&mut new);
         Ok(RnnGradients { input, hidden, cell, tape })
     }
@@ -158,12 +158,12 @@ impl Work for RnnBackwardWeights {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<Tensor, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "rnn backward weights";
         let (record, rnn) = (&self.tape.0, self.tape.0.forward.rnn());
         let output =
             self.target.resolve(OP, rnn.dtype, &rnn.dims(Role::Weights), Layout::RowMajor)?;
         let body = Body::planned(record.forward.backward_weights(presence(&self.target)));
-        self.target.place(&mut record.draft(&self.scope, OP)?, rnn.dtype, &output, body, caller)
+        self.target.admit(&mut record.spec(&self.scope, OP)?, rnn.dtype, &output, body, caller)
     }
 }

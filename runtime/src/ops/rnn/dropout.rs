@@ -1,7 +1,7 @@
 //! Dropout between the layers of a recurrent network, and its seed.
 
 use crate::ops::Upload;
-use crate::submit::{Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
 /// A chance of dropping values between layers, and the state from which the masks are drawn.
@@ -52,7 +52,7 @@ impl Work for SeedRnnDropout {
         self.upload.scope()
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<RnnDropout, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<RnnDropout, AttemptError> {
         let chance = self.chance;
         if !(0.0..=1.0).contains(&chance) {
             let problem = format_args!("the probability is {chance}, not between 0 and 1");

@@ -16,7 +16,7 @@ use super::Output;
 use super::target::Target;
 use crate::error::{check_at_most, check_dtype};
 use crate::graph::RnnCall;
-use crate::submit::{Body, Caller, Draft, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 pub use backward::{RnnBackwardData, RnnBackwardWeights, RnnGradients};
 pub use dropout::{RnnDropout, SeedRnnDropout};
@@ -198,12 +198,12 @@ impl Rnn {
     }
 
     /// A task that so far only reads the inputs.
-    fn draft(&self, op: &'static str) -> Draft<'_> {
-        let mut draft = Draft::new(&self.scope, op);
+    fn spec(&self, op: &'static str) -> TaskSpec<'_> {
+        let mut spec = TaskSpec::new(&self.scope, op);
         for (input, name) in self.inputs().into_iter().zip(NAMES) {
-            input.into_iter().for_each(|input| draft.reads(name, input));
+            input.into_iter().for_each(|input| spec.reads(name, input));
         }
-        draft
+        spec
     }
 }
 
@@ -225,13 +225,13 @@ impl Work for Rnn {
         &self.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<RnnOutput, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<RnnOutput, AttemptError> {
         let rnn = self.describe(OP, Purpose::Inference)?;
         let shapes = self.results.resolve(OP, &rnn)?;
         let planned = self.scope.device().plan(&PlanKey::Rnn(rnn.clone()), &mut self.plan)?;
         // A graph has the weights' address baked in, so they must live on this device.
         let may_replay = planned.launch_bound
-            && self.scope.tape.is_none()
+            && self.scope.recorder.is_none()
             && self.scope.has(self.weights.flat());
         let graphs = may_replay.then_some(&self.scope.core.rnn_graphs);
         let fleet = graphs.and_then(|graphs| {
@@ -245,12 +245,12 @@ impl Work for Rnn {
 
         let body = match fleet {
             Some(fleet) => Body::replay(fleet),
-            None if self.scope.tape.is_some() => Body::planned(planned.recorded().clone()),
+            None if self.scope.recorder.is_some() => Body::planned(planned.recorded().clone()),
             None => Body::planned(planned),
         };
-        let mut draft = self.draft(OP);
-        self.results.declare(&mut draft, &shapes);
-        let mut new = draft.place(body, caller)?.new_tensors.into_iter();
+        let mut spec = self.spec(OP);
+        self.results.declare(&mut spec, &shapes);
+        let mut new = spec.admit(body, caller)?.new_tensors.into_iter();
         let [output, hidden, cell] = self.results.collect(&mut new);
         Ok(RnnOutput { output: output.expect("inference cannot skip its output"), hidden, cell })
     }

@@ -4,7 +4,7 @@ use gpulanes_device::ops::rnn::{Rnn, Role};
 use gpulanes_device::{Access, DType, Geometry};
 
 use crate::ops::target::Target;
-use crate::submit::Draft;
+use crate::submit::TaskSpec;
 use crate::{Error, Tensor};
 
 #[derive(Clone, Debug)]
@@ -36,14 +36,14 @@ impl Results {
         Ok(Shapes(rnn.dtype, self.roles.map(|role| Geometry::contiguous(&rnn.dims(role)))))
     }
 
-    pub(super) fn declare<'a>(&'a self, draft: &mut Draft<'a>, shapes: &'a Shapes) {
+    pub(super) fn declare<'a>(&'a self, spec: &mut TaskSpec<'a>, shapes: &'a Shapes) {
         for ((target, role), geometry) in self.targets.iter().zip(self.roles).zip(&shapes.1) {
             match target {
                 Some(Target { given: Some(given), accumulate, .. }) => {
                     let access = if *accumulate { Access::Update } else { Access::Overwrite };
-                    draft.uses(self.names[role as usize], given, access);
+                    spec.uses(self.names[role as usize], given, access);
                 }
-                Some(_) => draft.creates(shapes.0, geometry),
+                Some(_) => spec.creates(shapes.0, geometry),
                 None => {}
             }
         }

@@ -8,7 +8,7 @@ use gpulanes_device::ops::rnn::Role;
 use gpulanes_device::ops::rnn::training::{Forward, retains};
 
 use super::NAMES;
-use crate::submit::Draft;
+use crate::submit::TaskSpec;
 use crate::{Error, Scope, Tensor};
 
 /// What one training run leaves for [`Scope::rnn_backward_data`], which consumes it.
@@ -89,34 +89,34 @@ impl Record {
         Self { forward, reserve, retained }
     }
 
-    /// The tape once `draft` has its place. Its outputs may share a buffer with what is retained, but
+    /// The tape once `spec` has its place. Its outputs may share a buffer with what is retained, but
     /// never overlap it.
-    pub(super) fn after(&self, draft: &Draft<'_>) -> Self {
+    pub(super) fn after(&self, spec: &TaskSpec<'_>) -> Self {
         let mut record = self.clone();
         record
             .retained
             .iter_mut()
-            .for_each(|(_, tensor, version)| *version = draft.version_after(tensor));
+            .for_each(|(_, tensor, version)| *version = spec.version_after(tensor));
         record
     }
 
     /// A backward task that so far has only the tape's operands.
-    pub(super) fn draft<'a>(&'a self, scope: &'a Scope, op: &'a str) -> Result<Draft<'a>, Error> {
+    pub(super) fn spec<'a>(&'a self, scope: &'a Scope, op: &'a str) -> Result<TaskSpec<'a>, Error> {
         scope.check_usable(op, "the tape", &self.reserve)?;
-        if scope.tape.is_some() && !self.reserve.is_recorded() {
+        if scope.recorder.is_some() && !self.reserve.is_recorded() {
             let problem = "each replay needs a tape of its own; record the forward pass too";
             return Err(Error::recording(op, problem));
         }
-        let mut draft = Draft::new(scope, op);
+        let mut spec = TaskSpec::new(scope, op);
         for (name, tensor, version) in &self.retained {
             if scope.version_of(tensor) != *version {
                 return Err(Error::Stale { op: op.into(), operand: (*name).into() });
             }
-            draft.reads(name, tensor);
-            draft.assumes(tensor, *version);
+            spec.reads(name, tensor);
+            spec.assumes(tensor, *version);
         }
-        draft.uses("the tape", &self.reserve, Access::Update);
-        Ok(draft)
+        spec.uses("the tape", &self.reserve, Access::Update);
+        Ok(spec)
     }
 }
 

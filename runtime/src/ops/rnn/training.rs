@@ -10,7 +10,7 @@ use gpulanes_device::ops::rnn::{Exact, Purpose};
 use super::tape::Record;
 use super::{Rnn, RnnDropout, RnnTape};
 use crate::ops::Output;
-use crate::submit::{Body, Caller, Stall, Work, submit_methods};
+use crate::submit::{AttemptError, Body, Caller, Work, submit_methods};
 use crate::{Scope, Tensor};
 
 const OP: &str = "rnn training";
@@ -67,7 +67,7 @@ impl Work for RnnTraining {
         &self.run.scope
     }
 
-    fn attempt(&mut self, caller: Caller) -> Result<RnnForward, Stall> {
+    fn attempt(&mut self, caller: Caller) -> Result<RnnForward, AttemptError> {
         let Self { run, dropout } = self;
         let dropout = dropout.as_ref().filter(|_| run.weights.spec().0.layers > 1);
         let state = dropout.and_then(|dropout| dropout.state.as_ref());
@@ -78,18 +78,18 @@ impl Work for RnnTraining {
         let forward = Forward::of(&planned);
         let (reserve_dtype, reserve) = forward.reserve();
 
-        let mut draft = run.draft(OP);
-        run.results.declare(&mut draft, &shapes);
-        draft.creates(reserve_dtype, &reserve);
+        let mut spec = run.spec(OP);
+        run.results.declare(&mut spec, &shapes);
+        spec.creates(reserve_dtype, &reserve);
         if let Some(state) = state {
-            draft.uses("the dropout state", state, Access::Update);
+            spec.uses("the dropout state", state, Access::Update);
         }
         let [x, weights, h0, c0] =
-            run.inputs().map(|input| Some((input?, draft.version_after(input?))));
+            run.inputs().map(|input| Some((input?, spec.version_after(input?))));
         let given_output = run.results.targets[0].as_ref().and_then(|target| target.given.as_ref());
         // A new tensor has been written once.
-        let output_version = given_output.map_or(1, |output| draft.version_after(output));
-        let mut new = draft.place(Body::planned(planned), caller)?.new_tensors.into_iter();
+        let output_version = given_output.map_or(1, |output| spec.version_after(output));
+        let mut new = spec.admit(Body::planned(planned), caller)?.new_tensors.into_iter();
         let [output, hidden, cell] = run.results.collect(&mut new);
         let reserve = new.next().expect("the reserve space is the last new tensor");
         let record = Record::new(

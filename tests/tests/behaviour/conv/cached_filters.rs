@@ -5,7 +5,7 @@ use std::thread;
 
 use gpulanes::{DType, Error, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{read, write};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 
 use super::ones;
 use crate::failures::host_op;
@@ -47,8 +47,8 @@ fn warm(rt: &Runtime, x: &Tensor, w: &Tensor) {
     assert!(is_copied, "{w:?} was never copied");
 }
 
-fn a_copy_gives_the_same_values_and_dies_with_its_source(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(2).poison_memory(true));
+fn a_copy_gives_the_same_values_and_dies_with_its_source(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(2).poison_memory(true));
     let (x, bias) = (ones(rt, &[1, 8, 5]), ones(rt, &[4]));
     let (dy, without_filter) = (ones(rt, &[1, 4, 3]), settled_bytes(rt));
     let w = awkward(rt, [8, 8, 3]);
@@ -71,8 +71,8 @@ fn a_copy_gives_the_same_values_and_dies_with_its_source(bed: &Bed) {
     assert_eq!(settled_bytes(rt), without_filter);
 }
 
-fn a_copy_dies_with_any_write(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn a_copy_dies_with_any_write(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
     let recording = rt.record();
     recording.fill(&w, 4.0).submit().unwrap();
@@ -97,8 +97,8 @@ fn a_copy_dies_with_any_write(bed: &Bed) {
     }
 }
 
-fn a_recording_reads_the_filter_itself(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn a_recording_reads_the_filter_itself(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
     warm(rt, &x, &w);
     let recording = rt.record();
@@ -111,8 +111,8 @@ fn a_recording_reads_the_filter_itself(bed: &Bed) {
     }
 }
 
-fn a_filter_that_keeps_changing_is_never_copied(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn a_filter_that_keeps_changing_is_never_copied(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let (x, w, dy) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE), ones(rt, &[1, 4, 1]));
     let before = settled_bytes(rt);
     for step in 0..8 {
@@ -123,8 +123,8 @@ fn a_filter_that_keeps_changing_is_never_copied(bed: &Bed) {
     }
 }
 
-fn errors_and_refusals_pass_a_copy(bed: &Bed) {
-    let (rt, other) = (&bed.with_lanes(2), &bed.with_lanes(1));
+fn errors_and_refusals_pass_a_copy(fixture: &Fixture) {
+    let (rt, other) = (&fixture.with_lanes(2), &fixture.with_lanes(1));
     let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
     warm(rt, &x, &w);
     let inside = w.narrow(1, 0, 1).unwrap().narrow(2, 0, 1).unwrap().permute([1, 0, 2]).unwrap();
@@ -149,8 +149,8 @@ fn errors_and_refusals_pass_a_copy(bed: &Bed) {
 }
 
 /// One task negates both factors, so only a stale filter can change the product's sign.
-fn a_write_on_another_thread_is_never_missed(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn a_write_on_another_thread_is_never_missed(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
     let graphs = [-1.0, 1.0].map(|value| {
         let recording = rt.record();
@@ -177,9 +177,9 @@ fn a_write_on_another_thread_is_never_missed(bed: &Bed) {
     });
 }
 
-fn copies_are_bounded_and_given_up_for_memory(bed: &Bed) {
-    let limit = bed.mebibytes(256);
-    let rt = &bed.runtime(Runtime::builder().lanes(1).memory_limit(limit));
+fn copies_are_bounded_and_given_up_for_memory(fixture: &Fixture) {
+    let limit = fixture.mebibytes(256);
+    let rt = &fixture.runtime(Runtime::builder().lanes(1).memory_limit(limit));
     // Each filter takes 3/32 of the pool, and copies may take an eighth.
     let channels = limit / 32 / size_of::<f32>() / 256;
     let x = ones(rt, &[1, channels, 3]);

@@ -2,7 +2,7 @@
 
 use gpulanes::{DType, Error, Layout, Runtime};
 use gpulanes_tests::values::{FLOATS, read, write};
-use gpulanes_tests::{Bed, Gate, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Gate, Kind, on_every_device};
 
 use super::{Failures, ones};
 use crate::refusals::refused;
@@ -16,8 +16,8 @@ on_every_device!(
     mistakes_are_refused_with_their_values,
 );
 
-fn extents_of_zero_give_empty_outputs_or_zeros(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn extents_of_zero_give_empty_outputs_or_zeros(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let data = |dy: &[usize], w: &[usize], x| rt.conv_backward_data(&ones(rt, dy), &ones(rt, w), x);
     let filter =
         |x: &[usize], dy: &[usize], w| rt.conv_backward_filter(&ones(rt, x), &ones(rt, dy), w);
@@ -48,9 +48,9 @@ fn extents_of_zero_give_empty_outputs_or_zeros(bed: &Bed) {
     failures.assert_none();
 }
 
-fn a_batch_beyond_16_bits_is_right_or_refused(bed: &Bed) {
+fn a_batch_beyond_16_bits_is_right_or_refused(fixture: &Fixture) {
     const BATCH: usize = 65_537;
-    let (rt, mut failures) = (&bed.with_lanes(1), Failures::default());
+    let (rt, mut failures) = (&fixture.with_lanes(1), Failures::default());
     let cases = [
         (DType::F32, Layout::RowMajor, 2, 1),
         (DType::F32, Layout::RowMajor, 2, 2),
@@ -59,7 +59,7 @@ fn a_batch_beyond_16_bits_is_right_or_refused(bed: &Bed) {
         (DType::F16, Layout::ChannelsLast, 8, 8),
         (DType::BF16, Layout::ChannelsLast, 8, 1),
     ];
-    for case in &cases[..bed.scale(1, cases.len())] {
+    for case in &cases[..fixture.scale(1, cases.len())] {
         let &(dtype, layout, channels, groups) = case;
         let full = |shape: [usize; 4], value| {
             rt.full(dtype, shape, value).layout(layout).submit().unwrap()
@@ -100,8 +100,8 @@ fn a_batch_beyond_16_bits_is_right_or_refused(bed: &Bed) {
 
 #[test]
 fn operands_of_2_to_the_31_elements_are_refused_on_cuda() {
-    Bed::run(Kind::Cuda, |bed| {
-        let rt = bed.with_lanes(1);
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.with_lanes(1);
         let empty = |shape: [usize; 3]| rt.empty(DType::F16, shape).submit().unwrap();
         let (x, w, y) = (empty([2, 1, 1 << 30]), empty([1, 1, 1]), empty([2, 1, 1]));
         for outcome in [
@@ -116,8 +116,8 @@ fn operands_of_2_to_the_31_elements_are_refused_on_cuda() {
 }
 
 /// Each round's tensors take the blocks that the last one's left.
-fn dtypes_and_passes_take_turns_at_the_same_addresses(bed: &Bed) {
-    let (rt, mut failures) = (&bed.with_lanes(1), Failures::default());
+fn dtypes_and_passes_take_turns_at_the_same_addresses(fixture: &Fixture) {
+    let (rt, mut failures) = (&fixture.with_lanes(1), Failures::default());
     for (round, dtype) in FLOATS.into_iter().cycle().take(12).enumerate() {
         for pass in ["y", "dx", "dw"] {
             let [a, b] = [2.0, 3.0].map(|value| rt.full(dtype, [2; 3], value).submit().unwrap());
@@ -141,19 +141,19 @@ fn dtypes_and_passes_take_turns_at_the_same_addresses(bed: &Bed) {
 }
 
 /// A task's scratch memory is retired for as long as a gate keeps it from running.
-fn the_workspace_stays_within_its_limit(bed: &Bed) {
+fn the_workspace_stays_within_its_limit(fixture: &Fixture) {
     const LIMIT: usize = 64 << 10;
-    let rt = &bed.with_lanes(1);
+    let rt = &fixture.with_lanes(1);
     let full = |shape: [usize; 4], value| {
         rt.full(DType::F32, shape, value).layout(Layout::ChannelsLast).submit().unwrap()
     };
-    let (batch, shape) = (bed.scale(1, 32), [64, 64, 3, 3]);
+    let (batch, shape) = (fixture.scale(1, 32), [64, 64, 3, 3]);
     let (x, dy, dw) =
         (full([batch, 64, 10, 10], 0.5), full([batch, 64, 8, 8], 0.25), full(shape, 0.0));
     let gradient = || rt.conv_backward_filter(&x, &dy, shape).workspace_limit(LIMIT).overwrite(&dw);
     gradient().submit().unwrap();
     rt.flush().wait().unwrap();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.hold(rt, &x);
     gradient().submit().unwrap();
     let retired = rt.stats().retired_bytes;
@@ -162,8 +162,8 @@ fn the_workspace_stays_within_its_limit(bed: &Bed) {
     assert_eq!(read(&dw), vec![8.0 * batch as f32; dw.len()]);
 }
 
-fn gradients_are_independent_and_a_linear_layer_is_one_task(bed: &Bed) {
-    let rt = &bed.with_lanes(1);
+fn gradients_are_independent_and_a_linear_layer_is_one_task(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
     let (x, w, dy) = (ones(rt, &[1, 2, 5]), ones(rt, &[3, 2, 2]), ones(rt, &[1, 3, 4]));
     let (row, weight, bias) = (ones(rt, &[2]), ones(rt, &[3, 2]), ones(rt, &[3]));
     let recording = rt.record();
@@ -180,9 +180,9 @@ fn gradients_are_independent_and_a_linear_layer_is_one_task(bed: &Bed) {
     );
 }
 
-fn mistakes_are_refused_with_their_values(bed: &Bed) {
+fn mistakes_are_refused_with_their_values(fixture: &Fixture) {
     const HUGE: usize = usize::MAX;
-    let rt = &bed.with_lanes(1);
+    let rt = &fixture.with_lanes(1);
     let (x, w, dy) = (ones(rt, &[1, 4, 5]), ones(rt, &[6, 4, 3]), ones(rt, &[1, 6, 3]));
     let typed = |dtype, shape: &[usize]| rt.full(dtype, shape, 1.0).submit().unwrap();
     let (integers, point) = (typed(DType::I64, &[1, 1, 1]), ones(rt, &[1, 1, 1]));

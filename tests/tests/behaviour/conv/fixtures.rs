@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 use gpulanes_tests::values::{FLOATS, Placement};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 use serde::Deserialize;
 
 use super::{Failures, Window, windowed};
@@ -16,7 +16,7 @@ on_every_device!(every_fixture_agrees);
 const UNIT: f32 = 256.0;
 
 #[derive(Deserialize)]
-struct Fixture {
+struct Reference {
     op: Family,
     #[serde(default)]
     window: Window,
@@ -55,18 +55,18 @@ struct Variant {
     mode: Mode,
 }
 
-fn every_fixture_agrees(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(2).poison_memory(true));
+fn every_fixture_agrees(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(2).poison_memory(true));
     let mut failures = Failures::default();
     for (line, text) in (1..).zip(include_str!("../../../fixtures/convs.jsonl").lines()) {
-        let fixture: Fixture = serde_json::from_str(text).unwrap();
-        let results = if fixture.op == Family::Conv { &["y", "dx", "dw"][..] } else { &["y"] };
+        let reference: Reference = serde_json::from_str(text).unwrap();
+        let results = if reference.op == Family::Conv { &["y", "dx", "dw"][..] } else { &["y"] };
         for variant in variants(line) {
             for (name, recorded) in results.iter().flat_map(|name| [(name, false), (name, true)]) {
-                let Array { shape, values } = &fixture.tensors[*name];
+                let Array { shape, values } = &reference.tensors[*name];
                 let held = if variant.mode == Mode::Accumulate { 0.5 } else { 0.0 };
                 let expected = Vec::from_iter(values.iter().map(|value| value / UNIT + held));
-                let found = fixture.run(rt, name, variant, recorded);
+                let found = reference.run(rt, name, variant, recorded);
                 failures.compare(found, shape, &expected, (line, name, variant, recorded));
             }
         }
@@ -88,7 +88,7 @@ fn variants(line: usize) -> impl Iterator<Item = Variant> {
     })
 }
 
-impl Fixture {
+impl Reference {
     fn run(
         &self,
         rt: &Runtime,

@@ -2,7 +2,7 @@
 
 use gpulanes::{DType, DeviceKind, Error, Layout, Objective, Runtime, Tensor};
 use gpulanes_tests::values::{FLOATS, Placement, random, read};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -98,14 +98,14 @@ fn cpu() -> Runtime {
 }
 
 /// The loss is `y · dy`. Its slope along a random direction tests all of a gradient at once.
-fn gradients_agree_with_finite_differences(bed: &Bed) {
+fn gradients_agree_with_finite_differences(fixture: &Fixture) {
     const STEP: f64 = 1e-3;
-    let (rt, rng) = (&bed.with_lanes(2), &mut StdRng::seed_from_u64(1));
+    let (rt, rng) = (&fixture.with_lanes(2), &mut StdRng::seed_from_u64(1));
     let dot = |tensor: Result<Tensor, Error>, other: &[f64]| -> f64 {
         let values = tensor.unwrap().read::<f64>().wait().unwrap();
         values.iter().zip(other).map(|(a, b)| a * b).sum()
     };
-    let cases = Vec::from_iter((0..bed.scale(60, 12)).map(|_| Case::random(rng)));
+    let cases = Vec::from_iter((0..fixture.scale(60, 12)).map(|_| Case::random(rng)));
     for case in cases.into_iter().chain([Case::large(1)]) {
         let mut draw = |shape: &Vec<usize>| {
             Vec::from_iter((0..shape.iter().product()).map(|_| rng.random_range(-1f64..1.0)))
@@ -132,12 +132,13 @@ fn gradients_agree_with_finite_differences(bed: &Bed) {
     }
 }
 
-fn random_shapes_agree_with_the_cpu(bed: &Bed) {
+fn random_shapes_agree_with_the_cpu(fixture: &Fixture) {
     let (cpu, mut failures) = (cpu(), Failures::default());
     let runtimes = [false, true].map(|deterministic| {
-        bed.runtime(Runtime::builder().lanes(1).poison_memory(true).deterministic(deterministic))
+        fixture
+            .runtime(Runtime::builder().lanes(1).poison_memory(true).deterministic(deterministic))
     });
-    for seed in 0..bed.scale(48, 480) {
+    for seed in 0..fixture.scale(48, 480) {
         let rng = &mut StdRng::seed_from_u64(seed as u64);
         let placements = [(); 3].map(|()| match rng.random_ratio(1, 4) {
             true => Placement::ALL[rng.random_range(0..6)],
@@ -149,12 +150,12 @@ fn random_shapes_agree_with_the_cpu(bed: &Bed) {
     failures.assert_none();
 }
 
-fn deterministic_gradients_repeat_on_any_number_of_lanes(bed: &Bed) {
-    let (case, mut first) = (Case::large(bed.scale(1, 16)), None);
+fn deterministic_gradients_repeat_on_any_number_of_lanes(fixture: &Fixture) {
+    let (case, mut first) = (Case::large(fixture.scale(1, 16)), None);
     let shuffled =
         [Placement::ROW_MAJOR, Placement::Whole(Layout::ChannelsLast), Placement::ROW_MAJOR];
     for lanes in [1, 8] {
-        let rt = &bed.runtime(Runtime::builder().lanes(lanes).deterministic(true));
+        let rt = &fixture.runtime(Runtime::builder().lanes(lanes).deterministic(true));
         // Sums of these round, so their order shows.
         let operands = case.operands(rt, DType::F32, shuffled).map(|operand| {
             rt.full(DType::F32, operand.shape(), 0.1).accumulate(&operand).submit().unwrap()
@@ -166,19 +167,19 @@ fn deterministic_gradients_repeat_on_any_number_of_lanes(bed: &Bed) {
     }
 }
 
-fn tuned_gradients_agree_and_their_choices_are_kept(bed: &Bed) {
+fn tuned_gradients_agree_and_their_choices_are_kept(fixture: &Fixture) {
     let (folder, cpu, mut failures) = (tempfile::tempdir().unwrap(), cpu(), Failures::default());
     let channels_last = Placement::Whole(Layout::ChannelsLast);
     let placements = [channels_last, Placement::ROW_MAJOR, channels_last];
     let trials = [(); 2].map(|()| {
         let tuned = Runtime::builder().lanes(1).tune(Objective::Latency);
-        let rt = bed.runtime(tuned.tuning_cache(folder.path().join("cache.json")));
+        let rt = fixture.runtime(tuned.tuning_cache(folder.path().join("cache.json")));
         Case::large(1).compare_with_cpu(&rt, &cpu, DType::F16, placements, &mut failures);
         rt.stats().tuning_trials
     });
     failures.assert_none();
-    assert_eq!(trials.map(|trials| trials > 0), [bed.kind == Kind::Cuda, false]);
-    if bed.kind == Kind::Cuda {
+    assert_eq!(trials.map(|trials| trials > 0), [fixture.kind == Kind::Cuda, false]);
+    if fixture.kind == Kind::Cuda {
         let cache = std::fs::read_to_string(folder.path().join("cache.json")).unwrap();
         assert!(cache.contains("conv_backward_data") && cache.contains("conv_backward_filter"));
     }

@@ -5,7 +5,7 @@ use std::fs;
 use gpulanes::{DType, DeviceKind, Layout, Objective, Runtime, Scope, Tensor};
 use gpulanes_device::ops::conv::Tiling;
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance};
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::Value;
@@ -37,11 +37,12 @@ fn awkward_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
 
 #[test]
 fn every_tiling_agrees_with_the_cpu() {
-    Bed::run(Kind::Cuda, |bed| {
+    Fixture::run(Kind::Cuda, |fixture| {
         let (folder, dtypes) = (tempfile::tempdir().unwrap(), [DType::F16, DType::BF16]);
         let cache = folder.path().join("cache.json");
         let tuned = || {
-            bed.runtime(Runtime::builder().lanes(1).tune(Objective::Latency).tuning_cache(&cache))
+            fixture
+                .runtime(Runtime::builder().lanes(1).tune(Objective::Latency).tuning_cache(&cache))
         };
         let cpu = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
         let expected = dtypes.map(|dtype| awkward_results(&cpu, dtype));
@@ -51,12 +52,12 @@ fn every_tiling_agrees_with_the_cpu() {
                 assert_close(&found, expected, 2.0 * tolerance(dtype), (case, dtype));
             }
         };
-        check(&bed.with_lanes(1), "untuned");
+        check(&fixture.with_lanes(1), "untuned");
         check(&tuned(), "tuned");
         let mut stored: Value = serde_json::from_slice(&fs::read(&cache).unwrap()).unwrap();
         let mut taken = 0;
         for name in Tiling::ALL.iter().map(Tiling::to_string) {
-            bed.clear();
+            fixture.clear();
             for entry in stored["choices"].as_array_mut().unwrap() {
                 entry["choice"] = name.clone().into();
             }
@@ -71,9 +72,9 @@ fn every_tiling_agrees_with_the_cpu() {
 }
 
 /// Kernels in a graph may start early, and its memory passes from layer to layer.
-fn dependent_kernels_in_a_graph_see_whole_results(bed: &Bed) {
-    let (rt, rng) = (&bed.with_lanes(2), &mut StdRng::seed_from_u64(0));
-    let (shape, depth) = ([1, 32, bed.scale(5, 40), 9], bed.scale(3, 40));
+fn dependent_kernels_in_a_graph_see_whole_results(fixture: &Fixture) {
+    let (rt, rng) = (&fixture.with_lanes(2), &mut StdRng::seed_from_u64(0));
+    let (shape, depth) = ([1, 32, fixture.scale(5, 40), 9], fixture.scale(3, 40));
     let mut new = |shape: &[usize], scale| {
         WHOLE.place(rt, DType::F16, shape, &random(rng, shape, scale)).tensor
     };
@@ -90,7 +91,7 @@ fn dependent_kernels_in_a_graph_see_whole_results(bed: &Bed) {
     let recording = rt.record();
     let y = network(&recording, &recording.input(DType::F16, shape, Layout::ChannelsLast).unwrap());
     let graph = recording.finish([&y]).submit().unwrap();
-    for _ in 0..bed.scale(2, 50) {
+    for _ in 0..fixture.scale(2, 50) {
         let x = new(&shape, 1.0);
         assert!(read(&rt.replay(&graph, [&x]).submit().unwrap()[0]) == read(&network(rt, &x)));
     }

@@ -6,7 +6,7 @@ use gpulanes::{DType, Runtime, f16};
 use gpulanes_onnx::{Array, ElementType, Error, Input, Model};
 use gpulanes_tests::onnx::{FLOAT, Graph, INT64, two_outputs};
 use gpulanes_tests::values::read;
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 
 use super::{ones, refused};
 
@@ -19,8 +19,9 @@ on_every_device!(
     older_graphs_give_way_to_memory,
 );
 
-fn many_tasks_share_one_model(bed: &Bed) {
-    let model = Model::builder().graph_limit(2).parse(&bed.with_lanes(4), two_outputs()).unwrap();
+fn many_tasks_share_one_model(fixture: &Fixture) {
+    let model =
+        Model::builder().graph_limit(2).parse(&fixture.with_lanes(4), two_outputs()).unwrap();
     let executor = tokio::runtime::Builder::new_multi_thread().worker_threads(4).build().unwrap();
     let start = |index: usize| {
         let rows = 1 + index % 3;
@@ -36,12 +37,12 @@ fn many_tasks_share_one_model(bed: &Bed) {
     }
 }
 
-fn graphs_are_bounded_and_share_the_weights(bed: &Bed) {
+fn graphs_are_bounded_and_share_the_weights(fixture: &Fixture) {
     const SIDE: usize = 1024;
     let graph = Graph::default().input("x", FLOAT, "n 1024").output("y");
     let graph = graph.floats("w", &[1024, 1024], vec![1.0; SIDE * SIDE]).floats("half", &[], [0.5]);
     let graph = graph.node("v = Mul w half").node("t = Transpose v").node("y = MatMul x t");
-    let rt = bed.with_lanes(1);
+    let rt = fixture.with_lanes(1);
     let model = Model::builder().graph_limit(3).parse(&rt, graph.model(17)).unwrap();
     model.warm_up([("x", ones(&[1, SIDE]))]).wait().unwrap();
     let (with_one, plans) = (rt.stats().live_bytes, rt.stats().plans.misses);
@@ -60,11 +61,11 @@ fn graphs_are_bounded_and_share_the_weights(bed: &Bed) {
     gpulanes_tests::wait_until(|| rt.stats().live_bytes == 0);
 }
 
-fn wrong_inputs_are_named(bed: &Bed) {
+fn wrong_inputs_are_named(fixture: &Fixture) {
     let graph =
         Graph::default().input("a", FLOAT, "n 2").input("b", FLOAT, "n 1").input("to", INT64, "1");
     let graph = graph.node("c = Add a b").node("y = Reshape c to").output("y");
-    let rt = bed.with_lanes(2);
+    let rt = fixture.with_lanes(2);
     let model = Model::builder().parse(&rt, graph.model(17)).unwrap();
     assert_eq!(model.inputs()[0].to_string(), "float32 [n, 2]");
     assert!(model.inputs()[2].is_needed_on_host() && !model.inputs()[0].is_needed_on_host());
@@ -100,8 +101,8 @@ fn wrong_inputs_are_named(bed: &Bed) {
     refused(Model::builder().graph_limit(0).parse(&rt, two_outputs()), "the graph limit is 0");
 }
 
-fn tensors_stay_on_the_device(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn tensors_stay_on_the_device(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let model = Model::builder().dtype(DType::F16).parse(&rt, two_outputs()).unwrap();
     let columns = rt.upload([1.0, 0.0, 1.0, 2.0].map(f16::from_f32), [2, 2]).unwrap();
     let first = model.run_on_device([("x", columns.transpose(0, 1).unwrap())]).wait().unwrap();
@@ -111,8 +112,8 @@ fn tensors_stay_on_the_device(bed: &Bed) {
     assert_eq!(model.run([("x", ones(&[0, 2]))]).wait().unwrap()[0].shape(), [0, 3]);
 }
 
-fn a_scope_calls_off_only_its_own_runs(bed: &Bed) {
-    let rt = bed.with_lanes(2);
+fn a_scope_calls_off_only_its_own_runs(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
     let model = Model::builder().parse(&rt, two_outputs()).unwrap();
     let run = |model: Model| model.run([("x", ones(&[1, 2]))]).wait();
     let late = run(model.within(&rt.with_deadline(Instant::now())));
@@ -125,18 +126,18 @@ fn a_scope_calls_off_only_its_own_runs(bed: &Bed) {
     refused(model.run([("x", ones(&[9, 2]))]).wait(), "shut down");
 }
 
-fn older_graphs_give_way_to_memory(bed: &Bed) {
-    let rt = bed.runtime(Runtime::builder().lanes(1).memory_limit(bed.mebibytes(64)));
+fn older_graphs_give_way_to_memory(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().lanes(1).memory_limit(fixture.mebibytes(64)));
     let graph = Graph::default().input("x", FLOAT, "1").input("n", INT64, "1").output("y");
     let graph = graph.node("wide = Expand x n").node("y = ReduceMax wide");
     let model = Model::builder().parse(&rt, graph.model(17)).unwrap();
     for extra in 0..10 {
-        let len = Array::new([bed.mebibytes(20) as i64 / 4 + extra], [1]).unwrap();
+        let len = Array::new([fixture.mebibytes(20) as i64 / 4 + extra], [1]).unwrap();
         model.run([("x", ones(&[1])), ("n", len)]).wait().unwrap();
     }
     let kept = model.graphs();
     assert!((2..=3).contains(&kept));
-    let hopeless = Array::new([bed.mebibytes(64) as i64 / 4], [1]).unwrap();
+    let hopeless = Array::new([fixture.mebibytes(64) as i64 / 4], [1]).unwrap();
     refused(model.run([("x", ones(&[1])), ("n", hopeless)]).wait(), "out of memory");
     assert_eq!(model.graphs(), kept);
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use gpulanes::Token;
 use gpulanes_onnx::Model;
 use gpulanes_tests::onnx::two_outputs;
-use gpulanes_tests::{Bed, Gate, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, on_every_device, wait_until};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -40,8 +40,8 @@ fn answer(mut stream: TcpStream) -> (u16, Value) {
     )
 }
 
-fn it_answers_refuses_and_stops(bed: &Bed) {
-    let (rt, token) = (bed.with_lanes(2), Token::new());
+fn it_answers_refuses_and_stops(fixture: &Fixture) {
+    let (rt, token) = (fixture.with_lanes(2), Token::new());
     let model = Model::builder().parse(&rt, two_outputs()).unwrap();
     let executor = tokio::runtime::Runtime::new().unwrap();
     let listener = executor.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -64,7 +64,7 @@ fn it_answers_refuses_and_stops(bed: &Bed) {
     expect(run("", &format!("{ROW:1001}")), 413, "limit");
 
     // From here on, every request's tasks wait for the gate.
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.task(&rt.writing(&token)).submit().unwrap();
     expect(run("deadline-ms: 20\r\n", ROW), 504, "deadline");
     let before = rt.stats().pending_tasks;

@@ -3,7 +3,7 @@
 use gpulanes::ops::{Cell, Direction, Output, Part, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime};
 use gpulanes_tests::values::read;
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 
 use super::step::{Shape, Way, download};
 
@@ -13,11 +13,12 @@ on_every_device!(
     a_probability_of_zero_has_no_state,
 );
 
-fn masks_differ_between_runs_and_repeat_after_seeding(bed: &Bed) {
-    let lengths = vec![16; bed.scale(2, 32)];
-    let shape = Shape { layers: 3, hidden: bed.scale(16, 64), ..Shape::small("lstm", &lengths) };
+fn masks_differ_between_runs_and_repeat_after_seeding(fixture: &Fixture) {
+    let lengths = vec![16; fixture.scale(2, 32)];
+    let shape =
+        Shape { layers: 3, hidden: fixture.scale(16, 64), ..Shape::small("lstm", &lengths) };
     let steps = [(1, false), (8, false), (8, true)].map(|(lanes, replayed)| {
-        let rt = &bed.runtime(Runtime::builder().lanes(lanes).deterministic(true));
+        let rt = &fixture.runtime(Runtime::builder().lanes(lanes).deterministic(true));
         let given = shape.upload(rt, &shape.random(0), Way::plain(DType::F32));
         let dropout = rt.rnn_dropout(0.5, 11).submit().unwrap();
         let recording = rt.record();
@@ -42,8 +43,8 @@ fn masks_differ_between_runs_and_repeat_after_seeding(bed: &Bed) {
 }
 
 /// Both layers pass their input on, so the output is the mask.
-fn it_drops_its_share_and_scales_the_rest(bed: &Bed) {
-    let (rt, spec) = (&bed.with_lanes(2), RnnSpec::new(Cell::Relu, 1, 1).layers(2));
+fn it_drops_its_share_and_scales_the_rest(fixture: &Fixture) {
+    let (rt, spec) = (&fixture.with_lanes(2), RnnSpec::new(Cell::Relu, 1, 1).layers(2));
     let flat = rt.full(DType::F32, [spec.weight_count().unwrap()], 0.0).submit().unwrap();
     let weights = RnnWeights::new(spec, &flat).unwrap();
     for layer in 0..2 {
@@ -59,8 +60,8 @@ fn it_drops_its_share_and_scales_the_rest(bed: &Bed) {
     assert!((900..1100).contains(&dropped), "{dropped} of 4000 were dropped");
 }
 
-fn a_probability_of_zero_has_no_state(bed: &Bed) {
-    let rt = &bed.with_lanes(1);
+fn a_probability_of_zero_has_no_state(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
     let never = rt.rnn_dropout(0.0, 1).submit().unwrap();
     let _reseeded = rt.reseed_rnn_dropout(&never, 2).submit().unwrap();
     assert_eq!(rt.stats().live_bytes, 0);

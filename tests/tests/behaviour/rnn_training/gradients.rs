@@ -4,7 +4,7 @@
 use gpulanes::ops::WeightOrder;
 use gpulanes::{DType, DeviceKind, Runtime};
 use gpulanes_tests::values::FLOATS;
-use gpulanes_tests::{Bed, Kind, on_every_device};
+use gpulanes_tests::{Fixture, Kind, on_every_device};
 use serde::Deserialize;
 
 use super::step::{CELLS, Findings, Mode, Shape, Values, Way};
@@ -17,22 +17,22 @@ on_every_device!(
 );
 
 #[derive(Deserialize)]
-struct Fixture {
+struct Reference {
     shape: Shape,
     given: Values,
     expected: Values,
     onnx: Option<Vec<f64>>,
 }
 
-fn fixtures() -> impl Iterator<Item = Fixture> {
+fn fixtures() -> impl Iterator<Item = Reference> {
     let lines = include_str!("../../../fixtures/rnns.jsonl").lines();
     lines.map(|line| serde_json::from_str(line).unwrap())
 }
 
-fn every_fixture_agrees(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn every_fixture_agrees(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let mut findings = Findings::default();
-    for Fixture { shape, mut given, mut expected, .. } in fixtures() {
+    for Reference { shape, mut given, mut expected, .. } in fixtures() {
         for weights in [given.get_mut("w").unwrap(), expected.get_mut("dw").unwrap()] {
             *weights = shape.spec().import(WeightOrder::PyTorch, weights).unwrap();
         }
@@ -53,7 +53,7 @@ fn every_fixture_agrees(bed: &Bed) {
 
 #[test]
 fn weights_move_between_the_orders_of_pytorch_and_onnx() {
-    for Fixture { shape, given, onnx, .. } in fixtures() {
+    for Reference { shape, given, onnx, .. } in fixtures() {
         let spec = shape.spec();
         let flat = spec.import(WeightOrder::PyTorch, &given["w"]).unwrap();
         assert_eq!(spec.export(WeightOrder::PyTorch, &flat).unwrap(), given["w"]);
@@ -64,9 +64,9 @@ fn weights_move_between_the_orders_of_pytorch_and_onnx() {
     }
 }
 
-fn gradients_match_finite_differences(bed: &Bed) {
+fn gradients_match_finite_differences(fixture: &Fixture) {
     const NUDGE: f64 = 1e-6;
-    let (rt, way) = (&bed.with_lanes(2), Way::plain(DType::F64));
+    let (rt, way) = (&fixture.with_lanes(2), Way::plain(DType::F64));
     let mut shapes =
         Vec::from(CELLS.map(|cell| Shape { dropout: 0.25, ..Shape::small(cell, &[3, 0, 4]) }));
     shapes.push(Shape { projection: Some(3), packed: true, ..Shape::small("lstm", &[4, 2, 1]) });
@@ -100,8 +100,8 @@ fn gradients_match_finite_differences(bed: &Bed) {
 }
 
 /// With dropout, and at the sizes around which a GPU changes its algorithm.
-fn every_way_agrees_with_the_host_in_f64(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn every_way_agrees_with_the_host_in_f64(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let host = &Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
     let wide = |cell, hidden, lengths: &[usize], dropout| Shape {
         input: 16,
@@ -118,9 +118,9 @@ fn every_way_agrees_with_the_host_in_f64(bed: &Bed) {
             ..Shape::small("lstm", &[4, 2, 1])
         },
         Shape { dropout: 1.0, ..Shape::small("tanh", &[5; 3]) },
-        wide("lstm", bed.scale(16, 64), &vec![16; bed.scale(3, 32)], 0.25),
+        wide("lstm", fixture.scale(16, 64), &vec![16; fixture.scale(3, 32)], 0.25),
     ];
-    if bed.kind == Kind::Cuda {
+    if fixture.kind == Kind::Cuda {
         shapes.extend([
             wide("lstm", 64, &[16; 32], 0.0),
             wide("lstm", 128, &[4; 3], 0.0),
@@ -144,8 +144,8 @@ fn every_way_agrees_with_the_host_in_f64(bed: &Bed) {
     findings.assert_none();
 }
 
-fn no_step_or_no_sequence_gives_a_weight_gradient_of_zero(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().poison_memory(true));
+fn no_step_or_no_sequence_gives_a_weight_gradient_of_zero(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     for shape in [
         Shape { dropout: 0.5, ..Shape::small("lstm", &[0, 0]) },
         Shape { steps: 3, ..Shape::small("gru", &[]) },

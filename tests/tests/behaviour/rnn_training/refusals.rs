@@ -2,7 +2,7 @@
 
 use gpulanes::ops::{Cell, Direction, Output, Part, RnnSpec, RnnWeights, WeightOrder};
 use gpulanes::{DType, Error};
-use gpulanes_tests::{Bed, on_every_device};
+use gpulanes_tests::{Fixture, on_every_device};
 
 on_every_device!(bad_operands_are_named);
 
@@ -27,8 +27,8 @@ fn impossible_networks_and_wrong_counts_are_named() {
     refused(lstm.projection(1).import(WeightOrder::Onnx, &[0f32; 63]), "projection to 1 features");
 }
 
-fn bad_operands_are_named(bed: &Bed) {
-    let (rt, spec) = (&bed.with_lanes(1), RnnSpec::new(Cell::Gru, 2, 3));
+fn bad_operands_are_named(fixture: &Fixture) {
+    let (rt, spec) = (&fixture.with_lanes(1), RnnSpec::new(Cell::Gru, 2, 3));
     let zeros = |dtype, shape: &[usize]| rt.full(dtype, shape, 0.0).submit().unwrap();
     refused(RnnWeights::new(spec, &zeros(DType::I64, &[63])), "the flat tensor is i64");
     let weights = RnnWeights::new(spec, &zeros(DType::F32, &[63])).unwrap();

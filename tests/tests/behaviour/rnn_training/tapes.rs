@@ -3,7 +3,7 @@
 use gpulanes::ops::{Output, RnnTape};
 use gpulanes::{DType, Error, Runtime, Scope, Tensor, TrySubmitError};
 use gpulanes_tests::values::{assert_close, read};
-use gpulanes_tests::{Bed, Gate, on_every_device};
+use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 use super::step::{Shape, Tensors, Way};
 
@@ -32,8 +32,8 @@ fn backward(scope: &Scope, given: &Tensors, tape: RnnTape) -> Result<Tensor, Err
     scope.rnn_backward_weights(gradients.tape).submit()
 }
 
-fn interleaved_runs_keep_their_own_tapes(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().lanes(8).poison_memory(true));
+fn interleaved_runs_keep_their_own_tapes(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().lanes(8).poison_memory(true));
     let runs = [1, 2, 3].map(|seed| operands(rt, seed));
     let alone = runs.each_ref().map(|run| read(&backward(rt, run, forward(rt, run)).unwrap()));
     let tapes = runs.each_ref().map(|run| forward(rt, run));
@@ -53,8 +53,8 @@ fn assert_stale<T>(outcome: Result<T, Error>, name: &str) {
     }
 }
 
-fn only_a_write_that_comes_between_the_passes_counts(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn only_a_write_that_comes_between_the_passes_counts(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let mut given = operands(rt, 0);
     let states = rt.concat([&given["h0"], &given["h0"]], 0).submit().unwrap();
     let halves = states.split(0, [states.shape()[0] / 2; 2]).unwrap();
@@ -72,8 +72,8 @@ fn only_a_write_that_comes_between_the_passes_counts(bed: &Bed) {
     }
 }
 
-fn a_write_between_the_passes_is_refused_by_name(bed: &Bed) {
-    let rt = &bed.with_lanes(2);
+fn a_write_between_the_passes_is_refused_by_name(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(2);
     let mut given = operands(rt, 0);
     given.insert("y".into(), rt.copy(&given["dy"]).submit().unwrap());
     let forward = |scope: &Scope| {
@@ -111,8 +111,8 @@ fn a_write_between_the_passes_is_refused_by_name(bed: &Bed) {
     assert_stale(rt.rnn_backward_data(tape).submit(), "the weights");
 }
 
-fn a_tape_stays_on_its_side_of_a_recording(bed: &Bed) {
-    let (rt, other) = (&bed.with_lanes(1), &bed.with_lanes(1));
+fn a_tape_stays_on_its_side_of_a_recording(fixture: &Fixture) {
+    let (rt, other) = (&fixture.with_lanes(1), &fixture.with_lanes(1));
     let (given, recording) = (operands(rt, 0), rt.record());
     let refusal =
         |from: &Scope, to: &Scope| backward(to, &given, forward(from, &given)).unwrap_err();
@@ -121,13 +121,13 @@ fn a_tape_stays_on_its_side_of_a_recording(bed: &Bed) {
     assert!(refusal(rt, other).to_string().contains("the tape belongs to another runtime"));
 }
 
-fn work_that_is_handed_back_still_has_its_tape(bed: &Bed) {
-    let rt = &bed.runtime(Runtime::builder().queue_capacity(1));
+fn work_that_is_handed_back_still_has_its_tape(fixture: &Fixture) {
+    let rt = &fixture.runtime(Runtime::builder().queue_capacity(1));
     let given = operands(rt, 0);
     let expected = read(&backward(rt, &given, forward(rt, &given)).unwrap());
     let tape = forward(rt, &given);
     rt.flush().wait().unwrap();
-    let gate = Gate::new(bed);
+    let gate = Gate::new(fixture);
     gate.task(rt).submit().unwrap();
     let data = rt.rnn_backward_data(tape).output_gradient(&given["dy"]);
     let Err(TrySubmitError::Busy(data)) = data.try_submit() else { panic!("the queue is full") };

@@ -14,7 +14,7 @@ use crate::sync::{Arc, AtomicBool, Ordering};
 /// a small kernel does.
 const SPIN: Duration = Duration::from_micros(200);
 /// The same where every core is needed for work.
-pub(super) const CROWDED_SPIN: Duration = Duration::from_micros(20);
+pub(crate) const CROWDED_SPIN: Duration = Duration::from_micros(20);
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
@@ -28,7 +28,7 @@ thread_local! {
 pub struct WouldDeadlock;
 
 /// Starts a thread that may never block on the runtime.
-pub(super) fn spawn(
+pub(crate) fn spawn(
     name: String,
     body: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>, DeviceError> {
@@ -49,17 +49,17 @@ pub fn may_block() -> Result<(), WouldDeadlock> {
 }
 
 /// Whether `threads` can spin at once and leave cores for the rest of the program.
-pub(super) fn has_cores_for(threads: usize) -> bool {
+pub(crate) fn has_cores_for(threads: usize) -> bool {
     *CORES >= threads + 2
 }
 
 /// Whether `threads` that yield while they spin still get a core soon.
-pub(super) fn has_shared_cores_for(threads: usize) -> bool {
+pub(crate) fn has_shared_cores_for(threads: usize) -> bool {
     has_cores_for(threads / 2)
 }
 
 /// One turn of a spin loop.
-pub(super) fn relax(has_own_core: bool) {
+pub(crate) fn relax(has_own_core: bool) {
     if has_own_core {
         (0..4).for_each(|_| std::hint::spin_loop());
     } else {
@@ -79,7 +79,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, WouldDeadlock> 
 }
 
 /// [`block_on`] for a thread that no task depends on.
-pub(super) fn drive<T>(future: impl Future<Output = T>) -> T {
+pub(crate) fn drive<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     let alarm = Arc::new(Alarm { rung: AtomicBool::new(false), thread: thread::current() });
     let waker = Waker::from(alarm.clone());

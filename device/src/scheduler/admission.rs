@@ -5,10 +5,10 @@ use gpulanes_pool::{Block, BlockId, Shortage};
 use smallvec::SmallVec;
 
 use super::board::Board;
-use super::device::Device;
+use super::handle::Scheduler;
 use super::keeper::Chore;
 use super::ledger::{LedgerGuard, Remains};
-use super::loss::Loss;
+use super::loss::DeviceLoss;
 use super::remote::RemoteTask;
 use super::task::{Blocks, Job, Predecessors, Priority, Task, TaskId, Tasks};
 use super::trace::Ticket;
@@ -23,7 +23,7 @@ const CATCH_UP_EVERY: usize = 16;
 
 /// What a submitter has to wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Want {
+pub enum WaitReason {
     /// Room in the queue.
     Queue,
     /// Pages, or blocks that tasks still hold.
@@ -34,11 +34,11 @@ pub enum Want {
 
 /// Why a task did not get its place.
 #[derive(Debug)]
-pub enum Refusal {
-    /// It has to wait. [`Device::until`] knows when to try again.
-    NotYet(Want),
+pub enum SubmitError {
+    /// It has to wait. [`Scheduler::retry_until`] knows when to try again.
+    WouldBlock(WaitReason),
     /// Its memory would fit but for cached copies. Evict those, and wait.
-    Crowded,
+    NeedsEviction,
     /// Its memory cannot fit beside what is live.
     OutOfMemory {
         /// The bytes that the task needs.
@@ -49,9 +49,9 @@ pub enum Refusal {
         limit: usize,
     },
     /// No plan could be made for it.
-    Unplannable(DeviceError),
+    PlanFailed(DeviceError),
     /// The device is lost.
-    Lost(Arc<Loss>),
+    Lost(Arc<DeviceLoss>),
     /// The device has been shut down.
     Closed,
 }
@@ -85,7 +85,7 @@ impl Edges {
 
 /// Ownership of a block. Dropping it never blocks, and tasks that use the block keep it.
 pub struct Lease {
-    device: Device,
+    device: Scheduler,
     block: Block,
     retired: bool,
     is_cached: bool,
@@ -108,22 +108,22 @@ impl Drop for Lease {
         if !self.retired {
             let shared = self.device.shared();
             shared.dropped.push((self.block.id, self.is_cached));
-            shared.board.room.raise();
+            shared.board.retry.notify();
         }
     }
 }
 
-/// The intake lock, held. Drop no [`Lease`] and no op while it is: either can run a user's code.
+/// The admission lock, held. Drop no [`Lease`] and no op while it is: either can run a user's code.
 /// Those of several devices are taken in the order of their indices.
-pub struct Intake<'a> {
-    device: &'a Device,
+pub struct Admission<'a> {
+    device: &'a Scheduler,
     ledger: LedgerGuard<'a>,
     /// Dropped after the lock.
     remains: Remains,
 }
 
-impl<'a> Intake<'a> {
-    pub(super) fn open(device: &'a Device, sizes: &[usize]) -> Result<Self, Refusal> {
+impl<'a> Admission<'a> {
+    pub(super) fn open(device: &'a Scheduler, sizes: &[usize]) -> Result<Self, SubmitError> {
         let shared = device.shared();
         let (mut ledger, mut remains) = (shared.lagging_ledger(), Remains::default());
         let is_streaming =
@@ -150,9 +150,11 @@ impl<'a> Intake<'a> {
 
     /// Checks that the queue has room for a task, counting its reserve or not. That leaves room for
     /// [`Config::MAX_TRANSFERS`](super::Config::MAX_TRANSFERS) more.
-    pub fn check_room(&self, priority: Priority, use_reserve: bool) -> Result<(), Refusal> {
-        let room = self.device.config().room(priority, use_reserve);
-        (self.ledger.pending() < room).then_some(()).ok_or(Refusal::NotYet(Want::Queue))
+    pub fn check_capacity(&self, priority: Priority, use_reserve: bool) -> Result<(), SubmitError> {
+        let capacity = self.device.config().capacity(priority, use_reserve);
+        (self.ledger.pending() < capacity)
+            .then_some(())
+            .ok_or(SubmitError::WouldBlock(WaitReason::Queue))
     }
 
     /// The new task runs after `other`, on whichever device that is. If it `reads` what that writes,
@@ -185,19 +187,19 @@ impl<'a> Intake<'a> {
         &mut self,
         sizes: &[usize],
         edges: &Edges,
-    ) -> Result<SmallVec<[Lease; 2]>, Refusal> {
+    ) -> Result<SmallVec<[Lease; 2]>, SubmitError> {
         let blocks =
             self.ledger.allocate(sizes, &edges.after).map_err(|shortage| match shortage {
                 Shortage::Remap(remap) => {
                     self.device.shared().assign(Chore::Remap(remap));
-                    Refusal::NotYet(Want::Memory)
+                    SubmitError::WouldBlock(WaitReason::Memory)
                 }
-                Shortage::Wait => Refusal::NotYet(Want::Memory),
+                Shortage::Wait => SubmitError::WouldBlock(WaitReason::Memory),
                 Shortage::Exhausted => {
                     let requested = sizes.iter().fold(0, |sum, bytes| bytes.saturating_add(sum));
                     let (stats, cached) = (self.ledger.pool.stats(), self.ledger.cached_bytes);
                     match cached > 0 && requested <= stats.limit - (stats.live - cached) {
-                        true => Refusal::Crowded,
+                        true => SubmitError::NeedsEviction,
                         false => self.shortage(requested),
                     }
                 }
@@ -215,13 +217,13 @@ impl<'a> Intake<'a> {
     }
 
     /// A block for a cache, if half of the limit stays free and no task has to finish first.
-    pub(crate) fn allocate_spare(&mut self, bytes: usize) -> Result<Lease, Refusal> {
+    pub(crate) fn allocate_spare(&mut self, bytes: usize) -> Result<Lease, SubmitError> {
         let stats = self.ledger.pool.stats();
         if bytes.saturating_add(stats.live + stats.retired) > stats.limit / 2 {
             return Err(self.shortage(bytes));
         }
         match self.allocate(&[bytes], &Edges::default()) {
-            Err(Refusal::NotYet(_)) if !self.ledger.pool.is_remapping() => {
+            Err(SubmitError::WouldBlock(_)) if !self.ledger.pool.is_remapping() => {
                 Err(self.shortage(bytes))
             }
             outcome => Ok(outcome?.remove(0)),
@@ -229,13 +231,13 @@ impl<'a> Intake<'a> {
     }
 
     /// The refusal of `requested` bytes.
-    pub(crate) fn shortage(&self, requested: usize) -> Refusal {
+    pub(crate) fn shortage(&self, requested: usize) -> SubmitError {
         let stats = self.ledger.pool.stats();
-        Refusal::OutOfMemory { requested, live: stats.live, limit: stats.limit }
+        SubmitError::OutOfMemory { requested, live: stats.live, limit: stats.limit }
     }
 
     /// Says that a block that was just allocated holds a cached copy, whose lease will be dropped
-    /// when a submitter hears [`Refusal::Crowded`].
+    /// when a submitter hears [`SubmitError::NeedsEviction`].
     pub fn count_as_cached(&mut self, lease: &mut Lease) {
         assert!(lease.device.is(self.device) && !lease.is_cached);
         self.ledger.cached_bytes += self.ledger.pool.len(lease.block.id);
@@ -250,7 +252,7 @@ impl<'a> Intake<'a> {
         lease.retired = true;
     }
 
-    /// Gives the job its place, and holds `blocks` until it completes. [`Intake::check_room`] has passed.
+    /// Gives the job its place, and holds `blocks` until it completes. [`Admission::check_capacity`] has passed.
     ///
     /// # Safety
     /// The operands are those that the op asks for, and each lies inside one of the blocks, whose leases
@@ -271,7 +273,7 @@ impl<'a> Intake<'a> {
 
         let ticket = ledger.trace.as_ref().and_then(|log| {
             let after = edges.after.iter().chain(edges.finished.iter().flatten());
-            Ticket::new(log, &ledger.pool, after.map(|task| task.place).collect(), job.stalls)
+            Ticket::new(log, &ledger.pool, after.map(|task| task.place).collect(), job.waited)
         });
         let frontier = ledger.frontier(&edges.after);
         let is_urgent = job.priority == Priority::Urgent;
@@ -304,7 +306,7 @@ impl<'a> Intake<'a> {
 }
 
 /// A task that has its place, and may start once this is dropped. Until then no worker competes for
-/// its cache lines, and dropping it outside the intake lock keeps a wake-up out of that lock.
+/// its cache lines, and dropping it outside the admission lock keeps a wake-up out of that lock.
 pub struct Committed<'a> {
     board: &'a Arc<Board>,
     task: Option<Task>,

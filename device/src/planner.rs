@@ -2,22 +2,21 @@
 
 use crossbeam::channel::{self, Receiver, Sender};
 
-use super::device::Shared;
-use super::intake::{Refusal, Want};
 use crate::backend::Backend;
 use crate::cuda::GpuDevice;
 use crate::error::{DeviceError, guarded, shielded};
+use crate::scheduler::{SchedulerHandle, SubmitError, WaitReason};
 use crate::sync::{Arc, Mutex, OnceLock};
 use crate::tune::Tuner;
 
 /// What an errand may use.
 pub(crate) struct Planning<'a> {
-    pub(crate) shared: &'a Shared,
+    pub(crate) scheduler: &'a SchedulerHandle,
     pub(crate) backend: &'a dyn Backend,
     pub(crate) tuner: Option<Tuner>,
 }
 
-type Errand = Box<dyn FnOnce(&mut Planning<'_>) + Send>;
+pub(crate) type Errand = Box<dyn FnOnce(&mut Planning<'_>) + Send>;
 
 /// A handle on the planner. It holds no sender once the device closes.
 #[derive(Clone)]
@@ -30,7 +29,7 @@ struct Desk {
 }
 
 impl Planner {
-    pub(super) fn new() -> (Self, Receiver<Errand>) {
+    pub(crate) fn new() -> (Self, Receiver<Errand>) {
         let (sender, errands) = channel::unbounded();
         (Self(Arc::new(Mutex::new(Desk { sender: Some(sender), unfinished: 0 }))), errands)
     }
@@ -73,7 +72,7 @@ impl Planner {
     }
 
     /// Ends the planner after the errand that it is on.
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         let sender = self.0.lock().sender.take();
         drop(sender);
     }
@@ -87,28 +86,25 @@ pub struct Answer<T> {
 }
 
 impl<T: Clone> Answer<T> {
-    /// [`Device::until`](super::Device::until) knows when to ask again.
-    pub fn get(&self) -> Result<T, Refusal> {
+    /// [`Scheduler::retry_until`](crate::Scheduler::retry_until) knows when to ask again.
+    pub fn get(&self) -> Result<T, SubmitError> {
         match self.outcome.get() {
-            Some(outcome) => outcome.clone().map_err(Refusal::Unplannable),
-            None if self.planner.backlog().is_none() => Err(Refusal::Closed),
-            None => Err(Refusal::NotYet(Want::Plan)),
+            Some(outcome) => outcome.clone().map_err(SubmitError::PlanFailed),
+            None if self.planner.backlog().is_none() => Err(SubmitError::Closed),
+            None => Err(SubmitError::WouldBlock(WaitReason::Plan)),
         }
     }
 }
 
-pub(super) fn serve(shared: &Shared, backend: &dyn Backend, errands: Receiver<Errand>) {
-    let tuning = shared.config.tuning.as_ref().zip(backend.as_gpu());
-    let mut planning =
-        Planning { shared, backend, tuner: tuning.map(|(tuning, gpu)| Tuner::new(tuning, gpu)) };
+pub(crate) fn serve(planner: &Planner, mut planning: Planning<'_>, errands: Receiver<Errand>) {
     for errand in errands {
         shielded(|| {
-            if shared.planner.backlog().is_some() {
+            if planner.backlog().is_some() {
                 errand(&mut planning);
             }
         });
-        shared.planner.0.lock().unfinished -= 1;
-        shared.board.room.raise();
+        planner.0.lock().unfinished -= 1;
+        planning.scheduler.wake_submitters();
     }
-    shared.board.room.raise();
+    planning.scheduler.wake_submitters();
 }

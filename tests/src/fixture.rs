@@ -26,7 +26,7 @@ pub enum Kind {
 }
 
 /// Makes a scenario's runtimes, and checks and ends them after it.
-pub struct Bed {
+pub struct Fixture {
     /// The device.
     pub kind: Kind,
     runtimes: Mutex<Vec<Runtime>>,
@@ -39,14 +39,14 @@ pub fn skip(reason: &str) {
     writeln!(io::stderr(), "SKIPPED {test}: {reason}").expect("standard error is open");
 }
 
-/// Returns once `condition` holds. The bed's watchdog ends a test in which it never does.
+/// Returns once `condition` holds. The fixture's watchdog ends a test in which it never does.
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     while !condition() {
         thread::yield_now();
     }
 }
 
-impl Bed {
+impl Fixture {
     /// Without a GPU, a CUDA scenario is skipped, or fails if `GPULANES_REQUIRE_CUDA=1`.
     pub fn run(kind: Kind, scenario: impl FnOnce(&Self)) {
         /// Scenarios take turns: one's teardown would wait for another's gate.
@@ -62,9 +62,9 @@ impl Bed {
             return skip("no GPU");
         }
         let _watchdog = watchdog();
-        let bed = Self { kind, runtimes: Mutex::default(), simulators: Mutex::default() };
-        scenario(&bed);
-        bed.clear();
+        let fixture = Self { kind, runtimes: Mutex::default(), simulators: Mutex::default() };
+        scenario(&fixture);
+        fixture.clear();
     }
 
     /// A runtime that is shut down when the scenario ends.
@@ -79,12 +79,12 @@ impl Bed {
         self.runtime(Runtime::builder().lanes(lanes))
     }
 
-    /// A runtime on which the bed keeps no handle.
+    /// A runtime on which the fixture keeps no handle.
     pub fn unowned_runtime(&self, builder: RuntimeBuilder) -> Runtime {
         self.device(builder).build().expect("the device opens")
     }
 
-    /// Puts `builder`'s own device on the bed, as for `add_device`.
+    /// Puts `builder`'s own device on the fixture, as for `add_device`.
     pub fn device(&self, builder: RuntimeBuilder) -> RuntimeBuilder {
         match self.kind {
             Kind::Cpu => builder.device(DeviceKind::Cpu),

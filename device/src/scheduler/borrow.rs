@@ -4,23 +4,23 @@ use std::task::Poll;
 
 use gpulanes_pool::{Block, Shortage};
 
-use super::blocking;
-use super::device::Shared;
+use super::handle::Shared;
 use super::keeper::Chore;
+use crate::threads;
 
 /// No task has this place.
 const HOLDER: u64 = u64::MAX;
 
 /// A block that counts as retired from the start, so a submitter that needs it waits and does not fail.
-pub(crate) struct Loan<'a> {
+pub(crate) struct BorrowedBlock<'a> {
     shared: &'a Shared,
     block: Block,
 }
 
-impl<'a> Loan<'a> {
+impl<'a> BorrowedBlock<'a> {
     /// Waits for pages to be mapped, but not for tasks: every new shape would wait with it.
-    pub(crate) fn new(shared: &'a Shared, bytes: usize) -> Option<Self> {
-        blocking::drive(shared.board.room.until(|| {
+    pub(super) fn new(shared: &'a Shared, bytes: usize) -> Option<Self> {
+        threads::drive(shared.board.retry.until(|| {
             let mut ledger = shared.ledger();
             if ledger.closed || shared.board.lost().is_some() {
                 return Poll::Ready(None);
@@ -45,9 +45,9 @@ impl<'a> Loan<'a> {
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for BorrowedBlock<'_> {
     fn drop(&mut self) {
         self.shared.ledger().pool.let_go(self.block.id);
-        self.shared.board.room.raise();
+        self.shared.board.retry.notify();
     }
 }

@@ -6,31 +6,27 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{self, Sender};
 use gpulanes_pool::{BlockId, Pool};
 
-use super::blocking::{self, WouldDeadlock};
+use super::admission::{Admission, SubmitError};
 use super::board::Board;
-use super::cache_lines::Gap;
+use super::borrow::BorrowedBlock;
+use super::cache_lines::RefCountPadding;
 use super::disposal::Disposal;
 use super::failure::Group;
-use super::intake::{Intake, Refusal};
 use super::keeper::{Chore, Keeper, PoolMemory};
 use super::ledger::{Ledger, LedgerGuard, Remains};
-use super::meter::{LaneUse, Meter};
-use super::planner::{self, Planner};
+use super::meter::{LaneCounts, Meter};
 use super::remote::RemoteTask;
-use super::signal::Room;
+use super::signal::RetrySignal;
 use super::task::{Priority, Task};
 use super::worker::Worker;
 use crate::backend::{Backend, Lanes, Memory};
 use crate::cuda;
 use crate::error::{DeviceError, shielded};
-use crate::graph::Replayers;
-use crate::ops::map_reduce::KernelStore;
-use crate::ops::{PlanKey, PlanSlot, Planned, Plans};
 use crate::sync::handshake::Parker;
-use crate::sync::{Arc, AtomicUsize, CachePadded, Condvar, Mutex, Ordering, SegQueue, Weak};
-use crate::tune::Tuning;
+use crate::sync::{Arc, CachePadded, Condvar, Mutex, SegQueue, Weak};
+use crate::threads::{self, WouldDeadlock};
 
-/// How often a thread with a core of its own tries the intake lock before it sleeps.
+/// How often a thread with a core of its own tries the admission lock before it sleeps.
 const LOCK_TRIES: usize = 300;
 
 /// How a device is to run.
@@ -42,14 +38,10 @@ pub struct Config {
     pub memory_limit: Option<usize>,
     /// How many tasks may be pending.
     pub queue_capacity: usize,
-    /// How many plans are kept.
-    pub plan_limit: usize,
     /// Each task starts only when the one before has completed.
     pub serial: bool,
     /// Fresh blocks are filled with NaN before their first task.
     pub poison: bool,
-    /// Engines are chosen by timing them.
-    pub tuning: Option<Tuning>,
 }
 
 impl Config {
@@ -57,7 +49,7 @@ impl Config {
     pub const MAX_TRANSFERS: usize = 256;
 
     /// A task is admitted while fewer than this many are pending.
-    pub(super) fn room(&self, priority: Priority, use_reserve: bool) -> usize {
+    pub(super) fn capacity(&self, priority: Priority, use_reserve: bool) -> usize {
         self.queue_capacity
             * match priority {
                 Priority::Normal => 1 + usize::from(use_reserve),
@@ -68,39 +60,36 @@ impl Config {
 
 /// A device's counts at one moment.
 #[derive(Clone, Debug)]
-pub struct Stats {
+pub struct SchedulerStats {
     /// Its memory.
     pub pool: gpulanes_pool::Stats,
-    /// Device memory that its streams and library handles took, outside the pool.
-    pub library_bytes: usize,
     /// Tasks submitted and not complete.
     pub pending_tasks: usize,
     /// Those among them that no lane has taken.
     pub queued_tasks: usize,
     /// By the number of the lane.
-    pub lanes: Vec<LaneUse>,
-    /// The plan cache.
-    pub plans: CacheStats,
-    /// Instances of graphs.
-    pub graph_instances: usize,
-    /// Candidates that the tuner has timed.
-    pub trials: usize,
+    pub lanes: Vec<LaneCounts>,
 }
 
-/// How well a cache serves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CacheStats {
-    /// What it holds now.
-    pub entries: usize,
-    /// How often it had what was asked for.
-    pub hits: u64,
-    /// How often it did not.
-    pub misses: u64,
+/// What the layers above the scheduler do when it runs short of memory or shuts down.
+///
+/// An implementation must not own a [`Scheduler`], which would then never close.
+pub(crate) trait Hooks: Send + Sync + 'static {
+    /// Gives up the pool memory that only makes things faster. Returns whether some of it is yet to
+    /// be released, in which case blocked submitters must be woken once it is.
+    fn evict_caches(&self) -> bool;
+
+    /// Stops and joins background threads, and drops plans and graph instances. It is called once,
+    /// after the last task has completed and before the streams are dropped.
+    fn stop(&self);
+
+    /// Frees what had to outlive the streams, such as loaded kernels. The memory and the backend are
+    /// dropped afterwards. It is not called if the process is exiting.
+    fn release(&self);
 }
 
 /// What the handles and the threads of one device share.
-pub(crate) struct Shared {
+pub(super) struct Shared {
     pub(super) config: Config,
     /// Its number in its runtime.
     pub(super) index: usize,
@@ -108,12 +97,7 @@ pub(crate) struct Shared {
     pub(super) meters: Vec<CachePadded<Meter>>,
     /// The earliest deadline of a blocked submitter.
     pub(super) alarm: Mutex<Option<Instant>>,
-    pub(crate) plans: CachePadded<Plans>,
-    pub(super) planner: Planner,
-    pub(super) replayers: Replayers,
-    pub(super) kernels: KernelStore,
-    pub(crate) trials: AtomicUsize,
-    pub(crate) memory_limit: usize,
+    memory_limit: usize,
     /// Blocks whose lease was dropped and whether they were cached, until the ledger catches up.
     pub(super) dropped: SegQueue<(BlockId, bool)>,
     pub(super) base: usize,
@@ -124,13 +108,12 @@ pub(crate) struct Shared {
     disposal: Disposal,
     name: String,
     is_gpu: bool,
-    library_bytes: usize,
     has_ended: Mutex<bool>,
     ended: Condvar,
 }
 
 impl Shared {
-    /// Takes the intake lock.
+    /// Takes the admission lock.
     pub(super) fn ledger(&self) -> LedgerGuard<'_> {
         let mut ledger = self.lagging_ledger();
         ledger.catch_up(self, &mut Remains::default());
@@ -147,7 +130,7 @@ impl Shared {
     /// A submit holds the lock for a microsecond or two, and a sleep costs far more than that.
     #[cold]
     fn contend_for_ledger(&self) -> LedgerGuard<'_> {
-        let tries = if blocking::has_cores_for(self.config.lanes.total()) { LOCK_TRIES } else { 0 };
+        let tries = if threads::has_cores_for(self.config.lanes.total()) { LOCK_TRIES } else { 0 };
         let try_again = |_| {
             (0..8).for_each(|_| std::hint::spin_loop());
             self.ledger.try_lock()
@@ -155,46 +138,74 @@ impl Shared {
         (0..tries).find_map(try_again).unwrap_or_else(|| self.ledger.lock())
     }
 
-    pub(crate) fn pool_stats(&self) -> gpulanes_pool::Stats {
+    fn pool_stats(&self) -> gpulanes_pool::Stats {
         self.ledger().pool.stats()
     }
 
-    /// Whether it will take no more tasks.
-    pub(crate) fn is_ending(&self) -> bool {
-        self.check_open(&self.ledger()).is_err()
-    }
-
     /// Fails if it will take no more tasks.
-    pub(super) fn check_open(&self, ledger: &Ledger) -> Result<(), Refusal> {
-        if ledger.closed { Err(Refusal::Closed) } else { self.check_alive() }
+    pub(super) fn check_open(&self, ledger: &Ledger) -> Result<(), SubmitError> {
+        if ledger.closed { Err(SubmitError::Closed) } else { self.check_alive() }
     }
 
-    fn check_alive(&self) -> Result<(), Refusal> {
-        self.board.lost().map_or(Ok(()), |loss| Err(Refusal::Lost(loss.clone())))
+    fn check_alive(&self) -> Result<(), SubmitError> {
+        self.board.lost().map_or(Ok(()), |loss| Err(SubmitError::Lost(loss.clone())))
     }
 
     pub(super) fn assign(&self, chore: Chore) {
         // A keeper that has ended has nothing left to map, trim or close.
         drop(self.chores.send(chore));
     }
+}
 
-    /// Fails what is queued, and has the threads leave the driver.
-    pub(crate) fn abandon(&self) {
+impl cuda::StopAtExit for Shared {
+    fn abandon(&self) {
         self.board.lose(DeviceError::Exiting);
         self.assign(Chore::Close);
     }
 
-    /// Waits up to `patience` for that.
-    pub(crate) fn await_end(&self, patience: Duration) {
-        (self.ended).wait_while_for(&mut self.has_ended.lock(), |ended| !*ended, patience);
+    fn await_end(&self, timeout: Duration) {
+        (self.ended).wait_while_for(&mut self.has_ended.lock(), |ended| !*ended, timeout);
+    }
+}
+
+/// A handle for background work. Unlike a [`Scheduler`], it does not keep the device open.
+#[derive(Clone)]
+pub(crate) struct SchedulerHandle(pub(super) Arc<Shared>);
+
+impl SchedulerHandle {
+    /// Makes blocked submitters try again. Call it after finishing what they may be waiting for.
+    pub(crate) fn wake_submitters(&self) {
+        self.0.board.retry.notify();
+    }
+
+    /// Whether the device has been closed or lost, and so admits no more tasks.
+    pub(crate) fn is_closing(&self) -> bool {
+        self.0.check_open(&self.0.ledger()).is_err()
+    }
+
+    /// The pool's current statistics.
+    pub(crate) fn pool_stats(&self) -> gpulanes_pool::Stats {
+        self.0.pool_stats()
+    }
+
+    /// The most bytes that the pool may map.
+    pub(crate) fn memory_limit(&self) -> usize {
+        self.0.memory_limit
+    }
+
+    /// Borrows `bytes` from the pool, blocking while pages are mapped. Returns `None` if the bytes
+    /// are not free now or the device is closing.
+    pub(crate) fn borrow_block(&self, bytes: usize) -> Option<BorrowedBlock<'_>> {
+        BorrowedBlock::new(&self.0, bytes)
     }
 }
 
 /// Closes the device when the last handle goes. It only signals, so any thread may drop it.
 #[repr(C)]
 struct Owner {
-    _gap: Gap,
+    _padding: RefCountPadding,
     shared: Arc<Shared>,
+    hooks: Arc<dyn Hooks>,
 }
 
 impl Drop for Owner {
@@ -205,16 +216,17 @@ impl Drop for Owner {
 
 /// A backend with its pool, its workers and its dispatcher running.
 #[derive(Clone)]
-pub struct Device(Arc<Owner>);
+pub struct Scheduler(Arc<Owner>);
 
-impl Device {
+impl Scheduler {
     /// Starts the threads of a runtime's device number `index`. On failure, all that was made is freed.
-    pub fn start(
+    pub(crate) fn start<H: Hooks>(
         backend: Arc<dyn Backend>,
         config: Config,
         index: usize,
-        room: Room,
-    ) -> Result<Self, DeviceError> {
+        retry: RetrySignal,
+        make_hooks: impl FnOnce(SchedulerHandle) -> Result<H, DeviceError>,
+    ) -> Result<(Self, Arc<H>), DeviceError> {
         let page = backend.page_size();
         let limit = (config.memory_limit).unwrap_or_else(|| backend.default_memory_limit());
         if limit < page {
@@ -227,20 +239,14 @@ impl Device {
         let streams = backend.open_streams(config.lanes)?;
         let parkers: Vec<_> = streams.iter().map(|_| Parker::new()).collect();
         let (chores, keeper_chores) = channel::unbounded();
-        let (planner, errands) = Planner::new();
         let most_tasks = [Priority::Normal, Priority::Urgent]
-            .map(|priority| config.room(priority, true) + Config::MAX_TRANSFERS);
+            .map(|priority| config.capacity(priority, true) + Config::MAX_TRANSFERS);
         let unparkers = parkers.iter().map(|parker| parker.unparker().clone());
         let shared = Arc::new(Shared {
             index,
-            board: Arc::new(Board::new(config.lanes, most_tasks, room, unparkers)),
+            board: Arc::new(Board::new(config.lanes, most_tasks, retry, unparkers)),
             meters: streams.iter().map(|_| CachePadded::default()).collect(),
             alarm: Mutex::new(None),
-            plans: Plans::new(config.plan_limit).into(),
-            planner,
-            replayers: Replayers::default(),
-            kernels: KernelStore::default(),
-            trials: AtomicUsize::new(0),
             memory_limit: limit,
             dropped: SegQueue::new(),
             base,
@@ -251,12 +257,12 @@ impl Device {
             disposal: Disposal::default(),
             name: backend.name(),
             is_gpu: backend.as_gpu().is_some(),
-            library_bytes: backend.as_gpu().map_or(0, cuda::GpuDevice::library_bytes),
             has_ended: Mutex::new(false),
             ended: Condvar::new(),
             config,
         });
         let mut keeper = Keeper {
+            hooks: None,
             threads: Vec::new(),
             streams: (streams.into_iter().map(|stream| Arc::new(Mutex::new(stream)))).collect(),
             memory,
@@ -267,13 +273,12 @@ impl Device {
         for (lane, parker) in parkers.into_iter().enumerate() {
             let (shared, stream) = (shared.clone(), keeper.streams[lane].clone());
             let work = move || Worker::new(&shared, lane, &mut **stream.lock(), parker).run();
-            (keeper.threads).push(blocking::spawn(format!("gpulanes-{lane}"), work)?);
+            (keeper.threads).push(threads::spawn(format!("gpulanes-{lane}"), work)?);
         }
-        let for_planner = shared.clone();
-        let plan = move || planner::serve(&for_planner, &*backend, errands);
-        keeper.threads.push(blocking::spawn("gpulanes-plans".into(), plan)?);
+        let hooks = Arc::new(make_hooks(SchedulerHandle(shared.clone()))?);
+        keeper.hooks = Some(hooks.clone());
         let for_keeper = shared.clone();
-        blocking::spawn("gpulanes-keeper".into(), move || {
+        threads::spawn("gpulanes-keeper".into(), move || {
             shielded(|| keeper.serve(&keeper_chores));
             // Unanswered trims find their channel closed, and later chores are not queued.
             drop(keeper_chores);
@@ -282,9 +287,16 @@ impl Device {
         })?;
 
         if shared.is_gpu {
-            cuda::stop_at_exit(&shared);
+            cuda::stop_at_exit(Arc::<Shared>::downgrade(&shared));
         }
-        Ok(Self(Arc::new(Owner { _gap: Gap::default(), shared })))
+        Ok((
+            Self(Arc::new(Owner {
+                _padding: RefCountPadding::default(),
+                shared,
+                hooks: hooks.clone(),
+            })),
+            hooks,
+        ))
     }
 
     /// The backend's name.
@@ -308,7 +320,7 @@ impl Device {
     }
 
     /// Fails if it is lost or shut down.
-    pub fn health(&self) -> Result<(), Refusal> {
+    pub fn health(&self) -> Result<(), SubmitError> {
         self.shared().check_open(&self.shared().lagging_ledger())
     }
 
@@ -317,33 +329,35 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Takes the intake lock, to submit one task that needs new blocks of these `sizes`.
-    pub fn intake(&self, sizes: &[usize]) -> Result<Intake<'_>, Refusal> {
+    /// Takes the admission lock, to submit one task that needs new blocks of these `sizes`.
+    pub fn admission(&self, sizes: &[usize]) -> Result<Admission<'_>, SubmitError> {
         if self.is_gpu() {
             cuda::watch_this_thread();
         }
-        Intake::open(self, sizes)
+        Admission::open(self, sizes)
     }
 
     /// The same, for tasks whose sizes are not known yet.
-    pub fn current_intake(&self) -> Result<Intake<'_>, Refusal> {
-        self.intake(&[]).map(Intake::caught_up)
+    pub fn current_admission(&self) -> Result<Admission<'_>, SubmitError> {
+        self.admission(&[]).map(Admission::caught_up)
     }
 
-    /// The plan for `key`. If there is none yet, the planner starts on it, and `slot` keeps it from
-    /// being evicted before the caller comes back.
-    pub fn plan(&self, key: &PlanKey, slot: &mut PlanSlot) -> Result<Planned, Refusal> {
-        let shared = self.shared();
-        shared.check_alive()?;
-        shared.plans.get(key, slot, &shared.planner)
+    /// Fails if the device is lost. Unlike [`Scheduler::health`], it takes no lock.
+    pub(crate) fn check_alive(&self) -> Result<(), SubmitError> {
+        self.shared().check_alive()
     }
 
-    /// Repeats `attempt` whenever something changed that a [`Refusal::NotYet`] may wait for.
-    pub async fn until<T>(&self, attempt: impl FnMut() -> Poll<T>) -> T {
-        self.shared().board.room.until(attempt).await
+    /// A handle for background work.
+    pub(crate) fn handle(&self) -> SchedulerHandle {
+        SchedulerHandle(self.0.shared.clone())
     }
 
-    /// Has [`Device::until`], from whose attempt this is called, try again by `time`.
+    /// Repeats `attempt` whenever something changed that a [`SubmitError::WouldBlock`] may wait for.
+    pub async fn retry_until<T>(&self, attempt: impl FnMut() -> Poll<T>) -> T {
+        self.shared().board.retry.until(attempt).await
+    }
+
+    /// Has [`Scheduler::retry_until`], from whose attempt this is called, try again by `time`.
     pub fn retry_by(&self, time: Instant) {
         let mut alarm = self.shared().alarm.lock();
         if alarm.is_none_or(|alarm| time < alarm) {
@@ -372,28 +386,23 @@ impl Device {
     }
 
     /// The counts as they stand.
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> SchedulerStats {
         let shared = self.shared();
-        let (plans, graph_instances) = (shared.plans.stats(), shared.replayers.instances());
         // While the ledger is locked, lanes can take only tasks that it has counted.
         let ledger = shared.ledger();
         let lanes: Vec<_> = shared.meters.iter().map(|meter| meter.read()).collect();
         let taken: u64 = lanes.iter().map(|lane| lane.tasks).sum();
-        Stats {
+        SchedulerStats {
             pool: ledger.pool.stats(),
-            library_bytes: shared.library_bytes,
             pending_tasks: ledger.pending(),
             queued_tasks: (ledger.next_place() - taken) as usize,
             lanes,
-            plans,
-            graph_instances,
-            trials: shared.trials.load(Ordering::Relaxed),
         }
     }
 
     /// Keeps the pool's pages from being freed with the device.
-    pub fn keep_memory(&self) -> Result<PoolMemory, Refusal> {
-        self.shared().memory.upgrade().map(PoolMemory).ok_or(Refusal::Closed)
+    pub fn keep_memory(&self) -> Result<PoolMemory, SubmitError> {
+        self.shared().memory.upgrade().map(PoolMemory).ok_or(SubmitError::Closed)
     }
 
     /// The pool's counts as they stand.
@@ -402,22 +411,14 @@ impl Device {
     }
 
     /// Gives up the memory that only makes things faster. Returns whether some is yet to be
-    /// released, which [`Device::until`] will hear of.
+    /// released, which [`Scheduler::retry_until`] will hear of.
     pub fn evict_caches(&self) -> bool {
-        self.shared().replayers.shed_spares()
-    }
-
-    /// Blocks while the device's clock is read. `None` if the device has closed.
-    pub fn set_clock(&self) -> Result<Option<Result<(), DeviceError>>, WouldDeadlock> {
-        blocking::may_block()?;
-        let (answer, outcome) = channel::bounded(1);
-        self.planner().delegate(move |planning| drop(answer.send(planning.backend.set_clock())));
-        Ok(outcome.recv().ok())
+        self.0.hooks.evict_caches()
     }
 
     /// Evicts caches, gives unused pages back to the system, and returns how many bytes that was.
     pub fn trim(&self) -> Result<usize, WouldDeadlock> {
-        blocking::may_block()?;
+        threads::may_block()?;
         self.evict_caches();
         let (answer, bytes) = channel::bounded(1);
         self.shared().assign(Chore::Trim(answer));
@@ -442,8 +443,8 @@ impl Device {
     }
 
     /// Has blocked submitters try again.
-    pub fn announce(&self) {
-        self.shared().board.room.raise();
+    pub fn wake_submitters(&self) {
+        self.shared().board.retry.notify();
     }
 
     /// Runs `job` on the thread for owners, unless the process is exiting.
@@ -452,18 +453,6 @@ impl Device {
             Some(DeviceError::Exiting) => std::mem::forget(job),
             _ => self.shared().disposal.run(job),
         }
-    }
-
-    pub(crate) fn planner(&self) -> &Planner {
-        &self.shared().planner
-    }
-
-    pub(crate) fn kernels(&self) -> &KernelStore {
-        &self.shared().kernels
-    }
-
-    pub(crate) fn replayers(&self) -> &Replayers {
-        &self.shared().replayers
     }
 
     pub(super) fn shared(&self) -> &Shared {

@@ -103,14 +103,14 @@ impl Take {
     }
 }
 
-pub(crate) struct Tape {
+pub(crate) struct Recorder {
     pub(crate) id: u64,
     core: Arc<Core>,
     /// `None` once the recording has ended.
     take: Mutex<Option<Take>>,
 }
 
-impl Tape {
+impl Recorder {
     pub(super) fn new(core: &Arc<Core>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -227,6 +227,7 @@ impl Tape {
         let replayer = unsafe {
             Replayer::new(
                 &self.core.device,
+                self.core.device.replayers(),
                 replay::OP,
                 Program::new(take.script),
                 Upkeep::Essential,

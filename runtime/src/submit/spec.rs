@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering;
 
 use gpulanes_device::ops::interop::Keeping;
 use gpulanes_device::{
-    Access, Committed, DType, Edges, Geometry, Intake, Job, Lease, Operand, View, Want,
+    Access, Admission, Committed, DType, Edges, Geometry, Job, Lease, Operand, View, WaitReason,
 };
 use smallvec::{SmallVec, smallvec};
 
-use super::{Body, Caller, Stall};
+use super::{AttemptError, Body, Caller};
 use crate::error::Error;
 use crate::futures::Completion;
 use crate::scope::Scope;
@@ -68,35 +68,35 @@ pub(crate) enum Slot<'a> {
     New(DType, &'a Geometry),
 }
 
-pub(crate) struct Placed<'a> {
+pub(crate) struct Admitted<'a> {
     /// `None` if the task was recorded.
     committed: Option<Committed<'a>>,
     /// In the order of their declaration.
     pub(crate) new_tensors: SmallVec<[Tensor; 3]>,
 }
 
-impl Placed<'_> {
-    pub(crate) fn completion(self, draft: &Draft<'_>) -> Completion {
+impl Admitted<'_> {
+    pub(crate) fn completion(self, spec: &TaskSpec<'_>) -> Completion {
         match self.committed {
             Some(committed) => {
-                Completion::of(draft.scope.device(), smallvec![committed.task().clone()])
+                Completion::of(spec.scope.device(), smallvec![committed.task().clone()])
             }
-            None => Completion::refused(Error::waiting_for_recording(draft.op)),
+            None => Completion::refused(Error::waiting_for_recording(spec.op)),
         }
     }
 }
 
 /// The operands of a task, in the order that its op documents. Whoever makes one has checked their
 /// shapes and dtypes against that documentation.
-pub(crate) struct Draft<'a> {
+pub(crate) struct TaskSpec<'a> {
     pub(super) scope: &'a Scope,
     pub(super) op: &'a str,
     slots: SmallVec<[Slot<'a>; 6]>,
-    /// See [`Draft::assumes`].
+    /// See [`TaskSpec::assumes`].
     assumed: Vec<(&'a Tensor, u64)>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TaskSpec<'a> {
     pub(crate) fn new(scope: &'a Scope, op: &'a str) -> Self {
         let slots = SmallVec::new();
         Self { scope, op, slots, assumed: Vec::new() }
@@ -140,31 +140,31 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives the task its memory and its place, or changes nothing.
-    pub(crate) fn place(&self, body: Body, caller: Caller) -> Result<Placed<'a>, Stall> {
+    pub(crate) fn admit(&self, body: Body, caller: Caller) -> Result<Admitted<'a>, AttemptError> {
         if !self.check()? {
-            return self.place_across(body, caller);
+            return self.admit_across(body, caller);
         }
-        if let Some(tape) = &self.scope.tape {
-            if !self.scope.terms.tokens.is_empty() {
+        if let Some(recorder) = &self.scope.recorder {
+            if !self.scope.options.tokens.is_empty() {
                 let problem = "tokens cannot be recorded; declare them for the replay instead";
                 return Err(Error::recording(self.op, problem).into());
             }
-            let new_tensors = tape.record(self.op, &self.slots, body, caller.location)?;
-            return Ok(Placed { committed: None, new_tensors });
+            let new_tensors = recorder.record(self.op, &self.slots, body, caller.location)?;
+            return Ok(Admitted { committed: None, new_tensors });
         }
         let sizes = self.sizes(&body);
-        let mut intake = self.scope.device().intake(&sizes)?;
+        let mut admission = self.scope.device().admission(&sizes)?;
         self.given().for_each(|given| given.tensor.prefetch_history());
-        self.check_room_and_assumptions(&intake, &body)?;
+        self.check_capacity_and_assumptions(&admission, &body)?;
         let tokens = self.lock_tokens(&body);
-        let edges = self.find_edges(&intake, &tokens)?;
-        let mut leases = intake.allocate(&sizes, &edges)?;
+        let edges = self.find_edges(&admission, &tokens)?;
+        let mut leases = admission.allocate(&sizes, &edges)?;
         if body.fills_cache {
-            intake.count_as_cached(&mut leases[0]);
+            admission.count_as_cached(&mut leases[0]);
         }
-        let committed = self.commit(&mut intake, edges, &mut leases, body, caller);
+        let committed = self.commit(&mut admission, edges, &mut leases, body, caller);
         tokens.note(&committed);
-        drop(intake);
+        drop(admission);
         Ok(self.finish(committed, leases))
     }
 
@@ -180,26 +180,29 @@ impl<'a> Draft<'a> {
     }
 
     #[inline]
-    pub(super) fn check_room_and_assumptions(
+    pub(super) fn check_capacity_and_assumptions(
         &self,
-        intake: &Intake<'_>,
+        admission: &Admission<'_>,
         body: &Body,
-    ) -> Result<(), Stall> {
-        intake.check_room(self.scope.terms.priority, body.use_reserve)?;
+    ) -> Result<(), AttemptError> {
+        admission.check_capacity(self.scope.options.priority, body.use_reserve)?;
         match self.assumed.iter().all(|(tensor, version)| tensor.version() == *version) {
             true => Ok(()),
-            false => Err(Stall::NotYet(Want::Plan)),
+            false => Err(AttemptError::WouldBlock(WaitReason::Plan)),
         }
     }
 
     #[inline]
     pub(super) fn lock_tokens(&self, body: &Body) -> LockedTokens<'a> {
-        let tokens = &self.scope.terms.tokens;
-        if tokens.is_empty() || body.is_upkeep { LockedTokens::default() } else { tokens.lock() }
+        let tokens = &self.scope.options.tokens;
+        if tokens.is_empty() || body.is_auxiliary { LockedTokens::default() } else { tokens.lock() }
     }
 
     /// The same task on other tensors.
-    pub(super) fn with_operands<'b>(&self, replace: impl Fn(&'a Tensor) -> &'b Tensor) -> Draft<'b>
+    pub(super) fn with_operands<'b>(
+        &self,
+        replace: impl Fn(&'a Tensor) -> &'b Tensor,
+    ) -> TaskSpec<'b>
     where
         'a: 'b,
     {
@@ -207,18 +210,18 @@ impl<'a> Draft<'a> {
             Slot::Given(given) => Slot::Given(Given { tensor: replace(given.tensor), ..given }),
             new => new,
         };
-        Draft {
+        TaskSpec {
             slots: self.slots.iter().map(replaced).collect(),
-            ..Draft::new(self.scope, self.op)
+            ..TaskSpec::new(self.scope, self.op)
         }
     }
 
-    /// All operands live on `intake`'s device. `edges` are what [`Draft::find_edges`] found under this
-    /// lock, and `leases` have the [`Draft::sizes`] and were allocated with no other edges.
+    /// All operands live on `admission`'s device. `edges` are what [`TaskSpec::find_edges`] found under this
+    /// lock, and `leases` have the [`TaskSpec::sizes`] and were allocated with no other edges.
     #[inline]
     pub(super) fn commit<'i>(
         &self,
-        intake: &mut Intake<'i>,
+        admission: &mut Admission<'i>,
         edges: Edges,
         leases: &mut Leases,
         body: Body,
@@ -237,23 +240,23 @@ impl<'a> Draft<'a> {
         if let Some(arenas) = &body.arenas {
             blocks.extend(arenas.iter().map(|arena| arena.block()));
         }
-        let terms = &self.scope.terms;
+        let options = &self.scope.options;
         let job = Job {
             op: if owners.is_empty() { body.op } else { Arc::new(Keeping { op: body.op, owners }) },
             operands: self.operands(leases, body.scratch),
             kind: body.kind,
             cost: body.cost,
             exclusive: body.exclusive,
-            priority: terms.priority,
-            is_upkeep: body.is_upkeep,
-            group: terms.group.clone(),
+            priority: options.priority,
+            is_auxiliary: body.is_auxiliary,
+            group: options.group.clone(),
             location: caller.location,
-            stalls: caller.stalls,
+            waited: caller.waited,
         };
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
         // view lies inside its buffer, whose block or owner the task holds. Every task on a buffer is
         // recorded in its history under this same lock, so the edges miss no conflict.
-        let committed = unsafe { intake.commit(job, blocks, edges) };
+        let committed = unsafe { admission.commit(job, blocks, edges) };
         let task = committed.task();
         for Given { tensor, access, .. } in self.given() {
             let (buffer, footprint) = (&tensor.0.buffer, &tensor.0.footprint);
@@ -261,21 +264,21 @@ impl<'a> Draft<'a> {
                 buffer
                     .history
                     .lock()
-                    .add_read(footprint, task.id(), |task| intake.is_pending(task));
+                    .add_read(footprint, task.id(), |task| admission.is_pending(task));
             } else {
                 buffer.history.lock().add_write(footprint, Some(task));
                 buffer.version.fetch_add(1, Ordering::Release);
             }
         }
         if body.scratch > 0 {
-            intake.retire(leases.remove(leases.len() - 1));
+            admission.retire(leases.remove(leases.len() - 1));
         }
         committed
     }
 
-    /// What follows [`Draft::commit`], once no lock is held.
+    /// What follows [`TaskSpec::commit`], once no lock is held.
     #[inline]
-    pub(super) fn finish<'i>(&self, committed: Committed<'i>, leases: Leases) -> Placed<'i> {
+    pub(super) fn finish<'i>(&self, committed: Committed<'i>, leases: Leases) -> Admitted<'i> {
         for written in self.given().filter(|given| given.access != Access::Read) {
             written.tensor.0.buffer.derivatives.forget();
         }
@@ -291,7 +294,7 @@ impl<'a> Draft<'a> {
                 Some(committed.task()),
             ));
         }
-        Placed { committed: Some(committed), new_tensors }
+        Admitted { committed: Some(committed), new_tensors }
     }
 
     /// `leases` are those of the new tensors, and then that of the scratch memory.
@@ -365,16 +368,16 @@ impl<'a> Draft<'a> {
     #[inline]
     pub(super) fn find_edges(
         &self,
-        intake: &Intake<'_>,
+        admission: &Admission<'_>,
         tokens: &LockedTokens<'_>,
     ) -> Result<Edges, Error> {
-        let mut edges = intake.edges();
+        let mut edges = admission.edges();
         for Given { name, tensor, access, .. } in self.given() {
             let history = tensor.0.buffer.history.lock();
             let found = history.find_edges(&tensor.0.footprint, *access, &mut edges);
             found.map_err(|_| Error::never_written(self.op, name))?;
         }
-        tokens.find_edges(intake, &mut edges);
+        tokens.find_edges(admission, &mut edges);
         Ok(edges)
     }
 }
