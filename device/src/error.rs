@@ -1,6 +1,10 @@
 //! What can go wrong that no check at submit could have foreseen.
 
-use crate::cuda::LoadError;
+use std::fmt;
+use std::path::PathBuf;
+
+/// The environment variable that names the first folder in which to look for CUDA's libraries.
+pub(crate) const FOLDER_VARIABLE: &str = "GPULANES_CUDA_DIR";
 
 /// A failure of a device, a library or a task's body.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -61,6 +65,65 @@ impl DeviceError {
         }
         Self::Call { call, status: error.to_string() }
     }
+}
+
+/// A release of CUDA, such as 12.3.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CudaVersion {
+    pub(crate) major: u32,
+    pub(crate) minor: u32,
+}
+
+impl CudaVersion {
+    pub(crate) const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor }
+    }
+
+    /// Reads NVIDIA's form, which is 1000 × major + 10 × minor.
+    pub(crate) const fn from_number(number: u32) -> Self {
+        Self::new(number / 1000, number % 1000 / 10)
+    }
+}
+
+impl fmt::Display for CudaVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+/// Why CUDA cannot be used, and what to do about it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum LoadError {
+    #[error("no NVIDIA driver was found (libcuda.so.1); install one, or use the CPU device")]
+    NoDriver,
+    #[error(
+        "the only libcuda.so.1 that was found is the CUDA toolkit's stub; install NVIDIA's driver, \
+         or give the container a GPU"
+    )]
+    StubDriver,
+    #[error("the NVIDIA driver supports CUDA {version}, and {needed} is needed; update the driver")]
+    OldDriver { version: CudaVersion, needed: CudaVersion },
+    #[error("there is no GPU {ordinal}: the driver shows {count}; check CUDA_VISIBLE_DEVICES")]
+    NoSuchGpu { ordinal: usize, count: usize },
+    #[error("the folder named for the CUDA libraries, {}, does not exist", .0.display())]
+    NoFolder(PathBuf),
+    #[error(
+        "the CUDA libraries cannot come from {}: this process has already loaded them from elsewhere",
+        .0.display()
+    )]
+    AlreadyLoaded(PathBuf),
+    #[error(
+        "{file} was not found in {searched}; run `pip install {package}`, or set {FOLDER_VARIABLE} \
+         to its folder"
+    )]
+    Missing { file: String, searched: String, package: &'static str },
+    #[error(
+        "{} cannot be used: {problem}; run `pip install --force-reinstall {package}`, or set \
+         {FOLDER_VARIABLE} to the folder of a whole installation",
+        path.display()
+    )]
+    Unusable { path: PathBuf, problem: String, package: &'static str },
 }
 
 /// Runs code that may be a user's, and turns its panic into an error.

@@ -26,7 +26,7 @@ pub use backend::{
     Backend, EVENTS_PER_LANE, Lanes, MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream, Timing,
 };
 pub use device::{Device, PlanConfig, Stats};
-pub use error::DeviceError;
+pub use error::{CudaVersion, DeviceError, LoadError};
 pub use gpulanes_pool::BlockId;
 pub use ops::CacheStats;
 pub use planner::Answer;

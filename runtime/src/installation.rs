@@ -71,7 +71,7 @@ impl Installation {
         };
         Ok(Self {
             driver: (cuda::driver_version().map_err(Error::of_device))
-                .map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)),
+                .map(|version| version.to_string()),
             gpus: (cuda::gpus().map_err(Error::of_device))
                 .map(|gpus| gpus.into_iter().map(gpu).collect()),
             libraries: libraries.into(),

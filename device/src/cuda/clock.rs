@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::driver::{self, Event, Stream};
+use super::driver::{Event, Stream};
 use crate::error::DeviceError;
 
 /// The driver gives differences as `f32` milliseconds, which are coarse beyond this.
@@ -19,7 +19,6 @@ pub(super) struct Anchor {
 impl Anchor {
     /// Waits for `stream`.
     pub(super) fn now(stream: &Stream) -> Result<Arc<Self>, DeviceError> {
-        driver::require_recent_driver("traces")?;
         let event = Event::timed(&stream.context)?;
         stream.record(&event)?;
         stream.synchronize()?;

@@ -3,10 +3,8 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUresult};
-
 use super::GpuLane;
-use super::driver::{Event, check, driver};
+use super::driver::{Event, check, driver, driver_status, status};
 use crate::error::DeviceError;
 
 /// A point on a lane's stream that other code may wait for.
@@ -42,8 +40,8 @@ pub(crate) unsafe fn wait_for(lane: &GpuLane, event: *mut c_void) -> Result<(), 
 pub(crate) unsafe fn outwait(event: *mut c_void) -> Result<(), DeviceError> {
     loop {
         // SAFETY: the caller's promise.
-        match unsafe { sys::cuEventQuery(event.cast()) } {
-            CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_millis(1)),
+        match unsafe { driver_status!(cuEventQuery(event.cast())) }? {
+            status::NOT_READY => std::thread::sleep(Duration::from_millis(1)),
             status => match check("cuEventQuery", status) {
                 Err(DeviceError::Fatal { .. }) => return Ok(()),
                 outcome => return outcome,

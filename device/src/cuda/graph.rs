@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
 };
 use parking_lot::ReentrantMutex;
 
-use super::driver::{self, Context, driver};
+use super::driver::{Context, driver};
 use super::{GpuLane, freed};
 use crate::error::{DeviceError, guarded};
 
@@ -36,7 +36,6 @@ pub(crate) struct Graph {
 
 impl Graph {
     pub(crate) fn new(lane: &GpuLane) -> Result<Self, DeviceError> {
-        driver::require_recent_driver("graphs")?;
         let mut raw = ptr::null_mut();
         // SAFETY: writes one handle.
         unsafe { driver!(cuGraphCreate(&mut raw, 0)) }?;
@@ -109,7 +108,7 @@ impl Capture<'_> {
 
 /// What the next work on a capturing stream would follow.
 fn ends_of(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = 0;
     let (mut nodes, mut edges, mut count) = (ptr::null(), ptr::null(), 0);
     // SAFETY: it points `nodes` at `count` handles, which last until the next call on the stream.
     unsafe {
@@ -122,7 +121,8 @@ fn ends_of(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
             &mut edges,
             &mut count
         ))?;
-        Ok(match status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE && count > 0 {
+        let active = status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
+        Ok(match active && count > 0 {
             true => slice::from_raw_parts(nodes.cast(), count).to_vec(),
             false => Vec::new(),
         })

@@ -1,4 +1,4 @@
-//! The CUDA device: the driver through cudarc, and cuBLAS, cuDNN and NVRTC found at run time.
+//! The CUDA device: the driver, cuBLAS, cuDNN and NVRTC, all found at run time.
 //!
 //! Every driver and library resource here has an owner that frees it, and every status is checked.
 //! A failure while freeing is logged, since nobody is left to hear of it.
@@ -9,7 +9,7 @@ pub(crate) mod cublas;
 pub(crate) mod cublas_lt;
 pub(crate) mod cudnn;
 mod device;
-mod driver;
+pub(crate) mod driver;
 mod exit;
 pub(crate) mod foreign;
 pub(crate) mod graph;
@@ -26,7 +26,7 @@ pub use driver::{GpuInfo, driver_version, gpus};
 pub(crate) use exit::{StopAtExit, rearm_exit_hook, stop_at_exit, watch_this_thread};
 pub use lane::GpuLane;
 pub(crate) use lane::{Calls, LanePlan, PlanId};
-pub use libraries::{FOLDER_VARIABLE, Found, Libraries, LoadError};
+pub use libraries::{Found, Libraries};
 pub use module::{Function, Module, argument};
 #[cfg(test)]
 pub(crate) use nvrtc::compile_or_skip;

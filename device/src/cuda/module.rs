@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::driver::{self, Context, driver};
+use super::driver::{self, Context, driver, driver_has, driver_status, status};
 use super::graph::between_captures;
 use super::libraries::Libraries;
 use super::{GpuLane, freed};
@@ -145,7 +145,7 @@ impl Function {
 
     /// The bytes of each parameter, unless the driver is too old to tell.
     pub(crate) fn parameters(&self) -> Result<Option<Vec<usize>>, DeviceError> {
-        if driver::require_recent_driver("parameters").is_err() {
+        if !driver_has!(cuFuncGetParamInfo) {
             return Ok(None);
         }
         self.module.context.with(|| {
@@ -153,8 +153,10 @@ impl Function {
             loop {
                 let mut size = 0;
                 // SAFETY: writes two integers.
-                match unsafe { sys::cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, &mut size) } {
-                    sys::CUresult::CUDA_ERROR_INVALID_VALUE => return Ok(Some(sizes)),
+                match unsafe {
+                    driver_status!(cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, &mut size))
+                }? {
+                    status::INVALID_VALUE => return Ok(Some(sizes)),
                     status => driver::check("cuFuncGetParamInfo", status)?,
                 }
                 sizes.push(size);

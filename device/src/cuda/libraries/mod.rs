@@ -15,10 +15,7 @@ use libloading::Library;
 use self::search::{Opened, Search};
 use super::cudnn::cudnn;
 use super::{cublas, cudnn as dnn, driver, nvrtc};
-use crate::error::DeviceError;
-
-/// The environment variable that names a folder to look in first.
-pub const FOLDER_VARIABLE: &str = "GPULANES_CUDA_DIR";
+use crate::error::{DeviceError, FOLDER_VARIABLE, LoadError};
 
 /// The parts that `libcudnn.so.9` opens by name, each after those that it needs. If one is missing,
 /// cuDNN aborts the process.
@@ -52,39 +49,6 @@ macro_rules! api {
 }
 pub(super) use api;
 
-/// Why CUDA cannot be used, and what to do about it.
-#[derive(Clone, Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum LoadError {
-    #[error("no NVIDIA driver was found (libcuda.so.1); install one, or use the CPU device")]
-    NoDriver,
-    #[error(
-        "the NVIDIA driver supports CUDA {}.{}, and 12.0 is needed; update the driver",
-        version / 1000, version % 1000 / 10
-    )]
-    OldDriver { version: u32 },
-    #[error("there is no GPU {ordinal}: the driver shows {count}; check CUDA_VISIBLE_DEVICES")]
-    NoSuchGpu { ordinal: usize, count: usize },
-    #[error("the folder named for the CUDA libraries, {}, does not exist", .0.display())]
-    NoFolder(PathBuf),
-    #[error(
-        "the CUDA libraries cannot come from {}: this process has already loaded them from elsewhere",
-        .0.display()
-    )]
-    AlreadyLoaded(PathBuf),
-    #[error(
-        "{file} was not found in {searched}; run `pip install {package}`, or set {FOLDER_VARIABLE} \
-         to its folder"
-    )]
-    Missing { file: String, searched: String, package: &'static str },
-    #[error(
-        "{} cannot be used: {problem}; run `pip install --force-reinstall {package}`, or set \
-         {FOLDER_VARIABLE} to the folder of a whole installation",
-        path.display()
-    )]
-    Unusable { path: PathBuf, problem: String, package: &'static str },
-}
-
 /// A library that works.
 #[derive(Clone, Debug)]
 pub struct Found {
@@ -117,7 +81,7 @@ impl Libraries {
             .transpose()?;
         let libraries = LIBRARIES.get_or_init(|| {
             // A driver runs the libraries of its own CUDA and of older ones.
-            let newest = driver::driver_version().map_or(13, |version| version / 1000);
+            let newest = driver::driver_version().map_or(13, |version| version.major);
             let search = Search::new(folder.as_deref());
             Self {
                 // cuDNN opens these two by name, and must find the same copies.

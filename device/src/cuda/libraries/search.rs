@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::{Found, LoadError};
+use super::Found;
+use crate::error::LoadError;
 
 /// A place to look. `None` is wherever the system's loader looks.
 type Place = Option<PathBuf>;
