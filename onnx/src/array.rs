@@ -4,14 +4,14 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::error::{Result, invalid, unsupported};
-use crate::{ElementType, Error, Scalar};
+use crate::element::{ElementType, Scalar};
+use crate::error::{Error, Result, invalid, unsupported};
 
 const _: () = assert!(cfg!(target_endian = "little"), "a model's bytes are used as they are");
 
 /// The most axes of a tensor on a device.
 const MAX_AXES: usize = 8;
-/// Beyond any memory, and so few that no product of a size and a stride overflows.
+/// This is more than any memory holds, yet small enough that no size times a stride overflows.
 const MAX_ELEMENTS: usize = 1 << 40;
 
 /// Elements on the host, in row-major order. Clones share them.
@@ -47,12 +47,6 @@ impl Array {
     ) -> Result<Self, Error> {
         Self::checked(element, Bytes::from_owner(bytes), shape.as_ref())
             .map_err(|problem| Error::argument(problem.into_text()))
-    }
-
-    /// Decodes a `TensorProto`, as in the `.pb` files of ONNX's test data.
-    pub fn from_proto(bytes: &[u8]) -> Result<Self, Error> {
-        crate::file::read_array(Bytes::copy_from_slice(bytes))
-            .map_err(|problem| Error::argument(format_args!("the tensor: {}", problem.into_text())))
     }
 
     /// The type of its elements.
@@ -99,7 +93,7 @@ impl Array {
         Ok(Self { element, shape: shape.into(), bytes })
     }
 
-    /// There are as many `numbers` as `shape` has elements.
+    /// Converts `numbers`, which has one for each element of `shape`.
     pub(crate) fn of_numbers(
         element: ElementType,
         numbers: impl IntoIterator<Item = f64>,
@@ -108,7 +102,7 @@ impl Array {
         Self { element, shape: shape.into(), bytes: element.encode(numbers.into_iter()).into() }
     }
 
-    /// The elements at these `offsets`, bit for bit, in a `shape` that has as many.
+    /// Copies the elements at `offsets` bit for bit. There is an offset for each element of `shape`.
     pub(crate) fn picked(&self, offsets: impl Iterator<Item = usize>, shape: &[usize]) -> Self {
         let size = self.element.size();
         let bytes = offsets.flat_map(|offset| &self.bytes[offset * size..][..size]).copied();
@@ -134,7 +128,8 @@ impl fmt::Debug for Array {
     }
 }
 
-/// Refuses a shape that no tensor may have. An extent of zero does not excuse the others.
+/// Refuses a shape that no tensor may have. The limit also holds for the other extents of a shape
+/// that has an extent of zero.
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_AXES {
         return Err(unsupported!("{} axes, where the most is {MAX_AXES}", shape.len()));

@@ -1,4 +1,4 @@
-//! A model's settings.
+//! Loads a model with its settings.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -6,9 +6,24 @@ use std::path::Path;
 use bytes::Bytes;
 use gpulanes::{DType, Layout, Scope};
 
-use crate::network::Network;
-use crate::plan::Settings;
-use crate::{ElementType, Error, Model, file};
+use crate::element::ElementType;
+use crate::error::Error;
+use crate::file;
+use crate::ir::Settings;
+use crate::model::Model;
+use crate::operators::Network;
+
+impl Model {
+    /// Loads the model at `path` with default settings. See [`ModelBuilder::load`].
+    pub fn load(scope: &Scope, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder().load(scope, path)
+    }
+
+    /// Default settings, to be changed before a model is loaded.
+    pub fn builder() -> ModelBuilder {
+        ModelBuilder::default()
+    }
+}
 
 /// How a model is to run. See [`Model::builder`].
 #[derive(Clone, Debug)]
@@ -42,7 +57,7 @@ impl ModelBuilder {
         self
     }
 
-    /// How many sets of input shapes keep their graph. The one that was used longest ago gives way.
+    /// How many sets of input shapes keep their graph. The least recently used graph is evicted.
     /// The default is 16.
     pub fn graph_limit(mut self, graphs: usize) -> Self {
         self.graph_limit = graphs;
@@ -63,7 +78,7 @@ impl ModelBuilder {
         self.build(scope, || file::load(path.as_ref()))
     }
 
-    /// The same for a model in memory, which can have no external weights.
+    /// Like [`load`](Self::load), for a model in memory, which can have no external weights.
     pub fn parse(
         self,
         scope: &Scope,
@@ -75,7 +90,7 @@ impl ModelBuilder {
     fn build(
         self,
         scope: &Scope,
-        read: impl FnOnce() -> Result<Network, Error>,
+        read: impl FnOnce() -> Result<file::Graph, Error>,
     ) -> Result<Model, Error> {
         let Self { dtype, layout, graph_limit, single_chain } = self;
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
@@ -86,6 +101,6 @@ impl ModelBuilder {
         let graph_limit = NonZeroUsize::new(graph_limit)
             .ok_or_else(|| Error::argument("the graph limit is 0, but a run needs a graph"))?;
         let settings = Settings { float: ElementType::from(dtype), layout, single_chain };
-        Model::new(scope, read()?, settings, graph_limit)
+        Model::new(scope, Network::new(read()?)?, settings, graph_limit)
     }
 }

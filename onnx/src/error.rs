@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// A message lists this many of a model's unsupported parts.
-const ITEMS_SHOWN: usize = 100;
-const LONGEST_TEXT: usize = 400;
+const MAX_ITEMS_SHOWN: usize = 100;
+const MAX_TEXT_CHARS: usize = 400;
 
 /// Why a model was not loaded, or a run gave no outputs.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -66,8 +66,9 @@ pub enum Error {
 }
 
 fn listed(items: &[String]) -> String {
-    let shown: String = items.iter().take(ITEMS_SHOWN).map(|item| format!("\n  {item}")).collect();
-    match items.len().saturating_sub(ITEMS_SHOWN) {
+    let shown: String =
+        items.iter().take(MAX_ITEMS_SHOWN).map(|item| format!("\n  {item}")).collect();
+    match items.len().saturating_sub(MAX_ITEMS_SHOWN) {
         0 => shown,
         more => format!("{shown}\n  and {more} more"),
     }
@@ -75,7 +76,7 @@ fn listed(items: &[String]) -> String {
 
 /// A model can put a name or a list of any length into a message.
 pub(crate) fn shortened(text: &str) -> String {
-    match text.char_indices().nth(LONGEST_TEXT) {
+    match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into(),
     }

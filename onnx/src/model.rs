@@ -2,18 +2,20 @@
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use gpulanes::{DType, Element, Graph, Scope, Tensor, bf16, f16};
 
-use crate::compiler::Compiler;
-use crate::network::Network;
-use crate::plan::{Compiled, Settings, upload};
-use crate::signature::{Signature, Source};
-use crate::{Array, Error, Input, ModelBuilder, Port, Scalar};
+use crate::array::Array;
+use crate::element::Scalar;
+use crate::error::Error;
+use crate::exec::{Compiled, GraphCache, upload};
+use crate::ir::Settings;
+use crate::operators::Network;
+use crate::port::Port;
+use crate::signature::{Input, Signature, Source};
 
 /// An ONNX model on a device. Any number of tasks and threads may run it at once, and its clones share
 /// one copy of the weights.
@@ -25,20 +27,10 @@ pub struct Model {
 
 struct Shared {
     signature: Signature,
-    compiler: Compiler,
+    graphs: GraphCache,
 }
 
 impl Model {
-    /// Loads the model at `path` with default settings. See [`ModelBuilder::load`].
-    pub fn load(scope: &Scope, path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::builder().load(scope, path)
-    }
-
-    /// Default settings, to be changed before a model is loaded.
-    pub fn builder() -> ModelBuilder {
-        ModelBuilder::default()
-    }
-
     pub(crate) fn new(
         scope: &Scope,
         network: Network,
@@ -46,8 +38,8 @@ impl Model {
         graph_limit: NonZeroUsize,
     ) -> Result<Self, Error> {
         let signature = Signature::new(&network, settings.float);
-        let compiler = Compiler::start(scope, network, settings, graph_limit)?;
-        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, compiler }) })
+        let graphs = GraphCache::start(scope, network, settings, graph_limit)?;
+        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, graphs }) })
     }
 
     /// What a run must be given. An input that has a default in the model counts as a weight.
@@ -62,7 +54,7 @@ impl Model {
 
     /// How many sets of input shapes have a graph at present.
     pub fn graphs(&self) -> usize {
-        self.shared.compiler.graphs()
+        self.shared.graphs.len()
     }
 
     /// The same model, whose runs submit to `scope` and so have its priority, deadline and cancellation.
@@ -125,7 +117,7 @@ impl Model {
         self.start(inputs, async |_, compiled, _| Ok(compiled.graph.clone()))
     }
 
-    /// `body` gets the graph for the inputs, and those of them that it takes, on the device.
+    /// Checks `inputs`, and calls `body` with their graph and, on the device, those that it reads.
     fn start<T, F: Future<Output = Result<T, Error>> + Send>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
@@ -135,7 +127,7 @@ impl Model {
         let (bound, model) = (self.shared.signature.bind(inputs), self.clone());
         Run(Box::pin(async move {
             let (key, sources) = bound?;
-            let compiled = model.shared.compiler.get(key).await?;
+            let compiled = model.shared.graphs.get(key).await?;
             let mut tensors = Vec::new();
             for &position in &compiled.inputs {
                 tensors.push(match &sources[position] {

@@ -1,84 +1,19 @@
-//! What a model declares of its inputs and outputs, and the checks of a call against that.
+//! Checks the inputs of a run against what the model declares.
 
 use std::collections::HashMap;
-use std::fmt;
 
 use bytes::Bytes;
 use gpulanes::Tensor;
 
-use crate::network::Network;
-use crate::plan::MAX_HOST_FLOATS;
-use crate::{Array, ElementType, Error};
+use crate::array::Array;
+use crate::element::ElementType;
+use crate::error::Error;
+use crate::ir::MAX_HOST_FLOATS;
+use crate::operators::{InputSpec, Network};
+use crate::port::{Dimension, Port};
 
 /// A message names this many of a model's inputs.
-const NAMES_SHOWN: usize = 16;
-
-/// An input or an output, as its model declares it.
-#[derive(Clone, Debug)]
-pub struct Port {
-    pub(crate) name: String,
-    pub(crate) element: ElementType,
-    pub(crate) shape: Option<Vec<Dimension>>,
-    /// A node whose shapes depend on this input's elements.
-    pub(crate) shaped_node: Option<String>,
-}
-
-impl Port {
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The type of its elements.
-    pub fn element_type(&self) -> ElementType {
-        self.element
-    }
-
-    /// Its extents, unless the model leaves even their number open.
-    pub fn shape(&self) -> Option<&[Dimension]> {
-        self.shape.as_deref()
-    }
-
-    /// Whether shapes depend on this input's elements, as on those of `sequence_lens`. It must then be
-    /// an [`Array`], and each set of its values has a graph of its own.
-    pub fn is_needed_on_host(&self) -> bool {
-        self.shaped_node.is_some()
-    }
-}
-
-/// As in `float32 [batch, 3, 224, 224]`.
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let extent = |dimension: &Dimension| match dimension {
-            Dimension::Fixed(extent) => extent.to_string(),
-            Dimension::Named(name) => name.clone(),
-            Dimension::Any => "?".into(),
-        };
-        match &self.shape {
-            Some(shape) => {
-                write!(
-                    f,
-                    "{} [{}]",
-                    self.element,
-                    Vec::from_iter(shape.iter().map(extent)).join(", ")
-                )
-            }
-            None => write!(f, "{} of any shape", self.element),
-        }
-    }
-}
-
-/// One extent of a [`Port`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Dimension {
-    /// Always this.
-    Fixed(usize),
-    /// Any, but the same wherever the name appears in one run.
-    Named(String),
-    /// Any.
-    Any,
-}
+const MAX_NAMES_SHOWN: usize = 16;
 
 /// What a run is given for one input. Pass an [`Array`] or a [`Tensor`] where one is asked for.
 #[derive(Clone, Debug)]
@@ -107,15 +42,6 @@ macro_rules! conversions {
 }
 conversions!(Array => Host, Tensor => Device);
 
-/// All that a graph assumes of one input.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Assumption {
-    pub(crate) element: ElementType,
-    pub(crate) shape: Vec<usize>,
-    /// If shapes depend on them.
-    pub(crate) elements: Option<Bytes>,
-}
-
 pub(crate) struct Signature {
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
@@ -126,12 +52,12 @@ pub(crate) struct Signature {
 
 impl Signature {
     pub(crate) fn new(network: &Network, float: ElementType) -> Self {
-        let names = network.inputs.iter().map(|port| port.name.clone());
+        let names = network.graph.inputs.iter().map(|port| port.name.clone());
         Self {
-            inputs: (network.inputs.iter().cloned().zip(network.nodes_shaped_by_inputs()))
-                .map(|(port, shaped_node)| Port { shaped_node, ..port })
+            inputs: (network.graph.inputs.iter().cloned().zip(network.nodes_shaped_by_inputs()))
+                .map(|(port, needed_on_host_by)| Port { needed_on_host_by, ..port })
                 .collect(),
-            outputs: network.outputs.iter().map(|(port, _)| port.clone()).collect(),
+            outputs: network.graph.outputs.iter().map(|(port, _)| port.clone()).collect(),
             positions: names.zip(0..).collect(),
             float,
         }
@@ -141,7 +67,7 @@ impl Signature {
     pub(crate) fn bind(
         &self,
         given: impl Iterator<Item = (impl AsRef<str>, Source)>,
-    ) -> Result<(Vec<Assumption>, Vec<Source>), Error> {
+    ) -> Result<(Vec<InputSpec>, Vec<Source>), Error> {
         let mut sources = vec![None; self.inputs.len()];
         for (name, source) in given {
             let name = name.as_ref();
@@ -155,14 +81,14 @@ impl Signature {
             let port = &self.inputs[position];
             let refuse = |problem| Error::input(&port.name, problem);
             let source = source.ok_or_else(|| refuse(format!("is missing; it is {port}")))?;
-            let assumption = self.assumption(position, &source).map_err(refuse)?;
-            check_shape(port, &assumption.shape, &mut extents).map_err(refuse)?;
-            Ok((assumption, source))
+            let spec = self.spec(position, &source).map_err(refuse)?;
+            check_shape(port, &spec.shape, &mut extents).map_err(refuse)?;
+            Ok((spec, source))
         };
         sources.into_iter().enumerate().map(check).collect()
     }
 
-    fn assumption(&self, position: usize, source: &Source) -> Result<Assumption, String> {
+    fn spec(&self, position: usize, source: &Source) -> Result<InputSpec, String> {
         let declared = self.inputs[position].element;
         let (element, shape) = match source {
             Source::Host(array) => (array.element_type(), array.shape()),
@@ -174,9 +100,9 @@ impl Signature {
         if element != declared && (declared, element) != (ElementType::F32, self.float) {
             return Err(format!("is {element}, but the model takes {declared}"));
         }
-        let elements = match (&self.inputs[position].shaped_node, source) {
+        let elements = match (&self.inputs[position].needed_on_host_by, source) {
             (None, _) => None,
-            // A copy, so that the cache of graphs keeps no larger buffer alive.
+            // The elements are copied, so that the cache of graphs keeps no larger buffer alive.
             (Some(_), Source::Host(array)) if array.len() <= MAX_HOST_FLOATS => {
                 Some(Bytes::copy_from_slice(array.as_bytes()))
             }
@@ -187,12 +113,12 @@ impl Signature {
                 ));
             }
         };
-        Ok(Assumption { element, shape: shape.into(), elements })
+        Ok(InputSpec { element, shape: shape.into(), elements })
     }
 
     fn unknown(&self, name: &str) -> Error {
-        let names = Vec::from_iter(self.inputs.iter().take(NAMES_SHOWN).map(Port::name));
-        let more = if self.inputs.len() > NAMES_SHOWN { " and more" } else { "" };
+        let names = Vec::from_iter(self.inputs.iter().take(MAX_NAMES_SHOWN).map(Port::name));
+        let more = if self.inputs.len() > MAX_NAMES_SHOWN { " and more" } else { "" };
         Error::input(name, format_args!("is unknown; the model takes {names:?}{more}"))
     }
 }

@@ -12,11 +12,11 @@ use super::data::Random;
 use super::workload::{Conv, Gemm, Task};
 
 /// About this many products are computed for each row.
-pub const EFFORT: usize = 4_000_000;
+pub const PRODUCTS_PER_ROW: usize = 4_000_000;
 const MIN_SAMPLES: usize = 16;
 
 #[derive(Clone, Copy, Serialize)]
-pub struct Verdict {
+pub struct CheckResult {
     pub passed: bool,
     /// The largest difference, relative to the expected value where that exceeds one.
     pub error: f64,
@@ -24,7 +24,12 @@ pub struct Verdict {
     pub compared: usize,
 }
 
-pub fn compare(case: &Case<'_>, precision: Precision, shape: &[usize], output: &[f32]) -> Verdict {
+pub fn compare(
+    case: &Case<'_>,
+    precision: Precision,
+    shape: &[usize],
+    output: &[f32],
+) -> CheckResult {
     let (terms, expected) = match &case.row.task {
         Task::Conv(conv) => {
             let terms = conv.filter[1..].iter().product();
@@ -45,7 +50,7 @@ pub fn compare(case: &Case<'_>, precision: Precision, shape: &[usize], output: &
     };
     // The rounding errors of a long sum in `f32` grow with the root of its length.
     let tolerance = precision.tolerance().max(3e-7 * (terms as f64).sqrt());
-    Verdict { passed: error <= tolerance, error, tolerance, compared: expected.len() }
+    CheckResult { passed: error <= tolerance, error, tolerance, compared: expected.len() }
 }
 
 /// `count` of the indices below `len`, or all of them, and always the first and the last.
@@ -59,7 +64,7 @@ pub fn choose(len: usize, count: usize) -> Vec<usize> {
 
 /// The expected values at some row-major offsets of an output.
 fn sample(shape: &[usize], terms: usize, expect: impl Fn(&[usize]) -> f64) -> Vec<(usize, f64)> {
-    let count = (EFFORT / terms.max(MIN_SAMPLES)).max(MIN_SAMPLES);
+    let count = (PRODUCTS_PER_ROW / terms.max(MIN_SAMPLES)).max(MIN_SAMPLES);
     let mut index = vec![0; shape.len()];
     let expect_at = |offset| {
         unravel(offset, shape, &mut index);

@@ -6,7 +6,7 @@
 
 use gpulanes::ops::Cell;
 
-use super::check::{EFFORT, choose};
+use super::check::{PRODUCTS_PER_ROW, choose};
 use super::data::Random;
 use super::workload::{CellName, Rnn};
 
@@ -24,7 +24,7 @@ pub fn expect(rnn: &Rnn, inputs: &[Random], output: &[f32]) -> Vec<(usize, f64)>
         for layer in 0..rnn.layers - 1 {
             input = run_layer(rnn, &inputs[1], layer, &input);
         }
-        let count = (EFFORT / (rnn.steps.max(1) * 4 * (rnn.input() + hidden))).max(3);
+        let count = (PRODUCTS_PER_ROW / (rnn.steps.max(1) * 4 * (rnn.input() + hidden))).max(3);
         for direction in 0..directions {
             let start = |step| ((step * rnn.batch + sequence) * directions + direction) * hidden;
             let new_unit = |index| Unit::new(rnn, &inputs[1], rnn.layers - 1, direction, index);
@@ -73,7 +73,7 @@ impl Affine {
 struct Unit {
     kind: CellName,
     index: usize,
-    /// For each gate, of the input and of the state.
+    /// Each gate's weights for the input and for the state.
     gates: Vec<[Affine; 2]>,
     cell: f64,
 }

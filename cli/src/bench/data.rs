@@ -9,7 +9,7 @@ const PERIOD: usize = 1_048_573;
 
 pub struct Random {
     pub tensor: Tensor,
-    /// In the order of memory, as the device holds them after rounding.
+    /// One period of the values, in memory order and rounded as the device holds them.
     period: Vec<f32>,
 }
 

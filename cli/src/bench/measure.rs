@@ -7,31 +7,31 @@ use serde::Serialize;
 
 use super::Options;
 use super::case::Case;
-use super::load::Load;
+use super::submission::Submission;
 
 /// A round repeats its tasks until it takes about this long.
-const ROUND: Duration = Duration::from_millis(10);
+const ROUND_TIME: Duration = Duration::from_millis(10);
 const MAX_REPEATS: usize = 20_000;
 const MAX_LATENCY_SAMPLES: usize = 31;
 const MAX_TRACED_TASKS: usize = 1000;
 /// A branch of a graph repeats its task for about this long, and at most this often.
-const BRANCH: Duration = Duration::from_millis(1);
+const BRANCH_TIME: Duration = Duration::from_millis(1);
 const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
-    /// With many queued at once.
+    /// The time for each task when many are queued at once.
     pub us_per_task: f64,
-    /// From submit to completion, with nothing else queued.
+    /// The time from submit to completion, with nothing else queued.
     pub latency_us: f64,
     pub gflops: f64,
-    /// Of lanes, so there is none for a graph's branches.
+    /// The mean number of lanes in a task at once. A graph's branches are not lanes, so it has none.
     pub overlap: Option<f64>,
 }
 
 pub struct Measurement {
     pub timing: Timing,
-    /// Of a round of its own, since tracing slows tasks down.
+    /// The trace comes from an extra round, since tracing slows tasks down.
     pub trace: Result<Trace, Error>,
     /// What the last row wrote, run as it was timed.
     pub output: Tensor,
@@ -44,23 +44,24 @@ pub fn measure(
     flops: f64,
     options: &Options,
 ) -> Result<Measurement, Error> {
-    let (load, alone) = match options.graph {
-        false => (Load::eager(runtime, cases), None),
+    let (submission, alone) = match options.graph {
+        false => (Submission::eager(runtime, cases), None),
         true => {
-            let alone = latency(&Load::recorded(runtime, cases, 1, 1)?)?;
-            let depth = ((BRANCH.as_secs_f64() / alone) as usize / cases.len()).clamp(1, MAX_DEPTH);
+            let alone = latency(&Submission::recorded(runtime, cases, 1, 1)?)?;
+            let depth =
+                ((BRANCH_TIME.as_secs_f64() / alone) as usize / cases.len()).clamp(1, MAX_DEPTH);
             (
-                Load::recorded(runtime, cases, runtime.lanes().div_ceil(cases.len()), depth)?,
+                Submission::recorded(runtime, cases, runtime.lanes().div_ceil(cases.len()), depth)?,
                 Some(alone),
             )
         }
     };
-    let repeats = warm_up(&load)?;
-    let queued = median((0..options.rounds).map(|_| round(&load, repeats)))?;
-    let alone = alone.map_or_else(|| latency(&load), Ok)?;
+    let repeats = warm_up(&submission)?;
+    let queued = median((0..options.rounds).map(|_| round(&submission, repeats)))?;
+    let alone = alone.map_or_else(|| latency(&submission), Ok)?;
 
     let tracing = runtime.trace();
-    round(&load, repeats.min(MAX_TRACED_TASKS / cases.len()).max(load.fewest_submits()))?;
+    round(&submission, repeats.min(MAX_TRACED_TASKS / cases.len()).max(submission.min_submits()))?;
     let trace = tracing.map(|tracing| tracing.finish());
     let timing = Timing {
         us_per_task: queued * 1e6 / cases.len() as f64,
@@ -68,40 +69,41 @@ pub fn measure(
         gflops: flops / queued / 1e9,
         overlap: trace.as_ref().ok().filter(|_| !options.graph).map(Trace::overlap),
     };
-    let output = load.submit()?;
+    let output = submission.submit()?;
     runtime.flush().wait()?;
     Ok(Measurement { timing, trace, output })
 }
 
 /// The seconds for each pass over the rows.
-fn round(load: &Load<'_>, submits: usize) -> Result<f64, Error> {
+fn round(submission: &Submission<'_>, submits: usize) -> Result<f64, Error> {
     let start = Instant::now();
-    (0..submits).try_for_each(|_| load.submit().map(drop))?;
-    load.runtime().flush().wait()?;
-    Ok(start.elapsed().as_secs_f64() / (submits * load.passes) as f64)
+    (0..submits).try_for_each(|_| submission.submit().map(drop))?;
+    submission.runtime().flush().wait()?;
+    Ok(start.elapsed().as_secs_f64() / (submits * submission.passes) as f64)
 }
 
 /// Finds the submits of a round. That also grows the pool and gives each lane its plans and graphs.
-fn warm_up(load: &Load<'_>) -> Result<usize, Error> {
+fn warm_up(submission: &Submission<'_>) -> Result<usize, Error> {
     const MIN_ROUNDS: usize = 3;
-    let (fewest, instances) = (load.fewest_submits(), || load.runtime().stats().graph_instances);
-    let (mut submits, mut settled) = (fewest, 0);
+    let (min_submits, instances) =
+        (submission.min_submits(), || submission.runtime().stats().graph_instances);
+    let (mut submits, mut settled) = (min_submits, 0);
     while settled < MIN_ROUNDS {
         let before = instances();
-        let each = round(load, submits)? * load.passes as f64;
-        submits = ((ROUND.as_secs_f64() / each) as usize).clamp(fewest, MAX_REPEATS);
-        settled = match instances() > before && load.rows() == 1 {
+        let each = round(submission, submits)? * submission.passes as f64;
+        submits = ((ROUND_TIME.as_secs_f64() / each) as usize).clamp(min_submits, MAX_REPEATS);
+        settled = match instances() > before && submission.rows() == 1 {
             true => 0,
-            false if each > ROUND.as_secs_f64() / 2.0 => MIN_ROUNDS,
+            false if each > ROUND_TIME.as_secs_f64() / 2.0 => MIN_ROUNDS,
             false => settled + 1,
         };
     }
     Ok(submits)
 }
 
-fn latency(load: &Load<'_>) -> Result<f64, Error> {
-    let samples = (ROUND.as_secs_f64() / round(load, 1)?) as usize;
-    median((0..samples.clamp(1, MAX_LATENCY_SAMPLES)).map(|_| round(load, 1)))
+fn latency(submission: &Submission<'_>) -> Result<f64, Error> {
+    let samples = (ROUND_TIME.as_secs_f64() / round(submission, 1)?) as usize;
+    median((0..samples.clamp(1, MAX_LATENCY_SAMPLES)).map(|_| round(submission, 1)))
 }
 
 pub fn median<E>(samples: impl Iterator<Item = Result<f64, E>>) -> Result<f64, E> {

@@ -4,10 +4,10 @@ mod case;
 mod check;
 mod check_rnn;
 mod data;
-mod load;
 mod measure;
 mod model;
 mod report;
+mod submission;
 mod trace_file;
 mod workload;
 
@@ -77,10 +77,10 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     }
     let workload = Workload::load(options.file.as_deref())?;
     let trace_file = open_trace_file(options)?;
-    let (device, kind) = announce_device(common, options)?;
+    let (device, kind) = print_device(common, options)?;
 
     let lane_counts =
-        if common.lanes.is_empty() { usual_lanes(kind) } else { common.lanes.clone() };
+        if common.lanes.is_empty() { default_lanes(kind) } else { common.lanes.clone() };
     let progress = ProgressBar::new((lane_counts.len() * (workload.rows.len() + 1)) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?)
         .with_finish(ProgressFinish::AndClear);
@@ -111,13 +111,13 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
         false => report.write_table(out)?,
     }
-    if let Some((lanes, row, verdict)) = report.mismatches().next() {
+    if let Some((lanes, row, result)) = report.mismatches().next() {
         bail!(
             "{} check(s) failed; the first is {} on {lanes} lane(s), off by {:.1e} where {:.1e} is allowed",
             report.mismatches().count(),
             workload.locate(row.line),
-            verdict.error,
-            verdict.tolerance,
+            result.error,
+            result.tolerance,
         );
     }
     Ok(())
@@ -127,8 +127,8 @@ fn open_trace_file(options: &Options) -> Result<Option<TraceFile<'_>>> {
     options.trace.as_deref().map(|path| TraceFile::open(path, options.file.as_deref())).transpose()
 }
 
-/// Returns it as JSON, and its kind.
-fn announce_device(common: &Common, options: &Options) -> Result<(serde_json::Value, DeviceKind)> {
+/// Says on stderr which device is used, and returns its description in JSON and its kind.
+fn print_device(common: &Common, options: &Options) -> Result<(serde_json::Value, DeviceKind)> {
     let probe = Runtime::builder().device(common.device).lanes(1).build()?;
     eprintln!("device: {}", doctor::describe_device(&probe));
     if options.engines.tune.is_some() && probe.device_kind() == DeviceKind::Cpu {
@@ -138,7 +138,7 @@ fn announce_device(common: &Common, options: &Options) -> Result<(serde_json::Va
     Ok((doctor::device_json(&probe), probe.device_kind()))
 }
 
-fn usual_lanes(device: DeviceKind) -> Vec<usize> {
+fn default_lanes(device: DeviceKind) -> Vec<usize> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut lanes = vec![1, if device == DeviceKind::Cpu { cores.min(8) } else { 8 }];
     lanes.dedup();
@@ -152,7 +152,7 @@ struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    /// `first` is the run that speed-ups refer to. The trace is of all rows together.
+    /// Times each row and then all together, which it also traces. Speed-ups are relative to `first`.
     fn run(&self, runtime: &Runtime, first: Option<&Run>) -> Result<(Run, Result<Trace, Error>)> {
         let locate = |row: &Row| self.workload.locate(row.line);
         // Every row runs once before any is timed, so that a bad one is refused early.
@@ -205,7 +205,7 @@ impl<'a> Bench<'a> {
         Ok(RowResult { line: case.row.line, task, figures: Figures::new(timing, first), check })
     }
 
-    fn check(&self, case: &Case<'_>, output: &Tensor) -> Result<check::Verdict> {
+    fn check(&self, case: &Case<'_>, output: &Tensor) -> Result<check::CheckResult> {
         let values =
             tokio::runtime::Builder::new_current_thread().build()?.block_on(data::read(output))?;
         Ok(check::compare(case, self.options.engines.dtype, output.shape(), &values))

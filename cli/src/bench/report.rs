@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::check::Verdict;
+use super::check::CheckResult;
 use super::measure::Timing;
 use super::{Goal, Precision};
 
@@ -35,14 +35,14 @@ pub struct RowResult {
     pub task: String,
     #[serde(flatten)]
     pub figures: Figures,
-    pub check: Option<Verdict>,
+    pub check: Option<CheckResult>,
 }
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Figures {
     #[serde(flatten)]
     timing: Timing,
-    /// Of throughput, over the first lane count.
+    /// The throughput, relative to that of the first lane count.
     speedup: f64,
 }
 
@@ -66,22 +66,23 @@ impl Report {
             "line  {:width$}  lanes     µs/task  latency µs    GFLOP/s  speed-up  overlap{checked}",
             "task"
         )?;
-        let mut write =
-            |line: &str, task: &str, lanes: usize, figures: Figures, check: Option<Verdict>| {
-                let Figures {
-                    timing: Timing { us_per_task, latency_us, gflops, overlap },
-                    speedup,
-                } = figures;
-                let overlap = overlap.map_or("-".into(), |overlap| format!("{overlap:.1}"));
-                let verdict = check.map_or(String::new(), |Verdict { passed, error, .. }| {
-                    format!("  {} ({error:.0e})", if passed { "ok" } else { "MISMATCH" })
-                });
-                write!(out, "{line:>4}  {task:width$}  {lanes:>5}  {us_per_task:>10.2}  ")?;
-                writeln!(
-                    out,
-                    "{latency_us:>10.1}  {gflops:>9.1}  {speedup:>7.2}x  {overlap:>7}{verdict}"
-                )
-            };
+        let mut write = |line: &str,
+                         task: &str,
+                         lanes: usize,
+                         figures: Figures,
+                         check: Option<CheckResult>| {
+            let Figures { timing: Timing { us_per_task, latency_us, gflops, overlap }, speedup } =
+                figures;
+            let overlap = overlap.map_or("-".into(), |overlap| format!("{overlap:.1}"));
+            let result = check.map_or(String::new(), |CheckResult { passed, error, .. }| {
+                format!("  {} ({error:.0e})", if passed { "ok" } else { "MISMATCH" })
+            });
+            write!(out, "{line:>4}  {task:width$}  {lanes:>5}  {us_per_task:>10.2}  ")?;
+            writeln!(
+                out,
+                "{latency_us:>10.1}  {gflops:>9.1}  {speedup:>7.2}x  {overlap:>7}{result}"
+            )
+        };
         for index in 0..rows.len() {
             for run in &self.runs {
                 let row = &run.rows[index];
@@ -95,8 +96,8 @@ impl Report {
         self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))
     }
 
-    /// The lane count, row and verdict of each check that failed.
-    pub fn mismatches(&self) -> impl Iterator<Item = (usize, &RowResult, Verdict)> {
+    /// The lane count, row and result of each check that failed.
+    pub fn mismatches(&self) -> impl Iterator<Item = (usize, &RowResult, CheckResult)> {
         let rows = self.runs.iter().flat_map(|run| run.rows.iter().map(|row| (run.lanes, row)));
         rows.filter_map(|(lanes, row)| Some((lanes, row, row.check.filter(|check| !check.passed)?)))
     }

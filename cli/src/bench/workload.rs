@@ -156,7 +156,7 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 fn parse_task(text: &[u8]) -> Result<Task> {
     let mut fields: Map<String, Value> = serde_json::from_slice(text).map_err(|error| {
-        // Its own line number would always be one.
+        // The parser sees one line at a time, so the line number in its message is always one.
         let problem = error.to_string().replace("at line 1 column", "at column");
         anyhow!("this is not a JSON object: {problem}")
     })?;

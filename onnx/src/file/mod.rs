@@ -1,42 +1,50 @@
-//! Reads a model, which may be damaged in any way, into a [`Network`].
+//! Reads a model, which may be damaged in any way, into a sorted [`Graph`]. This module does not
+//! know which operators are supported.
 
-mod census;
+mod disk;
+mod graph;
 mod names;
 mod order;
 mod proto;
+mod size_check;
 mod tensors;
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use bytes::Bytes;
 use prost::Message;
 
+use self::disk::read_file;
+pub(crate) use self::graph::{Attribute, Graph, Node};
+use self::proto::is_own_domain;
 use self::tensors::Folder;
-use crate::error::{Result, invalid};
-use crate::network::Network;
-use crate::{Array, Error};
+use crate::array::Array;
+use crate::error::{Error, Result, invalid};
 
-const OPSETS: RangeInclusive<i64> = 6..=27;
+/// The newest opset that is known, which a model without ONNX's own operators is taken to have.
+pub(crate) const LAST_OPSET: i64 = 27;
 /// Protobuf's own limit.
 const MAX_MODEL_BYTES: u64 = 2 << 30;
 
-pub(crate) fn load(path: &Path) -> Result<Network, Error> {
+pub(crate) fn load(path: &Path) -> Result<Graph, Error> {
     let bytes = read_file(path, MAX_MODEL_BYTES).map_err(|cause| Error::file(path, cause))?;
-    read_network(bytes, Folder::of(path), &path.display().to_string())
+    read_graph(bytes, Folder::of(path), &path.display().to_string())
 }
 
-pub(crate) fn parse(bytes: Bytes) -> Result<Network, Error> {
-    read_network(bytes, Folder::default(), "the data")
+pub(crate) fn parse(bytes: Bytes) -> Result<Graph, Error> {
+    read_graph(bytes, Folder::default(), "the data")
 }
 
-pub(crate) fn read_array(bytes: Bytes) -> Result<Array> {
-    Folder::default().array(decode(bytes, census::Message::Tensor)?)
+impl Array {
+    /// Decodes a `TensorProto`, as in the `.pb` files of ONNX's test data.
+    pub fn from_proto(bytes: &[u8]) -> Result<Self, Error> {
+        decode(Bytes::copy_from_slice(bytes), size_check::Message::Tensor)
+            .and_then(|tensor| Folder::default().array(tensor))
+            .map_err(|problem| Error::argument(format_args!("the tensor: {}", problem.into_text())))
+    }
 }
 
-fn read_network(bytes: Bytes, folder: Folder, source: &str) -> Result<Network, Error> {
+fn read_graph(bytes: Bytes, folder: Folder, source: &str) -> Result<Graph, Error> {
     let refuse = |problem: &str| Error::model(format_args!("{source} is no ONNX model: {problem}"));
     if bytes.is_empty() {
         return Err(refuse("it is empty"));
@@ -44,40 +52,18 @@ fn read_network(bytes: Bytes, folder: Folder, source: &str) -> Result<Network, E
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(refuse("it is a Git LFS pointer; fetch the file with `git lfs pull`"));
     }
-    let model: proto::Model =
-        decode(bytes, census::Message::Model).map_err(|problem| refuse(&problem.into_text()))?;
+    let model: proto::Model = decode(bytes, size_check::Message::Model)
+        .map_err(|problem| refuse(&problem.into_text()))?;
     let graph = model.graph.ok_or_else(|| refuse("it has no graph, and may be truncated"))?;
     if model.opsets.is_empty() {
         return Err(refuse("it names no opset, and may be truncated"));
     }
     let own = model.opsets.iter().find(|opset| is_own_domain(&opset.domain));
-    let opset = own.map_or(*OPSETS.end(), |opset| opset.version);
-    let (first, last) = OPSETS.into_inner();
-    let foreign_opset =
-        (!OPSETS.contains(&opset)).then(|| format!("opset {opset}: {first} to {last} are known"));
-    order::sort(names::resolve(graph, folder)?, opset, foreign_opset)
+    let opset = own.map_or(LAST_OPSET, |opset| opset.version);
+    order::sort(Graph { opset, ..names::resolve(graph, folder)? })
 }
 
-fn is_own_domain(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-fn decode<M: Message + Default>(bytes: Bytes, message: census::Message) -> Result<M> {
-    census::check(&bytes, message)?;
+fn decode<M: Message + Default>(bytes: Bytes, message: size_check::Message) -> Result<M> {
+    size_check::check(&bytes, message)?;
     M::decode(bytes).map_err(|error| invalid!("it is damaged: {error}"))
-}
-
-fn read_file(path: &Path, limit: u64) -> io::Result<Bytes> {
-    let too_large = || io::Error::other(format!("it has more than the {limit} bytes allowed"));
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
-    let len = file.metadata()?.len();
-    if len > limit {
-        return Err(too_large());
-    }
-    bytes.try_reserve_exact(len as usize)?;
-    // A pipe does not know its length.
-    match file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
-        true => Err(too_large()),
-        false => Ok(bytes.into()),
-    }
 }

@@ -1,47 +1,27 @@
 //! Turns names into numbers, and a graph with branches into one flat list of nodes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use super::graph::{Attribute, Graph, Node, ValueId};
+use super::proto::{self, is_own_domain};
 use super::tensors::Folder;
-use super::{is_own_domain, proto};
-use crate::error::{Problem, Result, invalid, shortened, unsupported};
-use crate::network::{Attribute, ValueId};
-use crate::operators::{self, Operator};
-use crate::{Array, Dimension, ElementType, Error, Port};
-
-/// A node that may be dead, out of order or unsupported.
-pub(super) struct Draft {
-    pub(super) label: String,
-    /// Or what about the node is unsupported.
-    pub(super) meaning: Result<(&'static Operator, HashMap<String, Attribute>), String>,
-    pub(super) inputs: Vec<Option<ValueId>>,
-    pub(super) outputs: Vec<Option<ValueId>>,
-}
-
-#[derive(Default)]
-pub(super) struct Resolved {
-    pub(super) inputs: Vec<Port>,
-    pub(super) outputs: Vec<(Port, ValueId)>,
-    pub(super) constants: Vec<(ValueId, Array)>,
-    pub(super) drafts: Vec<Draft>,
-    pub(super) value_count: usize,
-    /// Inputs and outputs that are unsupported.
-    pub(super) unsupported: Vec<String>,
-}
+use crate::array::Array;
+use crate::element::ElementType;
+use crate::error::{Error, Problem, Result, invalid, shortened, unsupported};
+use crate::port::{Dimension, Port};
 
 struct Resolver {
-    resolved: Resolved,
+    resolved: Graph,
     folder: Folder,
     /// The names of the graph, and then those of each branch that is being read.
     scopes: Vec<HashMap<String, ValueId>>,
 }
 
-pub(super) fn resolve(mut graph: proto::Graph, folder: Folder) -> Result<Resolved, Error> {
+pub(super) fn resolve(mut graph: proto::Graph, folder: Folder) -> Result<Graph, Error> {
     let mut resolver =
-        Resolver { resolved: Resolved::default(), folder, scopes: vec![HashMap::new()] };
+        Resolver { resolved: Graph::default(), folder, scopes: vec![HashMap::new()] };
     // Before IR version 4, every weight was listed as an input too.
-    let weights: std::collections::HashSet<_> =
-        graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
+    let weights: HashSet<_> = graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
     for input in graph.inputs.drain(..).filter(|input| !weights.contains(&input.name)) {
         resolver.define(&input.name)?;
         let port = resolver.port("input", &input);
@@ -52,11 +32,11 @@ pub(super) fn resolve(mut graph: proto::Graph, folder: Folder) -> Result<Resolve
     if values.is_empty() {
         return Err(Error::model("the model has no outputs"));
     }
-    Ok(Resolved { outputs: ports.into_iter().zip(values).collect(), ..resolver.resolved })
+    Ok(Graph { outputs: ports.into_iter().zip(values).collect(), ..resolver.resolved })
 }
 
 impl Resolver {
-    /// Returns its outputs.
+    /// Adds the constants and nodes of `graph`, and returns its outputs.
     fn graph(&mut self, graph: proto::Graph) -> Result<Vec<ValueId>, Error> {
         for tensor in graph.initializers {
             let (name, array) = (tensor.name.clone(), self.folder.array(tensor));
@@ -77,30 +57,30 @@ impl Resolver {
     }
 
     fn node(&mut self, node: proto::Node) -> Result<(), Error> {
-        let label = shortened(&label_of(&node));
+        let operator = match is_own_domain(&node.domain) {
+            true => node.operator.clone(),
+            false => format!("{}.{}", node.domain, node.operator),
+        };
+        let label = shortened(&label_of(&node, &operator));
         let values = |names: &[String]| -> Result<Vec<_>, Error> {
             let find = |name: &String| (!name.is_empty()).then(|| self.find(name, &label));
             names.iter().map(|name| find(name).transpose()).collect()
         };
         let (mut inputs, outputs) = (values(&node.inputs)?, values(&node.outputs)?);
-        let name = Some(&*node.operator).filter(|_| is_own_domain(&node.domain));
-        if let (Some("Constant"), [Some(value)]) = (name, &outputs[..]) {
+        if let ("Constant", [Some(value)]) = (&*operator, &outputs[..]) {
             let array = self.constant_of(node.attributes);
             return self.constant(label, *value, array);
         }
         let (branches, others): (Vec<_>, Vec<_>) =
             node.attributes.into_iter().partition(|attribute| attribute.graph.is_some());
-        if name == Some("If") {
+        if operator == "If" {
             self.branches(&label, branches, outputs.len(), &mut inputs)?;
         }
-        let meaning = match name.and_then(operators::find) {
-            Some(operator) => self.attributes(others).and_then(|attributes| {
-                operator.check(&attributes).map(|()| (operator, attributes))
-            }),
-            None => Err(unsupported!("the operator")),
+        let (attributes, problem) = match self.attributes(others) {
+            Ok(attributes) => (attributes, None),
+            Err(problem) => (HashMap::new(), Some(problem)),
         };
-        let meaning = split(meaning, &label)?;
-        self.resolved.drafts.push(Draft { label, meaning, inputs, outputs });
+        self.resolved.nodes.push(Node { label, operator, attributes, problem, inputs, outputs });
         Ok(())
     }
 
@@ -165,18 +145,20 @@ impl Resolver {
         }
     }
 
-    /// One that is unsupported becomes a node, which matters only if something reads it.
+    /// An invalid constant ends the load at once, while unsupported ones are listed together later.
     fn constant(
         &mut self,
         label: String,
         value: ValueId,
         array: Result<Array>,
     ) -> Result<(), Error> {
-        match split(array, &label)? {
+        match array {
             Ok(array) => self.resolved.constants.push((value, array)),
-            Err(what) => {
-                let (inputs, outputs) = (Vec::new(), vec![Some(value)]);
-                self.resolved.drafts.push(Draft { label, meaning: Err(what), inputs, outputs });
+            Err(Problem::Unsupported(what)) => {
+                self.resolved.unsupported.push((Some(value), format!("{label}: {what}")));
+            }
+            Err(Problem::Invalid(problem)) => {
+                return Err(Error::model(format_args!("{label}: {problem}")));
             }
         }
         Ok(())
@@ -190,7 +172,7 @@ impl Resolver {
         };
         let element = element.unwrap_or_else(|problem| {
             let item = format!("{role} {:?}: {}", info.name, problem.into_text());
-            self.resolved.unsupported.push(item);
+            self.resolved.unsupported.push((None, item));
             ElementType::F32
         });
         let dimension = |stored: &proto::Dimension| match (stored.value, &*stored.name) {
@@ -200,7 +182,7 @@ impl Resolver {
         };
         let shape = tensor.and_then(|tensor| tensor.shape.as_ref());
         let shape = shape.map(|shape| shape.dims.iter().map(dimension).collect());
-        Port { name: info.name.clone(), element, shape, shaped_node: None }
+        Port { name: info.name.clone(), element, shape, needed_on_host_by: None }
     }
 
     fn define(&mut self, name: &str) -> Result<ValueId, Error> {
@@ -220,20 +202,7 @@ impl Resolver {
     }
 }
 
-/// What is invalid ends the load at once, while all that is unsupported is listed together.
-fn split<T>(outcome: Result<T>, label: &str) -> Result<Result<T, String>, Error> {
-    match outcome {
-        Ok(value) => Ok(Ok(value)),
-        Err(Problem::Unsupported(what)) => Ok(Err(what)),
-        Err(Problem::Invalid(problem)) => Err(Error::model(format_args!("{label}: {problem}"))),
-    }
-}
-
-fn label_of(node: &proto::Node) -> String {
-    let operator = match is_own_domain(&node.domain) {
-        true => node.operator.clone(),
-        false => format!("{}.{}", node.domain, node.operator),
-    };
+fn label_of(node: &proto::Node, operator: &str) -> String {
     match (&*node.name, node.outputs.iter().find(|name| !name.is_empty())) {
         ("", Some(output)) => format!("the {operator} node that makes {output:?}"),
         (name, _) => format!("the {operator} node {name:?}"),

@@ -1,8 +1,7 @@
-//! Puts the nodes that the outputs need in order, and refuses a cycle or whatever is unsupported.
+//! Sorts the nodes that the outputs need, drops the others, and refuses a cycle.
 
-use super::names::Resolved;
-use crate::Error;
-use crate::network::{Network, Node};
+use super::graph::Graph;
+use crate::error::Error;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Visit {
@@ -11,61 +10,45 @@ enum Visit {
     Done,
 }
 
-pub(super) fn sort(
-    resolved: Resolved,
-    opset: i64,
-    foreign_opset: Option<String>,
-) -> Result<Network, Error> {
-    let (order, is_read) = needed_in_order(&resolved)?;
-    let Resolved { inputs, outputs, mut constants, drafts, value_count, unsupported } = resolved;
-    let mut drafts = Vec::from_iter(drafts.into_iter().map(Some));
-    let (mut nodes, mut items) = (Vec::new(), Vec::from_iter(foreign_opset));
-    for draft in order.into_iter().filter_map(|index| drafts[index].take()) {
-        match draft.meaning {
-            Err(what) => items.push(format!("{}: {what}", draft.label)),
-            Ok((operator, attributes)) => nodes.push(Node {
-                label: draft.label,
-                operator,
-                attributes,
-                inputs: draft.inputs,
-                outputs: draft.outputs.iter().map(|it| it.filter(|&it| is_read[it])).collect(),
-            }),
-        }
+pub(super) fn sort(mut graph: Graph) -> Result<Graph, Error> {
+    let (order, is_read) = needed_in_order(&graph)?;
+    let mut nodes = Vec::from_iter(graph.nodes.drain(..).map(Some));
+    graph.nodes.extend(order.into_iter().filter_map(|index| nodes[index].take()));
+    for output in graph.nodes.iter_mut().flat_map(|node| &mut node.outputs) {
+        *output = output.filter(|&value| is_read[value]);
     }
-    items.extend(unsupported);
-    if !items.is_empty() {
-        return Err(Error::Unsupported { items });
-    }
-    constants.retain(|&(value, _)| is_read[value]);
-    Ok(Network { opset, inputs, outputs, constants, nodes, value_count })
+    graph.constants.retain(|&(value, _)| is_read[value]);
+    graph.unsupported.retain(|(value, _)| value.is_none_or(|value| is_read[value]));
+    Ok(graph)
 }
 
-/// The indices of the drafts, and whether each value is read.
-fn needed_in_order(resolved: &Resolved) -> Result<(Vec<usize>, Vec<bool>), Error> {
-    let Resolved { drafts, outputs, value_count, .. } = resolved;
-    let mut makers = vec![None; *value_count];
-    for (index, draft) in drafts.iter().enumerate() {
-        draft.outputs.iter().flatten().for_each(|&output| makers[output] = Some(index));
+/// Returns the indices of the needed nodes in order, and whether each value is read.
+fn needed_in_order(graph: &Graph) -> Result<(Vec<usize>, Vec<bool>), Error> {
+    let Graph { nodes, outputs, value_count, .. } = graph;
+    let mut producers = vec![None; *value_count];
+    for (index, node) in nodes.iter().enumerate() {
+        node.outputs.iter().flatten().for_each(|&output| producers[output] = Some(index));
     }
     let (mut order, mut is_read) = (Vec::new(), vec![false; *value_count]);
-    let mut visits = vec![Visit::Never; drafts.len()];
-    // A model can be deeper than the call stack. A value comes up again once its maker's inputs are done.
+    let mut visits = vec![Visit::Never; nodes.len()];
+    // A model can be deeper than the call stack, so the search keeps its own. A value is popped a
+    // second time once the inputs of its producer are done.
     let mut stack = Vec::from_iter(outputs.iter().rev().map(|&(_, value)| (value, false)));
     while let Some((value, inputs_are_done)) = stack.pop() {
         is_read[value] = true;
-        let Some(maker) = makers[value] else { continue };
-        match (visits[maker], inputs_are_done) {
+        let Some(producer) = producers[value] else { continue };
+        match (visits[producer], inputs_are_done) {
             (_, true) => {
-                visits[maker] = Visit::Done;
-                order.push(maker);
+                visits[producer] = Visit::Done;
+                order.push(producer);
             }
             (Visit::Never, _) => {
-                visits[maker] = Visit::Open;
+                visits[producer] = Visit::Open;
                 stack.push((value, true));
-                stack.extend(drafts[maker].inputs.iter().flatten().rev().map(|&it| (it, false)));
+                stack.extend(nodes[producer].inputs.iter().flatten().rev().map(|&it| (it, false)));
             }
             (Visit::Open, _) => {
-                let label = &drafts[maker].label;
+                let label = &nodes[producer].label;
                 return Err(Error::model(format_args!("the model has a cycle through {label}")));
             }
             (Visit::Done, _) => {}

@@ -157,3 +157,8 @@ pub(super) struct Dimension {
     #[prost(string, tag = "2")]
     pub(super) name: String,
 }
+
+/// Whether `domain` names ONNX's own operator set.
+pub(super) fn is_own_domain(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}

@@ -1,4 +1,4 @@
-//! From a stored tensor to an array, with its elements in the model or in a file beside it.
+//! Turns a stored tensor into an array. Its elements are in the model or in a file beside it.
 
 use std::collections::HashMap;
 use std::fs;
@@ -6,16 +6,18 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::{proto, read_file};
+use super::disk::read_file;
+use super::proto;
+use crate::array::{Array, element_count};
+use crate::element::ElementType;
 use crate::error::{Result, invalid, require};
-use crate::{Array, ElementType};
 
 const MAX_EXTERNAL_BYTES: u64 = 16 << 30;
 
 /// The files beside a model. Each is read once, however many tensors lie in it.
 #[derive(Default)]
 pub(super) struct Folder {
-    /// `None` for a model that came from memory.
+    /// The model's path, or `None` for a model that came from memory.
     model: Option<PathBuf>,
     files: HashMap<PathBuf, Bytes>,
 }
@@ -31,7 +33,7 @@ impl Folder {
         let shape = shape.map_err(|_| invalid!("its shape {:?} is negative", tensor.dims))?;
         let bytes = match tensor.is_external {
             true => {
-                let len = crate::array::element_count(&shape)? * element.size();
+                let len = element_count(&shape)? * element.size();
                 self.external(&tensor.external, len)?
             }
             false if tensor.raw.is_empty() => typed_field(&tensor, element).into(),

@@ -2,10 +2,11 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use super::{Call, Operator, many, one};
-use crate::ElementType;
+use super::call::Call;
+use super::operator::{Operator, many, one};
+use crate::element::ElementType;
 use crate::error::{Result, unsupported};
-use crate::plan::{Function, Reduction, Value};
+use crate::ir::{Function, Reduction, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Celu", |c| {
@@ -58,7 +59,7 @@ pub(super) fn thresholded_relu(x: Value<'_>, alpha: f64) -> Value<'_> {
     x.greater(alpha).select(x, 0.0)
 }
 
-/// In a form that cannot overflow.
+/// This form of `ln(1 + eˣ)` cannot overflow.
 pub(super) fn softplus(x: Value<'_>) -> Value<'_> {
     x.max(0.0) + (-x.map(Function::Abs)).map(Function::Exp).map(Function::LogOnePlus)
 }

@@ -1,10 +1,11 @@
 //! Arithmetic, comparisons, logic and casts, element by element.
 
-use super::{Call, Operator, call, one};
-use crate::ElementType;
+use super::call::{self, Call};
+use super::operator::{Operator, one};
+use crate::element::ElementType;
 use crate::error::{Result, invalid};
-use crate::plan::Function::{self, *};
-use crate::plan::Value;
+use crate::ir::Function::{self, *};
+use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Abs", |c| Ok(c.x()?.map(Abs))),
@@ -27,9 +28,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Mul", |c| binary(c, |a, b| a * b)),
     one("Pow", |c| binary(c, power)),
     one("Sub", |c| binary(c, |a, b| a - b)),
-    one("Max", |c| fold(c, Greatest)),
+    one("Max", |c| fold(c, Max)),
     one("Mean", |c| Ok(fold(c, Add)? / c.inputs.len() as f64)),
-    one("Min", |c| fold(c, Least)),
+    one("Min", |c| fold(c, Min)),
     one("Sum", |c| fold(c, Add)),
     one("Equal", |c| binary(c, Value::equals)),
     one("Greater", |c| binary(c, Value::greater)),

@@ -1,17 +1,19 @@
 //! One node with the values of its inputs, and checked access to those and to its attributes.
 
-use crate::Array;
+use crate::array::Array;
 use crate::error::{Result, invalid, require, unsupported};
-use crate::network::{Attribute, Node};
-use crate::plan::{Builder, Value};
+use crate::file::{Attribute, Node};
+use crate::ir::{Builder, Value};
 
 /// No list of axes, extents or scales needs more. Only `Split` and `sequence_lens` come near.
-const LONGEST_LIST: usize = 1 << 16;
+const MAX_LIST_LEN: usize = 1 << 16;
 
 pub(super) struct Call<'a> {
     pub(super) builder: &'a Builder,
     pub(super) opset: i64,
     pub(super) node: &'a Node,
+    /// The inputs whose elements the operator declares that the host must know.
+    pub(super) on_host: &'static [usize],
     pub(super) inputs: Vec<Option<Value<'a>>>,
 }
 
@@ -36,7 +38,7 @@ impl<'a> Call<'a> {
         Ok(x)
     }
 
-    /// One at least.
+    /// All inputs, of which there must be at least one.
     pub(super) fn all_inputs(&self) -> Result<Vec<Value<'a>>> {
         (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
     }
@@ -48,17 +50,17 @@ impl<'a> Call<'a> {
 
     /// The elements of an input that is among the operator's `on_host`.
     pub(super) fn numbers(&self, index: usize) -> Result<Option<Vec<f64>>> {
-        debug_assert!(self.node.operator.on_host.contains(&index));
+        debug_assert!(self.on_host.contains(&index));
         let on_host = |value: Value<'a>| {
-            require!(value.len() <= LONGEST_LIST, "its input {index} has {} elements", value.len());
-            self.builder.spend(value.len())?;
+            require!(value.len() <= MAX_LIST_LEN, "its input {index} has {} elements", value.len());
+            self.builder.count_host_work(value.len())?;
             let unknown = || unsupported!("an input {index} that only the device can compute");
             Ok(value.known().ok_or_else(unknown)?.numbers())
         };
         self.optional(index).map(on_host).transpose()
     }
 
-    /// The one element of such an input.
+    /// The single element of an input that is among the operator's `on_host`.
     pub(super) fn scalar(&self, index: usize) -> Result<f64> {
         match self.numbers(index)?.as_deref() {
             Some(&[number]) => Ok(number),
@@ -114,7 +116,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// An integer whose default is zero.
+    /// Whether an integer attribute is present and not zero.
     pub(super) fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.int(name, 0)? != 0)
     }
@@ -142,7 +144,7 @@ impl<'a> Call<'a> {
     ) -> Result<Option<&'a [T]>> {
         let Some(attribute) = self.node.attributes.get(name) else { return Ok(None) };
         let list = pick(attribute).ok_or_else(|| invalid!("its {name} has the wrong type"))?;
-        require!(list.len() <= LONGEST_LIST, "its {name} has {} elements", list.len());
+        require!(list.len() <= MAX_LIST_LEN, "its {name} has {} elements", list.len());
         Ok(Some(list))
     }
 }
@@ -152,14 +154,14 @@ fn single<'a, T>(name: &str, list: Option<&'a [T]>) -> Result<Option<&'a T>> {
     Ok(list.and_then(<[T]>::first))
 }
 
-/// A negative one counts from the end.
+/// Checks an axis. A negative axis counts from the end.
 pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
     require!((-rank..rank).contains(&axis), "there is no axis {axis} among {rank}");
     Ok(axis.rem_euclid(rank) as usize)
 }
 
-/// Distinct ones.
+/// Checks a list of axes, which must be distinct.
 pub(super) fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
     let mut axes = Vec::new();
     for &given in list {
@@ -170,12 +172,12 @@ pub(super) fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(axes)
 }
 
-/// Those of `list`, or without one all.
+/// The axes in `list`, or all axes if there is no list.
 pub(super) fn axes_or_all(list: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
     list.map_or(Ok((0..rank).collect()), |list| axes(list, rank))
 }
 
-/// Numbers that may not be negative.
+/// Checks a list of numbers that may not be negative.
 pub(super) fn extents(name: &str, list: &[i64]) -> Result<Vec<usize>> {
     let extent = |&it: &i64| it.try_into().map_err(|_| invalid!("its {name} has {it} in it"));
     list.iter().map(extent).collect()

@@ -1,9 +1,10 @@
 //! Convolution, plain and transposed.
 
+use super::call::{self, Call};
+use super::operator::{Operator, one};
 use super::window::{Padding, per_axis};
-use super::{Call, Operator, call, one};
 use crate::error::{Result, invalid, require, unsupported};
-use crate::plan::{Value, Window};
+use crate::ir::{Value, Window};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Conv", conv), one("ConvTranspose", transposed)];
 
@@ -55,7 +56,7 @@ fn transposed<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     with_bias(call, y.pad(&zeros, 0.0)?)
 }
 
-/// Those of the input and the filter, and the groups.
+/// The shapes of the input and the filter, and the number of groups.
 fn shapes(call: &Call<'_>) -> Result<(Vec<usize>, Vec<usize>, usize)> {
     let (x, w) = (call.image(1)?.shape(), call.input(1)?.shape());
     require!(x.len() == w.len(), "the input {x:?} and the filter {w:?} differ in their rank");

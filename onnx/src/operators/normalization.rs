@@ -2,10 +2,11 @@
 
 use gpulanes::ops::Lrn;
 
+use super::call::{self, Call};
+use super::operator::{Operator, many, one};
 use super::reductions::sum_of_squares;
-use super::{Call, Operator, call, many, one};
 use crate::error::{Result, invalid, require};
-use crate::plan::{Function, Reduction, Value};
+use crate::ir::{Function, Reduction, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch),

@@ -2,11 +2,12 @@
 
 use gpulanes::ops::Pooling;
 
+use super::call::Call;
+use super::operator::{Operator, many, one};
 use super::window::{per_axis, rounds_up};
-use super::{Call, Operator, many, one};
-use crate::ElementType;
+use crate::element::ElementType;
 use crate::error::{Result, require};
-use crate::plan::{Function, Reduction, Value, Window};
+use crate::ir::{Function, Reduction, Value, Window};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("AveragePool", |c| match c.flag("count_include_pad")? {
@@ -43,7 +44,7 @@ struct Windows {
     kernel: Vec<usize>,
     window: Window,
     rounds_up: bool,
-    /// The pooled one.
+    /// The output's shape.
     shape: Vec<usize>,
 }
 
@@ -97,7 +98,7 @@ impl Windows {
         (within + builder.indices(planes, |plane| plane * area)?.trailing(2)?).reshape(&self.shape)
     }
 
-    /// That of one tap of one window in a plane of an input of this `shape`, unless it is padding.
+    /// The offset of one window's tap in a plane of an input of this `shape`, or `None` in padding.
     fn offset(
         &self,
         shape: &[usize],

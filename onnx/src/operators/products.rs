@@ -1,8 +1,9 @@
 //! Matrix products.
 
-use super::{Call, Operator, one};
+use super::call::Call;
+use super::operator::{Operator, one};
 use crate::error::{Result, require};
-use crate::plan::{Value, broadcast};
+use crate::ir::{Value, broadcast};
 
 pub(super) const OPERATORS: &[Operator] =
     &[one("Gemm", gemm), one("MatMul", |c| matmul(c.x()?, c.input(1)?))];
@@ -26,7 +27,7 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     }
 }
 
-/// NumPy's: a vector counts as one row or one column, and the leading axes broadcast.
+/// NumPy's `matmul`: a vector counts as one row or one column, and the leading axes broadcast.
 fn matmul<'a>(a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
     let (left, right) = (a.shape(), b.shape());
     require!(!left.is_empty() && !right.is_empty(), "a scalar cannot be a factor");

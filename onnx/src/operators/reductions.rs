@@ -1,10 +1,11 @@
 //! Reductions over axes.
 
-use super::{Call, Operator, call, one};
+use super::call::{self, Call};
+use super::operator::{Operator, one};
 use crate::error::Result;
-use crate::plan::Function::{Abs, Exp, Log, Sqrt};
-use crate::plan::Reduction::{ArgMax, Max, Mean, Product, Sum};
-use crate::plan::Value;
+use crate::ir::Function::{Abs, Exp, Log, Sqrt};
+use crate::ir::Reduction::{ArgMax, Max, Mean, Product, Sum};
+use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ArgMax", |c| place_of_greatest(c, c.x()?)),
@@ -32,7 +33,7 @@ fn reduce<'a>(
     without_axes(call, function(x, &axes)?.typed(x.element()), &axes)
 }
 
-/// Unless `keepdims` says otherwise.
+/// Removes the reduced axes, unless `keepdims` keeps them.
 fn without_axes<'a>(call: &Call<'a>, y: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
     let keeps = call.int("keepdims", 1)? != 0;
     let kept = y.shape().into_iter().enumerate().filter(|(axis, _)| keeps || !axes.contains(axis));

@@ -1,9 +1,10 @@
 //! Resizing, one axis at a time: each output is a weighted sum of a few gathered inputs.
 
-use super::{Call, Operator, call, one};
-use crate::ElementType;
+use super::call::{self, Call};
+use super::operator::{Operator, one};
+use crate::element::ElementType;
 use crate::error::{Result, invalid, require};
-use crate::plan::{Function, Value};
+use crate::ir::{Function, Value};
 
 pub(super) const OPERATORS: &[Operator] =
     &[one("Resize", resize).host(&[1, 2, 3]), one("Upsample", resize).host(&[1])];
@@ -119,7 +120,7 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
     let given = |index| -> Result<_> { Ok(call.numbers(index)?.filter(|all| !all.is_empty())) };
     let (scales, sizes) = match call.floats("scales")? {
         Some(scales) => (Some(scales.iter().map(|&scale| scale.into()).collect()), None),
-        None if is_old || call.node.operator.name == "Upsample" => (given(1)?, None),
+        None if is_old || call.node.operator == "Upsample" => (given(1)?, None),
         None => (given(2)?, given(3)?),
     };
     let numbers =
@@ -146,7 +147,7 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
     let stretch = |(index, &axis): (usize, &usize)| {
         let (from, number) = (shape[axis] as f64, numbers[index]);
         let (to, scale) = match (&sizes, common) {
-            // In `f32`, as ONNX's shape inference has it.
+            // ONNX's shape inference computes this in `f32`.
             (None, _) => ((from as f32 * number as f32).floor().into(), [number, 1.0]),
             (Some(_), None) => (number, [number, from]),
             (Some(_), Some(scale)) => ((from * scale[0] / scale[1]).round(), scale),

@@ -1,10 +1,11 @@
 //! Operators that give, change or fill a shape.
 
-use super::{Call, Operator, call, one};
-use crate::ElementType;
+use super::call::{self, Call};
+use super::operator::{Operator, one};
 use crate::array::element_count;
+use crate::element::ElementType;
 use crate::error::{Result, invalid, require};
-use crate::plan::{Value, broadcast};
+use crate::ir::{Value, broadcast};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConstantOfShape", constant_of_shape).host(&[0]),

@@ -1,8 +1,9 @@
 //! Operators that cut tensors up, join them, and repeat or surround their elements.
 
-use super::{Call, Operator, call, many, one};
+use super::call::{self, Call};
+use super::operator::{Operator, many, one};
 use crate::error::{Result, require};
-use crate::plan::Value;
+use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Concat", |c| Value::concat(&c.all_inputs()?, c.axis(1)?)),

@@ -1,16 +1,16 @@
 //! The attributes that convolutions and pools share.
 
-use super::Call;
+use super::call::Call;
 use crate::error::{Result, invalid, require};
-use crate::plan::Window;
+use crate::ir::Window;
 
-const MOST: i64 = i32::MAX as i64;
+const MAX_VALUE: i64 = i32::MAX as i64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Padding {
     Given,
     None,
-    /// As much as keeps the extent. An odd one out goes after the input, or before it.
+    /// As much padding as keeps the extent. If that is odd, the extra element goes first or last.
     Same {
         odd_one_first: bool,
     },
@@ -34,7 +34,7 @@ impl Padding {
     }
 }
 
-/// An attribute of `count` values, whose default is their `least`.
+/// An attribute of `count` values that are at least `least`, which is also their default.
 pub(super) fn per_axis(
     call: &Call<'_>,
     name: &str,
@@ -44,14 +44,14 @@ pub(super) fn per_axis(
     let given = call.ints(name)?.filter(|given| !given.is_empty());
     let values = given.map_or(vec![least; count], <[i64]>::to_vec);
     require!(
-        values.len() == count && values.iter().all(|value| (least..=MOST).contains(value)),
-        "its {name} is {values:?}, but {count} value(s) between {least} and {MOST} are needed"
+        values.len() == count && values.iter().all(|value| (least..=MAX_VALUE).contains(value)),
+        "its {name} is {values:?}, but {count} value(s) between {least} and {MAX_VALUE} are needed"
     );
     Ok(values.into_iter().map(|value| value as usize).collect())
 }
 
 impl Window {
-    /// As the attributes give it, before any automatic padding.
+    /// The window as the attributes give it, before any automatic padding.
     pub(super) fn of(call: &Call<'_>, rank: usize) -> Result<Self> {
         let mut before = match Padding::of(call)? {
             Padding::Given => per_axis(call, "pads", 2 * rank, 0)?,
@@ -67,11 +67,14 @@ impl Window {
 
     /// How many elements so many `taps` reach over.
     pub(super) fn span(&self, axis: usize, taps: usize) -> Result<usize> {
-        require!((1..=MOST as usize).contains(&taps), "its kernel has {taps} taps along an axis");
+        require!(
+            (1..=MAX_VALUE as usize).contains(&taps),
+            "its kernel has {taps} taps along an axis"
+        );
         Ok((taps - 1) * self.dilation[axis] + 1)
     }
 
-    /// One that slides a `kernel` over an input with these spatial `extents`, and the output's extents.
+    /// The window that slides `kernel` over these spatial `extents`, and the output's extents.
     pub(super) fn sliding(
         call: &Call<'_>,
         extents: &[usize],

@@ -1,6 +1,6 @@
 //! `gpulanes bench MODEL.onnx`: a model's latency and throughput, from the device and from the host.
 
-mod feed;
+mod inputs;
 mod report;
 mod timing;
 
@@ -13,7 +13,7 @@ use clap::builder::RangedU64ValueParser;
 use gpulanes::{DeviceKind, Runtime};
 use gpulanes_onnx::{Array, ElementType, Model};
 
-use self::feed::Shape;
+use self::inputs::Shape;
 use self::report::{Check, Report, Run};
 use self::timing::Requests;
 use crate::Common;
@@ -47,7 +47,7 @@ impl Options {
 pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()> {
     let (engines, own, in_flight) = (&options.engines, &options.model, options.in_flight());
     let trace_file = super::open_trace_file(options)?;
-    let (device, kind) = super::announce_device(common, options)?;
+    let (device, kind) = super::print_device(common, options)?;
     let lane_counts =
         if common.lanes.is_empty() { vec![in_flight.min(32)] } else { common.lanes.clone() };
 
@@ -55,7 +55,7 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
     for lanes in lane_counts {
         let runtime = engines.runtime().device(kind).lanes(lanes).build()?;
         let model = engines.model().single_chain(own.single_chain).load(&runtime, path)?;
-        let inputs = feed::inputs(&model, &own.inputs, &own.shapes)?;
+        let inputs = inputs::read_or_generate(&model, &own.inputs, &own.shapes)?;
         let requests = Requests::new(&runtime, &model, &inputs, engines.dtype.dtype())?;
         let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
         if options.check && reference.is_none() {

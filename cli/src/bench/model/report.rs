@@ -26,7 +26,7 @@ pub struct Run {
     pub tuning_trials: usize,
     pub on_device: Timing,
     pub from_host: Timing,
-    /// Of the throughput on the device, over the first lane count.
+    /// The throughput on the device, relative to that of the first lane count.
     pub speedup: f64,
     pub check: Option<Check>,
 }

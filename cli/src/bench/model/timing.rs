@@ -12,18 +12,18 @@ use crate::bench::measure::median;
 use crate::inputs::Named;
 
 /// A round repeats its requests for about this long.
-const ROUND: Duration = Duration::from_millis(50);
+const ROUND_TIME: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
-    /// Of one request at a time.
+    /// The time of a request that runs alone.
     pub latency_us: f64,
-    /// With all requests in flight.
+    /// The time for each request when all are in flight.
     pub us_per_run: f64,
 }
 
 #[derive(Clone, Copy)]
-enum Route {
+enum DataPlace {
     OnDevice,
     FromHost,
 }
@@ -61,40 +61,40 @@ impl<'a> Requests<'a> {
         Ok(Self { runtime, model, on_host, on_device })
     }
 
-    /// With inputs and outputs on the device, and then on the host.
+    /// Times requests with inputs and outputs on the device, and then on the host.
     pub fn measure(&self, in_flight: usize, rounds: usize) -> Result<[Timing; 2]> {
-        let timing = |route| -> Result<_> {
-            let latency_us = self.microseconds(route, 1, rounds)?;
-            let many = (in_flight > 1).then(|| self.microseconds(route, in_flight, rounds));
+        let timing = |place| -> Result<_> {
+            let latency_us = self.microseconds(place, 1, rounds)?;
+            let many = (in_flight > 1).then(|| self.microseconds(place, in_flight, rounds));
             Ok(Timing { latency_us, us_per_run: many.unwrap_or(Ok(latency_us))? })
         };
-        Ok([timing(Route::OnDevice)?, timing(Route::FromHost)?])
+        Ok([timing(DataPlace::OnDevice)?, timing(DataPlace::FromHost)?])
     }
 
     pub fn trace(&self, in_flight: usize) -> Result<Trace> {
         let tracing = self.runtime.trace()?;
-        self.round(Route::FromHost, in_flight, 4)?;
+        self.round(DataPlace::FromHost, in_flight, 4)?;
         Ok(tracing.finish())
     }
 
-    fn microseconds(&self, route: Route, clients: usize, rounds: usize) -> Result<f64> {
+    fn microseconds(&self, place: DataPlace, clients: usize, rounds: usize) -> Result<f64> {
         let instances = || self.runtime.stats().graph_instances;
         // The first rounds make the graph's instances, and find how many requests fill a round.
         let (mut repeats, mut settled) = (1, 0);
         while settled < 2 {
             let before = instances();
-            let each = self.round(route, clients, repeats)? * clients as f64;
-            repeats = (ROUND.as_secs_f64() / each).ceil() as usize;
+            let each = self.round(place, clients, repeats)? * clients as f64;
+            repeats = (ROUND_TIME.as_secs_f64() / each).ceil() as usize;
             settled = if instances() > before { 0 } else { settled + 1 };
         }
-        Ok(1e6 * median((0..rounds).map(|_| self.round(route, clients, repeats)))?)
+        Ok(1e6 * median((0..rounds).map(|_| self.round(place, clients, repeats)))?)
     }
 
     /// The seconds for each request.
-    fn round(&self, route: Route, clients: usize, repeats: usize) -> Result<f64> {
+    fn round(&self, place: DataPlace, clients: usize, repeats: usize) -> Result<f64> {
         let client = |_| async {
             for _ in 0..repeats {
-                self.request(route).await?;
+                self.request(place).await?;
             }
             anyhow::Ok(())
         };
@@ -103,14 +103,14 @@ impl<'a> Requests<'a> {
         Ok(start.elapsed().as_secs_f64() / (clients * repeats) as f64)
     }
 
-    async fn request(&self, route: Route) -> Result<()> {
-        match route {
-            Route::OnDevice => {
+    async fn request(&self, place: DataPlace) -> Result<()> {
+        match place {
+            DataPlace::OnDevice => {
                 for output in self.model.run_on_device(self.on_device.iter().cloned()).await? {
                     output.ready().await?;
                 }
             }
-            Route::FromHost => {
+            DataPlace::FromHost => {
                 self.model.run(self.on_host.iter().map(|(name, array)| (name, array))).await?;
             }
         }

@@ -1,8 +1,9 @@
 //! The functions that a recurrent node may name for its gates.
 
 use crate::error::{Result, require, unsupported};
-use crate::operators::{Call, activations as f};
-use crate::plan::{Function, Value};
+use crate::ir::{Function, Value};
+use crate::operators::activations as f;
+use crate::operators::call::Call;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Activation {
@@ -20,7 +21,8 @@ pub(super) enum Activation {
 }
 
 impl Activation {
-    /// As many as `usual` has, for each direction. Each takes the next alpha and beta if it has one.
+    /// The node's activations: as many as `usual` has, for each direction. An activation with
+    /// parameters takes the next alpha and beta from the node's lists.
     pub(super) fn list(call: &Call<'_>, usual: &[Self], directions: usize) -> Result<Vec<Self>> {
         let (Some(names), count) = (call.strings("activations")?, usual.len() * directions) else {
             return Ok(usual.repeat(directions));

@@ -2,76 +2,21 @@
 //! unrolled.
 
 mod activation;
+mod layer;
 mod native;
 mod unrolled;
 
-use self::activation::Activation;
-use super::{Call, Operator, call, many};
-use crate::error::{Result, invalid, require};
-use crate::plan::Value;
+use self::layer::{Kind, Layer};
+use super::call::Call;
+use super::operator::{Operator, many};
+use crate::error::Result;
+use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("GRU", |c| run(c, Kind::Gru)).host(&[4]),
     many("LSTM", |c| run(c, Kind::Lstm)).host(&[4]),
     many("RNN", |c| run(c, Kind::Plain)).host(&[4]),
 ];
-
-/// The host keeps a length for each.
-const MAX_SEQUENCES: usize = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Plain,
-    Gru,
-    Lstm,
-}
-
-impl Kind {
-    fn gates(self) -> usize {
-        match self {
-            Self::Plain => 1,
-            Self::Gru => 3,
-            Self::Lstm => 4,
-        }
-    }
-
-    fn usual_activations(self) -> &'static [Activation] {
-        match self {
-            Self::Plain => &[Activation::Tanh],
-            Self::Gru => &[Activation::Sigmoid, Activation::Tanh],
-            Self::Lstm => &[Activation::Sigmoid, Activation::Tanh, Activation::Tanh],
-        }
-    }
-}
-
-/// A node's operands with their shapes checked, time first, and zeros for those that it lacks.
-struct Layer<'a> {
-    kind: Kind,
-    steps: usize,
-    batch: usize,
-    hidden: usize,
-    /// For each direction, whether it runs backwards.
-    backwards: &'static [bool],
-    /// `[steps, batch, features]`.
-    x: Value<'a>,
-    /// `[directions, gates × hidden, features]` and `[directions, gates × hidden, hidden]`.
-    matrices: [Value<'a>; 2],
-    /// `[directions, 2 × gates × hidden]`.
-    biases: Value<'a>,
-    /// The hidden state and any cell state: `[directions, batch, hidden]`.
-    initial: Vec<Value<'a>>,
-    /// `[directions, 3 × hidden]`.
-    peepholes: Option<Value<'a>>,
-    lengths: Vec<usize>,
-    /// Those of each direction in turn.
-    activations: Vec<Activation>,
-    clip: f64,
-    couples_gates: bool,
-    linear_before_reset: bool,
-}
-
-/// The output is `[steps, directions, batch, hidden]`, and the final states are like the initial ones.
-type Results<'a> = (Value<'a>, Vec<Value<'a>>);
 
 fn run<'a>(call: &Call<'a>, kind: Kind) -> Result<Vec<Value<'a>>> {
     let (batch_first, layer) = (call.flag("layout")?, Layer::of(call, kind)?);
@@ -89,71 +34,4 @@ fn run<'a>(call: &Call<'a>, kind: Kind) -> Result<Vec<Value<'a>>> {
         outputs.push(if batch_first { state.permute(&[1, 0, 2])? } else { state });
     }
     Ok(outputs)
-}
-
-impl<'a> Layer<'a> {
-    fn of(call: &Call<'a>, kind: Kind) -> Result<Self> {
-        let order = if call.flag("layout")? { [1, 0, 2] } else { [0, 1, 2] };
-        let (x, recurrent) = (call.x()?, call.input(2)?.shape());
-        let (3, &[_, _, hidden @ (1..)]) = (x.rank(), &recurrent[..]) else {
-            return Err(invalid!("its X {:?} and its R {recurrent:?} need three axes", x.shape()));
-        };
-        let [steps, batch, features] = order.map(|axis| x.shape()[axis]);
-        let choices: [(_, &[bool]); 3] =
-            [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-        let backwards = call.choice("direction", &choices)?;
-        let (directions, rows) = (backwards.len(), kind.gates() * hidden);
-        let operand = |index, name: &str, shape: &[usize]| match call.optional(index) {
-            Some(given) if given.shape() == shape => Ok(given),
-            Some(given) => {
-                Err(invalid!("its {name} is {:?}, but {shape:?} is needed", given.shape()))
-            }
-            None if index < 3 => call.input(index),
-            None => call.builder.full(x.element(), shape, 0.0),
-        };
-        let state_shape = order.map(|axis| [directions, batch, hidden][axis]);
-        let states = [(5, "initial_h"), (6, "initial_c")].into_iter();
-        let initial = (states.take(1 + usize::from(kind == Kind::Lstm)))
-            .map(|(index, name)| operand(index, name, &state_shape)?.permute(&order));
-
-        require!(batch <= MAX_SEQUENCES, "its batch is {batch}, and the most is {MAX_SEQUENCES}");
-        call.builder.spend(batch)?;
-        let lengths = match call.list("sequence_lens", 4)? {
-            Some(given) => call::extents("sequence_lens", &given)?,
-            None => vec![steps; batch],
-        };
-        require!(
-            lengths.len() == batch && lengths.iter().all(|&length| length <= steps),
-            "its sequence_lens {lengths:?} do not fit {batch} sequence(s) of {steps} steps"
-        );
-        Ok(Self {
-            kind,
-            steps,
-            batch,
-            hidden,
-            backwards,
-            x: x.permute(&order)?,
-            matrices: [
-                operand(1, "W", &[directions, rows, features])?,
-                operand(2, "R", &[directions, rows, hidden])?,
-            ],
-            biases: operand(3, "B", &[directions, 2 * rows])?,
-            initial: initial.collect::<Result<_>>()?,
-            peepholes: call
-                .optional(7)
-                .map(|_| operand(7, "P", &[directions, 3 * hidden]))
-                .transpose()?,
-            lengths,
-            activations: Activation::list(call, kind.usual_activations(), directions)?,
-            clip: call.float("clip", f32::INFINITY)?,
-            couples_gates: call.flag("input_forget")?,
-            linear_before_reset: call.flag("linear_before_reset")?,
-        })
-    }
-
-    /// Whether each sequence has this step, as `[batch, 1]`.
-    fn runs_at(&self, step: usize) -> Result<Value<'a>> {
-        let flags = self.lengths.iter().map(|&length| (step < length).into());
-        self.x.builder.table(crate::ElementType::Bool, &[self.batch, 1], flags)
-    }
 }

@@ -2,9 +2,10 @@
 
 use gpulanes::ops::{Cell, RnnSpec};
 
-use super::{Activation, Kind, Layer, Results};
+use super::activation::Activation;
+use super::layer::{Kind, Layer, Results};
 use crate::error::Result;
-use crate::plan::Value;
+use crate::ir::Value;
 
 /// The runtime's cell that has the layer's equations, if one does.
 pub(super) fn cell(layer: &Layer<'_>) -> Option<Cell> {
@@ -33,7 +34,7 @@ pub(super) fn run<'a>(layer: &Layer<'a>, cell: Cell) -> Result<Results<'a>> {
     Ok((output.permute(&[0, 2, 1, 3])?, states))
 }
 
-/// In the order of [`RnnWeights`](gpulanes::ops::RnnWeights).
+/// The weights and biases as one list, in the order of [`RnnWeights`](gpulanes::ops::RnnWeights).
 fn flat_weights<'a>(layer: &Layer<'a>) -> Result<Value<'a>> {
     // Where ONNX keeps each of the runtime's gates.
     let gates: &[usize] = match layer.kind {
@@ -52,7 +53,7 @@ fn flat_weights<'a>(layer: &Layer<'a>) -> Result<Value<'a>> {
     Value::concat(&[matrices.reshape(&[matrices.len()])?, biases.reshape(&[biases.len()])?], 0)
 }
 
-/// Each of `[steps, batch, features]` backwards within its own length.
+/// Reverses each sequence of `[steps, batch, features]` within its own length.
 fn reversed<'a>(layer: &Layer<'a>, sequences: Value<'a>) -> Result<Value<'a>> {
     let (shape, rows) = (sequences.shape(), layer.steps * layer.batch);
     let source = |row: usize| {

@@ -1,10 +1,12 @@
 //! A layer as products and arithmetic for each step, in any of the forms that ONNX allows.
 
-use super::{Activation, Kind, Layer, Results};
+use super::activation::Activation;
+use super::layer::{Kind, Layer, Results};
 use crate::error::{Result, require};
-use crate::plan::Value;
+use crate::ir::Value;
 
-/// Of all directions. Each takes two tasks at least, and a graph has room for no more.
+/// The limit on the steps of all directions together. A step takes up to four tasks, and a graph has
+/// room for 16,384.
 const MAX_STEPS: usize = 8192;
 
 pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {

@@ -15,8 +15,8 @@ on_every_device!(
     graphs_are_bounded_and_share_the_weights,
     wrong_inputs_are_named,
     tensors_stay_on_the_device,
-    a_scope_calls_off_only_its_own_runs,
-    older_graphs_give_way_to_memory,
+    a_scope_cancels_only_its_own_runs,
+    older_graphs_are_evicted_for_memory,
 );
 
 fn many_tasks_share_one_model(fixture: &Fixture) {
@@ -112,7 +112,7 @@ fn tensors_stay_on_the_device(fixture: &Fixture) {
     assert_eq!(model.run([("x", ones(&[0, 2]))]).wait().unwrap()[0].shape(), [0, 3]);
 }
 
-fn a_scope_calls_off_only_its_own_runs(fixture: &Fixture) {
+fn a_scope_cancels_only_its_own_runs(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let model = Model::builder().parse(&rt, two_outputs()).unwrap();
     let run = |model: Model| model.run([("x", ones(&[1, 2]))]).wait();
@@ -126,7 +126,7 @@ fn a_scope_calls_off_only_its_own_runs(fixture: &Fixture) {
     refused(model.run([("x", ones(&[9, 2]))]).wait(), "shut down");
 }
 
-fn older_graphs_give_way_to_memory(fixture: &Fixture) {
+fn older_graphs_are_evicted_for_memory(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().lanes(1).memory_limit(fixture.mebibytes(64)));
     let graph = Graph::default().input("x", FLOAT, "1").input("n", INT64, "1").output("y");
     let graph = graph.node("wide = Expand x n").node("y = ReduceMax wide");

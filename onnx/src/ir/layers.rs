@@ -2,9 +2,10 @@
 
 use gpulanes::ops::{Lrn, Pooling, RnnSpec};
 
+use super::builder::Value;
+use super::step::{Conv, Op, Reduction, Window};
 use super::value::common_type;
-use super::{Conv, Op, Reduction, Value, Window};
-use crate::ElementType;
+use crate::element::ElementType;
 use crate::error::{Result, invalid, require, unsupported};
 
 const FEW_ROWS: usize = 16;
@@ -36,7 +37,7 @@ impl<'a> Value<'a> {
         let (extent, shape) =
             (own[axis] as f64, [&own[..axis], &indices.shape(), &own[axis + 1..]].concat());
         if let Some(known) = indices.known() {
-            self.builder.spend(known.len())?;
+            self.builder.count_host_work(known.len())?;
             let known = known.numbers();
             if let Some(index) = known.iter().find(|index| !(-extent..extent).contains(index)) {
                 return Err(invalid!("{own:?} has no index {index} along axis {axis}"));
@@ -78,7 +79,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Over distinct axes, which stay with an extent of one.
+    /// Reduces over distinct axes, which stay with an extent of one.
     pub(crate) fn reduce(self, reduction: Reduction, axes: &[usize]) -> Result<Self> {
         let mut shape = self.shape();
         let count: usize =
@@ -109,7 +110,7 @@ impl<'a> Value<'a> {
         self.through_floats(Op::Lrn(settings), &self.shape())
     }
 
-    /// It is transposed if it has an `output_padding`. The filter's type is settled by a later pass.
+    /// A convolution, transposed if it has an `output_padding`. A later pass converts the filter.
     pub(crate) fn conv(
         self,
         filter: Self,
@@ -128,7 +129,7 @@ impl<'a> Value<'a> {
         self.builder.add(Op::Conv(conv), &[x, filter], x.element(), shape)
     }
 
-    /// Of two matrices, or of two batches of which one may have a single matrix.
+    /// The product of two matrices, or of two batches of which one may have a single matrix.
     pub(crate) fn product(self, other: Self, alpha: f64) -> Result<Self> {
         let (a, b) = (self.shape(), other.shape());
         let shape = match (&a[..], &b[..]) {

@@ -1,17 +1,13 @@
-//! The result of a step, with arithmetic on it and views of it.
+//! Arithmetic on values, and views of them.
 
 use std::ops;
 
-use super::{Builder, Function, Id, Op};
+use super::builder::{Builder, Value};
+use super::function::Function;
+use super::step::Op;
 use crate::array::element_count;
+use crate::element::ElementType;
 use crate::error::{Result, require};
-use crate::{Array, ElementType};
-
-#[derive(Clone, Copy)]
-pub(crate) struct Value<'a> {
-    pub(crate) builder: &'a Builder,
-    pub(super) id: Id,
-}
 
 /// A value or a number.
 pub(crate) trait Argument<'a>: Copy {
@@ -30,7 +26,7 @@ impl<'a> Argument<'a> for f64 {
     }
 }
 
-/// The shape that both stretch to, by NumPy's rule.
+/// The shape that `a` and `b` broadcast to, by NumPy's rule.
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = long.to_vec();
@@ -58,41 +54,12 @@ pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
 }
 
 impl<'a> Value<'a> {
-    pub(crate) fn shape(self) -> Vec<usize> {
-        self.builder.step(self.id).shape.clone()
-    }
-
-    pub(crate) fn rank(self) -> usize {
-        self.builder.step(self.id).shape.len()
-    }
-
-    pub(crate) fn len(self) -> usize {
-        self.builder.step(self.id).len()
-    }
-
-    pub(crate) fn element(self) -> ElementType {
-        self.builder.step(self.id).element
-    }
-
     /// The type that the model most likely gave it, which a 16-bit run may have narrowed.
     pub(crate) fn declared_element(self) -> ElementType {
         if self.element() == self.builder.settings.float {
             ElementType::F32
         } else {
             self.element()
-        }
-    }
-
-    pub(crate) fn is_constant(self) -> bool {
-        self.builder.step(self.id).is_constant
-    }
-
-    /// Its elements, if the host has them.
-    pub(crate) fn known(self) -> Option<Array> {
-        match &self.builder.step(self.id).op {
-            Op::Known(array, _) => Some(array.clone()),
-            Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
-            _ => None,
         }
     }
 
@@ -111,7 +78,7 @@ impl<'a> Value<'a> {
             let element = if compares { ElementType::Bool } else { element };
             builder.add(Op::Apply(function), arguments, element, &shape)
         };
-        builder.or_later(call(), arguments[0])
+        builder.defer_problem(call(), arguments[0])
     }
 
     pub(crate) fn map(self, function: Function) -> Self {
@@ -141,19 +108,19 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn min(self, other: impl Argument<'a>) -> Self {
-        self.zip(Function::Least, other)
+        self.zip(Function::Min, other)
     }
 
     pub(crate) fn max(self, other: impl Argument<'a>) -> Self {
-        self.zip(Function::Greatest, other)
+        self.zip(Function::Max, other)
     }
 
-    /// As another type, perhaps with more digits than that has.
+    /// Changes the type. If the next step is fused with this one, the value is not rounded.
     pub(crate) fn typed(self, element: ElementType) -> Self {
         self.changed_by(Function::Identity, element)
     }
 
-    /// As the model's own `Cast` does it.
+    /// Changes the type and rounds, as the model's own `Cast` does.
     pub(crate) fn cast(self, element: ElementType) -> Self {
         match element {
             _ if element == self.element() && self.is_constant() => self,
@@ -163,12 +130,12 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// In the type that layers compute in.
+    /// Converts to the type that layers compute in.
     pub(crate) fn working(self) -> Self {
         self.typed(self.builder.settings.working(self.element()))
     }
 
-    /// In a float type that sums and squares of it fit.
+    /// Converts to a float type that is wide enough for sums and squares.
     pub(crate) fn widened(self) -> Self {
         let is_narrow = self.element().is_float() && self.element() != ElementType::F64;
         self.typed(if is_narrow { ElementType::F32 } else { ElementType::F64 })
@@ -179,7 +146,7 @@ impl<'a> Value<'a> {
             return self;
         }
         let changed = self.builder.add(Op::Apply(function), &[self], element, &self.shape());
-        self.builder.or_later(changed, self)
+        self.builder.defer_problem(changed, self)
     }
 
     pub(crate) fn expand(self, shape: &[usize]) -> Result<Self> {
@@ -194,7 +161,7 @@ impl<'a> Value<'a> {
         self.rearranged(Op::Reshape, shape)
     }
 
-    /// With so many more axes of extent one at its end.
+    /// Appends this many axes of extent one.
     pub(crate) fn trailing(self, axes: usize) -> Result<Self> {
         self.reshape(&[self.shape(), vec![1; axes]].concat())
     }
@@ -227,7 +194,7 @@ impl<'a> Value<'a> {
         self.rearranged(Op::Slice { axis, start, step }, &shape)
     }
 
-    /// For an op that changes nothing unless it changes the shape.
+    /// Adds `op`, which can be left out if it keeps the shape.
     fn rearranged(self, op: Op, shape: &[usize]) -> Result<Self> {
         match self.shape() == shape {
             true => Ok(self),

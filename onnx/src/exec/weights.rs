@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use gpulanes::{Layout, Tensor};
 
-use super::{Op, Step};
+use crate::ir::{Op, Step};
 
 /// Two keyed hashes, so that no model can be made to collide.
 pub(super) type Fingerprint = [u64; 2];
@@ -15,7 +15,7 @@ pub(super) type Fingerprint = [u64; 2];
 #[derive(Default)]
 pub(crate) struct Weights {
     keys: [RandomState; 2],
-    /// Each lives for as long as a graph uses it.
+    /// A tensor lives for as long as a graph uses it.
     tensors: HashMap<Fingerprint, Weak<Tensor>>,
 }
 

@@ -3,9 +3,10 @@
 use gpulanes::ops::{Expr, RnnSpec, RnnWeights, Upload};
 use gpulanes::{Error, Layout, Scope, Tensor};
 
-use super::placement::Placement;
-use super::{Conv, Function, Id, Op, Plan, Reduction, Step, Term, Window};
-use crate::{Array, ElementType};
+use crate::array::Array;
+use crate::element::ElementType;
+use crate::ir::{Conv, Function, Id, Op, Program, Reduction, Step, Term, Window};
+use crate::passes::{Placement, placements};
 
 pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
     let dtype = array.element_type().dtype();
@@ -14,9 +15,9 @@ pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
 }
 
 pub(super) struct Emitter<'a> {
-    plan: &'a Plan,
+    program: &'a Program,
     placements: Vec<Placement>,
-    /// By step: its result and then any final states. A concatenation has its tensor as soon as a part
+    /// Each step's result, and then any final states. A concatenation has its tensor as soon as a part
     /// is written.
     tensors: Vec<Vec<Tensor>>,
 }
@@ -33,8 +34,12 @@ macro_rules! placed {
 }
 
 impl<'a> Emitter<'a> {
-    pub(super) fn new(plan: &'a Plan) -> Self {
-        Self { plan, placements: plan.placements(), tensors: vec![Vec::new(); plan.steps.len()] }
+    pub(super) fn new(program: &'a Program) -> Self {
+        Self {
+            program,
+            placements: placements(program),
+            tensors: vec![Vec::new(); program.steps.len()],
+        }
     }
 
     pub(super) fn layout(&self, id: Id) -> Layout {
@@ -53,9 +58,9 @@ impl<'a> Emitter<'a> {
         self.tensors[id].clear();
     }
 
-    /// The step's inputs have their tensors.
+    /// Submits the step `id`, whose inputs must have their tensors.
     pub(super) fn emit(&mut self, scope: &Scope, id: Id) -> Result<(), Error> {
-        let Step { op, inputs, element, shape, .. } = &self.plan.steps[id];
+        let Step { op, inputs, element, shape, .. } = &self.program.steps[id];
         let tensors = Vec::from_iter(inputs.iter().map(|&input| self.tensor(input).clone()));
         let x = || &tensors[0];
         let result = match op {
@@ -69,7 +74,7 @@ impl<'a> Emitter<'a> {
             Op::Fused(terms) => match (&terms[..], &tensors[..]) {
                 // This needs no kernel of its own, and keeps every digit of an integer.
                 ([_, Term::Call(Function::Identity, _)], [x])
-                    if x.shape() == shape && self.plan.steps[inputs[0]].element == *element =>
+                    if x.shape() == shape && self.program.steps[inputs[0]].element == *element =>
                 {
                     placed!(self, scope, id, scope.copy(x))
                 }
@@ -127,15 +132,17 @@ impl<'a> Emitter<'a> {
             self.allocate(scope, outermost)?;
         }
         for (part, concat, start) in chain.into_iter().rev() {
-            let Op::Concat(axis) = self.plan.steps[concat].op else { unreachable!("it has parts") };
-            let len = self.plan.steps[part].shape[axis];
+            let Op::Concat(axis) = self.program.steps[concat].op else {
+                unreachable!("it has parts")
+            };
+            let len = self.program.steps[part].shape[axis];
             self.set(part, self.tensor(concat).narrow(axis, start, len)?);
         }
         Ok(self.tensors[id].first().cloned())
     }
 
     fn allocate(&mut self, scope: &Scope, id: Id) -> Result<(), Error> {
-        let Step { element, shape, .. } = &self.plan.steps[id];
+        let Step { element, shape, .. } = &self.program.steps[id];
         if self.tensors[id].is_empty() {
             self.set(id, scope.empty(element.dtype(), shape).layout(self.layout(id)).submit()?);
         }
@@ -147,8 +154,8 @@ impl<'a> Emitter<'a> {
         self.part_of_concat(scope, id)?;
         self.allocate(scope, id)?;
         let (whole, mut start) = (self.tensor(id), 0);
-        for &part in &self.plan.steps[id].inputs {
-            let len = self.plan.steps[part].shape[axis];
+        for &part in &self.program.steps[id].inputs {
+            let len = self.program.steps[part].shape[axis];
             if self.placements[part].inside != Some((id, start)) {
                 scope
                     .copy(self.tensor(part))

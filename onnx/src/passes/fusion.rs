@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpulanes::ops::Expr;
 
-use crate::ElementType;
-use crate::plan::{Function, Id, Op, Plan, Step, Term};
+use crate::element::ElementType;
+use crate::ir::{Function, Id, Op, Program, Step, Term};
 
 /// A step adds itself and up to three numbers to an expression. The rest is for the tensors, and for
 /// wrapping an integer.
@@ -13,26 +13,26 @@ const MAX_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
 
 #[derive(Default)]
 struct Group {
-    /// The last step first.
+    /// The steps, from the last to the first.
     members: Vec<Id>,
-    /// The tensors that they read.
+    /// The tensors that the members read.
     operands: BTreeSet<Id>,
 }
 
-pub(super) fn fuse(plan: &mut Plan) {
-    let readers = plan.readers();
+pub(super) fn fuse(program: &mut Program) {
+    let readers = program.readers();
     let (mut roots, mut groups) = (vec![None; readers.len()], HashMap::<Id, Group>::new());
-    for (id, step) in plan.steps.iter().enumerate().rev() {
+    for (id, step) in program.steps.iter().enumerate().rev() {
         if !matches!(step.op, Op::Apply(_)) {
             continue;
         }
         let tensors = || {
             let inputs = step.inputs.iter().copied();
-            inputs.filter(|&input| !matches!(plan.steps[input].op, Op::Number(_)))
+            inputs.filter(|&input| !matches!(program.steps[input].op, Op::Number(_)))
         };
         let root_for = |reader: &Option<Id>| {
             reader
-                .filter(|&it| may_stay_in_registers(plan, step, &plan.steps[it]))
+                .filter(|&it| may_stay_in_registers(program, step, &program.steps[it]))
                 .and_then(|it| roots[it])
         };
         let shared = root_for(&readers[id][0]).filter(|&root| {
@@ -48,14 +48,14 @@ pub(super) fn fuse(plan: &mut Plan) {
         group.operands.extend(tensors());
     }
     for (root, group) in groups {
-        let (terms, inputs) = formula(plan, &group);
-        (plan.steps[root].op, plan.steps[root].inputs) = (Op::Fused(terms), inputs);
+        let (terms, inputs) = formula(program, &group);
+        (program.steps[root].op, program.steps[root].inputs) = (Op::Fused(terms), inputs);
     }
 }
 
 /// Whether `reader` gets the same from `step` without that being stored in its own type.
-fn may_stay_in_registers(plan: &Plan, step: &Step, reader: &Step) -> bool {
-    let source = plan.steps[step.inputs[0]].element;
+fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool {
+    let source = program.steps[step.inputs[0]].element;
     let rounds = matches!(step.op, Op::Apply(Function::Convert))
         && step.element.is_float()
         && source != ElementType::Bool
@@ -68,17 +68,17 @@ fn may_stay_in_registers(plan: &Plan, step: &Step, reader: &Step) -> bool {
         && (!is_wide(step) || is_wide(reader))
 }
 
-/// Its terms and their operands, in the order of their first use, so that runs which are alike share a
-/// kernel.
-fn formula(plan: &Plan, group: &Group) -> (Vec<Term>, Vec<Id>) {
+/// The group's terms and operands in the order of their first use, so that groups which are alike
+/// share a kernel.
+fn formula(program: &Program, group: &Group) -> (Vec<Term>, Vec<Id>) {
     let (mut terms, mut operands, mut places) = (Vec::new(), Vec::new(), HashMap::new());
     for &member in group.members.iter().rev() {
-        let Step { op: Op::Apply(function), inputs, .. } = &plan.steps[member] else {
+        let Step { op: Op::Apply(function), inputs, .. } = &program.steps[member] else {
             unreachable!("only such steps are grouped, each once");
         };
         let mut place_of = |&input: &Id| {
             *places.entry(input).or_insert_with(|| {
-                terms.push(match plan.steps[input].op {
+                terms.push(match program.steps[input].op {
                     Op::Number(number) => Term::Number(number),
                     _ => {
                         operands.push(input);

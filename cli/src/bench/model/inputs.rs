@@ -28,8 +28,12 @@ impl FromStr for Shape {
     }
 }
 
-/// Those in `files`, and random ones for the rest.
-pub fn inputs(model: &Model, files: &[InputFile], shapes: &[Shape]) -> Result<Vec<Named>> {
+/// Reads the inputs in `files`, and makes random ones for the model's other inputs.
+pub fn read_or_generate(
+    model: &Model,
+    files: &[InputFile],
+    shapes: &[Shape],
+) -> Result<Vec<Named>> {
     let (mut inputs, mut rng) = (inputs::read(model, files)?, StdRng::seed_from_u64(0));
     let is_given = |name: &str| inputs.iter().any(|(given, _)| given == name);
     let missing = Vec::from_iter(model.inputs().iter().filter(|port| !is_given(port.name())));

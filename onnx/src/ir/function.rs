@@ -19,7 +19,7 @@ macro_rules! functions {
                 }
             }
 
-            pub(super) fn of_expressions(self, mut arguments: impl Iterator<Item = Expr>) -> Expr {
+            pub(crate) fn of_expressions(self, mut arguments: impl Iterator<Item = Expr>) -> Expr {
                 match self {
                     $(Self::$name => {
                         $(let $argument = arguments.next().expect("the builder gave it all");)*
@@ -61,8 +61,8 @@ functions! {
     Divide(a, b) => a / b, a / b;
     Remainder(a, b) => a % b, a % b;
     Power(a, b) => a.powf(b), a.pow(b);
-    Least(a, b) => -greatest(-a, -b), a.min(b);
-    Greatest(a, b) => greatest(a, b), a.max(b);
+    Min(a, b) => -greatest(-a, -b), a.min(b);
+    Max(a, b) => greatest(a, b), a.max(b);
     Less(a, b) => (a < b).into(), a.less(b);
     Equal(a, b) => (a == b).into(), a.equals(b);
     Select(test, yes, no) => if test != 0.0 { yes } else { no }, test.select(yes, no);

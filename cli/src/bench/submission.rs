@@ -4,16 +4,16 @@ use gpulanes::{Error, Graph, Layout, Runtime, Tensor};
 
 use super::case::Case;
 
-pub struct Load<'a> {
+pub struct Submission<'a> {
     runtime: &'a Runtime,
     cases: &'a [Case<'a>],
-    /// With the output of its last task.
+    /// The recorded graph and the output of its last task, unless the rows run task by task.
     graph: Option<(Graph, Tensor)>,
     /// How often one submit runs each row.
     pub passes: usize,
 }
 
-impl<'a> Load<'a> {
+impl<'a> Submission<'a> {
     pub fn eager(runtime: &'a Runtime, cases: &'a [Case<'a>]) -> Self {
         Self { runtime, cases, graph: None, passes: 1 }
     }
@@ -27,11 +27,12 @@ impl<'a> Load<'a> {
     ) -> Result<Self, Error> {
         let (recording, mut last) = (runtime.record(), None);
         for case in cases {
-            let model = case.submit(runtime, None)?;
-            let is_channels_last = model.shape().len() > 2 && model.strides()[1] == 1;
+            let example = case.submit(runtime, None)?;
+            let is_channels_last = example.shape().len() > 2 && example.strides()[1] == 1;
             let layout = if is_channels_last { Layout::ChannelsLast } else { Layout::RowMajor };
             for _ in 0..branches {
-                let output = runtime.empty(model.dtype(), model.shape()).layout(layout).submit()?;
+                let output =
+                    runtime.empty(example.dtype(), example.shape()).layout(layout).submit()?;
                 (0..depth).try_for_each(|_| case.submit(&recording, Some(&output)).map(drop))?;
                 last = Some(output);
             }
@@ -50,7 +51,7 @@ impl<'a> Load<'a> {
     }
 
     /// The fewest submits that give every lane some work.
-    pub fn fewest_submits(&self) -> usize {
+    pub fn min_submits(&self) -> usize {
         if self.graph.is_some() { 1 } else { self.runtime.lanes().div_ceil(self.cases.len()) }
     }
 

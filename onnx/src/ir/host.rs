@@ -1,9 +1,11 @@
 //! Evaluates a step whose inputs are all known, as shape computations are.
 
-use super::{Function, Op, Reduction, Step};
-use crate::{Array, ElementType};
+use super::function::Function;
+use super::step::{Op, Reduction, Step};
+use crate::array::Array;
+use crate::element::ElementType;
 
-/// `None` for an op that only a device can run.
+/// Returns `None` for an op that only a device can run.
 pub(super) fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
     let (x, shape) = (inputs.first()?, &step.shape[..]);
     let mut strides = row_major(x.shape());
@@ -19,12 +21,14 @@ pub(super) fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
             x.picked(offsets(shape, strides).map(|offset| first + offset), shape)
         }
         Op::Apply(Function::Identity) if x.element_type() == step.element => {
-            x.picked(stretched(x.shape(), shape), shape)
+            x.picked(broadcast_offsets(x.shape(), shape), shape)
         }
         Op::Apply(function) => {
             let column = |input: &Array| {
                 let numbers = input.numbers();
-                Vec::from_iter(stretched(input.shape(), shape).map(|offset| numbers[offset]))
+                Vec::from_iter(
+                    broadcast_offsets(input.shape(), shape).map(|offset| numbers[offset]),
+                )
             };
             let columns = Vec::from_iter(inputs.iter().map(column));
             let result = |index| function.of_numbers(columns.iter().map(|column| column[index]));
@@ -57,11 +61,11 @@ fn reduce(reduction: Reduction, x: &Array, element: ElementType, shape: &[usize]
     let (function, neutral) = match reduction {
         Reduction::Sum | Reduction::Mean => (Function::Add, 0.0),
         Reduction::Product => (Function::Multiply, 1.0),
-        Reduction::Max => (Function::Greatest, f64::NEG_INFINITY),
+        Reduction::Max => (Function::Max, f64::NEG_INFINITY),
         Reduction::ArgMax => return None,
     };
     let mut totals = vec![neutral; shape.iter().product()];
-    for (number, total) in x.numbers().into_iter().zip(stretched(shape, x.shape())) {
+    for (number, total) in x.numbers().into_iter().zip(broadcast_offsets(shape, x.shape())) {
         totals[total] = function.of_numbers([totals[total], number].into_iter());
     }
     let count =
@@ -86,7 +90,7 @@ fn offsets(shape: &[usize], strides: Vec<usize>) -> impl Iterator<Item = usize> 
 }
 
 /// The offset in a dense tensor of the shape `own` of each element of the shape that it broadcasts to.
-fn stretched<'a>(own: &[usize], to: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
+fn broadcast_offsets<'a>(own: &[usize], to: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
     let mut strides = vec![0; to.len() - own.len()];
     strides.extend(own.iter().zip(row_major(own)).map(|(&n, stride)| stride * usize::from(n != 1)));
     offsets(to, strides)

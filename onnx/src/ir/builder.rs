@@ -1,35 +1,38 @@
-//! Collects a plan's steps, and bounds what a model can make the host do.
+//! Collects a program's steps, and bounds what a model can make the host do.
 
 use std::cell::{Cell, Ref, RefCell};
 
-use super::{Function, Id, Op, Plan, Settings, Step, Value, host};
-use crate::array::element_count;
+use super::function::Function;
+use super::host;
+use super::program::{Program, Settings};
+use super::step::{Id, Op, Step};
+use crate::array::{Array, element_count};
+use crate::element::ElementType;
 use crate::error::{Problem, Result, require};
-use crate::{Array, ElementType};
 
 /// Arithmetic on larger constants is the device's job.
 pub(crate) const MAX_HOST_FLOATS: usize = 4096;
 /// Integers may be shapes and indices, so the host takes on more of them.
 const MAX_HOST_INTEGERS: usize = 1 << 22;
-/// Of all the arrays that the host reads and makes for one plan.
+/// The limit on the elements of all arrays that the host reads and makes for one program.
 const MAX_HOST_ELEMENTS: usize = 1 << 27;
-/// Of steps, and of their inputs.
-const MAX_LINKS: usize = 1 << 21;
+/// The limit on a program's steps and their inputs, counted together.
+const MAX_STEPS_AND_INPUTS: usize = 1 << 21;
 
 pub(crate) struct Builder {
     steps: RefCell<Vec<Step>>,
     pub(super) settings: Settings,
     origin: Cell<Option<usize>>,
-    /// The first problem of the current node's arithmetic, whose operators cannot return one.
+    /// The first problem in the current node's arithmetic. Rust's `+` and `*` cannot return one.
     problem: RefCell<Option<Problem>>,
     host_elements: Cell<usize>,
-    links: Cell<usize>,
+    steps_and_inputs: Cell<usize>,
 }
 
 impl Builder {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (steps, origin, problem, host_elements, links) = Default::default();
-        Self { steps, settings, origin, problem, host_elements, links }
+        let (steps, origin, problem, host_elements, steps_and_inputs) = Default::default();
+        Self { steps, settings, origin, problem, host_elements, steps_and_inputs }
     }
 
     /// Runs `body`, whose steps come from the node with this index.
@@ -43,9 +46,9 @@ impl Builder {
         self.problem.take().map_or(outcome, Err)
     }
 
-    pub(crate) fn finish(&self, outputs: &[Value<'_>]) -> Plan {
+    pub(crate) fn finish(&self, outputs: &[Value<'_>]) -> Program {
         let outputs = outputs.iter().map(|output| output.id).collect();
-        Plan { steps: self.steps.take(), outputs, settings: self.settings }.tidied()
+        Program { steps: self.steps.take(), outputs, settings: self.settings }.sorted_and_pruned()
     }
 
     pub(crate) fn input(
@@ -54,7 +57,7 @@ impl Builder {
         element: ElementType,
         shape: &[usize],
     ) -> Result<Value<'_>> {
-        Ok(self.add(Op::Input(position), &[], element, shape)?.working())
+        self.add(Op::Input(position), &[], element, shape)
     }
 
     pub(crate) fn weight(&self, array: &Array, place: usize) -> Value<'_> {
@@ -81,7 +84,7 @@ impl Builder {
             len <= MAX_HOST_INTEGERS,
             "it needs a table of {len} numbers, and the most is {MAX_HOST_INTEGERS}"
         );
-        self.spend(len)?;
+        self.count_host_work(len)?;
         Ok(self.known(Array::of_numbers(element, numbers, shape)))
     }
 
@@ -108,8 +111,11 @@ impl Builder {
         shape: &[usize],
     ) -> Result<Value<'_>> {
         element_count(shape)?;
-        self.links.set(self.links.get() + 1 + inputs.len());
-        require!(self.links.get() <= MAX_LINKS, "the model takes more than {MAX_LINKS} operations");
+        self.steps_and_inputs.set(self.steps_and_inputs.get() + 1 + inputs.len());
+        require!(
+            self.steps_and_inputs.get() <= MAX_STEPS_AND_INPUTS,
+            "the model takes more than {MAX_STEPS_AND_INPUTS} operations"
+        );
         let is_constant = !matches!(op, Op::Input(_)) && inputs.iter().all(|it| it.is_constant());
         let (ids, origin) = (inputs.iter().map(|input| input.id).collect(), self.origin.get());
         let step = Step { op, inputs: ids, element, shape: shape.into(), is_constant, origin };
@@ -123,25 +129,25 @@ impl Builder {
         Ref::map(self.steps.borrow(), |steps| &steps[id])
     }
 
-    /// Keeps a problem for the end of the node, and meanwhile goes on with `stand_in`.
-    pub(super) fn or_later<'a>(
+    /// Keeps a problem for the end of the node, and meanwhile goes on with `placeholder`.
+    pub(super) fn defer_problem<'a>(
         &self,
         outcome: Result<Value<'a>>,
-        stand_in: Value<'a>,
+        placeholder: Value<'a>,
     ) -> Value<'a> {
         outcome.unwrap_or_else(|problem| {
             self.problem.borrow_mut().get_or_insert(problem);
-            stand_in
+            placeholder
         })
     }
 
-    /// Fails if arithmetic has, so that a long loop can end early.
+    /// Fails if a problem has been deferred, so that a long loop can end early.
     pub(crate) fn check(&self) -> Result<()> {
         self.problem.borrow().clone().map_or(Ok(()), Err)
     }
 
     /// Counts elements that the host is about to work on.
-    pub(crate) fn spend(&self, elements: usize) -> Result<()> {
+    pub(crate) fn count_host_work(&self, elements: usize) -> Result<()> {
         self.host_elements.set(self.host_elements.get().saturating_add(elements));
         require!(
             self.host_elements.get() <= MAX_HOST_ELEMENTS,
@@ -158,7 +164,7 @@ impl Builder {
         let known = |input: &Value<'_>| input.known().filter(|_| is_small(&self.step(input.id)));
         let arrays: Option<Vec<_>> = inputs.iter().map(known).collect();
         let Some(arrays) = arrays.filter(|_| is_small(step)) else { return Ok(None) };
-        self.spend(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
+        self.count_host_work(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
         Ok(host::evaluate(step, &arrays))
     }
 
@@ -171,5 +177,43 @@ impl Builder {
         let mut steps = self.steps.borrow_mut();
         steps.push(step);
         Value { builder: self, id: steps.len() - 1 }
+    }
+}
+
+/// The result of a step. `value` and `layers` add the methods that make further steps from it.
+#[derive(Clone, Copy)]
+pub(crate) struct Value<'a> {
+    pub(crate) builder: &'a Builder,
+    pub(super) id: Id,
+}
+
+impl Value<'_> {
+    pub(crate) fn shape(self) -> Vec<usize> {
+        self.builder.step(self.id).shape.clone()
+    }
+
+    pub(crate) fn rank(self) -> usize {
+        self.builder.step(self.id).shape.len()
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.builder.step(self.id).len()
+    }
+
+    pub(crate) fn element(self) -> ElementType {
+        self.builder.step(self.id).element
+    }
+
+    pub(crate) fn is_constant(self) -> bool {
+        self.builder.step(self.id).is_constant
+    }
+
+    /// Its elements, if the host has them.
+    pub(crate) fn known(self) -> Option<Array> {
+        match &self.builder.step(self.id).op {
+            Op::Known(array, _) => Some(array.clone()),
+            Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
+            _ => None,
+        }
     }
 }

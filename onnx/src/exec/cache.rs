@@ -11,27 +11,29 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use crate::network::Network;
-use crate::plan::{Compiled, Settings, Weights};
-use crate::signature::Assumption;
-use crate::{Error, operators};
+use super::record::{Compiled, record};
+use super::weights::Weights;
+use crate::error::Error;
+use crate::ir::Settings;
+use crate::operators::{self, InputSpec, Network};
+use crate::passes;
 
-type Key = Arc<[Assumption]>;
+type Key = Arc<[InputSpec]>;
 type Slot = SetOnce<Result<Arc<Compiled>, Error>>;
 
-struct Cache {
+struct Entries {
     ready: LruCache<Key, Arc<Compiled>>,
     /// Only its waiters keep a slot, so a graph that nobody waits for any more is never made.
     awaited: Vec<(Key, Weak<Slot>)>,
 }
 
-pub(crate) struct Compiler {
-    cache: Arc<Mutex<Cache>>,
+pub(crate) struct GraphCache {
+    entries: Arc<Mutex<Entries>>,
     /// Tells the thread that a graph is awaited. The thread ends when this is dropped.
-    bell: mpsc::SyncSender<()>,
+    wake_up: mpsc::SyncSender<()>,
 }
 
-impl Compiler {
+impl GraphCache {
     pub(crate) fn start(
         scope: &Scope,
         network: Network,
@@ -40,37 +42,37 @@ impl Compiler {
     ) -> Result<Self, Error> {
         let mut ready = LruCache::unbounded();
         ready.resize(limit);
-        let cache = Arc::new(Mutex::new(Cache { ready, awaited: Vec::new() }));
-        let (bell, rings) = mpsc::sync_channel(1);
-        let mut workshop =
-            Workshop { scope: scope.clone(), network, settings, weights: Weights::default() };
+        let cache = Arc::new(Mutex::new(Entries { ready, awaited: Vec::new() }));
+        let (wake_up, wake_ups) = mpsc::sync_channel(1);
+        let mut compiler =
+            Compiler { scope: scope.clone(), network, settings, weights: Weights::default() };
         let shared = cache.clone();
-        let serve = move || rings.iter().for_each(|()| workshop.serve(&shared));
+        let serve = move || wake_ups.iter().for_each(|()| compiler.serve(&shared));
         (thread::Builder::new().name("gpulanes-onnx".into()).spawn(serve)).map_err(|error| {
             Error::model(format_args!("the model's thread cannot start: {error}"))
         })?;
-        Ok(Self { cache, bell })
+        Ok(Self { entries: cache, wake_up })
     }
 
-    pub(crate) fn graphs(&self) -> usize {
-        self.cache.lock().ready.len()
+    pub(crate) fn len(&self) -> usize {
+        self.entries.lock().ready.len()
     }
 
-    pub(crate) async fn get(&self, key: Vec<Assumption>) -> Result<Arc<Compiled>, Error> {
+    pub(crate) async fn get(&self, key: Vec<InputSpec>) -> Result<Arc<Compiled>, Error> {
         let slot = {
-            let mut cache = self.cache.lock();
+            let mut cache = self.entries.lock();
             if let Some(compiled) = cache.ready.get(&key[..]) {
                 return Ok(compiled.clone());
             }
             cache.slot_for(key.into())
         };
-        // If it is full, the thread has yet to hear an earlier ring.
-        _ = self.bell.try_send(());
+        // If the channel is full, the thread has an earlier wake-up still to receive.
+        _ = self.wake_up.try_send(());
         slot.wait().await.clone()
     }
 }
 
-impl Cache {
+impl Entries {
     fn slot_for(&mut self, key: Key) -> Arc<Slot> {
         self.awaited.retain(|(_, slot)| slot.strong_count() > 0);
         let mut same = self.awaited.iter().filter(|(awaited, _)| *awaited == key);
@@ -81,7 +83,7 @@ impl Cache {
         })
     }
 
-    /// The graph that was used longest ago, unless all of them together would not free enough.
+    /// Evicts the least recently used graph, unless all graphs together would not free enough.
     fn evict_towards(&mut self, shortfall: usize) -> Option<(Key, Arc<Compiled>)> {
         let held: usize = self.ready.iter().map(|(_, it)| it.graph.instance_bytes()).sum();
         (held >= shortfall).then(|| self.ready.pop_lru())?
@@ -92,15 +94,15 @@ impl Cache {
     }
 }
 
-struct Workshop {
+struct Compiler {
     scope: Scope,
     network: Network,
     settings: Settings,
     weights: Weights,
 }
 
-impl Workshop {
-    fn serve(&mut self, cache: &Mutex<Cache>) {
+impl Compiler {
+    fn serve(&mut self, cache: &Mutex<Entries>) {
         let next = || cache.lock().oldest_awaited();
         while let Some((key, slot)) = next() {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.compile(&key, cache)))
@@ -112,22 +114,22 @@ impl Workshop {
             let evicted =
                 outcome.as_ref().ok().and_then(|made| cache.ready.push(key, made.clone()));
             drop((cache, evicted));
-            // Nobody else sets it.
+            // This cannot fail, because only this thread sets a slot.
             _ = slot.set(outcome);
         }
     }
 
     fn compile(
         &mut self,
-        key: &[Assumption],
-        cache: &Mutex<Cache>,
+        key: &[InputSpec],
+        cache: &Mutex<Entries>,
     ) -> Result<Arc<Compiled>, Error> {
-        let plan = operators::lower(&self.network, key, self.settings)?.optimised();
+        let program = passes::optimise(operators::lower(&self.network, key, self.settings)?);
         loop {
-            match plan.record(&self.scope, &self.network, &mut self.weights) {
+            match record(&program, &self.scope, &self.network, &mut self.weights) {
                 Err(error @ Error::Runtime(OutOfMemory { requested, live, limit, .. })) => {
                     let shortfall = requested.saturating_add(live).saturating_sub(limit);
-                    // Dropped here, outside the lock.
+                    // The evicted graph is dropped after the lock is released.
                     let evicted = cache.lock().evict_towards(shortfall);
                     evicted.ok_or(error)?;
                 }

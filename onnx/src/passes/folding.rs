@@ -1,16 +1,16 @@
 //! Folds what follows a convolution into it: scales and shifts for each channel, which is all that
 //! a batch norm leaves, then a residual, then a ReLU.
 
-use crate::ElementType;
-use crate::plan::{Conv, Function, Id, Op, Plan, Step};
+use crate::element::ElementType;
+use crate::ir::{Conv, Function, Id, Op, Program, Step};
 
 const FILTER: usize = 1;
 const BIAS: usize = 2;
 
-pub(super) fn fold(plan: &mut Plan) {
-    let (readers, mut depths) = (plan.readers(), Vec::<usize>::new());
+pub(super) fn fold(program: &mut Program) {
+    let (readers, mut depths) = (program.readers(), Vec::<usize>::new());
     for id in 0..readers.len() {
-        let Step { op, inputs, .. } = plan.steps[id].clone();
+        let Step { op, inputs, .. } = program.steps[id].clone();
         let deepest = inputs.iter().map(|&input| depths[input]).max().unwrap_or(0);
         depths.push(deepest + usize::from(matches!(op, Op::Conv(_))));
         let Op::Apply(function) = op else { continue };
@@ -20,56 +20,56 @@ pub(super) fn fold(plan: &mut Plan) {
         sides.sort_by_key(|&side| std::cmp::Reverse(depths[inputs[side]]));
         let mut absorb = |side: usize| {
             let (conv, other) = (inputs[side], inputs.get(1 - side).copied());
-            (readers[conv].len() == 1).then(|| extended(plan, id, conv, function, other))?
+            (readers[conv].len() == 1).then(|| extended(program, id, conv, function, other))?
         };
         if let Some(step) = sides.into_iter().find_map(&mut absorb) {
-            plan.steps[id] = step;
+            program.steps[id] = step;
         }
     }
 }
 
 /// The step `conv` followed by `function`, which together are to replace the step `id`.
 fn extended(
-    plan: &mut Plan,
+    program: &mut Program,
     id: Id,
     conv: Id,
     function: Function,
     other: Option<Id>,
 ) -> Option<Step> {
-    let (mut step, result) = (plan.steps[conv].clone(), &plan.steps[id]);
+    let (mut step, result) = (program.steps[conv].clone(), &program.steps[id]);
     let is_alike = |other: &Step| other.shape == result.shape && other.element == result.element;
     if !is_alike(&step) || step.is_constant != result.is_constant {
         return None;
     }
-    let may_be_residual = other.is_some_and(|other| is_alike(&plan.steps[other]));
+    let may_be_residual = other.is_some_and(|other| is_alike(&program.steps[other]));
     let Op::Conv(settings @ Conv { relu: false, .. }) = &mut step.op else { return None };
     let (is_plain, inputs) = (settings.output_padding.is_none(), &mut step.inputs);
-    let for_each_channel =
-        other.filter(|&other| is_for_each_channel(&plan.steps[other], &step.shape));
-    let is_constant = |id: &Id| plan.steps[*id].is_constant;
-    match (function, for_each_channel) {
+    let per_channel = other.filter(|&other| is_per_channel(&program.steps[other], &step.shape));
+    let is_constant = |id: &Id| program.steps[*id].is_constant;
+    match (function, per_channel) {
         (Function::Relu, _) if is_plain => settings.relu = true,
         _ if settings.has_residual => return None,
         (Function::Add, Some(shift)) if !settings.has_bias => {
-            inputs.push(listed(plan, shift, step.shape[1]));
+            inputs.push(as_vector(program, shift, step.shape[1]));
             settings.has_bias = true;
         }
         (Function::Add | Function::Subtract, Some(shift))
             if settings.has_bias && [shift, inputs[BIAS]].iter().all(is_constant) =>
         {
-            let shift = listed(plan, shift, step.shape[1]);
-            inputs[BIAS] = applied(plan, function, inputs[BIAS], shift);
+            let shift = as_vector(program, shift, step.shape[1]);
+            inputs[BIAS] = applied(program, function, inputs[BIAS], shift);
         }
         (Function::Multiply | Function::Divide, Some(scale))
             if (is_plain || settings.groups == 1)
                 && inputs[FILTER..].iter().chain([&scale]).all(is_constant) =>
         {
-            let scale = listed(plan, scale, step.shape[1]);
+            let scale = as_vector(program, scale, step.shape[1]);
             let mut shape = vec![1; step.shape.len()];
             shape[usize::from(!is_plain)] = step.shape[1];
-            let spread = plan.add(id, Op::Reshape, &[scale], plan.steps[scale].element, &shape);
+            let spread =
+                program.add(id, Op::Reshape, &[scale], program.steps[scale].element, &shape);
             for (operand, scale) in inputs[FILTER..].iter_mut().zip([spread, scale]) {
-                *operand = applied(plan, function, *operand, scale);
+                *operand = applied(program, function, *operand, scale);
             }
         }
         (Function::Add, _) if is_plain && may_be_residual => {
@@ -82,25 +82,26 @@ fn extended(
 }
 
 /// Whether `term` has one value for each channel of `shape`, or one for all.
-fn is_for_each_channel(term: &Step, shape: &[usize]) -> bool {
+fn is_per_channel(term: &Step, shape: &[usize]) -> bool {
     let mut axes = (0..shape.len()).rev().zip(term.shape.iter().rev());
     axes.all(|(axis, &extent)| extent == 1 || axis == 1)
 }
 
-/// Such a term as a list.
-fn listed(plan: &mut Plan, term: Id, channels: usize) -> Id {
-    let Step { element, ref op, .. } = plan.steps[term];
-    let (len, is_number) = (plan.steps[term].len(), matches!(op, Op::Number(_)));
-    let flat = if is_number { term } else { plan.add(term, Op::Reshape, &[term], element, &[len]) };
+/// Turns a term with one value for each channel, or one for all, into a vector of `channels`.
+fn as_vector(program: &mut Program, term: Id, channels: usize) -> Id {
+    let Step { element, ref op, .. } = program.steps[term];
+    let (len, is_number) = (program.steps[term].len(), matches!(op, Op::Number(_)));
+    let flat =
+        if is_number { term } else { program.add(term, Op::Reshape, &[term], element, &[len]) };
     match len == channels && !is_number {
         true => flat,
-        false => plan.add(term, Op::Apply(Function::Identity), &[flat], element, &[channels]),
+        false => program.add(term, Op::Apply(Function::Identity), &[flat], element, &[channels]),
     }
 }
 
-/// In `f32` at least, so that a weight is rounded only once.
-fn applied(plan: &mut Plan, function: Function, weight: Id, other: Id) -> Id {
-    let Step { element, shape, .. } = plan.steps[weight].clone();
+/// Applies `function` to a weight in `f32` at least, so that a weight is rounded only once.
+fn applied(program: &mut Program, function: Function, weight: Id, other: Id) -> Id {
+    let Step { element, shape, .. } = program.steps[weight].clone();
     let element = if element.size() < 4 { ElementType::F32 } else { element };
-    plan.add(weight, Op::Apply(function), &[weight, other], element, &shape)
+    program.add(weight, Op::Apply(function), &[weight, other], element, &shape)
 }

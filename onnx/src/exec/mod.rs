@@ -1,0 +1,10 @@
+//! Turns optimised programs into graphs, and keeps those graphs and the weights that they share.
+
+mod cache;
+mod emit;
+mod record;
+mod weights;
+
+pub(crate) use self::cache::GraphCache;
+pub(crate) use self::emit::upload;
+pub(crate) use self::record::Compiled;

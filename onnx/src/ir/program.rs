@@ -1,0 +1,81 @@
+//! A list of steps, with the means for passes to rewrite it.
+
+use gpulanes::Layout;
+
+use super::step::{Id, Op, Step};
+use crate::element::ElementType;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    /// What `float32` is computed in.
+    pub(crate) float: ElementType,
+    pub(crate) layout: Option<Layout>,
+    pub(crate) single_chain: bool,
+}
+
+impl Settings {
+    /// What a layer computes in, given operands of this type.
+    pub(crate) fn working(&self, element: ElementType) -> ElementType {
+        if element == ElementType::F32 { self.float } else { element }
+    }
+
+    /// Tensor cores want the channels innermost.
+    pub(crate) fn conv_layout(&self, element: ElementType) -> Layout {
+        let usual = if element.size() == 2 { Layout::ChannelsLast } else { Layout::RowMajor };
+        self.layout.unwrap_or(usual)
+    }
+}
+
+pub(crate) struct Program {
+    pub(crate) steps: Vec<Step>,
+    pub(crate) outputs: Vec<Id>,
+    pub(crate) settings: Settings,
+}
+
+impl Program {
+    /// Adds a step that came from the same node as `like`.
+    pub(crate) fn add(
+        &mut self,
+        like: Id,
+        op: Op,
+        inputs: &[Id],
+        element: ElementType,
+        shape: &[usize],
+    ) -> Id {
+        let is_constant = inputs.iter().all(|&input| self.steps[input].is_constant);
+        let origin = self.steps[like].origin;
+        let (inputs, shape) = (inputs.into(), shape.into());
+        self.steps.push(Step { op, inputs, element, shape, is_constant, origin });
+        self.steps.len() - 1
+    }
+
+    /// For each step, the steps that read it, once for each use. A use as an output is a `None`.
+    pub(crate) fn readers(&self) -> Vec<Vec<Option<Id>>> {
+        let mut readers = vec![Vec::new(); self.steps.len()];
+        for (id, step) in self.steps.iter().enumerate() {
+            step.inputs.iter().for_each(|&input| readers[input].push(Some(id)));
+        }
+        self.outputs.iter().for_each(|&output| readers[output].push(None));
+        readers
+    }
+
+    /// Drops the steps that no output needs, and puts each after its inputs (rule 2).
+    pub(crate) fn sorted_and_pruned(mut self) -> Self {
+        let (mut places, mut steps) = (vec![None; self.steps.len()], Vec::new());
+        // A step is popped a second time once its inputs have their places.
+        let mut stack = Vec::from_iter(self.outputs.iter().rev().map(|&id| (id, false)));
+        while let Some((id, inputs_are_placed)) = stack.pop() {
+            let step = &self.steps[id];
+            if inputs_are_placed {
+                let inputs = step.inputs.iter().flat_map(|&input| places[input]).collect();
+                places[id] = Some(steps.len());
+                steps.push(Step { inputs, ..step.clone() });
+            } else if places[id].is_none() {
+                stack.push((id, true));
+                stack.extend(step.inputs.iter().rev().map(|&input| (input, false)));
+            }
+        }
+        self.outputs = self.outputs.iter().flat_map(|&output| places[output]).collect();
+        Self { steps, ..self }
+    }
+}

@@ -1,0 +1,116 @@
+//! One operation of a program.
+
+use gpulanes::ops::{Lrn, Pooling, RnnSpec};
+
+use super::function::Function;
+use crate::array::Array;
+use crate::element::ElementType;
+
+/// The index of a step.
+pub(crate) type Id = usize;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    /// The model's input at this position.
+    Input(usize),
+    /// An array on the host, with its number in the model's file if it came from there.
+    Known(Array, Option<usize>),
+    /// An argument of [`Op::Apply`], which takes the type of the others.
+    Number(f64),
+
+    Reshape,
+    Permute(Vec<usize>),
+    Slice {
+        axis: usize,
+        start: usize,
+        step: usize,
+    },
+
+    /// An element-wise function. The inputs broadcast to the step's shape.
+    Apply(Function),
+    /// Several element-wise functions in one task. The last term is the result.
+    Fused(Vec<Term>),
+
+    Concat(usize),
+    Gather(usize),
+    Pad(Vec<[usize; 2]>, f64),
+    Reduce(Reduction, Vec<usize>),
+    Softmax {
+        axis: usize,
+        log: bool,
+    },
+    Pool(Pooling),
+    Lrn(Lrn),
+    /// The inputs are the image, the filter, and then any bias and residual.
+    Conv(Conv),
+    /// The inputs are two matrices, or batches of matrices.
+    Product {
+        alpha: f64,
+    },
+    /// The inputs are the rows, the weight and the bias.
+    Linear,
+    /// The inputs are the sequences, the flat weights, the initial hidden state and any initial cell
+    /// state. The list has the length of each sequence.
+    Rnn(RnnSpec, Vec<usize>),
+    /// The final hidden state (0) or cell state (1) of an [`Op::Rnn`].
+    FinalState(usize),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Term {
+    /// The step's input with this index.
+    Operand(usize),
+    Number(f64),
+    /// A function of the earlier terms with these indices.
+    Call(Function, Vec<usize>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reduction {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    ArgMax,
+}
+
+/// How a filter or a pool moves, by spatial axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Window {
+    pub(crate) stride: Vec<usize>,
+    pub(crate) dilation: Vec<usize>,
+    pub(crate) before: Vec<usize>,
+    pub(crate) after: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Conv {
+    pub(crate) window: Window,
+    pub(crate) groups: usize,
+    /// Only a transposed convolution has this.
+    pub(crate) output_padding: Option<Vec<usize>>,
+    pub(crate) has_bias: bool,
+    pub(crate) has_residual: bool,
+    pub(crate) relu: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub(crate) op: Op,
+    pub(crate) inputs: Vec<Id>,
+    pub(crate) element: ElementType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) is_constant: bool,
+    /// The index of the node that the step came from.
+    pub(crate) origin: Option<usize>,
+}
+
+impl Step {
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub(crate) fn is_view(&self) -> bool {
+        matches!(self.op, Op::Reshape | Op::Permute(_) | Op::Slice { .. })
+    }
+}

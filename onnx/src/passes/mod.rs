@@ -1,0 +1,18 @@
+//! The rewrites that make a program fast, and the choice of where each step writes.
+
+mod folding;
+mod fusion;
+mod operands;
+mod placement;
+mod siblings;
+
+pub(crate) use self::placement::{Placement, placements};
+use crate::ir::Program;
+
+pub(crate) fn optimise(program: Program) -> Program {
+    let passes = [folding::fold, siblings::merge, operands::prepare, fusion::fuse];
+    passes.into_iter().fold(program, |mut program, pass| {
+        pass(&mut program);
+        program.sorted_and_pruned()
+    })
+}

@@ -1,0 +1,88 @@
+//! Merges convolutions that slide over one input in the same way, as at the start of an Inception
+//! block. One launch then does the work of several, and each result is a slice of its channels.
+
+use std::collections::BTreeMap;
+
+use gpulanes::Layout;
+
+use crate::ir::{Conv, Id, Op, Program, Step};
+
+/// A slice of channels is used where it lies only if it starts and ends at such a multiple of bytes.
+const ALIGNMENT: usize = 16;
+/// Bounds the search among one input's readers.
+const MAX_READERS: usize = 64;
+
+pub(super) fn merge(program: &mut Program) {
+    let readers = program.readers();
+    for of_one_input in readers.iter().filter(|readers| readers.len() <= MAX_READERS) {
+        let mut groups = BTreeMap::<Id, Vec<Id>>::new();
+        for &id in of_one_input.iter().flatten().filter(|&&id| may_merge(program, id)) {
+            let first = groups.keys().copied().find(|&other| are_siblings(program, other, id));
+            groups.entry(first.unwrap_or(id)).or_default().push(id);
+        }
+        for mut group in groups.into_values().filter(|group| group.len() > 1) {
+            group.sort_by_key(|&id| concat_starting_with(program, id, &readers).is_some());
+            let concat = concat_starting_with(program, group[group.len() - 1], &readers);
+            let merged = merged(program, &group);
+            concat.into_iter().for_each(|concat| widen(program, concat, merged));
+        }
+    }
+}
+
+fn may_merge(program: &Program, id: Id) -> bool {
+    let step = &program.steps[id];
+    matches!(step.op, Op::Conv(Conv { groups: 1, output_padding: None, has_residual: false, .. }))
+        && program.settings.conv_layout(step.element) == Layout::ChannelsLast
+        && (step.shape[1] * step.element.size()).is_multiple_of(ALIGNMENT)
+        && !step.is_constant
+        && step.inputs[1..].iter().all(|&weight| program.steps[weight].is_constant)
+}
+
+fn are_siblings(program: &Program, a: Id, b: Id) -> bool {
+    let [a, b] = [a, b].map(|id| &program.steps[id]);
+    let are_alike = |(&a, &b): (&Id, &Id)| {
+        let [a, b] = [a, b].map(|id| &program.steps[id]);
+        a.element == b.element && a.shape[1..] == b.shape[1..]
+    };
+    matches!((&a.op, &b.op), (Op::Conv(one), Op::Conv(other)) if one == other)
+        && a.inputs[0] == b.inputs[0]
+        && a.inputs.iter().zip(&b.inputs).all(are_alike)
+}
+
+/// A concatenation of channels that starts with the step `id`.
+fn concat_starting_with(program: &Program, id: Id, readers: &[Vec<Option<Id>>]) -> Option<Id> {
+    let starts_with_it = |step: &Step| matches!(step.op, Op::Concat(1)) && step.inputs[0] == id;
+    readers[id].iter().flatten().copied().find(|&reader| starts_with_it(&program.steps[reader]))
+}
+
+/// Adds the one convolution, and makes each of `group` a slice of it.
+fn merged(program: &mut Program, group: &[Id]) -> Id {
+    let Step { op, mut inputs, element, mut shape, .. } = program.steps[group[0]].clone();
+    shape[1] = group.iter().map(|&id| program.steps[id].shape[1]).sum();
+    for (index, weight) in inputs.iter_mut().enumerate().skip(1) {
+        let parts = Vec::from_iter(group.iter().map(|&id| program.steps[id].inputs[index]));
+        let stacked = [&shape[1..2], &program.steps[*weight].shape[1..]].concat();
+        *weight =
+            program.add(*weight, Op::Concat(0), &parts, program.steps[*weight].element, &stacked);
+    }
+    let (merged, mut start) = (program.add(group[0], op, &inputs, element, &shape), 0);
+    for &id in group {
+        become_slice(&mut program.steps[id], merged, start);
+        start += program.steps[id].shape[1];
+    }
+    merged
+}
+
+/// The first part of `concat` is the end of `merged`. Joining all of `merged` instead lets that be
+/// written in place, and the old result is the end of the new one.
+fn widen(program: &mut Program, concat: Id, merged: Id) {
+    let Step { op, mut inputs, element, mut shape, .. } = program.steps[concat].clone();
+    let extra = program.steps[merged].shape[1] - program.steps[inputs[0]].shape[1];
+    (inputs[0], shape[1]) = (merged, shape[1] + extra);
+    let wider = program.add(concat, op, &inputs, element, &shape);
+    become_slice(&mut program.steps[concat], wider, extra);
+}
+
+fn become_slice(step: &mut Step, whole: Id, start: usize) {
+    (step.op, step.inputs) = (Op::Slice { axis: 1, start, step: 1 }, vec![whole]);
+}

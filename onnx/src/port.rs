@@ -1,0 +1,72 @@
+//! What a model declares of each input and output.
+
+use std::fmt;
+
+use crate::element::ElementType;
+
+/// An input or an output, as its model declares it.
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub(crate) name: String,
+    pub(crate) element: ElementType,
+    pub(crate) shape: Option<Vec<Dimension>>,
+    /// The label of a node whose shapes depend on this input's elements.
+    pub(crate) needed_on_host_by: Option<String>,
+}
+
+impl Port {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn element_type(&self) -> ElementType {
+        self.element
+    }
+
+    /// Its extents, unless the model leaves even their number open.
+    pub fn shape(&self) -> Option<&[Dimension]> {
+        self.shape.as_deref()
+    }
+
+    /// Whether shapes depend on this input's elements, as on those of `sequence_lens`. It must then be
+    /// an [`Array`](crate::Array), and each set of its values has a graph of its own.
+    pub fn is_needed_on_host(&self) -> bool {
+        self.needed_on_host_by.is_some()
+    }
+}
+
+/// A port is displayed as in `float32 [batch, 3, 224, 224]`.
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let extent = |dimension: &Dimension| match dimension {
+            Dimension::Fixed(extent) => extent.to_string(),
+            Dimension::Named(name) => name.clone(),
+            Dimension::Any => "?".into(),
+        };
+        match &self.shape {
+            Some(shape) => {
+                write!(
+                    f,
+                    "{} [{}]",
+                    self.element,
+                    Vec::from_iter(shape.iter().map(extent)).join(", ")
+                )
+            }
+            None => write!(f, "{} of any shape", self.element),
+        }
+    }
+}
+
+/// One extent of a [`Port`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dimension {
+    /// The extent is always this number.
+    Fixed(usize),
+    /// The extent is free, but the same wherever the name appears in one run.
+    Named(String),
+    /// The extent is free.
+    Any,
+}
