@@ -124,6 +124,12 @@ pub enum LoadError {
         path.display()
     )]
     Unusable { path: PathBuf, problem: String, package: &'static str },
+    #[error(
+        "{library} cannot serve a GPU of compute capability {}.{} with this driver; run `pip install \
+         {requirement}`, or set {FOLDER_VARIABLE} to the folder of that version",
+        capability.0, capability.1
+    )]
+    WrongForGpu { library: String, capability: (u32, u32), requirement: String },
 }
 
 /// Runs code that may be a user's, and turns its panic into an error.

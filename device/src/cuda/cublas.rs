@@ -11,10 +11,9 @@ use cudarc::cublas::sys::{
 
 use super::cublas_lt::{Algorithm, Factor, Raw, Suggestion};
 use super::driver::Stream;
+use super::ffi::{api, freed, pointer};
 use super::graph::between_captures;
-use super::libraries::api;
 use super::memory::DeviceBuffer;
-use super::{freed, pointer};
 use crate::error::DeviceError;
 
 api! {

@@ -6,7 +6,7 @@ use std::ptr;
 use cudarc::cublas::sys::{cublasComputeType_t, cublasOperation_t, cudaDataType};
 
 use super::cublas::{Api, Handle, cublas};
-use super::{freed, pointer};
+use super::ffi::{freed, pointer};
 use crate::error::DeviceError;
 
 /// A descriptor of any sort, or an address on the device.

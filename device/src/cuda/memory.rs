@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::driver::{Context, driver};
-use super::freed;
+use super::ffi::freed;
 use super::graph::between_captures;
 use crate::backend::Memory;
 use crate::error::DeviceError;

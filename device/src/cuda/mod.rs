@@ -5,12 +5,15 @@
 #![allow(unsafe_code, reason = "this is the boundary to the driver and its libraries")]
 
 mod clock;
+mod compiler;
 pub(crate) mod cublas;
 pub(crate) mod cublas_lt;
 pub(crate) mod cudnn;
 mod device;
+mod disk_cache;
 pub(crate) mod driver;
 mod exit;
+mod ffi;
 pub(crate) mod foreign;
 pub(crate) mod graph;
 mod lane;
@@ -21,25 +24,23 @@ mod nvrtc;
 pub(crate) mod staging;
 mod turnstile;
 
+pub use compiler::{Compiler, Options};
 pub use device::{GpuDevice, GpuSettings};
 pub use driver::{GpuInfo, driver_version, gpus};
 pub(crate) use exit::{StopAtExit, rearm_exit_hook, stop_at_exit, watch_this_thread};
+use ffi::freed;
+pub(crate) use ffi::pointer;
 pub use lane::GpuLane;
 pub(crate) use lane::{Calls, LanePlan, PlanId};
 pub use libraries::{Found, Libraries};
 pub use module::{Function, Module, argument};
-#[cfg(test)]
-pub(crate) use nvrtc::compile_or_skip;
 pub(crate) use turnstile::Turnstile;
 
-/// Logs a failure to free something.
-fn freed(outcome: Result<(), crate::DeviceError>) {
-    if let Err(error) = outcome {
-        tracing::warn!(%error, "a CUDA resource was not freed");
-    }
-}
-
-/// A device address as the libraries take it.
-pub(crate) fn pointer(address: usize) -> *mut std::ffi::c_void {
-    std::ptr::without_provenance_mut(address)
+/// Compiles `source` for `capability` without a GPU. It gives `None` without NVRTC, and says so.
+#[cfg(test)]
+pub(crate) fn compile_or_skip(
+    source: &str,
+    capability: (u32, u32),
+) -> Option<Result<Vec<u8>, crate::DeviceError>> {
+    Some(Compiler::for_test(capability)?.compile(source, Options::default()))
 }

@@ -29,7 +29,9 @@ impl Module {
         libraries: &Libraries,
         source: &str,
     ) -> Result<Arc<Self>, DeviceError> {
-        let cubin = libraries.nvrtc()?.cubin(source, context.info.capability)?;
+        let compiler = libraries.compiler(&context.info)?;
+        let compile = || compiler.compile(source, super::Options::default());
+        let cubin = super::disk_cache::get_or_compile((source, compiler.identity()), compile)?;
         let mut raw = ptr::null_mut();
         // SAFETY: the image is a whole cubin.
         context.with(|| unsafe { driver!(cuModuleLoadData(&mut raw, cubin.as_ptr().cast())) })?;

@@ -1,24 +1,18 @@
-//! Compiles CUDA C to machine code, and keeps the result on disk.
+//! The binding of NVRTC, NVIDIA's run-time compiler of CUDA C.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
-use std::path::Path;
-use std::{fs, ptr};
+use std::ptr;
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::freed;
-use super::libraries::api;
-use crate::error::DeviceError;
-
-/// The folder of this version of the cache. A file there is the checksum of a cubin (eight bytes,
-/// little-endian) and then the cubin. One that does not match is compiled again and replaced.
-const CACHE_FOLDER: &str = "kernels-v1";
+use super::ffi::{api, freed};
+use crate::error::{CudaVersion, DeviceError};
 
 api! {
     fn nvrtcVersion(*mut c_int, *mut c_int) -> u32;
     fn nvrtcGetErrorString(u32) -> *const c_char;
+    fn nvrtcGetNumSupportedArchs(*mut c_int) -> u32;
+    fn nvrtcGetSupportedArchs(*mut c_int) -> u32;
     fn nvrtcCreateProgram(
         *mut nvrtcProgram, *const c_char, *const c_char, c_int,
         *const *const c_char, *const *const c_char
@@ -29,24 +23,15 @@ api! {
     fn nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> u32;
     fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> u32;
     fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> u32;
+    fn nvrtcGetPTXSize(nvrtcProgram, *mut usize) -> u32;
+    fn nvrtcGetPTX(nvrtcProgram, *mut c_char) -> u32;
 }
 
+/// Makes an NVRTC call, and names it in the error.
 macro_rules! nvrtc {
     ($api:expr, $call:ident($($argument:expr),* $(,)?)) => {
         $api.check(stringify!($call), ($api.$call)($($argument),*))
     };
-}
-
-struct Program<'a> {
-    api: &'a Api,
-    raw: nvrtcProgram,
-}
-
-impl Drop for Program<'_> {
-    fn drop(&mut self) {
-        // SAFETY: it is ours, and is not used again.
-        freed(unsafe { nvrtc!(self.api, nvrtcDestroyProgram(&mut self.raw)) });
-    }
 }
 
 impl Api {
@@ -60,119 +45,90 @@ impl Api {
         Err(DeviceError::Call { call, status })
     }
 
-    pub(super) fn version(&self) -> Result<String, DeviceError> {
+    pub(super) fn version(&self) -> Result<CudaVersion, DeviceError> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: writes two integers.
         unsafe { nvrtc!(self, nvrtcVersion(&mut major, &mut minor)) }?;
-        Ok(format!("{major}.{minor}"))
+        Ok(CudaVersion::new(major.unsigned_abs(), minor.unsigned_abs()))
     }
 
-    /// A cubin rather than PTX, which a driver older than this compiler would refuse.
-    pub(super) fn cubin(
-        &self,
+    /// The compute capabilities that it can compile for.
+    pub(super) fn architectures(&self) -> Result<Vec<(u32, u32)>, DeviceError> {
+        let mut count = 0;
+        // SAFETY: writes one integer.
+        unsafe { nvrtc!(self, nvrtcGetNumSupportedArchs(&mut count)) }?;
+        let mut numbers = vec![0; count.unsigned_abs() as usize];
+        // SAFETY: writes as many integers as it has just counted.
+        unsafe { nvrtc!(self, nvrtcGetSupportedArchs(numbers.as_mut_ptr())) }?;
+        let numbers = numbers.into_iter().map(c_int::unsigned_abs);
+        Ok(numbers.map(|number| (number / 10, number % 10)).collect())
+    }
+}
+
+/// A source text that has been compiled. Threads may compile different programs at once.
+pub(super) struct Program<'a> {
+    api: &'a Api,
+    raw: nvrtcProgram,
+}
+
+impl<'a> Program<'a> {
+    /// If the source does not compile, the error holds the compiler's log.
+    pub(super) fn compile(
+        api: &'a Api,
         source: &str,
-        capability: (u32, u32),
-    ) -> Result<Vec<u8>, DeviceError> {
-        let name = format!("{:016x}", checksum((source, capability, self.version()?)));
-        let path = crate::folders::cache().map(|folder| folder.join(CACHE_FOLDER).join(name));
-        if let Some(cubin) = path.as_deref().and_then(read_cached) {
-            return Ok(cubin);
+        flags: &[String],
+    ) -> Result<Self, DeviceError> {
+        let text = |text: &str| CString::new(text).map_err(|e| DeviceError::Body(e.to_string()));
+        let source = text(source)?;
+        let flags = flags.iter().map(|flag| text(flag)).collect::<Result<Vec<_>, _>>()?;
+        let flags = Vec::from_iter(flags.iter().map(|flag| flag.as_ptr()));
+        let (mut raw, name, none) = (ptr::null_mut(), c"kernels.cu".as_ptr(), ptr::null());
+        // SAFETY: the strings are terminated, and it writes one handle.
+        unsafe { nvrtc!(api, nvrtcCreateProgram(&mut raw, source.as_ptr(), name, 0, none, none)) }?;
+        let program = Self { api, raw };
+        // SAFETY: the program is alive, and the flags are terminated strings.
+        match unsafe { nvrtc!(api, nvrtcCompileProgram(raw, flags.len() as c_int, flags.as_ptr())) }
+        {
+            Ok(()) => Ok(program),
+            Err(error) => Err(DeviceError::Unsupported(format!("{error}\n{}", program.log()?))),
         }
-        let cubin = self.compile(source, capability)?;
-        if let Some(Err(error)) = path.as_deref().map(|path| write_cached(path, &cubin)) {
-            tracing::debug!(%error, ?path, "a compiled kernel was not cached");
-        }
+    }
+
+    fn log(&self) -> Result<String, DeviceError> {
+        let mut len = 0;
+        // SAFETY: writes one integer.
+        unsafe { nvrtc!(self.api, nvrtcGetProgramLogSize(self.raw, &mut len)) }?;
+        let mut log = vec![0u8; len];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        unsafe { nvrtc!(self.api, nvrtcGetProgramLog(self.raw, log.as_mut_ptr().cast())) }?;
+        Ok(CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into())
+    }
+
+    pub(super) fn cubin(&self) -> Result<Vec<u8>, DeviceError> {
+        let mut len = 0;
+        // SAFETY: writes one integer.
+        unsafe { nvrtc!(self.api, nvrtcGetCUBINSize(self.raw, &mut len)) }?;
+        let mut cubin = vec![0u8; len];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        unsafe { nvrtc!(self.api, nvrtcGetCUBIN(self.raw, cubin.as_mut_ptr().cast())) }?;
         Ok(cubin)
     }
 
-    fn compile(&self, source: &str, (major, minor): (u32, u32)) -> Result<Vec<u8>, DeviceError> {
-        let text = |text: &str| CString::new(text).map_err(|e| DeviceError::Body(e.to_string()));
-        let (source, target) = (text(source)?, text(&format!("-arch=sm_{major}{minor}"))?);
-        let (mut raw, name, none) = (ptr::null_mut(), c"kernels.cu".as_ptr(), ptr::null());
-        // SAFETY: the strings are terminated, and each buffer has the size that NVRTC asked for.
-        unsafe {
-            nvrtc!(self, nvrtcCreateProgram(&mut raw, source.as_ptr(), name, 0, none, none))?;
-            let _program = Program { api: self, raw };
-            let mut len = 0;
-            if let Err(error) = nvrtc!(self, nvrtcCompileProgram(raw, 1, &target.as_ptr())) {
-                nvrtc!(self, nvrtcGetProgramLogSize(raw, &mut len))?;
-                let mut log = vec![0u8; len];
-                nvrtc!(self, nvrtcGetProgramLog(raw, log.as_mut_ptr().cast()))?;
-                let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                return Err(DeviceError::Unsupported(format!("{error}\n{log}")));
-            }
-            nvrtc!(self, nvrtcGetCUBINSize(raw, &mut len))?;
-            let mut cubin = vec![0u8; len];
-            nvrtc!(self, nvrtcGetCUBIN(raw, cubin.as_mut_ptr().cast()))?;
-            Ok(cubin)
-        }
+    /// The text ends in the zero byte that the driver needs.
+    pub(super) fn ptx(&self) -> Result<Vec<u8>, DeviceError> {
+        let mut len = 0;
+        // SAFETY: writes one integer.
+        unsafe { nvrtc!(self.api, nvrtcGetPTXSize(self.raw, &mut len)) }?;
+        let mut ptx = vec![0u8; len];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        unsafe { nvrtc!(self.api, nvrtcGetPTX(self.raw, ptx.as_mut_ptr().cast())) }?;
+        Ok(ptx)
     }
 }
 
-/// It may differ between Rust releases, which only costs a compilation.
-fn checksum(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-fn read_cached(path: &Path) -> Option<Vec<u8>> {
-    let file = fs::read(path).ok()?;
-    let (sum, cubin) = file.split_first_chunk()?;
-    (u64::from_le_bytes(*sum) == checksum(cubin)).then(|| cubin.to_vec())
-}
-
-fn write_cached(path: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&checksum(cubin).to_le_bytes())?;
-    file.write_all(cubin)?;
-    file.persist(path)?;
-    Ok(())
-}
-
-/// `None` without NVRTC, which it says.
-#[cfg(test)]
-pub(crate) fn compile_or_skip(
-    source: &str,
-    capability: (u32, u32),
-) -> Option<Result<Vec<u8>, DeviceError>> {
-    let api = super::Libraries::load(None).unwrap().nvrtc().inspect_err(|error| {
-        assert!(
-            std::env::var_os("GPULANES_REQUIRE_CUDA").is_none_or(|value| value != "1"),
-            "{error}"
-        );
-        writeln!(io::stderr(), "SKIPPED compiling kernels: no NVRTC").unwrap();
-    });
-    Some(api.ok()?.compile(source, capability))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ops::elementwise::Kernels;
-
-    #[test]
-    fn a_damaged_cache_file_is_a_miss() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("new/kernel");
-        write_cached(&path, b"machine code").unwrap();
-        assert_eq!(read_cached(&path).unwrap(), b"machine code");
-        let whole = fs::read(&path).unwrap();
-        for len in 0..whole.len() {
-            fs::write(&path, &whole[..len]).unwrap();
-            assert_eq!(read_cached(&path), None);
-        }
-    }
-
-    #[test]
-    fn the_kernels_compile_for_old_and_new_cards() {
-        for capability in [(7, 5), (9, 0)] {
-            let Some(cubin) = compile_or_skip(Kernels::SOURCE, capability) else { return };
-            assert!(cubin.unwrap().starts_with(b"\x7fELF"));
-        }
-        let error = compile_or_skip("oops", (9, 0)).unwrap().unwrap_err().to_string();
-        assert!(error.contains("kernels.cu"), "{error}");
+impl Drop for Program<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and is not used again.
+        freed(unsafe { nvrtc!(self.api, nvrtcDestroyProgram(&mut self.raw)) });
     }
 }

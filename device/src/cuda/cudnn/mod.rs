@@ -15,9 +15,8 @@ use cudarc::cudnn::sys::{
 };
 
 use super::driver::Stream;
-use super::freed;
+use super::ffi::{api, freed};
 use super::graph::between_captures;
-use super::libraries::api;
 use crate::error::DeviceError;
 use crate::tensor::DType;
 

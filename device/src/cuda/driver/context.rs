@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 
 use super::call::driver;
 use super::gpu::{GpuInfo, gpus};
-use crate::cuda::freed;
+use crate::cuda::ffi::freed;
 use crate::error::{DeviceError, LoadError};
 
 /// A reference to a GPU's primary context, which the rest of the process may share.

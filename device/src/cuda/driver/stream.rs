@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 
 use super::call::{check, driver, driver_status, status};
 use super::context::Context;
-use crate::cuda::freed;
+use crate::cuda::ffi::freed;
 use crate::error::DeviceError;
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;

@@ -3,73 +3,43 @@
 //! Their functions are bound here rather than through cudarc, whose loader takes no path, prefers
 //! an unversioned `libcudnn.so` to the copy that was asked for, and panics on what it cannot find.
 
+mod compilers;
+mod cudnn;
 mod search;
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use libloading::Library;
+use self::compilers::Compilers;
+pub use self::search::Found;
+use self::search::Search;
+use super::compiler::Compiler;
+use super::cublas;
+use super::cudnn::Api as CudnnApi;
+use super::driver::{self, GpuInfo};
+use crate::error::{CudaVersion, FOLDER_VARIABLE, LoadError};
 
-use self::search::{Opened, Search};
-use super::cudnn::cudnn;
-use super::{cublas, cudnn as dnn, driver, nvrtc};
-use crate::error::{DeviceError, FOLDER_VARIABLE, LoadError};
-
-/// The parts that `libcudnn.so.9` opens by name, each after those that it needs. If one is missing,
-/// cuDNN aborts the process.
-const CUDNN_PARTS: [&str; 7] =
-    ["graph", "ops", "cnn", "adv", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
-
-/// Defines `Api`, a table of a library's functions. Statuses are plain integers.
-macro_rules! api {
-    ($(fn $name:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        #[allow(non_snake_case, clippy::type_complexity, reason = "these are the C declarations")]
-        pub(crate) struct Api {
-            $(pub(crate) $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Api {
-            /// Fails with the name of a missing function.
-            ///
-            /// # Safety
-            /// `library` is the one that declares these functions.
-            pub(in crate::cuda) unsafe fn bind(
-                library: &'static libloading::Library,
-            ) -> Result<Self, &'static str> {
-                Ok(Self {$(
-                    // SAFETY: the caller's promise, and the library is never unloaded.
-                    $name: *unsafe { library.get(stringify!($name)) }
-                        .map_err(|_| stringify!($name))?,
-                )*})
-            }
-        }
-    };
-}
-pub(super) use api;
-
-/// A library that works.
-#[derive(Clone, Debug)]
-pub struct Found {
-    /// Its file.
-    pub path: PathBuf,
-    /// Its version.
-    pub version: String,
-}
+/// The newest major version of CUDA whose libraries these bindings fit.
+const NEWEST_MAJOR: u32 = 13;
+/// Stands for the driver where there is none, so that no library is ruled out.
+const ANY_DRIVER: CudaVersion = CudaVersion::new(NEWEST_MAJOR, u32::MAX);
 
 type Loaded<Api> = Result<(Api, Found), LoadError>;
 
 /// The three libraries, or why each is not there.
 pub struct Libraries {
     folder: Option<PathBuf>,
-    nvrtc: Loaded<nvrtc::Api>,
+    driver: CudaVersion,
+    compilers: Compilers,
+    /// The copy that serves the first GPU.
+    nvrtc: Result<Found, LoadError>,
     cublas: Loaded<cublas::Api>,
-    cudnn: Loaded<dnn::Api>,
+    cudnn: Loaded<CudnnApi>,
 }
 
 impl Libraries {
-    /// Looks in `folder`, or else in the one that [`FOLDER_VARIABLE`] names, before anywhere else.
+    /// Looks in `folder`, or else in the one that `GPULANES_CUDA_DIR` names, before anywhere else.
     pub fn load(folder: Option<&Path>) -> Result<&'static Self, LoadError> {
         static LIBRARIES: OnceLock<Libraries> = OnceLock::new();
         let from_variable = env::var_os(FOLDER_VARIABLE).filter(|name| !name.is_empty());
@@ -79,18 +49,7 @@ impl Libraries {
                 _ => Err(LoadError::NoFolder(named)),
             })
             .transpose()?;
-        let libraries = LIBRARIES.get_or_init(|| {
-            // A driver runs the libraries of its own CUDA and of older ones.
-            let newest = driver::driver_version().map_or(13, |version| version.major);
-            let search = Search::new(folder.as_deref());
-            Self {
-                // cuDNN opens these two by name, and must find the same copies.
-                nvrtc: load_nvrtc(&search, newest),
-                cublas: load_cublas(&search, newest),
-                cudnn: load_cudnn(&search, newest),
-                folder: folder.clone(),
-            }
-        });
+        let libraries = LIBRARIES.get_or_init(|| Self::search(folder.clone()));
         match folder {
             Some(folder) if libraries.folder.as_ref() != Some(&folder) => {
                 Err(LoadError::AlreadyLoaded(folder))
@@ -99,24 +58,49 @@ impl Libraries {
         }
     }
 
-    /// Each library by name.
+    fn search(folder: Option<PathBuf>) -> Self {
+        let driver = driver::driver_version().unwrap_or(ANY_DRIVER);
+        let gpus = driver::gpus().unwrap_or_default();
+        // A driver runs the libraries of its own CUDA and of older ones.
+        let newest = driver.major.clamp(12, NEWEST_MAJOR);
+        let names = |stem: &str| {
+            Vec::from_iter((12..=newest).rev().map(|major| format!("lib{stem}.so.{major}")))
+        };
+        let (nvrtc_package, cublas_package) = match newest {
+            12 => ("nvidia-cuda-nvrtc-cu12", "nvidia-cublas-cu12"),
+            _ => ("nvidia-cuda-nvrtc", "nvidia-cublas"),
+        };
+        let search = Search::new(folder.as_deref());
+        let compilers = Compilers::find(&search, &names("nvrtc"), nvrtc_package);
+        // cuDNN opens NVRTC and cuBLAS by name, so they are loaded first for it to find the same copies.
+        let nvrtc = match gpus.first() {
+            Some(gpu) => compilers.choose(gpu.capability, driver).map(|(_, found)| found.clone()),
+            None => compilers.first().cloned(),
+        };
+        let cublas = load_cublas(&search, &names("cublas"), cublas_package);
+        let cudnn = cudnn::load(&search, newest);
+        Self { folder, driver, compilers, nvrtc, cublas, cudnn }
+    }
+
+    /// Each library by name. Of several NVRTCs, it gives the one that serves the first GPU.
     pub fn report(&self) -> [(&'static str, Result<&Found, &LoadError>); 3] {
         [
-            ("NVRTC", self.nvrtc.as_ref().map(|loaded| &loaded.1)),
+            ("NVRTC", self.nvrtc.as_ref()),
             ("cuBLAS", self.cublas.as_ref().map(|loaded| &loaded.1)),
             ("cuDNN", self.cudnn.as_ref().map(|loaded| &loaded.1)),
         ]
     }
 
-    pub(super) fn nvrtc(&self) -> Result<&nvrtc::Api, LoadError> {
-        api_of(&self.nvrtc)
+    /// The best of the installed compilers for `gpu`. The error says what to install.
+    pub fn compiler(&self, gpu: &GpuInfo) -> Result<Compiler, LoadError> {
+        self.compilers.choose(gpu.capability, self.driver).map(|(compiler, _)| compiler)
     }
 
     pub(super) fn cublas(&self) -> Result<&cublas::Api, LoadError> {
         api_of(&self.cublas)
     }
 
-    pub(super) fn cudnn(&self) -> Result<&dnn::Api, LoadError> {
+    pub(super) fn cudnn(&self) -> Result<&CudnnApi, LoadError> {
         api_of(&self.cudnn)
     }
 }
@@ -125,75 +109,59 @@ fn api_of<Api>(loaded: &Loaded<Api>) -> Result<&Api, LoadError> {
     loaded.as_ref().map(|(api, _)| api).map_err(Clone::clone)
 }
 
-fn cuda_file_names(stem: &str, newest: u32) -> Vec<String> {
-    let majors = (12..=newest.clamp(12, 13)).rev();
-    majors.map(|major| format!("lib{stem}.so.{major}")).collect()
-}
-
-fn load_nvrtc(search: &Search, newest: u32) -> Loaded<nvrtc::Api> {
-    let package = if newest >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
-    let opened = search.open(&cuda_file_names("nvrtc", newest), package)?;
-    // SAFETY: the file has NVRTC's name.
-    let api = opened.bound(unsafe { nvrtc::Api::bind(opened.library) })?;
-    let version = api.version().map_err(|error| opened.unusable(error))?;
-    // NVRTC opens this by name, and a wheel's folder is not on the loader's path.
-    opened.open_sibling(&format!("libnvrtc-builtins.so.{version}"))?;
-    Ok((api, opened.found(version)))
-}
-
-fn load_cublas(search: &Search, newest: u32) -> Loaded<cublas::Api> {
-    let package = if newest >= 13 { "nvidia-cublas" } else { "nvidia-cublas-cu12" };
-    let opened = search.open(&cuda_file_names("cublas", newest), package)?;
+fn load_cublas(search: &Search, names: &[String], package: &'static str) -> Loaded<cublas::Api> {
+    let opened = search.open(names, package)?;
     // SAFETY: the file has cuBLAS's name.
     let api = opened.bound(unsafe { cublas::Api::bind(opened.library) })?;
     let version = api.version().map_err(|error| opened.unusable(error))?;
     Ok((api, opened.found(version)))
 }
 
-fn load_cudnn(search: &Search, newest: u32) -> Loaded<dnn::Api> {
-    let package = if newest >= 13 { "nvidia-cudnn-cu13" } else { "nvidia-cudnn-cu12" };
-    // Version 8 is looked for only to say what is wrong.
-    let opened = search.open(&["libcudnn.so.9".into(), "libcudnn.so.8".into()], package)?;
-    if opened.name.ends_with(".8") {
-        return Err(opened.unusable("it is cuDNN 8, and cuDNN 9 is needed"));
-    }
-    // Parts that are loaded already win over any other copy that the loader's path offers.
-    let open_part = |part| opened.open_sibling(&format!("libcudnn_{part}.so.9"));
-    let parts = CUDNN_PARTS.map(open_part).into_iter().collect::<Result<Vec<_>, _>>()?;
-    let version =
-        cudnn_version(opened.library).ok_or_else(|| opened.unusable("it has no version"))?;
-    // SAFETY: the file has cuDNN's name.
-    let api = opened.bound(unsafe { dnn::Api::bind(opened.library) })?;
+#[cfg(test)]
+impl Compiler {
+    /// A compiler for exactly `capability`, which needs no GPU. If no NVRTC knows that architecture, it
+    /// says that the test is skipped, or panics where `GPULANES_REQUIRE_CUDA` is 1 and there is no NVRTC.
+    pub(crate) fn for_test(capability: (u32, u32)) -> Option<Self> {
+        use std::io::{Write, stderr};
 
-    // SAFETY: none of these takes an argument or needs a GPU.
-    let (matched, runtime) = unsafe {
-        let matched = (cudnn!(api, cudnnGraphVersionCheck()))
-            .and_then(|()| cudnn!(api, cudnnOpsVersionCheck()))
-            .and_then(|()| cudnn!(api, cudnnCnnVersionCheck()))
-            .and_then(|()| cudnn!(api, cudnnAdvVersionCheck()));
-        (matched, (api.cudnnGetCudartVersion)() / 1000)
-    };
-    matched.map_err(|error| opened.unusable(mixed_parts(&version, &error, &parts)))?;
-    if runtime > newest as usize {
-        return Err(opened.unusable(format!(
-            "this cuDNN {version} is built for CUDA {runtime}, and the driver supports {newest}"
-        )));
+        let compilers = &Libraries::load(None).unwrap().compilers;
+        if env::var_os("GPULANES_REQUIRE_CUDA").is_some_and(|value| value == "1") {
+            compilers.first().unwrap();
+        }
+        let compiler = compilers.choose(capability, ANY_DRIVER).ok().map(|(compiler, _)| compiler);
+        let compiler = compiler.filter(|compiler| compiler.capability() == capability);
+        if compiler.is_none() {
+            writeln!(stderr(), "SKIPPED compiling kernels: no NVRTC for {capability:?}").unwrap();
+        }
+        compiler
     }
-    Ok((api, opened.found(version)))
 }
 
-fn cudnn_version(library: &Library) -> Option<String> {
-    // SAFETY: every cuDNN declares it so.
-    let version =
-        unsafe { library.get::<unsafe extern "C" fn() -> usize>("cudnnGetVersion").ok()?() };
-    Some(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cuda::compiler::Options;
 
-fn mixed_parts(version: &str, error: &DeviceError, parts: &[Opened]) -> String {
-    let paths: Vec<_> = parts.iter().map(|part| part.path.as_os_str()).collect();
-    let paths = paths.join(OsStr::new(", "));
-    format!(
-        "cuDNN {version} is mixed with parts of another version ({error}) among {}",
-        paths.display()
-    )
+    const SOURCE: &str = r#"extern "C" __global__ void one(float *x) { *x = 1; }"#;
+
+    #[test]
+    fn a_known_gpu_gets_a_cubin_and_bad_source_gets_the_log() {
+        let Some(compiler) = Compiler::for_test((9, 0)) else { return };
+        let source =
+            format!("{SOURCE}\n#ifndef __CUDA_ARCH_FEAT_SM90_ALL\n#error portable\n#endif");
+        let specific = Options { arch_specific: true, minimal: true };
+        assert!(compiler.compile(&source, specific).unwrap().starts_with(b"\x7fELF"));
+        let error = compiler.compile(&source, Options::default()).unwrap_err().to_string();
+        assert!(error.contains("kernels.cu") && error.contains("portable"), "{error}");
+    }
+
+    #[test]
+    fn a_gpu_that_is_newer_than_the_compiler_gets_portable_ptx() {
+        let Some(_) = Compiler::for_test((9, 0)) else { return };
+        let compilers = &Libraries::load(None).unwrap().compilers;
+        let (compiler, _) = compilers.choose((99, 0), ANY_DRIVER).unwrap();
+        let ptx = String::from_utf8(compiler.compile(SOURCE, Options::default()).unwrap()).unwrap();
+        assert!(ptx.contains(".entry one") && ptx.ends_with('\0'), "{ptx}");
+        assert!(compiler.compile(SOURCE, Options { arch_specific: true, minimal: false }).is_err());
+    }
 }

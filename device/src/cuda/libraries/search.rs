@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::Found;
 use crate::error::LoadError;
 
 /// A place to look. `None` is wherever the system's loader looks.
@@ -16,6 +15,23 @@ type Place = Option<PathBuf>;
 pub(super) struct Search {
     named: Vec<Place>,
     usual: Vec<Place>,
+}
+
+/// A file that may be a library.
+pub(super) struct Candidate {
+    place: Place,
+    name: String,
+    /// The pip package that has the library.
+    package: &'static str,
+}
+
+/// A library that works.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// Its file.
+    pub path: PathBuf,
+    /// Its version.
+    pub version: String,
 }
 
 /// A library that stays loaded for the life of the process.
@@ -41,27 +57,51 @@ impl Search {
         Self { named: places(named), usual: [vec![None], places(wheels.chain(toolkits))].concat() }
     }
 
-    /// Opens the first of `names` that there is. Any of them in the named folder is final.
+    /// Where `names` may be, best first. If the named folder has any of them, no other place counts.
+    pub(super) fn candidates(&self, names: &[String], package: &'static str) -> Vec<Candidate> {
+        let among = |places: &[Place]| {
+            let pairs = names.iter().flat_map(|name| places.iter().map(move |place| (name, place)));
+            pairs
+                .filter(|(name, place)| {
+                    place.as_ref().is_none_or(|folder| folder.join(name).exists())
+                })
+                .map(|(name, place)| Candidate {
+                    place: place.clone(),
+                    name: name.clone(),
+                    package,
+                })
+                .collect::<Vec<_>>()
+        };
+        let named = among(&self.named);
+        if named.is_empty() { among(&self.usual) } else { named }
+    }
+
+    /// Opens the first of `names` that there is.
     pub(super) fn open(
         &self,
         names: &[String],
         package: &'static str,
     ) -> Result<Opened, LoadError> {
-        for places in [&self.named, &self.usual] {
-            for name in names {
-                for place in places {
-                    if let Some(opened) = open_in(place.as_deref(), name, package)? {
-                        return Ok(opened);
-                    }
-                }
-            }
-        }
+        (self.candidates(names, package).iter())
+            .find_map(|candidate| candidate.open().transpose())
+            .unwrap_or_else(|| Err(self.missing(names, package)))
+    }
+
+    /// The error for a library that is nowhere.
+    pub(super) fn missing(&self, names: &[String], package: &'static str) -> LoadError {
         let describe = |place: &Place| match place {
             Some(folder) => folder.display().to_string(),
             None => "the loader's path".into(),
         };
         let searched: Vec<_> = self.named.iter().chain(&self.usual).map(describe).collect();
-        Err(LoadError::Missing { file: names[0].clone(), searched: searched.join(", "), package })
+        LoadError::Missing { file: names[0].clone(), searched: searched.join(", "), package }
+    }
+}
+
+impl Candidate {
+    /// Gives `None` if there is no such file.
+    pub(super) fn open(&self) -> Result<Option<Opened>, LoadError> {
+        open_in(self.place.as_deref(), &self.name, self.package)
     }
 }
 
