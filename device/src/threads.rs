@@ -1,4 +1,5 @@
-//! The runtime's own threads, and blocking on every other thread.
+//! Starts the runtime's own threads, which must never block on the runtime, and blocks on futures
+//! on any other thread.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -10,11 +11,11 @@ use std::time::{Duration, Instant};
 use crate::error::DeviceError;
 use crate::sync::{Arc, AtomicBool, Ordering};
 
-/// How long a caller watches for its wake-up before it sleeps. A sleep and a wake-up cost more than
-/// a small kernel does.
+/// How long a blocked caller spins before it sleeps. A sleep and a wake-up cost more than a small
+/// kernel does.
 const SPIN: Duration = Duration::from_micros(200);
-/// The same where every core is needed for work.
-pub(crate) const CROWDED_SPIN: Duration = Duration::from_micros(20);
+/// How long a thread spins where every core is needed for work.
+pub(crate) const CONTENDED_SPIN: Duration = Duration::from_micros(20);
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
@@ -40,7 +41,7 @@ pub(crate) fn spawn(
         .map_err(|error| DeviceError::from_os("starting a thread", &error))
 }
 
-/// Fails on a thread of a runtime.
+/// Fails if the calling thread was started by a runtime.
 pub fn may_block() -> Result<(), WouldDeadlock> {
     if IS_RUNTIME_THREAD.get() {
         return Err(WouldDeadlock);
@@ -58,7 +59,7 @@ pub(crate) fn has_shared_cores_for(threads: usize) -> bool {
     has_cores_for(threads / 2)
 }
 
-/// One turn of a spin loop.
+/// Pauses for one iteration of a spin loop.
 pub(crate) fn relax(has_own_core: bool) {
     if has_own_core {
         (0..4).for_each(|_| std::hint::spin_loop());
@@ -67,40 +68,41 @@ pub(crate) fn relax(has_own_core: bool) {
     }
 }
 
-/// Drives `future` on this thread. On a thread of the runtime, it must be ready at once.
+/// Runs `future` to its end on this thread. On a thread of the runtime, it fails unless the future
+/// is ready at once.
 pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, WouldDeadlock> {
-    if let Err(refusal) = may_block() {
+    if let Err(error) = may_block() {
         return match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(value) => Ok(value),
-            Poll::Pending => Err(refusal),
+            Poll::Pending => Err(error),
         };
     }
     Ok(drive(future))
 }
 
-/// [`block_on`] for a thread that no task depends on.
+/// Like [`block_on`], but without the check. The caller must be a thread that no task depends on.
 pub(crate) fn drive<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
-    let alarm = Arc::new(Alarm { rung: AtomicBool::new(false), thread: thread::current() });
-    let waker = Waker::from(alarm.clone());
+    let signal = Arc::new(ThreadWaker { woken: AtomicBool::new(false), thread: thread::current() });
+    let waker = Waker::from(signal.clone());
     loop {
         if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return value;
         }
-        alarm.wait();
+        signal.wait();
     }
 }
 
-struct Alarm {
-    rung: AtomicBool,
+struct ThreadWaker {
+    woken: AtomicBool,
     thread: Thread,
 }
 
-impl Alarm {
+impl ThreadWaker {
     fn wait(&self) {
         let has_own_core = has_cores_for(2);
-        let until = Instant::now() + if has_own_core { SPIN } else { CROWDED_SPIN };
-        while !(self.rung.load(Ordering::Relaxed) && self.rung.swap(false, Ordering::Acquire)) {
+        let until = Instant::now() + if has_own_core { SPIN } else { CONTENDED_SPIN };
+        while !(self.woken.load(Ordering::Relaxed) && self.woken.swap(false, Ordering::Acquire)) {
             if Instant::now() < until {
                 relax(has_own_core);
             } else {
@@ -110,9 +112,9 @@ impl Alarm {
     }
 }
 
-impl Wake for Alarm {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
-        self.rung.store(true, Ordering::Release);
+        self.woken.store(true, Ordering::Release);
         self.thread.unpark();
     }
 }

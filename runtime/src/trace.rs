@@ -41,7 +41,7 @@ impl Tracing {
     /// Ends the trace with the tasks that have finished. Flush first to have them all.
     pub fn finish(self) -> Trace {
         let mut log = self.tracer.finish();
-        log.spans.sort_by_key(|span| (span.start, span.place));
+        log.spans.sort_by_key(|span| (span.start, span.sequence));
         let start = log.spans.first().map_or(self.start, |first| first.start.min(self.start));
         Trace { log, start, lanes: self.lanes }
     }
@@ -86,7 +86,7 @@ impl Trace {
     /// dependency between lanes, and the pool's memory in use.
     pub fn write_json(&self, out: impl Write) -> io::Result<()> {
         let by_place: HashMap<_, _> =
-            self.log.spans.iter().map(|span| (span.place, span)).collect();
+            self.log.spans.iter().map(|span| (span.sequence, span)).collect();
         let sources = |span: &Span| {
             Vec::from_iter(span.after.iter().filter_map(|place| by_place.get(place).copied()))
         };
@@ -152,7 +152,7 @@ impl Trace {
             "ph": "X", "pid": 1, "tid": track(span.lane), "name": span.name, "cat": "task",
             "ts": self.time(span.start), "dur": micros(span.end - span.start),
             "args": {
-                "task": span.place,
+                "task": span.sequence,
                 "after": span.after,
                 "submitted_at": span.location.to_string(),
                 "failed": span.failed,

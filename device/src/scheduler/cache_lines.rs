@@ -1,17 +1,17 @@
-//! Asks for another core's cache lines ahead of their use, and keeps cores off each other's.
+//! Prefetches cache lines that another core wrote, and keeps cores off each other's lines.
 //!
-//! A task is written by its submitter, then by a worker, and is freed by a submitter again. Taken one
-//! by one, between the atomic operations that keep a core from running ahead, those lines cost more
-//! than everything else in a submit.
+//! A task is written by its submitter, then by a worker, and is then freed by a submitter. Without
+//! prefetching, its cache lines arrive one at a time, because the atomic operations in between keep
+//! the core from running ahead. That costs more than everything else in a submit.
 #![allow(unsafe_code, reason = "a prefetch instruction")]
 
 const LINE: usize = 64;
-/// The bytes before its value in which an `Arc` keeps its counts.
+/// The bytes before its value in which an `Arc` keeps its reference counts.
 const COUNTS: usize = 2 * size_of::<usize>();
 
-/// As the first field of a `#[repr(C)]` value in an `Arc`, it puts the other fields on another line than
-/// the counts. A clone on one core then takes nothing from readers on the others. Unlike a larger
-/// alignment, it does not slow the allocator down.
+/// As the first field of a `#[repr(C)]` value in an `Arc`, this puts the other fields on a
+/// different cache line from the reference counts. A clone on one core then does not take the line
+/// from readers on other cores. Unlike a larger alignment, it does not slow the allocator down.
 #[derive(Clone, Copy, Default)]
 pub struct RefCountPadding {
     _bytes: [u128; (LINE - COUNTS) / size_of::<u128>()],

@@ -1,14 +1,16 @@
-//! How long tasks take on the device, as far as dispatch cares.
+//! Estimates of how long tasks take on the device. The scheduler only needs to tell short tasks
+//! from long ones.
 
 use std::time::Duration;
 
 use crate::backend::Timing;
 
-/// A task that costs more outlasts the waking of another worker, and slows what runs beside it.
+/// A task that costs more than this takes longer than waking another worker does, and slows the
+/// tasks that run beside it.
 pub(super) const SIZEABLE: Duration = Duration::from_micros(50);
 /// A lane with no more backlog than this is free, and a task that costs more is long.
 pub(super) const SHORT: Duration = Duration::from_micros(400);
-/// What a task counts as until it has been timed, and the most that any counts as.
+/// The cost of a task that has not been timed yet, and the cap on every task's cost.
 pub(super) const LONG: Duration = Duration::from_secs(1);
 
 /// The cost to expect of an op that declares none.
@@ -16,7 +18,8 @@ pub(super) fn estimate(timing: &Timing) -> Duration {
     timing.get().unwrap_or(LONG)
 }
 
-/// Takes in one run. The host sees completion late, so the least of like runs is the truest.
+/// Updates the estimate with one run. The host sees a completion late, so among similar runs the
+/// shortest is the most accurate.
 pub(super) fn observe(timing: &Timing, took: Duration) {
     let estimate = estimate(timing);
     if took < estimate || overruns(took, estimate) {

@@ -1,25 +1,23 @@
-//! Why a task failed, who hears of it, and who may call it off.
+//! Why a task failed, and why a device was lost.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::iter::successors;
 use std::panic::Location;
-use std::time::Instant;
+use std::time::Duration;
 
-use super::loss::DeviceLoss;
 use crate::error::DeviceError;
-use crate::sync::{Arc, AtomicBool, CachePadded, Mutex, Ordering};
+use crate::sync::{Arc, Condvar, Mutex};
 
-/// A group remembers this many failures that no flush has reported.
-const REMEMBERED: usize = 64;
+/// How long a lane waits for the other lanes to name their suspects. Only a lane that is stuck in a
+/// task's body takes that long.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Names a task in an error.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TaskLabel {
-    /// The name of its op.
+    /// The name of the task's op.
     pub name: String,
-    /// Where it was submitted.
+    /// Where the task was submitted.
     pub location: &'static Location<'static>,
 }
 
@@ -32,29 +30,29 @@ impl fmt::Display for TaskLabel {
 /// A task that did not do its work.
 #[derive(Debug)]
 pub struct Failure {
-    /// Which.
+    /// The task that failed.
     pub task: TaskLabel,
-    /// Why.
+    /// The reason.
     pub cause: Cause,
 }
 
 /// Why a task did not do its work.
 #[derive(Debug)]
 pub enum Cause {
-    /// Its own body failed.
+    /// The task's own body failed.
     Own(DeviceError),
-    /// It reads, perhaps at some remove, what this task failed to write.
+    /// The task reads, directly or through other tasks, what this other task failed to write.
     Input(Arc<Failure>),
     /// The device was lost.
     Lost(Arc<DeviceLoss>),
-    /// Its group was cancelled before it was issued.
+    /// The task's group was cancelled before the task was issued.
     Cancelled,
-    /// Its deadline passed before it was issued.
+    /// The task's deadline passed before the task was issued.
     Late,
 }
 
 impl Failure {
-    /// The failure at the start of the trail.
+    /// The first failure in the chain of failed inputs that led to this one.
     pub(super) fn origin(self: &Arc<Self>) -> Arc<Self> {
         match &self.cause {
             Cause::Input(origin) => origin.clone(),
@@ -63,112 +61,47 @@ impl Failure {
     }
 }
 
-/// Failures by their task's place. Each also stands for forgotten ones, up to a later place.
-type Remembered = BTreeMap<u64, (Arc<Failure>, u64)>;
-
-/// Tasks that are flushed and cancelled together. A group includes the groups made from it.
-#[derive(Default)]
-pub struct Group {
-    /// Workers read this for each task, so it keeps away from the count of handles.
-    head: CachePadded<Head>,
-    /// By the index of the device.
-    failures: Mutex<BTreeMap<usize, Remembered>>,
+#[derive(Debug)]
+struct Reports {
+    suspects: Arc<[TaskLabel]>,
+    missing_lanes: usize,
 }
 
-#[derive(Default)]
-struct Head {
-    parent: Option<Arc<Group>>,
-    is_cancelled: AtomicBool,
-    /// No later than its parent's.
-    deadline: Option<Instant>,
+/// Why nothing will work on a device again.
+#[derive(Debug)]
+pub struct DeviceLoss {
+    /// The first fatal error that the backend reported.
+    pub error: DeviceError,
+    reports: Mutex<Reports>,
+    reported: Condvar,
 }
 
-impl Group {
-    /// A new group inside this one, whose tasks run only if they are issued before `deadline`.
-    pub fn child(self: &Arc<Self>, deadline: Option<Instant>) -> Arc<Self> {
-        let deadline = self.deadline().into_iter().chain(deadline).min();
-        let head =
-            Head { parent: Some(self.clone()), is_cancelled: AtomicBool::new(false), deadline };
-        Arc::new(Self { head: head.into(), failures: Mutex::default() })
+impl DeviceLoss {
+    pub(super) fn new(error: DeviceError, lanes: usize) -> Self {
+        let reports = Mutex::new(Reports { suspects: Arc::default(), missing_lanes: lanes });
+        Self { error, reports, reported: Condvar::new() }
     }
 
-    /// Its tasks are not run from now on. Raise the [`RetrySignal`](super::RetrySignal) afterwards.
-    pub fn cancel(&self) {
-        self.head.is_cancelled.store(true, Ordering::Release);
+    /// The tasks that were launched and not seen to finish, lane by lane. A GPU reports a fault to
+    /// whichever call comes next, so the task that caused it cannot be singled out.
+    pub fn suspects(&self) -> Arc<[TaskLabel]> {
+        self.reports.lock().suspects.clone()
     }
 
-    /// Whether it or a group around it has been cancelled.
-    #[inline]
-    pub fn is_cancelled(&self) -> bool {
-        self.lineage().any(|group| group.head.is_cancelled.load(Ordering::Acquire))
-    }
-
-    /// The earliest of its own and those of the groups around it.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.head.deadline
-    }
-
-    /// Whether that has passed.
-    #[inline]
-    pub fn is_late(&self) -> bool {
-        self.head.deadline.is_some_and(|deadline| deadline <= Instant::now())
-    }
-
-    /// Forgets the failures of tasks placed on `device` before `end`, and returns the earliest.
-    pub fn take_failure(&self, device: usize, end: u64) -> Option<Arc<Failure>> {
-        let mut by_device = self.failures.lock();
-        let failures = by_device.get_mut(&device)?;
-        let later = failures.split_off(&end);
-        let earlier = std::mem::replace(failures, later);
-        if let Some(straddling) =
-            earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last)
-        {
-            remember(failures, end, straddling.clone());
+    /// Adds one lane's tasks in flight. Each lane calls this once, before it completes another
+    /// task. It returns when all lanes have called it, so that every error lists all the suspects.
+    pub(super) fn report_suspects(&self, suspects: impl Iterator<Item = TaskLabel>) {
+        if let DeviceError::Exiting = self.error {
+            return;
         }
-        earlier.into_values().next().map(|(failure, _)| failure)
-    }
-
-    pub(super) fn is_within(&self, other: &Self) -> bool {
-        self.lineage().any(|group| std::ptr::eq(group, other))
-    }
-
-    pub(super) fn report(&self, device: usize, place: u64, failure: &Arc<Failure>) {
-        // To the groups around the one that called it off, that is no failure.
-        let hears = |group: &&Self| match failure.cause {
-            Cause::Cancelled => group.is_cancelled(),
-            Cause::Late => group.is_late(),
-            _ => true,
-        };
-        for group in self.lineage().take_while(hears) {
-            let mut by_device = group.failures.lock();
-            remember(by_device.entry(device).or_default(), place, (failure.clone(), place));
-        }
-    }
-
-    fn lineage(&self) -> impl Iterator<Item = &Self> {
-        successors(Some(self), |group| group.head.parent.as_deref())
-    }
-}
-
-fn remember(failures: &mut Remembered, place: u64, (failure, last): (Arc<Failure>, u64)) {
-    let known = failures.entry(place).or_insert((failure, last));
-    known.1 = known.1.max(last);
-    // The earliest are for the next flush, and the latest for any that follows it.
-    if failures.len() > REMEMBERED
-        && let Some(&middle) = failures.keys().nth(REMEMBERED / 2)
-        && let Some((_, forgotten)) = failures.remove(&middle)
-        && let Some((_, (_, last))) = failures.range_mut(..middle).next_back()
-    {
-        *last = forgotten.max(*last);
-    }
-}
-
-impl Drop for Group {
-    /// Unlinks ancestors in a loop: a long line of them would overflow the stack.
-    fn drop(&mut self) {
-        let mut parent = self.head.parent.take();
-        while let Some(mut group) = parent.and_then(Arc::into_inner) {
-            parent = group.head.parent.take();
-        }
+        let mut reports = self.reports.lock();
+        reports.suspects = reports.suspects.iter().cloned().chain(suspects).collect();
+        reports.missing_lanes -= 1;
+        self.reported.notify_all();
+        self.reported.wait_while_for(
+            &mut reports,
+            |reports| reports.missing_lanes > 0,
+            REPORT_TIMEOUT,
+        );
     }
 }

@@ -1,77 +1,118 @@
-//! Takes tasks with their edges, and runs each on a free lane.
+//! Takes tasks with their edges, and runs each on a free lane. It knows no op, plan, graph or tuner.
 //!
-//! # A task's life
+//! A *lane* is a stream with a worker thread that issues tasks to it. A submitter *admits* a task: under
+//! one lock it gives the task its memory, its edges and a *sequence number*. When the task's edges are
+//! released it is *ready*, and a worker takes it. The worker records an event after a *batch* of tasks
+//! and polls that event. A lane numbers its batches from one. One service thread for each device maps
+//! pages and shuts the device down.
+//!
+//! # The phases of a task
 //!
 //! | phase | meaning |
 //! |---|---|
-//! | queued | on the host |
-//! | issued | on a lane's stream |
-//! | visible | an event covers it, and little work lies ahead of that event |
-//! | complete | the event was seen to finish |
-//!
-//! A worker records an event after a batch of tasks. The batch with its event is a *mark*, and a
-//! lane numbers its marks from one.
+//! | queued | The task is admitted and waits on the host. |
+//! | issued | The task is on a lane's stream. |
+//! | visible | An event is recorded after the task, and little work lies ahead of that event. Other lanes may now wait for it. |
+//! | complete | The worker has seen that event finish. |
 //!
 //! # Rules
 //!
-//! 1. Tasks take their place under the admission lock, with their memory. Workers never take that lock
-//!    and never allocate device memory, so a task that has its place always completes.
-//! 2. A task has at most one *heir*: a successor that continues its chain. The heir is ready once
-//!    the task is issued, and goes to the same lane for as long as that lane has started nothing
-//!    else. Every other successor is a *follower*, and is ready once the task is visible. An heir
-//!    that misses its lane becomes a follower.
-//! 3. So a lane waits only on events that are already recorded, and only behind little work. What
-//!    depends on a long task is on that task's lane or on the host.
-//! 4. A lane starts a new chain only while it is free: its estimated backlog is short. A lane with a
-//!    sizeable task in flight is *loaded*, and free only if all lanes of its role are loaded. For rule 3,
-//!    its work counts once for each loaded lane of that role, since they share the device.
-//! 5. A failed, skipped or cancelled task passes through the same phases, waits included. It completes after
-//!    its predecessors and after whatever it enqueued. Its failure is set before it is issued, so
-//!    its readers see it in time to be skipped.
-//! 6. A task's phase changes only under its own lock, and successors and wakers register under that
-//!    lock. No thread holds two tasks' locks, or runs a user's code under one.
-//! 7. Whoever makes work available and whoever goes to sleep each write first, then fence, then read
-//!    what the other wrote. One of the two always notices.
-//! 8. Once the device is lost, workers call the backend no more and fail every task. Nothing runs
-//!    after that, so it is harmless that such tasks complete early.
-//! 9. A free lane takes urgent tasks first, and a normal chain gives way to them. Reserved lanes take
-//!    nothing else, and while one of those is free, the others leave urgent kernels to it. What an
-//!    urgent task waits for becomes urgent before that task is released.
-//! 10. A predecessor on another device holds a task on the host until it is complete. Edges only lead
-//!     to tasks that have their place already, so rule 1 holds for any number of devices.
+//! 1. A task is admitted under the admission lock, together with its memory. Workers never take that
+//!    lock and never allocate device memory, so a task that is admitted always completes.
+//! 2. A task has at most one *same-lane successor*, which continues its *chain*. That successor is ready
+//!    once the task is issued. It goes to the task's lane, where it needs no event, provided that the
+//!    lane has started nothing else. Every other successor is a *cross-lane successor*, and is ready
+//!    once the task is visible. A same-lane successor that misses its lane becomes a cross-lane one.
+//!    For example, if `b` and `c` both read what `a` writes, `b` follows `a` on its stream, and `c`
+//!    goes to any free lane and waits there for the event after `a`.
+//! 3. A lane waits only for events that are already recorded and that have little work ahead of them.
+//!    This follows from rule 2. So a task that depends on a long task is either on that task's lane or
+//!    still on the host, and it blocks no other lane.
+//! 4. A lane starts a new chain only while it is *free*, which means that its estimated backlog is
+//!    short. A lane with a sizeable task in flight is *loaded*, and is free only if all lanes of its
+//!    role are loaded. Loaded lanes share the device, so for rule 3 a loaded lane's work is multiplied
+//!    by the number of loaded lanes of its role.
+//! 5. A task that fails, is skipped or is cancelled passes through the same phases as any other, and
+//!    waits for the same events. So it completes after its predecessors and after whatever it put on
+//!    the stream. Its failure is recorded before it enters the issued phase, so the tasks that read its
+//!    output see the failure in time to be skipped.
+//! 6. A task's phase changes only under the task's own lock, and successors and wakers register under
+//!    that lock. No thread holds the locks of two tasks, or runs a user's code under one.
+//! 7. A thread that makes work available and a thread that goes to sleep each write first, then fence,
+//!    and then read what the other wrote. So at least one of the two notices the other, and no wake-up
+//!    is lost.
+//! 8. Once the device is lost, workers make no more backend calls and fail every task. Such tasks may
+//!    complete early, which is harmless because no task runs after them.
+//! 9. A free lane takes urgent tasks first, and a normal chain yields its lane to them. Reserved lanes
+//!    take only urgent tasks, and while a reserved lane is free, the other lanes leave urgent kernels
+//!    to it. Every task that an urgent task waits for becomes urgent before that task is released.
+//! 10. A task whose predecessor is on another device stays on the host until that predecessor is
+//!     complete. Edges lead only to tasks that are already admitted, so rule 1 holds for any number of
+//!     devices.
+//!
+//! # The files
+//!
+//! Each file imports only files that come before it in this table, and a test checks that.
+//!
+//! | part | files |
+//! |---|---|
+//! | plain data | `cache_lines`, `config`, `cost`, `failure`, `error`, `group`, `counters`, `trace` |
+//! | signals and queues | `retry`, `status`, `mailbox`, `ready`, `finished` |
+//! | tasks and edges | `job`, `task`, `remote` |
+//! | workers | `context`, `idle`, `timeline`, `worker` |
+//! | the admission lock | `state`, `lock` |
+//! | the other threads | `request`, `background`, `service`, `drop_thread` |
+//! | the interface | `handle`, `start`, `lease`, `admission`, `tracer` |
+//! | the loom models | `models` |
 
 mod admission;
-mod board;
-mod borrow;
+mod background;
 mod cache_lines;
+mod config;
+mod context;
 mod cost;
-mod disposal;
+mod counters;
+mod drop_thread;
+mod error;
 mod failure;
+mod finished;
+mod group;
 mod handle;
-mod keeper;
-mod ledger;
-mod loss;
-mod meter;
+mod idle;
+mod job;
+mod lease;
+mod lock;
+mod mailbox;
 #[cfg(all(test, feature = "models"))]
 mod models;
+mod ready;
 mod remote;
-mod seeker;
-mod signal;
+mod request;
+mod retry;
+mod service;
+mod start;
+mod state;
+mod status;
 mod task;
 mod timeline;
 mod trace;
+mod tracer;
 mod worker;
 
-pub use admission::{Admission, Committed, Edges, Lease, SubmitError, WaitReason};
-pub use board::LaneKind;
+pub use admission::{Admission, Committed, Edges};
+pub(crate) use background::{Hooks, SchedulerHandle};
 pub use cache_lines::{RefCountPadding, prefetch};
-pub use failure::{Cause, Failure, Group, TaskLabel};
-pub use handle::{Config, Scheduler, SchedulerStats};
-pub(crate) use handle::{Hooks, SchedulerHandle};
-pub use keeper::PoolMemory;
-pub use loss::DeviceLoss;
-pub use meter::LaneCounts;
-pub use remote::RemoteTask;
-pub use signal::RetrySignal;
-pub use task::{Job, Priority, Task, TaskId};
-pub use trace::{Span, TraceLog, Tracer, WaitTimes};
+pub use config::{Config, Priority};
+pub use counters::LaneCounts;
+pub use error::{SubmitError, WaitReason};
+pub use failure::{Cause, DeviceLoss, Failure, TaskLabel};
+pub use group::Group;
+pub use handle::{Scheduler, SchedulerStats};
+pub use job::Job;
+pub use lease::Lease;
+pub use ready::LaneKind;
+pub use retry::RetrySignal;
+pub use service::PoolMemory;
+pub use task::{RemoteTask, Task, TaskId};
+pub use trace::{Span, TraceLog, WaitTimes};
+pub use tracer::Tracer;

@@ -1,4 +1,5 @@
-//! One task, as its submitter, its worker and its waiters share it. See rules 2, 5 and 6.
+//! The state of one task, which its submitter, its worker and its waiters share. See rules 2, 5 and
+//! 6.
 
 use std::panic::Location;
 use std::task::{Poll, Waker};
@@ -7,10 +8,14 @@ use std::time::{Duration, Instant};
 use gpulanes_pool::BlockId;
 use smallvec::SmallVec;
 
-use super::board::{Board, LaneKind, Mail};
-use super::failure::{Cause, Failure, Group, TaskLabel};
-use super::remote::RemoteTask;
-use super::trace::{Span, Ticket, WaitTimes};
+use super::cache_lines::prefetch;
+use super::config::Priority;
+use super::failure::{Cause, Failure, TaskLabel};
+use super::group::Group;
+use super::job::Job;
+use super::mailbox::Mail;
+use super::ready::{LaneKind, Queued, ReadyQueues};
+use super::trace::{Span, TraceContext};
 use crate::backend::Op;
 use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
@@ -19,53 +24,17 @@ use crate::tensor::Operand;
 /// The blocks that a task holds until it completes.
 pub type Blocks = SmallVec<[BlockId; 5]>;
 pub(super) type Tasks = SmallVec<[Task; 2]>;
+pub(super) type ReadyTasks = ReadyQueues<Task>;
 
-/// The bit of [`Node::blockers`] that says that the task is urgent. Sharing the word tells whoever
-/// sets it whether the task was ready by then.
+/// The bit of [`Node::blockers`] that marks the task as urgent. Because it shares a word with the
+/// count, the thread that sets it also learns whether the task was ready at that moment.
 const URGENT: u32 = 1 << 31;
-
-/// How soon a task is wanted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Priority {
-    /// It takes its turn.
-    #[default]
-    Normal,
-    /// It and all that it waits for go ahead of normal tasks that have not been issued.
-    Urgent,
-}
-
-/// What a task is to do.
-pub struct Job {
-    /// Its body.
-    pub op: Arc<dyn Op>,
-    /// Its memory.
-    pub operands: Vec<Operand>,
-    /// Which lanes may run it.
-    pub kind: LaneKind,
-    /// Its time on the device, if known.
-    pub cost: Option<Duration>,
-    /// It takes something at issue that other lanes then wait for, so it never queues on a stream
-    /// behind long work.
-    pub exclusive: bool,
-    /// How soon it is wanted.
-    pub priority: Priority,
-    /// It only serves other tasks. So it runs even if its group is cancelled or late, and leaves it to
-    /// them to report a failed input.
-    pub is_auxiliary: bool,
-    /// Who hears of its failure.
-    pub group: Arc<Group>,
-    /// Where it was submitted.
-    pub location: &'static Location<'static>,
-    /// How long its submitter has waited.
-    pub waited: WaitTimes,
-}
 
 /// Names a task without keeping it alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaskId {
-    /// Its place in the order of submission, which is also the generation of `slot`.
-    pub(super) place: u64,
+    /// The task's number in the order of admission. It also serves as the generation of `slot`.
+    pub(super) sequence: u64,
     pub(super) slot: usize,
 }
 
@@ -77,21 +46,21 @@ enum Phase {
     Complete,
 }
 
-/// The lane that issued a task, and the number of the mark that covers it.
+/// Names the batch that a task was issued in: the lane, and the batch's number on that lane.
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
+pub(super) struct BatchId {
     pub(super) lane: usize,
-    pub(super) mark: u64,
+    pub(super) number: u64,
 }
 
 /// What the worker takes out of a task to issue it.
 pub(super) struct Payload {
     pub(super) op: Arc<dyn Op>,
-    /// Predecessors that the stream may have to wait for.
+    /// The predecessors that the stream may have to wait for.
     pub(super) waits: Tasks,
-    /// Tasks that wrote what this one reads, on any device.
+    /// The tasks, on any device, that write what this one reads.
     pub(super) sources: Tasks,
-    /// Predecessors on other devices.
+    /// The predecessors on other devices.
     remote: Vec<RemoteTask>,
 }
 
@@ -107,30 +76,32 @@ pub(super) struct Predecessors {
 #[derive(Default)]
 struct Links {
     payload: Option<Payload>,
-    /// The task whose heir this one is, until this one is ready.
+    /// The task whose same-lane successor this one is. It is taken once this one is ready.
     parent: Option<Task>,
-    /// Before issue, the heir that waits for it. After, a ready heir that waits for the lane.
-    heir: Option<Task>,
-    /// It is issued, and its lane has started nothing else.
+    /// Before this task is issued, its same-lane successor. Afterwards, a same-lane successor that
+    /// has become ready and waits for the worker to take it.
+    same_lane: Option<Task>,
+    /// Whether this task is issued and its lane has started nothing else since.
     is_tail: bool,
-    followers: Tasks,
+    cross_lane: Tasks,
     wakers: SmallVec<[Waker; 1]>,
 }
 
 pub(super) struct Node {
     pub(super) id: TaskId,
     pub(super) operands: Vec<Operand>,
-    ticket: Option<Box<Ticket>>,
+    trace: Option<Box<TraceContext>>,
     pub(super) kind: LaneKind,
     pub(super) cost: Option<Duration>,
     pub(super) exclusive: bool,
     is_auxiliary: bool,
     pub(super) group: Arc<Group>,
     location: &'static Location<'static>,
-    /// Edges not yet released, and one more until the submitter has added them all. And [`URGENT`].
+    /// The number of edges that are not yet released, plus one until the submitter has added them
+    /// all. The top bit is [`URGENT`].
     blockers: AtomicU32,
     phase: AtomicU8,
-    stamp: AtomicU64,
+    batch: AtomicU64,
     failure: OnceLock<Arc<Failure>>,
     links: Mutex<Links>,
 }
@@ -139,18 +110,40 @@ pub(super) struct Node {
 #[derive(Clone)]
 pub struct Task(pub(super) Arc<Node>);
 
+/// A task together with its device's queues, so that a task on any device can wait for it. It does
+/// not keep the device open.
+#[derive(Clone)]
+pub struct RemoteTask {
+    pub(super) ready: Arc<ReadyTasks>,
+    pub(super) task: Task,
+}
+
+impl Queued for Task {
+    fn kind(&self) -> LaneKind {
+        self.0.kind
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.0.blockers.load(Ordering::Relaxed) & URGENT != 0
+    }
+
+    fn prefetch(&self) {
+        prefetch(&*self.0);
+    }
+}
+
 impl Task {
     pub(super) fn new(
         id: TaskId,
         job: Job,
         Predecessors { parent, waits, sources, remote }: Predecessors,
-        ticket: Option<Box<Ticket>>,
+        trace: Option<Box<TraceContext>>,
     ) -> Self {
         let urgency = if job.priority == Priority::Urgent { URGENT } else { 0 };
         Self(Arc::new(Node {
             id,
             operands: job.operands,
-            ticket,
+            trace,
             kind: job.kind,
             cost: job.cost,
             exclusive: job.exclusive,
@@ -159,7 +152,7 @@ impl Task {
             location: job.location,
             blockers: AtomicU32::new(1 | urgency),
             phase: AtomicU8::new(Phase::Queued as u8),
-            stamp: AtomicU64::new(0),
+            batch: AtomicU64::new(0),
             failure: OnceLock::new(),
             links: Mutex::new(Links {
                 payload: Some(Payload { op: job.op, waits, sources, remote }),
@@ -169,32 +162,33 @@ impl Task {
         }))
     }
 
-    /// Its name in later edges.
+    /// The name by which later edges refer to the task.
     pub fn id(&self) -> TaskId {
         self.0.id
     }
 
-    /// Whether it is on a stream or beyond. Only the loss of its device can still make it fail.
+    /// Whether the task has been put on a stream. From then on, only the loss of its device can
+    /// make it fail.
     pub fn is_issued(&self) -> bool {
         self.reached(Phase::Issued)
     }
 
-    /// Whether it has completed.
+    /// Whether the task has completed.
     pub fn is_complete(&self) -> bool {
         self.reached(Phase::Complete)
     }
 
-    /// Whether it has completed and did its work.
+    /// Whether the task has completed and did its work.
     pub fn succeeded(&self) -> bool {
         self.reached(Phase::Complete) && self.failure().is_none()
     }
 
-    /// Why it did not do its work. Final once it has completed.
+    /// Why the task did not do its work. The answer is final once the task has completed.
     pub fn failure(&self) -> Option<&Arc<Failure>> {
         self.0.failure.get()
     }
 
-    pub(super) fn poll(&self, board: &Board, waker: &Waker) -> Poll<()> {
+    pub(super) fn poll(&self, ready: &ReadyTasks, waker: &Waker) -> Poll<()> {
         if self.reached(Phase::Complete) {
             return Poll::Ready(());
         }
@@ -207,33 +201,56 @@ impl Task {
             links.wakers.push(waker);
         }
         drop(links);
-        self.urge(board);
+        self.notify_lane(ready);
         Poll::Pending
     }
 
-    /// Holds `heir` back until this task is issued.
-    pub(super) fn add_heir(&self, heir: &Task) {
+    /// Holds `successor` back until this task is issued.
+    pub(super) fn add_same_lane_successor(&self, successor: &Task) {
         let mut links = self.0.links.lock();
         if !self.reached(Phase::Issued) {
-            heir.block();
-            links.heir = Some(heir.clone());
+            successor.block();
+            links.same_lane = Some(successor.clone());
         }
     }
 
-    /// Holds `follower` back until this task is visible. Returns false if it is already.
-    pub(super) fn add_follower(&self, board: &Board, follower: &Task) -> bool {
+    /// Holds `successor` back until this task is visible. Returns false, and does nothing, if this
+    /// task is visible already.
+    pub(super) fn add_cross_lane_successor(&self, ready: &ReadyTasks, successor: &Task) -> bool {
         let mut links = self.0.links.lock();
         if self.reached(Phase::Visible) {
             return false;
         }
-        follower.block();
-        links.followers.push(follower.clone());
+        successor.block();
+        links.cross_lane.push(successor.clone());
         drop(links);
-        self.urge(board);
+        self.notify_lane(ready);
         true
     }
 
-    /// Adds one edge.
+    /// Releases one of this task's edges. If that was the last, the task goes to its parent's lane or
+    /// to the ready queues.
+    pub(super) fn release(self, ready: &ReadyTasks) {
+        if !self.unblock() {
+            return;
+        }
+        let Some(parent) = self.take_parent() else {
+            return ready.enqueue(self);
+        };
+        if let Err(successor) = parent.offer_successor(ready, self) {
+            parent.demote_successor(ready, successor);
+        }
+    }
+
+    /// Turns a ready same-lane successor that cannot have this task's lane into a cross-lane successor
+    /// (rule 2).
+    pub(super) fn demote_successor(&self, ready: &ReadyTasks, successor: Task) {
+        if !self.add_cross_lane_successor(ready, &successor) {
+            ready.enqueue(successor);
+        }
+    }
+
+    /// Adds one edge that this task has to wait for.
     pub(super) fn block(&self) {
         self.0.blockers.fetch_add(1, Ordering::Relaxed);
     }
@@ -243,11 +260,8 @@ impl Task {
         self.0.blockers.fetch_sub(1, Ordering::AcqRel) & !URGENT == 1
     }
 
-    pub(super) fn is_urgent(&self) -> bool {
-        self.0.blockers.load(Ordering::Relaxed) & URGENT != 0
-    }
-
-    /// Returns whether it was ready, or `None` if it was urgent or issued already.
+    /// Makes the task urgent and returns whether it was ready. Returns `None` if it was already
+    /// urgent or issued.
     pub(super) fn make_urgent(&self) -> Option<bool> {
         if self.reached(Phase::Issued) {
             return None;
@@ -256,15 +270,16 @@ impl Task {
         (before & URGENT == 0).then_some(before == 0)
     }
 
-    /// Those on its own device and those on others. A task that a worker has taken has none.
+    /// The task's predecessors on its own device and on others. Both are empty once a worker has
+    /// taken the task.
     pub(super) fn predecessors(&self) -> (Tasks, Vec<RemoteTask>) {
         let links = self.0.links.lock();
         let both = |payload: &Payload| (payload.waits.clone(), payload.remote.clone());
         links.payload.as_ref().map(both).unwrap_or_default()
     }
 
-    /// Why it is no longer wanted, if it is not.
-    pub(super) fn called_off(&self) -> Option<Cause> {
+    /// Whether the task is cancelled or late, as the cause of a failure.
+    pub(super) fn cancellation(&self) -> Option<Cause> {
         match &self.0.group {
             _ if self.0.is_auxiliary => None,
             group if group.is_cancelled() => Some(Cause::Cancelled),
@@ -272,32 +287,34 @@ impl Task {
         }
     }
 
-    pub(super) fn take_parent(&self) -> Option<Task> {
+    fn take_parent(&self) -> Option<Task> {
         self.0.links.lock().parent.take()
     }
 
-    /// Hands a ready heir to this task's lane, or back if the lane has moved on.
-    pub(super) fn offer_heir(&self, board: &Board, heir: Task) -> Result<(), Task> {
+    /// Hands a ready same-lane successor to this task's lane. If the lane has moved on to another
+    /// chain, the successor is returned.
+    fn offer_successor(&self, ready: &ReadyTasks, successor: Task) -> Result<(), Task> {
         let mut links = self.0.links.lock();
         if !links.is_tail {
-            return Err(heir);
+            return Err(successor);
         }
-        links.heir = Some(heir);
+        links.same_lane = Some(successor);
         drop(links);
-        board.post(self.stamp().lane, Mail::HEIR);
+        ready.mailbox(self.batch().lane).post(Mail::SUCCESSOR);
         Ok(())
     }
 
-    /// The heir that was offered since issue.
-    pub(super) fn take_heir(&self) -> Option<Task> {
-        self.0.links.lock().heir.take()
+    /// Takes the same-lane successor that was offered after this task was issued.
+    pub(super) fn take_successor(&self) -> Option<Task> {
+        self.0.links.lock().same_lane.take()
     }
 
-    /// The lane moves on to another chain. Returns an heir that was offered too late.
+    /// Notes that the lane is moving on to another chain. Returns a same-lane successor that was
+    /// offered too late.
     pub(super) fn leave_tail(&self) -> Option<Task> {
         let mut links = self.0.links.lock();
         links.is_tail = false;
-        links.heir.take()
+        links.same_lane.take()
     }
 
     pub(super) fn take_payload(&self) -> Payload {
@@ -307,36 +324,38 @@ impl Task {
         links.payload.take().expect("a task is issued once")
     }
 
-    /// Returns the heir that waited for this, and whether anyone waits for a later phase.
-    pub(super) fn set_issued(&self, stamp: Stamp) -> (Option<Task>, bool) {
+    /// Enters the issued phase. Returns the same-lane successor, and whether anyone waits for a
+    /// later phase.
+    pub(super) fn set_issued(&self, batch: BatchId) -> (Option<Task>, bool) {
         let mut links = self.0.links.lock();
-        (self.0.stamp).store(stamp.mark << 8 | stamp.lane as u64, Ordering::Relaxed);
+        (self.0.batch).store(batch.number << 8 | batch.lane as u64, Ordering::Relaxed);
         self.enter(Phase::Issued);
         links.is_tail = true;
-        let watched = !links.followers.is_empty() || !links.wakers.is_empty();
-        (links.heir.take(), watched)
+        let watched = !links.cross_lane.is_empty() || !links.wakers.is_empty();
+        (links.same_lane.take(), watched)
     }
 
-    /// Returns the followers.
+    /// Enters the visible phase, and returns the cross-lane successors for the caller to release.
     pub(super) fn set_visible(&self) -> Tasks {
         let mut links = self.0.links.lock();
         self.enter(Phase::Visible);
-        std::mem::take(&mut links.followers)
+        std::mem::take(&mut links.cross_lane)
     }
 
-    /// Returns the wakers. The task has been visible, and is no lane's tail.
+    /// Enters the complete phase, and returns the wakers for the caller to wake. The task must be
+    /// visible and must not be a lane's tail.
     pub(super) fn set_complete(&self) -> SmallVec<[Waker; 1]> {
         let mut links = self.0.links.lock();
         self.enter(Phase::Complete);
         std::mem::take(&mut links.wakers)
     }
 
-    /// Records why the task did not do its work, unless a reason is known.
+    /// Records why the task did not do its work, unless a reason is already recorded.
     pub(super) fn fail(&self, device: usize, name: &str, cause: Cause) {
         self.0.failure.get_or_init(|| {
             let failure = Arc::new(Failure { task: self.label(name), cause });
             if !(self.0.is_auxiliary && matches!(failure.cause, Cause::Input(_))) {
-                self.0.group.report(device, self.0.id.place, &failure);
+                self.0.group.report(device, self.0.id.sequence, &failure);
             }
             failure
         });
@@ -347,38 +366,39 @@ impl Task {
     }
 
     pub(super) fn is_traced(&self) -> bool {
-        self.0.ticket.is_some()
+        self.0.trace.is_some()
     }
 
     /// Adds a traced task that has finished to its log.
     pub(super) fn log(&self, name: &str, start: Instant, end: Instant) {
-        let Some(Ticket { log, after, waited, submitted }) = self.0.ticket.as_deref() else {
+        let Some(TraceContext { log, after, waited, submitted }) = self.0.trace.as_deref() else {
             return;
         };
         log.lock().spans.push(Span {
-            place: self.0.id.place,
+            sequence: self.0.id.sequence,
             name: name.into(),
             location: self.0.location,
             after: after.clone(),
             waited: *waited,
             submitted: *submitted,
-            lane: self.stamp().lane,
+            lane: self.batch().lane,
             start,
             end,
             failed: self.failure().is_some(),
         });
     }
 
-    /// Meaningful once the task is issued.
-    pub(super) fn stamp(&self) -> Stamp {
-        let packed = self.0.stamp.load(Ordering::Relaxed);
-        Stamp { lane: (packed & 0xff) as usize, mark: packed >> 8 }
+    /// The batch that the task is in. This is meaningful only once the task is issued.
+    pub(super) fn batch(&self) -> BatchId {
+        let packed = self.0.batch.load(Ordering::Relaxed);
+        BatchId { lane: (packed & 0xff) as usize, number: packed >> 8 }
     }
 
-    /// Tells the lane that someone waits. Before issue, `set_issued` tells it instead.
-    fn urge(&self, board: &Board) {
+    /// Tells the task's lane that someone waits. Before the task is issued, [`Task::set_issued`]
+    /// tells the lane instead.
+    fn notify_lane(&self, ready: &ReadyTasks) {
         if self.reached(Phase::Issued) {
-            board.post(self.stamp().lane, Mail::WATCHED);
+            ready.mailbox(self.batch().lane).post(Mail::WATCHED);
         }
     }
 

@@ -1,4 +1,5 @@
-//! Counts what a lane does. Only its worker writes them, so they cost it no shared cache line.
+//! Counts what a lane does. Only the lane's worker writes its counters, so they cost it no shared
+//! cache line.
 
 use std::time::{Duration, Instant};
 
@@ -8,26 +9,26 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 /// One lane's counts since its device started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaneCounts {
-    /// The tasks that it has taken.
+    /// The tasks that the lane has taken.
     pub tasks: u64,
     /// Those among them that were cancelled or late.
     pub cancelled: u64,
     /// Those that did not do their work for another reason.
     pub failed: u64,
-    /// For how long it had a task that was not seen to finish.
+    /// For how long the lane had a task that was not seen to finish.
     pub busy: Duration,
 }
 
 #[derive(Default)]
-pub(super) struct Meter {
+pub(super) struct LaneCounters {
     tasks: AtomicU64,
     cancelled: AtomicU64,
     failed: AtomicU64,
-    /// The busy spells that have ended, and the start of the current one.
+    /// The total of the busy periods that have ended, and the start of the current one.
     busy: Mutex<(Duration, Option<Instant>)>,
 }
 
-impl Meter {
+impl LaneCounters {
     pub(super) fn count_task(&self) {
         increment(&self.tasks);
     }

@@ -1,4 +1,4 @@
-//! Tells blocked submitters to try again. Costs a fence when nobody listens.
+//! Tells blocked submitters to try again. While nobody is blocked, that costs only a fence.
 
 use std::task::Poll;
 
@@ -8,8 +8,8 @@ use crate::error::shielded;
 use crate::sync::handshake::{AtomicUsize, fence};
 use crate::sync::{Arc, CachePadded, Ordering};
 
-/// The signal that a refused task might now get its place. A task can need room on several devices,
-/// so those of one runtime share this.
+/// Signals that a task that had to wait might now be admitted. A task can wait for several devices,
+/// so the devices of one runtime share one signal.
 #[derive(Clone, Default)]
 pub struct RetrySignal(Arc<CachePadded<Signal>>);
 
@@ -20,7 +20,7 @@ struct Signal {
 }
 
 impl RetrySignal {
-    /// Call after the change that listeners may be waiting for (rule 7).
+    /// Wakes all listeners. Call it after making the change that they may be waiting for (rule 7).
     pub(crate) fn notify(&self) {
         fence(Ordering::SeqCst);
         if self.0.listeners.load(Ordering::Acquire) > 0 {
@@ -28,15 +28,15 @@ impl RetrySignal {
         }
     }
 
-    /// Repeats `attempt` after each raise until it is ready.
+    /// Calls `attempt` now and after each notification, until it is ready.
     pub(crate) async fn until<T>(&self, mut attempt: impl FnMut() -> Poll<T>) -> T {
         loop {
-            let raised = self.0.notify.notified();
+            let notified = self.0.notify.notified();
             let _listening = Listening::to(&self.0);
             if let Poll::Ready(value) = attempt() {
                 return value;
             }
-            raised.await;
+            notified.await;
         }
     }
 }

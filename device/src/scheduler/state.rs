@@ -1,64 +1,65 @@
-//! What the admission lock guards: the pool, and the tasks not yet known to be complete.
+//! The state that the admission lock guards: the pool, and the tasks that are not yet known to be
+//! complete.
 //!
-//! Several submitters go no faster than one of them holds this lock, and most of that time goes to
-//! fetching cache lines from the one before. So the ledger keeps its own copy of what it needs to know
-//! of a task, and a submitter frees complete tasks only once it has let go of the lock.
+//! The time for which a submitter holds the lock limits the rate of all submitters together, and
+//! most of that time goes to fetching cache lines from the previous holder. So this state keeps its
+//! own copy of what it needs to know of a task, and a submitter frees complete tasks only after it
+//! has released the lock.
 
 use std::cmp::Reverse;
 
-use gpulanes_pool::{Block, Pool, Shortage};
+use gpulanes_pool::{Block, BlockId, Pool, Shortage};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::board::InertOp;
 use super::cache_lines::prefetch;
-use super::failure::Group;
-use super::handle::Shared;
+use super::finished::{FinishedQueue, InertOp};
+use super::group::Group;
 use super::task::{Blocks, Task, TaskId};
 use super::trace::SharedLog;
-use crate::sync::{CachePadded, MutexGuard};
 
-/// A new task looks among the blocks of this many of its predecessors for one to inherit.
-const BEQUEATHERS: usize = 4;
+/// A new task looks for a block to reuse among the blocks of this many of its predecessors.
+const MAX_REUSE_CANDIDATES: usize = 4;
 
-/// The padding keeps those who wait for the lock off the lines that its holder writes.
-pub(super) type LedgerGuard<'a> = MutexGuard<'a, CachePadded<Ledger>>;
-
+/// A pending task, with copies of what admission needs to know of it.
 pub(super) struct Entry {
     pub(super) task: Task,
     pub(super) id: TaskId,
-    /// The place of the first task of its chain.
+    /// The sequence number of the first task of this task's chain.
     chain: u64,
-    pub(super) has_heir: bool,
-    /// It holds these until it completes.
+    pub(super) has_same_lane_successor: bool,
+    /// The task holds these blocks until it completes.
     blocks: Blocks,
 }
 
-/// Complete tasks and their inert ops, which only remain to be freed.
+/// Complete tasks and their inert ops, collected under the lock to be freed outside it.
 #[derive(Default)]
-pub(super) struct Remains(SmallVec<[(Task, InertOp); 1]>);
+pub(super) struct Garbage(SmallVec<[(Task, InertOp); 1]>);
 
-impl Drop for Remains {
+impl Drop for Garbage {
     fn drop(&mut self) {
-        // Their lines come back now, rather than when the next task is written to them.
+        // Fetching their cache lines now, all at once, is cheaper than fetching them when the
+        // allocator reuses the memory for the next task.
         self.0.iter().for_each(|(task, _)| prefetch(&*task.0));
         self.0.iter().for_each(|(task, _)| prefetch(&task.0.operands[..]));
     }
 }
 
-pub(super) struct Ledger {
+pub(super) struct AdmissionState {
     pub(super) pool: Pool,
     tasks: Slab<Entry>,
-    /// How many tasks have been added since [`Ledger::catch_up`].
+    /// How many tasks have been added since [`AdmissionState::catch_up`].
     pub(super) submits_behind: usize,
+    /// The task that was admitted last.
     pub(super) latest: Option<TaskId>,
     /// The live bytes that are in cached copies.
     pub(super) cached_bytes: usize,
+    /// Whether the device has stopped admitting tasks.
     pub(super) closed: bool,
     pub(super) trace: Option<SharedLog>,
 }
 
-impl Ledger {
+impl AdmissionState {
     pub(super) fn new(pool: Pool) -> Self {
         Self {
             pool,
@@ -71,29 +72,27 @@ impl Ledger {
         }
     }
 
-    /// Takes in the leases that were dropped since the lock was last held.
-    pub(super) fn release_dropped(&mut self, shared: &Shared) {
-        while let Some((block, was_cached)) = shared.dropped.pop() {
-            if was_cached {
-                self.cached_bytes -= self.pool.len(block);
-            }
-            self.pool.release(block);
+    /// Releases the block of a lease that was dropped.
+    pub(super) fn release(&mut self, block: BlockId, was_cached: bool) {
+        if was_cached {
+            self.cached_bytes -= self.pool.len(block);
         }
+        self.pool.release(block);
     }
 
-    /// Takes in the tasks that have completed.
-    pub(super) fn catch_up(&mut self, shared: &Shared, remains: &mut Remains) {
+    /// Removes the tasks that have completed, and ends their holds on their blocks.
+    pub(super) fn catch_up(&mut self, queue: &FinishedQueue, garbage: &mut Garbage) {
         self.submits_behind = 0;
         let mut finished = SmallVec::<[_; 32]>::new();
-        while let Some((slot, op)) = shared.board.take_finished() {
+        while let Some((slot, op)) = queue.pop() {
             prefetch(&self.tasks[slot]);
             finished.push((slot, op));
         }
-        remains.0.reserve(finished.len());
+        garbage.0.reserve(finished.len());
         for (slot, op) in finished.drain(..) {
             let Entry { task, blocks, .. } = self.tasks.remove(slot);
             blocks.iter().for_each(|&block| self.pool.let_go(block));
-            remains.0.push((task, op));
+            garbage.0.push((task, op));
         }
     }
 
@@ -101,26 +100,27 @@ impl Ledger {
         self.tasks.len()
     }
 
-    /// The place that the next task will take.
-    pub(super) fn next_place(&self) -> u64 {
-        self.latest.map_or(0, |task| task.place + 1)
+    /// The sequence number that the next task will get.
+    pub(super) fn next_sequence(&self) -> u64 {
+        self.latest.map_or(0, |task| task.sequence + 1)
     }
 
     pub(super) fn next_id(&self) -> TaskId {
-        TaskId { place: self.next_place(), slot: self.tasks.vacant_key() }
+        TaskId { sequence: self.next_sequence(), slot: self.tasks.vacant_key() }
     }
 
-    /// Adds the task that has the [`Ledger::next_id`], as the heir of `parent` if it has one.
+    /// Adds the task whose id is [`AdmissionState::next_id`], as the same-lane successor of
+    /// `parent` if there is one.
     pub(super) fn add(&mut self, task: Task, parent: Option<TaskId>, blocks: Blocks) {
         let id = task.id();
-        let chain = parent.map_or(id.place, |parent| {
+        let chain = parent.map_or(id.sequence, |parent| {
             let parent = &mut self.tasks[parent.slot];
-            parent.has_heir = true;
+            parent.has_same_lane_successor = true;
             parent.chain
         });
         self.latest = Some(id);
         self.submits_behind += 1;
-        self.tasks.insert(Entry { task, id, chain, has_heir: false, blocks });
+        self.tasks.insert(Entry { task, id, chain, has_same_lane_successor: false, blocks });
     }
 
     pub(super) fn pending_in(&self, group: &Group) -> Vec<Task> {
@@ -132,21 +132,22 @@ impl Ledger {
         self.tasks.get(id.slot).filter(|entry| entry.id == id)
     }
 
-    /// Blocks for a task that runs `after` these.
+    /// Allocates blocks for a task that runs after the tasks in `after`.
     pub(super) fn allocate(
         &mut self,
         sizes: &[usize],
         after: &[TaskId],
     ) -> Result<SmallVec<[Block; 2]>, Shortage> {
         self.pool.allocate_all(sizes, |pool, bytes| {
-            after.iter().take(BEQUEATHERS).find_map(|&id| {
+            after.iter().take(MAX_REUSE_CANDIDATES).find_map(|&id| {
                 let entry = self.tasks.get(id.slot).filter(|entry| entry.id == id)?;
-                entry.blocks.iter().find_map(|&block| pool.inherit(block, bytes, id.place))
+                entry.blocks.iter().find_map(|&block| pool.inherit(block, bytes, id.sequence))
             })
         })
     }
 
-    /// Of several predecessors in one chain, the latest stands for all. Latest first.
+    /// The pending tasks in `after` that a new task needs an edge to, latest first. Among several
+    /// in one chain, an edge to the latest is enough.
     pub(super) fn frontier(&self, after: &[TaskId]) -> SmallVec<[&Entry; 4]> {
         let mut entries = SmallVec::<[_; 4]>::new();
         after.iter().filter_map(|&id| self.entry(id)).for_each(|entry| entries.push(entry));

@@ -1,5 +1,5 @@
-//! The service thread that drops the owners of imported memory. Freeing device memory can wait for the
-//! whole GPU, which no caller, worker or planner may.
+//! The thread that drops the owners of imported memory. Freeing device memory can wait for the
+//! whole GPU, so it must not happen on a caller's thread, a worker or a thread that makes plans.
 
 use std::mem::ManuallyDrop;
 
@@ -11,12 +11,14 @@ use crate::threads;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// Its thread starts on first use and ends with this, so it also serves a device that has shut down.
+/// The thread starts on first use and ends when this is dropped, so it still serves a device that
+/// has shut down.
 #[derive(Default)]
-pub(super) struct Disposal(Mutex<Option<Sender<Job>>>);
+pub(super) struct DropThread(Mutex<Option<Sender<Job>>>);
 
-impl Disposal {
-    /// Without a thread, what `job` owns is leaked: it may still be in use.
+impl DropThread {
+    /// Runs `job` on the thread. If the thread cannot start, what `job` owns is leaked, because it
+    /// may still be in use.
     pub(super) fn run(&self, job: impl FnOnce() + Send + 'static) {
         let job = ManuallyDrop::new(job);
         match self.sender() {
@@ -31,7 +33,7 @@ impl Disposal {
             return Ok(sender.clone());
         }
         let (sender, jobs) = channel::unbounded::<Job>();
-        threads::spawn("gpulanes-owners".into(), || jobs.into_iter().for_each(shielded))?;
+        threads::spawn("gpulanes-drop".into(), || jobs.into_iter().for_each(shielded))?;
         Ok(known.insert(sender).clone())
     }
 }

@@ -1,13 +1,11 @@
-//! The handshakes' types, made of loom's.
+//! The types that the handshakes are made of, built on loom's.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub(crate) use loom::sync::atomic::{
-    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
-};
+pub(crate) use loom::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence};
 use loom::sync::{Condvar, MutexGuard};
 
 #[derive(Default)]
@@ -23,8 +21,9 @@ impl<T> Mutex<T> {
     }
 }
 
-/// Promises less than crossbeam's: an item is published, but a look at the length may be stale. A
-/// queue behind one of loom's locks would order everything, and hide a missing fence.
+/// This queue promises less than crossbeam's: an item is published, but the length that a thread
+/// reads may be stale. A queue behind one of loom's locks would order everything, and so hide a
+/// missing fence.
 pub(crate) struct SegQueue<T> {
     len: AtomicUsize,
     items: parking_lot::Mutex<VecDeque<T>>,
@@ -77,7 +76,7 @@ impl<T> std::ops::Deref for ArrayQueue<T> {
     }
 }
 
-/// It never wakes by itself, so a lost wake-up shows as a deadlock.
+/// This parker never wakes by itself, so a lost wake-up shows as a deadlock.
 pub(crate) struct Parker(Unparker);
 
 #[derive(Clone, Default)]

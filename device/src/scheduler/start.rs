@@ -1,0 +1,109 @@
+//! Makes the parts of a scheduler, gives each thread the parts that it uses, and starts the threads.
+
+use gpulanes_pool::Pool;
+
+use super::background::{Hooks, SchedulerHandle};
+use super::config::{Config, Priority};
+use super::context::WorkerContext;
+use super::drop_thread::DropThread;
+use super::finished::FinishedQueue;
+use super::handle::{Inner, Scheduler};
+use super::lock::AdmissionLock;
+use super::request::ServiceLink;
+use super::retry::RetrySignal;
+use super::service::{PoolMemory, Service};
+use super::status::Status;
+use super::task::ReadyTasks;
+use super::worker::Worker;
+use crate::backend::Backend;
+use crate::error::DeviceError;
+use crate::sync::handshake::Parker;
+use crate::sync::{Arc, CachePadded, Mutex};
+use crate::{cuda, threads};
+
+impl Scheduler {
+    /// Starts the scheduler of the device that has this `index` in its runtime. `make_hooks` starts
+    /// whatever lies above the scheduler. On failure, everything that was made is freed.
+    pub(crate) fn start<H: Hooks>(
+        backend: Arc<dyn Backend>,
+        config: Config,
+        index: usize,
+        retry: RetrySignal,
+        make_hooks: impl FnOnce(SchedulerHandle) -> Result<H, DeviceError>,
+    ) -> Result<(Self, Arc<H>), DeviceError> {
+        let (name, is_gpu, page) =
+            (backend.name(), backend.as_gpu().is_some(), backend.page_size());
+        let memory_limit = (config.memory_limit).unwrap_or_else(|| backend.default_memory_limit());
+        if memory_limit < page {
+            return Err(DeviceError::Unsupported(format!(
+                "a memory limit of {memory_limit} bytes is less than one page of {page} bytes"
+            )));
+        }
+        let memory = backend.reserve(Pool::address_range(memory_limit, page))?;
+        let (base, memory) = (memory.base(), Arc::new(Mutex::new(memory)));
+        let streams = backend.open_streams(config.lanes)?;
+
+        let parkers = Vec::from_iter(streams.iter().map(|_| Parker::new()));
+        let unparkers = Vec::from_iter(parkers.iter().map(|parker| parker.unparker().clone()));
+        let max_pending = |priority| config.capacity(priority, true) + Config::MAX_TRANSFERS;
+        let context = WorkerContext {
+            config: config.clone(),
+            device: index,
+            synchronous: backend.is_synchronous(),
+            ready: Arc::new(ReadyTasks::new(
+                config.lanes,
+                max_pending(Priority::Normal),
+                &unparkers,
+            )),
+            finished: Arc::new(FinishedQueue::new(max_pending(Priority::Urgent))),
+            status: Arc::new(Status::new(retry, unparkers)),
+            counters: streams.iter().map(|_| CachePadded::default()).collect(),
+        };
+        let (link, requests) = ServiceLink::new(context.status.clone());
+        let pool = Pool::new(memory_limit, page);
+        let core = SchedulerHandle {
+            admission: Arc::new(AdmissionLock::new(pool, context.finished.clone(), streams.len())),
+            status: context.status.clone(),
+            service: Arc::new(link),
+            base,
+            memory_limit,
+        };
+
+        let weak_memory = Arc::downgrade(&memory);
+        let mut service = Service {
+            hooks: None,
+            workers: Vec::new(),
+            streams: streams.into_iter().map(|stream| Arc::new(Mutex::new(stream))).collect(),
+            memory: PoolMemory(memory),
+            backend,
+            admission: core.admission.clone(),
+            status: core.status.clone(),
+            link: core.service.clone(),
+        };
+        for (lane, parker) in parkers.into_iter().enumerate() {
+            let (context, stream) = (context.clone(), service.streams[lane].clone());
+            let work = move || Worker::new(&context, lane, &mut **stream.lock(), parker).run();
+            service.workers.push(threads::spawn(format!("gpulanes-{lane}"), work)?);
+        }
+        let hooks = Arc::new(make_hooks(core.clone())?);
+        service.hooks = Some(hooks.clone());
+        service.spawn(requests)?;
+        if is_gpu {
+            cuda::stop_at_exit(Arc::<ServiceLink>::downgrade(&core.service));
+        }
+
+        let inner = Inner {
+            config,
+            index,
+            name,
+            is_gpu,
+            core,
+            ready: context.ready,
+            counters: context.counters,
+            memory: weak_memory,
+            hooks: hooks.clone(),
+            drop_thread: DropThread::default(),
+        };
+        Ok((Self(Arc::new(inner)), hooks))
+    }
+}
