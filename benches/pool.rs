@@ -15,9 +15,9 @@ fn allocate(pool: &mut Pool, bytes: usize) -> Block {
             return block;
         }
         let Shortage::Remap(remap) = pool.make_room(bytes) else { panic!("the pool is full") };
-        remap.unmap.into_iter().for_each(|extent| pool.settle(extent, 0));
+        remap.unmap.into_iter().for_each(|extent| pool.finish_mapping(extent, 0));
         let mapped = remap.map.range().len();
-        pool.settle(remap.map, mapped);
+        pool.finish_mapping(remap.map, mapped);
     }
 }
 

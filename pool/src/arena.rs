@@ -1,47 +1,49 @@
-//! A range of offsets cut into segments, with split and merge in constant time.
+//! A range of offsets that is divided into segments, which can be split and merged in constant
+//! time.
 //!
-//! The segments tile the range. Two neighbours are never both free or both unmapped.
+//! The segments cover the range without gaps or overlaps. Two neighbours are never both free or
+//! both unmapped.
 
 use std::iter::successors;
 use std::ops::Range;
 
 use slab::Slab;
 
-use crate::classes::{Heads, class_of};
+use crate::classes::{FreeLists, class_of};
 
-/// The two kinds of segment that nobody has taken.
+/// The two kinds of segment that are not in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Vacancy {
-    /// Mapped and ready for use.
+pub(crate) enum Unused {
+    /// The segment is mapped and ready for use.
     Free,
-    /// Addresses alone. Always whole pages.
+    /// The segment has addresses but no memory. It always consists of whole pages.
     Unmapped,
 }
 
 struct Segment<T> {
     offset: usize,
     len: usize,
-    vacancy: Option<Vacancy>,
+    unused: Option<Unused>,
     below: Option<u32>,
     above: Option<u32>,
-    /// Neighbours in the list of the size class, while vacant.
-    earlier: Option<u32>,
-    later: Option<u32>,
-    tenant: T,
+    /// The neighbours in the list of the segment's size class, while the segment is unused.
+    previous: Option<u32>,
+    next: Option<u32>,
+    data: T,
 }
 
-/// Segments that carry a `T` each.
+/// The segments of one range. Each segment stores a `T` for the caller.
 pub(crate) struct Arena<T> {
     segments: Slab<Segment<T>>,
-    vacant: [Heads; 2],
+    lists: [FreeLists; 2],
 }
 
 impl<T: Default> Arena<T> {
     /// An arena that is one unmapped segment.
     pub(crate) fn new(range: Range<usize>) -> Self {
-        let mut arena = Self { segments: Slab::new(), vacant: [Heads::new(), Heads::new()] };
+        let mut arena = Self { segments: Slab::new(), lists: [FreeLists::new(), FreeLists::new()] };
         let whole = arena.insert(range, None, None);
-        arena.vacate(whole, Vacancy::Unmapped);
+        arena.put_back(whole, Unused::Unmapped);
         arena
     }
 
@@ -50,48 +52,50 @@ impl<T: Default> Arena<T> {
         segment.offset..segment.offset + segment.len
     }
 
-    pub(crate) fn tenant(&mut self, key: u32) -> &mut T {
-        &mut self.at_mut(key).tenant
+    pub(crate) fn data(&mut self, key: u32) -> &mut T {
+        &mut self.at_mut(key).data
     }
 
-    /// Takes `len` bytes from a vacant segment that fits them well.
-    pub(crate) fn take(&mut self, len: usize, from: Vacancy) -> Option<u32> {
+    /// Takes `len` bytes from an unused segment that is not much longer, if there is one, or else
+    /// from any that is long enough.
+    pub(crate) fn take(&mut self, len: usize, from: Unused) -> Option<u32> {
         let key = self.find(len, from)?;
         let offset = self.at(key).offset;
-        Some(self.carve(key, offset..offset + len))
+        Some(self.take_range(key, offset..offset + len))
     }
 
     /// The segment that [`Arena::take`] would take from.
     #[inline]
-    pub(crate) fn find(&self, len: usize, from: Vacancy) -> Option<u32> {
-        let heads = &self.vacant[from as usize];
+    pub(crate) fn find(&self, len: usize, from: Unused) -> Option<u32> {
+        let heads = &self.lists[from as usize];
         let class = class_of(len);
         let fits = |key: &u32| self.at(*key).len >= len;
-        // The request's own class holds shorter segments too, so only a last resort searches it.
+        // The request's own class also holds segments that are too short, so its list is searched
+        // only as a last resort.
         (heads.get(class).filter(fits))
             .or_else(|| heads.get(heads.first_from(class + 1)?))
             .or_else(|| self.list(from, class).find(fits))
     }
 
-    /// Takes `part` out of the vacant segment `key`, and leaves the rest as it was.
-    pub(crate) fn carve(&mut self, mut key: u32, part: Range<usize>) -> u32 {
+    /// Takes `part` out of the unused segment `key`. The rest of the segment stays unused.
+    pub(crate) fn take_range(&mut self, mut key: u32, part: Range<usize>) -> u32 {
         let whole = self.range(key);
-        let Some(vacancy) = self.unlist(key) else {
+        let Some(unused) = self.unlink(key) else {
             unreachable!("segment {key} is taken");
         };
         if part.start > whole.start {
             let front = key;
             key = self.split(front, part.start);
-            self.enlist(front, vacancy);
+            self.link(front, unused);
         }
         if part.end < whole.end {
             let back = self.split(key, part.end);
-            self.enlist(back, vacancy);
+            self.link(back, unused);
         }
         key
     }
 
-    /// Cuts a taken segment at offset `at`, and returns the upper part.
+    /// Splits a segment that is in use at offset `at`, and returns the upper part.
     pub(crate) fn split(&mut self, key: u32, at: usize) -> u32 {
         let (whole, above) = (self.range(key), self.at(key).above);
         let upper = self.insert(at..whole.end, Some(key), above);
@@ -104,32 +108,33 @@ impl<T: Default> Arena<T> {
         upper
     }
 
-    /// Gives a taken segment up, and merges it with neighbours of the same kind.
-    pub(crate) fn vacate(&mut self, mut key: u32, vacancy: Vacancy) {
-        self.at_mut(key).tenant = T::default();
-        let alike = |other: &u32| self.at(*other).vacancy == Some(vacancy);
-        let (below, above) = (self.at(key).below.filter(alike), self.at(key).above.filter(alike));
+    /// Marks a segment as unused, and merges it with neighbours of the same kind.
+    pub(crate) fn put_back(&mut self, mut key: u32, unused: Unused) {
+        self.at_mut(key).data = T::default();
+        let is_same_kind = |other: &u32| self.at(*other).unused == Some(unused);
+        let (below, above) =
+            (self.at(key).below.filter(is_same_kind), self.at(key).above.filter(is_same_kind));
         if let Some(above) = above {
-            self.unlist(above);
+            self.unlink(above);
             self.merge(key, above);
         }
         if let Some(below) = below {
-            self.unlist(below);
+            self.unlink(below);
             self.merge(below, key);
             key = below;
         }
-        self.enlist(key, vacancy);
+        self.link(key, unused);
     }
 
     /// The free segments that may be `len` bytes or longer.
     pub(crate) fn free_segments(&self, len: usize) -> impl Iterator<Item = u32> {
-        let heads = &self.vacant[Vacancy::Free as usize];
+        let heads = &self.lists[Unused::Free as usize];
         successors(heads.first_from(class_of(len)), |class| heads.first_from(class + 1))
-            .flat_map(|class| self.list(Vacancy::Free, class))
+            .flat_map(|class| self.list(Unused::Free, class))
     }
 
-    fn list(&self, vacancy: Vacancy, class: usize) -> impl Iterator<Item = u32> {
-        successors(self.vacant[vacancy as usize].get(class), |&key| self.at(key).later)
+    fn list(&self, unused: Unused, class: usize) -> impl Iterator<Item = u32> {
+        successors(self.lists[unused as usize].get(class), |&key| self.at(key).next)
     }
 
     fn merge(&mut self, lower: u32, upper: u32) {
@@ -142,44 +147,44 @@ impl<T: Default> Arena<T> {
         lower.above = upper.above;
     }
 
-    fn enlist(&mut self, key: u32, vacancy: Vacancy) {
+    fn link(&mut self, key: u32, unused: Unused) {
         let class = class_of(self.at(key).len);
-        let heads = &mut self.vacant[vacancy as usize];
-        let later = heads.get(class);
+        let heads = &mut self.lists[unused as usize];
+        let next = heads.get(class);
         heads.set(class, Some(key));
-        if let Some(later) = later {
-            self.at_mut(later).earlier = Some(key);
+        if let Some(next) = next {
+            self.at_mut(next).previous = Some(key);
         }
         let segment = self.at_mut(key);
-        (segment.vacancy, segment.earlier, segment.later) = (Some(vacancy), None, later);
+        (segment.unused, segment.previous, segment.next) = (Some(unused), None, next);
     }
 
-    fn unlist(&mut self, key: u32) -> Option<Vacancy> {
+    fn unlink(&mut self, key: u32) -> Option<Unused> {
         let segment = self.at_mut(key);
-        let vacancy = segment.vacancy.take()?;
-        let (earlier, later, len) = (segment.earlier, segment.later, segment.len);
-        match earlier {
-            Some(earlier) => self.at_mut(earlier).later = later,
-            None => self.vacant[vacancy as usize].set(class_of(len), later),
+        let unused = segment.unused.take()?;
+        let (previous, next, len) = (segment.previous, segment.next, segment.len);
+        match previous {
+            Some(previous) => self.at_mut(previous).next = next,
+            None => self.lists[unused as usize].set(class_of(len), next),
         }
-        if let Some(later) = later {
-            self.at_mut(later).earlier = earlier;
+        if let Some(next) = next {
+            self.at_mut(next).previous = previous;
         }
-        Some(vacancy)
+        Some(unused)
     }
 
     fn insert(&mut self, range: Range<usize>, below: Option<u32>, above: Option<u32>) -> u32 {
         let key = self.segments.insert(Segment {
             offset: range.start,
             len: range.len(),
-            vacancy: None,
+            unused: None,
             below,
             above,
-            earlier: None,
-            later: None,
-            tenant: T::default(),
+            previous: None,
+            next: None,
+            data: T::default(),
         });
-        // 2^32 segments would be a terabyte of the smallest blocks.
+        // The key fits, because 2^32 segments would be a terabyte of the smallest blocks.
         key as u32
     }
 

@@ -1,8 +1,9 @@
-//! Two-level size classes: finds a non-empty list of large enough segments with two bit scans.
+//! Two-level size classes, as in the TLSF allocator. Two bit scans find a non-empty list of
+//! segments that are large enough for a request.
 
 use crate::ALIGNMENT;
 
-/// Classes per power of two.
+/// How many size classes there are for each power of two.
 const STEPS: usize = 16;
 const GROUPS: usize = usize::BITS as usize;
 
@@ -16,14 +17,14 @@ pub(crate) fn class_of(len: usize) -> usize {
     shift * STEPS + (units >> shift)
 }
 
-/// The first segment of each class's list.
-pub(crate) struct Heads {
+/// The first segment of each class's list, with bitmaps of the lists that are not empty.
+pub(crate) struct FreeLists {
     heads: Vec<Option<u32>>,
     occupied_groups: u64,
     occupied_steps: [u16; GROUPS],
 }
 
-impl Heads {
+impl FreeLists {
     pub(crate) fn new() -> Self {
         Self { heads: vec![None; GROUPS * STEPS], occupied_groups: 0, occupied_steps: [0; GROUPS] }
     }
@@ -46,7 +47,7 @@ impl Heads {
         }
     }
 
-    /// The first class from `class` on that has a segment.
+    /// The first class, starting at `class`, whose list is not empty.
     pub(crate) fn first_from(&self, class: usize) -> Option<usize> {
         let (group, step) = (class / STEPS, class % STEPS);
         let steps = self.occupied_steps[group] >> step;

@@ -1,4 +1,4 @@
-//! The pool's policy: the life of a block, and what to do when none fits.
+//! The pool's policy: the states of a block, and what to do when no free block fits a request.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,64 +6,66 @@ use std::ops::Range;
 use smallvec::{SmallVec, smallvec};
 
 use crate::ALIGNMENT;
-use crate::arena::{Arena, Vacancy};
+use crate::arena::{Arena, Unused};
 
-/// Each arena spans this many times the limit, so that addresses run out long after pages do.
+/// Each arena's address range is this many times the limit, so that addresses run out long after
+/// pages do.
 const ADDRESSES_PER_LIMIT: usize = 8;
 /// Blocks of at least this many pages are large.
 const LARGE_PAGES: usize = 2;
-/// Growth maps up to this many pages more than was asked for.
+/// When the pool grows, it maps up to this many pages more than the request needs.
 const MAX_SPARE_PAGES: usize = 32;
-/// Small requests wait while more than one part in this many of the limit is in retired small blocks.
-/// Otherwise a submitter far ahead of the device would scatter its survivors over every page.
+/// Small requests wait while more than one part in this many of the limit is in retired small
+/// blocks. Otherwise a submitter that is far ahead of the device would leave long-lived blocks on
+/// every page, and no page could be moved for a large request.
 const SMALL_RETIRED_SHARE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Size {
+enum ArenaKind {
     Small,
     Large,
 }
 
-/// Names a block until it is free.
+/// Identifies a block until the block is free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockId {
-    size: Size,
+    size: ArenaKind,
     key: u32,
     generation: u32,
 }
 
-/// Bytes handed out.
+/// An allocation from the pool.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    /// Its name in later calls.
+    /// The id by which later calls refer to the block.
     pub id: BlockId,
-    /// Where it starts in the address range.
+    /// Where the block starts in the address range.
     pub offset: usize,
 }
 
-/// Whole pages on their way into or out of memory. Hand it back to [`Pool::settle`].
+/// Whole pages that the caller is to map or unmap, and then pass to [`Pool::finish_mapping`].
 #[derive(Debug)]
 #[must_use]
 pub struct Extent {
-    size: Size,
+    size: ArenaKind,
     key: u32,
     was_mapped: bool,
     range: Range<usize>,
 }
 
 impl Extent {
-    /// Its offsets.
+    /// The offsets of the pages.
     pub fn range(&self) -> Range<usize> {
         self.range.clone()
     }
 }
 
-/// The page moves after which a request fits.
+/// The pages to unmap and to map so that a request fits.
 #[derive(Debug)]
 pub struct Remap {
-    /// To unmap first.
+    /// The pages to unmap first.
     pub unmap: Vec<Extent>,
-    /// To map then.
+    /// The pages to map afterwards.
     pub map: Extent,
     /// The bytes at the front of `map` that the request needs. The rest are spare.
     pub needed: usize,
@@ -72,54 +74,55 @@ pub struct Remap {
 /// What to do about a request that no free block fits.
 #[derive(Debug)]
 pub enum Shortage {
-    /// Move these pages, then ask again.
+    /// The caller should unmap and map these pages, and then ask again.
     Remap(Remap),
-    /// Ask again once a task has let go of its blocks or pages have settled.
+    /// The caller should ask again once a task has ended its holds or a remap has finished.
     Wait,
-    /// It cannot fit beside the live blocks.
+    /// The request cannot fit beside the live blocks.
     Exhausted,
 }
 
-/// Byte counts, with every block at its rounded length.
+/// The pool's byte counts. Every block counts at its rounded length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stats {
-    /// The most that may be mapped.
+    /// The most bytes that may be mapped.
     pub limit: usize,
-    /// Mapped now.
+    /// The bytes that are mapped now.
     pub mapped: usize,
-    /// The most that was ever mapped.
+    /// The most bytes that were ever mapped at once.
     pub peak_mapped: usize,
-    /// In blocks that have an owner.
+    /// The bytes in blocks that have an owner.
     pub live: usize,
-    /// In released blocks that tasks still hold.
+    /// The bytes in released blocks that tasks still hold.
     pub retired: usize,
 }
 
 #[derive(Default)]
-struct Tenancy {
-    /// Zero while the segment is not a block.
+struct BlockState {
+    /// This is zero while the segment is not a block.
     generation: u32,
     holds: u32,
     released: bool,
     last_holder: Option<u64>,
-    /// Some holder may still be running after `last_holder` has finished.
-    forked: bool,
+    /// Whether some holder may still be running after `last_holder` has finished.
+    has_concurrent_holders: bool,
 }
 
 /// An allocator of offsets. The [crate documentation](crate) gives its rules.
 ///
-/// A stale [`BlockId`] is a bug in the caller, and panics rather than free another owner's bytes.
+/// A stale [`BlockId`] is a bug in the caller. The pool panics on one rather than free another
+/// owner's bytes.
 pub struct Pool {
-    arenas: [Arena<Tenancy>; 2],
+    arenas: [Arena<BlockState>; 2],
     page: usize,
     limit: usize,
     mapped: usize,
     peak_mapped: usize,
     live: usize,
     retired: [usize; 2],
-    unsettled_extents: usize,
-    /// The system would not let `mapped` reach this, although the limit allowed it.
-    refused: Option<usize>,
+    pending_extents: usize,
+    /// A value of `mapped` that the limit allowed, but that the system had too little memory for.
+    failed_at: Option<usize>,
     generation: u32,
 }
 
@@ -139,25 +142,26 @@ impl Pool {
             peak_mapped: 0,
             live: 0,
             retired: [0; 2],
-            unsettled_extents: 0,
-            refused: None,
+            pending_extents: 0,
+            failed_at: None,
             generation: 0,
         }
     }
 
-    /// How many bytes of addresses such a pool needs.
+    /// How many bytes of addresses a pool with this limit and page size needs.
     pub fn address_range(limit: usize, page: usize) -> usize {
         limit / page * page * ADDRESSES_PER_LIMIT * 2
     }
 
-    /// A free block of at least `bytes`. After `None`, ask [`Pool::make_room`].
+    /// Allocates a free block of at least `bytes`. If there is none, [`Pool::make_room`] says what
+    /// to do.
     pub fn allocate(&mut self, bytes: usize) -> Option<Block> {
-        let (size, len) = self.round(bytes).filter(|&(size, _)| !self.would_scatter(size))?;
+        let (size, len) = self.round(bytes).filter(|&(size, _)| !self.would_fragment(size))?;
         let arena = &mut self.arenas[size as usize];
-        let key = arena.take(len, Vacancy::Free)?;
+        let key = arena.take(len, Unused::Free)?;
         self.generation = self.generation.wrapping_add(1).max(1);
         let generation = self.generation;
-        arena.tenant(key).generation = generation;
+        arena.data(key).generation = generation;
         self.live += len;
         Some(Block { id: BlockId { size, key, generation }, offset: arena.range(key).start })
     }
@@ -165,34 +169,35 @@ impl Pool {
     /// Whether [`Pool::allocate`] would find a block.
     pub fn has_free(&self, bytes: usize) -> bool {
         let is_free = |(size, len)| {
-            !self.would_scatter(size)
-                && self.arenas[size as usize].find(len, Vacancy::Free).is_some()
+            !self.would_fragment(size)
+                && self.arenas[size as usize].find(len, Unused::Free).is_some()
         };
         self.round(bytes).is_some_and(is_free)
     }
 
-    /// A block for each of `sizes`, or none at all. `inherit` gets the first chance at each.
+    /// Allocates a block for each of `sizes`, or none at all. For each size it first calls `reuse`,
+    /// which may supply a retired block.
     pub fn allocate_all(
         &mut self,
         sizes: &[usize],
-        mut inherit: impl FnMut(&mut Self, usize) -> Option<Block>,
+        mut reuse: impl FnMut(&mut Self, usize) -> Option<Block>,
     ) -> Result<SmallVec<[Block; 2]>, Shortage> {
         let mut take = |pool: &mut Self, bytes| {
-            inherit(pool, bytes)
-                .or_else(|| pool.allocate(bytes))
-                .ok_or_else(|| pool.make_room(bytes))
+            reuse(pool, bytes).or_else(|| pool.allocate(bytes)).ok_or_else(|| pool.make_room(bytes))
         };
         match *sizes {
             [] => return Ok(SmallVec::new()),
             [bytes] => return Ok(smallvec![take(self, bytes)?]),
             _ => {}
         }
-        // Largest first, or a smaller block could keep taking the pages just mapped for a larger.
+        // The largest block comes first. Otherwise a smaller one could keep taking the pages that
+        // were just mapped for a larger one.
         let mut order: SmallVec<[usize; 4]> = (0..sizes.len()).collect();
         order.sort_by_key(|&index| Reverse(sizes[index]));
         let mut blocks = SmallVec::<[(usize, Block); 2]>::new();
         for index in order {
-            // A shortage is judged while the other blocks are taken, so that all fit together later.
+            // The other blocks stay allocated while a shortage is worked out, so that its remedy
+            // makes room for all of them together.
             let block = take(self, sizes[index])
                 .inspect_err(|_| blocks.iter().for_each(|(_, block)| self.release(block.id)))?;
             blocks.push((index, block));
@@ -201,50 +206,55 @@ impl Pool {
         Ok(blocks.into_iter().map(|(_, block)| block).collect())
     }
 
-    /// Revives `id` for a new owner whose first task runs after `holder`, if the block is retired,
-    /// has the right length, and `holder` runs after all its other holders (rule 2).
-    pub fn inherit(&mut self, id: BlockId, bytes: usize, holder: u64) -> Option<Block> {
+    /// Makes the retired block `id` live again, for a new owner whose first task runs after
+    /// `holder`. Returns `None` unless the block has the right length and `holder` runs after all
+    /// its other holders (rule 2).
+    pub fn reuse_retired(&mut self, id: BlockId, bytes: usize, holder: u64) -> Option<Block> {
         let (size, len) = self.round(bytes)?;
         let range = self.arenas[id.size as usize].range(id.key);
-        let tenancy = self.tenancy(id);
+        let state = self.state(id);
         let fits = id.size == size && range.len() == len;
-        if !fits || !tenancy.released || tenancy.forked || tenancy.last_holder != Some(holder) {
+        if !fits
+            || !state.released
+            || state.has_concurrent_holders
+            || state.last_holder != Some(holder)
+        {
             return None;
         }
-        tenancy.released = false;
+        state.released = false;
         self.retired[size as usize] -= len;
         self.live += len;
         Some(Block { id, offset: range.start })
     }
 
-    /// Keeps `id` from being freed until [`Pool::let_go`]. `follows` says whether the task
-    /// `holder` runs after another.
+    /// Keeps `id` from being freed until [`Pool::end_hold`]. `follows` says whether the task
+    /// `holder` runs after the task that it is given.
     pub fn hold(&mut self, id: BlockId, holder: u64, follows: impl FnOnce(u64) -> bool) {
-        let tenancy = self.tenancy(id);
-        let in_line = |last| last == holder || follows(last);
-        tenancy.forked =
-            tenancy.holds > 0 && (tenancy.forked || !tenancy.last_holder.is_some_and(in_line));
-        tenancy.last_holder = Some(holder);
-        tenancy.holds += 1;
+        let state = self.state(id);
+        let is_ordered_after = |last| last == holder || follows(last);
+        state.has_concurrent_holders = state.holds > 0
+            && (state.has_concurrent_holders || !state.last_holder.is_some_and(is_ordered_after));
+        state.last_holder = Some(holder);
+        state.holds += 1;
     }
 
     /// Ends one [`Pool::hold`].
-    pub fn let_go(&mut self, id: BlockId) {
-        let tenancy = self.tenancy(id);
-        tenancy.holds -= 1;
-        if tenancy.holds == 0 && tenancy.released {
+    pub fn end_hold(&mut self, id: BlockId) {
+        let state = self.state(id);
+        state.holds -= 1;
+        if state.holds == 0 && state.released {
             self.retired[id.size as usize] -= self.len(id);
             self.free(id);
         }
     }
 
-    /// The owner is done with `id`. It is free once no task holds it.
+    /// Ends the ownership of `id`. The block becomes free once no task holds it.
     pub fn release(&mut self, id: BlockId) {
         let len = self.len(id);
-        let tenancy = self.tenancy(id);
-        assert!(!tenancy.released, "{id:?} was released twice");
-        tenancy.released = true;
-        if tenancy.holds == 0 {
+        let state = self.state(id);
+        assert!(!state.released, "{id:?} was released twice");
+        state.released = true;
+        if state.holds == 0 {
             self.free(id);
         } else {
             self.retired[id.size as usize] += len;
@@ -259,7 +269,7 @@ impl Pool {
         else {
             return Shortage::Exhausted;
         };
-        if self.is_remapping() || self.would_scatter(size) {
+        if self.is_remapping() || self.would_fragment(size) {
             return Shortage::Wait;
         }
         let needed = len.next_multiple_of(self.page);
@@ -269,47 +279,47 @@ impl Pool {
         if self.retired != [0; 2] {
             return Shortage::Wait;
         }
-        // The system may have more to give by the time of the next request.
-        self.refused = None;
+        // The system may have more free memory by the time of the next request.
+        self.failed_at = None;
         Shortage::Exhausted
     }
 
-    /// Takes every page that no block touches, for the caller to unmap.
+    /// Takes every mapped page that holds no block, for the caller to unmap.
     pub fn trim(&mut self) -> Vec<Extent> {
         self.take_free_pages(usize::MAX)
     }
 
     /// Reports that the first `mapped` bytes of `extent` are mapped now, and the rest are not.
-    pub fn settle(&mut self, extent: Extent, mapped: usize) {
+    pub fn finish_mapping(&mut self, extent: Extent, mapped: usize) {
         let arena = &mut self.arenas[extent.size as usize];
         if mapped == 0 {
-            arena.vacate(extent.key, Vacancy::Unmapped);
+            arena.put_back(extent.key, Unused::Unmapped);
         } else {
             if mapped < extent.range.len() {
                 let rest = arena.split(extent.key, extent.range.start + mapped);
-                arena.vacate(rest, Vacancy::Unmapped);
+                arena.put_back(rest, Unused::Unmapped);
             }
-            arena.vacate(extent.key, Vacancy::Free);
+            arena.put_back(extent.key, Unused::Free);
         }
         if extent.was_mapped {
             self.mapped -= extent.range.len();
         }
         self.mapped += mapped;
         self.peak_mapped = self.peak_mapped.max(self.mapped);
-        self.unsettled_extents -= 1;
+        self.pending_extents -= 1;
     }
 
-    /// Reports that the system has no `bytes` to give.
-    pub fn refuse(&mut self, bytes: usize) {
-        self.refused = Some(self.mapped + bytes);
+    /// Reports that the system had too little memory to map `bytes` more.
+    pub fn report_out_of_memory(&mut self, bytes: usize) {
+        self.failed_at = Some(self.mapped + bytes);
     }
 
-    /// Whether pages are on their way into or out of memory.
+    /// Whether the caller is still mapping or unmapping any pages.
     pub fn is_remapping(&self) -> bool {
-        self.unsettled_extents > 0
+        self.pending_extents > 0
     }
 
-    /// The counts as they stand.
+    /// The current byte counts.
     pub fn stats(&self) -> Stats {
         Stats {
             limit: self.limit,
@@ -320,26 +330,27 @@ impl Pool {
         }
     }
 
-    fn would_scatter(&self, size: Size) -> bool {
-        size == Size::Small && self.retired[size as usize] > self.limit / SMALL_RETIRED_SHARE
+    fn would_fragment(&self, size: ArenaKind) -> bool {
+        size == ArenaKind::Small && self.retired[size as usize] > self.limit / SMALL_RETIRED_SHARE
     }
 
-    fn plan_remap(&mut self, size: Size, needed: usize) -> Option<Remap> {
+    fn plan_remap(&mut self, size: ArenaKind, needed: usize) -> Option<Remap> {
         let headroom = self.limit - self.mapped;
         let free = || self.free_pages().map(|run| run.2.len()).sum::<usize>();
         let mut missing = needed.saturating_sub(headroom);
-        if self.refused.is_some_and(|refused| self.mapped + needed >= refused) {
-            // Something else has the memory that the limit promised, so give back all that we can.
+        if self.failed_at.is_some_and(|failed_at| self.mapped + needed >= failed_at) {
+            // Something else uses memory that the limit allows the pool, so the pool unmaps all its
+            // free pages first.
             missing = missing.max(free()).max(self.page);
         }
         if missing > 0 && free() < missing {
             return None;
         }
         let spare = (self.mapped / 4 / self.page).min(MAX_SPARE_PAGES) * self.page;
-        let generous = spare.min(headroom).max(needed);
+        let with_spare = spare.min(headroom).max(needed);
         let arena = &mut self.arenas[size as usize];
-        let key = (arena.take(generous, Vacancy::Unmapped))
-            .or_else(|| arena.take(needed, Vacancy::Unmapped))?;
+        let key = (arena.take(with_spare, Unused::Unmapped))
+            .or_else(|| arena.take(needed, Unused::Unmapped))?;
         Some(Remap {
             map: self.extent(size, key, false),
             unmap: self.take_free_pages(missing),
@@ -348,9 +359,9 @@ impl Pool {
     }
 
     /// The whole pages inside each free segment.
-    fn free_pages(&self) -> impl Iterator<Item = (Size, u32, Range<usize>)> {
+    fn free_pages(&self) -> impl Iterator<Item = (ArenaKind, u32, Range<usize>)> {
         let page = self.page;
-        [Size::Large, Size::Small].into_iter().flat_map(move |size| {
+        [ArenaKind::Large, ArenaKind::Small].into_iter().flat_map(move |size| {
             let arena = &self.arenas[size as usize];
             arena.free_segments(page).filter_map(move |key| {
                 let range = arena.range(key);
@@ -367,7 +378,7 @@ impl Pool {
         }
         for (size, key, pages) in self.free_pages().collect::<Vec<_>>() {
             let len = pages.len().min(bytes);
-            let key = self.arenas[size as usize].carve(key, pages.end - len..pages.end);
+            let key = self.arenas[size as usize].take_range(key, pages.end - len..pages.end);
             extents.push(self.extent(size, key, true));
             bytes -= len;
             if bytes == 0 {
@@ -377,28 +388,28 @@ impl Pool {
         extents
     }
 
-    fn extent(&mut self, size: Size, key: u32, was_mapped: bool) -> Extent {
-        self.unsettled_extents += 1;
+    fn extent(&mut self, size: ArenaKind, key: u32, was_mapped: bool) -> Extent {
+        self.pending_extents += 1;
         Extent { size, key, was_mapped, range: self.arenas[size as usize].range(key) }
     }
 
     fn free(&mut self, id: BlockId) {
-        // A block that no task held was only borrowed by a request that then had to wait. It says
-        // nothing about the system's memory.
-        if self.tenancy(id).last_holder.is_some() {
-            self.refused = None;
+        // A block that no task held was allocated only for a moment, by a request that then had to
+        // wait. Freeing it is no reason to think that the system has more memory.
+        if self.state(id).last_holder.is_some() {
+            self.failed_at = None;
         }
-        self.arenas[id.size as usize].vacate(id.key, Vacancy::Free);
+        self.arenas[id.size as usize].put_back(id.key, Unused::Free);
     }
 
-    /// The arena and block length for `bytes`, unless they exceed the limit.
-    fn round(&self, bytes: usize) -> Option<(Size, usize)> {
+    /// The arena and the block length for a request of `bytes`, or `None` if it exceeds the limit.
+    fn round(&self, bytes: usize) -> Option<(ArenaKind, usize)> {
         if bytes > self.limit {
             None
         } else if bytes < LARGE_PAGES * self.page {
-            Some((Size::Small, bytes.max(1).next_multiple_of(ALIGNMENT)))
+            Some((ArenaKind::Small, bytes.max(1).next_multiple_of(ALIGNMENT)))
         } else {
-            Some((Size::Large, bytes.next_multiple_of(self.page)))
+            Some((ArenaKind::Large, bytes.next_multiple_of(self.page)))
         }
     }
 
@@ -407,10 +418,10 @@ impl Pool {
         self.arenas[id.size as usize].range(id.key).len()
     }
 
-    fn tenancy(&mut self, id: BlockId) -> &mut Tenancy {
-        let tenancy = self.arenas[id.size as usize].tenant(id.key);
-        assert_eq!(tenancy.generation, id.generation, "{id:?} is stale");
-        tenancy
+    fn state(&mut self, id: BlockId) -> &mut BlockState {
+        let state = self.arenas[id.size as usize].data(id.key);
+        assert_eq!(state.generation, id.generation, "{id:?} is stale");
+        state
     }
 }
 

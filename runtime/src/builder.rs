@@ -26,10 +26,11 @@ const MAX_MEMORY: usize = 1 << 42;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// The first GPU if it can be opened, and otherwise the CPU. [`Scope::fallback_reason`] says why.
+    /// The first GPU if it can be opened, and otherwise the CPU. [`Scope::fallback_reason`] says
+    /// why the GPU was not used.
     #[default]
     Auto,
-    /// The host's cores, a thread for each lane.
+    /// The host's cores, with one thread for each lane.
     Cpu,
     /// The GPU with this ordinal. It never falls back to the CPU.
     Cuda(usize),
@@ -74,17 +75,17 @@ pub struct RuntimeBuilder {
     objective: Option<Objective>,
     tuning_cache: Option<PathBuf>,
     library_folder: Option<PathBuf>,
-    backend: Option<GivenBackend>,
-    /// The devices after the first.
+    backend: Option<TestBackend>,
+    /// The settings of the devices after the first.
     others: Vec<Self>,
     host: Option<Box<Self>>,
 }
 
-/// What the project's own tests run on instead of a real device.
+/// A backend that the project's own tests run on instead of a real device.
 #[derive(Clone)]
-struct GivenBackend(Arc<dyn Backend>);
+struct TestBackend(Arc<dyn Backend>);
 
-impl fmt::Debug for GivenBackend {
+impl fmt::Debug for TestBackend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.name())
     }
@@ -116,7 +117,7 @@ impl Default for RuntimeBuilder {
 }
 
 impl RuntimeBuilder {
-    /// Where tasks run. The default is [`DeviceKind::Auto`].
+    /// Sets where tasks run. The default is [`DeviceKind::Auto`].
     pub fn device(mut self, device: DeviceKind) -> Self {
         self.device = device;
         self
@@ -142,25 +143,27 @@ impl RuntimeBuilder {
         self
     }
 
-    /// The settings of the CPU device that runs [host tasks](Scope::host_task), whatever `device` they
-    /// name. Otherwise it has the defaults, and so runs four at once.
+    /// Sets up the CPU device that runs [host tasks](Scope::host_task). The `device` in `settings`
+    /// is ignored. Without this call the host device has the default settings, and so runs four
+    /// tasks at once.
     pub fn host_device(mut self, settings: Self) -> Self {
         self.host = Some(Box::new(settings));
         self
     }
 
-    /// How many lanes run kernels, from 1 to 62. The default is 4. Transfers have two of their own.
+    /// Sets how many lanes run kernels, from 1 to 62. The default is 4. Transfers have two more
+    /// lanes of their own.
     pub fn lanes(mut self, lanes: usize) -> Self {
         self.config.lanes.compute = lanes;
         self
     }
 
-    /// How many more lanes are reserved for [urgent](crate::Priority::Urgent) kernels. The default is
-    /// none, since each lane takes a thread and library handles. Their streams have the GPU's highest
-    /// priority. With the other lanes, they may be 62 at most.
+    /// Sets how many more lanes are reserved for [urgent](crate::Priority::Urgent) kernels. The
+    /// default is none, since each lane takes a thread and library handles. Their streams have the
+    /// GPU's highest priority. Normal and urgent lanes together may be at most 62.
     ///
-    /// On a GPU whose host has cores to spare, such a lane that has had a task keeps a core busy for as
-    /// long as a normal lane has work, so that a request need not wake it.
+    /// On a GPU whose host has cores to spare, an urgent lane that has run a task keeps a core busy
+    /// for as long as a normal lane has work, so that a request does not have to wake it.
     pub fn urgent_lanes(mut self, lanes: usize) -> Self {
         self.config.lanes.reserved = lanes;
         self
@@ -173,14 +176,15 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How many tasks may be unfinished before `submit` waits. The default is 1,024. A short-form
-    /// read waits only at twice as many, and an urgent task at three times.
+    /// Sets how many tasks may be unfinished before `submit` waits. The default is 1,024.
+    /// [`Scope::read`] and [`Tensor::read`](crate::Tensor::read) wait only at twice as many, and an
+    /// urgent task at three times as many.
     pub fn queue_capacity(mut self, tasks: usize) -> Self {
         self.config.queue_capacity = tasks;
         self
     }
 
-    /// How many convolution, GEMM and RNN shapes keep their plans. The default is 1,024.
+    /// Sets how many convolution, GEMM and RNN shapes keep their plans. The default is 1,024.
     pub fn plan_limit(mut self, plans: usize) -> Self {
         self.plan_limit = plans;
         self
@@ -214,8 +218,8 @@ impl RuntimeBuilder {
 
     /// Whether small RNNs may use cuDNN's persistent kernels, as they do by default.
     ///
-    /// Two such kernels at once could deadlock the GPU. The runtimes of one process take turns; turn
-    /// this off if other code runs them on the same GPU at the same time.
+    /// Two such kernels at once could deadlock the GPU, so the runtimes of one process run only one
+    /// at a time. Turn this off if other code runs them on the same GPU at the same time.
     pub fn persistent_rnns(mut self, persistent: bool) -> Self {
         self.persistent_rnns = persistent;
         self
@@ -230,18 +234,20 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Chooses the engine of each new convolution, GEMM and RNN shape by timing the candidates, where
-    /// otherwise the libraries' heuristics do. Submitting that shape waits for the trials.
+    /// Chooses the algorithm of each new convolution, GEMM and RNN shape by timing the candidates,
+    /// instead of by heuristics. The first submit of a shape waits for that timing.
     ///
-    /// Choices are kept in the [`tuning_cache`](Self::tuning_cache). The CPU device has nothing to choose,
-    /// and [`deterministic`](Self::deterministic) mode keeps to the heuristics, since times vary.
+    /// Choices are saved in the [`tuning_cache`](Self::tuning_cache). The CPU device has nothing to
+    /// choose, and [`deterministic`](Self::deterministic) mode always uses the heuristics, because
+    /// timings vary from run to run.
     pub fn tune(mut self, objective: Objective) -> Self {
         self.objective = Some(objective);
         self
     }
 
-    /// The file that keeps the tuner's choices, which processes may share. The default is
-    /// `gpulanes/tuning-v1.json` in `$XDG_CACHE_HOME` or `~/.cache`. Trouble with it is only a warning.
+    /// Sets the file in which the tuner saves its choices. Processes may share it. The default is
+    /// `gpulanes/tuning-v1.json` in `$XDG_CACHE_HOME` or `~/.cache`. A failure to read or write the
+    /// file is only logged as a warning.
     pub fn tuning_cache(mut self, file: impl Into<PathBuf>) -> Self {
         self.tuning_cache = Some(file.into());
         self
@@ -254,7 +260,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Opens the devices and starts their threads. If one fails, the others are freed.
+    /// Opens the devices and starts their threads. If one device fails, the others are freed.
     pub fn build(mut self) -> Result<Runtime, Error> {
         let others = std::mem::take(&mut self.others);
         let host = self.host.take().unwrap_or_default().device(DeviceKind::Cpu);
@@ -278,11 +284,11 @@ impl RuntimeBuilder {
         Ok(Runtime(Scope { core, options, recorder: None }))
     }
 
-    /// Runs on a backend that takes the CPU form of ops.
+    /// Runs on the given backend, which executes ops with their CPU implementation.
     #[cfg(feature = "internal-backends")]
     #[doc(hidden)]
     pub fn backend(mut self, backend: Arc<dyn Backend>) -> Self {
-        self.backend = Some(GivenBackend(backend));
+        self.backend = Some(TestBackend(backend));
         self
     }
 
@@ -294,10 +300,10 @@ impl RuntimeBuilder {
             ("plan_limit", self.plan_limit, MAX_PLANS),
             ("memory_limit", config.memory_limit.unwrap_or(1), MAX_MEMORY),
         ];
-        if let Some((name, value, most)) =
-            settings.iter().find(|(_, value, most)| !(1..=*most).contains(value))
+        if let Some((name, value, max)) =
+            settings.iter().find(|(_, value, max)| !(1..=*max).contains(value))
         {
-            return Err(Error::setting(name, format_args!("{value} is not between 1 and {most}")));
+            return Err(Error::setting(name, format_args!("{value} is not between 1 and {max}")));
         }
         let Lanes { compute, reserved } = config.lanes;
         check_at_most(
@@ -309,7 +315,7 @@ impl RuntimeBuilder {
         check_at_most("rnn_graph_limit", "the number", self.rnn_graph_limit as u128, MAX_PLANS)
     }
 
-    /// Starts its own device alone, as number `index` of a runtime.
+    /// Starts this builder's own device, without the added ones, as number `index` of a runtime.
     pub(crate) fn start(
         &self,
         index: usize,
@@ -336,7 +342,7 @@ impl RuntimeBuilder {
         let tuning =
             self.objective.map(|objective| Tuning { objective, cache: self.tuning_cache.clone() });
         let plans = PlanConfig { limit: self.plan_limit, tuning };
-        // A device that runs each task as it is issued has no launches to save.
+        // On a device that runs each task as it is issued, a graph would save no launches.
         let rnn_graphs =
             RnnGraphs::new(if backend.is_synchronous() { 0 } else { self.rnn_graph_limit });
         Ok(Arc::new(Core {

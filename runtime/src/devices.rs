@@ -14,12 +14,13 @@ use crate::{DeviceKind, Error, RuntimeBuilder};
 /// The index of the device for host tasks, which comes after all others.
 const HOST: usize = usize::MAX;
 
-/// What every handle on one device shares.
+/// The state that all scopes and tensors on one device share.
 #[repr(C)]
 pub(crate) struct Core {
     pub(crate) _padding: RefCountPadding,
     pub(crate) device: Device,
-    /// Those of the outermost scope, but without the other devices, which a tensor does not keep.
+    /// The options of the outermost scope, but without the list of devices, so that a tensor does
+    /// not keep the other devices open.
     pub(crate) bare_options: Arc<TaskOptions>,
     pub(crate) numerics: Numerics,
     pub(crate) persistent_rnns: bool,
@@ -35,19 +36,19 @@ impl Core {
         Arc::ptr_eq(&self.bare_options, &other.bare_options)
     }
 
-    /// As users count devices.
+    /// The device's index in the public API. The device for host tasks has none.
     pub(crate) fn number(&self) -> Option<usize> {
         Some(self.device.index()).filter(|&index| index != HOST)
     }
 
-    /// Drops the copies of tensors that only make things faster.
+    /// Drops the cached copies of tensors on this device.
     pub(crate) fn evict_copies(&self) {
         self.layout_copies.evict();
         self.replicas.evict(self);
     }
 }
 
-/// The device for host tasks has threads of its own, so it starts only when it is first asked for.
+/// The device for host tasks. It has threads of its own, so it starts only when it is first used.
 #[derive(Default)]
 enum Host {
     Unstarted(Box<RuntimeBuilder>, RetrySignal),
@@ -84,7 +85,7 @@ impl Devices {
         Ok(core)
     }
 
-    /// Those that have been started.
+    /// The numbered devices, and the device for host tasks if it has been started.
     pub(crate) fn all(&self) -> impl Iterator<Item = Arc<Core>> {
         let host = match &*self.host.lock() {
             Host::Started(core) => Some(core.clone()),
@@ -93,7 +94,7 @@ impl Devices {
         self.numbered.iter().cloned().chain(host)
     }
 
-    /// Has them all refuse new tasks.
+    /// Makes every device refuse new tasks.
     pub(crate) fn close(&self) {
         let mut host = self.host.lock();
         if let Host::Unstarted(..) = *host {

@@ -3,9 +3,10 @@
 use gpulanes_device::DType;
 use half::{bf16, f16};
 
-/// `f32`, [`f16`](struct@f16), [`bf16`](struct@bf16), `f64` or `i64`. No other type can implement it.
+/// The Rust type of a tensor's elements: `f32`, [`f16`](struct@f16), [`bf16`](struct@bf16), `f64`
+/// or `i64`. No other type can implement it.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
-    /// The dtype of a tensor of these.
+    /// The dtype of a tensor with elements of this type.
     const DTYPE: DType;
 }
 

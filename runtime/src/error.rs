@@ -1,4 +1,4 @@
-//! What can be refused, and what can fail.
+//! The errors of calls that are refused and of tasks that fail.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,18 +9,18 @@ use gpulanes_device::{
 
 use crate::devices::Core;
 
-/// A message names this many suspects.
+/// The message of a lost device names at most this many of the tasks that were in flight.
 const SUSPECTS_SHOWN: usize = 8;
 
 /// Why a call was refused, or why a task did not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A shape is wrong, alone or beside another.
+    /// A shape is invalid, or does not match another operand's.
     #[error("{op}: {problem}")]
     #[non_exhaustive]
     Shape {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
         /// What is wrong, with the shapes.
         problem: String,
@@ -29,7 +29,7 @@ pub enum Error {
     #[error("{op}: {problem}")]
     #[non_exhaustive]
     Setting {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
         /// What is wrong, with the values.
         problem: String,
@@ -38,46 +38,46 @@ pub enum Error {
     #[error("{op}: {operand} is {found}, but {expected} is needed")]
     #[non_exhaustive]
     DType {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which operand.
+        /// The name of the operand.
         operand: String,
-        /// The dtype that it should have.
+        /// The dtype that the operand should have.
         expected: DType,
-        /// The one that it has.
+        /// The dtype that the operand has.
         found: DType,
     },
     /// A number is beyond what the op supports.
     #[error("{op}: {what} is {value}, and the most is {limit}")]
     #[non_exhaustive]
     TooLarge {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which number.
+        /// What the number stands for.
         what: String,
-        /// Its value.
+        /// The number that was given.
         value: u128,
-        /// The largest that is supported.
+        /// The largest number that is supported.
         limit: usize,
     },
-    /// An output shares memory with another operand, and the op cannot work in place like that.
+    /// An output shares memory with another operand in a way that the op does not support.
     #[error("{op}: {output} overlaps {other}; write to another tensor")]
     #[non_exhaustive]
     Overlap {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
         /// The operand that is written.
         output: String,
-        /// The one that it overlaps.
+        /// The operand that the output overlaps.
         other: String,
     },
     /// An operand has elements that no task has been submitted to write.
     #[error("{op}: {operand} has memory that was never written; fill it first")]
     #[non_exhaustive]
     NeverWritten {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which operand.
+        /// The name of the operand.
         operand: String,
     },
     /// A backward pass needs an operand of its forward pass, whose buffer has been written since.
@@ -86,33 +86,33 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Stale {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which operand of the forward pass.
+        /// The operand of the forward pass that was written.
         operand: String,
     },
     /// An operand belongs to another runtime.
     #[error("{op}: {operand} belongs to another runtime")]
     #[non_exhaustive]
     ForeignTensor {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which operand.
+        /// The name of the operand.
         operand: String,
     },
-    /// An operand lives on another device of the runtime, and no copy would do: it is written,
-    /// exported or recorded, or it is a graph, a kernel or a tape.
+    /// An operand lives on another device of the runtime, and a copy cannot take its place: the
+    /// operand is written, exported or recorded, or it is a graph, a kernel or an RNN's tape.
     #[error(
         "{op}: {operand} lives on {}, but the scope submits to {}; use a scope on its device, or a copy",
         device_name(*.lives_on), device_name(*.submitted_to)
     )]
     #[non_exhaustive]
     OtherDevice {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
-        /// Which operand.
+        /// The name of the operand.
         operand: String,
-        /// Its device, as [`Tensor::device`](crate::Tensor::device) gives it.
+        /// The operand's device, as [`Tensor::device`](crate::Tensor::device) gives it.
         lives_on: Option<usize>,
         /// The scope's device.
         submitted_to: Option<usize>,
@@ -121,12 +121,12 @@ pub enum Error {
     #[error("{op}: {problem}")]
     #[non_exhaustive]
     Recording {
-        /// What was called.
+        /// The name of the op or method that was called.
         op: String,
         /// What is wrong, and the remedy.
         problem: String,
     },
-    /// The memory cannot fit beside the live tensors. The runtime goes on.
+    /// The task's memory cannot fit beside the live tensors. The runtime stays usable.
     #[error(
         "out of memory: {requested} bytes are needed, {live} are live and the limit is {limit}"
     )]
@@ -150,53 +150,56 @@ pub enum Error {
     #[error("{task} failed: {reason}")]
     #[non_exhaustive]
     Failed {
-        /// The task.
+        /// The task that failed.
         task: TaskLabel,
-        /// What it said.
+        /// The task's error message or panic message.
         reason: String,
     },
-    /// The task did not run, because it reads, perhaps at some remove, what a failed task wrote.
+    /// The task did not run, because it reads, directly or through other tasks, what a failed task
+    /// was to write.
     #[error("{task} was skipped, because {origin} failed: {reason}")]
     #[non_exhaustive]
     Skipped {
-        /// The task.
+        /// The task that was skipped.
         task: TaskLabel,
         /// The task that failed.
         origin: TaskLabel,
-        /// What that one said.
+        /// The error message of the task that failed.
         reason: String,
     },
     /// A scope was [cancelled](crate::Scope::cancel).
     #[error("{} was cancelled", task_or_scope(.task))]
     #[non_exhaustive]
     Cancelled {
-        /// The task that did not run: this one, or one whose output it reads at some remove. `None`
-        /// if this one was refused at submit.
+        /// The task that was cancelled: this task, or one whose output it reads, directly or
+        /// through other tasks. It is `None` if this task was refused at submit.
         task: Option<TaskLabel>,
     },
     /// A scope's [deadline](crate::Scope::with_deadline) has passed.
     #[error("{} missed its deadline", task_or_scope(.task))]
     #[non_exhaustive]
     DeadlineExceeded {
-        /// As for [`Error::Cancelled`].
+        /// The task that was late, with the same meaning as in [`Error::Cancelled`].
         task: Option<TaskLabel>,
     },
-    /// Nothing will work on this device again. After a kernel's fault, that holds for all of the
-    /// process's use of the GPU.
-    #[error("the device is lost: {reason}{}", in_words(.suspects))]
+    /// Nothing will work on this device again. After a kernel has faulted, the whole process can no
+    /// longer use the GPU.
+    #[error("the device is lost: {reason}{}", list_suspects(.suspects))]
     #[non_exhaustive]
     DeviceLost {
-        /// What the driver said.
+        /// The driver's error message.
         reason: String,
         /// The tasks that were on the device and not seen to finish. In
-        /// [`serial`](crate::RuntimeBuilder::serial) mode that is at most one. A task's error has them
-        /// all; a refusal in the same instant may not.
+        /// [`serial`](crate::RuntimeBuilder::serial) mode there is at most one. The error of a
+        /// submitted task lists them all, but a submit that is refused just as the device is lost
+        /// may list only some.
         suspects: Arc<[TaskLabel]>,
     },
     /// The runtime has been shut down.
     #[error("the runtime has been shut down")]
     ShutDown,
-    /// [`Runtime::shutdown`](crate::Runtime::shutdown) goes on in the background.
+    /// [`Runtime::shutdown`](crate::Runtime::shutdown) missed its deadline, and continues in the
+    /// background.
     #[error("the shutdown missed its deadline, with {unfinished} task(s) unfinished")]
     #[non_exhaustive]
     ShutdownLate {
@@ -216,7 +219,7 @@ fn task_or_scope(task: &Option<TaskLabel>) -> String {
     task.as_ref().map_or("the scope".into(), TaskLabel::to_string)
 }
 
-fn in_words(suspects: &[TaskLabel]) -> String {
+fn list_suspects(suspects: &[TaskLabel]) -> String {
     let shown = Vec::from_iter(suspects.iter().take(SUSPECTS_SHOWN).map(TaskLabel::to_string));
     match (shown.join(", "), suspects.len() - shown.len()) {
         _ if suspects.is_empty() => String::new(),
@@ -228,10 +231,11 @@ fn in_words(suspects: &[TaskLabel]) -> String {
 /// Why `try_submit` did not submit.
 #[derive(thiserror::Error)]
 pub enum TrySubmitError<W> {
-    /// The queue is full, or the task's plan or memory is still being made. Here is the work back.
+    /// The queue is full, or the task's plan or memory is not ready. The op's builder is returned,
+    /// so that it can be submitted again.
     #[error("the queue is full, or the task's plan or memory is not ready")]
     Busy(W),
-    /// `submit` would have failed too.
+    /// The task was refused with an error that `submit` would have returned too.
     #[error(transparent)]
     Refused(Error),
 }
@@ -245,7 +249,8 @@ impl<W> fmt::Debug for TrySubmitError<W> {
     }
 }
 
-// These are not `From`, which would put the internal crate's types into the public API.
+// These conversions do not implement `From`, because that would put the internal crate's types into
+// the public API.
 impl Error {
     pub(crate) fn shape(op: &str, problem: impl fmt::Display) -> Self {
         Self::Shape { op: op.into(), problem: problem.to_string() }
@@ -281,7 +286,7 @@ impl Error {
         Self::TooLarge { op: op.into(), what: what.to_string(), value, limit }
     }
 
-    /// `operand` belongs to `owner`, and the scope submits to `user`.
+    /// The error for an `operand` that belongs to `owner` while the scope submits to `user`.
     #[cold]
     pub(crate) fn elsewhere(
         op: &str,
@@ -304,7 +309,7 @@ impl Error {
     pub(crate) fn of_submit_error(refusal: SubmitError) -> Self {
         match refusal {
             SubmitError::WouldBlock(_) | SubmitError::NeedsEviction => {
-                unreachable!("having to wait is no error")
+                unreachable!("the caller handles a submit that has to wait")
             }
             SubmitError::OutOfMemory { requested, live, limit } => {
                 Self::OutOfMemory { requested, live, limit }

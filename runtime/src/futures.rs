@@ -13,29 +13,31 @@ use smallvec::SmallVec;
 use crate::Element;
 use crate::error::Error;
 
-/// Resolves when some tasks have finished, to the error of the first that did not do its work.
+/// A future that resolves when a set of tasks has finished. Its error is that of the first task
+/// that did not do its work.
 ///
-/// The tasks run whether or not it is polled. Dropping or forgetting it cancels nothing, and the
-/// runtime keeps their memory until they have finished.
+/// The tasks run whether or not the future is polled. Dropping or forgetting it cancels nothing,
+/// and the runtime keeps the tasks' memory until they have finished.
 pub struct Completion(State);
 
 enum State {
     Waiting {
         scheduler: Scheduler,
-        /// Oldest first.
+        /// The tasks, oldest first.
         tasks: SmallVec<[Task; 1]>,
-        /// The tasks from this one on have completed.
+        /// The tasks from this index on have completed.
         completed_from: usize,
-        /// For a flush: its group, and the place of the first task that it does not cover.
+        /// For a flush: its group, and the sequence number of the first task that it does not
+        /// cover.
         flush: Option<(Arc<Group>, u64)>,
     },
-    /// One for each device.
+    /// One completion for each device.
     All(Vec<Completion>),
     Done(Result<(), Error>),
 }
 
-/// Drives `future` on this thread, as [`Completion::wait`] does: it watches briefly before it sleeps,
-/// and on a thread of a runtime it fails rather than block.
+/// Runs `future` on this thread, as [`Completion::wait`] does. It spins briefly before it sleeps.
+/// On one of a runtime's own threads it fails rather than block.
 pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Error> {
     gpulanes_device::block_on(future).map_err(Error::would_deadlock)
 }
@@ -72,7 +74,8 @@ impl Completion {
         })
     }
 
-    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    /// Blocks until the tasks have finished. On one of a runtime's own threads it fails rather than
+    /// block.
     pub fn wait(self) -> Result<(), Error> {
         block_on(self)?
     }
@@ -86,12 +89,13 @@ impl Completion {
         }
     }
 
-    /// Calls `listener` once with what this resolves to, for callers that have no executor.
+    /// Calls `listener` once with the result, for callers that have no executor.
     ///
-    /// If it has finished, that happens here and now. Otherwise it happens on a lane's worker, which
-    /// issues nothing meanwhile: be brief, as by sending on a channel. It cannot wait there, even for
-    /// room, so submit with `try_submit` and pass what is busy to another thread. Its panic there is
-    /// logged, and harms nothing.
+    /// If the tasks have already finished, the listener runs at once on this thread. Otherwise it
+    /// runs on a lane's worker, which issues nothing meanwhile, so it should be brief, like sending
+    /// on a channel. A listener on a worker cannot wait, not even for room in the queue: submit
+    /// with `try_submit`, and pass work that comes back busy to another thread. A panic on a worker
+    /// is logged and has no other effect.
     ///
     /// ```
     /// # fn main() -> Result<(), gpulanes::Error> {
@@ -102,7 +106,7 @@ impl Completion {
     /// # Ok(()) }
     /// ```
     pub fn on_finish(self, listener: impl FnOnce(Result<(), Error>) + Send + 'static) {
-        Listening::start(self, listener);
+        ListenerWaker::start(self, listener);
     }
 }
 
@@ -110,7 +114,8 @@ impl State {
     fn poll_tasks(&mut self, waker: &Waker) -> Poll<()> {
         match self {
             Self::Waiting { scheduler, tasks, completed_from, .. } => {
-                // The newest tends to finish last, so starting there takes the fewest wake-ups.
+                // The newest task tends to finish last, so starting with it takes the fewest
+                // wake-ups.
                 while let Some(task) = tasks[..*completed_from].last() {
                     ready!(scheduler.poll(task, waker));
                     *completed_from -= 1;
@@ -126,16 +131,18 @@ impl State {
         Poll::Ready(())
     }
 
-    /// A flush takes its failures only now, so one that is dropped earlier leaves them for the next.
-    fn conclude(&self) -> Result<(), Error> {
+    /// The result, once all tasks have completed. A flush takes its group's failures only here, so
+    /// a flush that is dropped earlier leaves them for the next one.
+    fn take_result(&self) -> Result<(), Error> {
         let failure = match self {
             Self::Waiting { scheduler, flush: Some((group, end)), .. } => {
                 group.take_failure(scheduler.index(), *end)
             }
             Self::Waiting { tasks, .. } => tasks.iter().find_map(Task::failure).cloned(),
             Self::All(parts) => {
-                // Devices share no order, but a failure comes before the tasks skipped for it.
-                let errors = parts.iter().filter_map(|part| part.0.conclude().err());
+                // Tasks on different devices have no common order, but a failure is reported in
+                // preference to the tasks that were skipped because of it.
+                let errors = parts.iter().filter_map(|part| part.0.take_result().err());
                 return errors
                     .min_by_key(|it| matches!(it, Error::Skipped { .. }))
                     .map_or(Ok(()), Err);
@@ -151,7 +158,7 @@ impl Future for Completion {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         ready!(self.0.poll_tasks(context.waker()));
-        let outcome = self.0.conclude();
+        let outcome = self.0.take_result();
         self.0 = State::Done(outcome.clone());
         Poll::Ready(outcome)
     }
@@ -163,10 +170,10 @@ impl fmt::Debug for Completion {
     }
 }
 
-/// Resolves to a tensor's elements, in row-major order of their indices.
+/// A future that resolves to a tensor's elements, in row-major order of their indices.
 ///
-/// The read is already submitted. If this is dropped or forgotten, the read still runs, into memory
-/// that the runtime owns.
+/// The read is already submitted. If the future is dropped or forgotten, the read still runs, into
+/// memory that the runtime owns.
 #[must_use = "the elements are lost unless it is awaited or waited for"]
 pub struct Reading<T> {
     completion: Completion,
@@ -183,7 +190,8 @@ impl<T: Element> Reading<T> {
         Self { completion: Completion::refused(error), received: None }
     }
 
-    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    /// Blocks until the elements have arrived. On one of a runtime's own threads it fails rather
+    /// than block.
     pub fn wait(self) -> Result<Vec<T>, Error> {
         block_on(self)?
     }
@@ -195,7 +203,7 @@ impl<T: Element> Reading<T> {
 
     /// See [`Completion::on_finish`].
     pub fn on_finish(self, listener: impl FnOnce(Result<Vec<T>, Error>) + Send + 'static) {
-        Listening::start(self, listener);
+        ListenerWaker::start(self, listener);
     }
 }
 
@@ -215,17 +223,19 @@ impl<T> fmt::Debug for Reading<T> {
     }
 }
 
-/// A future that is polled by whoever wakes it, with what is to hear of its end.
-struct Listening<F, L>(Mutex<Option<(F, L)>>);
+/// A future with a listener for its result. Whichever thread wakes the future also polls it.
+struct ListenerWaker<F, L>(Mutex<Option<(F, L)>>);
 
-impl<F: Future + Unpin + Send + 'static, L: FnOnce(F::Output) + Send + 'static> Listening<F, L> {
+impl<F: Future + Unpin + Send + 'static, L: FnOnce(F::Output) + Send + 'static>
+    ListenerWaker<F, L>
+{
     fn start(future: F, listener: L) {
         Arc::new(Self(Mutex::new(Some((future, listener))))).wake();
     }
 }
 
 impl<F: Future + Unpin + Send + 'static, L: FnOnce(F::Output) + Send + 'static> Wake
-    for Listening<F, L>
+    for ListenerWaker<F, L>
 {
     fn wake(self: Arc<Self>) {
         let (waker, mut slot) = (Waker::from(self.clone()), self.0.lock());

@@ -1,7 +1,8 @@
 //! A runtime that keeps one GPU full of small work.
 //!
 //! Tasks declare what they read and write. The runtime infers their order, runs independent ones on
-//! parallel CUDA streams, and owns all memory in flight. Nobody places a stream, an event or a free.
+//! parallel CUDA streams, and owns all memory in flight. The caller never chooses a stream, records
+//! an event or frees memory by hand.
 //!
 //! ```
 //! use gpulanes::Runtime;
@@ -32,14 +33,15 @@
 //! | `submit_async` | awaits; dropped before it resolves, it submits nothing |
 //!
 //! Results equal those of running the tasks one by one in the order in which these calls succeed.
-//! Any handle or future may be dropped at any moment, on any thread: submitted work runs on, and
-//! keeps its memory until it has finished.
+//! Any handle or future may be dropped at any moment, on any thread: submitted work keeps running,
+//! and keeps its memory until it has finished.
 //!
 //! # Errors
 //!
-//! A mistake is refused at submit, and harms nothing that is queued. A task that fails later marks
-//! its outputs. Their readers are skipped and name it, an overwrite clears the mark, and all other
-//! work runs on. [`Scope::flush`] reports failures that no future was asked about.
+//! An invalid call is refused at submit, and affects nothing that is queued. A task that fails
+//! later marks its outputs as failed. Tasks that read them are skipped, with an error that names
+//! the failed task. Overwriting an output clears the mark, and all other work keeps running.
+//! [`Scope::flush`] also reports failures that no future has reported.
 //!
 //! # Embedding
 //!

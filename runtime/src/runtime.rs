@@ -1,4 +1,4 @@
-//! Running devices, and their upkeep.
+//! The runtime: its health, its unused memory and its shutdown.
 
 use std::ops::Deref;
 use std::time::Instant;
@@ -10,24 +10,24 @@ use crate::{Error, RuntimeBuilder, Scope};
 /// One or more devices, each with its lanes, its workers and its memory pool. It dereferences to
 /// its outermost [`Scope`], which has the ops and submits to the first device.
 ///
-/// A device lives until the last runtime, scope, tensor and future on it is dropped. It then
-/// finishes its queue and frees everything in the background; [`Runtime::shutdown`] waits for that.
+/// A device stays open until the last runtime, scope, tensor and future on it is dropped. It then
+/// finishes its queue and frees everything in the background. [`Runtime::shutdown`] waits for that.
 #[derive(Clone, Debug)]
 pub struct Runtime(pub(crate) Scope);
 
 impl Runtime {
-    /// Starts from the default settings.
+    /// A builder with the default settings.
     pub fn builder() -> RuntimeBuilder {
         RuntimeBuilder::default()
     }
 
-    /// How many devices it was built with. [`Scope::on`] chooses one.
+    /// How many devices the runtime was built with. [`Scope::on`] chooses one.
     pub fn devices(&self) -> usize {
         self.options.devices.numbered().len()
     }
 
-    /// Fails if it has been shut down or cancelled, or any device is lost. It does not block.
-    /// [`Scope::device_health`] asks about one device.
+    /// Fails if the runtime has been shut down or cancelled, or any device is lost. It does not
+    /// block. [`Scope::device_health`] checks a single device.
     pub fn health(&self) -> Result<(), Error> {
         self.options.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
         self.check_wanted()
@@ -45,9 +45,9 @@ impl Runtime {
     /// Refuses new tasks, finishes the queued ones, joins the workers and frees all device resources,
     /// blocking until that is done. Handles that remain are safe to use.
     ///
-    /// At the `deadline`, if there is one, it cancels the tasks that have not been issued and returns
-    /// [`Error::ShutdownLate`]. Nothing can stop a running task, so the rest happens in the background,
-    /// and another call waits for it.
+    /// At the `deadline`, if there is one, it cancels the tasks that have not been issued and
+    /// returns [`Error::ShutdownLate`]. Nothing can stop a running task, so the shutdown then
+    /// continues in the background, and another call can wait for it.
     ///
     /// ```
     /// use std::time::{Duration, Instant};

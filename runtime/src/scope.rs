@@ -16,8 +16,9 @@ use crate::token::{Token, Tokens};
 /// A cheap handle for submitting tasks that belong together, such as those of one request. They are
 /// flushed and cancelled together, and share a device, a priority, a deadline and tokens.
 ///
-/// A [`Runtime`](crate::Runtime) dereferences to its outermost scope. A new scope inherits all of
-/// that from the one that it is inside. Tensors pass freely between scopes.
+/// A [`Runtime`](crate::Runtime) dereferences to its outermost scope. A new scope inherits the
+/// device, priority, deadline and tokens of the scope that it is made from. A tensor from one scope
+/// may be used in any other.
 ///
 /// ```
 /// use std::time::{Duration, Instant};
@@ -38,11 +39,11 @@ use crate::token::{Token, Tokens};
 pub struct Scope {
     pub(crate) core: Arc<Core>,
     pub(crate) options: Arc<TaskOptions>,
-    /// Where its tasks go if it records them.
+    /// The recorder that takes the scope's tasks, if the scope is recording.
     pub(crate) recorder: Option<Arc<Recorder>>,
 }
 
-/// What a scope's tasks are submitted with, on any device.
+/// The options that a scope's tasks are submitted with, on any device.
 #[derive(Clone, Default)]
 #[repr(C)]
 pub(crate) struct TaskOptions {
@@ -54,7 +55,7 @@ pub(crate) struct TaskOptions {
 }
 
 impl Scope {
-    /// The outermost scope, for the crate's own use: it knows no other device.
+    /// The outermost scope, for the crate's own use. It cannot reach the runtime's other devices.
     pub(crate) fn bare(core: Arc<Core>) -> Self {
         Self { options: core.bare_options.clone(), core, recorder: None }
     }
@@ -62,49 +63,50 @@ impl Scope {
     /// A new scope inside this one.
     #[must_use]
     pub fn scope(&self) -> Self {
-        self.inner(|_| {})
+        self.child(|_| {})
     }
 
     /// A new scope inside this one, whose tasks have this priority.
     ///
     /// Urgent tasks have room of their own in the queue, go ahead of normal ones that have not been
-    /// issued, and have the [`urgent_lanes`](crate::RuntimeBuilder::urgent_lanes) to themselves. What
-    /// they wait for becomes urgent too. Results are the same at any priority.
+    /// issued, and have the [`urgent_lanes`](crate::RuntimeBuilder::urgent_lanes) to themselves.
+    /// The tasks that they wait for become urgent too. Results are the same at any priority.
     #[must_use]
     pub fn with_priority(&self, priority: Priority) -> Self {
-        self.inner(|options| options.priority = priority)
+        self.child(|options| options.priority = priority)
     }
 
     /// A new scope inside this one, whose tasks run only if they are issued before `deadline`, and
     /// before any deadline that this one has.
     ///
-    /// The others end as [cancelled](Self::cancel) tasks do, but with [`Error::DeadlineExceeded`]. A
-    /// submit that is waiting gives up at the deadline.
+    /// A task that is late ends as a [cancelled](Self::cancel) task does, but with
+    /// [`Error::DeadlineExceeded`]. A submit that is waiting gives up at the deadline.
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
-        self.inner_until(Some(deadline), |_| {})
+        self.child_with_deadline(Some(deadline), |_| {})
     }
 
-    /// A new scope inside this one, each of whose tasks reads `token`: it follows the token's last
-    /// writer, and is skipped if that failed.
+    /// A new scope inside this one, each of whose tasks reads `token`. Such a task runs after the
+    /// token's last writer, and is skipped if that failed.
     #[must_use]
     pub fn reading(&self, token: &Token) -> Self {
-        self.inner(|options| options.tokens.entry(token).reads = true)
+        self.child(|options| options.tokens.entry(token).reads = true)
     }
 
-    /// A new scope inside this one, each of whose tasks writes `token`: it follows the token's last
-    /// writer and the readers since, whatever became of them.
+    /// A new scope inside this one, each of whose tasks writes `token`. Such a task runs after the
+    /// token's last writer and after its readers since then, whether or not they succeeded.
     #[must_use]
     pub fn writing(&self, token: &Token) -> Self {
-        self.inner(|options| options.tokens.entry(token).writes = true)
+        self.child(|options| options.tokens.entry(token).writes = true)
     }
 
-    /// This same scope, submitting to the device with this index. They are counted from zero, in the
-    /// order of [`add_device`](crate::RuntimeBuilder::add_device).
+    /// This same scope, submitting to the device with this index. Devices are counted from zero, in
+    /// the order of [`add_device`](crate::RuntimeBuilder::add_device).
     ///
-    /// A task writes only tensors on its own device. For an input that lives on another it gets a
-    /// copy, which serves later tasks too, until the input's buffer is written or memory runs short.
-    /// The copy of a view with gaps takes all that the view spans, so `copy` a sparse one at home first.
+    /// A task writes only tensors on its own device. For an input that lives on another device it
+    /// gets a copy, which later tasks reuse until the input's buffer is written or memory runs
+    /// short. The copy of a view with gaps includes the gaps, so first `copy` a sparse view on its
+    /// own device.
     pub fn on(&self, device: usize) -> Result<Self, Error> {
         let devices = self.options.devices.numbered();
         let core = devices.get(device).ok_or_else(|| {
@@ -123,14 +125,14 @@ impl Scope {
         self.moved_to("on_host", self.options.devices.host()?)
     }
 
-    /// Calls off the tasks of this scope, and of those inside it, that have not been issued, and
-    /// refuses further ones for good. It does not block.
+    /// Cancels the tasks of this scope, and of the scopes inside it, that have not been issued to a
+    /// stream. The scope refuses all further tasks. This does not block.
     ///
-    /// A task that is called off changes no memory, but marks its outputs as a failed task does. It
-    /// resolves to [`Error::Cancelled`] in its turn, after the tasks that it follows. Issued tasks run
-    /// to their end. The flush of a scope around this one does not report the cancellation.
+    /// A cancelled task changes no memory, but marks its outputs as a failed task does. It resolves
+    /// to [`Error::Cancelled`] only after the tasks that it depends on have finished. Issued tasks
+    /// run to their end. Flushing a scope that contains this one does not report the cancellation.
     ///
-    /// Cancelling the outermost scope ends the whole runtime's service, reads included.
+    /// After the outermost scope is cancelled, the whole runtime refuses tasks, including reads.
     pub fn cancel(&self) {
         self.options.group.cancel();
         self.device().wake_submitters();
@@ -148,11 +150,12 @@ impl Scope {
         }
     }
 
-    /// Fails if it has been cancelled or its deadline has passed.
+    /// Fails if the scope has been cancelled or its deadline has passed.
     #[inline]
     pub(crate) fn check_wanted(&self) -> Result<(), Error> {
         if self.options.group.is_cancelled() {
-            // A late shutdown cancels everything, and is the better reason.
+            // A shutdown that misses its deadline cancels everything. The shutdown is then the more
+            // useful error.
             return self.device_health().and(Err(Error::Cancelled { task: None }));
         }
         match self.options.group.is_late() {
@@ -161,18 +164,19 @@ impl Scope {
         }
     }
 
-    /// Grows by one with each write to `tensor`'s buffer that this scope's tasks are ordered with.
+    /// The version of `tensor`'s buffer as this scope's tasks see it. It grows by one with each
+    /// write, submitted or recorded, that they are ordered with.
     pub(crate) fn version_of(&self, tensor: &Tensor) -> u64 {
         self.recorder.as_ref().map_or_else(|| tensor.version(), |recorder| recorder.writes(tensor))
     }
 
-    /// Whether `tensor` lives on its device.
+    /// Whether `tensor` lives on this scope's device.
     #[inline]
     pub(crate) fn has(&self, tensor: &Tensor) -> bool {
         Arc::ptr_eq(&tensor.0.buffer.core, &self.core)
     }
 
-    /// Whether `tensor` lives on another device, and its tasks can be given a copy.
+    /// Whether `tensor` lives on another device, and this scope's tasks can be given a copy of it.
     #[inline]
     pub(crate) fn can_fetch(&self, tensor: &Tensor) -> bool {
         !self.has(tensor)
@@ -218,11 +222,11 @@ impl Scope {
         &self.core.device
     }
 
-    fn inner(&self, change: impl FnOnce(&mut TaskOptions)) -> Self {
-        self.inner_until(None, change)
+    fn child(&self, change: impl FnOnce(&mut TaskOptions)) -> Self {
+        self.child_with_deadline(None, change)
     }
 
-    fn inner_until(
+    fn child_with_deadline(
         &self,
         deadline: Option<Instant>,
         change: impl FnOnce(&mut TaskOptions),

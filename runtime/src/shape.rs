@@ -5,10 +5,10 @@ use smallvec::SmallVec;
 
 use crate::error::{Error, check_at_most};
 
-/// A user's numbers for each axis, before anyone has checked how many there are.
+/// A number for each axis as the user gave them, before their count has been checked.
 pub(crate) type Unchecked = SmallVec<[usize; 4]>;
 
-/// Far more than any memory holds, and few enough that no count of bytes overflows.
+/// This is far more than any memory holds, and small enough that no count of bytes overflows.
 const MAX_ELEMENTS: usize = usize::MAX >> 8;
 
 /// How a new tensor's elements lie in memory. Its shape is the same either way.
@@ -37,15 +37,15 @@ impl Layout {
     }
 }
 
-/// Refuses a shape that no tensor may have. Extents of zero do not excuse the others, since strides
-/// are made from those.
+/// Refuses a shape that no tensor may have. The limit also applies to a shape with an extent of
+/// zero, because its strides are computed from the other extents.
 pub(crate) fn check(op: &str, dims: &[usize]) -> Result<(), Error> {
     check_at_most(op, format_args!("the rank of {dims:?}"), dims.len() as u128, MAX_RANK)?;
     let size = dims.iter().fold(1u128, |size, &dim| size.saturating_mul(dim.max(1) as u128));
     check_at_most(op, format_args!("the size of {dims:?}"), size, MAX_ELEMENTS)
 }
 
-/// The shape that both stretch to, by NumPy's rule.
+/// The shape that both shapes broadcast to, by NumPy's rule.
 pub(crate) fn broadcast(op: &str, a: &[usize], b: &[usize]) -> Result<Dims, Error> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut dims = dims_of(long);

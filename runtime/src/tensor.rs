@@ -9,7 +9,7 @@ use gpulanes_device::ops::interop::Owner;
 use gpulanes_device::{DType, Geometry, Lease, RefCountPadding, Task, View, prefetch};
 use parking_lot::Mutex;
 
-use crate::derived::Derivatives;
+use crate::derived::CachedCopies;
 use crate::devices::Core;
 use crate::error::{Error, check_dtype};
 use crate::futures::{Completion, Reading};
@@ -19,12 +19,13 @@ use crate::{Element, Scope, shape};
 /// Where a buffer's elements are.
 pub(crate) enum Memory {
     Pool(Lease),
-    /// Other code's.
+    /// The memory belongs to other code.
     Imported {
         address: usize,
         owner: Arc<Owner>,
     },
-    /// It exists only during replays. Its views' addresses count from its start.
+    /// The buffer exists only during replays of a graph. The addresses of its views are offsets
+    /// from its start.
     Recorded {
         recording: u64,
         index: usize,
@@ -46,7 +47,7 @@ pub(crate) struct Buffer {
     pub(crate) memory: Memory,
     pub(crate) history: Mutex<History>,
     pub(crate) version: AtomicU64,
-    pub(crate) derivatives: Derivatives,
+    pub(crate) copies: CachedCopies,
     pub(crate) core: Arc<Core>,
     frame: Frame,
 }
@@ -67,7 +68,7 @@ pub(crate) struct Inner {
 pub struct Tensor(pub(crate) Arc<Inner>);
 
 impl Tensor {
-    /// The tensor that fills `memory`. `writer` writes all of it.
+    /// A tensor that fills `memory`. If there is a `writer`, it writes the whole tensor.
     pub(crate) fn new(
         core: &Arc<Core>,
         memory: Memory,
@@ -84,31 +85,31 @@ impl Tensor {
             memory,
             history: Mutex::new(history),
             version: AtomicU64::new(writer.is_some().into()),
-            derivatives: Derivatives::default(),
+            copies: CachedCopies::default(),
             core: core.clone(),
             frame,
         });
         Self::of(buffer, View { address, dtype, geometry: *geometry }, footprint)
     }
 
-    /// A view of `buffer`. `footprint` covers it.
+    /// A view of `buffer`. `footprint` must cover the view.
     #[inline]
     pub(crate) fn of(buffer: Arc<Buffer>, view: View, footprint: Footprint) -> Self {
         Self(Arc::new(Inner { _padding: RefCountPadding::default(), buffer, view, footprint }))
     }
 
-    /// The index of the device that it lives on, as [`Scope::on`] takes it. `None` stands for
-    /// [`Scope::on_host`].
+    /// The index of the device that the tensor lives on, as [`Scope::on`] takes it. `None` stands
+    /// for [`Scope::on_host`].
     pub fn device(&self) -> Option<usize> {
         self.0.buffer.core.number()
     }
 
-    /// The type of its elements.
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.view.dtype
     }
 
-    /// Its logical extents, such as `[N, C, H, W]`, whatever its layout.
+    /// The logical extents, such as `[N, C, H, W]`, whatever the layout.
     pub fn shape(&self) -> &[usize] {
         self.0.view.dims()
     }
@@ -128,8 +129,8 @@ impl Tensor {
         self.geometry().is_empty()
     }
 
-    /// Grows whenever a task is submitted that writes any view of this tensor's buffer. Whatever was
-    /// derived from the buffer is current for as long as this stays the same.
+    /// A number that grows whenever a task is submitted that writes any view of this tensor's
+    /// buffer. A value computed from the buffer is up to date for as long as this stays the same.
     pub fn version(&self) -> u64 {
         self.0.buffer.version.load(Ordering::Acquire)
     }
@@ -148,7 +149,7 @@ impl Tensor {
 
     /// A view of every `step`th index of `range` along `axis`.
     ///
-    /// One that has more than 256 gaps counts as all the memory that it spans, as with
+    /// A view that has more than 256 gaps counts as all the memory that it spans, as with
     /// [`reshape`](Self::reshape).
     pub fn slice(&self, axis: usize, range: Range<usize>, step: usize) -> Result<Self, Error> {
         let extent = self.shape()[self.checked_axis("slice", axis)?];
@@ -166,7 +167,8 @@ impl Tensor {
         Ok(self.part(view))
     }
 
-    /// Views of consecutive parts along `axis`, with these extents, which make up the whole.
+    /// Splits the tensor along `axis` into consecutive views with these extents, which must add up
+    /// to the axis's extent.
     pub fn split(&self, axis: usize, extents: impl AsRef<[usize]>) -> Result<Vec<Self>, Error> {
         let (extents, whole) = (extents.as_ref(), self.shape()[self.checked_axis("split", axis)?]);
         if extents.iter().try_fold(0usize, |sum, &extent| sum.checked_add(extent)) != Some(whole) {
@@ -209,9 +211,10 @@ impl Tensor {
     /// A view of the same elements, in the same row-major order, with another shape. It never
     /// copies, so it fails where strides cannot express that.
     ///
-    /// A slice of the result that cuts across the buffer's own axes, and has more than 256 gaps,
-    /// counts as all the memory that it spans: for order, overlaps and errors, and it can only be
-    /// written once that memory has been.
+    /// If a slice of the result cuts across the buffer's own axes and has more than 256 gaps, it
+    /// counts as all the memory that it spans, gaps included. That affects the order of tasks, the
+    /// check for overlaps and the spread of errors, and such a slice can be written only after all
+    /// that memory has been written once.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self, Error> {
         let (new, Geometry { dims, strides }) = (shape.as_ref(), self.geometry());
         shape::check("reshape", new)?;
@@ -229,7 +232,8 @@ impl Tensor {
         Ok(self.rearranged(geometry))
     }
 
-    /// [`Scope::read`] in the outermost scope, so at normal priority and with no deadline.
+    /// Calls [`Scope::read`] in the outermost scope, so the read has normal priority and no
+    /// deadline.
     #[track_caller]
     pub fn read<T: Element>(&self) -> Reading<T> {
         Scope::bare(self.0.buffer.core.clone()).read(self)
@@ -250,13 +254,14 @@ impl Tensor {
         }
     }
 
-    /// Starts to fetch what ordering a task on it writes, which another submitter may have written last.
+    /// Prefetches the memory that ordering a task on this tensor will write. Another submitter's
+    /// core may have written it last.
     pub(crate) fn prefetch_history(&self) {
         prefetch(&self.0.buffer.history);
         self.0.footprint.prefetch();
     }
 
-    /// Whether it exists only inside a recording.
+    /// Whether the tensor exists only inside a recording.
     pub(crate) fn is_recorded(&self) -> bool {
         matches!(self.0.buffer.memory, Memory::Recorded { .. })
     }
@@ -307,13 +312,13 @@ impl Tensor {
         Ok(())
     }
 
-    /// Refuses an axis that it does not have.
+    /// Refuses an axis that the tensor does not have.
     pub(crate) fn checked_axis(&self, op: &str, axis: usize) -> Result<usize, Error> {
         let refusal = || Error::shape(op, format_args!("{:?} has no axis {axis}", self.shape()));
         (axis < self.shape().len()).then_some(axis).ok_or_else(refusal)
     }
 
-    /// Some of its elements.
+    /// A view of some of this tensor's elements.
     fn part(&self, view: View) -> Self {
         let buffer = self.0.buffer.clone();
         let offset = (view.address - buffer.memory.start()) / view.dtype.size();
@@ -321,7 +326,7 @@ impl Tensor {
         Self::of(buffer, view, footprint)
     }
 
-    /// The same elements by other indices.
+    /// A view of the same elements with other indices.
     fn rearranged(&self, geometry: Geometry) -> Self {
         Self::of(self.0.buffer.clone(), self.0.view.with(0, geometry), self.0.footprint.clone())
     }

@@ -1,4 +1,4 @@
-//! Order without data.
+//! Tokens, which order tasks that share no tensor.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use gpulanes_device::{Admission, Committed, Edges, RemoteTask};
 use parking_lot::{Mutex, MutexGuard};
 
 /// Stands for something outside the runtime that tasks use, such as a file or a communicator. Tasks
-/// are ordered by their reads and writes of it as by those of a tensor, on any devices, and errors
-/// follow it the same way.
+/// that read and write a token are ordered as if it were a tensor, on any devices, and errors pass
+/// from its writer to its readers in the same way.
 ///
 /// [`Scope::reading`](crate::Scope::reading) and [`Scope::writing`](crate::Scope::writing) declare
-/// those for tasks of any op. A clone is the same token.
+/// these accesses for tasks of any op. A clone is the same token.
 ///
 /// ```
 /// use std::sync::mpsc;
@@ -38,7 +38,7 @@ struct Users {
 }
 
 impl Token {
-    /// One that no task has used. Its first readers wait for nothing.
+    /// A token that no task has used. Its first readers wait for nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -75,13 +75,13 @@ impl Tokens {
         self.0.is_empty()
     }
 
-    /// After every admission lock that the task needs.
+    /// Locks the tokens. The caller must already hold every admission lock that the task needs.
     pub(crate) fn lock(&self) -> LockedTokens<'_> {
         LockedTokens(self.0.iter().map(|(token, usage)| (token.0.lock(), *usage)).collect())
     }
 }
 
-/// Keeps other tasks, on whichever device, from using the tokens until this one has its place.
+/// Keeps other tasks, on any device, from using the tokens until this task is admitted.
 #[derive(Default)]
 pub(crate) struct LockedTokens<'a>(Vec<(MutexGuard<'a, Users>, Use)>);
 
@@ -97,14 +97,15 @@ impl LockedTokens<'_> {
     }
 
     #[inline]
-    pub(crate) fn note(self, task: &Committed<'_>) {
+    pub(crate) fn add_task(self, task: &Committed<'_>) {
         for (mut users, usage) in self.0 {
             if usage.writes {
                 *users = Users { writer: Some(task.remote()), readers: Vec::new() };
                 continue;
             }
             let readers = &mut users.readers;
-            // Tidying only a full list, and leaving it half empty, keeps the cost of a read constant.
+            // Removing complete readers only from a full list, and leaving it at least half empty,
+            // keeps the amortised cost of a read constant.
             if readers.len() == readers.capacity() {
                 readers.retain(|reader| !reader.task().is_complete());
                 readers.reserve(readers.len());

@@ -19,10 +19,12 @@ pub struct Tracing {
 }
 
 impl Scope {
-    /// Starts to trace the tasks that any scope submits to this one's device from now on, up to a million
-    /// of them. It blocks while the device's clock is read, and fails if that is being traced already.
+    /// Starts to trace the tasks that any scope submits to this scope's device from now on, up to a
+    /// million of them. It blocks while the device's clock is read, and fails if the device is
+    /// already being traced.
     ///
-    /// A traced task costs a GPU two more events, a few microseconds. Other tasks cost nothing.
+    /// A traced task costs a GPU two more events, which take a few microseconds. Tasks that are not
+    /// traced have no extra cost.
     pub fn trace(&self) -> Result<Tracing, Error> {
         let device = self.device();
         device
@@ -38,7 +40,7 @@ impl Scope {
 }
 
 impl Tracing {
-    /// Ends the trace with the tasks that have finished. Flush first to have them all.
+    /// Ends the trace, which holds the tasks that have finished. Flush first to include them all.
     pub fn finish(self) -> Trace {
         let mut log = self.tracer.finish();
         log.spans.sort_by_key(|span| (span.start, span.sequence));
@@ -55,23 +57,24 @@ impl fmt::Debug for Tracing {
 
 /// When each task ran, by the device's clock, and why it waited.
 ///
-/// A task lasts from when its lane got to it until it had finished. On an idle lane that includes the
-/// time that the host took to launch it.
+/// A task's span starts when its lane reaches it and ends when it has finished. On an idle lane
+/// that includes the time that the host took to launch it.
 #[derive(Clone)]
 pub struct Trace {
-    /// Its spans are in the order of their starts.
+    /// The log's spans are sorted by their start.
     log: TraceLog,
     start: Instant,
     lanes: Lanes,
 }
 
 impl Trace {
-    /// How many tasks it has.
+    /// How many tasks the trace holds.
     pub fn tasks(&self) -> usize {
         self.log.spans.len()
     }
 
-    /// How many lanes were in a task, on average over the time that any was. Zero without tasks.
+    /// The average number of busy lanes, over the time in which at least one was busy. It is zero
+    /// if there are no tasks.
     pub fn overlap(&self) -> f64 {
         let (mut busy, mut covered, mut reached) = (Duration::ZERO, Duration::ZERO, self.start);
         for span in &self.log.spans {
@@ -85,10 +88,12 @@ impl Trace {
     /// Writes JSON that <https://ui.perfetto.dev> opens: a track for each lane, an arrow for each
     /// dependency between lanes, and the pool's memory in use.
     pub fn write_json(&self, out: impl Write) -> io::Result<()> {
-        let by_place: HashMap<_, _> =
+        let by_sequence: HashMap<_, _> =
             self.log.spans.iter().map(|span| (span.sequence, span)).collect();
         let sources = |span: &Span| {
-            Vec::from_iter(span.after.iter().filter_map(|place| by_place.get(place).copied()))
+            Vec::from_iter(
+                span.after.iter().filter_map(|sequence| by_sequence.get(sequence).copied()),
+            )
         };
         let tasks = self.log.spans.iter().map(|span| self.task(span, &sources(span)));
         let edges = self
@@ -162,7 +167,7 @@ impl Trace {
         })
     }
 
-    /// Each end belongs to the task that its time lies within.
+    /// The two ends of an arrow. Perfetto attaches each end to the task that its time lies within.
     fn arrow(&self, id: usize, from: &Span, to: &Span) -> [Value; 2] {
         let inset = |span: &Span| ((span.end - span.start) / 2).min(Duration::from_nanos(10));
         let ends = [("s", from, from.end - inset(from)), ("f", to, to.start + inset(to))];

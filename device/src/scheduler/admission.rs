@@ -21,8 +21,8 @@ use crate::sync::Arc;
 /// With fewer tasks than this pending, every submit removes the complete tasks from the admission
 /// state.
 const MIN_PENDING_TO_LAG: usize = 4;
-/// With more, only one submit in this many does. Other cores wrote the completions, and fetching
-/// many of them takes hardly longer than fetching one.
+/// With more tasks pending, only one submit in this many removes them. Other cores wrote the
+/// completions, and fetching many of them takes hardly longer than fetching one.
 const CATCH_UP_EVERY: usize = 16;
 
 /// What a new task must wait for.

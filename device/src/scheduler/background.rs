@@ -103,7 +103,7 @@ impl BorrowedBlock<'_> {
 
 impl Drop for BorrowedBlock<'_> {
     fn drop(&mut self) {
-        self.scheduler.admission.lock().pool.let_go(self.block.id);
+        self.scheduler.admission.lock().pool.end_hold(self.block.id);
         self.scheduler.wake_submitters();
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use crate::backend::Timing;
 
-/// A task that costs more than this takes longer than waking another worker does, and slows the
-/// tasks that run beside it.
-pub(super) const SIZEABLE: Duration = Duration::from_micros(50);
+/// A task that costs more than this is *heavy*: it takes longer than waking another worker does,
+/// and slows the tasks that run beside it.
+pub(super) const HEAVY: Duration = Duration::from_micros(50);
 /// A lane with no more backlog than this is free, and a task that costs more is long.
 pub(super) const SHORT: Duration = Duration::from_micros(400);
 /// The cost of a task that has not been timed yet, and the cap on every task's cost.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::error::DeviceError;
 use crate::sync::{Arc, Condvar, Mutex};
 
-/// How long a lane waits for the other lanes to name their suspects. Only a lane that is stuck in a
-/// task's body takes that long.
+/// How long a lane waits for the other lanes to report their suspects (see
+/// [`DeviceLoss::suspects`]). Only a lane that is stuck in a task's body takes that long.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Names a task in an error.

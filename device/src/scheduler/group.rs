@@ -73,7 +73,7 @@ impl Group {
         if let Some(straddling) =
             earlier.values().filter(|(_, last)| *last >= end).max_by_key(|(_, last)| *last)
         {
-            remember(failures, end, straddling.clone());
+            insert_failure(failures, end, straddling.clone());
         }
         earlier.into_values().next().map(|(failure, _)| failure)
     }
@@ -85,14 +85,18 @@ impl Group {
     pub(super) fn report(&self, device: usize, sequence: u64, failure: &Arc<Failure>) {
         // A cancellation or a missed deadline is not reported to outer groups that were not
         // themselves cancelled or late.
-        let hears = |group: &&Self| match failure.cause {
+        let is_affected = |group: &&Self| match failure.cause {
             Cause::Cancelled => group.is_cancelled(),
             Cause::Late => group.is_late(),
             _ => true,
         };
-        for group in self.ancestors().take_while(hears) {
+        for group in self.ancestors().take_while(is_affected) {
             let mut by_device = group.failures.lock();
-            remember(by_device.entry(device).or_default(), sequence, (failure.clone(), sequence));
+            insert_failure(
+                by_device.entry(device).or_default(),
+                sequence,
+                (failure.clone(), sequence),
+            );
         }
     }
 
@@ -101,17 +105,17 @@ impl Group {
     }
 }
 
-fn remember(failures: &mut Unreported, sequence: u64, (failure, last): (Arc<Failure>, u64)) {
+fn insert_failure(failures: &mut Unreported, sequence: u64, (failure, last): (Arc<Failure>, u64)) {
     let known = failures.entry(sequence).or_insert((failure, last));
     known.1 = known.1.max(last);
     // The next flush needs the earliest failures and a later flush needs the latest, so one from
     // the middle is dropped.
     if failures.len() > MAX_UNREPORTED
         && let Some(&middle) = failures.keys().nth(MAX_UNREPORTED / 2)
-        && let Some((_, forgotten)) = failures.remove(&middle)
+        && let Some((_, dropped_up_to)) = failures.remove(&middle)
         && let Some((_, (_, last))) = failures.range_mut(..middle).next_back()
     {
-        *last = forgotten.max(*last);
+        *last = dropped_up_to.max(*last);
     }
 }
 

@@ -47,8 +47,8 @@ impl<'a> IdleSearch<'a> {
         }
     }
 
-    /// Parks until there is mail or `timeout` has passed. A worker that is `available` for a new
-    /// chain also wakes when a task is ready. Returns whether it parked.
+    /// Parks until a message arrives or `timeout` has passed. A worker that is `available` for a
+    /// new chain also wakes when a task is ready. Returns whether it parked.
     pub(super) fn sleep(&mut self, available: bool, timeout: Option<Duration>) -> bool {
         self.set_searching(false);
         if available {

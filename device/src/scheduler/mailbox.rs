@@ -4,18 +4,18 @@ use crate::sync::handshake::{AtomicU8, AtomicU64, Unparker};
 use crate::sync::{CachePadded, Ordering};
 
 /// The messages that a worker can get, as bits.
-pub(super) struct Mail;
+pub(super) struct Message;
 
-impl Mail {
+impl Message {
     /// The last task that the lane issued has a same-lane successor that is ready.
     pub(super) const SUCCESSOR: u8 = 1;
     /// Someone waits for a task that the lane has issued.
-    pub(super) const WATCHED: u8 = 2;
+    pub(super) const WAITER: u8 = 2;
 }
 
 /// The part of a lane that other threads can reach.
 pub(super) struct Mailbox {
-    mail: CachePadded<AtomicU8>,
+    messages: CachePadded<AtomicU8>,
     /// The number of the lane's latest complete batch.
     completed: CachePadded<AtomicU64>,
     unparker: Unparker,
@@ -23,22 +23,22 @@ pub(super) struct Mailbox {
 
 impl Mailbox {
     pub(super) fn new(unparker: Unparker) -> Self {
-        Self { mail: CachePadded::default(), completed: CachePadded::default(), unparker }
+        Self { messages: CachePadded::default(), completed: CachePadded::default(), unparker }
     }
 
     /// Leaves a message and wakes the worker.
-    pub(super) fn post(&self, mail: u8) {
-        // If there is unread mail, whoever left it has woken the worker already.
-        if self.mail.fetch_or(mail, Ordering::AcqRel) == 0 {
+    pub(super) fn post(&self, messages: u8) {
+        // If there is an unread message, its sender has woken the worker already.
+        if self.messages.fetch_or(messages, Ordering::AcqRel) == 0 {
             self.wake();
         }
     }
 
     /// Takes all unread messages. While there are none, it does not write to the cache line.
     pub(super) fn take(&self) -> u8 {
-        match self.mail.load(Ordering::Relaxed) {
+        match self.messages.load(Ordering::Relaxed) {
             0 => 0,
-            _ => self.mail.swap(0, Ordering::AcqRel),
+            _ => self.messages.swap(0, Ordering::AcqRel),
         }
     }
 

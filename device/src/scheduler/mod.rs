@@ -1,10 +1,11 @@
 //! Takes tasks with their edges, and runs each on a free lane. It knows no op, plan, graph or tuner.
 //!
-//! A *lane* is a stream with a worker thread that issues tasks to it. A submitter *admits* a task: under
-//! one lock it gives the task its memory, its edges and a *sequence number*. When the task's edges are
-//! released it is *ready*, and a worker takes it. The worker records an event after a *batch* of tasks
-//! and polls that event. A lane numbers its batches from one. One service thread for each device maps
-//! pages and shuts the device down.
+//! A *lane* is a stream with a worker thread that issues tasks to it. An *edge* makes one task run
+//! after another. A submitter *admits* a task: under one lock it gives the task its memory, its
+//! edges and a *sequence number*. When the task's edges are released it is *ready*, and a worker
+//! takes it. The worker records an event after a *batch* of tasks and polls that event. A lane
+//! numbers its batches from one. One service thread for each device maps pages and shuts the device
+//! down.
 //!
 //! # The phases of a task
 //!
@@ -29,9 +30,9 @@
 //!    This follows from rule 2. So a task that depends on a long task is either on that task's lane or
 //!    still on the host, and it blocks no other lane.
 //! 4. A lane starts a new chain only while it is *free*, which means that its estimated backlog is
-//!    short. A lane with a sizeable task in flight is *loaded*, and is free only if all lanes of its
-//!    role are loaded. Loaded lanes share the device, so for rule 3 a loaded lane's work is multiplied
-//!    by the number of loaded lanes of its role.
+//!    short. A lane with a *heavy* task in flight, one of over 50 µs, is *loaded*. It is free only
+//!    if all lanes of its role are loaded. Loaded lanes share the device, so for rule 3 a loaded
+//!    lane's work is multiplied by the number of loaded lanes of its role.
 //! 5. A task that fails, is skipped or is cancelled passes through the same phases as any other, and
 //!    waits for the same events. So it completes after its predecessors and after whatever it put on
 //!    the stream. Its failure is recorded before it enters the issued phase, so the tasks that read its

@@ -54,7 +54,7 @@ struct RoleState {
     searching: CachePadded<AtomicUsize>,
     /// A bit for each free worker that is asleep.
     asleep: CachePadded<AtomicU64>,
-    /// How many lanes have a sizeable task in flight (rule 4). A stale count costs only time,
+    /// How many lanes have a heavy task in flight (rule 4). A stale count costs only time,
     /// because each of those lanes reads it again after every timed sleep.
     loaded: CachePadded<AtomicUsize>,
 }
@@ -197,11 +197,11 @@ impl<T: Queued> ReadyQueues<T> {
     }
 
     pub(super) fn set_searching(&self, role: Role, searching: bool) {
-        count_in(&self.roles[role as usize].searching, searching);
+        adjust_count(&self.roles[role as usize].searching, searching);
     }
 
     pub(super) fn set_loaded(&self, role: Role, loaded: bool) {
-        count_in(&self.roles[role as usize].loaded, loaded);
+        adjust_count(&self.roles[role as usize].loaded, loaded);
     }
 
     pub(super) fn loaded(&self, role: Role) -> usize {
@@ -214,8 +214,8 @@ impl<T: Queued> ReadyQueues<T> {
     }
 }
 
-fn count_in(count: &AtomicUsize, joins: bool) {
-    match joins {
+fn adjust_count(count: &AtomicUsize, increment: bool) {
+    match increment {
         true => count.fetch_add(1, Ordering::Relaxed),
         false => count.fetch_sub(1, Ordering::Relaxed),
     };

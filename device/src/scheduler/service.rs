@@ -78,9 +78,9 @@ impl Service {
             outcome = self.call(|memory| memory.map(least)).map(|()| needed);
         }
         let mut state = self.admission.lock();
-        state.pool.settle(map, *outcome.as_ref().unwrap_or(&0));
+        state.pool.finish_mapping(map, *outcome.as_ref().unwrap_or(&0));
         if outcome.is_err() {
-            state.pool.refuse(needed);
+            state.pool.report_out_of_memory(needed);
         }
         drop(state);
         if let Err(error) = outcome {
@@ -97,13 +97,13 @@ impl Service {
         let mut bytes = 0;
         for extent in extents {
             // SAFETY: the pool hands out only pages without a live or retired block, and puts no
-            // block in them until they are settled and mapped again.
+            // block in them until they are mapped again.
             match self.call(|memory| unsafe { memory.unmap(extent.range()) }) {
                 Ok(()) => bytes += extent.range().len(),
                 // It is unknown which of the pages are still mapped, so none can be trusted.
                 Err(error) => _ = self.status.lose(error),
             }
-            self.admission.lock().pool.settle(extent, 0);
+            self.admission.lock().pool.finish_mapping(extent, 0);
         }
         bytes
     }

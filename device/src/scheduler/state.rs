@@ -91,7 +91,7 @@ impl AdmissionState {
         garbage.0.reserve(finished.len());
         for (slot, op) in finished.drain(..) {
             let Entry { task, blocks, .. } = self.tasks.remove(slot);
-            blocks.iter().for_each(|&block| self.pool.let_go(block));
+            blocks.iter().for_each(|&block| self.pool.end_hold(block));
             garbage.0.push((task, op));
         }
     }
@@ -141,7 +141,7 @@ impl AdmissionState {
         self.pool.allocate_all(sizes, |pool, bytes| {
             after.iter().take(MAX_REUSE_CANDIDATES).find_map(|&id| {
                 let entry = self.tasks.get(id.slot).filter(|entry| entry.id == id)?;
-                entry.blocks.iter().find_map(|&block| pool.inherit(block, bytes, id.sequence))
+                entry.blocks.iter().find_map(|&block| pool.reuse_retired(block, bytes, id.sequence))
             })
         })
     }

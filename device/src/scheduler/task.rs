@@ -13,7 +13,7 @@ use super::config::Priority;
 use super::failure::{Cause, Failure, TaskLabel};
 use super::group::Group;
 use super::job::Job;
-use super::mailbox::Mail;
+use super::mailbox::Message;
 use super::ready::{LaneKind, Queued, ReadyQueues};
 use super::trace::{Span, TraceContext};
 use crate::backend::Op;
@@ -300,7 +300,7 @@ impl Task {
         }
         links.same_lane = Some(successor);
         drop(links);
-        ready.mailbox(self.batch().lane).post(Mail::SUCCESSOR);
+        ready.mailbox(self.batch().lane).post(Message::SUCCESSOR);
         Ok(())
     }
 
@@ -331,8 +331,8 @@ impl Task {
         (self.0.batch).store(batch.number << 8 | batch.lane as u64, Ordering::Relaxed);
         self.enter(Phase::Issued);
         links.is_tail = true;
-        let watched = !links.cross_lane.is_empty() || !links.wakers.is_empty();
-        (links.same_lane.take(), watched)
+        let has_waiter = !links.cross_lane.is_empty() || !links.wakers.is_empty();
+        (links.same_lane.take(), has_waiter)
     }
 
     /// Enters the visible phase, and returns the cross-lane successors for the caller to release.
@@ -398,7 +398,7 @@ impl Task {
     /// tells the lane instead.
     fn notify_lane(&self, ready: &ReadyTasks) {
         if self.reached(Phase::Issued) {
-            ready.mailbox(self.batch().lane).post(Mail::WATCHED);
+            ready.mailbox(self.batch().lane).post(Message::WAITER);
         }
     }
 

@@ -1,13 +1,13 @@
 //! One lane's stream and the work in flight on it: issuing tasks, recording events and completing
 //! tasks.
-#![allow(unsafe_code, reason = "launches the tasks whose submitters vouched for them")]
+#![allow(unsafe_code, reason = "launches the tasks under the contract of `Admission::commit`")]
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::config::Config;
 use super::context::WorkerContext;
-use super::cost::{self, LONG, SHORT, SIZEABLE};
+use super::cost::{self, HEAVY, LONG, SHORT};
 use super::counters::LaneCounters;
 use super::failure::{Cause, DeviceLoss};
 use super::finished::FinishedQueue;
@@ -36,7 +36,7 @@ struct InFlight {
     /// The op is kept until the work has finished, because it may own host data that the work uses.
     op: Arc<dyn Op>,
     was_launched: bool,
-    is_sizeable: bool,
+    is_heavy: bool,
 }
 
 #[derive(Default)]
@@ -73,8 +73,8 @@ pub(super) struct Timeline<'a> {
     visible: usize,
     /// The estimated cost of all tasks in flight.
     backlog: Duration,
-    /// How many sizeable tasks are in flight or being issued.
-    sizeable: usize,
+    /// How many heavy tasks are in flight or being issued.
+    heavy_tasks: usize,
     /// How many tasks have completed since blocked submitters were last woken.
     unreported: usize,
     /// When the oldest batch was last seen unfinished.
@@ -87,7 +87,7 @@ pub(super) struct Timeline<'a> {
     tail: Option<Task>,
     /// Whether someone waits for a task in flight. If so, events are recorded and polled without
     /// delay.
-    pub(super) watched: bool,
+    pub(super) has_waiter: bool,
 }
 
 impl<'a> Timeline<'a> {
@@ -112,13 +112,13 @@ impl<'a> Timeline<'a> {
             completed: 0,
             visible: 0,
             backlog: Duration::ZERO,
-            sizeable: 0,
+            heavy_tasks: 0,
             unreported: 0,
             seen_running: Instant::now(),
             earliest_start: Instant::now(),
             waited: vec![0; config.lanes.total()],
             tail: None,
-            watched: false,
+            has_waiter: false,
         };
         timeline.call_or_lose_device(|stream| stream.attach());
         timeline
@@ -137,12 +137,12 @@ impl<'a> Timeline<'a> {
     }
 
     /// Whether this lane is loaded, and another of its role is not (rule 4).
-    pub(super) fn has_lighter_peer(&self) -> bool {
-        self.sizeable > 0 && self.ready.loaded(self.role) < self.config.lanes.of(self.role)
+    pub(super) fn has_unloaded_peer(&self) -> bool {
+        self.heavy_tasks > 0 && self.ready.loaded(self.role) < self.config.lanes.of(self.role)
     }
 
     /// Whether little work waits behind the oldest batch.
-    pub(super) fn is_shallow(&self) -> bool {
+    pub(super) fn has_little_queued(&self) -> bool {
         self.backlog
             <= MAX_DEPTH + self.batches.front().map_or(Duration::ZERO, |oldest| oldest.cost)
     }
@@ -184,8 +184,8 @@ impl<'a> Timeline<'a> {
         let declared = if was_launched { task.0.cost } else { Some(Duration::ZERO) };
         let cost = (declared.or_else(|| payload.op.timing().map(cost::estimate)))
             .map_or(LONG, |cost| cost.min(LONG));
-        let is_sizeable = cost > SIZEABLE;
-        self.set_sizeable(self.sizeable + usize::from(is_sizeable));
+        let is_heavy = cost > HEAVY;
+        self.set_heavy_tasks(self.heavy_tasks + usize::from(is_heavy));
         self.counters.count_task();
         self.set_busy(true);
         if cost > SHORT {
@@ -204,23 +204,23 @@ impl<'a> Timeline<'a> {
         for predecessor in &payload.waits {
             self.wait_for(predecessor.batch());
         }
-        self.note_time(&task);
+        self.record_timestamp(&task);
         if let Err(cause) = skip_reason.map_or_else(|| self.run(&task, &*payload.op), Err) {
             self.fail(&task, &*payload.op, cause);
         }
-        self.note_time(&task);
+        self.record_timestamp(&task);
 
-        let (successor, watched) =
+        let (successor, has_waiter) =
             task.set_issued(BatchId { lane: self.lane, number: self.next_batch() });
         let successor = successor.filter(Task::unblock);
         self.tail = Some(task.clone());
-        self.tasks.push_back(InFlight { task, op: payload.op, was_launched, is_sizeable });
+        self.tasks.push_back(InFlight { task, op: payload.op, was_launched, is_heavy });
         self.open.tasks += 1;
         self.open.cost += cost;
         self.backlog += cost;
-        self.watched |= watched;
+        self.has_waiter |= has_waiter;
         let full = self.open.tasks >= BATCH_TASKS || self.open.cost >= BATCH_COST;
-        if watched || full || self.synchronous {
+        if has_waiter || full || self.synchronous {
             self.close_batch();
             if self.synchronous || self.batches.len() > 1 {
                 self.poll();
@@ -257,7 +257,7 @@ impl<'a> Timeline<'a> {
             return false;
         }
         self.update_visible();
-        self.watched &= !self.tasks.is_empty();
+        self.has_waiter &= !self.tasks.is_empty();
         true
     }
 
@@ -274,8 +274,8 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    fn set_sizeable(&mut self, count: usize) {
-        let was_loaded = std::mem::replace(&mut self.sizeable, count) > 0;
+    fn set_heavy_tasks(&mut self, count: usize) {
+        let was_loaded = std::mem::replace(&mut self.heavy_tasks, count) > 0;
         if was_loaded != (count > 0) {
             self.ready.set_loaded(self.role, count > 0);
         }
@@ -358,7 +358,7 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    fn note_time(&mut self, task: &Task) {
+    fn record_timestamp(&mut self, task: &Task) {
         if task.is_traced() {
             self.call_or_lose_device(|stream| stream.stamp());
         }
@@ -405,11 +405,12 @@ impl<'a> Timeline<'a> {
             return;
         }
         // A cost estimate assumes that the task has the device to itself.
-        let sharers = if self.sizeable > 0 { self.ready.loaded(self.role) as u32 } else { 1 };
+        let loaded_lanes =
+            if self.heavy_tasks > 0 { self.ready.loaded(self.role) as u32 } else { 1 };
         let (mut ahead, mut first_task) = (Duration::ZERO, 0);
         for index in 0..self.batches.len() {
             ahead += self.batches[index].cost;
-            if ahead * sharers > SHORT {
+            if ahead * loaded_lanes > SHORT {
                 break;
             }
             let tasks = first_task..first_task + self.batches[index].tasks;
@@ -437,7 +438,7 @@ impl<'a> Timeline<'a> {
         self.ready.mailbox(self.lane).set_completed(self.completed);
         self.backlog -= batch.cost;
         self.unreported += batch.tasks;
-        self.learn_costs(&batch);
+        self.update_cost_estimates(&batch);
         self.log_times(batch.tasks);
         if self.visible == 0 {
             self.make_visible(0..batch.tasks);
@@ -447,13 +448,14 @@ impl<'a> Timeline<'a> {
             self.leave_chain(None);
         }
         for _ in 0..batch.tasks {
-            let InFlight { task, op, was_launched, is_sizeable } =
+            let InFlight { task, op, was_launched, is_heavy } =
                 self.tasks.pop_front().expect("a batch's tasks are in flight");
-            self.set_sizeable(self.sizeable - usize::from(is_sizeable));
+            self.set_heavy_tasks(self.heavy_tasks - usize::from(is_heavy));
             if let Some(loss) = lost {
                 self.fail(&task, &*op, Cause::Lost(loss.clone()));
-                let is_dead = self.synchronous || matches!(loss.error, DeviceError::Fatal { .. });
-                if was_launched && !is_dead {
+                let has_stopped =
+                    self.synchronous || matches!(loss.error, DeviceError::Fatal { .. });
+                if was_launched && !has_stopped {
                     // The task's work may still be running, and nobody will learn when it ends.
                     std::mem::forget(op.clone());
                 }
@@ -472,7 +474,7 @@ impl<'a> Timeline<'a> {
     /// Updates the measured cost of a task that had its batch to itself. If a larger batch overran,
     /// nobody knows which task was slow, so all of them count as long again and get a batch each
     /// the next time.
-    fn learn_costs(&mut self, batch: &Batch) {
+    fn update_cost_estimates(&mut self, batch: &Batch) {
         // A batch that is seen late must not make the next one look short.
         let earliest_start = std::mem::replace(&mut self.earliest_start, self.seen_running);
         let Some(issued) = batch.timed_from else {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::context::WorkerContext;
 use super::counters::LaneCounters;
 use super::idle::IdleSearch;
-use super::mailbox::Mail;
+use super::mailbox::Message;
 use super::ready::Queued;
 use super::status::Status;
 use super::task::{ReadyTasks, Task};
@@ -21,11 +21,11 @@ const TIME_SLICE: Duration = Duration::from_millis(8);
 const MIN_TASK_TIME: Duration = Duration::from_micros(125);
 /// While nobody waits for its work, an idle worker lets this much time pass before it records or
 /// polls an event. More work usually arrives first, and driver calls slow the other lanes down.
-const LINGER: Duration = Duration::from_micros(20);
+const POLL_DELAY: Duration = Duration::from_micros(20);
 /// How long an idle worker spins before it sleeps, unless there are too few cores.
 const SPIN: Duration = Duration::from_micros(200);
-/// How long it spins while someone waits for its work.
-const WATCHED_SPIN: Duration = Duration::from_millis(2);
+/// How long an idle worker spins while someone waits for its work.
+const SPIN_WITH_WAITER: Duration = Duration::from_millis(2);
 /// After spinning, a worker with tasks in flight polls between sleeps. Each sleep is an eighth of
 /// the time waited so far, or less while someone waits for its work, and lies within these bounds.
 const MIN_SLEEP: Duration = Duration::from_micros(20);
@@ -41,7 +41,7 @@ pub(super) struct Worker<'a> {
     /// While one of these lanes is busy, this reserved worker does not go to sleep. A reserved lane
     /// matters most under load, and waking its worker takes several times as long as a small
     /// kernel.
-    stands_by_for: &'a [CachePadded<LaneCounters>],
+    standby_lanes: &'a [CachePadded<LaneCounters>],
     has_own_core: bool,
     stays_awake: bool,
     is_only_lane: bool,
@@ -64,7 +64,7 @@ impl<'a> Worker<'a> {
         let (ready, lanes) = (&*context.ready, context.config.lanes);
         let role = lanes.role(lane);
         let has_own_core = threads::has_cores_for(lanes.total());
-        let stands_by = role == Role::Reserved && has_own_core && !context.synchronous;
+        let is_standby = role == Role::Reserved && has_own_core && !context.synchronous;
         Self {
             ready,
             status: &context.status,
@@ -72,7 +72,7 @@ impl<'a> Worker<'a> {
             role,
             timeline: Timeline::new(context, lane, stream),
             search: IdleSearch::new(ready, role, lane, parker),
-            stands_by_for: if stands_by { &context.counters[..lanes.compute] } else { &[] },
+            standby_lanes: if is_standby { &context.counters[..lanes.compute] } else { &[] },
             has_own_core,
             // A CPU device needs its cores for the work.
             stays_awake: match context.synchronous {
@@ -90,7 +90,7 @@ impl<'a> Worker<'a> {
 
     pub(super) fn run(mut self) {
         while !self.status.is_stopping() {
-            self.read_mail();
+            self.read_messages();
             let task = self.next_task();
             if self.role == Role::Reserved {
                 let is_about_to_be_busy = task.is_some() && self.is_synchronous;
@@ -108,13 +108,13 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn read_mail(&mut self) {
-        let mail = self.ready.mailbox(self.lane).take();
-        if mail & Mail::WATCHED != 0 && !self.timeline.is_idle() {
-            self.timeline.watched = true;
+    fn read_messages(&mut self) {
+        let messages = self.ready.mailbox(self.lane).take();
+        if messages & Message::WAITER != 0 && !self.timeline.is_idle() {
+            self.timeline.has_waiter = true;
             self.timeline.close_batch();
         }
-        if mail & Mail::SUCCESSOR != 0 && self.successor.is_none() {
+        if messages & Message::SUCCESSOR != 0 && self.successor.is_none() {
             self.successor = self.timeline.tail().and_then(Task::take_successor);
         }
     }
@@ -128,7 +128,7 @@ impl<'a> Worker<'a> {
         if let Some(successor) = &self.successor {
             let may_issue = match successor.0.exclusive {
                 true => self.is_nearly_done(),
-                false => self.timeline.has_free_events() && self.timeline.is_shallow(),
+                false => self.timeline.has_free_events() && self.timeline.has_little_queued(),
             };
             return self.successor.take_if(|_| may_issue);
         }
@@ -163,7 +163,7 @@ impl<'a> Worker<'a> {
 
     /// Whether the lane may start a new chain (rule 4).
     fn is_free(&self) -> bool {
-        self.is_nearly_done() && !self.timeline.has_lighter_peer()
+        self.is_nearly_done() && !self.timeline.has_unloaded_peer()
     }
 
     /// Whether the lane will soon run out of work. A device's only compute lane keeps a second task
@@ -181,17 +181,17 @@ impl<'a> Worker<'a> {
         if !available {
             self.search.give_up_search();
         }
-        let spin = match (self.stays_awake, self.timeline.watched) {
-            (true, true) => WATCHED_SPIN,
+        let spin = match (self.stays_awake, self.timeline.has_waiter) {
+            (true, true) => SPIN_WITH_WAITER,
             (true, false) => SPIN,
             (false, _) => CONTENDED_SPIN,
         };
         let spin_is_over = waited >= spin;
 
-        if spin_is_over || !available || waited >= LINGER {
+        if spin_is_over || !available || waited >= POLL_DELAY {
             self.timeline.close_batch();
         }
-        if spin_is_over || self.timeline.watched || now - self.last_poll >= LINGER {
+        if spin_is_over || self.timeline.has_waiter || now - self.last_poll >= POLL_DELAY {
             self.last_poll = now;
             if self.timeline.poll() {
                 self.idle_since = None;
@@ -202,11 +202,11 @@ impl<'a> Worker<'a> {
             self.search.set_searching(available);
             return threads::relax(self.has_own_core);
         }
-        if self.timeline.is_idle() && self.stands_by_for.iter().any(|lane| lane.is_busy()) {
+        if self.timeline.is_idle() && self.standby_lanes.iter().any(|lane| lane.is_busy()) {
             self.idle_since = None;
             return;
         }
-        let share = if self.timeline.watched { 64 } else { 8 };
+        let share = if self.timeline.has_waiter { 64 } else { 8 };
         let timeout =
             (!self.timeline.is_idle()).then(|| (waited / share).clamp(MIN_SLEEP, MAX_SLEEP));
         if self.search.sleep(available, timeout) && timeout.is_none() {

@@ -8,15 +8,15 @@ use super::*;
 
 const PAGE: usize = 4096;
 
-/// A pool with the pages that its owner would have mapped.
-struct Owner {
+/// A pool, with the set of pages that its caller would have mapped.
+struct Fixture {
     pool: Pool,
     pages: BTreeSet<usize>,
     /// How many pages the system has, whatever the limit says.
     available: usize,
 }
 
-impl Owner {
+impl Fixture {
     fn new(pages: usize) -> Self {
         Self { pool: Pool::new(pages * PAGE, PAGE), pages: BTreeSet::new(), available: pages }
     }
@@ -42,9 +42,9 @@ impl Owner {
         for page in (range.start..range.start + mapped).step_by(PAGE) {
             assert!(self.pages.insert(page / PAGE));
         }
-        self.pool.settle(map, mapped);
+        self.pool.finish_mapping(map, mapped);
         if mapped == 0 {
-            self.pool.refuse(needed);
+            self.pool.report_out_of_memory(needed);
         }
     }
 
@@ -53,7 +53,7 @@ impl Owner {
             for page in extent.range().step_by(PAGE) {
                 assert!(self.pages.remove(&(page / PAGE)));
             }
-            self.pool.settle(extent, 0);
+            self.pool.finish_mapping(extent, 0);
         }
     }
 
@@ -65,107 +65,107 @@ impl Owner {
 
 #[test]
 fn freed_neighbours_merge() {
-    let mut owner = Owner::new(1);
-    let blocks = [(); 4].map(|()| owner.allocate(PAGE / 4).unwrap());
+    let mut fixture = Fixture::new(1);
+    let blocks = [(); 4].map(|()| fixture.allocate(PAGE / 4).unwrap());
     for index in [0, 2, 3, 1] {
-        assert!(owner.pool.allocate(PAGE).is_none());
-        owner.pool.release(blocks[index].id);
+        assert!(fixture.pool.allocate(PAGE).is_none());
+        fixture.pool.release(blocks[index].id);
     }
-    assert!(owner.pool.allocate(PAGE).is_some());
+    assert!(fixture.pool.allocate(PAGE).is_some());
 }
 
 #[test]
-fn survivors_do_not_block_a_large_request() {
-    let mut owner = Owner::new(100);
-    let blocks = [(); 20].map(|()| owner.allocate(5 * PAGE).unwrap());
+fn scattered_live_blocks_do_not_block_a_large_request() {
+    let mut fixture = Fixture::new(100);
+    let blocks = [(); 20].map(|()| fixture.allocate(5 * PAGE).unwrap());
     for block in blocks.iter().step_by(2) {
-        owner.pool.release(block.id);
+        fixture.pool.release(block.id);
     }
-    owner.allocate(50 * PAGE).unwrap();
-    assert!(matches!(owner.allocate(1), Err(Shortage::Exhausted)));
+    fixture.allocate(50 * PAGE).unwrap();
+    assert!(matches!(fixture.allocate(1), Err(Shortage::Exhausted)));
 }
 
 #[test]
 fn a_request_waits_for_retired_blocks_only_if_that_can_help() {
-    let mut owner = Owner::new(10);
-    let block = owner.allocate(8 * PAGE).unwrap();
-    owner.pool.hold(block.id, 1, |_| false);
-    owner.pool.release(block.id);
-    assert!(matches!(owner.allocate(8 * PAGE), Err(Shortage::Wait)));
-    assert!(matches!(owner.allocate(11 * PAGE), Err(Shortage::Exhausted)));
-    owner.pool.let_go(block.id);
-    owner.allocate(10 * PAGE).unwrap();
+    let mut fixture = Fixture::new(10);
+    let block = fixture.allocate(8 * PAGE).unwrap();
+    fixture.pool.hold(block.id, 1, |_| false);
+    fixture.pool.release(block.id);
+    assert!(matches!(fixture.allocate(8 * PAGE), Err(Shortage::Wait)));
+    assert!(matches!(fixture.allocate(11 * PAGE), Err(Shortage::Exhausted)));
+    fixture.pool.end_hold(block.id);
+    fixture.allocate(10 * PAGE).unwrap();
 }
 
 #[test]
-fn only_a_follower_of_every_holder_inherits() {
+fn only_a_successor_of_every_holder_reuses_a_retired_block() {
     for second_follows_first in [true, false] {
-        let mut owner = Owner::new(4);
-        let id = owner.allocate(512).unwrap().id;
-        let pool = &mut owner.pool;
+        let mut fixture = Fixture::new(4);
+        let id = fixture.allocate(512).unwrap().id;
+        let pool = &mut fixture.pool;
         pool.hold(id, 1, |_| false);
         pool.hold(id, 2, |_| second_follows_first);
-        assert!(pool.inherit(id, 512, 2).is_none(), "it is still live");
+        assert!(pool.reuse_retired(id, 512, 2).is_none(), "it is still live");
         pool.release(id);
-        assert!(pool.inherit(id, 512, 1).is_none(), "2 may still run");
-        assert!(pool.inherit(id, 513, 2).is_none(), "it is too short");
-        assert_eq!(pool.inherit(id, 512, 2).is_some(), second_follows_first);
+        assert!(pool.reuse_retired(id, 512, 1).is_none(), "2 may still run");
+        assert!(pool.reuse_retired(id, 513, 2).is_none(), "it is too short");
+        assert_eq!(pool.reuse_retired(id, 512, 2).is_some(), second_follows_first);
     }
 }
 
 #[test]
 fn a_system_short_of_memory_fails_one_request() {
-    let mut owner = Owner { available: 6, ..Owner::new(100) };
-    assert!(matches!(owner.allocate_all(&[4 * PAGE, 4 * PAGE]), Err(Shortage::Exhausted)));
-    let block = owner.allocate(6 * PAGE).unwrap();
-    owner.pool.release(block.id);
-    owner.available = 8;
-    owner.allocate_all(&[4 * PAGE, 4 * PAGE]).unwrap();
+    let mut fixture = Fixture { available: 6, ..Fixture::new(100) };
+    assert!(matches!(fixture.allocate_all(&[4 * PAGE, 4 * PAGE]), Err(Shortage::Exhausted)));
+    let block = fixture.allocate(6 * PAGE).unwrap();
+    fixture.pool.release(block.id);
+    fixture.available = 8;
+    fixture.allocate_all(&[4 * PAGE, 4 * PAGE]).unwrap();
 }
 
 #[test]
 fn a_smaller_block_does_not_take_the_pages_mapped_for_a_larger() {
-    let mut owner = Owner::new(131);
-    let [hole, _] = [64, 2].map(|pages| owner.allocate(pages * PAGE).unwrap());
-    owner.pool.release(hole.id);
-    let blocks = owner.allocate_all(&[64 * PAGE, 65 * PAGE]).unwrap();
+    let mut fixture = Fixture::new(131);
+    let [hole, _] = [64, 2].map(|pages| fixture.allocate(pages * PAGE).unwrap());
+    fixture.pool.release(hole.id);
+    let blocks = fixture.allocate_all(&[64 * PAGE, 65 * PAGE]).unwrap();
     assert_eq!(blocks[0].offset, hole.offset);
 }
 
 #[test]
-fn a_submitter_far_ahead_does_not_scatter_survivors_over_mapped_pages() {
-    let mut owner = Owner::new(64);
-    let filling = [(); 64].map(|()| owner.allocate(PAGE).unwrap());
-    filling.iter().for_each(|block| owner.pool.release(block.id));
+fn a_submitter_far_ahead_does_not_leave_live_blocks_on_every_page() {
+    let mut fixture = Fixture::new(64);
+    let filling = [(); 64].map(|()| fixture.allocate(PAGE).unwrap());
+    filling.iter().for_each(|block| fixture.pool.release(block.id));
     let mut held = Vec::new();
     for _ in 0..60 {
-        let blocks = owner.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap_or_else(|_| {
-            held.drain(..).for_each(|id| owner.pool.let_go(id));
-            owner.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap()
+        let blocks = fixture.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap_or_else(|_| {
+            held.drain(..).for_each(|id| fixture.pool.end_hold(id));
+            fixture.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap()
         });
-        owner.pool.hold(blocks[0].id, 1, |_| false);
-        owner.pool.release(blocks[0].id);
+        fixture.pool.hold(blocks[0].id, 1, |_| false);
+        fixture.pool.release(blocks[0].id);
         held.push(blocks[0].id);
     }
-    held.into_iter().for_each(|id| owner.pool.let_go(id));
-    owner.allocate(40 * PAGE).unwrap();
+    held.into_iter().for_each(|id| fixture.pool.end_hold(id));
+    fixture.allocate(40 * PAGE).unwrap();
 }
 
 #[test]
 #[should_panic(expected = "stale")]
 fn a_stale_id_cannot_free_the_next_owner() {
-    let mut owner = Owner::new(1);
-    let first = owner.allocate(1).unwrap();
-    owner.pool.release(first.id);
-    owner.allocate(1).unwrap();
-    owner.pool.release(first.id);
+    let mut fixture = Fixture::new(1);
+    let first = fixture.allocate(1).unwrap();
+    fixture.pool.release(first.id);
+    fixture.allocate(1).unwrap();
+    fixture.pool.release(first.id);
 }
 
 #[derive(Clone, Debug)]
 enum Step {
     Allocate { bytes: usize, held: bool },
     Release(prop::sample::Index),
-    LetGo(prop::sample::Index),
+    EndHold(prop::sample::Index),
     Trim,
 }
 
@@ -174,17 +174,17 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         8 => (bytes, any::<bool>()).prop_map(|(bytes, held)| Step::Allocate { bytes, held }),
         6 => any::<prop::sample::Index>().prop_map(Step::Release),
-        4 => any::<prop::sample::Index>().prop_map(Step::LetGo),
+        4 => any::<prop::sample::Index>().prop_map(Step::EndHold),
         1 => Just(Step::Trim),
     ]
 }
 
 #[test]
-fn a_refusal_does_not_count_against_pages_given_back_since() {
-    let mut owner = Owner { available: 125, ..Owner::new(375) };
-    let blocks = [51, 7, 25, 6, 36].map(|pages| owner.allocate(pages * PAGE).unwrap());
-    [0, 2, 3, 4].into_iter().for_each(|index| owner.pool.release(blocks[index].id));
-    assert!(owner.allocate_all(&[65 * PAGE, 53 * PAGE]).is_ok());
+fn an_earlier_failure_to_map_does_not_count_against_pages_unmapped_since() {
+    let mut fixture = Fixture { available: 125, ..Fixture::new(375) };
+    let blocks = [51, 7, 25, 6, 36].map(|pages| fixture.allocate(pages * PAGE).unwrap());
+    [0, 2, 3, 4].into_iter().for_each(|index| fixture.pool.release(blocks[index].id));
+    assert!(fixture.allocate_all(&[65 * PAGE, 53 * PAGE]).is_ok());
 }
 
 proptest! {
@@ -196,26 +196,26 @@ proptest! {
     ) {
         let kept = earlier.iter().filter(|block| block.1).map(|block| block.0).sum::<usize>();
         let pages = kept + wanted.iter().sum::<usize>();
-        let mut owner = Owner { available: pages, ..Owner::new(pages * if system_is_the_limit { 3 } else { 1 }) };
-        let blocks: Vec<_> = earlier.iter().map(|block| owner.allocate(block.0 * PAGE)).collect();
+        let mut fixture = Fixture { available: pages, ..Fixture::new(pages * if system_is_the_limit { 3 } else { 1 }) };
+        let blocks: Vec<_> = earlier.iter().map(|block| fixture.allocate(block.0 * PAGE)).collect();
         for (block, _) in blocks.iter().zip(&earlier).filter(|(_, (_, keep))| !keep) {
-            block.iter().for_each(|block| owner.pool.release(block.id));
+            block.iter().for_each(|block| fixture.pool.release(block.id));
         }
         let sizes: Vec<_> = wanted.iter().map(|pages| pages * PAGE).collect();
-        prop_assert!(owner.allocate_all(&sizes).is_ok());
+        prop_assert!(fixture.allocate_all(&sizes).is_ok());
     }
 
     #[test]
     fn blocks_are_aligned_disjoint_mapped_and_within_the_limit(
         steps in prop::collection::vec(step(), 1..300),
     ) {
-        let mut owner = Owner::new(64);
+        let mut fixture = Fixture::new(64);
         let mut live: Vec<(BlockId, Range<usize>)> = Vec::new();
         let mut held: Vec<(BlockId, Range<usize>)> = Vec::new();
         let pages_of = |range: &Range<usize>| range.start / PAGE..range.end.div_ceil(PAGE);
         for step in steps {
             match step {
-                Step::Allocate { bytes, held: hold } => match owner.allocate(bytes) {
+                Step::Allocate { bytes, held: hold } => match fixture.allocate(bytes) {
                     Ok(block) => {
                         let new = block.offset..block.offset + bytes.max(1);
                         prop_assert_eq!(new.start % ALIGNMENT, 0);
@@ -223,35 +223,35 @@ proptest! {
                             prop_assert!(old.end <= new.start || new.end <= old.start);
                         }
                         if hold {
-                            owner.pool.hold(block.id, 1, |_| false);
+                            fixture.pool.hold(block.id, 1, |_| false);
                             held.push((block.id, new.clone()));
                         }
                         live.push((block.id, new));
                     }
-                    Err(Shortage::Wait) => prop_assert!(owner.pool.stats().retired > 0),
+                    Err(Shortage::Wait) => prop_assert!(fixture.pool.stats().retired > 0),
                     Err(_) => {
                         let touched: BTreeSet<_> = live.iter().flat_map(|b| pages_of(&b.1)).collect();
                         prop_assert!(touched.len() + bytes.max(1).div_ceil(PAGE) > 64);
                     }
                 },
                 Step::Release(at) if !live.is_empty() => {
-                    owner.pool.release(live.swap_remove(at.index(live.len())).0);
+                    fixture.pool.release(live.swap_remove(at.index(live.len())).0);
                 }
-                Step::LetGo(at) if !held.is_empty() => {
-                    owner.pool.let_go(held.swap_remove(at.index(held.len())).0);
+                Step::EndHold(at) if !held.is_empty() => {
+                    fixture.pool.end_hold(held.swap_remove(at.index(held.len())).0);
                 }
-                _ => owner.trim(),
+                _ => fixture.trim(),
             }
-            prop_assert_eq!(owner.pool.stats().mapped, owner.pages.len() * PAGE);
-            prop_assert!(owner.pages.len() <= 64);
+            prop_assert_eq!(fixture.pool.stats().mapped, fixture.pages.len() * PAGE);
+            prop_assert!(fixture.pages.len() <= 64);
             for (_, range) in live.iter().chain(&held) {
-                prop_assert!(pages_of(range).all(|page| owner.pages.contains(&page)));
+                prop_assert!(pages_of(range).all(|page| fixture.pages.contains(&page)));
             }
         }
-        live.iter().for_each(|block| owner.pool.release(block.0));
-        held.iter().for_each(|block| owner.pool.let_go(block.0));
-        owner.trim();
-        let stats = owner.pool.stats();
+        live.iter().for_each(|block| fixture.pool.release(block.0));
+        held.iter().for_each(|block| fixture.pool.end_hold(block.0));
+        fixture.trim();
+        let stats = fixture.pool.stats();
         prop_assert_eq!((stats.mapped, stats.live, stats.retired), (0, 0, 0));
     }
 }

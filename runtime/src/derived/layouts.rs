@@ -1,9 +1,9 @@
-//! Copies in another layout.
+//! Cached copies of tensors in another layout, such as a channels-last copy of a filter.
 //!
-//! The task that makes one and each task that reads it [assume](TaskSpec::assumes) its source's version.
-//! A copy is used only once it has been made, so it delays no task and brings it no error. A task that
-//! reads it also declares the source, and gets that one's checks, order and errors. Nothing waits for
-//! a copy: if one cannot be had at once, tasks go on without.
+//! The task that makes a copy, and each task that reads it, [assume](TaskSpec::assumes) the version
+//! of the source. A copy is used only once it is complete, so it delays no task and passes no error
+//! on. A task that reads a copy also declares the source as an input, and so gets the source's
+//! checks, order and errors. Nothing waits for a copy: if none is ready, tasks run without it.
 
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,17 +18,17 @@ use crate::submit::{Body, Caller, TaskSpec};
 use crate::tensor::Inner;
 use crate::{Scope, Tensor};
 
-/// A view is copied once this many tasks have wanted that between two writes. A training step reads
-/// each filter twice, so it makes no copy that would die unused.
+/// A view is copied once this many tasks have asked for a copy between two writes. A training step
+/// reads each filter twice, so it makes no copy that would be dropped unused.
 const USES_BEFORE_COPY: u8 = 3;
-/// After a copy had no room, this many more uses pass before the next try.
+/// If there was no room for a copy, the next try comes after this many more uses.
 const USES_BEFORE_RETRY: u8 = 64;
 const MAX_COPIES: usize = 1024;
-const MAX_VIEWS_OF_A_BUFFER: usize = 256;
+const MAX_VIEWS_PER_BUFFER: usize = 256;
 /// All copies together take at most the pool's limit divided by this.
 const SHARE_OF_POOL: usize = 8;
 
-/// Which copy is meant.
+/// Identifies a copy by its source view, the source's version and the new layout.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
     address: usize,
@@ -38,23 +38,23 @@ pub(super) struct Key {
 }
 
 pub(super) enum State {
-    UsesToGo(u8),
+    Countdown(u8),
     Copied(Tensor),
 }
 
 pub(super) type Entry = (Key, State);
-type Shelf = super::Shelf<Entry>;
+type CopyList = super::CopyList<Entry>;
 
 struct Record {
-    shelf: Weak<Shelf>,
+    list: Weak<CopyList>,
     copy: Weak<Inner>,
     bytes: usize,
 }
 
-/// All of a device's copies.
+/// The layout copies of one device.
 #[derive(Default)]
 pub(crate) struct LayoutCopies {
-    /// Locked before a shelf.
+    /// This lock is taken before the lock of a buffer's list.
     records: Mutex<Vec<Record>>,
     hits: AtomicU64,
     misses: AtomicU64,
@@ -71,7 +71,7 @@ impl LayoutCopies {
     /// Drops every copy.
     pub(crate) fn evict(&self) {
         let records = mem::take(&mut *self.records.lock());
-        records.iter().filter_map(|record| record.shelf.upgrade()).for_each(|shelf| clear(&shelf));
+        records.iter().filter_map(|record| record.list.upgrade()).for_each(|list| clear(&list));
     }
 }
 
@@ -81,22 +81,23 @@ fn has_room(records: &mut Vec<Record>, bytes: usize, memory_limit: usize) -> boo
     records.len() < MAX_COPIES && taken + bytes <= memory_limit / SHARE_OF_POOL
 }
 
-/// A task's wish for `source`, as it is at this moment, in another layout.
+/// A task's request for the current contents of `source` in another layout.
 pub(crate) struct Rearranged<'a> {
     scope: &'a Scope,
     source: &'a Tensor,
-    shelf: &'a Arc<Shelf>,
+    list: &'a Arc<CopyList>,
     key: Key,
 }
 
 impl<'a> Rearranged<'a> {
-    /// `None` for a source on another device, and while recording, because each replay must see what
-    /// the source holds by then. `layout` is dense, and has the source's shape.
+    /// Returns `None` if the source is on another device. It also does so while recording, because
+    /// each replay must see what the source holds at that time. `layout` must be dense and have the
+    /// source's shape.
     pub(crate) fn new(scope: &'a Scope, source: &'a Tensor, layout: Geometry) -> Option<Self> {
         (scope.recorder.is_none() && scope.has(source)).then(|| Self {
             scope,
             source,
-            shelf: source.0.buffer.derivatives.layouts.get_or_init(Arc::default),
+            list: source.0.buffer.copies.layouts.get_or_init(Arc::default),
             key: Key {
                 address: source.0.view.address,
                 version: source.version(),
@@ -106,9 +107,9 @@ impl<'a> Rearranged<'a> {
         })
     }
 
-    /// The copy, if it is ready. It is for [`Rearranged::declare`].
+    /// The copy, if it is complete. Pass it to [`Rearranged::declare`].
     pub(crate) fn find(&self) -> Option<Tensor> {
-        let copy = self.shelf.lock().iter().find_map(|(key, state)| match state {
+        let copy = self.list.lock().iter().find_map(|(key, state)| match state {
             State::Copied(copy) if *key == self.key => Some(copy.clone()),
             _ => None,
         })?;
@@ -118,8 +119,8 @@ impl<'a> Rearranged<'a> {
         (is_written.is_ok() && is_made).then_some(copy)
     }
 
-    /// Makes `copy` the next operand of a task that reads the source too. If that task then stalls,
-    /// ask [`Rearranged::is_outdated`].
+    /// Makes `copy` the next operand of a task that reads the source too. If admitting that task
+    /// then has to wait, check [`Rearranged::is_outdated`].
     pub(crate) fn declare(&self, spec: &mut TaskSpec<'a>, copy: &'a Tensor) {
         spec.reads("a cached copy", copy);
         spec.assumes(self.source, self.key.version);
@@ -134,7 +135,8 @@ impl<'a> Rearranged<'a> {
         self.scope.core.layout_copies.hits.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Notes that a task was submitted without the copy, and submits the copy if that keeps happening.
+    /// Notes that a task was submitted without the copy. Once that has happened often enough, it
+    /// submits the task that makes the copy.
     pub(crate) fn note_miss(&self, caller: Caller) {
         let copies = &self.scope.core.layout_copies;
         copies.misses.fetch_add(1, Ordering::Relaxed);
@@ -143,49 +145,50 @@ impl<'a> Rearranged<'a> {
         }
         let (records, bytes) = (&copies.records, self.source.0.view.bytes());
         let pool = self.scope.device().pool_stats();
-        let is_roomy = pool.live + pool.retired + bytes <= pool.limit / 2;
-        if !is_roomy || !has_room(&mut records.lock(), bytes, pool.limit) {
+        let is_half_free = pool.live + pool.retired + bytes <= pool.limit / 2;
+        if !is_half_free || !has_room(&mut records.lock(), bytes, pool.limit) {
             return;
         }
         let Some(copy) = self.submit_copy(caller) else {
-            // The queue or the pool is only busy.
-            return self.replace_countdown(State::UsesToGo(USES_BEFORE_COPY));
+            // The queue or the pool is only busy for now, so the next try comes soon.
+            return self.replace_countdown(State::Countdown(USES_BEFORE_COPY));
         };
         let mut records = records.lock();
         if has_room(&mut records, bytes, pool.limit) {
-            let shelf = Arc::downgrade(self.shelf);
-            records.push(Record { shelf, copy: Arc::downgrade(&copy.0), bytes });
+            let list = Arc::downgrade(self.list);
+            records.push(Record { list, copy: Arc::downgrade(&copy.0), bytes });
             self.replace_countdown(State::Copied(copy.clone()));
         }
         drop(records);
-        // A submitter may be waiting to evict it.
+        // A submitter that is short of memory may be waiting to evict this copy.
         self.scope.device().wake_submitters();
     }
 
-    /// Returns whether this use is the one to make the copy.
+    /// Counts one use, and returns whether the copy should be made now.
     fn count_use(&self) -> bool {
-        let mut shelf = self.shelf.lock();
-        match shelf.iter_mut().find(|(key, _)| *key == self.key) {
+        let mut list = self.list.lock();
+        match list.iter_mut().find(|(key, _)| *key == self.key) {
             Some((_, State::Copied(_))) => false,
-            Some((_, State::UsesToGo(uses))) => {
+            Some((_, State::Countdown(uses))) => {
                 let is_due = *uses == 1;
                 *uses = if is_due { USES_BEFORE_RETRY } else { *uses - 1 };
                 is_due
             }
             None => {
-                if shelf.len() < MAX_VIEWS_OF_A_BUFFER {
-                    shelf.push((self.key, State::UsesToGo(USES_BEFORE_COPY - 1)));
+                if list.len() < MAX_VIEWS_PER_BUFFER {
+                    list.push((self.key, State::Countdown(USES_BEFORE_COPY - 1)));
                 }
                 false
             }
         }
     }
 
-    /// Does nothing if a write or an eviction has removed the entry since.
+    /// Replaces the entry's countdown with `next`, unless a write or an eviction has removed the
+    /// entry.
     fn replace_countdown(&self, next: State) {
-        let mut shelf = self.shelf.lock();
-        if let Some((_, state @ State::UsesToGo(_))) =
-            shelf.iter_mut().find(|(key, _)| *key == self.key)
+        let mut list = self.list.lock();
+        if let Some((_, state @ State::Countdown(_))) =
+            list.iter_mut().find(|(key, _)| *key == self.key)
         {
             *state = next;
         }
@@ -209,27 +212,27 @@ mod tests {
     use crate::{DType, DeviceKind, Runtime};
 
     #[test]
-    fn a_write_between_finding_a_copy_and_placing_its_reader_is_noticed() {
+    fn a_write_between_finding_a_copy_and_admitting_its_reader_is_noticed() {
         let rt = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
         let source = rt.full(DType::F32, [2, 3, 4], 1.0).submit().unwrap();
         let layout = Geometry::channels_last(source.shape());
-        let wish = Rearranged::new(&rt, &source, layout).unwrap();
+        let request = Rearranged::new(&rt, &source, layout).unwrap();
         let copy = (0..10_000).find_map(|_| {
-            wish.note_miss(Caller::here());
+            request.note_miss(Caller::here());
             rt.flush().wait().unwrap();
-            wish.find()
+            request.find()
         });
         let (copy, output) = (copy.unwrap(), rt.copy(&source).submit().unwrap());
         let mut spec = TaskSpec::new(&rt, "reader");
-        wish.declare(&mut spec, &copy);
+        request.declare(&mut spec, &copy);
         spec.uses("the output", &output, gpulanes_device::Access::Overwrite);
         let admit = || {
             let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, None);
             spec.admit(body, Caller::here()).is_ok()
         };
 
-        assert!(admit() && !wish.is_outdated());
+        assert!(admit() && !request.is_outdated());
         rt.fill(&source.narrow(0, 1, 1).unwrap(), 2.0).submit().unwrap();
-        assert!(!admit() && wish.is_outdated() && wish.find().is_none());
+        assert!(!admit() && request.is_outdated() && request.find().is_none());
     }
 }

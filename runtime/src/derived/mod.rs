@@ -1,10 +1,11 @@
-//! Copies of tensors, kept for as long as their source is unchanged.
+//! Cached copies of tensors, in another layout or on another device. A copy is kept for as long as
+//! its source is unchanged.
 //!
-//! 1. A copy belongs to its source's buffer, and so dies with it. A device only has weak handles, to
-//!    count and evict the copies that lie in its pool.
-//! 2. A copy is of one version of that buffer, which is checked under the admission lock. Dropping copies
-//!    after a write only returns their memory.
-//! 3. Any scope may come to use a copy, so the task that makes it cannot be called off.
+//! 1. A copy belongs to its source's buffer, and is dropped with it. A device has only weak
+//!    handles, with which it counts and evicts the copies in its pool.
+//! 2. A copy is valid for one version of that buffer, and the version is checked under the
+//!    admission lock. So dropping the copies after a write only serves to free their memory.
+//! 3. Any scope may later use a copy, so the task that makes it cannot be cancelled.
 //! 4. No tensor is dropped under the locks of this module, since that can run a waker.
 
 mod layouts;
@@ -16,25 +17,25 @@ pub(crate) use layouts::{LayoutCopies, Rearranged};
 use parking_lot::Mutex;
 pub(crate) use replicas::{Replica, Replicas};
 
-type Shelf<T> = Mutex<Vec<T>>;
+type CopyList<T> = Mutex<Vec<T>>;
 
-/// What has been derived from one buffer.
+/// The cached copies of one buffer.
 #[derive(Default)]
-pub(crate) struct Derivatives {
-    layouts: OnceLock<Arc<Shelf<layouts::Entry>>>,
-    replicas: OnceLock<Arc<Shelf<Replica>>>,
+pub(crate) struct CachedCopies {
+    layouts: OnceLock<Arc<CopyList<layouts::Entry>>>,
+    replicas: OnceLock<Arc<CopyList<Replica>>>,
 }
 
-impl Derivatives {
-    /// Not under an admission lock.
+impl CachedCopies {
+    /// Drops the copies. The caller must not hold an admission lock (rule 4).
     #[inline]
-    pub(crate) fn forget(&self) {
-        self.layouts.get().into_iter().for_each(|shelf| clear(shelf));
-        self.replicas.get().into_iter().for_each(|shelf| clear(shelf));
+    pub(crate) fn clear(&self) {
+        self.layouts.get().into_iter().for_each(|list| clear(list));
+        self.replicas.get().into_iter().for_each(|list| clear(list));
     }
 }
 
-fn clear<T>(shelf: &Shelf<T>) {
-    let entries = std::mem::take(&mut *shelf.lock());
+fn clear<T>(list: &CopyList<T>) {
+    let entries = std::mem::take(&mut *list.lock());
     drop(entries);
 }

@@ -1,27 +1,30 @@
-//! Copies on another device. They are found and added under the admission locks of both devices.
+//! Replicas, which are cached copies of tensors on another device. They are looked up and added
+//! under the admission locks of both devices.
 
 use std::sync::{Arc, Weak};
 
 use gpulanes_device::{CacheStats, Geometry, Lease, View};
 use parking_lot::Mutex;
 
-use super::Shelf;
+use super::CopyList;
 use crate::Tensor;
 use crate::devices::Core;
 use crate::tensor::{Inner, Memory};
 
-/// A buffer keeps this many replicas. The oldest gives way.
-const MAX_OF_A_BUFFER: usize = 256;
+/// A buffer keeps at most this many replicas. A new one then replaces the oldest.
+const MAX_PER_BUFFER: usize = 256;
 /// A replica's address equals its source's modulo this, so that one plan fits both.
 const ALIGNMENT: usize = 16;
 
-/// A view's elements on another device, as far apart as they are in the source.
+/// A copy of a view's elements on another device, with the same strides as the source.
 #[derive(Clone)]
 pub(crate) struct Replica {
-    /// In the order of memory, so that it is the same for every reshaping and transposition.
+    /// The source view with its axes sorted by stride, so that it is the same for every reshaping
+    /// and transposition.
     source: View,
     version: u64,
-    /// One axis that spans the elements. Its gaps are never read.
+    /// A one-dimensional tensor from the first element to the last. The gaps between the elements
+    /// are never read.
     span: Tensor,
 }
 
@@ -31,7 +34,7 @@ impl Replica {
         source.0.view.address % ALIGNMENT + span_bytes(&source.0.view)
     }
 
-    /// One that is yet to be written. `lease` has [`Replica::bytes_for`] the source.
+    /// A replica that has not been written yet. `lease` must have [`Replica::bytes_for`] bytes.
     pub(crate) fn new(core: &Arc<Core>, lease: Lease, source: &Tensor) -> Self {
         let dtype = source.dtype();
         let span = Geometry::contiguous(&[Self::bytes_for(source) / dtype.size()]);
@@ -42,9 +45,9 @@ impl Replica {
         }
     }
 
-    /// The one that `core` has of `source` as it is now. It may be on its way.
+    /// The replica on `core` of the current version of `source`. Its transfer may still be running.
     pub(crate) fn find(core: &Arc<Core>, source: &Tensor) -> Option<Self> {
-        let (shelf, view) = (source.0.buffer.derivatives.replicas.get()?, &source.0.view);
+        let (list, view) = (source.0.buffer.copies.replicas.get()?, &source.0.view);
         let serves = |replica: &&Self| {
             if replica.version != source.version() || !replica.is_on(core) {
                 return false;
@@ -54,16 +57,16 @@ impl Replica {
             !has_failed
                 && (same_elements(&replica.source, view) || is_issued && replica.contains(view))
         };
-        shelf.lock().iter().rfind(serves).cloned()
+        list.lock().iter().rfind(serves).cloned()
     }
 
-    /// Whether a replica of either serves for both.
+    /// Whether a replica of one tensor is also a replica of the other.
     pub(crate) fn is_shared_by(a: &Tensor, b: &Tensor) -> bool {
         Arc::ptr_eq(&a.0.buffer, &b.0.buffer) && same_elements(&a.0.view, &b.0.view)
     }
 
-    /// What a task uses in place of `source`, which this serves for. It has the same strides.
-    pub(crate) fn stand_in(&self, source: &Tensor) -> Tensor {
+    /// The view of this replica that a task uses in place of `source`. It has the same strides.
+    pub(crate) fn view_for(&self, source: &Tensor) -> Tensor {
         let Inner { buffer, view: span, footprint, .. } = &*self.span.0;
         let first = span.address + self.source.address % ALIGNMENT;
         let address = first + (source.0.view.address - self.source.address);
@@ -81,7 +84,7 @@ impl Replica {
             && view.address + span_bytes(view) <= own.address + span_bytes(own)
     }
 
-    /// Whether its transfer has been issued, and whether it has failed.
+    /// Whether the replica's transfer has been issued, and whether it has failed.
     fn progress(&self) -> (bool, bool) {
         let Inner { buffer, footprint, .. } = &*self.span.0;
         let (mut is_issued, mut has_failed) = (true, false);
@@ -106,7 +109,7 @@ pub(crate) struct Replicas(Mutex<Records>);
 
 #[derive(Default)]
 struct Records {
-    replicas: Vec<(Weak<Shelf<Replica>>, Weak<Inner>)>,
+    replicas: Vec<(Weak<CopyList<Replica>>, Weak<Inner>)>,
     stats: CacheStats,
 }
 
@@ -115,23 +118,24 @@ impl Replicas {
         self.0.lock().stats.hits += count as u64;
     }
 
-    /// Keeps a new replica of `source`. Returns those that it displaces, to be dropped outside all locks.
+    /// Adds a new replica of `source`. Returns the replicas that it evicts, which the caller must
+    /// drop outside all locks.
     #[must_use]
-    pub(crate) fn keep(&self, source: &Tensor, replica: Replica) -> Vec<Replica> {
-        let shelf = source.0.buffer.derivatives.replicas.get_or_init(Arc::default);
+    pub(crate) fn insert(&self, source: &Tensor, replica: Replica) -> Vec<Replica> {
+        let list = source.0.buffer.copies.replicas.get_or_init(Arc::default);
         let Records { replicas, stats } = &mut *self.0.lock();
         stats.misses += 1;
         if replicas.len() == replicas.capacity() {
             replicas.retain(|(_, span)| span.strong_count() > 0);
             replicas.reserve(replicas.len());
         }
-        replicas.push((Arc::downgrade(shelf), Arc::downgrade(&replica.span.0)));
+        replicas.push((Arc::downgrade(list), Arc::downgrade(&replica.span.0)));
 
-        let mut shelf = shelf.lock();
-        let mut displaced: Vec<_> = shelf.extract_if(.., |old| old.progress().1).collect();
-        displaced.extend((shelf.len() == MAX_OF_A_BUFFER).then(|| shelf.remove(0)));
-        shelf.push(replica);
-        displaced
+        let mut list = list.lock();
+        let mut evicted: Vec<_> = list.extract_if(.., |old| old.progress().1).collect();
+        evicted.extend((list.len() == MAX_PER_BUFFER).then(|| list.remove(0)));
+        list.push(replica);
+        evicted
     }
 
     pub(crate) fn stats(&self) -> CacheStats {
@@ -141,12 +145,12 @@ impl Replicas {
         stats
     }
 
-    /// Drops them all. They are `core`'s.
+    /// Drops all the replicas. `core` must be the device that they are on.
     pub(crate) fn evict(&self, core: &Core) {
         let records = std::mem::take(&mut self.0.lock().replicas);
-        for shelf in records.iter().filter_map(|(shelf, _)| shelf.upgrade()) {
+        for list in records.iter().filter_map(|(list, _)| list.upgrade()) {
             let evicted: Vec<_> =
-                shelf.lock().extract_if(.., |replica| replica.is_on(core)).collect();
+                list.lock().extract_if(.., |replica| replica.is_on(core)).collect();
             drop(evicted);
         }
     }

@@ -1,11 +1,11 @@
-//! Boxes of elements.
+//! Boxes, which are the rectangular sets of a buffer's elements that accesses are tracked in.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A start and an end along each axis of a frame. It is never empty.
+/// A box: a start and an end along each axis of a frame. It is never empty.
 ///
-/// A view shares its boxes with the history entries of its tasks, which keeps those small.
+/// A view shares its boxes with the history entries of its tasks, which keeps the entries small.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Area(pub(super) Arc<[(usize, usize)]>);
 
@@ -18,22 +18,22 @@ impl Area {
         self.0.iter().map(|(start, end)| end - start).product()
     }
 
-    /// How many elements are in both.
-    pub(super) fn shared(&self, other: &Self) -> usize {
+    /// How many elements are in both boxes.
+    pub(super) fn overlap_len(&self, other: &Self) -> usize {
         let axes = self.0.iter().zip(&*other.0);
         axes.map(|(a, b)| a.1.min(b.1).saturating_sub(a.0.max(b.0))).product()
     }
 
     pub(super) fn contains(&self, other: &Self) -> bool {
-        self.is(other) || self.0.iter().zip(&*other.0).all(|(a, b)| a.0 <= b.0 && b.1 <= a.1)
+        self.ptr_eq(other) || self.0.iter().zip(&*other.0).all(|(a, b)| a.0 <= b.0 && b.1 <= a.1)
     }
 
-    /// A quick test that is true only of equal boxes.
-    pub(super) fn is(&self, other: &Self) -> bool {
+    /// Whether both are the same allocation, which is a quick way to find most equal boxes.
+    pub(super) fn ptr_eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Yields disjoint boxes that cover what is left without `hole`, which overlaps this one.
+    /// Passes to `keep` disjoint boxes that cover this box without `hole`. The two must overlap.
     pub(super) fn subtract(mut self, hole: &Self, mut keep: impl FnMut(Self)) {
         if hole.contains(&self) {
             return;
@@ -51,8 +51,8 @@ impl Area {
         }
     }
 
-    /// Grows to take in `next`, if that continues this box along `axis`.
-    pub(super) fn absorb(&mut self, next: &Self, axis: usize) -> bool {
+    /// Extends this box by `next` if that continues it along `axis`, and returns whether it did.
+    pub(super) fn merge(&mut self, next: &Self, axis: usize) -> bool {
         let mut axes = self.0.iter().zip(&*next.0).enumerate();
         let continues = axes.all(|(index, (a, b))| if index == axis { a.1 == b.0 } else { a == b });
         if continues {

@@ -9,17 +9,19 @@ use tinyvec::ArrayVec;
 
 use super::area::Area;
 
-/// A view that is no box is tracked run by run up to this many, and beyond that by its whole span.
+/// A view that is not a box is tracked as its contiguous runs, up to this many. With more runs, it
+/// counts as all the memory from its first element to its last.
 const MAX_RUNS: usize = if cfg!(test) { 4 } else { 256 };
 
-/// A buffer's extents from outermost to innermost in memory, without those of one.
+/// A buffer's extents from outermost to innermost in memory, leaving out extents of one.
 pub(crate) struct Frame(Area);
 
 /// Disjoint boxes that cover a view.
 #[derive(Clone, Debug)]
 pub(crate) struct Footprint {
     pub(super) areas: SmallVec<[Area; 1]>,
-    /// They cover nothing else. Only a slice of a reshaped view can be inexact.
+    /// Whether the boxes cover nothing but the view. Only a slice of a reshaped view can be
+    /// inexact.
     pub(super) exact: bool,
 }
 
@@ -78,7 +80,7 @@ impl Frame {
         Footprint { areas, exact }
     }
 
-    /// The box between the view's first and last element, if that is just what the view reaches.
+    /// The box from the view's first element to its last, if the view covers exactly that box.
     fn as_box(&self, offset: usize, geometry: &Geometry) -> Option<Area> {
         let mut between = Geometry::contiguous(&self.extents());
         let last = offset + geometry.span() - 1;
@@ -91,7 +93,8 @@ impl Frame {
         between.same_offsets(geometry).then(|| Area::new(ranges))
     }
 
-    /// Adds boxes that cover exactly these offsets into the slab at the indices `outer`.
+    /// Adds boxes that cover exactly the offsets `span` within the sub-tensor at the indices
+    /// `outer`.
     fn cover(
         &self,
         outer: &mut Vec<Range<usize>>,
@@ -119,7 +122,7 @@ impl Frame {
     }
 }
 
-/// The starts of a view's gapless runs and their length, unless there are too many.
+/// The starts of a view's contiguous runs and their common length, unless there are too many.
 fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usize>, usize)> {
     let mut axes: Vec<_> = strides.iter().zip(dims).filter(|(_, dim)| **dim > 1).collect();
     axes.sort_unstable();
@@ -137,13 +140,13 @@ fn runs(offset: usize, Geometry { dims, strides }: &Geometry) -> Option<(Vec<usi
 }
 
 impl Footprint {
-    /// Starts to fetch the count of its first box, which each entry in a history raises.
+    /// Prefetches the reference count of the first box, which each new history entry increments.
     pub(crate) fn prefetch(&self) {
         self.areas.first().into_iter().for_each(|area| prefetch(&area.0[..0]));
     }
 
-    /// Whether a task with this access depends on what the elements held. An inexact write takes over
-    /// the gaps in its view too, with whatever error they hold.
+    /// Whether a task with this access depends on the elements' earlier contents. An inexact write
+    /// counts as the writer of the gaps in its view too, so it inherits any error that they hold.
     pub(crate) fn is_read_by(&self, access: Access) -> bool {
         access != Access::Overwrite || !self.exact
     }
@@ -154,12 +157,12 @@ impl Footprint {
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        other.areas.iter().any(|area| self.shared(area) > 0)
+        other.areas.iter().any(|area| self.overlap_len(area) > 0)
     }
 
-    /// How many of its elements are in `area`.
-    pub(super) fn shared(&self, area: &Area) -> usize {
-        self.areas.iter().map(|own| own.shared(area)).sum()
+    /// How many of the footprint's elements are in `area`.
+    pub(super) fn overlap_len(&self, area: &Area) -> usize {
+        self.areas.iter().map(|own| own.overlap_len(area)).sum()
     }
 }
 
@@ -186,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn channel_slices_of_a_channels_last_tensor_are_apart() {
+    fn channel_slices_of_a_channels_last_tensor_do_not_overlap() {
         let mut geometry = Geometry::channels_last(&[2, 8, 3, 3]);
         let frame = Frame::of(&geometry);
         geometry.dims[1] = 4;

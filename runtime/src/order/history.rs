@@ -1,4 +1,4 @@
-//! Who last wrote each part of a buffer, and who may still be reading.
+//! Which task last wrote each part of a buffer, and which tasks may still be reading it.
 
 use gpulanes_device::{Access, Edges, Task, TaskId, prefetch};
 use smallvec::SmallVec;
@@ -6,14 +6,14 @@ use smallvec::SmallVec;
 use super::area::Area;
 use super::footprint::Footprint;
 
-/// Lists shorter than this are not worth tidying.
-const SHORT: usize = 8;
+/// Lists shorter than this are not worth compacting.
+const MIN_LEN_TO_COMPACT: usize = 8;
 
-/// A task as a history keeps it: submitted, or the index of a recorded one.
+/// A task as a history stores it: a submitted task, or the index of a recorded one.
 pub(crate) trait Writer: Clone {
-    /// What stands for a reader.
+    /// How a history refers to a task that reads.
     type Id: Copy;
-    /// What collects a new task's edges.
+    /// The collection of a new task's edges.
     type Edges;
 
     fn id(&self) -> Self::Id;
@@ -66,31 +66,39 @@ impl Writer for usize {
 
 struct Write<W> {
     area: Area,
-    /// `None` if nobody needs to wait for it.
+    /// The task that wrote the box, or `None` if nobody needs to wait for it.
     task: Option<W>,
 }
 
 /// Some elements have no writer.
 pub(crate) struct NeverWritten;
 
-/// Changed only under the admission's or a recording's lock, so it follows the order of submission.
+/// The accesses to one buffer. It changes only under the admission lock or a recording's lock, so
+/// it follows the order of submission.
 pub(crate) struct History<W: Writer = Task> {
-    /// Disjoint. What they do not cover has never been written.
+    /// The boxes are disjoint. Elements that they do not cover have never been written.
     writes: SmallVec<[Write<W>; 1]>,
     reads: SmallVec<[(Area, W::Id); 1]>,
-    /// Each list is tidied when it has doubled, which keeps the cost of an entry constant.
-    tidy_writes: usize,
-    tidy_reads: usize,
+    /// Each list's length after it was last compacted. A list is compacted again when it has
+    /// doubled, which keeps the amortised cost of an entry constant.
+    compacted_writes: usize,
+    compacted_reads: usize,
 }
 
 impl<W: Writer> Default for History<W> {
     fn default() -> Self {
-        Self { writes: SmallVec::new(), reads: SmallVec::new(), tidy_writes: 0, tidy_reads: 0 }
+        Self {
+            writes: SmallVec::new(),
+            reads: SmallVec::new(),
+            compacted_writes: 0,
+            compacted_reads: 0,
+        }
     }
 }
 
 impl<W: Writer> History<W> {
-    /// Adds all that a task with this access must wait for, even if it then fails.
+    /// Adds an edge to every task that a task with this access must wait for. The edges are added
+    /// even if the result is an error.
     pub(crate) fn find_edges(
         &self,
         footprint: &Footprint,
@@ -98,16 +106,16 @@ impl<W: Writer> History<W> {
         edges: &mut W::Edges,
     ) -> Result<(), NeverWritten> {
         if access == Access::Read {
-            // [`History::add_read`] is about to write just past it.
+            // [`History::add_read`] is about to write the entry after the last one.
             self.reads.last().into_iter().for_each(prefetch);
         } else {
-            let reads = self.reads.iter().filter(|(area, _)| footprint.shared(area) > 0);
+            let reads = self.reads.iter().filter(|(area, _)| footprint.overlap_len(area) > 0);
             reads.for_each(|&(_, task)| W::add_order_edge(edges, task));
         }
         if footprint.is_read_by(access) {
             return self.for_each_writer(footprint, |task| task.add_data_edge(edges));
         }
-        let writes = self.writes.iter().filter(|write| footprint.shared(&write.area) > 0);
+        let writes = self.writes.iter().filter(|write| footprint.overlap_len(&write.area) > 0);
         writes
             .filter_map(|write| write.task.as_ref())
             .for_each(|task| W::add_order_edge(edges, task.id()));
@@ -121,16 +129,16 @@ impl<W: Writer> History<W> {
         mut visit: impl FnMut(&W),
     ) -> Result<(), NeverWritten> {
         if let ([write], [area]) = (&self.writes[..], &footprint.areas[..])
-            && write.area.is(area)
+            && write.area.ptr_eq(area)
         {
             write.task.iter().for_each(visit);
             return Ok(());
         }
         let mut unwritten = footprint.len();
         for write in &self.writes {
-            let shared = footprint.shared(&write.area);
-            unwritten -= shared;
-            if let Some(task) = write.task.as_ref().filter(|_| shared > 0) {
+            let common = footprint.overlap_len(&write.area);
+            unwritten -= common;
+            if let Some(task) = write.task.as_ref().filter(|_| common > 0) {
                 visit(task);
             }
         }
@@ -141,10 +149,10 @@ impl<W: Writer> History<W> {
     pub(crate) fn unwritten(&self, footprint: &Footprint) -> Footprint {
         let mut areas = footprint.areas.clone();
         for Write { area: hole, .. } in
-            self.writes.iter().filter(|write| footprint.shared(&write.area) > 0)
+            self.writes.iter().filter(|write| footprint.overlap_len(&write.area) > 0)
         {
             for area in std::mem::take(&mut areas) {
-                match area.shared(hole) {
+                match area.overlap_len(hole) {
                     0 => areas.push(area),
                     _ => area.subtract(hole, |piece| areas.push(piece)),
                 }
@@ -153,10 +161,10 @@ impl<W: Writer> History<W> {
         Footprint { areas, exact: true }
     }
 
-    /// All that has been written, in few boxes.
+    /// Everything that has been written, merged into few boxes.
     pub(crate) fn into_written(mut self) -> Footprint {
         self.writes.iter_mut().for_each(|write| write.task = None);
-        self.join_finished_writes();
+        self.merge_finished_writes();
         Footprint { areas: self.writes.into_iter().map(|write| write.area).collect(), exact: true }
     }
 
@@ -166,19 +174,20 @@ impl<W: Writer> History<W> {
         task: W::Id,
         is_pending: impl Fn(W::Id) -> bool,
     ) {
-        if self.reads.len() >= SHORT + 2 * self.tidy_reads {
+        if self.reads.len() >= MIN_LEN_TO_COMPACT + 2 * self.compacted_reads {
             self.reads.retain(|(_, task)| is_pending(*task));
-            self.tidy_reads = self.reads.len();
+            self.compacted_reads = self.reads.len();
         }
         footprint.areas.iter().for_each(|area| self.reads.push((area.clone(), task)));
     }
 
-    /// `task` follows all that [`History::find_edges`] found, so it now stands for them.
+    /// Records a write. `task` runs after all the tasks that [`History::find_edges`] found, so it
+    /// replaces their entries.
     pub(crate) fn add_write(&mut self, footprint: &Footprint, task: Option<&W>) {
         for area in &footprint.areas {
             self.reads.retain(|(read, _)| !area.contains(read));
             for index in (0..self.writes.len()).rev() {
-                if self.writes[index].area.shared(area) > 0 {
+                if self.writes[index].area.overlap_len(area) > 0 {
                     let Write { area: old, task } = self.writes.swap_remove(index);
                     old.subtract(area, |area| self.writes.push(Write { area, task: task.clone() }));
                 }
@@ -186,14 +195,15 @@ impl<W: Writer> History<W> {
             let (area, task) = (area.clone(), task.cloned());
             self.writes.push(Write { area, task });
         }
-        if self.writes.len() >= SHORT + 2 * self.tidy_writes {
-            self.join_finished_writes();
-            self.tidy_writes = self.writes.len();
+        if self.writes.len() >= MIN_LEN_TO_COMPACT + 2 * self.compacted_writes {
+            self.merge_finished_writes();
+            self.compacted_writes = self.writes.len();
         }
     }
 
-    /// Keeps a buffer that is written row by row from having an entry for each row.
-    fn join_finished_writes(&mut self) {
+    /// Merges adjacent boxes whose writers have succeeded, so that a buffer that is written row by
+    /// row does not keep an entry for each row.
+    fn merge_finished_writes(&mut self) {
         for write in &mut self.writes {
             write.task.take_if(|task| task.succeeded());
         }
@@ -204,7 +214,7 @@ impl<W: Writer> History<W> {
                 key
             });
             self.writes.dedup_by(|next, write| {
-                write.task.is_none() && next.task.is_none() && write.area.absorb(&next.area, axis)
+                write.task.is_none() && next.task.is_none() && write.area.merge(&next.area, axis)
             });
         }
     }

@@ -1,10 +1,13 @@
 //! Works out which task must follow which, from the memory that each reads and writes.
 //!
-//! A buffer's *frame* is the shape that it was made with, in the order of memory. A view's
-//! [`Footprint`] is a few boxes in that frame, so slices that interleave in memory are still apart.
-//! A buffer's [`History`] says who last wrote each box, and who may still be reading.
+//! A buffer's *frame* is the shape that it was made with, with the axes in memory order. A *box* is
+//! a range of indices along each axis of the frame. A view's [`Footprint`] is a few boxes, so two
+//! slices that interleave in memory, such as two channels of an NHWC image, do not conflict. A
+//! buffer's [`History`] says which task last wrote each box, and which tasks may still be reading
+//! it.
 //!
-//! There are two kinds of edge. One from a write to its reader carries errors. All others only order.
+//! There are two kinds of edge between tasks. An edge from a write to its reader passes errors on.
+//! All other edges only set the order.
 
 mod area;
 mod footprint;

@@ -1,4 +1,4 @@
-//! What a task runs, and where.
+//! What a task runs, and on which kind of lane.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,20 +8,22 @@ use gpulanes_device::ops::Planned;
 use gpulanes_device::{LaneKind, Op};
 
 pub(crate) struct Body {
-    /// Not the last handle on a user's data, which must not be dropped under the admission lock.
+    /// This must not be the last handle on a user's data, because that data must not be dropped
+    /// under the admission lock.
     pub(crate) op: Arc<dyn Op>,
     pub(crate) kind: LaneKind,
     pub(crate) cost: Option<Duration>,
     pub(crate) exclusive: bool,
     pub(crate) scratch: usize,
     pub(crate) use_reserve: bool,
-    /// Blocks that it holds besides those of its operands.
+    /// The arenas of a graph, whose blocks the task holds besides those of its operands.
     pub(crate) arenas: Option<Arc<[Arc<Arena>]>>,
-    /// Why it cannot be recorded, if it cannot.
+    /// Why the task cannot be recorded, if it cannot.
     pub(crate) unrecordable: Option<&'static str>,
-    /// Other scopes may come to depend on it, so it cannot be called off and uses no tokens.
+    /// If set, other scopes may later depend on the task, so it cannot be cancelled and uses no
+    /// tokens.
     pub(crate) is_auxiliary: bool,
-    /// Its one new tensor is a cached copy.
+    /// If set, the task's one new tensor is a cached copy.
     pub(crate) fills_cache: bool,
 }
 

@@ -1,10 +1,10 @@
 //! The three ways to submit, which every op shares.
 //!
-//! An op only says how to make one attempt. An attempt either gives the task its place or changes
-//! nothing, so it can be repeated, handed back or dropped.
+//! An op implements only one attempt to submit. An attempt either admits the task or changes
+//! nothing, so the work can be tried again, handed back or dropped.
 
-mod across;
 mod body;
+mod cross_device;
 mod spec;
 
 use std::panic::Location;
@@ -65,7 +65,8 @@ pub(crate) trait Work: Sized {
     fn attempt(&mut self, caller: Caller) -> Result<Self::Output, AttemptError>;
 }
 
-/// The outcome, or what to wait for. Memory counts as short only once the caches have given up theirs.
+/// Makes one attempt, and returns its outcome or what to wait for. It reports a lack of memory only
+/// after the caches have been evicted.
 fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, WaitReason> {
     if let Err(error) = work.scope().check_wanted() {
         return Ok(Err(error));
@@ -78,7 +79,7 @@ fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Er
             if device.evict_caches() {
                 return Err(WaitReason::Memory);
             }
-            // Another thread may have evicted them.
+            // Another thread may have evicted the caches since the attempt.
             if device.pool_stats().live < live { work.attempt(caller) } else { Err(error.into()) }
         }
         outcome => outcome,
@@ -128,7 +129,8 @@ pub(crate) fn once<W: Work>(mut work: W, caller: Caller) -> Result<W::Output, Tr
     }
 }
 
-/// The future is little larger than `work`, since every caller copies it and few have to wait.
+/// Implements `submit_async`. The future is little larger than `work`, because every caller copies
+/// it and few have to wait.
 #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
 pub(crate) fn awaiting<W: Work>(
     mut work: W,
@@ -146,21 +148,23 @@ pub(crate) fn awaiting<W: Work>(
 /// Defines the public methods that end a builder. `$generic` are the builder's type parameters.
 macro_rules! submit_methods {
     ($output:ty $(, $generic:ident)*) => {
-        /// Submits it, blocking while the queue is full or its plan or memory is being made.
+        /// Submits the task, blocking while the queue is full or its plan or memory is not ready.
         #[track_caller]
         pub fn submit(self) -> Result<$output, $crate::Error> {
             $crate::submit::blocking(self, $crate::submit::Caller::here())
         }
 
-        /// Submits it if that needs no waiting, and otherwise hands it back.
+        /// Submits the task if that needs no waiting, and otherwise returns this builder in the
+        /// error.
         #[track_caller]
         #[allow(clippy::result_large_err, reason = "the error is the work itself")]
         pub fn try_submit(self) -> Result<$output, $crate::TrySubmitError<Self>> {
             $crate::submit::once(self, $crate::submit::Caller::here())
         }
 
-        /// Submits it as soon as that is possible. It takes its place in the order at the moment
-        /// that the future resolves; a future that is dropped before then submits nothing.
+        /// Submits the task as soon as that is possible. The task takes its place in the order of
+        /// submission when the future resolves. A future that is dropped before then submits
+        /// nothing.
         #[track_caller]
         pub fn submit_async(
             self,

@@ -1,5 +1,8 @@
 //! A task's declared memory, and the one place where a task is checked, ordered and committed.
-#![allow(unsafe_code, reason = "vouches to the device for a task's operands and edges")]
+#![allow(
+    unsafe_code,
+    reason = "guarantees to the device that a task's operands and edges are right"
+)]
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,7 +23,7 @@ use crate::token::LockedTokens;
 
 pub(super) type Leases = SmallVec<[Lease; 2]>;
 
-/// What errors call an operand.
+/// The name of an operand in error messages.
 #[derive(Clone, Copy)]
 pub(crate) enum Name {
     Role(&'static str),
@@ -44,13 +47,14 @@ impl fmt::Display for Name {
     }
 }
 
-/// What else an operand may overlap, where one of the two is written.
+/// Which other operands an operand may overlap, if one of the two is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sharing {
     Nothing,
-    /// It is an input that may be the very same view as an output.
+    /// The operand is an input that may be exactly the same view as an output.
     InPlace,
-    /// A graph uses it by address, and has itself ordered the uses of all such operands.
+    /// A graph uses the operand by its address. Such operands may overlap each other, because the
+    /// graph has already ordered its own uses of them.
     Bound,
 }
 
@@ -69,9 +73,9 @@ pub(crate) enum Slot<'a> {
 }
 
 pub(crate) struct Admitted<'a> {
-    /// `None` if the task was recorded.
+    /// The task, or `None` if it was recorded.
     committed: Option<Committed<'a>>,
-    /// In the order of their declaration.
+    /// The new tensors, in the order in which they were declared.
     pub(crate) new_tensors: SmallVec<[Tensor; 3]>,
 }
 
@@ -86,8 +90,8 @@ impl Admitted<'_> {
     }
 }
 
-/// The operands of a task, in the order that its op documents. Whoever makes one has checked their
-/// shapes and dtypes against that documentation.
+/// The operands of a task, in the order that its op documents. The code that builds a spec must
+/// have checked their shapes and dtypes against that documentation.
 pub(crate) struct TaskSpec<'a> {
     pub(super) scope: &'a Scope,
     pub(super) op: &'a str,
@@ -102,13 +106,15 @@ impl<'a> TaskSpec<'a> {
         Self { scope, op, slots, assumed: Vec::new() }
     }
 
-    /// The task is only right while `tensor` has this version. Once it has another, placing stalls,
-    /// and the caller must go on without the assumption: no wait would end that stall.
+    /// Declares that the task is correct only while `tensor` has this version. If it has another,
+    /// admission fails with `WouldBlock`. Waiting will not help then, so the caller must try again
+    /// without the assumption.
     pub(crate) fn assumes(&mut self, tensor: &'a Tensor, version: u64) {
         self.assumed.push((tensor, version));
     }
 
-    /// What [`Scope::version_of`] will say once this task has its place, unless another writes too.
+    /// What [`Scope::version_of`] will return once this task is admitted, unless another task
+    /// writes the tensor too.
     pub(crate) fn version_after(&self, tensor: &Tensor) -> u64 {
         let writes = |given: &&Given| {
             given.access != Access::Read && Arc::ptr_eq(&given.tensor.0.buffer, &tensor.0.buffer)
@@ -124,25 +130,25 @@ impl<'a> TaskSpec<'a> {
         self.uses(name, tensor, Access::Read);
     }
 
-    /// An input that may be the very same view as the output.
+    /// Declares an input that may be exactly the same view as the output.
     pub(crate) fn reads_in_place(&mut self, name: impl Into<Name>, tensor: &'a Tensor) {
         self.push(name.into(), tensor, Access::Read, Sharing::InPlace);
     }
 
-    /// Memory that a graph uses by address. These come after all other operands.
+    /// Declares memory that a graph uses by its address. These operands come after all others.
     pub(crate) fn binds(&mut self, tensor: &'a Tensor, access: Access) {
         self.push("a tensor that the graph uses".into(), tensor, access, Sharing::Bound);
     }
 
-    /// A new tensor. `geometry` is dense.
+    /// Declares a new tensor. `geometry` must be dense.
     pub(crate) fn creates(&mut self, dtype: DType, geometry: &'a Geometry) {
         self.slots.push(Slot::New(dtype, geometry));
     }
 
-    /// Gives the task its memory and its place, or changes nothing.
+    /// Allocates the task's memory and admits the task, or changes nothing.
     pub(crate) fn admit(&self, body: Body, caller: Caller) -> Result<Admitted<'a>, AttemptError> {
         if !self.check()? {
-            return self.admit_across(body, caller);
+            return self.admit_with_transfers(body, caller);
         }
         if let Some(recorder) = &self.scope.recorder {
             if !self.scope.options.tokens.is_empty() {
@@ -163,12 +169,12 @@ impl<'a> TaskSpec<'a> {
             admission.count_as_cached(&mut leases[0]);
         }
         let committed = self.commit(&mut admission, edges, &mut leases, body, caller);
-        tokens.note(&committed);
+        tokens.add_task(&committed);
         drop(admission);
         Ok(self.finish(committed, leases))
     }
 
-    /// Those of the new tensors, and then that of the scratch memory.
+    /// The sizes of the new tensors, followed by the size of the scratch memory.
     #[inline]
     pub(super) fn sizes(&self, body: &Body) -> SmallVec<[usize; 4]> {
         let mut sizes = SmallVec::new();
@@ -216,8 +222,9 @@ impl<'a> TaskSpec<'a> {
         }
     }
 
-    /// All operands live on `admission`'s device. `edges` are what [`TaskSpec::find_edges`] found under this
-    /// lock, and `leases` have the [`TaskSpec::sizes`] and were allocated with no other edges.
+    /// Commits the task and adds it to its buffers' histories. All operands must live on
+    /// `admission`'s device. `edges` must be what [`TaskSpec::find_edges`] found under this lock,
+    /// and `leases` must have the [`TaskSpec::sizes`] and have been allocated with no other edges.
     #[inline]
     pub(super) fn commit<'i>(
         &self,
@@ -276,14 +283,15 @@ impl<'a> TaskSpec<'a> {
         committed
     }
 
-    /// What follows [`TaskSpec::commit`], once no lock is held.
+    /// Drops outdated cached copies and makes the new tensors. Call it after [`TaskSpec::commit`],
+    /// once no lock is held.
     #[inline]
     pub(super) fn finish<'i>(&self, committed: Committed<'i>, leases: Leases) -> Admitted<'i> {
         for written in self.given().filter(|given| given.access != Access::Read) {
-            written.tensor.0.buffer.derivatives.forget();
+            written.tensor.0.buffer.copies.clear();
         }
 
-        // Nobody else can name the new buffers yet, so their histories need no lock.
+        // No other thread can reach the new buffers yet, so their histories need no lock.
         let mut new_tensors = SmallVec::new();
         for ((dtype, geometry), lease) in self.created().zip(leases) {
             new_tensors.push(Tensor::new(
@@ -297,7 +305,8 @@ impl<'a> TaskSpec<'a> {
         Admitted { committed: Some(committed), new_tensors }
     }
 
-    /// `leases` are those of the new tensors, and then that of the scratch memory.
+    /// The operands as the device sees them. `leases` are those of the new tensors, followed by
+    /// that of the scratch memory.
     fn operands(&self, leases: &[Lease], scratch: usize) -> Vec<Operand> {
         let mut addresses = leases.iter().map(Lease::address);
         let mut next_address = || addresses.next().expect("each new operand has a lease");
@@ -336,7 +345,8 @@ impl<'a> TaskSpec<'a> {
         })
     }
 
-    /// Returns whether all operands live on the scope's device.
+    /// Checks the operands' owners and overlaps, and returns whether all of them live on the
+    /// scope's device.
     fn check(&self) -> Result<bool, Error> {
         let mut is_local = true;
         for Given { name, tensor, access, .. } in self.given() {
@@ -347,14 +357,15 @@ impl<'a> TaskSpec<'a> {
             }
         }
         for output in self.given().filter(|given| given.access != Access::Read) {
-            let clashes = |other: &&Given| {
+            let conflicts = |other: &&Given| {
                 !std::ptr::eq(*other, output)
                     && other.tensor.overlaps(output.tensor)
                     && !(other.sharing == Sharing::InPlace
                         && other.tensor.is_same_view(output.tensor))
             };
             let is_ordered = |other: &Given| [output.sharing, other.sharing] == [Sharing::Bound; 2];
-            if let Some(other) = self.given().take_while(|other| !is_ordered(other)).find(clashes) {
+            if let Some(other) = self.given().take_while(|other| !is_ordered(other)).find(conflicts)
+            {
                 return Err(Error::Overlap {
                     op: self.op.into(),
                     output: output.name.to_string(),

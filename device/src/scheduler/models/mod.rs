@@ -15,7 +15,7 @@ use super::config::Priority;
 use super::finished::FinishedQueue;
 use super::idle::IdleSearch;
 use super::job::Job;
-use super::mailbox::Mail;
+use super::mailbox::Message;
 use super::ready::{LaneKind, Queued};
 use super::retry::RetrySignal;
 use super::task::{BatchId, Predecessors, ReadyTasks, RemoteTask, Task, TaskId};
@@ -81,12 +81,12 @@ fn new_task(sequence: u64, priority: Priority, predecessors: Predecessors) -> Ta
     Task::new(TaskId { sequence, slot: 0 }, job, predecessors, None)
 }
 
-fn lone_task(sequence: u64, priority: Priority) -> Task {
+fn independent_task(sequence: u64, priority: Priority) -> Task {
     new_task(sequence, priority, Predecessors::default())
 }
 
 /// Starts a worker that takes one task and no more, as if the task ran for ever.
-fn spawn_taker(
+fn spawn_worker(
     ready: &Arc<ReadyTasks>,
     role: Role,
     lane: usize,
@@ -115,9 +115,9 @@ fn complete(ready: &ReadyTasks, task: &Task) {
 fn no_ready_task_waits_beside_a_sleeping_worker() {
     check(|| {
         let (ready, parkers) = new_queues(Lanes { compute: 2, reserved: 0 });
-        let spawn = |(lane, parker)| spawn_taker(&ready, Role::Compute, lane, parker);
+        let spawn = |(lane, parker)| spawn_worker(&ready, Role::Compute, lane, parker);
         let workers = Vec::from_iter(parkers.into_iter().enumerate().map(spawn));
-        (0..2).for_each(|sequence| lone_task(sequence, Priority::Normal).release(&ready));
+        (0..2).for_each(|sequence| independent_task(sequence, Priority::Normal).release(&ready));
         let taken = workers.into_iter().map(|worker| worker.join().unwrap().id().sequence);
         assert_eq!(taken.sum::<u64>(), 1);
     });
@@ -128,11 +128,11 @@ fn a_reserved_lane_that_turns_busy_hands_urgent_tasks_on() {
     check(|| {
         let (ready, mut parkers) = new_queues(WITH_RESERVED);
         let (reserved, for_reserved) = (parkers.remove(1), ready.clone());
-        let normal = spawn_taker(&ready, Role::Compute, 0, parkers.remove(0));
+        let normal = spawn_worker(&ready, Role::Compute, 0, parkers.remove(0));
         thread::spawn(move || {
             IdleSearch::new(&for_reserved, Role::Reserved, 1, reserved).publish_free(false)
         });
-        lone_task(0, Priority::Urgent).release(&ready);
+        independent_task(0, Priority::Urgent).release(&ready);
         assert!(normal.join().unwrap().is_urgent());
     });
 }
@@ -141,11 +141,11 @@ fn a_reserved_lane_that_turns_busy_hands_urgent_tasks_on() {
 fn a_task_that_turns_urgent_as_it_turns_ready_reaches_the_reserved_lane() {
     check(|| {
         let (ready, mut parkers) = new_queues(WITH_RESERVED);
-        let earlier = lone_task(0, Priority::Normal);
+        let earlier = independent_task(0, Priority::Normal);
         let waits = [earlier.clone()].into_iter().collect();
         let task = new_task(1, Priority::Urgent, Predecessors { waits, ..Default::default() });
         let (worker, releaser) =
-            (spawn_taker(&ready, Role::Reserved, 1, parkers.remove(1)), ready.clone());
+            (spawn_worker(&ready, Role::Reserved, 1, parkers.remove(1)), ready.clone());
         thread::spawn(move || earlier.release(&releaser));
         RemoteTask { ready, task }.propagate_urgency();
         assert_eq!(worker.join().unwrap().id().sequence, 0);
@@ -155,7 +155,8 @@ fn a_task_that_turns_urgent_as_it_turns_ready_reaches_the_reserved_lane() {
 #[test]
 fn a_same_lane_successor_is_handed_over_exactly_once() {
     check(|| {
-        let ((ready, _parkers), parent) = (new_queues(ONE_LANE), lone_task(0, Priority::Normal));
+        let ((ready, _parkers), parent) =
+            (new_queues(ONE_LANE), independent_task(0, Priority::Normal));
         let (for_submitter, predecessor) = (ready.clone(), parent.clone());
         let submitter = thread::spawn(move || {
             let links = Predecessors { parent: Some(predecessor.clone()), ..Default::default() };
@@ -164,7 +165,7 @@ fn a_same_lane_successor_is_handed_over_exactly_once() {
             successor.release(&for_submitter);
         });
         let direct = parent.set_issued(BATCH).0.filter(Task::unblock);
-        let by_mail = (ready.mailbox(0).take() & Mail::SUCCESSOR != 0)
+        let by_message = (ready.mailbox(0).take() & Message::SUCCESSOR != 0)
             .then(|| parent.take_successor())
             .flatten();
         parent
@@ -174,7 +175,7 @@ fn a_same_lane_successor_is_handed_over_exactly_once() {
         complete(&ready, &parent);
         submitter.join().unwrap();
         let queued = std::iter::from_fn(|| ready.take_ready(Role::Compute));
-        assert_eq!(queued.chain(direct).chain(by_mail).count(), 1);
+        assert_eq!(queued.chain(direct).chain(by_message).count(), 1);
     });
 }
 
@@ -182,12 +183,13 @@ fn a_same_lane_successor_is_handed_over_exactly_once() {
 #[test]
 fn a_waiter_reaches_the_lane_and_is_woken() {
     check(|| {
-        let ((ready, mut parkers), task) = (new_queues(ONE_LANE), lone_task(0, Priority::Normal));
+        let ((ready, mut parkers), task) =
+            (new_queues(ONE_LANE), independent_task(0, Priority::Normal));
         let (for_worker, issued, parker) = (ready.clone(), task.clone(), parkers.remove(0));
         thread::spawn(move || {
             let mut search = IdleSearch::new(&for_worker, Role::Compute, 0, parker);
-            let is_watched = issued.set_issued(BATCH).1;
-            while !is_watched && for_worker.mailbox(0).take() & Mail::WATCHED == 0 {
+            let has_waiter = issued.set_issued(BATCH).1;
+            while !has_waiter && for_worker.mailbox(0).take() & Message::WAITER == 0 {
                 search.sleep(false, None);
             }
             complete(&for_worker, &issued);
@@ -220,10 +222,10 @@ fn a_blocked_submitter_is_woken_by_completions() {
 fn a_task_is_released_once_its_predecessor_on_another_device_is_complete() {
     check(|| {
         let [(there, _), (here, mut parkers)] = [(); 2].map(|()| new_queues(ONE_LANE));
-        let earlier = RemoteTask { ready: there, task: lone_task(0, Priority::Normal) };
-        let later = RemoteTask { ready: here.clone(), task: lone_task(1, Priority::Normal) };
+        let earlier = RemoteTask { ready: there, task: independent_task(0, Priority::Normal) };
+        let later = RemoteTask { ready: here.clone(), task: independent_task(1, Priority::Normal) };
         let (worker, running) =
-            (spawn_taker(&here, Role::Compute, 0, parkers.remove(0)), earlier.clone());
+            (spawn_worker(&here, Role::Compute, 0, parkers.remove(0)), earlier.clone());
         let other_worker = thread::spawn(move || {
             running.task.set_issued(BATCH);
             complete(&running.ready, &running.task);

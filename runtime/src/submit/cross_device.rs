@@ -1,4 +1,4 @@
-//! Places a task that reads tensors on other devices, together with the transfers that it needs.
+//! Admits a task that reads tensors on other devices, together with the transfers that it needs.
 //!
 //! The admission locks of all those devices are held throughout. So the task sees its inputs as they are at
 //! one moment, and it gets its memory, its replicas and its transfers all at once or not at all.
@@ -16,73 +16,75 @@ use crate::error::check_at_most;
 use crate::token::LockedTokens;
 use crate::{Scope, Tensor};
 
-/// By the index of the device.
+/// The admission locks that are held, by the index of their device.
 type Admissions<'a> = BTreeMap<usize, Admission<'a>>;
 
 /// An input on another device, and its replica if there is one yet.
-type Wanted<'a> = (&'a Tensor, Option<Replica>);
+type RemoteInput<'a> = (&'a Tensor, Option<Replica>);
 
 impl<'a> TaskSpec<'a> {
     #[cold]
-    pub(super) fn admit_across(
+    pub(super) fn admit_with_transfers(
         &self,
         body: Body,
         caller: Caller,
     ) -> Result<Admitted<'a>, AttemptError> {
-        // Declared before the locks and so dropped after them: dropping a tensor can run a waker.
-        let (mut wanted, mut displaced, mut transfers) =
+        // These are declared before the locks so that they are dropped after them, because dropping
+        // a tensor can run a waker.
+        let (mut inputs, mut evicted, mut transfers) =
             (self.remote_inputs(), Vec::new(), Vec::new());
-        let stand_ins: Vec<(&Tensor, Tensor)>;
+        let substitutes: Vec<(&Tensor, Tensor)>;
 
         let (core, here) = (&self.scope.core, self.scope.device().index());
         let mut admissions = self.open_admissions()?;
         let tokens = self.lock_tokens(&body);
         self.check_capacity_and_assumptions(&admissions[&here], &body)?;
-        // Only to refuse what was never written. These edges mix several devices.
+        // This call only serves to refuse inputs that were never written. Its edges mix several
+        // devices, so they are discarded.
         self.find_edges(&admissions[&here], &LockedTokens::default())?;
-        wanted.iter_mut().for_each(|(source, replica)| *replica = Replica::find(core, source));
-        let mut sizes = self.make_way(&wanted, &admissions)?;
+        inputs.iter_mut().for_each(|(source, replica)| *replica = Replica::find(core, source));
+        let mut sizes = self.check_transfers(&inputs, &admissions)?;
         let missing = sizes.len();
         sizes.extend(self.sizes(&body));
-        // A transfer follows none of this task's predecessors, so it can inherit none of their blocks.
+        // A transfer runs after none of this task's predecessors, so it cannot reuse their blocks.
         let mut leases =
             admission_of(&mut admissions, self.scope).allocate(&sizes, &Edges::default())?;
 
-        core.replicas.note_hits(wanted.len() - missing);
-        for (source, replica) in wanted.iter_mut().filter(|(_, replica)| replica.is_none()) {
+        core.replicas.note_hits(inputs.len() - missing);
+        for (source, replica) in inputs.iter_mut().filter(|(_, replica)| replica.is_none()) {
             let mut lease = leases.remove(0);
             admission_of(&mut admissions, self.scope).count_as_cached(&mut lease);
             let replica = replica.insert(Replica::new(core, lease, source));
             transfers.push(self.transfer(source, replica, &mut admissions, caller));
-            displaced.extend(core.replicas.keep(source, replica.clone()));
+            evicted.extend(core.replicas.insert(source, replica.clone()));
         }
-        let stand_in = |tensor: &'a Tensor| {
+        let substitute = |tensor: &'a Tensor| {
             let (_, replica) =
-                wanted.iter().find(|(known, _)| Replica::is_shared_by(known, tensor))?;
-            Some((tensor, replica.as_ref()?.stand_in(tensor)))
+                inputs.iter().find(|(known, _)| Replica::is_shared_by(known, tensor))?;
+            Some((tensor, replica.as_ref()?.view_for(tensor)))
         };
-        stand_ins = self.given().filter_map(|given| stand_in(given.tensor)).collect();
+        substitutes = self.given().filter_map(|given| substitute(given.tensor)).collect();
         let local = self.with_operands(|tensor| {
-            let found = stand_ins.iter().find(|(source, _)| std::ptr::eq(*source, tensor));
-            found.map_or(tensor, |(_, stand_in)| stand_in)
+            let found = substitutes.iter().find(|(source, _)| std::ptr::eq(*source, tensor));
+            found.map_or(tensor, |(_, substitute)| substitute)
         });
         let admission = admission_of(&mut admissions, self.scope);
         let edges = local.find_edges(admission, &tokens).expect("every input has a writer");
         let committed = local.commit(admission, edges, &mut leases, body, caller);
-        tokens.note(&committed);
+        tokens.add_task(&committed);
         drop(admissions);
         Ok(local.finish(committed, leases))
     }
 
-    /// Without those that can share a replica with another.
-    fn remote_inputs(&self) -> Vec<Wanted<'a>> {
-        let mut wanted = Vec::<Wanted<'a>>::new();
+    /// The inputs on other devices. Inputs that can share a replica are listed once.
+    fn remote_inputs(&self) -> Vec<RemoteInput<'a>> {
+        let mut inputs = Vec::<RemoteInput<'a>>::new();
         for tensor in self.given().map(|given| given.tensor).filter(|it| !self.scope.has(it)) {
-            if !wanted.iter().any(|(known, _)| Replica::is_shared_by(known, tensor)) {
-                wanted.push((tensor, None));
+            if !inputs.iter().any(|(known, _)| Replica::is_shared_by(known, tensor)) {
+                inputs.push((tensor, None));
             }
         }
-        wanted
+        inputs
     }
 
     fn open_admissions(&self) -> Result<Admissions<'a>, AttemptError> {
@@ -95,13 +97,13 @@ impl<'a> TaskSpec<'a> {
             .collect()
     }
 
-    /// Checks that the transfers have room, and returns the sizes of their replicas.
-    fn make_way(
+    /// Checks that the queues have room for the transfers, and returns the sizes of their replicas.
+    fn check_transfers(
         &self,
-        wanted: &[Wanted<'a>],
+        inputs: &[RemoteInput<'a>],
         admissions: &Admissions<'a>,
     ) -> Result<Vec<usize>, AttemptError> {
-        let missing = || wanted.iter().filter(|(_, replica)| replica.is_none()).map(|it| it.0);
+        let missing = || inputs.iter().filter(|(_, replica)| replica.is_none()).map(|it| it.0);
         let what = "the number of inputs to fetch from other devices";
         check_at_most(self.op, what, missing().count() as u128, Config::MAX_TRANSFERS)?;
         for source in missing() {
@@ -133,7 +135,7 @@ impl<'a> TaskSpec<'a> {
         };
         let sent = commit(send, &source, Access::Read, None);
         let received =
-            commit(receive, &replica.stand_in(&source), Access::Overwrite, Some(sent.remote()));
+            commit(receive, &replica.view_for(&source), Access::Overwrite, Some(sent.remote()));
         [sent, received]
     }
 }
