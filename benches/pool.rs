@@ -1,4 +1,4 @@
-//! The time to allocate and free a block, in an empty pool and in a crowded one.
+//! Measures the time to allocate and free a block, in an empty pool and in a fragmented one.
 #![allow(missing_docs, reason = "criterion's macros define public items")]
 
 use std::hint::black_box;
@@ -8,7 +8,7 @@ use gpulanes_pool::{Block, Pool, Shortage};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-/// Grows the pool as a device would, with no memory behind it.
+/// Allocates a block. It grows the pool as a device would, but maps no memory.
 fn allocate(pool: &mut Pool, bytes: usize) -> Block {
     loop {
         if let Some(block) = pool.allocate(bytes) {

@@ -1,4 +1,5 @@
-//! What a warm submit costs the submitting thread. It needs no GPU: a submit makes no driver call.
+//! Measures what a submit costs the submitting thread once its plan exists. It needs no GPU,
+//! because a submit makes no driver call.
 #![allow(missing_docs, reason = "criterion's macros define public items")]
 
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use gpulanes::{DType, DeviceKind, Layout, Runtime};
 
 const BURST: u64 = 1000;
 
-/// Times bursts of submits while the only lane is held, so that no worker competes for a core.
+/// Times bursts of submits while the only lane is blocked, so that no worker competes for a core.
 fn time(runtime: &Runtime, count: u64, submit: impl Fn()) -> Duration {
     let latch = Arc::new(Mutex::new(()));
     let watched = latch.clone();

@@ -8,7 +8,7 @@ use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
 
 const CHANNELS: usize = 256;
 const BLOCKS: usize = 3;
-/// The side of each filter along each of a block's four branches.
+/// The filter sizes of the convolutions along each of a block's four branches.
 const BRANCHES: [&[usize]; 4] = [&[1], &[1, 3], &[1, 5], &[1, 3, 3]];
 const WIDTH: usize = CHANNELS / BRANCHES.len();
 
@@ -16,7 +16,7 @@ fn constant(scope: &Scope, shape: [usize; 4], value: f32) -> Result<Tensor, Erro
     scope.full(DType::F16, shape, value).layout(Layout::ChannelsLast).submit()
 }
 
-/// The branches write their slices of one tensor at once.
+/// One block. Its branches write their slices of one output tensor concurrently.
 fn block(scope: &Scope, x: &Tensor, filters: &[Vec<Tensor>]) -> Result<Tensor, Error> {
     let joined = scope.empty(DType::F16, x.shape()).layout(Layout::ChannelsLast).submit()?;
     for (branch, filters) in filters.iter().enumerate() {
@@ -48,7 +48,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let image = constant(&rt, [4, CHANNELS, 28, 28], 1.0)?;
 
-    // The earlier runs give every lane its plans.
+    // Only the last trace is kept. The earlier runs let every lane build its plans.
     let mut trace = None;
     for _ in 0..10 {
         let tracing = rt.trace()?;

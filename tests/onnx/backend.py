@@ -19,7 +19,7 @@ FOREIGN_TYPES = "string|uint64|complex|float8|float4|u?int4|u?int2"
 
 
 def reason(result: Result, operators: set[str]) -> str | None:
-    """Why the case could rightly be refused, if every item of the refusal says so."""
+    """The known limit that explains the refusal, if one explains every item of its message."""
     nodes = nodes_of(onnx.load(Path(result.case, "model.onnx")).graph)
     foreign = {node.op_type for node in nodes if node.domain or node.op_type not in operators}
     patterns = {

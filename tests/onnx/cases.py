@@ -37,7 +37,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def write_data(folder: Path, feeds: Iterable[Feed]) -> None:
-    """Beside the folder's model.onnx: each feed, and what ONNX Runtime makes of it."""
+    """Writes each set of inputs, with ONNX Runtime's outputs, beside the folder's model.onnx."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 2
@@ -56,13 +56,13 @@ def write_set(folder: Path, inputs: Sequence[Any], outputs: Sequence[Any]) -> No
 
 
 def nodes_of(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those of its branches too."""
+    """The graph's nodes, including those of its subgraphs."""
     branches = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
     return [*graph.node, *(node for branch in branches for node in nodes_of(branch))]
 
 
 def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list[Result]:
-    """Recurrent cases share a process, since only within one are persistent kernels kept apart."""
+    """Runs the cases. Recurrent ones share a process, so no two persistent kernels overlap."""
     shards: list[list[Path]] = [[] for _ in range(options.jobs)]
     for index, case in enumerate(cases):
         graph = onnx.load(case / "model.onnx", load_external_data=False).graph
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list
 def check(
     options: argparse.Namespace, cases: Sequence[Path], tolerances: Mapping[str, float]
 ) -> None:
-    """Runs them in each dtype, prints the errors, and exits with 1 unless all pass."""
+    """Runs the cases in each dtype, prints the errors, and exits with 1 unless all pass."""
     has_failed = False
     for dtype, tolerance in tolerances.items():
         results = run(options, cases, "--dtype", dtype, "--tolerance", str(tolerance))

@@ -17,7 +17,7 @@ RATE, FRAME = 16_000, 576
 
 
 def babble(frames: int) -> np.ndarray[Any, Any]:
-    """Syllables of a gliding tone with two formants, which the detector half takes for a voice."""
+    """Syllables of a gliding tone with two formants, which the detector partly rates as speech."""
     time = np.arange(frames * FRAME) / RATE
     phase = 2 * np.pi * np.cumsum(120 + 30 * np.sin(7 * time)) / RATE
     harmonics = np.arange(1, 30)[:, None]

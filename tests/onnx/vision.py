@@ -27,7 +27,7 @@ def image(name: str, batch: int = 1) -> torch.Tensor:
 
 
 def lively(name: str) -> Any:
-    """A torchvision model whose random weights neither starve nor blow up its activations."""
+    """A torchvision model whose random weights keep activations from vanishing or exploding."""
     torch.manual_seed(0)
     has_extra_heads = name in ("googlenet", "inception_v3")
     settings = {"aux_logits": False, "init_weights": False} if has_extra_heads else {}

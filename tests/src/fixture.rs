@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use crate::sim::Simulator;
 
-/// A scenario that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// A scenario that takes longer than this is taken to have hung.
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The devices that every scenario runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,15 +25,16 @@ pub enum Kind {
     Cuda,
 }
 
-/// Makes a scenario's runtimes, and checks and ends them after it.
+/// Makes a scenario's runtimes. After the scenario, it shuts them down and checks for data races.
 pub struct Fixture {
-    /// The device.
+    /// The kind of device that the scenario runs on.
     pub kind: Kind,
     runtimes: Mutex<Vec<Runtime>>,
     simulators: Mutex<Vec<Simulator>>,
 }
 
-/// Says that the current test did not run, past the harness's capture of output.
+/// Reports that the current test was skipped. It writes to standard error directly, so that the
+/// test harness does not capture the message.
 pub fn skip(reason: &str) {
     let test = thread::current().name().unwrap_or("a test").to_owned();
     writeln!(io::stderr(), "SKIPPED {test}: {reason}").expect("standard error is open");
@@ -47,16 +48,18 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 impl Fixture {
-    /// Without a GPU, a CUDA scenario is skipped, or fails if `GPULANES_REQUIRE_CUDA=1`.
+    /// Runs `scenario` on a device of this kind. Without a GPU, a CUDA scenario is skipped, or
+    /// fails if `GPULANES_REQUIRE_CUDA=1`.
     pub fn run(kind: Kind, scenario: impl FnOnce(&Self)) {
-        /// Scenarios take turns: one's teardown would wait for another's gate.
+        /// Only one scenario runs on the GPU at a time, because the shutdown of one would wait for
+        /// another's gate.
         static GPU: Mutex<()> = Mutex::new(());
         static OPENED: LazyLock<Result<(), Error>> = LazyLock::new(|| {
             Runtime::builder().device(DeviceKind::Cuda(0)).build()?.shutdown(None)
         });
 
-        let turn = (kind == Kind::Cuda).then(|| GPU.lock());
-        if let Some(Err(reason)) = turn.as_ref().map(|_| &*OPENED) {
+        let gpu_guard = (kind == Kind::Cuda).then(|| GPU.lock());
+        if let Some(Err(reason)) = gpu_guard.as_ref().map(|_| &*OPENED) {
             let required = env::var_os("GPULANES_REQUIRE_CUDA").is_some_and(|value| value == "1");
             assert!(!required, "GPULANES_REQUIRE_CUDA is set, but {reason}");
             return skip("no GPU");
@@ -74,7 +77,7 @@ impl Fixture {
         runtime
     }
 
-    /// A runtime with default settings but for its lanes.
+    /// A runtime with this many lanes, and otherwise the default settings.
     pub fn with_lanes(&self, lanes: usize) -> Runtime {
         self.runtime(Runtime::builder().lanes(lanes))
     }
@@ -84,7 +87,7 @@ impl Fixture {
         self.device(builder).build().expect("the device opens")
     }
 
-    /// Puts `builder`'s own device on the fixture, as for `add_device`.
+    /// Sets `builder`'s device to the fixture's kind. Use it for the argument of `add_device`.
     pub fn device(&self, builder: RuntimeBuilder) -> RuntimeBuilder {
         match self.kind {
             Kind::Cpu => builder.device(DeviceKind::Cpu),
@@ -98,22 +101,24 @@ impl Fixture {
         }
     }
 
-    /// The simulator of the latest runtime's first device, on the simulated device.
+    /// The simulator behind the latest runtime's first device, if the fixture's kind is the
+    /// simulated device.
     pub fn simulator(&self) -> Option<Simulator> {
         self.simulators.lock().last().cloned()
     }
 
-    /// `full` on a GPU, and `reduced` elsewhere.
+    /// Chooses a problem size: `full` on a GPU, and `reduced` on the other devices.
     pub fn scale(&self, reduced: usize, full: usize) -> usize {
         if self.kind == Kind::Cuda { full } else { reduced }
     }
 
-    /// Bytes: this many MiB on a GPU, and as many pages of the smaller kind elsewhere.
+    /// The bytes of `count` MiB on a GPU. The other devices have smaller pages, so there it is the
+    /// bytes of the same number of pages.
     pub fn mebibytes(&self, count: usize) -> usize {
         count * self.scale(32 << 10, 1 << 20)
     }
 
-    /// Shuts down the runtimes so far, and fails on any race that a simulator has seen.
+    /// Shuts down the runtimes made so far, and fails if a simulator has seen a data race.
     pub fn clear(&self) {
         for runtime in self.runtimes.lock().drain(..) {
             runtime.shutdown(None).expect("a test's thread may block");
@@ -124,12 +129,12 @@ impl Fixture {
     }
 }
 
-/// Ends the process unless the result is dropped in time.
+/// Aborts the process unless the returned sender is dropped within [`TIMEOUT`].
 fn watchdog() -> mpsc::Sender<()> {
     let (alive, ended) = mpsc::channel();
     let test = thread::current().name().unwrap_or("a test").to_owned();
     thread::spawn(move || {
-        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             drop(writeln!(io::stderr(), "{test} has hung"));
             process::abort();
         }

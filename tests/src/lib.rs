@@ -1,19 +1,20 @@
-//! What the behaviour tests stand on: a fixture for each device, gates, and the simulated device.
+//! Support for the behaviour tests: a fixture for each device, gates that block tasks, and the
+//! simulated device.
 
-mod alone;
+mod child_process;
 mod fixture;
 mod gate;
-mod logbook;
+mod issue_log;
 #[cfg(doctest)]
 mod manual;
 pub mod onnx;
 pub mod sim;
 pub mod values;
 
-pub use alone::{REACHED_THE_END, alone};
+pub use child_process::{REACHED_THE_END, in_child_process};
 pub use fixture::{Fixture, Kind, skip, wait_until};
 pub use gate::Gate;
-pub use logbook::Logbook;
+pub use issue_log::IssueLog;
 
 /// Defines a module with a test for each device, from a function that takes a [`Fixture`].
 #[macro_export]

@@ -1,4 +1,4 @@
-//! Writes small ONNX models, sound or not, field by field.
+//! Writes small ONNX models, valid or not, field by field.
 
 /// `TensorProto.FLOAT`.
 pub const FLOAT: i64 = 1;
@@ -51,7 +51,7 @@ pub fn tensor(name: &str, element: i64, shape: &[i64]) -> Message {
 pub struct Graph(Message);
 
 impl Graph {
-    /// Its `shape` is a list of numbers and names, with spaces between them.
+    /// Adds an input. `shape` is a list of numbers and symbols, with spaces between them.
     pub fn input(self, name: &str, element: i64, shape: &str) -> Self {
         let dimension = |word: &str| match word.parse() {
             Ok(extent) => Message::default().int(1, extent),
@@ -63,7 +63,7 @@ impl Graph {
         Self(self.0.bytes(11, port(name, Message::default().int(1, element).bytes(2, shape))))
     }
 
-    /// One of floats.
+    /// Adds an output of floats.
     pub fn output(self, name: &str) -> Self {
         Self(self.0.bytes(12, port(name, Message::default().int(1, FLOAT))))
     }

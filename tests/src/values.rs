@@ -14,7 +14,8 @@ pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
 const CANARY: f32 = 77.0;
 
-/// Multiples of `scale / 64` up to `scale`. Where that is a power of two, every dtype holds them.
+/// Random multiples of `scale / 64` between `-scale` and `scale`. If `scale` is a power of two,
+/// every float dtype holds them exactly.
 pub fn random(rng: &mut StdRng, shape: &[usize], scale: f32) -> Vec<f32> {
     let len = shape.iter().product();
     (0..len).map(|_| rng.random_range(-64..=64) as f32 * scale / 64.0).collect()
@@ -33,7 +34,7 @@ pub fn write(scope: &Scope, tensor: &Tensor, values: &[f32]) {
     upload.overwrite(tensor).submit().expect("the upload is accepted");
 }
 
-/// Submits a read now, and returns what waits for it.
+/// Submits a read now, and returns a function that waits for its values.
 pub fn start_read(tensor: &Tensor) -> Box<dyn FnOnce() -> Vec<f32> + Send> {
     fn start<T: gpulanes::Element>(
         tensor: &Tensor,
@@ -58,22 +59,22 @@ pub fn read(tensor: &Tensor) -> Vec<f32> {
     start_read(tensor)()
 }
 
-/// A new `f32` tensor of one value.
+/// A new `f32` tensor of `len` elements that are all `value`.
 pub fn constant(scope: &Scope, len: usize, value: f32) -> Tensor {
     scope.full(DType::F32, [len], value).submit().expect("the fill is accepted")
 }
 
-/// The one element of an `f32` tensor, or why there is none.
+/// The first element of an `f32` tensor, or the error of reading it.
 pub fn scalar(tensor: &Tensor) -> Result<f32, gpulanes::Error> {
     tensor.read().wait().map(|values| values[0])
 }
 
-/// Polls once.
+/// Polls `future` once, and returns whether it is still pending.
 pub fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
     Pin::new(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()
 }
 
-/// A few roundings of a value near one.
+/// The error of a few roundings of a value near one in `dtype`.
 pub fn tolerance(dtype: DType) -> f32 {
     match dtype {
         DType::F16 => 4e-3,
@@ -82,11 +83,12 @@ pub fn tolerance(dtype: DType) -> f32 {
     }
 }
 
-/// Differences count relative to the largest expected value, where that exceeds one.
+/// Asserts that the values agree within `tolerance`. The tolerance is relative to the largest
+/// expected value if that exceeds one, and absolute otherwise.
 #[track_caller]
 pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, case: impl Debug) {
     assert_eq!(found.len(), expected.len(), "{case:?}");
-    let allowed = tolerance * expected.iter().fold(1f32, |most, value| most.max(value.abs()));
+    let allowed = tolerance * expected.iter().fold(1f32, |max, value| max.max(value.abs()));
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert!(
             (found - expected).abs() <= allowed,
@@ -98,17 +100,17 @@ pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, case: impl 
 /// Where in a buffer a test puts an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
-    /// All of a new tensor.
+    /// The operand is the whole of a new tensor.
     Whole(Layout),
-    /// Some channels of a larger tensor, eight in.
+    /// The operand is the middle channels of a larger tensor, with eight more on each side.
     Channels(Layout),
-    /// Row-major, one element into its buffer.
+    /// The operand is row-major, and starts one element into its buffer.
     Misaligned,
-    /// With the first axis innermost.
+    /// The operand's first axis is innermost in memory.
     Reversed,
 }
 
-/// An operand with canaries around it.
+/// An operand surrounded by canary values, which reveal a write outside it.
 pub struct Placed {
     /// The operand.
     pub tensor: Tensor,
@@ -116,9 +118,9 @@ pub struct Placed {
 }
 
 impl Placement {
-    /// The plainest.
+    /// A whole row-major tensor.
     pub const ROW_MAJOR: Self = Self::Whole(Layout::RowMajor);
-    /// Every one.
+    /// Every placement.
     pub const ALL: [Self; 6] = [
         Self::ROW_MAJOR,
         Self::Whole(Layout::ChannelsLast),
@@ -172,7 +174,7 @@ impl Placement {
 }
 
 impl Placed {
-    /// The elements, once the canaries have been found intact.
+    /// Checks that the canaries are intact, and returns the operand's elements.
     pub fn read(&self) -> Vec<f32> {
         let mut canaries = self.surroundings.iter().flat_map(read);
         assert!(canaries.all(|value| value == CANARY), "a task wrote outside {:?}", self.tensor);

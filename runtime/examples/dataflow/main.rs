@@ -22,7 +22,7 @@ struct Options {
     /// Where each process listens, such as 127.0.0.1:2101,127.0.0.1:2102. Without it there is only one
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT")]
     addresses: Vec<String>,
-    /// Which of those this process is, counted from 0
+    /// The index of this process among the addresses, counted from 0
     #[arg(long, default_value_t = 0)]
     process: usize,
 }

@@ -15,7 +15,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// This may block, so it comes before the dataflow.
+    /// Uploads the weights. This may block, so call it before the dataflow starts.
     pub fn new(scope: &Scope) -> Result<Self, Error> {
         Ok(Self {
             scope: scope.clone(),
@@ -24,8 +24,8 @@ impl Model {
         })
     }
 
-    /// Each image's score for each class. Every step awaits, so a full queue, a new shape or the
-    /// pool's growth never holds the caller's thread.
+    /// Each image's score for each class. Every submit is awaited, so a full queue, a new shape or
+    /// the pool's growth never blocks the caller's thread.
     pub async fn scores(self, images: Vec<f32>) -> Result<Vec<f32>, Error> {
         let Self { scope, filter, head } = self;
         let x = scope.prepare_upload(images, [BATCH, 1, SIDE, SIDE]).submit_async().await?;
@@ -37,12 +37,12 @@ impl Model {
     }
 }
 
-/// The same on every worker.
+/// The images of a batch, which are the same on every worker.
 pub fn images(batch: u64) -> Vec<f32> {
     noise(3 + batch, BATCH * SIDE * SIDE)
 }
 
-/// Values from -1 to 1.
+/// Pseudo-random values from -1 to 1.
 fn noise(seed: u64, len: usize) -> Vec<f32> {
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let next = || {

@@ -11,7 +11,8 @@ use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 use timely::scheduling::SyncActivator;
 
-/// Further records wait as they came, and take no device memory.
+/// At most this many records are processed at once. The others wait in a queue, and take no device
+/// memory.
 const MAX_IN_FLIGHT: usize = 32;
 
 struct Reschedule(SyncActivator);
@@ -23,7 +24,8 @@ impl Wake for Reschedule {
     }
 }
 
-/// Each result comes out at the time of its record, which the operator holds back until then.
+/// Runs `start` on each record. Each result has the timestamp of its record, and the operator holds
+/// the frontier back until the result is out.
 pub fn offload<'scope, In, Out, F>(
     records: Stream<'scope, u64, Vec<In>>,
     mut start: impl FnMut(In) -> F + 'static,

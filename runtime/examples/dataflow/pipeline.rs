@@ -1,4 +1,5 @@
-//! The dataflow: worker 0 deals batches out, every worker classifies its share, and worker 0 tallies.
+//! The dataflow: worker 0 distributes the batches, every worker classifies its share, and worker 0
+//! tallies the results.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,7 +15,7 @@ use super::offload::offload;
 
 const BATCHES_PER_EPOCH: u64 = 50;
 
-/// What became of one epoch's images. It does not depend on the order of their arrival.
+/// The results of one epoch's images. They do not depend on the order in which the images arrive.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub images_per_class: [usize; CLASSES],
@@ -86,7 +87,7 @@ fn work(worker: &mut Worker, model: Model, epochs: u64) -> Vec<Tally> {
             }
         }
         input.advance_to(epoch + 1);
-        // One epoch may still be on the device while the next is dealt out.
+        // One epoch may still be on the device while the next is distributed.
         worker.step_or_park_while(None, || probe.less_than(&epoch));
     }
     drop(input);

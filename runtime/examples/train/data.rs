@@ -9,15 +9,16 @@ pub const CLASSES: usize = 9;
 const TONE_FRAMES: usize = 8;
 
 pub struct Batch {
-    /// `[BATCH, 1, PITCHES, FRAMES]`.
+    /// The spectrograms, of shape `[BATCH, 1, PITCHES, FRAMES]`.
     pub images: Arc<[f32]>,
     pub labels: Arc<[i64]>,
 }
 
-/// Knuth's linear congruential generator, so that the data is the same everywhere and for good.
-struct Dice(u64);
+/// Knuth's linear congruential generator. Unlike a library's, its numbers never change with the
+/// platform or a version.
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, bound: usize) -> usize {
         self.0 =
             self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -40,10 +41,10 @@ impl Dice {
 }
 
 pub fn batches(seed: u64, count: usize) -> Vec<Batch> {
-    let mut dice = Dice(seed);
+    let mut rng = Rng(seed);
     let batch = |_| {
         let mut images = vec![0.0; BATCH * PITCHES * FRAMES];
-        let labels = images.chunks_mut(PITCHES * FRAMES).map(|image| dice.example(image)).collect();
+        let labels = images.chunks_mut(PITCHES * FRAMES).map(|image| rng.example(image)).collect();
         Batch { images: images.into(), labels }
     };
     (0..count).map(batch).collect()

@@ -35,7 +35,7 @@ struct Options {
     /// Make the weights the same for any number of lanes
     #[arg(long)]
     deterministic: bool,
-    /// Choose engines by timing them
+    /// Choose algorithms by timing them
     #[arg(long)]
     tune: bool,
     /// Write what benches/peers/train.py compares with PyTorch

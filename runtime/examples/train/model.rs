@@ -9,7 +9,7 @@ use super::data::{BATCH, CLASSES, FRAMES, PITCHES};
 
 const CHANNELS: [usize; 3] = [1, 16, 32];
 const HIDDEN: usize = 64;
-/// What pooling leaves of a spectrogram.
+/// The size of a spectrogram after pooling.
 const STEPS: usize = FRAMES / 2;
 const BANDS: usize = PITCHES / 4;
 const PADDING: [usize; 2] = [1, 1];
@@ -163,7 +163,7 @@ pub struct Model {
     blocks: [Block; 2],
     lstm: Parameter,
     classifier: [Parameter; 2],
-    /// `[STEPS, 1, 1]`: each step's share of a mean.
+    /// The weight of each step in the mean over time, of shape `[STEPS, 1, 1]`.
     shares: Tensor,
     dropout: f64,
     lstm_dropout: RnnDropout,
@@ -264,7 +264,7 @@ impl Model {
     }
 }
 
-/// Feature maps, as a step for each of their columns.
+/// Turns feature maps into a sequence, with one step for each of their columns.
 fn sequence(scope: &Scope, maps: &Tensor) -> Result<Tensor, Error> {
     let columns = scope.copy(&maps.permute([3, 0, 1, 2])?).layout(Layout::RowMajor).submit()?;
     columns.reshape([STEPS, BATCH, CHANNELS[2] * BANDS])

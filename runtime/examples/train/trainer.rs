@@ -57,7 +57,7 @@ impl<'a> Trainer<'a> {
         steps.map(step).collect()
     }
 
-    /// The share of the images that it classifies rightly.
+    /// The fraction of the images that the model classifies correctly.
     pub fn accuracy(&self, batches: &[Batch]) -> Result<f64, Error> {
         let mut right = 0;
         for batch in batches {

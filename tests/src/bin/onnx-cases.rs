@@ -21,7 +21,7 @@ struct Arguments {
     device: String,
     #[arg(long, default_value = "f32", value_parser = ["f32", "f16", "bf16"])]
     dtype: String,
-    /// The error allowed, as a part of each output's largest magnitude [default: ONNX's own rule]
+    /// The error allowed, as a fraction of each output's largest magnitude [default: ONNX's own rule]
     #[arg(long)]
     tolerance: Option<f64>,
     cases: Vec<PathBuf>,
@@ -51,7 +51,7 @@ fn main() -> Result<()> {
 }
 
 impl Arguments {
-    /// The largest error, as a part of its output's largest magnitude.
+    /// The largest error, as a fraction of its output's largest magnitude.
     fn run(&self, rt: &Runtime, case: &Path) -> Result<f64> {
         let dtype = match &*self.dtype {
             "f16" => DType::F16,

@@ -1,4 +1,4 @@
-//! The futures never hold an executor, and need no particular one.
+//! The futures never block an executor, and work with any executor.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use gpulanes_tests::values::{constant, is_pending, read};
 use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 on_every_device!(
-    a_single_threaded_executor_runs_on_while_futures_wait,
+    a_single_threaded_executor_keeps_running_while_futures_wait,
     planning_and_growth_happen_off_the_submitting_thread,
     an_unfinished_submit_async_submits_nothing,
     many_async_submitters_share_a_short_queue,
@@ -24,8 +24,9 @@ const _: () = {
     can_be_spawned::<Reading<f32>>();
 };
 
-/// Only the ticker can open the gate, so a future that held the executor would never resolve.
-fn a_single_threaded_executor_runs_on_while_futures_wait(fixture: &Fixture) {
+/// The gate opens only after the ticker has run, so a future that blocked the executor would never
+/// resolve.
+fn a_single_threaded_executor_keeps_running_while_futures_wait(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().queue_capacity(2));
     let len = fixture.mebibytes(1024) / 4;
     let (image, gate) = (rt.full(DType::F32, [1, 1, 4], 2.0).submit().unwrap(), Gate::new(fixture));

@@ -1,20 +1,20 @@
-//! Tasks that are called off, by their scope, by a deadline or by a shutdown.
+//! Tasks that are cancelled by their scope, by a deadline or by a shutdown.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use gpulanes::{DType, Error, Runtime, TrySubmitError};
 use gpulanes_tests::values::{constant, read, scalar};
-use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, IssueLog, on_every_device, wait_until};
 
 on_every_device!(
     a_cancelled_scope_runs_nothing_more,
     a_cancelled_task_keeps_its_place_in_the_order,
-    a_long_chain_stays_where_it_can_be_cancelled,
-    a_blocked_submit_hears_of_cancellation_and_deadlines,
+    a_long_chain_stays_on_the_host_and_can_be_cancelled,
+    cancellation_and_deadlines_end_a_blocked_submit,
     a_task_that_is_late_does_not_run,
     a_cancellation_stays_inside_its_scope,
-    requests_that_time_out_leave_nothing_behind,
+    requests_that_time_out_leak_nothing,
     a_shutdown_gives_up_at_its_deadline,
 );
 
@@ -28,7 +28,7 @@ fn origin(error: &Error) -> Option<&str> {
 }
 
 fn a_cancelled_scope_runs_nothing_more(fixture: &Fixture) {
-    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), IssueLog::default());
     gate.occupy(&rt);
     let (request, other) = (rt.scope(), rt.scope());
     let inner = request.scope();
@@ -55,7 +55,8 @@ fn a_cancelled_scope_runs_nothing_more(fixture: &Fixture) {
     assert_eq!((stats.cancelled_tasks, stats.failed_tasks), (5, 0));
 }
 
-/// The overwrite follows only the cancelled task, which must therefore follow the slow reader.
+/// The second fill has an edge only to the cancelled task, so that task must still wait for the
+/// slow reader.
 fn a_cancelled_task_keeps_its_place_in_the_order(fixture: &Fixture) {
     let rt = fixture.with_lanes(4);
     let [shared, slow] = [1.0, 0.0].map(|value| constant(&rt, 64, value));
@@ -71,10 +72,10 @@ fn a_cancelled_task_keeps_its_place_in_the_order(fixture: &Fixture) {
     drop(gate);
     assert!(matches!(cancelled.wait(), Err(Error::Cancelled { .. })));
     assert_eq!([read(&slow), read(&shared)], [[1.0; 64], [3.0; 64]]);
-    rt.flush().wait().expect("an outer scope takes no cancellation for a failure");
+    rt.flush().wait().expect("an outer scope does not report the cancellation");
 }
 
-fn a_long_chain_stays_where_it_can_be_cancelled(fixture: &Fixture) {
+fn a_long_chain_stays_on_the_host_and_can_be_cancelled(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let (x, gate, request) = (constant(&rt, 1, 0.0), Gate::new(fixture), rt.scope());
     let chain: Vec<_> = (0..20).map(|_| gate.hold(&request, &x)).collect();
@@ -86,7 +87,7 @@ fn a_long_chain_stays_where_it_can_be_cancelled(fixture: &Fixture) {
     assert!((1..=2).contains(&ran), "{ran} ran");
 }
 
-fn a_blocked_submit_hears_of_cancellation_and_deadlines(fixture: &Fixture) {
+fn cancellation_and_deadlines_end_a_blocked_submit(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().queue_capacity(1));
     let (x, gate, request) = (constant(&rt, 1, 1.0), Gate::new(fixture), rt.scope());
     gate.hold(&rt, &x);
@@ -110,10 +111,10 @@ fn a_blocked_submit_hears_of_cancellation_and_deadlines(fixture: &Fixture) {
 }
 
 fn a_task_that_is_late_does_not_run(fixture: &Fixture) {
-    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), IssueLog::default());
     gate.occupy(&rt);
     let far = Instant::now() + Duration::from_secs(3600);
-    let (hurried, late) = std::iter::repeat_with(|| {
+    let (short_deadline, late) = std::iter::repeat_with(|| {
         let scope = rt.with_deadline(Instant::now() + Duration::from_millis(5)).with_deadline(far);
         Some((scope.clone(), log.task(&scope, "late").submit().ok()?))
     })
@@ -121,7 +122,7 @@ fn a_task_that_is_late_does_not_run(fixture: &Fixture) {
     .unwrap();
     let in_time = log.task(&rt.with_deadline(far), "in time").submit().unwrap();
     wait_until(|| {
-        let outcome = hurried.empty(DType::F32, [1]).try_submit();
+        let outcome = short_deadline.empty(DType::F32, [1]).try_submit();
         matches!(outcome, Err(TrySubmitError::Refused(Error::DeadlineExceeded { .. })))
     });
     drop(gate);
@@ -129,7 +130,7 @@ fn a_task_that_is_late_does_not_run(fixture: &Fixture) {
     assert!(origin(&error) == Some("late") && error.to_string().ends_with("missed its deadline"));
     in_time.wait().unwrap();
     assert_eq!(log.entries(), ["in time"]);
-    assert!(hurried.flush().wait().is_err() && rt.flush().wait().is_ok());
+    assert!(short_deadline.flush().wait().is_err() && rt.flush().wait().is_ok());
 }
 
 fn a_cancellation_stays_inside_its_scope(fixture: &Fixture) {
@@ -146,9 +147,9 @@ fn a_cancellation_stays_inside_its_scope(fixture: &Fixture) {
     assert!(matches!(rt.health(), Err(Error::Cancelled { .. })));
 }
 
-/// Each request outlasts its timeout, because the gate holds the weights that it reads. Some are then
-/// cancelled, and the others run for nobody.
-fn requests_that_time_out_leave_nothing_behind(fixture: &Fixture) {
+/// Each request times out, because the gate blocks the weights that it reads. Half of them are then
+/// cancelled, and the others run although nobody waits for their result.
+fn requests_that_time_out_leak_nothing(fixture: &Fixture) {
     const AT_ONCE: usize = 100;
     let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let [weights, total] = [1.0, 0.0].map(|value| constant(&rt, 256, value));
@@ -187,7 +188,7 @@ fn requests_that_time_out_leave_nothing_behind(fixture: &Fixture) {
 }
 
 fn a_shutdown_gives_up_at_its_deadline(fixture: &Fixture) {
-    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), Logbook::default());
+    let (rt, gate, log) = (fixture.with_lanes(2), Gate::new(fixture), IssueLog::default());
     rt.health().unwrap();
     gate.occupy(&rt);
     let queued = log.task(&rt, "queued").submit().unwrap();
@@ -202,7 +203,7 @@ fn a_shutdown_gives_up_at_its_deadline(fixture: &Fixture) {
     rt.shutdown(None).unwrap();
     assert_eq!(log.entries(), [""; 0]);
 
-    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
+    let (rt, log) = (fixture.with_lanes(2), IssueLog::default());
     (0..100).for_each(|_| drop(log.task(&rt, "in time").submit().unwrap()));
     rt.shutdown(Instant::now() + Duration::from_secs(3600)).unwrap();
     assert_eq!(log.entries().len(), 100);

@@ -16,7 +16,8 @@ pub fn swap() -> CustomOp {
         task.write::<f32>(0)?.swap_with_slice(task.write(1)?);
         Ok(())
     });
-    // SAFETY: it copies between its two dense operands and its scratch, on its own stream.
+    // SAFETY: the body copies between its two dense operands and its scratch memory, on the task's
+    // stream.
     unsafe {
         swap.on_cuda(|task| {
             assert!(task.operand(0).unwrap().shape() == [2] && task.pointer(2).is_none());

@@ -1,4 +1,4 @@
-//! The `dataflow` example: gpulanes inside timely.
+//! Tests the `dataflow` example, which runs gpulanes inside timely-dataflow.
 
 #[path = "../../../runtime/examples/dataflow/model.rs"]
 mod model;
@@ -19,11 +19,14 @@ use timely::dataflow::operators::{Capture, Probe, ToStream};
 
 use self::model::{Model, images};
 
-on_every_device!(two_processes_give_the_result_of_one, the_worker_runs_on_while_the_device_is_held);
+on_every_device!(
+    two_processes_give_the_result_of_one,
+    the_worker_keeps_running_while_the_device_is_blocked
+);
 
 const ADDRESSES: &str = "GPULANES_TEST_ADDRESSES";
 
-/// The tallies, and how many kernels this process ran.
+/// Runs the pipeline, and returns its tallies and how many kernels this process ran.
 fn run(fixture: &Fixture, process: usize, addresses: Vec<String>) -> (Vec<pipeline::Tally>, u64) {
     let rt = fixture.runtime(Runtime::builder().lanes(2).deterministic(true));
     let tallies = pipeline::run(Model::new(&rt).unwrap(), 3, process, addresses).unwrap();
@@ -43,9 +46,9 @@ fn two_processes_give_the_result_of_one(fixture: &Fixture) {
         let (tallies, kernels) = run(fixture, 1, addresses.split(',').map(String::from).collect());
         return assert!(tallies.is_empty() && kernels > 0);
     }
-    let (alone, all_kernels) = run(fixture, 0, Vec::new());
-    assert_eq!(alone.len(), 3);
-    for tally in &alone {
+    let (single, all_kernels) = run(fixture, 0, Vec::new());
+    assert_eq!(single.len(), 3);
+    for tally in &single {
         assert_eq!(tally.images_per_class.iter().sum::<usize>(), 800, "{tally:?}");
         assert!(tally.images_per_class.iter().all(|&images| images > 0), "{tally:?}");
     }
@@ -58,12 +61,13 @@ fn two_processes_give_the_result_of_one(fixture: &Fixture) {
         Peer(command.env(ADDRESSES, addresses.join(",")).stdout(Stdio::null()).spawn().unwrap());
     let (shared, kernels) = run(fixture, 0, addresses);
     assert!(peer.0.wait().unwrap().success());
-    assert_eq!(shared, alone);
+    assert_eq!(shared, single);
     assert!(kernels < all_kernels * 2 / 3, "{kernels} of {all_kernels} kernels ran here");
 }
 
-/// Only the worker can open the gate, and it has more batches than the queue has room for.
-fn the_worker_runs_on_while_the_device_is_held(fixture: &Fixture) {
+/// Only the timely worker can open the gate, and it has more batches than the queue has room for.
+/// So the test hangs if a submit blocks the worker.
+fn the_worker_keeps_running_while_the_device_is_blocked(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().queue_capacity(4));
     let (model, gate) = (Model::new(&rt).unwrap(), Gate::new(fixture));
     let executor = tokio::runtime::Builder::new_current_thread().build().unwrap();

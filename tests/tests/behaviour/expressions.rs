@@ -8,12 +8,12 @@ use gpulanes_tests::{Fixture, on_every_device};
 use crate::refusals::refused;
 
 on_every_device!(
-    dtypes_mix_and_integers_keep_their_digits,
-    limits_are_named,
+    dtypes_mix_and_integers_keep_their_precision,
+    errors_name_the_limit,
     a_chain_has_no_branches
 );
 
-fn dtypes_mix_and_integers_keep_their_digits(fixture: &Fixture) {
+fn dtypes_mix_and_integers_keep_their_precision(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let large = rt.upload([(1i64 << 40) + 3, 5], [2, 1]).unwrap();
     let halves = rt.upload([0.5, 2.0].map(f16::from_f32), [2]).unwrap();
@@ -23,7 +23,7 @@ fn dtypes_mix_and_integers_keep_their_digits(fixture: &Fixture) {
     assert_eq!(filled.read::<i64>().wait().unwrap(), [-2; 3]);
 }
 
-fn limits_are_named(fixture: &Fixture) {
+fn errors_name_the_limit(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let ones = Vec::from_iter((0..=Expr::MOST_TENSORS).map(|_| constant(&rt, 2, 1.0)));
     let run = |expression: Expr| rt.evaluate(expression, DType::F32, [2]).submit();
@@ -31,7 +31,7 @@ fn limits_are_named(fixture: &Fixture) {
     assert_eq!(read(&run(sum(15)).unwrap()), [15.0; 2]);
     refused(run(sum(16)), "the number of tensors is 16, and the most is 15");
 
-    // As a tree this would have 2²⁵⁵ leaves.
+    // Written out as a tree, this expression would have 2²⁵⁵ leaves.
     let squared = |times| (0..times).fold(Expr::from(&ones[0]), |x, _| x.clone() * x);
     assert_eq!(read(&run(squared(255)).unwrap()), [1.0; 2]);
     for too_long in [squared(256), squared(10_000) + 1.0, 1.0 + squared(300)] {

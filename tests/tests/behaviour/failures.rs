@@ -1,4 +1,4 @@
-//! Errors follow data, and nothing else.
+//! A task's failure reaches the tasks that read its output, and no others.
 #![allow(unsafe_code, reason = "gives failing ops a CUDA body")]
 
 use gpulanes::ops::{BodyError, CustomOp};
@@ -20,7 +20,7 @@ pub fn host_op(
     body: impl Fn() -> Result<(), BodyError> + Clone + Send + Sync + 'static,
 ) -> CustomOp {
     let on_cpu = body.clone();
-    // SAFETY: it touches nothing, and no test lets it succeed with an overwritten operand.
+    // SAFETY: the body touches no memory, and no test lets it succeed with an overwritten operand.
     unsafe { CustomOp::new(name).on_cpu(move |_| on_cpu()).on_cuda(move |_| body()) }
 }
 
@@ -88,14 +88,14 @@ fn a_skipped_task_completes_after_its_predecessors(fixture: &Fixture) {
 
 fn a_flush_reports_each_failure_to_its_scope_once(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
-    let (guilty, innocent) = (rt.scope(), rt.scope());
-    let before = guilty.flush();
+    let (failing_scope, other_scope) = (rt.scope(), rt.scope());
+    let before = failing_scope.flush();
     for _ in 0..500 {
-        guilty.custom(&failing()).submit().unwrap();
+        failing_scope.custom(&failing()).submit().unwrap();
     }
-    constant(&innocent, 1, 0.0);
-    assert!(guilty.flush().wait().is_err() && rt.flush().wait().is_err());
-    for flush in [before, innocent.flush(), guilty.flush(), rt.flush()] {
+    constant(&other_scope, 1, 0.0);
+    assert!(failing_scope.flush().wait().is_err() && rt.flush().wait().is_err());
+    for flush in [before, other_scope.flush(), failing_scope.flush(), rt.flush()] {
         flush.wait().unwrap();
     }
 }

@@ -1,4 +1,4 @@
-//! Fails each backend call of one program in turn, with each sort of error.
+//! Makes each backend call of one program fail in turn, with each kind of error.
 
 use std::sync::{Arc, mpsc};
 
@@ -8,10 +8,12 @@ use gpulanes_device::DeviceError;
 use gpulanes_tests::sim::{Call, Simulator};
 use gpulanes_tests::{Fixture, Kind};
 
-/// How often a lane polls depends on timing, and has no bound.
+/// How often a lane polls depends on timing and has no bound, so only this many polls are made to
+/// fail.
 const MAX_POLLS: usize = 60;
 
-/// Submits until something is refused. Each reading comes with what it must hold if it succeeds.
+/// Submits tasks until one is refused. It adds each read to `reads`, with the value that it must
+/// return if it succeeds.
 fn program(
     rt: &Runtime,
     owned: &Arc<[f32]>,
@@ -49,27 +51,28 @@ fn program(
     Ok(())
 }
 
-/// Returns whether the fault came to pass.
-fn survives(victim: usize, call: Call, spared: usize, error: DeviceError) -> bool {
-    let case = format!("device {victim}, {call:?} number {spared}: {error}");
-    let simulators = [0, 1].map(|seed| Arc::new(Simulator::new(spared as u64 + seed)));
+/// Runs the program with `error` injected into `call` on the device `victim`, after `skipped` such
+/// calls have succeeded. Returns whether the program got far enough to hit the fault.
+fn run_with_fault(victim: usize, call: Call, skipped: usize, error: DeviceError) -> bool {
+    let case = format!("device {victim}, {call:?} number {skipped}: {error}");
+    let simulators = [0, 1].map(|seed| Arc::new(Simulator::new(skipped as u64 + seed)));
     let is_fatal = matches!(error, DeviceError::Fatal { .. });
-    simulators[victim].fail(call, spared, error);
+    simulators[victim].fail(call, skipped, error);
     let [first, second] = simulators.clone().map(|simulator| {
         Runtime::builder().lanes(2).urgent_lanes(1).poison_memory(true).backend(simulator)
     });
     let owned: Arc<[f32]> = [1.0; 4].into();
     let mut may_still_run = false;
     if let Ok(rt) = first.add_device(second).build() {
-        let (mut reads, (sender, heard)) = (Vec::new(), mpsc::channel());
-        let mut is_unharmed = program(&rt, &owned, &mut reads).is_ok();
+        let (mut reads, (sender, flushed)) = (Vec::new(), mpsc::channel());
+        let mut has_succeeded = program(&rt, &owned, &mut reads).is_ok();
         rt.flush().on_finish(move |_| sender.send(()).unwrap());
         for (reading, expected) in reads {
-            let values = reading.wait().inspect_err(|_| is_unharmed = false).unwrap_or_default();
+            let values = reading.wait().inspect_err(|_| has_succeeded = false).unwrap_or_default();
             assert!(values.iter().all(|&value| value == expected), "{case}: {values:?}");
         }
-        heard.recv().unwrap();
-        assert!(is_unharmed || !simulators[victim].is_fault_due(), "{case}");
+        flushed.recv().unwrap();
+        assert!(has_succeeded || !simulators[victim].is_fault_due(), "{case}");
         if rt.health().is_ok()
             && !simulators[victim].is_fault_due()
             && !is_fatal
@@ -95,7 +98,7 @@ fn survives(victim: usize, call: Call, spared: usize, error: DeviceError) -> boo
         assert_eq!((simulator.counts().resources, Arc::strong_count(simulator)), (0, 1), "{case}");
         assert_eq!(simulator.races(), [""; 0], "{case}");
     }
-    // Work whose end can no longer be seen keeps its data, on purpose.
+    // The runtime deliberately leaks the data of work whose end it can no longer observe.
     assert!(may_still_run || Arc::strong_count(&owned) == 1, "{case}");
     !simulators[victim].is_fault_due()
 }
@@ -103,10 +106,10 @@ fn survives(victim: usize, call: Call, spared: usize, error: DeviceError) -> boo
 fn sweep(error: DeviceError) {
     Fixture::run(Kind::Simulated, |_| {
         for call in Call::ALL {
-            let most = if call == Call::IsFinished { MAX_POLLS } else { usize::MAX };
+            let max_faults = if call == Call::IsFinished { MAX_POLLS } else { usize::MAX };
             let faults = [0, 1].map(|victim| {
-                (0..most)
-                    .take_while(|&spared| survives(victim, call, spared, error.clone()))
+                (0..max_faults)
+                    .take_while(|&skipped| run_with_fault(victim, call, skipped, error.clone()))
                     .count()
             });
             assert!(

@@ -1,4 +1,4 @@
-//! Faults that only the simulated device can be told to have.
+//! Device faults, which only the simulated device can inject.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ fn a_lost_device_resolves_every_future() {
         let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
         let x = constant(&rt, 4, 1.0);
         x.ready().wait().unwrap();
-        // Nothing that is submitted from here on ever finishes by itself.
+        // No `add` that is submitted from here on finishes until it is released.
         simulator.hold("add");
         let mut reads: Vec<_> =
             (0..100).map(|_| rt.add(&x, &x).submit().unwrap().read::<f32>()).collect();
@@ -90,7 +90,7 @@ fn an_op_outlives_work_whose_end_can_no_longer_be_seen() {
     let simulator = Simulator::new(0);
     let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
     let owned = Arc::new(());
-    let watched = Arc::downgrade(&owned);
+    let weak = Arc::downgrade(&owned);
     let op = CustomOp::new("owner").on_cpu(move |_| {
         drop(owned.clone());
         Ok(())
@@ -102,5 +102,5 @@ fn an_op_outlives_work_whose_end_can_no_longer_be_seen() {
     );
     let outcome = rt.custom(&op).submit().unwrap().wait();
     drop(op);
-    assert!(matches!(outcome, Err(Error::DeviceLost { .. })) && watched.upgrade().is_some());
+    assert!(matches!(outcome, Err(Error::DeviceLost { .. })) && weak.upgrade().is_some());
 }

@@ -1,4 +1,4 @@
-//! What graphs take from the pool, and what the rest of a process cannot do to them.
+//! The pool memory that graphs use, and their isolation from the rest of the process.
 #![allow(unsafe_code, reason = "gives an op a CUDA body")]
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,14 +14,15 @@ use crate::graphs::{affine, matrix};
 
 on_every_device!(
     intermediates_are_reused_along_a_branch_but_not_across,
-    spare_instances_give_way_to_tensors,
+    spare_instances_are_evicted_for_tensors,
     replays_share_an_instance_when_memory_is_short,
     no_replay_waits_for_tasks_to_free_a_spare_instance,
     no_other_thread_breaks_a_recording,
-    a_graph_survives_its_neighbours,
+    a_graph_survives_evictions_trims_and_other_work,
 );
 
-/// Branches that each add the input to itself `depth` times, and the sum of their first elements.
+/// A graph of `count` branches that each add the input to itself `depth` times. Its output is the
+/// sum of the branches' last elements.
 fn branches(scope: &Scope, len: usize, count: usize, depth: usize) -> Graph {
     let recording = scope.record();
     let x = recording.input(DType::F32, [len], Layout::RowMajor).unwrap();
@@ -47,8 +48,13 @@ fn intermediates_are_reused_along_a_branch_but_not_across(fixture: &Fixture) {
     assert_eq!((rt.stats().graph_instances, rt.stats().live_bytes), (0, 0));
 }
 
-/// Replays that are all pending at once.
-fn crowd(fixture: &Fixture, rt: &Runtime, graph: &Graph, len: usize) -> (Gate, Vec<Tensor>) {
+/// Submits replays that all stay pending until the returned gate is dropped.
+fn pending_replays(
+    fixture: &Fixture,
+    rt: &Runtime,
+    graph: &Graph,
+    len: usize,
+) -> (Gate, Vec<Tensor>) {
     let x = constant(rt, len, 1.0);
     read(&rt.replay(graph, [&x]).submit().unwrap()[0]);
     let gate = Gate::new(fixture);
@@ -56,11 +62,11 @@ fn crowd(fixture: &Fixture, rt: &Runtime, graph: &Graph, len: usize) -> (Gate, V
     (gate, (0..20).flat_map(|_| rt.replay(graph, [&x]).submit().unwrap()).collect())
 }
 
-fn spare_instances_give_way_to_tensors(fixture: &Fixture) {
+fn spare_instances_are_evicted_for_tensors(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().lanes(4).memory_limit(fixture.mebibytes(1024)));
     let len = fixture.mebibytes(32) / 4;
     let graph = branches(&rt, len, 1, 4);
-    let (gate, outputs) = crowd(fixture, &rt, &graph, len);
+    let (gate, outputs) = pending_replays(fixture, &rt, &graph, len);
     assert_eq!(rt.stats().graph_instances, 4);
     let request = rt.empty(DType::F32, [fixture.mebibytes(850) / 4]);
     assert!(request.clone().try_submit().is_err(), "pending replays hold the instances");
@@ -91,7 +97,7 @@ fn no_replay_waits_for_tasks_to_free_a_spare_instance(fixture: &Fixture) {
     recording.add(&x, &x).overwrite(&x).submit().unwrap();
     let graph = recording.finish([]).submit().unwrap();
     rt.replay(&graph, [&free]).submit().unwrap();
-    // So many small blocks are retired that the pool hands out no more until they are free.
+    // So many small blocks will be retired that the pool allocates no more until they are free.
     let small: Vec<_> = (0..40).map(|_| constant(&rt, fixture.mebibytes(1) / 4, 0.0)).collect();
     rt.flush().wait().unwrap();
     let gate = Gate::new(fixture);
@@ -113,7 +119,7 @@ fn a_graph_that_is_dropped_while_it_is_captured_frees_its_memory_on_cuda() {
         let rt = fixture.runtime(Runtime::builder().memory_limit(1 << 30));
         let ((entered, has_entered), latch) = (mpsc::channel(), Arc::new(Mutex::new(())));
         let (held, watched) = (latch.lock().unwrap(), latch.clone());
-        // SAFETY: it enqueues nothing.
+        // SAFETY: the body enqueues nothing.
         let slow = unsafe {
             CustomOp::recordable("slow").on_cuda(move |_| {
                 entered.send(())?;
@@ -138,7 +144,8 @@ fn a_graph_that_is_dropped_while_it_is_captured_frees_its_memory_on_cuda() {
     });
 }
 
-/// Sums nine neighbours in each of eight channels, and then adds each result to itself.
+/// A graph that sums nine neighbours in each of eight channels, and then adds each result to
+/// itself.
 fn stencil(scope: &Scope, filter: &Tensor, side: usize) -> Graph {
     let recording = scope.record();
     let x = recording.input(DType::F16, [1, 8, side, side], Layout::ChannelsLast).unwrap();
@@ -157,7 +164,7 @@ fn assert_stencil(rt: &Runtime, graph: &Graph, side: usize) {
 }
 
 fn no_other_thread_breaks_a_recording(fixture: &Fixture) {
-    /// Ends the other thread even if an assertion fails.
+    /// Stops the other thread when dropped, even if an assertion fails.
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -193,7 +200,7 @@ fn no_other_thread_breaks_a_recording(fixture: &Fixture) {
     });
 }
 
-fn a_graph_survives_its_neighbours(fixture: &Fixture) {
+fn a_graph_survives_evictions_trims_and_other_work(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().plan_limit(2));
     let [dropped, kept] = [(); 2].map(|()| stencil(&rt, &ones(&rt, [8, 8, 3, 3]), 16));
     assert_stencil(&rt, &dropped, 16);

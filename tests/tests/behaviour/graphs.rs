@@ -15,18 +15,18 @@ use crate::refusals::refused;
 
 on_every_device!(
     a_graph_has_the_true_dependencies_and_no_others,
-    replays_take_new_inputs_and_see_the_weights_of_their_moment,
+    replays_take_new_inputs_and_see_the_weights_at_their_submit,
     a_graph_may_write_part_of_a_tensor_that_was_never_written,
     an_input_that_is_only_overwritten_is_not_read,
     custom_tasks_and_uploads_are_recorded,
     many_threads_replay_one_graph,
-    a_replay_that_waits_holds_up_no_other,
-    errors_follow_data_through_a_replay,
+    a_replay_that_waits_blocks_no_other,
+    errors_propagate_through_a_replay,
     what_cannot_be_recorded_is_refused_by_name,
     graphs_may_be_empty_and_may_outlive_their_runtime,
 );
 
-/// `weights·x + x`, and `x + x`, on a row of `weights`'s width.
+/// A graph with the outputs `x·weights + x` and `x + x`, where `x` is a row as wide as `weights`.
 pub fn affine(scope: &Scope, weights: &Tensor) -> Graph {
     let recording = scope.record();
     let x = recording.input(DType::F32, [1, weights.shape()[0]], Layout::RowMajor).unwrap();
@@ -56,7 +56,7 @@ fn a_graph_has_the_true_dependencies_and_no_others(fixture: &Fixture) {
     let first = recording.add(&weights, &weights).submit().unwrap(); // 0
     recording.copy(&first).overwrite(&low).submit().unwrap(); // 1
     recording.copy(&weights).overwrite(&high).submit().unwrap(); // 2
-    recording.copy(&first).accumulate(&low).submit().unwrap(); // 3, which 1 puts after 0
+    recording.copy(&first).accumulate(&low).submit().unwrap(); // 3, after 0 through 1
     let sum = recording.add(&joined, &joined).submit().unwrap(); // 4
     recording.fill(&weights, 5.0).submit().unwrap(); // 5, after the readers
     let graph = recording.finish([&sum]).submit().unwrap();
@@ -73,7 +73,7 @@ fn a_graph_has_the_true_dependencies_and_no_others(fixture: &Fixture) {
     assert!(weights.version() > version);
 }
 
-fn replays_take_new_inputs_and_see_the_weights_of_their_moment(fixture: &Fixture) {
+fn replays_take_new_inputs_and_see_the_weights_at_their_submit(fixture: &Fixture) {
     let rt = fixture.runtime(Runtime::builder().poison_memory(true));
     let weights = matrix(&rt, [2, 2], 0.0);
     let graph = affine(&rt, &weights);
@@ -161,7 +161,7 @@ fn many_threads_replay_one_graph(fixture: &Fixture) {
 }
 
 #[test]
-fn replays_of_one_graph_run_at_once_on_the_cpu() {
+fn replays_of_one_graph_run_concurrently_on_the_cpu() {
     Fixture::run(Kind::Cpu, |fixture| {
         let (rt, all_three) = (fixture.with_lanes(3), Arc::new(Barrier::new(3)));
         let meet = CustomOp::recordable("meet").on_cpu(move |_| {
@@ -178,7 +178,7 @@ fn replays_of_one_graph_run_at_once_on_the_cpu() {
     });
 }
 
-fn a_replay_that_waits_holds_up_no_other(fixture: &Fixture) {
+fn a_replay_that_waits_blocks_no_other(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let graph = affine(&rt, &matrix(&rt, [2, 2], 1.0));
     let [held, free] = [1.0, 2.0].map(|value| matrix(&rt, [1, 2], value));
@@ -194,7 +194,7 @@ fn a_replay_that_waits_holds_up_no_other(fixture: &Fixture) {
     assert_eq!(read(&waiting[0]), [3.0; 2]);
 }
 
-fn errors_follow_data_through_a_replay(fixture: &Fixture) {
+fn errors_propagate_through_a_replay(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let (weights, x) = (matrix(&rt, [2, 2], 1.0), matrix(&rt, [1, 2], 1.0));
     let graph = affine(&rt, &weights);
@@ -208,7 +208,7 @@ fn errors_follow_data_through_a_replay(fixture: &Fixture) {
 
     // A CUDA body runs while the graph is made, and a CPU body at each replay.
     let panicking = CustomOp::recordable("panicking").on_cpu(|_| panic!("on purpose"));
-    // SAFETY: it enqueues nothing.
+    // SAFETY: the body enqueues nothing.
     let panicking = unsafe { panicking.on_cuda(|_| panic!("on purpose")) };
     let recording = rt.record();
     recording.custom(&panicking).updates(&x).submit().unwrap();
@@ -276,7 +276,7 @@ fn a_body_that_breaks_the_capture_is_named_on_cuda() {
     Fixture::run(Kind::Cuda, |fixture| {
         let rt = fixture.with_lanes(2);
         for (name, reports) in [("waiting", true), ("silent", false)] {
-            // SAFETY: it enqueues nothing.
+            // SAFETY: the body enqueues nothing.
             let op = unsafe {
                 CustomOp::recordable(name).on_cuda(move |task| {
                     let outcome = sys::cuStreamSynchronize(task.stream().as_ptr().cast()).result();

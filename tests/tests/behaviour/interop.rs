@@ -1,5 +1,5 @@
-//! Memory that crosses between the runtime and other code.
-#![allow(unsafe_code, reason = "plays the other code")]
+//! Memory that is imported from other code or exported to it.
+#![allow(unsafe_code, reason = "acts as the other CUDA code")]
 
 use std::sync::Arc;
 
@@ -21,8 +21,9 @@ fn host_pointer(address: usize) -> DevicePointer {
     DevicePointer::from_ptr(std::ptr::with_exposed_provenance_mut(address))
 }
 
-/// Imports a copy of `values` that other code has made. Its owner keeps a handle on `witness`.
-fn import(fixture: &Fixture, scope: &Scope, values: &[f32], witness: &Arc<()>) -> Tensor {
+/// Imports a copy of `values` that other code has made. Its owner holds a clone of `tracker`, whose
+/// count shows when the owner is dropped.
+fn import(fixture: &Fixture, scope: &Scope, values: &[f32], tracker: &Arc<()>) -> Tensor {
     let (pointer, ready, owner): (_, _, Box<dyn Send>) = if fixture.kind == Kind::Cuda {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let memory = stream.clone_htod(values).unwrap();
@@ -35,13 +36,17 @@ fn import(fixture: &Fixture, scope: &Scope, values: &[f32], witness: &Arc<()>) -
     };
     // SAFETY: the owner has the memory and the event, and nothing else touches either.
     let import = unsafe {
-        scope.import(pointer, DType::F32, [values.len()], ready, (owner, witness.clone()))
+        scope.import(pointer, DType::F32, [values.len()], ready, (owner, tracker.clone()))
     };
     import.submit().unwrap()
 }
 
-/// Runs `touch` on a copy of four exported elements, as other code would, and writes it back.
-fn visit(fixture: &Fixture, exported: &gpulanes::ops::Exported, touch: impl FnOnce(&mut [f32; 4])) {
+/// Runs `touch` on a copy of four exported elements, as other code would, and writes the copy back.
+fn access_exported(
+    fixture: &Fixture,
+    exported: &gpulanes::ops::Exported,
+    touch: impl FnOnce(&mut [f32; 4]),
+) {
     let pointer = exported.pointer().as_ptr();
     if fixture.kind != Kind::Cuda {
         assert_eq!(exported.event(), None);
@@ -50,7 +55,8 @@ fn visit(fixture: &Fixture, exported: &gpulanes::ops::Exported, touch: impl FnOn
     }
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let (raw, event, mut values) = (stream.cu_stream(), exported.event().unwrap(), [0f32; 4]);
-    // SAFETY: as above, once the stream has waited for the event.
+    // SAFETY: the export keeps the elements, and no task uses them once the stream has waited for
+    // the event.
     unsafe {
         cudarc::driver::sys::cuStreamWaitEvent(raw, event.as_ptr().cast(), 0).result().unwrap();
         result::memcpy_dtoh_async(&mut values, pointer as u64, raw).unwrap();
@@ -62,36 +68,37 @@ fn visit(fixture: &Fixture, exported: &gpulanes::ops::Exported, touch: impl FnOn
 }
 
 fn an_owner_outlives_every_task_on_its_memory(fixture: &Fixture) {
-    let (rt, witness) = (fixture.runtime(Runtime::builder().poison_memory(true)), Arc::new(()));
-    let x = import(fixture, &rt, &[1.0, 2.0, 3.0, 4.0], &witness);
+    let (rt, tracker) = (fixture.runtime(Runtime::builder().poison_memory(true)), Arc::new(()));
+    let x = import(fixture, &rt, &[1.0, 2.0, 3.0, 4.0], &tracker);
     rt.add(&x, &x).overwrite(&x).submit().unwrap();
     assert_eq!((read(&x), rt.stats().live_bytes), (vec![2.0, 4.0, 6.0, 8.0], 0));
 
-    let other_witness = Arc::new(());
-    let other = import(fixture, &rt, &[0.0], &other_witness);
+    let other_tracker = Arc::new(());
+    let other = import(fixture, &rt, &[0.0], &other_tracker);
     other.ready().wait().unwrap();
     let (late, gate) = (constant(&rt, 2, 0.0), Gate::new(fixture));
     gate.hold(&rt, &late);
     rt.copy(&x.narrow(0, 2, 2).unwrap()).overwrite(&late).submit().unwrap();
-    // Owners are dropped in turn.
+    // Owners are dropped in order, so once the second is gone, the first would be gone too if
+    // nothing held it.
     drop((x, other));
-    wait_until(|| Arc::strong_count(&other_witness) == 1);
-    assert_eq!(Arc::strong_count(&witness), 2);
+    wait_until(|| Arc::strong_count(&other_tracker) == 1);
+    assert_eq!(Arc::strong_count(&tracker), 2);
     drop(gate);
     assert_eq!(read(&late), [6.0, 8.0]);
-    wait_until(|| Arc::strong_count(&witness) == 1);
+    wait_until(|| Arc::strong_count(&tracker) == 1);
 }
 
 fn a_graph_and_another_device_may_use_imported_memory(fixture: &Fixture) {
-    let (rt, witness) = (fixture.with_lanes(2), Arc::new(()));
-    let (x, recording) = (import(fixture, &rt, &[1.0, 2.0], &witness), rt.record());
+    let (rt, tracker) = (fixture.with_lanes(2), Arc::new(()));
+    let (x, recording) = (import(fixture, &rt, &[1.0, 2.0], &tracker), rt.record());
     recording.add(&x, &x).overwrite(&x).submit().unwrap();
     let graph = recording.finish([]).submit().unwrap();
     (0..3).for_each(|_| drop(rt.replay(&graph, []).submit().unwrap()));
     let on_host = rt.on_host().unwrap().copy(&x).submit().unwrap();
     drop((x, graph));
     assert_eq!(read(&on_host), [8.0, 16.0]);
-    wait_until(|| Arc::strong_count(&witness) == 1);
+    wait_until(|| Arc::strong_count(&tracker) == 1);
 }
 
 fn exported_memory_outlives_its_tensor_and_its_runtime(fixture: &Fixture) {
@@ -101,9 +108,9 @@ fn exported_memory_outlives_its_tensor_and_its_runtime(fixture: &Fixture) {
     let exported = rt.export(&sum).writable().submit().unwrap().wait().unwrap();
     drop((x, sum));
     (0..100).for_each(|_| drop(constant(&rt, 4, 0.0)));
-    visit(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
+    access_exported(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
     rt.trim().and(rt.shutdown(None)).unwrap();
-    visit(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
+    access_exported(fixture, &exported, |values| assert_eq!(*values, [2.0, 4.0, 6.0, 8.0]));
     drop(exported);
     assert!(fixture.simulator().is_none_or(|simulator| simulator.counts().resources == 0));
 }
@@ -122,7 +129,7 @@ fn a_writable_export_follows_readers_and_counts_as_a_write(fixture: &Fixture) {
     assert!(is_pending(&mut exporting));
     drop(gate);
     let exported = exporting.wait().unwrap();
-    visit(fixture, &exported, |values| *values = [5.0, 6.0, 7.0, 8.0]);
+    access_exported(fixture, &exported, |values| *values = [5.0, 6.0, 7.0, 8.0]);
     assert_eq!(
         [read(&late), read(&host.copy(&x).submit().unwrap())],
         [[1.0; 4], [5.0, 6.0, 7.0, 8.0]]
@@ -137,15 +144,15 @@ fn a_writable_export_follows_readers_and_counts_as_a_write(fixture: &Fixture) {
 }
 
 fn bad_imports_and_exports_are_refused(fixture: &Fixture) {
-    let (rt, witness) = (fixture.with_lanes(1), Arc::new(()));
+    let (rt, tracker) = (fixture.with_lanes(1), Arc::new(()));
     for address in [0, 0x1002, usize::MAX - 3] {
-        // SAFETY: no such import is accepted.
+        // SAFETY: the import is refused, so the address is never used.
         let import =
-            unsafe { rt.import(host_pointer(address), DType::F32, [2], None, witness.clone()) };
+            unsafe { rt.import(host_pointer(address), DType::F32, [2], None, tracker.clone()) };
         let error = import.submit().unwrap_err().to_string();
         assert_eq!(error, format!("import: {address:#x} cannot be the address of 8 bytes of f32"));
     }
-    wait_until(|| Arc::strong_count(&witness) == 1);
+    wait_until(|| Arc::strong_count(&tracker) == 1);
 
     let unwritten = rt.on_host().unwrap().empty(DType::F32, [1]).submit().unwrap();
     assert!(matches!(
@@ -158,7 +165,8 @@ fn bad_imports_and_exports_are_refused(fixture: &Fixture) {
     assert!(matches!(rt.record().export(&marked).submit(), Err(Error::Recording { .. })));
 }
 
-/// A second runtime plays the producer and the consumer, whose streams the first knows nothing of.
+/// A second runtime stands in for the other code, because neither runtime knows the other's
+/// streams.
 #[test]
 fn events_order_work_across_streams_on_cuda() {
     Fixture::run(Kind::Cuda, |fixture| {
@@ -183,7 +191,7 @@ fn events_order_work_across_streams_on_cuda() {
 #[test]
 fn a_refused_import_keeps_its_owner_until_its_event_on_cuda() {
     Fixture::run(Kind::Cuda, |fixture| {
-        let (consumer, producer, witness) =
+        let (consumer, producer, tracker) =
             (fixture.with_lanes(1).scope(), fixture.with_lanes(1), Arc::new(()));
         let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(fixture));
         gate.hold(&producer, &x);
@@ -192,13 +200,13 @@ fn a_refused_import_keeps_its_owner_until_its_event_on_cuda() {
         consumer.cancel();
         // SAFETY: the export keeps the memory and the event, and nothing writes `x` after that.
         let import = unsafe {
-            consumer.import(pointer, DType::F32, [4], ready, (exported, witness.clone()))
+            consumer.import(pointer, DType::F32, [4], ready, (exported, tracker.clone()))
         };
         assert!(matches!(import.submit(), Err(Error::Cancelled { .. })));
-        // Time can only help a wrong early drop to show.
+        // The sleep gives a premature drop time to show. It cannot make a correct runtime fail.
         std::thread::sleep(std::time::Duration::from_millis(50));
-        assert_eq!(Arc::strong_count(&witness), 2);
+        assert_eq!(Arc::strong_count(&tracker), 2);
         drop(gate);
-        wait_until(|| Arc::strong_count(&witness) == 1);
+        wait_until(|| Arc::strong_count(&tracker) == 1);
     });
 }

@@ -37,7 +37,8 @@ fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
         let kernel = rt.compile(SOURCE, "reverse").submit().unwrap();
         let reverse = |scope: &gpulanes::Scope, x, threads| {
             let y = scope.empty(DType::F32, [2, 3]).submit().unwrap();
-            // SAFETY: a block for each row, and a thread for each of its elements, unless it is refused.
+            // SAFETY: there is a block for each row and a thread for each of its elements. A launch
+            // with another number of threads is refused.
             let launch = unsafe { scope.launch(&kernel, [1, 2, 1], [threads, 1, 1]) };
             (launch.shared_memory(12).overwrites(&y).reads(&x).number(2f32), y)
         };

@@ -1,4 +1,4 @@
-//! The ops that are assembled from passes, at sizes and values that the fixtures do not reach.
+//! The map-reduce ops, at sizes and values that the fixtures do not cover.
 
 use gpulanes::ops::{Lrn, Output, Pooling};
 use gpulanes::{DType, Layout, Runtime, Tensor};
@@ -17,7 +17,7 @@ on_every_device!(
     random_numbers_follow_the_generator_alone,
     dropout_changes_between_replays_and_its_gradient_follows_the_mask,
     batch_norms_that_share_running_statistics_equal_their_serial_run,
-    mistakes_with_layers_are_named,
+    invalid_layer_calls_are_explained,
 );
 
 fn large_reductions_agree_with_plain_loops(fixture: &Fixture) {
@@ -164,7 +164,7 @@ fn empty_tensors_and_odd_values(fixture: &Fixture) {
         .map(|label| text(rt.cross_entropy(&logits, &label)));
     assert_eq!(Vec::from_iter(losses), ["[0.0]", "[NaN]", "[NaN]", "[NaN]"]);
 
-    // A mean that is far from zero must not cost the variance its digits.
+    // A mean that is far from zero must not make the variance lose precision.
     let offset = rt.upload([4096f32, 4097.0, 4096.0, 4097.0], [4, 1]).unwrap();
     let one = constant(&rt, 1, 1.0);
     let run = rt
@@ -178,7 +178,7 @@ fn empty_tensors_and_odd_values(fixture: &Fixture) {
             && read(&run.inverse_deviation.unwrap()) == [2.0]
             && read(&run.output) == [0.0, 2.0, 0.0, 2.0]
     );
-    // Nor must an outlier, wherever it is.
+    // An outlier must not make it lose precision either, wherever the outlier is.
     const LEN: usize = 1 << 18;
     for at in [0, LEN / 4, LEN / 2, LEN - 1] {
         let values = Vec::from_iter(
@@ -303,7 +303,7 @@ fn batch_norms_that_share_running_statistics_equal_their_serial_run(fixture: &Fi
     );
 }
 
-fn mistakes_with_layers_are_named(fixture: &Fixture) {
+fn invalid_layer_calls_are_explained(fixture: &Fixture) {
     const HUGE: usize = usize::MAX;
     let rt = fixture.with_lanes(2);
     let ones = |dtype, shape: &[usize]| rt.full(dtype, shape, 1.0).submit().unwrap();

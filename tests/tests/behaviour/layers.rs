@@ -1,4 +1,4 @@
-//! One table of cases for the ops that are assembled from passes: `fixtures/layers.py` wrote it.
+//! Checks the map-reduce ops against one table of cases, which `fixtures/layers.py` wrote.
 
 use gpulanes::ops::{Compute, Expr, Lrn, Output, Pooling, Term};
 use gpulanes::{DType, Error, Layout, Runtime, Scope, Tensor};
@@ -55,7 +55,7 @@ enum Mode {
     Replayed,
 }
 
-/// Sends the result of a builder that has a target to `output`.
+/// Submits a builder so that its result is written as `output` says.
 macro_rules! sent {
     ($builder:expr, $output:expr) => {
         match $output {
@@ -196,7 +196,8 @@ impl Case {
         })
     }
 
-    /// `None` if the case has no such mode, and otherwise what is wrong.
+    /// Returns the differences from the expected values, or `None` if the case does not support
+    /// this mode.
     fn check(
         &self,
         rt: &Runtime,

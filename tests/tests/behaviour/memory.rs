@@ -1,4 +1,4 @@
-//! Reuse is safe, and one pool serves all lanes.
+//! Memory is reused safely, and one pool serves all lanes.
 
 use std::sync::Arc;
 use std::thread;
@@ -14,13 +14,13 @@ on_every_device!(
     a_delayed_upload_outlives_its_source,
     small_uploads_reach_their_consumers,
     large_blocks_pass_between_lanes_and_threads,
-    a_request_waits_for_dropped_memory_but_not_for_the_impossible,
+    a_request_waits_for_dropped_memory_but_fails_if_it_can_never_fit,
     other_lanes_cycle_memory_while_one_holds_a_dropped_block,
     what_fits_serially_fits_on_eight_lanes,
-    small_survivors_do_not_block_a_large_request,
-    threads_take_turns_at_scratch_memory,
+    small_live_tensors_do_not_block_a_large_request,
+    threads_share_scratch_memory_that_fits_only_once,
     a_full_queue_hands_work_back,
-    dropped_and_forgotten_futures_leave_nothing_behind,
+    dropped_and_forgotten_futures_leak_nothing,
     evicting_a_plan_in_use_is_safe,
 );
 
@@ -32,7 +32,7 @@ fn block(fixture: &Fixture, rt: &Runtime, mebibytes: usize, value: f32) -> Tenso
     constant(rt, fixture.mebibytes(mebibytes) / 4, value)
 }
 
-/// Its first and last element.
+/// The tensor's first and last element.
 fn ends(tensor: &Tensor) -> [f32; 2] {
     [0, tensor.len() - 1].map(|index| read(&tensor.narrow(0, index, 1).unwrap())[0])
 }
@@ -58,7 +58,8 @@ fn a_delayed_upload_outlives_its_source(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let len = fixture.mebibytes(256) / 4;
     let value = |index: usize| (index % 100_003) as f32;
-    // Three at once are more than there are copy lanes, and far more than their staging memory.
+    // Three uploads at once are more than there are copy lanes, and far larger than their staging
+    // memory.
     let targets = [(); 3].map(|()| constant(&rt, len, 0.0));
     let gate = Gate::new(fixture);
     targets.iter().fold(gate.task(&rt), |task, target| task.updates(target)).submit().unwrap();
@@ -66,13 +67,13 @@ fn a_delayed_upload_outlives_its_source(fixture: &Fixture) {
     for target in &targets {
         rt.prepare_upload(source.clone(), [len]).overwrite(target).submit().unwrap();
     }
-    let watched = Arc::downgrade(&source);
+    let weak = Arc::downgrade(&source);
     drop((source, gate));
     for target in &targets {
         assert!(read(target).into_iter().eq((0..len).map(value)));
     }
     rt.flush().wait().unwrap();
-    assert!(watched.upgrade().is_none(), "the runtime keeps a source only until its upload ends");
+    assert!(weak.upgrade().is_none(), "the runtime keeps a source only until its upload ends");
 }
 
 fn small_uploads_reach_their_consumers(fixture: &Fixture) {
@@ -107,7 +108,7 @@ fn large_blocks_pass_between_lanes_and_threads(fixture: &Fixture) {
     assert!(rt.stats().peak_reserved_bytes <= fixture.mebibytes(1024));
 }
 
-fn a_request_waits_for_dropped_memory_but_not_for_the_impossible(fixture: &Fixture) {
+fn a_request_waits_for_dropped_memory_but_fails_if_it_can_never_fit(fixture: &Fixture) {
     let rt = limited(fixture, 2, 1024);
     let request = |mebibytes| rt.full(DType::F32, [fixture.mebibytes(mebibytes) / 4], 2.0);
     let (kept, gate) = (block(fixture, &rt, 100, 0.0), Gate::new(fixture));
@@ -145,7 +146,7 @@ fn what_fits_serially_fits_on_eight_lanes(fixture: &Fixture) {
     let rt = limited(fixture, 8, 128);
     let total = constant(&rt, 1, 0.0);
     for index in 0..200 {
-        // Two at a time take all but a page of the limit.
+        // The two largest tensors together take all but a page of the limit.
         let first = block(fixture, &rt, [4, 62, 20, 40, 6][index % 5], 1.0);
         let second = rt.add(&first, &first).submit().unwrap();
         rt.copy(&second.narrow(0, second.len() - 1, 1).unwrap())
@@ -156,11 +157,11 @@ fn what_fits_serially_fits_on_eight_lanes(fixture: &Fixture) {
     assert_eq!(read(&total), [400.0]);
 }
 
-fn small_survivors_do_not_block_a_large_request(fixture: &Fixture) {
+fn small_live_tensors_do_not_block_a_large_request(fixture: &Fixture) {
     let rt = limited(fixture, 2, 256);
     let pairs: Vec<_> =
         (0..30).map(|_| (block(fixture, &rt, 8, 0.0), constant(&rt, 16, 5.0))).collect();
-    let survivors: Vec<_> = pairs.into_iter().map(|(_, small)| small).collect();
+    let small_tensors: Vec<_> = pairs.into_iter().map(|(_, small)| small).collect();
     assert_eq!(ends(&block(fixture, &rt, 250, 1.0)), [1.0; 2]);
     rt.flush().wait().unwrap();
 
@@ -168,10 +169,10 @@ fn small_survivors_do_not_block_a_large_request(fixture: &Fixture) {
     assert_eq!((before.live_bytes, before.retired_bytes), (30 * 256, 0));
     assert_eq!(rt.trim().unwrap(), before.reserved_bytes - fixture.mebibytes(2));
     assert_eq!(rt.stats().reserved_bytes, fixture.mebibytes(2));
-    assert!(survivors.iter().all(|small| read(small) == [5.0; 16]));
+    assert!(small_tensors.iter().all(|small| read(small) == [5.0; 16]));
 }
 
-fn threads_take_turns_at_scratch_memory(fixture: &Fixture) {
+fn threads_share_scratch_memory_that_fits_only_once(fixture: &Fixture) {
     let rt = limited(fixture, 2, 10);
     let task = rt.custom(&host_op("roomy", || Ok(()))).scratch(fixture.mebibytes(6));
     thread::scope(|scope| {
@@ -196,13 +197,13 @@ fn a_full_queue_hands_work_back(fixture: &Fixture) {
         panic!("the queue is full");
     };
     let reading = a.read::<f32>();
-    assert_eq!(rt.stats().pending_tasks, 17, "a read has a reserve");
+    assert_eq!(rt.stats().pending_tasks, 17, "a read may exceed the queue's capacity");
     drop(gate);
     assert_eq!(read(&work.submit().unwrap()), [8.0; 16]);
     assert_eq!(reading.wait().unwrap(), [1.0; 16]);
 }
 
-fn dropped_and_forgotten_futures_leave_nothing_behind(fixture: &Fixture) {
+fn dropped_and_forgotten_futures_leak_nothing(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let (tensor, gate) = (constant(&rt, 1 << 16, 1.0), Gate::new(fixture));
     gate.hold(&rt, &tensor);

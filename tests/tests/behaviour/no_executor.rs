@@ -1,4 +1,5 @@
-//! What an engine with a scheduler of its own uses: listeners, polling, host tasks, tokens and counts.
+//! What an engine with a scheduler of its own uses: listeners, polling, host tasks, tokens and
+//! statistics.
 
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
@@ -6,50 +7,50 @@ use std::time::Duration;
 use gpulanes::ops::CpuTask;
 use gpulanes::{DType, Error, Runtime, Token, f16};
 use gpulanes_tests::values::{constant, is_pending, read, scalar};
-use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, IssueLog, on_every_device, wait_until};
 
 on_every_device!(
-    a_listener_hears_the_status_once,
+    a_listener_is_called_once_with_the_status,
     a_listener_may_submit_and_panic_but_not_wait,
     polling_alone_sees_a_task_finish,
-    host_tasks_take_their_place_in_the_order,
+    host_tasks_are_ordered_by_their_operands,
     a_blocked_host_task_holds_no_lane,
     host_tasks_have_lanes_of_their_own,
     a_dropped_flush_leaves_failures_for_the_next,
     tokens_order_tasks_as_tensors_do,
-    errors_follow_tokens,
-    bytes_are_uploaded_from_where_they_lie,
+    errors_propagate_through_tokens,
+    bytes_are_uploaded_without_a_host_copy,
     stats_count_the_queue_the_lanes_and_the_caches,
 );
 
-fn a_listener_hears_the_status_once(fixture: &Fixture) {
+fn a_listener_is_called_once_with_the_status(fixture: &Fixture) {
     let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
-    let (sender, heard) = mpsc::channel();
-    let tell = |name| {
+    let (sender, received) = mpsc::channel();
+    let listener = |name| {
         let sender = sender.clone();
         move |status: Result<(), Error>| sender.send((name, status.is_ok())).unwrap()
     };
     let x = constant(&rt, 1, 1.0);
-    gate.hold(&rt, &x).on_finish(tell("gate"));
+    gate.hold(&rt, &x).on_finish(listener("gate"));
     let failing = rt.host_task("failing", |_| Err("no".into())).unwrap();
-    failing.reads(&x).submit().unwrap().on_finish(tell("host task"));
-    rt.flush().on_finish(tell("flush"));
-    let on_read = tell("read");
+    failing.reads(&x).submit().unwrap().on_finish(listener("host task"));
+    rt.flush().on_finish(listener("flush"));
+    let on_read = listener("read");
     x.read::<f32>()
         .on_finish(move |values| on_read(values.map(|values| assert_eq!(values, [1.0]))));
-    let on_refusal = tell("refused");
+    let on_refusal = listener("refused");
     x.read::<f16>().on_finish(move |values| on_refusal(values.map(drop)));
-    assert_eq!(Vec::from_iter(heard.try_iter()), [("refused", false)]);
+    assert_eq!(Vec::from_iter(received.try_iter()), [("refused", false)]);
 
     drop((gate, sender));
-    let mut statuses = Vec::from_iter(heard);
+    let mut statuses = Vec::from_iter(received);
     statuses.sort_unstable();
     assert_eq!(statuses, [("flush", false), ("gate", true), ("host task", false), ("read", true)]);
 }
 
 fn a_listener_may_submit_and_panic_but_not_wait(fixture: &Fixture) {
     let (rt, gate) = (fixture.with_lanes(1), Gate::new(fixture));
-    let (x, (sender, heard)) = (constant(&rt, 1, 1.0), mpsc::channel());
+    let (x, (sender, received)) = (constant(&rt, 1, 1.0), mpsc::channel());
     gate.hold(&rt, &x).on_finish(|_| panic!("on purpose"));
     let scope = rt.scope();
     x.ready().on_finish(move |_| {
@@ -57,7 +58,7 @@ fn a_listener_may_submit_and_panic_but_not_wait(fixture: &Fixture) {
         sender.send((sum.ready().wait(), sum)).unwrap();
     });
     drop(gate);
-    let (waited, sum) = heard.recv().unwrap();
+    let (waited, sum) = received.recv().unwrap();
     assert!(matches!(waited, Err(Error::WouldDeadlock)) && read(&sum) == [2.0]);
 }
 
@@ -72,7 +73,7 @@ fn polling_alone_sees_a_task_finish(fixture: &Fixture) {
     assert_eq!(reading.wait().unwrap(), [1.0]);
 }
 
-fn host_tasks_take_their_place_in_the_order(fixture: &Fixture) {
+fn host_tasks_are_ordered_by_their_operands(fixture: &Fixture) {
     let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let x = rt.upload([3f32, 1.0, 2.0], [3]).unwrap();
     gate.hold(&rt, &x);
@@ -98,10 +99,10 @@ fn a_blocked_host_task_holds_no_lane(fixture: &Fixture) {
     let (rt, token) = (fixture.with_lanes(1), Token::new());
     let (sender, file) = mpsc::channel::<()>();
     rt.writing(&token).host_task("load", move |_| Ok(file.recv()?)).unwrap().submit().unwrap();
-    let follower = constant(&rt.reading(&token), 1, 1.0);
+    let successor = constant(&rt.reading(&token), 1, 1.0);
     assert_eq!(read(&constant(&rt, 1, 2.0)), [2.0]);
     let flush = rt.flush();
-    assert!(!flush.is_finished() && !follower.ready().is_finished());
+    assert!(!flush.is_finished() && !successor.ready().is_finished());
     sender.send(()).unwrap();
     flush.wait().unwrap();
 }
@@ -133,7 +134,7 @@ fn a_dropped_flush_leaves_failures_for_the_next(fixture: &Fixture) {
 }
 
 fn tokens_order_tasks_as_tensors_do(fixture: &Fixture) {
-    let (rt, gate, log) = (fixture.with_lanes(4), Gate::new(fixture), Logbook::default());
+    let (rt, gate, log) = (fixture.with_lanes(4), Gate::new(fixture), IssueLog::default());
     let (token, host) = (Token::new(), rt.on_host().unwrap());
     log.task(&host.writing(&token), "first writer").submit().unwrap();
     gate.task(&rt.reading(&token)).submit().unwrap();
@@ -149,7 +150,7 @@ fn tokens_order_tasks_as_tensors_do(fixture: &Fixture) {
     assert!(matches!(refusal, Error::Recording { .. }), "{refusal}");
 }
 
-fn errors_follow_tokens(fixture: &Fixture) {
+fn errors_propagate_through_tokens(fixture: &Fixture) {
     let (rt, token) = (fixture.with_lanes(2), Token::new());
     let (reading, writing) = (rt.reading(&token), rt.writing(&token));
     writing.host_task("connect", |_| Err("refused".into())).unwrap().submit().unwrap();
@@ -174,7 +175,7 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
-fn bytes_are_uploaded_from_where_they_lie(fixture: &Fixture) {
+fn bytes_are_uploaded_without_a_host_copy(fixture: &Fixture) {
     let (rt, gate) = (fixture.with_lanes(2), Gate::new(fixture));
     let values = [1f32, 2.0, 3.0, 4.0, 5.0, 6.0];
     let message: Arc<[u8]> =
@@ -196,7 +197,7 @@ fn bytes_are_uploaded_from_where_they_lie(fixture: &Fixture) {
 }
 
 fn stats_count_the_queue_the_lanes_and_the_caches(fixture: &Fixture) {
-    // Loading the product's kernel could wait for the gate.
+    // A first run loads the GEMM's kernel, because loading it later could wait for the gate.
     let warm = fixture.with_lanes(1);
     let a = warm.upload([1f32; 4], [2, 2]).unwrap();
     read(&warm.gemm(&a, &a).submit().unwrap());

@@ -1,4 +1,4 @@
-//! `f32` is strict, and special values survive.
+//! `f32` is computed at full precision, and special values such as NaN are preserved.
 
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Layout, Runtime, Tensor, bf16, f16};
@@ -9,10 +9,10 @@ use rand::{RngExt, SeedableRng};
 
 on_every_device!(f32_is_strict, a_fused_relu_keeps_nan, rounding_and_special_values_match_the_host);
 
-/// TF32 is off by ten times this or more in each case below.
+/// The tolerance of strict `f32`. TF32 is off by ten times this or more in each case below.
 const STRICT: f32 = 1e-5;
 
-/// Values with a full mantissa, on the device and in `f64`.
+/// Random values that use the whole mantissa, as a tensor and in `f64`.
 fn random(rt: &Runtime, shape: &[usize], layout: Layout, scale: f32) -> (Tensor, Vec<f64>) {
     let len = shape.iter().product::<usize>();
     let mut rng = StdRng::seed_from_u64(len as u64 + scale.to_bits() as u64);
@@ -25,7 +25,7 @@ fn dot<'a>(a: &[f64], b: impl IntoIterator<Item = &'a f64>) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// Some rows of a square product, as computed and as they should be.
+/// Some rows of the product of two square matrices: the computed values and the expected ones.
 fn product(rt: &Runtime, n: usize) -> (Vec<f32>, Vec<f32>) {
     let [(a, a_host), (b, b_host)] =
         [1.0, 0.1].map(|scale| random(rt, &[n, n], Layout::RowMajor, scale));

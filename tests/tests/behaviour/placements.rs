@@ -1,5 +1,5 @@
-//! Wherever its operands lie and however its output is written, an op computes what the CPU device
-//! computes from plain `f32` tensors, and writes nothing else.
+//! For every placement of its operands and every way of writing its output, an op computes what the
+//! CPU device computes from row-major `f32` tensors, and writes nothing else.
 
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Runtime, Tensor};
@@ -10,12 +10,12 @@ use rand::{RngExt, SeedableRng};
 
 on_every_device!(convolutions, products, recurrent_networks, elementwise_ops);
 
-/// One side of a comparison. Both draw the same numbers.
+/// One side of a comparison. Both sides draw the same random numbers.
 struct Side<'a> {
     rt: &'a Runtime,
     rng: StdRng,
     dtype: DType,
-    /// `None` on the plain side.
+    /// The placement of most operands. It is `None` on the reference side.
     usual: Option<Placement>,
     operands: Vec<Placed>,
 }

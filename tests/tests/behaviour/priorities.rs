@@ -1,8 +1,9 @@
-//! Urgent tasks: their place in line, their lane, their room in the queue, and what inherits from them.
+//! Urgent tasks: their order, their reserved lanes, their room in the queue, and the spread of
+//! urgency to their predecessors.
 
 use gpulanes::{DType, Error, Priority, Runtime, Scope, Token, TrySubmitError};
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, IssueLog, on_every_device, wait_until};
 
 on_every_device!(
     an_urgent_task_goes_ahead_of_the_queue,
@@ -10,8 +11,8 @@ on_every_device!(
     urgent_tasks_have_room_when_the_queue_is_full,
     urgency_spreads_along_every_edge,
     urgency_spreads_to_other_devices,
-    a_long_urgent_task_holds_up_no_other,
-    a_normal_chain_gives_way,
+    a_long_urgent_task_blocks_no_other,
+    a_normal_chain_yields_to_an_urgent_task,
 );
 
 fn with_reserved_lane(fixture: &Fixture) -> (Runtime, Scope) {
@@ -21,7 +22,7 @@ fn with_reserved_lane(fixture: &Fixture) -> (Runtime, Scope) {
 }
 
 fn an_urgent_task_goes_ahead_of_the_queue(fixture: &Fixture) {
-    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
+    let (rt, log) = (fixture.with_lanes(2), IssueLog::default());
     let gates = [Gate::new(fixture), Gate::new(fixture)];
     gates.iter().for_each(|gate| drop(gate.task(&rt).submit().unwrap()));
     wait_until(|| rt.stats().queued_tasks == 0);
@@ -40,12 +41,12 @@ fn the_reserved_lane_serves_urgent_work_alone(fixture: &Fixture) {
     let unrelated = constant(&rt, 1, 0.0);
     let x = urgent.upload([1f32], [1]).unwrap();
     let sum = (0..50).fold(x.clone(), |sum, _| urgent.add(&sum, &x).submit().unwrap());
-    let follower = rt.add(&sum, &sum).submit().unwrap();
+    let successor = rt.add(&sum, &sum).submit().unwrap();
     assert_eq!(urgent.read::<f32>(&sum).wait().unwrap(), [51.0]);
     let stats = rt.stats();
     assert_eq!((stats.urgent_lanes[0].tasks, stats.queued_tasks), (50, 2));
     drop(gate);
-    assert_eq!([read(&unrelated), read(&follower)], [[0.0], [102.0]]);
+    assert_eq!([read(&unrelated), read(&successor)], [[0.0], [102.0]]);
     assert_eq!(rt.stats().urgent_lanes[0].tasks, 50);
 }
 
@@ -67,21 +68,21 @@ fn urgent_tasks_have_room_when_the_queue_is_full(fixture: &Fixture) {
     assert!(reads.into_iter().all(|reading| reading.wait().unwrap() == [1.0]));
 }
 
-/// All normal lanes are held, so a task finishes only if it has become urgent.
+/// All normal lanes are blocked, so a task finishes only if it has become urgent.
 fn urgency_spreads_along_every_edge(fixture: &Fixture) {
     let ((rt, urgent), gate) = (with_reserved_lane(fixture), Gate::new(fixture));
     let [overwritten, first] = [1.0, 2.0].map(|value| constant(&rt, 1, value));
     rt.flush().wait().unwrap();
     gate.occupy(&rt);
-    let (token, log) = (Token::new(), Logbook::default());
-    let bystanders: Vec<_> = (0..20).map(|_| constant(&rt, 1, 0.0)).collect();
+    let (token, log) = (Token::new(), IssueLog::default());
+    let unrelated: Vec<_> = (0..20).map(|_| constant(&rt, 1, 0.0)).collect();
     let source = (0..500).fold(first, |x, _| rt.copy(&x).submit().unwrap());
     let reader = rt.copy(&overwritten).submit().unwrap();
     log.task(&rt.writing(&token), "token").submit().unwrap();
     urgent.reading(&token).copy(&source).overwrite(&overwritten).submit().unwrap();
 
     assert_eq!([read(&overwritten), read(&reader)], [[2.0], [1.0]]);
-    assert_eq!((log.entries(), rt.stats().queued_tasks), (vec!["token"], bystanders.len()));
+    assert_eq!((log.entries(), rt.stats().queued_tasks), (vec!["token"], unrelated.len()));
 }
 
 fn urgency_spreads_to_other_devices(fixture: &Fixture) {
@@ -94,7 +95,7 @@ fn urgency_spreads_to_other_devices(fixture: &Fixture) {
     assert_eq!(read(&sum), [2.0]);
 }
 
-fn a_long_urgent_task_holds_up_no_other(fixture: &Fixture) {
+fn a_long_urgent_task_blocks_no_other(fixture: &Fixture) {
     let ((rt, urgent), gate) = (with_reserved_lane(fixture), Gate::new(fixture));
     let long = gate.task(&urgent).submit().unwrap();
     wait_until(|| rt.stats().urgent_lanes[0].tasks == 1);
@@ -102,8 +103,8 @@ fn a_long_urgent_task_holds_up_no_other(fixture: &Fixture) {
     assert!(!long.is_finished());
 }
 
-fn a_normal_chain_gives_way(fixture: &Fixture) {
-    let (rt, log) = (fixture.with_lanes(2), Logbook::default());
+fn a_normal_chain_yields_to_an_urgent_task(fixture: &Fixture) {
+    let (rt, log) = (fixture.with_lanes(2), IssueLog::default());
     let x = constant(&rt, 1, 0.0);
     x.ready().wait().unwrap();
     let (blocker, first, second) = (Gate::new(fixture), Gate::new(fixture), Gate::new(fixture));
@@ -120,7 +121,7 @@ fn a_normal_chain_gives_way(fixture: &Fixture) {
 }
 
 #[test]
-fn lanes_of_both_sorts_share_one_limit() {
+fn normal_and_urgent_lanes_share_one_limit() {
     let error = Runtime::builder().lanes(60).urgent_lanes(3).build().unwrap_err();
     assert!(matches!(error, Error::TooLarge { value: 3, limit: 2, .. }), "{error}");
 }

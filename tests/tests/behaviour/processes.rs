@@ -1,6 +1,7 @@
-//! What needs a process to itself: how it exits, how its memory grows, and when its threads sleep.
+//! Tests that need a process to themselves: how it exits, how its memory grows, and when its
+//! threads sleep.
 //!
-//! Each test runs itself again in a child, which does the work.
+//! Each test runs itself again in a child process, which does the work.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -9,22 +10,22 @@ use std::{fs, thread};
 use gpulanes::{DType, Layout, Priority, Runtime};
 use gpulanes_tests::values::{constant, read};
 use gpulanes_tests::{
-    Fixture, Gate, Kind, REACHED_THE_END, alone, on_every_device, skip, wait_until,
+    Fixture, Gate, Kind, REACHED_THE_END, in_child_process, on_every_device, skip, wait_until,
 };
 
 on_every_device!(
     exit_with_work_queued_succeeds,
     any_thread_may_exit,
     a_runtime_may_stay_in_a_static,
-    runtimes_come_and_go_without_growth,
+    creating_and_dropping_runtimes_does_not_grow_memory,
     unawaited_products_do_not_grow_memory,
     distinct_shapes_do_not_grow_memory,
     an_idle_runtime_sleeps,
     an_urgent_lane_stays_awake_under_load_and_no_longer,
 );
 
-/// Far longer than any worker spins.
-const STRETCH: Duration = Duration::from_millis(100);
+/// How long the tests watch a thread. It is far longer than any worker spins.
+const INTERVAL: Duration = Duration::from_millis(100);
 
 fn status(path: &str, field: &str) -> usize {
     let status = fs::read_to_string(path).unwrap();
@@ -55,7 +56,7 @@ fn queue_work(rt: &Runtime) {
 }
 
 fn exit_with_work_queued_succeeds(fixture: &Fixture) {
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.unowned_runtime(Runtime::builder().lanes(8));
         queue_work(&rt);
         println!("{REACHED_THE_END}");
@@ -64,7 +65,7 @@ fn exit_with_work_queued_succeeds(fixture: &Fixture) {
 }
 
 fn any_thread_may_exit(fixture: &Fixture) {
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.unowned_runtime(Runtime::builder().lanes(8));
         queue_work(&rt);
         rt.flush().wait().unwrap();
@@ -76,31 +77,31 @@ fn any_thread_may_exit(fixture: &Fixture) {
 
 fn a_runtime_may_stay_in_a_static(fixture: &Fixture) {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-    alone(|| {
+    in_child_process(|| {
         queue_work(RUNTIME.get_or_init(|| fixture.unowned_runtime(Runtime::builder())));
-        // This one is still tearing itself down as the process ends.
+        // This runtime is still shutting down as the process ends.
         queue_work(&fixture.unowned_runtime(Runtime::builder()));
     });
 }
 
 /// Runs `step` `count` times, and allows memory to grow only during the first quarter.
-fn assert_level(count: usize, most_mebibytes: usize, mut step: impl FnMut(usize)) {
+fn assert_no_growth(count: usize, max_mebibytes: usize, mut step: impl FnMut(usize)) {
     (0..count / 4).for_each(&mut step);
     let before = resident_mebibytes();
     (count / 4..count).for_each(step);
     let after = resident_mebibytes();
-    assert!(after <= before + most_mebibytes, "memory grew from {before} to {after} MiB");
+    assert!(after <= before + max_mebibytes, "memory grew from {before} to {after} MiB");
 }
 
-fn runtimes_come_and_go_without_growth(fixture: &Fixture) {
-    alone(|| {
+fn creating_and_dropping_runtimes_does_not_grow_memory(fixture: &Fixture) {
+    in_child_process(|| {
         let free_on_gpu = || {
             (fixture.kind == Kind::Cuda).then(|| cudarc::driver::result::mem_get_info().unwrap().0)
         };
         let _context =
             (fixture.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
         let mut free_early = None;
-        assert_level(200, fixture.scale(8, 32), |round| {
+        assert_no_growth(200, fixture.scale(8, 32), |round| {
             let rt = fixture.unowned_runtime(Runtime::builder().lanes(2));
             let x = rt.full(DType::F32, [1, 1, 1 << 18], 2.0).submit().unwrap();
             let y =
@@ -119,24 +120,25 @@ fn runtimes_come_and_go_without_growth(fixture: &Fixture) {
 }
 
 fn unawaited_products_do_not_grow_memory(fixture: &Fixture) {
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.with_lanes(4);
         let a = rt.full(DType::F32, [16, 16], 1.0).submit().unwrap();
-        assert_level(100_000, 8, |_| drop(rt.gemm(&a, &a).submit().unwrap()));
+        assert_no_growth(100_000, 8, |_| drop(rt.gemm(&a, &a).submit().unwrap()));
         assert!(rt.stats().peak_reserved_bytes <= 4 << 20, "{:?}", rt.stats());
     });
 }
 
 fn distinct_shapes_do_not_grow_memory(fixture: &Fixture) {
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.runtime(Runtime::builder().lanes(2).plan_limit(256).queue_capacity(64));
         let ones =
             |shape| rt.full(DType::F16, shape, 1.0).layout(Layout::ChannelsLast).submit().unwrap();
         let (w, canvas) = (ones([8, 8, 1, 1]), ones([1, 8, 100, 200]));
-        assert_level(20_000, fixture.scale(4, 64), |index| {
-            // Every quarter has shapes of every size, so that all kernels are loaded in the first.
+        assert_no_growth(20_000, fixture.scale(4, 64), |index| {
+            // Every quarter of the run has shapes of every size, so that all kernels are loaded in
+            // the first quarter.
             let (height, width) = (1 + index % 100, 1 + (index / 100 % 50) * 4 + index / 5000);
-            // Elsewhere there is only planning to test, so the batch is empty.
+            // On other devices than a GPU there is only planning to test, so the batch is empty.
             let x = canvas.narrow(0, 0, fixture.scale(0, 1)).unwrap();
             let x = x.narrow(2, 0, height).unwrap().narrow(3, 0, width).unwrap();
             rt.conv(&x, &w).submit().unwrap();
@@ -150,7 +152,7 @@ fn is_asleep(thread: &str) -> bool {
     fs::read_to_string(format!("{thread}/status")).unwrap().contains("State:\tS")
 }
 
-/// Waits for a stretch in which no thread of the runtime is scheduled at all.
+/// Waits for an interval in which no thread of the runtime is scheduled at all.
 fn assert_all_fall_asleep(threads: usize) {
     let activity = || {
         let of_thread = |thread: &String| {
@@ -161,7 +163,7 @@ fn assert_all_fall_asleep(threads: usize) {
     };
     let is_quiet = |_| {
         let before = activity();
-        thread::sleep(STRETCH);
+        thread::sleep(INTERVAL);
         // A thread takes its name when it first runs, so some may be missing at first.
         before.as_ref().is_some_and(|named| named.len() >= threads) && before == activity()
     };
@@ -169,7 +171,7 @@ fn assert_all_fall_asleep(threads: usize) {
 }
 
 fn an_idle_runtime_sleeps(fixture: &Fixture) {
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.with_lanes(4);
         read(&constant(&rt, 1, 1.0));
         assert_all_fall_asleep(8);
@@ -177,17 +179,18 @@ fn an_idle_runtime_sleeps(fixture: &Fixture) {
 }
 
 fn an_urgent_lane_stays_awake_under_load_and_no_longer(fixture: &Fixture) {
-    // Two lanes, the urgent one, two for copies, and two cores for the program.
+    // The cores are for two lanes, the urgent lane and two copy lanes, with two more for the
+    // program.
     let has_spare_cores = thread::available_parallelism().unwrap().get() >= 7;
-    let stands_by = has_spare_cores && fixture.kind != Kind::Cpu;
+    let stays_awake = has_spare_cores && fixture.kind != Kind::Cpu;
     if !has_spare_cores {
         skip("with fewer than 7 cores, this shows only that the worker sleeps");
     }
-    alone(|| {
+    in_child_process(|| {
         let rt = fixture.runtime(Runtime::builder().lanes(2).urgent_lanes(1));
         let urgent = rt.with_priority(Priority::Urgent);
         let serve = || constant(&urgent, 1, 1.0).ready().wait().unwrap();
-        // Loading a kernel would wait for the gate.
+        // A first request loads the kernel, because loading it later would wait for the gate.
         serve();
         let gate = Gate::new(fixture);
         gate.task(&rt).submit().unwrap();
@@ -198,10 +201,10 @@ fn an_urgent_lane_stays_awake_under_load_and_no_longer(fixture: &Fixture) {
         };
         let worker = runtime_threads().into_iter().find(is_urgent_lane).unwrap();
         let is_as_expected = |_| {
-            thread::sleep(STRETCH);
-            is_asleep(&worker) != stands_by
+            thread::sleep(INTERVAL);
+            is_asleep(&worker) != stays_awake
         };
-        assert!((0..20).any(is_as_expected), "it should be awake: {stands_by}");
+        assert!((0..20).any(is_as_expected), "it should be awake: {stays_awake}");
         drop(gate);
         assert_all_fall_asleep(7);
     });

@@ -1,4 +1,4 @@
-//! Seeded random programs equal their serial run, and their replays, bit for bit.
+//! Seeded random programs give the same bits as their serial run and as their replays.
 
 use std::sync::Arc;
 use std::thread;
@@ -27,7 +27,7 @@ struct Program {
     filter: Tensor,
     weights: RnnWeights,
     reads: Vec<Box<dyn FnOnce() -> Vec<f32> + Send>>,
-    /// A program that may be recorded copies where another reads.
+    /// A read cannot be recorded, so a program that may be recorded collects copies here instead.
     copies: Option<Vec<Tensor>>,
 }
 
@@ -61,7 +61,7 @@ impl Program {
         self.tensors[self.rng.random_range(0..self.tensors.len())].clone()
     }
 
-    /// A box of some tensor.
+    /// A random slice of this shape from one of the tensors.
     fn view(&mut self, shape: &[usize]) -> Tensor {
         (0..SHAPE.len()).fold(self.whole(), |view, axis| {
             let start = self.rng.random_range(0..=SHAPE[axis] - shape[axis]);
@@ -69,7 +69,7 @@ impl Program {
         })
     }
 
-    /// A strided stretch of some tensor's memory, which is no box.
+    /// A strided view of one tensor's memory that is not a rectangular slice of the tensor.
     fn stripes(&mut self) -> Result<Tensor, Error> {
         let whole = self.whole();
         let in_memory = if whole.strides()[1] == 1 { whole.permute([0, 2, 3, 1])? } else { whole };
@@ -135,9 +135,9 @@ impl Program {
         Ok(())
     }
 
-    /// Runs the steps that `seed` gives on `tensors`, and returns what they end with.
-    fn episode(&self, scope: &Scope, tensors: &[Tensor], seed: u64) -> Vec<Tensor> {
-        let mut episode = Self {
+    /// Runs the steps that `seed` gives on `tensors`, and returns the resulting tensors and copies.
+    fn run_steps(&self, scope: &Scope, tensors: &[Tensor], seed: u64) -> Vec<Tensor> {
+        let mut program = Self {
             scope: scope.scope(),
             rng: StdRng::seed_from_u64(seed),
             dtype: self.dtype,
@@ -147,11 +147,11 @@ impl Program {
             reads: Vec::new(),
             copies: Some(Vec::new()),
         };
-        (0..STEPS / 3).for_each(|_| episode.step());
-        episode.tensors.into_iter().chain(episode.copies.unwrap()).collect()
+        (0..STEPS / 3).for_each(|_| program.step());
+        program.tensors.into_iter().chain(program.copies.unwrap()).collect()
     }
 
-    /// The bits of all that it has read, and of its tensors.
+    /// The bits of everything that the program has read, and of its tensors.
     fn finish(mut self) -> Vec<u32> {
         self.reads.extend(self.tensors.iter().map(start_read));
         self.scope.flush().wait().unwrap();
@@ -161,7 +161,7 @@ impl Program {
     }
 }
 
-/// Each thread runs a program of its own, and takes turns with the others at a shared one.
+/// Each thread runs a program of its own, and also some steps of one program that all share.
 fn run_programs(rt: &Runtime, seed: u64) -> Vec<Vec<u32>> {
     let shared = Mutex::new(Program::new(rt, seed));
     let run = |number| {
@@ -188,8 +188,8 @@ fn random_programs_equal_their_serial_run(fixture: &Fixture) {
     let seeds = || (0..fixture.scale(6, 20) as u64).map(|round| 10 * round);
     let serial = fixture.runtime(builder().serial(true));
     let expected: Vec<_> = seeds().map(|seed| run_programs(&serial, seed)).collect();
-    for (lanes, cramped) in [(1, false), (2, true), (8, false), (8, true)] {
-        let rt = fixture.runtime(match cramped {
+    for (lanes, is_constrained) in [(1, false), (2, true), (8, false), (8, true)] {
+        let rt = fixture.runtime(match is_constrained {
             true => builder()
                 .lanes(lanes)
                 .poison_memory(true)
@@ -203,22 +203,23 @@ fn random_programs_equal_their_serial_run(fixture: &Fixture) {
     }
 }
 
-/// Three times the same episode, which writes the tensors that it starts from. A graph gets the first
-/// `inputs` of them as inputs, and binds the rest.
-fn run_episodes(rt: &Runtime, seed: u64, inputs: Option<usize>) -> Vec<u32> {
+/// Runs the same steps three times. They write the tensors that they start from. If `inputs` is
+/// given, the steps are replayed from a graph that takes that many of the tensors as inputs and
+/// binds the rest.
+fn run_three_times(rt: &Runtime, seed: u64, inputs: Option<usize>) -> Vec<u32> {
     let mut program = Program::new(rt, seed);
     let graph = inputs.map(|count| {
         let (recording, mut tensors) = (rt.record(), program.tensors.clone());
         for (tensor, layout) in tensors[..count].iter_mut().zip(LAYOUTS.iter().cycle()) {
             *tensor = recording.input(program.dtype, SHAPE, *layout).unwrap();
         }
-        let outputs = program.episode(&recording, &tensors, seed);
+        let outputs = program.run_steps(&recording, &tensors, seed);
         (recording.finish(&outputs).submit().unwrap(), count)
     });
     for _ in 0..3 {
         let outputs = match &graph {
             Some((graph, count)) => rt.replay(graph, &program.tensors[..*count]).submit().unwrap(),
-            None => program.episode(rt, &program.tensors, seed),
+            None => program.run_steps(rt, &program.tensors, seed),
         };
         program.reads.extend(outputs.iter().map(start_read));
     }
@@ -230,22 +231,23 @@ fn replayed_programs_equal_their_eager_run(fixture: &Fixture) {
     let eager = fixture.runtime(builder().serial(true).rnn_graph_limit(0));
     let runtimes = [1, 8].map(|lanes| fixture.runtime(builder().lanes(lanes)));
     for seed in 0..24 {
-        let expected = run_episodes(&eager, seed, None);
+        let expected = run_three_times(&eager, seed, None);
         for (rt, inputs) in runtimes.iter().cycle().zip([0, 3, 8, 8]) {
             assert!(
-                run_episodes(rt, seed, Some(inputs)) == expected,
+                run_three_times(rt, seed, Some(inputs)) == expected,
                 "seed {seed} differs with {inputs} inputs"
             );
         }
     }
 }
 
-/// An upload that cannot finish, and a reader of it that a compute lane issues behind an event.
-fn races_of_a_consumer(forget_the_wait: bool) -> Vec<String> {
+/// The races that the simulator finds between a blocked upload and its reader, which a compute lane
+/// issues behind an event wait.
+fn races_of_a_consumer(skips_the_wait: bool) -> Vec<String> {
     let simulator = Simulator::new(0);
     let rt = Runtime::builder().lanes(1).backend(Arc::new(simulator.clone())).build().unwrap();
     constant(&rt, 1, 0.0).ready().wait().unwrap();
-    if forget_the_wait {
+    if skips_the_wait {
         simulator.ignore_wait(0);
     }
     simulator.hold("upload");
@@ -258,7 +260,7 @@ fn races_of_a_consumer(forget_the_wait: bool) -> Vec<String> {
     let signal = gpulanes::ops::CustomOp::new("signal").on_cpu(move |_| Ok(issued.send(())?));
     rt.custom(&signal).reads(&sum).submit().unwrap();
     was_issued.recv().unwrap();
-    assert!(forget_the_wait || is_pending(&mut sum.ready()));
+    assert!(skips_the_wait || is_pending(&mut sum.ready()));
     simulator.release("upload");
     rt.shutdown(None).unwrap();
     simulator.races()

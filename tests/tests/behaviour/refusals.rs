@@ -1,4 +1,5 @@
-//! A mistake is refused with its values, and harms nothing that is queued.
+//! An invalid call is refused with a message that names its values, and affects nothing that is
+//! queued.
 
 use gpulanes::ops::{Cell, CustomOp, Direction, Part, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Installation, Layout, Runtime, f16};
@@ -7,7 +8,7 @@ use gpulanes_tests::{Fixture, Gate, on_every_device};
 
 use crate::failures::host_op;
 
-on_every_device!(mistakes_are_named_and_harm_nothing);
+on_every_device!(invalid_calls_are_explained_and_affect_nothing);
 
 #[track_caller]
 pub fn refused<T>(outcome: Result<T, Error>, words: &str) {
@@ -15,7 +16,7 @@ pub fn refused<T>(outcome: Result<T, Error>, words: &str) {
     assert!(error.contains(words), "{error:?} lacks {words:?}");
 }
 
-fn mistakes_are_named_and_harm_nothing(fixture: &Fixture) {
+fn invalid_calls_are_explained_and_affect_nothing(fixture: &Fixture) {
     const HUGE: usize = usize::MAX;
     let foreign = constant(&Runtime::builder().device(DeviceKind::Cpu).build().unwrap(), 1, 0.0);
     let rt = fixture.with_lanes(2);

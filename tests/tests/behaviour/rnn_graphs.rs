@@ -1,4 +1,4 @@
-//! RNN calls that repeat are replayed from graphs, and nobody can tell from their results.
+//! RNN calls that repeat are replayed from graphs, with the same results as eager calls.
 
 use gpulanes::ops::{Cell, Output, Rnn, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime, RuntimeBuilder, Scope, Tensor};
@@ -41,7 +41,7 @@ impl Network {
     }
 }
 
-/// Submits calls until they have `count` instances, which are made in the background.
+/// Submits calls until the runtime has `count` graph instances, which are made in the background.
 fn await_instances(fixture: &Fixture, rt: &Runtime, count: usize, mut call: impl FnMut()) {
     while fixture.kind != Kind::Cpu && rt.stats().graph_instances < count {
         call();
@@ -63,7 +63,8 @@ fn a_replayed_call_adds_to_its_final_state(fixture: &Fixture) {
     assert_close(&read(&sum), &expected, 1e-5, "the sum");
 }
 
-/// Calls of every form, many pending at once, on new inputs and on weights that change.
+/// The results of calls of every form, with many pending at once, on new inputs and on weights that
+/// change.
 fn results(
     fixture: &Fixture,
     builder: RuntimeBuilder,
@@ -131,7 +132,8 @@ fn the_cache_is_bounded_and_ignores_calls_that_never_repeat(fixture: &Fixture) {
     assert_eq!(rt.stats().graph_instances, 0);
 }
 
-/// The standard algorithm overlaps. The persistent one must not, or the card could hang.
+/// Calls that use the standard algorithm may overlap. Those that use the persistent one must not,
+/// or the GPU could hang.
 fn recorded_calls_in_parallel_give_what_eager_ones_do(fixture: &Fixture) {
     let rt = &fixture
         .runtime(Runtime::builder().rnn_graph_limit(0).poison_memory(true).deterministic(true));

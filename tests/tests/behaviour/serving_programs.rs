@@ -1,5 +1,6 @@
-//! Seeded random programs over several devices, priorities, tokens, failures and cancellations, against
-//! a plain interpreter. It is told which tasks were called off, and predicts all else.
+//! Compares seeded random programs with a simple interpreter. The programs use several devices,
+//! priorities, tokens, failures and cancellations. The interpreter is told which tasks were
+//! cancelled, and predicts everything else.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +10,12 @@ use gpulanes_tests::{Fixture, on_every_device};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-on_every_device!(random_programs_obey_the_interpreter);
+on_every_device!(random_programs_agree_with_the_interpreter);
 
 const STEPS: usize = 300;
 const VARIABLES: usize = 6;
 const TOKENS: usize = 2;
-/// Two devices of the fixture's kind, the CPU and the host.
+/// The runtime has two devices of the fixture's kind, a CPU device and the device for host tasks.
 const DEVICES: usize = 4;
 
 #[derive(Debug)]
@@ -30,7 +31,7 @@ struct Step {
     variable: usize,
     reads_token: Option<usize>,
     writes_token: Option<usize>,
-    may_be_called_off: bool,
+    may_be_cancelled: bool,
     outcome: Box<dyn FnOnce() -> Result<Option<Vec<f32>>, Error>>,
 }
 
@@ -40,7 +41,7 @@ fn on_device(scope: &Scope, device: usize) -> Scope {
 
 fn submit_program(rt: &Runtime, rng: &mut StdRng) -> Vec<Step> {
     let len = [1, 700, 40_000][rng.random_range(0..3)];
-    let home = |tensor: &Tensor| tensor.device().unwrap_or(DEVICES - 1);
+    let device_of = |tensor: &Tensor| tensor.device().unwrap_or(DEVICES - 1);
     let mut variables =
         Vec::from_iter((0..VARIABLES).map(|at| constant(&on_device(rt, at % DEVICES), len, 0.0)));
     let (tokens, mut request, mut steps) =
@@ -49,8 +50,8 @@ fn submit_program(rt: &Runtime, rng: &mut StdRng) -> Vec<Step> {
         if rng.random_ratio(1, 15) {
             std::mem::replace(&mut request, rt.scope()).cancel();
         }
-        let may_be_called_off = rng.random_ratio(1, 8);
-        let mut scope = match may_be_called_off {
+        let may_be_cancelled = rng.random_ratio(1, 8);
+        let mut scope = match may_be_cancelled {
             true => request
                 .with_deadline(Instant::now() + Duration::from_micros(rng.random_range(0..3000))),
             false => rt.scope(),
@@ -73,7 +74,7 @@ fn submit_program(rt: &Runtime, rng: &mut StdRng) -> Vec<Step> {
         };
         let moves = rng.random_ratio(1, 3);
         let scope =
-            on_device(&scope, if moves { rng.random_range(0..DEVICES) } else { home(target) });
+            on_device(&scope, if moves { rng.random_range(0..DEVICES) } else { device_of(target) });
         let written = match action {
             Action::Fill(value) if moves => scope.full(DType::F32, [len], value).submit(),
             Action::Fill(value) => scope.fill(target, value).submit(),
@@ -102,26 +103,27 @@ fn submit_program(rt: &Runtime, rng: &mut StdRng) -> Vec<Step> {
                 variable,
                 reads_token,
                 writes_token,
-                may_be_called_off,
+                may_be_cancelled,
                 outcome,
             }),
-            Err(Error::DeadlineExceeded { task: None, .. }) if may_be_called_off => {}
+            Err(Error::DeadlineExceeded { task: None, .. }) if may_be_cancelled => {}
             Err(error) => panic!("{error}"),
         }
     }
     steps
 }
 
-/// Returns how many tasks did their work. `None` stands for what is marked with an error.
+/// Checks each step's outcome, and returns how many tasks did their work. A value of `None` stands
+/// for a tensor that is marked with an error.
 fn interpret(steps: Vec<Step>, seed: u64) -> usize {
-    let (mut values, mut sound_tokens, mut successes) =
+    let (mut values, mut valid_tokens, mut successes) =
         ([Some(0f32); VARIABLES], [true; TOKENS], 0);
     for (index, step) in steps.into_iter().enumerate() {
         let (outcome, case) =
             ((step.outcome)(), format!("seed {seed}, step {index}: {:?}", step.action));
-        let was_called_off = step.may_be_called_off
+        let was_cancelled = step.may_be_cancelled
             && matches!(outcome, Err(Error::Cancelled { .. } | Error::DeadlineExceeded { .. }));
-        let runs = !was_called_off && step.reads_token.is_none_or(|token| sound_tokens[token]);
+        let runs = !was_cancelled && step.reads_token.is_none_or(|token| valid_tokens[token]);
         let expected = match step.action {
             Action::Fill(value) => Some(value),
             Action::Add(a, b) => values[a].zip(values[b]).map(|(a, b)| a + b),
@@ -136,13 +138,13 @@ fn interpret(steps: Vec<Step>, seed: u64) -> usize {
         if !matches!(step.action, Action::Read) {
             values[step.variable] = expected;
         }
-        step.writes_token.into_iter().for_each(|token| sound_tokens[token] = expected.is_some());
+        step.writes_token.into_iter().for_each(|token| valid_tokens[token] = expected.is_some());
         successes += usize::from(expected.is_some());
     }
     successes
 }
 
-fn random_programs_obey_the_interpreter(fixture: &Fixture) {
+fn random_programs_agree_with_the_interpreter(fixture: &Fixture) {
     let mut successes = 0;
     for round in 0..8 {
         let rng = &mut StdRng::seed_from_u64(round);
@@ -169,5 +171,5 @@ fn random_programs_obey_the_interpreter(fixture: &Fixture) {
         }
         fixture.clear();
     }
-    assert!(successes > 40 * STEPS / 3, "errors drowned the programs: {successes} tasks ran");
+    assert!(successes > 40 * STEPS / 3, "too many tasks failed: only {successes} tasks ran");
 }

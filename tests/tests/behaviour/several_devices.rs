@@ -4,7 +4,7 @@
 use gpulanes::ops::{Cell, CustomOp, RnnSpec, RnnWeights};
 use gpulanes::{DType, DeviceKind, Error, Runtime, RuntimeBuilder, Scope, TrySubmitError};
 use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read, scalar};
-use gpulanes_tests::{Fixture, Gate, Logbook, on_every_device, wait_until};
+use gpulanes_tests::{Fixture, Gate, IssueLog, on_every_device, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -14,28 +14,28 @@ on_every_device!(
     planned_ops_take_remote_operands,
     a_submit_waits_for_no_other_device,
     a_writer_waits_for_the_transfer,
-    errors_cross_devices_and_cancellation_spoils_no_replica,
+    errors_cross_devices_and_cancellation_invalidates_no_replica,
     what_cannot_be_copied_is_refused,
-    replicas_give_way_to_tensors,
-    threads_take_turns_at_the_room_for_one_replica,
+    replicas_are_evicted_for_tensors,
+    threads_share_a_pool_that_fits_one_replica,
     a_task_sees_its_inputs_at_one_moment,
     a_short_queue_takes_a_task_with_many_transfers,
 );
 
 /// Calls `scenario` with a runtime and a scope on its second device.
-fn pairs(fixture: &Fixture, settings: RuntimeBuilder, scenario: impl Fn(&Runtime, &Scope)) {
+fn for_each_pair(fixture: &Fixture, settings: RuntimeBuilder, scenario: impl Fn(&Runtime, &Scope)) {
     for second in [fixture.device(settings.clone()), settings.clone().device(DeviceKind::Cpu)] {
         let rt = fixture.runtime(settings.clone().add_device(second));
         scenario(&rt, &rt.on(1).unwrap());
     }
 }
 
-fn usual() -> RuntimeBuilder {
+fn default_settings() -> RuntimeBuilder {
     Runtime::builder().lanes(2).poison_memory(true)
 }
 
 fn an_input_is_copied_once_until_it_is_written(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let x = rt.upload([1f32, 2.0, 3.0, 4.0], [2, 2]).unwrap();
         let sum = other.add(&x, &x.transpose(0, 1).unwrap()).submit().unwrap();
         assert_eq!((sum.device(), read(&sum)), (Some(1), vec![2.0, 5.0, 5.0, 8.0]));
@@ -61,7 +61,7 @@ fn an_input_is_copied_once_until_it_is_written(fixture: &Fixture) {
 }
 
 fn every_view_arrives_whole(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let rng = &mut StdRng::seed_from_u64(0);
         for (from, to) in [(&**rt, other), (other, rt)] {
             for (placement, dtype) in
@@ -73,7 +73,8 @@ fn every_view_arrives_whole(fixture: &Fixture) {
                     assert_eq!(read(&to.copy(&x).submit().unwrap()), values, "{x:?}");
                 }
             }
-            // A column with too many gaps to track, in more than one piece of staging memory.
+            // This view has too many gaps to track exactly, and takes more than one piece of
+            // staging memory.
             let values = Vec::from_iter((0..900_000).map(|index| index as f32));
             let column = from
                 .upload(values.clone(), [values.len()])
@@ -87,17 +88,18 @@ fn every_view_arrives_whole(fixture: &Fixture) {
     });
 }
 
-/// The RNN repeats until it would have a graph, and the convolution until it would copy its filter.
+/// The RNN is repeated often enough that with local weights it would get a graph, and the
+/// convolution that it would get a cached filter.
 fn planned_ops_take_remote_operands(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let rng = &mut StdRng::seed_from_u64(1);
         let spec = RnnSpec::new(Cell::Lstm, 8, 16);
         let shapes =
             [&[2, 8, 5, 5][..], &[8, 8, 3, 3], &[6, 2, 8], &[spec.weight_count().unwrap()]];
-        for (home, visitor) in [(&**rt, other), (other, rt)] {
+        for (local, remote) in [(&**rt, other), (other, rt)] {
             for placement in [Placement::ROW_MAJOR, Placement::Misaligned] {
                 let [x, w, steps, flat] = shapes.map(|shape| {
-                    placement.place(home, DType::F32, shape, &random(rng, shape, 0.25)).tensor
+                    placement.place(local, DType::F32, shape, &random(rng, shape, 0.25)).tensor
                 });
                 let weights = RnnWeights::new(spec, &flat).unwrap();
                 let run = |scope: &Scope| {
@@ -105,15 +107,15 @@ fn planned_ops_take_remote_operands(fixture: &Fixture) {
                     [read(&conv), read(&scope.rnn(&steps, &weights).submit().unwrap().output)]
                         .concat()
                 };
-                let expected = run(home);
-                (0..6).for_each(|round| assert_close(&run(visitor), &expected, 1e-4, round));
+                let expected = run(local);
+                (0..6).for_each(|round| assert_close(&run(remote), &expected, 1e-4, round));
             }
         }
     });
 }
 
 fn a_submit_waits_for_no_other_device(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let (slow, gate) = (constant(rt, 1, 1.0), Gate::new(fixture));
         gate.hold(rt, &slow);
         let sums: Vec<_> = (0..8).map(|_| other.add(&slow, &slow).submit().unwrap()).collect();
@@ -127,7 +129,7 @@ fn a_submit_waits_for_no_other_device(fixture: &Fixture) {
 }
 
 fn a_writer_waits_for_the_transfer(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let (x, gate) = (constant(rt, 64, 1.0), Gate::new(fixture));
         gate.hold(rt, &x);
         let before = other.copy(&x).submit().unwrap();
@@ -138,15 +140,15 @@ fn a_writer_waits_for_the_transfer(fixture: &Fixture) {
     });
 }
 
-fn errors_cross_devices_and_cancellation_spoils_no_replica(fixture: &Fixture) {
-    pairs(fixture, usual(), |rt, other| {
+fn errors_cross_devices_and_cancellation_invalidates_no_replica(fixture: &Fixture) {
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let host = rt.on_host().unwrap();
         let x = constant(&host, 2, 1.0);
-        let [broken, sound] = [0, 1].map(|index| x.narrow(0, index, 1).unwrap());
+        let [broken, valid] = [0, 1].map(|index| x.narrow(0, index, 1).unwrap());
         let failing = CustomOp::new("decode").on_cpu(|_| Err("a bad file".into()));
         host.custom(&failing).updates(&broken).submit().unwrap();
         let far = other.copy(&rt.copy(&x).submit().unwrap()).submit().unwrap();
-        assert_eq!(read(&rt.copy(&sound).submit().unwrap()), [1.0]);
+        assert_eq!(read(&rt.copy(&valid).submit().unwrap()), [1.0]);
         let error = scalar(&far).unwrap_err();
         assert!(
             matches!(&error, Error::Skipped { origin, .. } if origin.name == "decode"),
@@ -167,8 +169,8 @@ fn errors_cross_devices_and_cancellation_spoils_no_replica(fixture: &Fixture) {
 }
 
 fn what_cannot_be_copied_is_refused(fixture: &Fixture) {
-    let stranger = constant(&fixture.with_lanes(1), 1, 0.0);
-    pairs(fixture, usual(), |rt, other| {
+    let foreign = constant(&fixture.with_lanes(1), 1, 0.0);
+    for_each_pair(fixture, default_settings(), |rt, other| {
         let (x, recording) = (constant(rt, 1, 1.0), other.record());
         let graph = rt.record().finish([&x]).submit().unwrap();
         let error = other.fill(&x, 2.0).submit().unwrap_err();
@@ -182,7 +184,7 @@ fn what_cannot_be_copied_is_refused(fixture: &Fixture) {
             assert!(matches!(error, Error::OtherDevice { lives_on: Some(0), .. }), "{error}");
         }
         assert!(matches!(recording.on(0), Err(Error::Recording { .. })));
-        assert!(matches!(other.copy(&stranger).submit(), Err(Error::ForeignTensor { .. })));
+        assert!(matches!(other.copy(&foreign).submit(), Err(Error::ForeignTensor { .. })));
         let unwritten = rt.empty(DType::F32, [1]).submit().unwrap();
         assert!(matches!(other.add(&x, &unwritten).submit(), Err(Error::NeverWritten { .. })));
         assert_eq!(
@@ -196,10 +198,10 @@ fn what_cannot_be_copied_is_refused(fixture: &Fixture) {
     });
 }
 
-fn replicas_give_way_to_tensors(fixture: &Fixture) {
+fn replicas_are_evicted_for_tensors(fixture: &Fixture) {
     let len = |mebibytes| fixture.mebibytes(mebibytes) / 4;
-    let second = fixture.device(usual().memory_limit(fixture.mebibytes(64)));
-    let rt = fixture.runtime(usual().add_device(second));
+    let second = fixture.device(default_settings().memory_limit(fixture.mebibytes(64)));
+    let rt = fixture.runtime(default_settings().add_device(second));
     let other = rt.on(1).unwrap();
     let sources = [1.0, 2.0, 3.0].map(|value| constant(&rt, len(24), value));
     for (source, value) in sources.iter().zip([1.0, 2.0, 3.0]).cycle().take(9) {
@@ -215,9 +217,9 @@ fn replicas_give_way_to_tensors(fixture: &Fixture) {
     assert!(rt.trim().unwrap() > 0 && other.stats().reserved_bytes == 0);
 }
 
-fn threads_take_turns_at_the_room_for_one_replica(fixture: &Fixture) {
-    let second = fixture.device(usual().memory_limit(fixture.mebibytes(12)));
-    let (rt, log) = (fixture.runtime(usual().add_device(second)), Logbook::default());
+fn threads_share_a_pool_that_fits_one_replica(fixture: &Fixture) {
+    let second = fixture.device(default_settings().memory_limit(fixture.mebibytes(12)));
+    let (rt, log) = (fixture.runtime(default_settings().add_device(second)), IssueLog::default());
     let other = rt.on(1).unwrap();
     std::thread::scope(|threads| {
         for _ in 0..8 {
@@ -233,9 +235,9 @@ fn threads_take_turns_at_the_room_for_one_replica(fixture: &Fixture) {
     assert_eq!(log.entries().len(), 400);
 }
 
-/// The writer keeps `first` equal to `second` or one ahead, on different devices.
+/// The writer keeps `first` equal to `second` or one ahead of it. The two are on different devices.
 fn a_task_sees_its_inputs_at_one_moment(fixture: &Fixture) {
-    pairs(fixture, usual().queue_capacity(32), |rt, other| {
+    for_each_pair(fixture, default_settings().queue_capacity(32), |rt, other| {
         let (first, second) = (constant(rt, 1, 0.0), constant(other, 1, 0.0));
         std::thread::scope(|threads| {
             threads.spawn(|| {
@@ -258,14 +260,15 @@ fn a_task_sees_its_inputs_at_one_moment(fixture: &Fixture) {
 }
 
 fn a_short_queue_takes_a_task_with_many_transfers(fixture: &Fixture) {
-    pairs(fixture, usual().queue_capacity(1), |rt, other| {
+    for_each_pair(fixture, default_settings().queue_capacity(1), |rt, other| {
         let parts = Vec::from_iter((0..257).map(|index| constant(rt, 1, index as f32)));
         let error = other.concat(&parts, 0).submit().unwrap_err();
         assert!(matches!(error, Error::TooLarge { value: 257, limit: 256, .. }), "{error}");
         let joined = other.concat(&parts[1..], 0).submit().unwrap();
         assert!(read(&joined).into_iter().eq((1..257).map(|index| index as f32)));
 
-        // Only the source's device is full, and only that one's progress can end the wait.
+        // Only the queue of the source's device is full, so only that device's progress can end the
+        // wait.
         let gate = Gate::new(fixture);
         gate.hold(rt, &parts[0]);
         let reading = parts[0].read::<f32>();

@@ -1,4 +1,5 @@
-//! The model of the `train` example. `benches/peers/train.py --save-losses` wrote PyTorch's losses.
+//! Tests the model of the `train` example. `benches/peers/train.py --save-losses` wrote the losses
+//! that PyTorch gets.
 
 #[path = "../../../runtime/examples/train/data.rs"]
 mod data;
@@ -22,7 +23,7 @@ fn losses_match_pytorchs_and_it_learns(fixture: &Fixture) {
     let trainer = Trainer::new(&rt, 0.0, true).unwrap();
     let losses = values(&trainer.train(&batches, 0..expected.len()).unwrap()).unwrap().concat();
     assert_close(&losses, &expected, 1e-3, "losses");
-    // The rest would take the CPU device a minute.
+    // The remaining steps would take the CPU device a minute.
     if fixture.kind != Kind::Cuda {
         return;
     }

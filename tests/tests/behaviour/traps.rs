@@ -8,7 +8,7 @@ use gpulanes::{DeviceKind, Error, Runtime, Token};
 use gpulanes_device::cuda::GpuDevice;
 use gpulanes_tests::sim::TRAP;
 use gpulanes_tests::values::{constant, read};
-use gpulanes_tests::{Fixture, Kind, alone};
+use gpulanes_tests::{Fixture, Kind, in_child_process};
 
 fn trap(fixture: &Fixture) -> CustomOp {
     let op = CustomOp::new(TRAP).on_cpu(|_| Ok(()));
@@ -56,11 +56,11 @@ fn lose_with_tasks_pending(fixture: &Fixture, serial: bool) -> Vec<String> {
 }
 
 fn every_future_has_the_suspects(fixture: &Fixture) {
-    alone(|| assert!(lose_with_tasks_pending(fixture, false).contains(&TRAP.into())));
+    in_child_process(|| assert!(lose_with_tasks_pending(fixture, false).contains(&TRAP.into())));
 }
 
 fn serial_mode_names_the_task(fixture: &Fixture) {
-    alone(|| assert_eq!(lose_with_tasks_pending(fixture, true), [TRAP]));
+    in_child_process(|| assert_eq!(lose_with_tasks_pending(fixture, true), [TRAP]));
 }
 
 #[test]

@@ -1,15 +1,15 @@
-//! Dropout between layers follows its seed, and nothing else.
+//! The dropout between layers depends only on its seed and on the number of runs.
 
 use gpulanes::ops::{Cell, Direction, Output, Part, RnnSpec, RnnWeights};
 use gpulanes::{DType, Runtime};
 use gpulanes_tests::values::read;
 use gpulanes_tests::{Fixture, on_every_device};
 
-use super::step::{Shape, Way, download};
+use super::step::{Shape, Variant, download};
 
 on_every_device!(
     masks_differ_between_runs_and_repeat_after_seeding,
-    it_drops_its_share_and_scales_the_rest,
+    dropout_zeroes_its_share_and_scales_the_rest,
     a_probability_of_zero_has_no_state,
 );
 
@@ -19,7 +19,7 @@ fn masks_differ_between_runs_and_repeat_after_seeding(fixture: &Fixture) {
         Shape { layers: 3, hidden: fixture.scale(16, 64), ..Shape::small("lstm", &lengths) };
     let steps = [(1, false), (8, false), (8, true)].map(|(lanes, replayed)| {
         let rt = &fixture.runtime(Runtime::builder().lanes(lanes).deterministic(true));
-        let given = shape.upload(rt, &shape.random(0), Way::plain(DType::F32));
+        let given = shape.upload(rt, &shape.random(0), Variant::plain(DType::F32));
         let dropout = rt.rnn_dropout(0.5, 11).submit().unwrap();
         let recording = rt.record();
         let recorded = shape.submit_step(&recording, &given, &dropout, |_| Output::New).unwrap();
@@ -42,8 +42,8 @@ fn masks_differ_between_runs_and_repeat_after_seeding(fixture: &Fixture) {
     assert!(steps[0] == steps[2], "replays differ from eager runs");
 }
 
-/// Both layers pass their input on, so the output is the mask.
-fn it_drops_its_share_and_scales_the_rest(fixture: &Fixture) {
+/// Both layers pass their input on unchanged, so the output is the mask.
+fn dropout_zeroes_its_share_and_scales_the_rest(fixture: &Fixture) {
     let (rt, spec) = (&fixture.with_lanes(2), RnnSpec::new(Cell::Relu, 1, 1).layers(2));
     let flat = rt.full(DType::F32, [spec.weight_count().unwrap()], 0.0).submit().unwrap();
     let weights = RnnWeights::new(spec, &flat).unwrap();

@@ -7,12 +7,12 @@ use gpulanes_tests::values::FLOATS;
 use gpulanes_tests::{Fixture, Kind, on_every_device};
 use serde::Deserialize;
 
-use super::step::{CELLS, Findings, Mode, Shape, Values, Way};
+use super::step::{CELLS, Mismatches, Mode, Shape, Values, Variant};
 
 on_every_device!(
     every_fixture_agrees,
     gradients_match_finite_differences,
-    every_way_agrees_with_the_host_in_f64,
+    every_variant_agrees_with_the_host_in_f64,
     no_step_or_no_sequence_gives_a_weight_gradient_of_zero,
 );
 
@@ -31,24 +31,25 @@ fn fixtures() -> impl Iterator<Item = Reference> {
 
 fn every_fixture_agrees(fixture: &Fixture) {
     let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
-    let mut findings = Findings::default();
+    let mut mismatches = Mismatches::default();
     for Reference { shape, mut given, mut expected, .. } in fixtures() {
         for weights in [given.get_mut("w").unwrap(), expected.get_mut("dw").unwrap()] {
             *weights = shape.spec().import(WeightOrder::PyTorch, weights).unwrap();
         }
-        shape.spoil_padding(&mut given);
+        shape.poison_padding(&mut given);
         for dtype in FLOATS {
-            for way in Way::several(dtype).into_iter().take(if dtype == DType::F32 { 6 } else { 2 })
+            for variant in
+                Variant::several(dtype).into_iter().take(if dtype == DType::F32 { 6 } else { 2 })
             {
-                let trained = shape.train(rt, &given, way);
-                let wanted = if way.mode == Mode::Skip { 1 } else { expected.len() };
-                assert!(trained.iter().all(|found| found.len() == wanted), "{shape:?} {way:?}");
-                findings.compare(&shape, way, trained, &expected);
-                findings.compare(&shape, way, shape.infer(rt, &given, way), &expected);
+                let trained = shape.train(rt, &given, variant);
+                let wanted = if variant.mode == Mode::Skip { 1 } else { expected.len() };
+                assert!(trained.iter().all(|found| found.len() == wanted), "{shape:?} {variant:?}");
+                mismatches.compare(&shape, variant, trained, &expected);
+                mismatches.compare(&shape, variant, shape.infer(rt, &given, variant), &expected);
             }
         }
     }
-    findings.assert_none();
+    mismatches.assert_none();
 }
 
 #[test]
@@ -65,8 +66,8 @@ fn weights_move_between_the_orders_of_pytorch_and_onnx() {
 }
 
 fn gradients_match_finite_differences(fixture: &Fixture) {
-    const NUDGE: f64 = 1e-6;
-    let (rt, way) = (&fixture.with_lanes(2), Way::plain(DType::F64));
+    const EPSILON: f64 = 1e-6;
+    let (rt, variant) = (&fixture.with_lanes(2), Variant::plain(DType::F64));
     let mut shapes =
         Vec::from(CELLS.map(|cell| Shape { dropout: 0.25, ..Shape::small(cell, &[3, 0, 4]) }));
     shapes.push(Shape { projection: Some(3), packed: true, ..Shape::small("lstm", &[4, 2, 1]) });
@@ -75,21 +76,22 @@ fn gradients_match_finite_differences(fixture: &Fixture) {
     let mut wrong = Vec::new();
     for shape in shapes {
         let (mut given, direction) = (shape.random(1), shape.random(2));
-        // Off the grid, so that no sum lies exactly on a kink.
+        // The offset moves the values off their grid, so that no sum lies exactly where an
+        // activation has no derivative.
         given.values_mut().flatten().for_each(|value| *value += 1e-3);
-        let results = shape.train(rt, &given, way).unwrap();
+        let results = shape.train(rt, &given, variant).unwrap();
         for name in given.keys().filter(|name| !name.starts_with('d')) {
             let loss = |by: f64| {
                 let mut moved = given.clone();
                 let pairs = moved.get_mut(name).unwrap().iter_mut().zip(&direction[name]);
                 pairs.for_each(|(value, towards)| *value += by * towards);
-                let results = shape.train(rt, &moved, way).unwrap();
+                let results = shape.train(rt, &moved, variant).unwrap();
                 let terms = given
                     .iter()
                     .filter_map(|(name, by)| Some(dot(by, &results[name.strip_prefix('d')?])));
                 terms.sum::<f64>()
             };
-            let measured = (loss(NUDGE) - loss(-NUDGE)) / (2.0 * NUDGE);
+            let measured = (loss(EPSILON) - loss(-EPSILON)) / (2.0 * EPSILON);
             let computed = dot(&results[&format!("d{name}")], &direction[name]);
             if !(0.0..1e-7).contains(&(measured - computed).abs()) {
                 wrong.push(format!("{shape:?}: {name} has {computed}, not {measured}"));
@@ -99,8 +101,8 @@ fn gradients_match_finite_differences(fixture: &Fixture) {
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
-/// With dropout, and at the sizes around which a GPU changes its algorithm.
-fn every_way_agrees_with_the_host_in_f64(fixture: &Fixture) {
+/// The cases use dropout, and the sizes around which a GPU changes its algorithm.
+fn every_variant_agrees_with_the_host_in_f64(fixture: &Fixture) {
     let rt = &fixture.runtime(Runtime::builder().poison_memory(true));
     let host = &Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
     let wide = |cell, hidden, lengths: &[usize], dropout| Shape {
@@ -128,20 +130,20 @@ fn every_way_agrees_with_the_host_in_f64(fixture: &Fixture) {
             wide("tanh", 256, &[4; 3], 0.0),
         ]);
     }
-    let mut findings = Findings::default();
+    let mut mismatches = Mismatches::default();
     for (index, shape) in shapes.iter().enumerate() {
         let mut given = shape.random(3);
         if index % 2 == 1 {
             given.retain(|name, _| ["x", "w", "dhn"].contains(&name.as_str()));
         }
-        let expected = shape.train(host, &given, Way::plain(DType::F64)).unwrap();
-        let others = [DType::F16, DType::BF16, DType::F64].map(Way::plain);
-        for way in Way::several(DType::F32).into_iter().chain(others) {
-            findings.compare(shape, way, shape.train(rt, &given, way), &expected);
+        let expected = shape.train(host, &given, Variant::plain(DType::F64)).unwrap();
+        let others = [DType::F16, DType::BF16, DType::F64].map(Variant::plain);
+        for variant in Variant::several(DType::F32).into_iter().chain(others) {
+            mismatches.compare(shape, variant, shape.train(rt, &given, variant), &expected);
         }
     }
     host.shutdown(None).unwrap();
-    findings.assert_none();
+    mismatches.assert_none();
 }
 
 fn no_step_or_no_sequence_gives_a_weight_gradient_of_zero(fixture: &Fixture) {
@@ -152,10 +154,10 @@ fn no_step_or_no_sequence_gives_a_weight_gradient_of_zero(fixture: &Fixture) {
         Shape { packed: true, ..Shape::small("relu", &[]) },
     ] {
         let given = shape.random(4);
-        for way in Way::several(DType::F32) {
-            let results = shape.train(rt, &given, way).unwrap();
-            assert!(results["dw"].iter().all(|&value| value == 0.0), "{shape:?} {way:?}");
-            if way.mode != Mode::Skip {
+        for variant in Variant::several(DType::F32) {
+            let results = shape.train(rt, &given, variant).unwrap();
+            assert!(results["dw"].iter().all(|&value| value == 0.0), "{shape:?} {variant:?}");
+            if variant.mode != Mode::Skip {
                 assert_eq!([&results["hn"], &results["dh0"]], [&given["h0"], &given["dhn"]]);
             }
         }

@@ -1,4 +1,4 @@
-//! Recurrent networks train: their gradients, their dropout and their tapes.
+//! The training of recurrent networks: their gradients, their dropout and their tapes.
 
 mod dropout;
 mod gradients;

@@ -1,4 +1,4 @@
-//! Mistakes are refused at submit, with the values.
+//! Invalid calls are refused at submit, with a message that names the values.
 
 use gpulanes::ops::{Cell, Direction, Output, Part, RnnSpec, RnnWeights, WeightOrder};
 use gpulanes::{DType, Error};

@@ -1,4 +1,4 @@
-//! One training step from values on the host, in any of the ways to run it.
+//! Runs one training step on values from the host, in any dtype, placement and output mode.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +9,14 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde::Deserialize;
 
-/// By name: `x`, `w`, `h0`, `c0`, `y`, `hn`, `cn`, and each with a `d` in front for its gradient.
+/// Operands by name: `x`, `w`, `h0`, `c0`, `y`, `hn` and `cn`. A `d` in front of a name stands for
+/// its gradient.
 pub type Values = BTreeMap<String, Vec<f64>>;
 pub type Tensors = BTreeMap<String, Tensor>;
 
 pub const CELLS: [&str; 4] = ["lstm", "gru", "tanh", "relu"];
 const RESULTS: [&str; 7] = ["y", "hn", "cn", "dx", "dh0", "dc0", "dw"];
-/// What an output holds before it is added to.
+/// The value that an output holds before a result is added to it.
 const EARLIER: f32 = 0.5;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -44,19 +45,20 @@ pub enum Mode {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Way {
+pub struct Variant {
     pub dtype: DType,
     pub placement: Placement,
     pub mode: Mode,
     pub recorded: bool,
 }
 
-impl Way {
+impl Variant {
     pub fn plain(dtype: DType) -> Self {
         Self { dtype, placement: Placement::ROW_MAJOR, mode: Mode::New, recorded: false }
     }
 
-    /// Every mode, on operands that a library can use where they are and on some that it cannot.
+    /// A variant for every mode, with operands that a library can use in place and some that it
+    /// cannot.
     pub fn several(dtype: DType) -> [Self; 6] {
         [
             (Placement::ROW_MAJOR, Mode::New, false),
@@ -117,7 +119,7 @@ impl Shape {
         self.cell == "lstm" || !name.contains('c')
     }
 
-    /// Everything that a step can be given.
+    /// Random values for every input of a step.
     pub fn random(&self, seed: u64) -> Values {
         let mut rng = StdRng::seed_from_u64(seed);
         let names = ["x", "w", "h0", "c0", "dy", "dhn", "dcn"].into_iter();
@@ -130,7 +132,7 @@ impl Shape {
     }
 
     /// Puts NaN wherever a value is to be ignored.
-    pub fn spoil_padding(&self, given: &mut Values) {
+    pub fn poison_padding(&self, given: &mut Values) {
         for name in ["x", "dy"].into_iter().filter(|_| !self.packed) {
             let vectors = given.get_mut(name).unwrap().chunks_mut(self.dims(name)[2]);
             for (position, vector) in vectors.enumerate() {
@@ -141,12 +143,12 @@ impl Shape {
         }
     }
 
-    pub fn upload(&self, scope: &Scope, given: &Values, way: Way) -> Tensors {
+    pub fn upload(&self, scope: &Scope, given: &Values, variant: Variant) -> Tensors {
         let upload = |(name, values): (&String, &Vec<f64>)| {
             let (dims, narrow) =
                 (self.dims(name), Vec::from_iter(values.iter().map(|&v| v as f32)));
-            let tensor = way.placement.place(scope, way.dtype, &dims, &narrow).tensor;
-            if way.dtype == DType::F64 {
+            let tensor = variant.placement.place(scope, variant.dtype, &dims, &narrow).tensor;
+            if variant.dtype == DType::F64 {
                 scope.prepare_upload(values.clone(), dims).overwrite(&tensor).submit().unwrap();
             }
             (name.clone(), tensor)
@@ -165,7 +167,7 @@ impl Shape {
         }
     }
 
-    /// The three tasks. `to` says what becomes of each result.
+    /// Submits the forward pass and the two backward passes. `to` says how each result is written.
     pub fn submit_step(
         &self,
         scope: &Scope,
@@ -192,15 +194,15 @@ impl Shape {
         Ok(named([y, hn, cn, back.input, back.hidden, back.cell, Some(dw.submit()?)]))
     }
 
-    pub fn train(&self, rt: &Runtime, given: &Values, way: Way) -> Result<Values, Error> {
+    pub fn train(&self, rt: &Runtime, given: &Values, variant: Variant) -> Result<Values, Error> {
         let dropout = rt.rnn_dropout(self.dropout, 7).submit()?;
-        self.carry_out(rt, given, way, |scope, given, to| {
+        self.execute(rt, given, variant, |scope, given, to| {
             self.submit_step(scope, given, &dropout, to)
         })
     }
 
-    pub fn infer(&self, rt: &Runtime, given: &Values, way: Way) -> Result<Values, Error> {
-        self.carry_out(rt, given, way, |scope, given, to| {
+    pub fn infer(&self, rt: &Runtime, given: &Values, variant: Variant) -> Result<Values, Error> {
+        self.execute(rt, given, variant, |scope, given, to| {
             let cell = if self.has("cn") { to("cn") } else { Output::Skip };
             let run = self.run(scope, given).final_hidden_to(to("hn")).final_cell_to(cell);
             let run = match to("y") {
@@ -212,29 +214,29 @@ impl Shape {
         })
     }
 
-    fn carry_out(
+    fn execute(
         &self,
         rt: &Runtime,
         given: &Values,
-        way: Way,
+        variant: Variant,
         submit: impl Fn(&Scope, &Tensors, &dyn Fn(&str) -> Output) -> Result<Tensors, Error>,
     ) -> Result<Values, Error> {
-        let (given, adds) = (self.upload(rt, given, way), way.mode == Mode::Accumulate);
+        let (given, adds) = (self.upload(rt, given, variant), variant.mode == Mode::Accumulate);
         let place = |name| {
             let dims = self.dims(name);
             let earlier = vec![if adds { EARLIER } else { f32::NAN }; dims.iter().product()];
-            (name, way.placement.place(rt, way.dtype, &dims, &earlier))
+            (name, variant.placement.place(rt, variant.dtype, &dims, &earlier))
         };
-        let is_given = adds || way.mode == Mode::Overwrite;
+        let is_given = adds || variant.mode == Mode::Overwrite;
         let targets: BTreeMap<_, Placed> =
             RESULTS.into_iter().filter(|_| is_given).map(place).collect();
-        let to = |name: &str| match way.mode {
+        let to = |name: &str| match variant.mode {
             Mode::New => Output::New,
             Mode::Overwrite => Output::Overwrite(targets[name].tensor.clone()),
             Mode::Accumulate => Output::Accumulate(targets[name].tensor.clone()),
             Mode::Skip => Output::Skip,
         };
-        let results = if way.recorded {
+        let results = if variant.recorded {
             let recording = rt.record();
             let results = submit(&recording, &given, &to)?;
             let graph = recording.finish(results.values()).submit()?;
@@ -243,7 +245,7 @@ impl Shape {
             submit(rt, &given, &to)?
         };
         let mut values = download(&results)?;
-        // Reading one checks the canaries around it.
+        // Reading a target checks the canaries around it.
         targets.values().for_each(|target| drop(target.read()));
         values.values_mut().flatten().filter(|_| adds).for_each(|sum| *sum -= f64::from(EARLIER));
         Ok(values)
@@ -262,22 +264,23 @@ pub fn download(tensors: &Tensors) -> Result<Values, Error> {
     tensors.iter().map(|(name, tensor)| Ok((name.clone(), values(tensor)?))).collect()
 }
 
-/// Collects what differs, so that one run shows every case that fails.
+/// Collects the mismatches, so that one run shows every case that fails.
 #[derive(Default)]
-pub struct Findings(Vec<String>);
+pub struct Mismatches(Vec<String>);
 
-impl Findings {
-    /// Errors count relative to the largest expected value, where that exceeds one.
+impl Mismatches {
+    /// Errors are relative to the largest expected value, if that exceeds one.
     pub fn compare(
         &mut self,
         shape: &Shape,
-        way: Way,
+        variant: Variant,
         found: Result<Values, Error>,
         expected: &Values,
     ) {
         let differs = |(name, found): (&String, &Vec<f64>)| {
             assert_eq!(found.len(), expected[name].len(), "{name} of {shape:?}");
-            let unit = if way.dtype == DType::F64 { 1e-9 } else { tolerance(way.dtype).into() };
+            let unit =
+                if variant.dtype == DType::F64 { 1e-9 } else { tolerance(variant.dtype).into() };
             let allowed = unit * expected[name].iter().fold(1f64, |most, v| most.max(v.abs()));
             let errors = found.iter().zip(&expected[name]).map(|(a, b)| (a - b).abs());
             let worst = errors.max_by(f64::total_cmp)?;
@@ -288,7 +291,7 @@ impl Findings {
             Err(error) => vec![error.to_string()],
         };
         if !problems.is_empty() {
-            self.0.push(format!("{shape:?} {way:?}: {}", problems.join(", ")));
+            self.0.push(format!("{shape:?} {variant:?}: {}", problems.join(", ")));
         }
     }
 

@@ -1,17 +1,17 @@
-//! Each forward pass has its own tape, which serves only while its operands are as they were.
+//! Each forward pass has its own tape, which is valid only while its operands are unchanged.
 
 use gpulanes::ops::{Output, RnnTape};
 use gpulanes::{DType, Error, Runtime, Scope, Tensor, TrySubmitError};
 use gpulanes_tests::values::{assert_close, read};
 use gpulanes_tests::{Fixture, Gate, on_every_device};
 
-use super::step::{Shape, Tensors, Way};
+use super::step::{Shape, Tensors, Variant};
 
 on_every_device!(
     interleaved_runs_keep_their_own_tapes,
     a_write_between_the_passes_is_refused_by_name,
     only_a_write_that_comes_between_the_passes_counts,
-    a_tape_stays_on_its_side_of_a_recording,
+    a_tape_cannot_enter_or_leave_a_recording,
     work_that_is_handed_back_still_has_its_tape,
 );
 
@@ -20,7 +20,7 @@ fn shape() -> Shape {
 }
 
 fn operands(scope: &Scope, seed: u64) -> Tensors {
-    shape().upload(scope, &shape().random(seed), Way::plain(DType::F32))
+    shape().upload(scope, &shape().random(seed), Variant::plain(DType::F32))
 }
 
 fn forward(scope: &Scope, given: &Tensors) -> RnnTape {
@@ -111,7 +111,7 @@ fn a_write_between_the_passes_is_refused_by_name(fixture: &Fixture) {
     assert_stale(rt.rnn_backward_data(tape).submit(), "the weights");
 }
 
-fn a_tape_stays_on_its_side_of_a_recording(fixture: &Fixture) {
+fn a_tape_cannot_enter_or_leave_a_recording(fixture: &Fixture) {
     let (rt, other) = (&fixture.with_lanes(1), &fixture.with_lanes(1));
     let (given, recording) = (operands(rt, 0), rt.record());
     let refusal =

@@ -1,4 +1,4 @@
-//! What waits for what, and what does not.
+//! Which tasks wait for each other, and which do not.
 
 use std::thread;
 use std::time::Duration;
@@ -10,22 +10,22 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 on_every_device!(
-    short_tasks_pass_a_long_one_and_its_dependants,
+    short_tasks_overtake_a_long_one_and_its_dependants,
     a_task_of_unknown_cost_counts_as_long,
-    nothing_queues_behind_a_sizeable_task_while_a_lane_has_none,
-    uploads_pass_the_reads_of_tasks_that_share_the_device,
+    nothing_queues_behind_a_heavy_task_while_a_lane_has_none,
+    uploads_overtake_the_reads_of_tasks_that_share_the_device,
     an_operand_may_repeat_but_a_product_is_never_in_place,
     a_writer_waits_for_every_reader,
-    interleaved_slices_are_written_at_once,
-    columns_of_a_reshaped_tensor_are_apart,
-    a_read_takes_its_place_when_it_is_submitted,
+    interleaved_slices_are_written_concurrently,
+    columns_of_a_reshaped_tensor_do_not_overlap,
+    a_read_sees_the_values_at_its_submit,
     a_flush_covers_its_own_scope_alone,
     serial_mode_overlaps_nothing,
     threads_share_grouped_convolutions,
     a_version_counts_the_writes_to_a_buffer,
 );
 
-fn short_tasks_pass_a_long_one_and_its_dependants(fixture: &Fixture) {
+fn short_tasks_overtake_a_long_one_and_its_dependants(fixture: &Fixture) {
     for lanes in [2, 8] {
         let rt = fixture.with_lanes(lanes);
         let (slow, gate) = (constant(&rt, 64, 1.0), Gate::new(fixture));
@@ -51,15 +51,16 @@ fn a_task_of_unknown_cost_counts_as_long(fixture: &Fixture) {
     assert!(is_pending(&mut unknown));
 }
 
-/// Too little to count as long, if the task has the device to itself.
-const SIZEABLE: Duration = Duration::from_micros(300);
+/// The cost of a heavy task. It is too little to count as long while the task has the device to
+/// itself.
+const HEAVY: Duration = Duration::from_micros(300);
 
-fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(fixture: &Fixture) {
+fn nothing_queues_behind_a_heavy_task_while_a_lane_has_none(fixture: &Fixture) {
     let rt = fixture.with_lanes(4);
-    // Again, since a lane must also say when it is rid of such a task.
+    // The test repeats, because a lane must also stop counting as loaded when its heavy task ends.
     for _ in 0..3 {
         let gate = Gate::new(fixture);
-        let mut held = [(); 3].map(|()| gate.untimed_task(&rt).cost(SIZEABLE).submit().unwrap());
+        let mut held = [(); 3].map(|()| gate.untimed_task(&rt).cost(HEAVY).submit().unwrap());
         wait_until(|| rt.stats().queued_tasks == 0);
         let others = rt.scope();
         (0..1000).for_each(|_| drop(constant(&others, 1, 0.0)));
@@ -70,15 +71,16 @@ fn nothing_queues_behind_a_sizeable_task_while_a_lane_has_none(fixture: &Fixture
     }
 }
 
-fn uploads_pass_the_reads_of_tasks_that_share_the_device(fixture: &Fixture) {
+fn uploads_overtake_the_reads_of_tasks_that_share_the_device(fixture: &Fixture) {
     let rt = fixture.with_lanes(4);
     let (tensors, gate) = ([(); 4].map(|()| constant(&rt, 1, 1.0)), Gate::new(fixture));
     rt.flush().wait().unwrap();
     for tensor in &tensors {
-        gate.untimed_task(&rt).cost(SIZEABLE).updates(tensor).submit().unwrap();
+        gate.untimed_task(&rt).cost(HEAVY).updates(tensor).submit().unwrap();
         wait_until(|| rt.stats().queued_tasks == 0);
     }
-    // The first was alone when it was issued.
+    // The first task had the device to itself when it was issued, so its read may already be on a
+    // copy lane.
     let mut reads = Vec::from_iter(tensors[1..].iter().map(Tensor::read::<f32>));
     for value in (0..100).map(|index| index as f32) {
         assert_eq!(read(&rt.upload([value], [1]).unwrap()), [value]);
@@ -111,7 +113,7 @@ fn a_writer_waits_for_every_reader(fixture: &Fixture) {
     assert_eq!([read(&slow), read(&shared)], [[1.0; 64], [2.0; 64]]);
 }
 
-fn interleaved_slices_are_written_at_once(fixture: &Fixture) {
+fn interleaved_slices_are_written_concurrently(fixture: &Fixture) {
     let rt = fixture.with_lanes(4);
     let whole = rt.empty(DType::F32, [1, 4, 2, 2]).layout(Layout::ChannelsLast).submit().unwrap();
     let slices = [0, 1, 2, 3].map(|channel| whole.narrow(1, channel, 1).unwrap());
@@ -128,7 +130,7 @@ fn interleaved_slices_are_written_at_once(fixture: &Fixture) {
     assert_eq!(read(&whole), [[0.0; 4], [1.0; 4], [2.0; 4], [3.0; 4]].concat());
 }
 
-fn columns_of_a_reshaped_tensor_are_apart(fixture: &Fixture) {
+fn columns_of_a_reshaped_tensor_do_not_overlap(fixture: &Fixture) {
     let rt = fixture.with_lanes(4);
     let halves = |flat: &Tensor| {
         let matrix = flat.reshape([flat.len() / 4, 4]).unwrap();
@@ -140,7 +142,8 @@ fn columns_of_a_reshaped_tensor_are_apart(fixture: &Fixture) {
     rt.add(&left, &left).overwrite(&right).submit().unwrap();
     assert_eq!(read(&flat), [1.0, 1.0, 2.0, 2.0].repeat(3));
 
-    // With this many gaps, a column counts as its whole span. That is slower, but still right.
+    // With this many gaps, a column counts as all the memory that it spans. That is slower, but
+    // still correct.
     let flat = constant(&rt, 4000, 0.0);
     for (half, value) in halves(&flat).iter().zip([1.0, 2.0]) {
         rt.fill(half, value).submit().unwrap();
@@ -148,7 +151,7 @@ fn columns_of_a_reshaped_tensor_are_apart(fixture: &Fixture) {
     assert_eq!(read(&flat), [1.0, 1.0, 2.0, 2.0].repeat(1000));
 }
 
-fn a_read_takes_its_place_when_it_is_submitted(fixture: &Fixture) {
+fn a_read_sees_the_values_at_its_submit(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let tensor = constant(&rt, 1, 1.0);
     let before = tensor.read::<f32>();
@@ -218,7 +221,7 @@ fn a_version_counts_the_writes_to_a_buffer(fixture: &Fixture) {
     assert!(tensor.narrow(0, 0, 1).unwrap().version() > first);
 }
 
-/// If a worker or the submitter waited for the device, the later bodies would never be reached.
+/// If a worker or the submitter waited for the device, the later tasks' bodies would never run.
 #[test]
 fn dependent_tasks_are_issued_before_any_has_finished() {
     Fixture::run(Kind::Simulated, |fixture| {

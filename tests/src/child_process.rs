@@ -6,11 +6,11 @@ use std::{env, thread};
 use crate::skip;
 
 const CHILD: &str = "GPULANES_TEST_CHILD";
-/// A body that exits by itself prints this first.
+/// A test body that exits the process itself must print this first.
 pub const REACHED_THE_END: &str = "the child reached its end";
 
-/// Runs `body` in a child, which must exit with status zero.
-pub fn alone(body: impl FnOnce()) {
+/// Runs `body` in a child process, which must exit with status zero.
+pub fn in_child_process(body: impl FnOnce()) {
     if !cfg!(target_os = "linux") {
         return skip("it needs /proc");
     }
