@@ -8,9 +8,11 @@ use std::{ptr, thread};
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 use gpulanes::f16;
-use gpulanes_device::cuda::{GpuDevice, GpuLane, GpuSettings};
-use gpulanes_device::ops::Problem;
-use gpulanes_device::{Access, Backend, Lanes, Memory, Operand, Stream, TensorDesc, View};
+use gpulanes_device::plan::{Plan, Problem, Target, TrialOperand, candidates};
+use gpulanes_device::{
+    Access, Backend, GpuDevice, GpuLane, GpuSettings, Lanes, Memory, Operand, Stream, TensorDesc,
+    View,
+};
 
 use crate::{microseconds, random_halves};
 
@@ -50,15 +52,22 @@ impl Bare {
         Ok(address)
     }
 
+    /// The name and the plan of each of the problem's candidates that can be built.
+    pub fn plans(&self, problem: &impl Problem) -> Result<Vec<(String, Plan)>> {
+        let listed = candidates(problem, Target { gpu: &self.gpu, memory_limit: usize::MAX })?;
+        Ok(listed.iter().filter_map(|it| Some((it.name.clone(), it.build().ok()?))).collect())
+    }
+
     /// The operands of each of `branches` runs of an `f16` problem, which share random inputs.
     pub fn operands(
         &mut self,
-        problem: &dyn Problem,
+        problem: &impl Problem,
         scratch: usize,
         branches: usize,
     ) -> Result<Vec<Vec<Operand>>> {
-        let ((dtype, operands), mut all) = (problem.operands(), vec![Vec::new(); branches]);
-        for (TensorDesc { geometry, .. }, access) in operands {
+        let mut all = vec![Vec::new(); branches];
+        for TrialOperand { dtype, desc: TensorDesc { geometry, .. }, access } in problem.operands()
+        {
             let shared = (access == Access::Read)
                 .then(|| self.upload(&random_halves(geometry.len(), 0.03)))
                 .transpose()?;

@@ -9,8 +9,8 @@ use std::fmt;
 use anyhow::Result;
 use gpulanes::ops;
 use gpulanes::{DType, Layout, Scope, Tensor, f16};
-use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
+use gpulanes_device::ops::{Epilogue, Numerics};
 use gpulanes_device::{Geometry, TensorDesc};
 
 use crate::bare::Bare;
@@ -73,10 +73,10 @@ impl Shape {
             y: desc(&[1, self.filters, self.side, self.side]),
             window: Window { before: padding, after: padding, ..Window::default() },
             groups: 1,
-            relu: true,
+            epilogue: Epilogue::relu(),
             accumulate: false,
             in_place: false,
-            most_workspace: None,
+            max_workspace: None,
             numerics: Numerics::default(),
         }
     }

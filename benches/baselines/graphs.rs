@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use gpulanes::{Graph, Objective, Runtime, Scope, Tensor};
-use gpulanes_device::ops::{Candidate, PlanKey};
+use gpulanes_device::plan::Problem;
 
 use crate::bare::{Bare, BareGraph};
 use crate::launches::{CHAINS, EmptyKernel, chain_heads};
@@ -42,13 +42,17 @@ fn replay(runtime: &Runtime, graph: &Graph) -> Result<f64> {
 }
 
 /// The fastest of the problem's candidates, as a bare graph.
-fn best_by_hand(bare: &mut Bare, key: &PlanKey, depth: usize) -> Result<(String, BareGraph)> {
+fn best_by_hand(
+    bare: &mut Bare,
+    problem: &impl Problem,
+    depth: usize,
+) -> Result<(String, BareGraph)> {
     let mut graphs = Vec::new();
-    for Candidate { name, planned, .. } in key.problem().candidates(&bare.gpu, usize::MAX, None)? {
+    for (name, planned) in bare.plans(problem)? {
         // Two persistent kernels at once could hang the card, so those form one chain.
         let (branches, depth) =
             if planned.exclusive { (1, BRANCHES * depth) } else { (BRANCHES, depth) };
-        let operands = bare.operands(key.problem(), planned.scratch, branches)?;
+        let operands = bare.operands(problem, planned.scratch, branches)?;
         let graph = bare.graph(branches, depth, |lane, branch| {
             // SAFETY: the operands are the problem's, and each branch has outputs of its own.
             Ok(unsafe { planned.op.issue_on_gpu(lane, &operands[branch], 0) }.map(drop)?)
@@ -79,7 +83,7 @@ pub fn convs() -> Result<()> {
             })
         });
         let (tuned, untuned) = (tuned?, untuned?);
-        let (_, best) = best_by_hand(&mut bare, &PlanKey::Conv(shape.describe()), DEPTH)?;
+        let (_, best) = best_by_hand(&mut bare, &shape.describe(), DEPTH)?;
         let [tuned, best, untuned] = contest(
             ROUNDS,
             [&mut || replay(&runtimes[0], &tuned), &mut || best.time(&bare, REPLAYS), &mut || {
@@ -102,7 +106,7 @@ pub fn rnns() -> Result<()> {
         let graph = record(&runtime, DEPTH, |scope, output| {
             Ok(output.into_iter().fold(call(scope), |rnn, y| rnn.overwrite(y)).submit()?.output)
         })?;
-        let (name, best) = best_by_hand(&mut bare, &PlanKey::Rnn(lstm.describe(None)), DEPTH)?;
+        let (name, best) = best_by_hand(&mut bare, &lstm.describe(None), DEPTH)?;
         let [eager, replayed, best] = contest(
             ROUNDS,
             [

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Runtime, Tensor};
-use gpulanes_device::DeviceError;
-use gpulanes_device::cuda::{Function, GpuDevice, argument};
+use gpulanes_device::kernel::{Kernel, LaunchConfig, Source, argument};
+use gpulanes_device::{DeviceError, GpuDevice};
 
 use crate::bare::Bare;
 use crate::{ROUNDS, contest, median, microseconds, on_gpu, queued};
@@ -17,12 +17,12 @@ use crate::{ROUNDS, contest, median, microseconds, on_gpu, queued};
 pub const CHAINS: usize = 8;
 
 #[derive(Clone)]
-pub struct EmptyKernel(Function);
+pub struct EmptyKernel(Kernel);
 
 impl EmptyKernel {
     pub fn new(gpu: &GpuDevice) -> Result<Self> {
-        let module = gpu.compile(r#"extern "C" __global__ void empty(void *data) {}"#)?;
-        Ok(Self(module.function(c"empty")?))
+        let code = r#"extern "C" __global__ void empty(void *data) {}"#;
+        Ok(Self(gpu.kernels().get(&Source::verbatim("empty".into(), code.into()))?))
     }
 
     pub fn as_op(&self) -> CustomOp {
@@ -38,7 +38,7 @@ impl EmptyKernel {
 
     pub fn launch(&self, stream: *mut c_void, data: *mut c_void) -> Result<(), DeviceError> {
         // SAFETY: every caller passes its own lane's stream, and the kernel ignores its argument.
-        unsafe { self.0.launch(stream, 1, 1, &mut [argument(&data)]) }
+        unsafe { self.0.launch(stream, LaunchConfig::linear(1, 1), &[argument(&data)]) }
     }
 }
 

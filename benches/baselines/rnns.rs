@@ -7,8 +7,8 @@ use std::fmt;
 use anyhow::{Context, Result};
 use gpulanes::ops::{self, Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Scope};
+use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::rnn::{Network, Presence, Purpose, Rnn};
-use gpulanes_device::ops::{Numerics, Problem};
 
 use crate::bare::Bare;
 use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
@@ -109,11 +109,8 @@ pub fn ragged() -> Result<()> {
         let lengths = [steps * 3 / 5, steps, steps / 5, steps * 4 / 5];
         let (call, plain_call, rnn) =
             (lstm.upload(&runtime)?, lstm.upload(&plain)?, lstm.describe(Some(&lengths)));
-        let planned = rnn
-            .candidates(&bare.gpu, usize::MAX, Some("standard"))?
-            .pop()
-            .context("cuDNN refuses it")?
-            .planned;
+        let standard = bare.plans(&rnn)?.into_iter().find(|(name, _)| name == "standard");
+        let (_, planned) = standard.context("cuDNN refuses it")?;
         let mut operands = bare.operands(&rnn, planned.scratch, 1)?;
         let drawn = Counter::new(0);
         let new_lengths = || {

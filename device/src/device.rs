@@ -1,32 +1,20 @@
 //! Puts one device together: its scheduler, and the caches and background threads above it.
 
 use std::ops::Deref;
-use std::thread::JoinHandle;
+use std::task::{Poll, Wake, Waker};
 
-use crossbeam::channel;
-
-use crate::backend::Backend;
-use crate::cuda::GpuDevice;
-use crate::error::{DeviceError, shielded};
+use crate::backend::{Backend, GpuDevice};
+use crate::background::{CacheStats, Deferred, ThreadPool};
+use crate::error::DeviceError;
 use crate::graph::Replayers;
-use crate::ops::map_reduce::{KernelStore, MapReduce};
-use crate::ops::{CacheStats, PlanKey, PlanSlot, Planned, Plans, user};
-use crate::planner::{self, Answer, Planner, Planning};
+use crate::kernel::{Kernel, KernelCache, Source};
+use crate::ops::map_reduce::MapReduce;
+use crate::plan::{Plan, PlanConfig, PlanSlot, Planner, Problem};
 use crate::scheduler::{
-    Config, Hooks, RetrySignal, Scheduler, SchedulerHandle, SchedulerStats, SubmitError,
+    Config, Hooks, RetrySignal, Scheduler, SchedulerHandle, SchedulerStats, SubmitError, WaitReason,
 };
-use crate::sync::{Arc, AtomicUsize, Mutex, Ordering};
+use crate::sync::{Arc, Weak};
 use crate::threads::{self, WouldDeadlock};
-use crate::tune::{Tuner, Tuning};
-
-/// How a device chooses and keeps its plans.
-#[derive(Clone, Debug)]
-pub struct PlanConfig {
-    /// The most plans that are kept.
-    pub limit: usize,
-    /// If set, algorithms are chosen by timing them.
-    pub tuning: Option<Tuning>,
-}
 
 /// A device's statistics at one moment.
 #[derive(Clone, Debug)]
@@ -37,6 +25,8 @@ pub struct Stats {
     pub library_bytes: usize,
     /// The plan cache.
     pub plans: CacheStats,
+    /// How many plans are being made or tuned.
+    pub pending_plans: usize,
     /// How many instances of graphs exist.
     pub graph_instances: usize,
     /// How many candidates the tuner has timed.
@@ -47,7 +37,6 @@ pub struct Stats {
 pub struct Device {
     scheduler: Scheduler,
     services: Arc<Services>,
-    library_bytes: usize,
 }
 
 impl Deref for Device {
@@ -67,13 +56,10 @@ impl Device {
         index: usize,
         retry: RetrySignal,
     ) -> Result<Self, DeviceError> {
-        let mut library_bytes = 0;
+        let services = |handle| Ok(Services::new(&backend, plans, handle));
         let (scheduler, services) =
-            Scheduler::start(backend.clone(), config, index, retry, |handle| {
-                library_bytes = backend.as_gpu().map_or(0, GpuDevice::library_bytes);
-                Services::start(backend, plans, handle)
-            })?;
-        Ok(Self { scheduler, services, library_bytes })
+            Scheduler::start(backend.clone(), config, index, retry, services)?;
+        Ok(Self { scheduler, services })
     }
 
     /// The scheduler, for whoever has to keep the device open.
@@ -86,95 +72,125 @@ impl Device {
         &self.services.replayers
     }
 
-    /// The plan for `key`. If there is none yet, the planner starts on it, and `slot` keeps it from
+    /// The plan for `problem`. If there is none yet, a thread starts on it, and `slot` keeps it from
     /// being evicted before the caller comes back.
-    pub fn plan(&self, key: &PlanKey, slot: &mut PlanSlot) -> Result<Planned, SubmitError> {
+    pub fn plan(&self, problem: &impl Problem, slot: &mut PlanSlot) -> Result<Plan, SubmitError> {
         self.scheduler.check_alive()?;
-        self.services.plans.get(key, slot, &self.services.planner)
+        ready(self.services.planner.poll(problem, slot, &self.services.waker))
     }
 
-    /// The op that runs `passes`. On a GPU, the planner starts on the kernels that are missing.
-    pub fn plan_map_reduce(&self, passes: MapReduce) -> Result<Planned, SubmitError> {
-        passes.plan(self.is_gpu(), &self.services.kernels, &self.services.planner)
+    /// Starts making the plan for `problem`, for a task that will be submitted soon.
+    pub fn prefetch_plan(&self, problem: &impl Problem) {
+        self.services.planner.prefetch(problem);
     }
 
-    /// Has the planner compile a user's `source` and find the kernel `name` in it.
-    pub fn compile(&self, source: Arc<str>, name: String) -> Answer<Arc<user::Kernel>> {
-        user::Kernel::compile(&self.services.planner, source, name)
+    /// The op that runs `passes`. On a GPU, all the kernels that are missing start to compile.
+    pub fn plan_map_reduce(&self, mut passes: MapReduce) -> Result<Plan, SubmitError> {
+        if let Some(kernels) = &self.services.kernels {
+            ready(passes.poll_kernels(kernels, &self.services.waker))?;
+        }
+        Ok(passes.into_plan())
     }
 
-    /// Blocks while the device's clock is read. Returns `None` if the device has closed.
-    pub fn set_clock(&self) -> Result<Option<Result<(), DeviceError>>, WouldDeadlock> {
+    /// Starts compiling the kernels of `passes`, for a task that will be submitted soon.
+    pub fn prefetch_kernels(&self, passes: &mut MapReduce) {
+        self.services.kernels.iter().for_each(|it| drop(passes.poll_kernels(it, Waker::noop())));
+    }
+
+    /// The kernel of a user's `source`. If it is missing, it starts to compile.
+    pub fn compile(&self, source: &Source) -> Result<Kernel, SubmitError> {
+        let kernels = self.services.kernels.as_ref().ok_or_else(|| {
+            let problem = "CUDA kernels need a GPU, and this is the CPU device";
+            SubmitError::PlanFailed(DeviceError::Unsupported(problem.into()))
+        })?;
+        ready(kernels.poll(source, &self.services.waker))
+    }
+
+    /// Blocks while the device's clock is read. It fails with [`DeviceError::Closed`] after shutdown.
+    pub fn set_clock(&self) -> Result<Result<(), DeviceError>, WouldDeadlock> {
         threads::may_block()?;
-        let (answer, outcome) = channel::bounded(1);
-        let planner = &self.services.planner;
-        planner.delegate(move |planning| drop(answer.send(planning.backend.set_clock())));
-        Ok(outcome.recv().ok())
+        let backend = self.services.backend.clone();
+        let done = Deferred::new(move || backend.upgrade().ok_or(DeviceError::Closed)?.set_clock());
+        done.start_on(&self.services.clock_thread);
+        Ok(done.wait_for_pool())
     }
 
     /// The current statistics.
     pub fn stats(&self) -> Stats {
-        let services = &self.services;
+        let Services { planner, replayers, library_bytes, .. } = &*self.services;
         Stats {
-            plans: services.plans.stats(),
-            graph_instances: services.replayers.instances(),
+            plans: planner.stats(),
+            pending_plans: planner.pending(),
+            graph_instances: replayers.instances(),
             scheduler: self.scheduler.stats(),
-            library_bytes: self.library_bytes,
-            trials: services.trials.load(Ordering::Relaxed),
+            library_bytes: *library_bytes,
+            trials: planner.trials(),
         }
+    }
+}
+
+/// What a submitter makes of background work. The device's waker tells it when to ask again.
+fn ready<T>(work: Poll<Result<T, DeviceError>>) -> Result<T, SubmitError> {
+    match work {
+        Poll::Ready(outcome) => outcome.map_err(SubmitError::of_background_work),
+        Poll::Pending => Err(SubmitError::WouldBlock(WaitReason::Plan)),
     }
 }
 
 /// The parts of a device that lie above its scheduler, which shuts them down through [`Hooks`].
 struct Services {
-    plans: Plans,
     planner: Planner,
-    planner_thread: Mutex<Option<JoinHandle<()>>>,
     replayers: Replayers,
-    kernels: KernelStore,
-    trials: Arc<AtomicUsize>,
+    /// `None` on the CPU.
+    kernels: Option<Arc<KernelCache>>,
+    /// Reading the clock needs the backend. On a thread that shutdown joins, that cannot keep the
+    /// backend alive for longer than the device.
+    clock_thread: ThreadPool,
+    backend: Weak<dyn Backend>,
+    /// Wakes blocked submitters.
+    waker: Waker,
+    library_bytes: usize,
+}
+
+struct WakeSubmitters(SchedulerHandle);
+
+impl Wake for WakeSubmitters {
+    fn wake(self: Arc<Self>) {
+        self.0.wake_submitters();
+    }
 }
 
 impl Services {
-    fn start(
-        backend: Arc<dyn Backend>,
-        PlanConfig { limit, tuning }: PlanConfig,
-        scheduler: SchedulerHandle,
-    ) -> Result<Self, DeviceError> {
-        let ((planner, errands), trials) = (Planner::new(), Arc::<AtomicUsize>::default());
-        let (for_thread, for_tuner) = (planner.clone(), trials.clone());
-        let thread = threads::spawn("gpulanes-plans".into(), move || {
-            let tuning = tuning.as_ref().zip(backend.as_gpu());
-            let tuner = tuning.map(|(tuning, gpu)| Tuner::new(tuning, gpu, for_tuner));
-            let planning = Planning { scheduler: &scheduler, backend: &*backend, tuner };
-            planner::serve(&for_thread, planning, errands);
-        })?;
-        Ok(Self {
-            plans: Plans::new(limit),
-            replayers: Replayers::new(planner.clone()),
-            planner,
-            planner_thread: Mutex::new(Some(thread)),
-            kernels: KernelStore::default(),
-            trials,
-        })
+    fn new(backend: &Arc<dyn Backend>, plans: PlanConfig, scheduler: SchedulerHandle) -> Self {
+        let (gpu, backend) = (backend.as_gpu(), Arc::downgrade(backend));
+        let waker = Waker::from(Arc::new(WakeSubmitters(scheduler.clone())));
+        Self {
+            planner: Planner::new(plans, backend.clone(), scheduler),
+            replayers: Replayers::new(backend.clone(), waker.clone()),
+            kernels: gpu.map(|gpu| gpu.kernels().clone()),
+            clock_thread: ThreadPool::new("gpulanes-clock", 1),
+            backend,
+            waker,
+            library_bytes: gpu.map_or(0, GpuDevice::library_bytes),
+        }
     }
 }
 
 impl Hooks for Services {
     fn evict_caches(&self) -> bool {
-        self.replayers.shed_spares()
+        self.replayers.evict_spares()
     }
 
     fn stop(&self) {
-        shielded(|| self.replayers.shed_all());
-        self.planner.close();
-        self.plans.clear();
-        if self.planner_thread.lock().take().is_some_and(|thread| thread.join().is_err()) {
-            tracing::error!("the planner thread panicked");
-        }
+        // Queued compilations fail first, so that the plans that wait for them end soon.
+        self.kernels.iter().for_each(|kernels| kernels.refuse_requests());
+        self.replayers.stop();
+        self.planner.stop();
+        self.clock_thread.close();
+        self.kernels.iter().for_each(|kernels| kernels.stop());
     }
 
     fn release(&self) {
-        self.kernels.clear();
+        self.kernels.iter().for_each(|kernels| kernels.clear());
     }
 }

@@ -53,6 +53,9 @@ pub enum DeviceError {
         /// Why it failed.
         cause: Box<DeviceError>,
     },
+    /// The device was shut down before background work on it could start.
+    #[error("the device has been shut down")]
+    Closed,
     /// The process is ending, so the driver may no longer be called.
     #[error("the process is exiting")]
     Exiting,

@@ -1,35 +1,42 @@
-//! Lanes, dispatch to free lanes, and the CUDA and CPU devices.
+//! Lanes, scheduling, kernels and ops, for the CUDA and CPU devices.
 //!
 //! **Internal to `gpulanes`**: this crate changes without notice.
 //!
 //! This layer executes and trusts its caller. The `gpulanes` crate checks shapes and works out which
-//! task must follow which; here a task arrives with its edges, and the only errors are those nobody
-//! could foresee. One dispatcher, [`Device`], drives any [`Backend`]: [`cuda::GpuDevice`],
-//! [`cpu::CpuDevice`], or the simulated device of the tests.
+//! task must follow which. Here a task arrives with its edges, and the only errors are those that nobody
+//! could foresee. One [`Scheduler`] drives any [`Backend`]: a [`GpuDevice`], the [`CpuDevice`], or the
+//! simulated device of the tests.
+//!
+//! Each module uses only those before it in this order: `error`, `sync`, `folders`, `threads`,
+//! `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`, `scheduler`, `graph`,
+//! `plan`, `ops`, `device`. `docs/architecture.md` explains them.
 
 mod backend;
+mod background;
 pub mod cpu;
 pub mod cuda;
 mod device;
 mod error;
+pub mod expr;
 mod folders;
 pub mod graph;
+pub mod kernel;
+mod memory;
 pub mod ops;
-mod planner;
+pub mod plan;
 mod scheduler;
 mod sync;
 mod tensor;
 mod threads;
-pub mod tune;
 
 pub use backend::{
-    Backend, EVENTS_PER_LANE, Lanes, MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream, Timing,
+    Backend, CpuDevice, EVENTS_PER_LANE, GpuDevice, GpuLane, GpuSettings, Lanes,
+    MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream, Timing, elementwise_cost,
 };
-pub use device::{Device, PlanConfig, Stats};
+pub use background::CacheStats;
+pub use device::{Device, Stats};
 pub use error::{CudaVersion, DeviceError, LoadError};
 pub use gpulanes_pool::BlockId;
-pub use ops::CacheStats;
-pub use planner::Answer;
 pub use scheduler::{
     Admission, Cause, Committed, Config, DeviceLoss, Edges, Failure, Group, Job, LaneCounts,
     LaneKind, Lease, PoolMemory, Priority, RefCountPadding, RemoteTask, RetrySignal, Scheduler,

@@ -1,7 +1,7 @@
 //! The synchronisation types of the scheduler, imported in one place so that the models can replace
 //! them.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 pub(crate) use std::sync::{Arc, OnceLock, Weak};
 
 pub(crate) use crossbeam::queue::SegQueue;

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use gpulanes_device::cpu::CpuDevice;
-use gpulanes_device::cuda::{GpuDevice, GpuSettings};
 use gpulanes_device::ops::Numerics;
-use gpulanes_device::tune::{Objective, Tuning};
-use gpulanes_device::{Backend, Config, Device, Lanes, PlanConfig, RefCountPadding, RetrySignal};
+use gpulanes_device::plan::{Objective, PlanConfig, Tuning};
+use gpulanes_device::{
+    Backend, Config, CpuDevice, Device, GpuDevice, GpuSettings, Lanes, RefCountPadding, RetrySignal,
+};
 
 use crate::devices::{Core, Devices};
 use crate::error::{Error, check_at_most};
@@ -75,6 +75,7 @@ pub struct RuntimeBuilder {
     objective: Option<Objective>,
     tuning_cache: Option<PathBuf>,
     library_folder: Option<PathBuf>,
+    max_capability: Option<(u32, u32)>,
     backend: Option<TestBackend>,
     /// The settings of the devices after the first.
     others: Vec<Self>,
@@ -109,6 +110,7 @@ impl Default for RuntimeBuilder {
             plan_limit: 1024,
             tuning_cache: None,
             library_folder: None,
+            max_capability: None,
             backend: None,
             others: Vec::new(),
             host: None,
@@ -260,6 +262,14 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Makes gpulanes choose among its own kernels as if the GPU's compute capability were at most
+    /// `major.minor`. This tests the code for older GPUs on a newer one. cuBLAS and cuDNN still see the
+    /// real GPU.
+    pub fn max_compute_capability(mut self, major: u32, minor: u32) -> Self {
+        self.max_capability = Some((major, minor));
+        self
+    }
+
     /// Opens the devices and starts their threads. If one device fails, the others are freed.
     pub fn build(mut self) -> Result<Runtime, Error> {
         let others = std::mem::take(&mut self.others);
@@ -325,7 +335,10 @@ impl RuntimeBuilder {
         let settings = GpuSettings {
             library_folder: self.library_folder.as_deref(),
             plan_limit: self.plan_limit,
-            objective: self.objective,
+            max_capability: self.max_capability,
+            // A kernel that has started early holds registers that other work could use.
+            dependent_launch: self.objective != Some(Objective::Throughput),
+            is_tuned: self.objective.is_some(),
         };
         let open_gpu = |ordinal| {
             let gpu = GpuDevice::open(ordinal, settings).map_err(Error::of_device)?;

@@ -333,6 +333,7 @@ impl Error {
         let reason = error.to_string();
         match error {
             DeviceError::Fatal { .. } => Self::DeviceLost { reason, suspects: Arc::default() },
+            DeviceError::Closed => Self::ShutDown,
             DeviceError::Step { name, location, cause } => Self::recording(
                 &name,
                 format_args!("the task submitted at {location} cannot be recorded: {cause}"),

@@ -38,6 +38,8 @@ pub struct Stats {
     pub copy_lanes: Vec<LaneStats>,
     /// The plans of convolution, GEMM and RNN shapes.
     pub plans: CacheStats,
+    /// Those plans that are still being made or tuned.
+    pub pending_plans: usize,
     /// The graphs of repeated RNN calls.
     pub rnn_graphs: CacheStats,
     /// Filters in the layout that their convolution wants.
@@ -110,6 +112,7 @@ impl Scope {
             urgent_lanes: of_lanes(&counts.lanes[lanes.compute..lanes.for_kernels()]),
             copy_lanes: of_lanes(&counts.lanes[lanes.for_kernels()..]),
             plans: stats.plans,
+            pending_plans: stats.pending_plans,
             rnn_graphs: core.rnn_graphs.stats(),
             layout_copies: core.layout_copies.stats(),
             replicas: core.replicas.stats(),

@@ -27,11 +27,7 @@ impl Scope {
     /// traced have no extra cost.
     pub fn trace(&self) -> Result<Tracing, Error> {
         let device = self.device();
-        device
-            .set_clock()
-            .map_err(Error::would_deadlock)?
-            .ok_or(Error::ShutDown)?
-            .map_err(Error::of_device)?;
+        device.set_clock().map_err(Error::would_deadlock)?.map_err(Error::of_device)?;
         let start = Instant::now();
         let tracer = Tracer::start(device)
             .ok_or_else(|| Error::setting("trace", "this device is being traced already"))?;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use cudarc::driver::{CudaContext, sys};
 use gpulanes::ops::{Custom, CustomOp};
 use gpulanes::{Completion, Scope, Tensor};
-use gpulanes_device::cuda::{Function, GpuDevice, argument};
+use gpulanes_device::GpuDevice;
+use gpulanes_device::kernel::{Kernel, LaunchConfig, Source, argument};
 use parking_lot::{Condvar, Mutex};
 
 use crate::sim::Simulator;
@@ -27,9 +28,10 @@ extern "C" __global__ void gate(volatile unsigned *open) {
 }"#;
 
 /// The kernel, and a pinned word for each gate. Freeing either would wait for the device.
-static ON_GPU: LazyLock<(Function, &[AtomicU32])> = LazyLock::new(|| {
-    let module = GpuDevice::open(0, Default::default()).and_then(|gpu| gpu.compile(KERNEL));
-    let kernel = module.and_then(|module| module.function(c"gate")).expect("the kernel compiles");
+static ON_GPU: LazyLock<(Kernel, &[AtomicU32])> = LazyLock::new(|| {
+    let gpu = GpuDevice::open(0, Default::default()).expect("the GPU opens");
+    let source = Source::verbatim("gate".into(), KERNEL.into());
+    let kernel = gpu.kernels().get(&source).expect("the kernel compiles");
     let _current = CudaContext::new(0).expect("the GPU is open");
     let mut start = std::ptr::null_mut();
     // SAFETY: the words are allocated and zeroed here, and never freed.
@@ -70,8 +72,12 @@ impl Gate {
                 // SAFETY: the kernel goes on the task's stream and touches no operand.
                 let op = unsafe {
                     op.on_cuda(move |task| {
-                        let arguments = &mut [argument(&word)];
-                        Ok(kernel.launch(task.stream().as_ptr(), 1, 1, arguments)?)
+                        let arguments = &[argument(&word)];
+                        Ok(kernel.launch(
+                            task.stream().as_ptr(),
+                            LaunchConfig::linear(1, 1),
+                            arguments,
+                        )?)
                     })
                 };
                 Self { op, latch: Latch::Cuda(word) }

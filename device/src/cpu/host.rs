@@ -86,6 +86,31 @@ impl<'a> Host<'a> {
         });
     }
 
+    /// Copies the operand `from` to the operand `to`, bit for bit. They have one shape and one dtype.
+    pub(crate) fn copy(&mut self, from: usize, to: usize) {
+        let (output, mut bytes) = (&self.operands[to], Vec::new());
+        for (first, count) in pieces(output.geometry.len()) {
+            bytes.resize(count * output.dtype.size(), 0);
+            self.gather(from, first, &mut bytes);
+            self.scatter(to, first, &bytes);
+        }
+    }
+
+    /// [`Host::read`] from the operand as it is when broadcast to `dims`.
+    pub(crate) fn read_broadcast<T: Real>(
+        &self,
+        index: usize,
+        dims: &[usize],
+        first: usize,
+        values: &mut [T],
+    ) {
+        let operand = &self.operands[index];
+        let fits = |(own, wanted): (&usize, &usize)| *own == 1 || own == wanted;
+        assert!(operand.dims().iter().rev().zip(dims.iter().rev()).all(fits));
+        let view = operand.with(0, operand.geometry.broadcast(dims));
+        Host { operands: &[Operand { view, ..operand.clone() }] }.read(0, first, values);
+    }
+
     /// [`Host::gather`], converted.
     pub(crate) fn read<T: Real>(&self, index: usize, first: usize, values: &mut [T]) {
         match self.operands[index].dtype {
@@ -153,6 +178,12 @@ impl<'a> Host<'a> {
     pub(crate) fn load_all<T: Real>(&self, index: usize) -> Cow<'_, [T]> {
         self.load(index, 0, self.operands[index].geometry.len())
     }
+}
+
+/// Divides `len` elements into pieces that stay in the cache, and yields the start and length of each.
+pub(crate) fn pieces(len: usize) -> impl Iterator<Item = (usize, usize)> {
+    const PIECE: usize = 8 << 10;
+    (0..len).step_by(PIECE).map(move |first| (first, PIECE.min(len - first)))
 }
 
 pub(super) fn pointer(view: &View, offset: usize) -> *mut u8 {

@@ -4,12 +4,12 @@ use std::io;
 use std::ops::Range;
 use std::ptr;
 
-use crate::backend::Memory;
 use crate::error::DeviceError;
+use crate::memory::Memory;
 
 const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
 
-pub(super) fn physical_bytes() -> usize {
+pub(crate) fn physical_bytes() -> usize {
     // SAFETY: `sysconf` only reads a system constant.
     let constant = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
     let known = constant(libc::_SC_PHYS_PAGES).zip(constant(libc::_SC_PAGESIZE));
@@ -17,13 +17,13 @@ pub(super) fn physical_bytes() -> usize {
 }
 
 /// Unmapped pages stay inaccessible, so a stray access faults instead of corrupting.
-pub(super) struct HostMemory {
+pub(crate) struct HostMemory {
     base: usize,
     len: usize,
 }
 
 impl HostMemory {
-    pub(super) fn reserve(len: usize) -> Result<Self, DeviceError> {
+    pub(crate) fn reserve(len: usize) -> Result<Self, DeviceError> {
         // SAFETY: a new mapping, at an address that the system chooses.
         let base = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, RESERVED, -1, 0) };
         check("mmap", base != libc::MAP_FAILED)?;

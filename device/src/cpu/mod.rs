@@ -1,102 +1,21 @@
-//! The CPU device. Its lanes are threads: a worker runs each task as it issues it.
-#![allow(unsafe_code, reason = "turns a launch's contract into a `Host`")]
+//! Host memory, and safe access to it for the CPU forms of ops.
+#![allow(unsafe_code, reason = "this is the boundary to host memory")]
 
 mod host;
 pub(crate) mod matmul;
-mod memory;
+pub(crate) mod memory;
 mod real;
 
-use std::collections::VecDeque;
-use std::time::Instant;
-
+pub(crate) use host::pieces;
 pub use host::{Host, HostSlice};
 pub(crate) use real::Real;
 
-use crate::backend::{Backend, Lanes, Memory, Op, Progress, Stream};
-use crate::error::DeviceError;
-use crate::tensor::{Operand, View};
+use crate::tensor::View;
 
-/// A multiple of the page size of every system that Rust runs on.
-const PAGE: usize = 64 << 10;
-
-/// The host's cores and memory as a [`Backend`].
-#[derive(Debug, Default)]
-pub struct CpuDevice;
-
-impl Backend for CpuDevice {
-    fn name(&self) -> String {
-        "CPU".into()
-    }
-
-    fn default_memory_limit(&self) -> usize {
-        memory::physical_bytes() / 2
-    }
-
-    fn page_size(&self) -> usize {
-        PAGE
-    }
-
-    fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError> {
-        Ok(Box::new(memory::HostMemory::reserve(bytes)?))
-    }
-
-    fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
-        Ok((0..lanes.total()).map(|_| Box::new(CpuStream::default()) as _).collect())
-    }
-
-    fn is_synchronous(&self) -> bool {
-        true
-    }
-}
-
-/// Work is finished before an event is recorded after it, so events need no state.
-#[derive(Default)]
-struct CpuStream {
-    stamps: VecDeque<Instant>,
-}
-
-impl Stream for CpuStream {
-    unsafe fn launch(
-        &mut self,
-        op: &dyn Op,
-        operands: &[Operand],
-        _: usize,
-    ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise, and this device's addresses are the host's.
-        op.run_on_cpu(unsafe { Host::new(operands) })?;
-        Ok(Progress::Issued)
-    }
-
-    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { poison(view) };
-        Ok(())
-    }
-
-    fn stamp(&mut self) -> Result<(), DeviceError> {
-        self.stamps.push_back(Instant::now());
-        Ok(())
-    }
-
-    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
-        Ok(self.stamps.pop_front().expect("each stamp is read once"))
-    }
-
-    fn record(&mut self, _: usize) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
-    fn wait(&mut self, _: usize, _: usize) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
-    fn is_finished(&mut self, _: usize) -> Result<bool, DeviceError> {
-        Ok(true)
-    }
-}
-
+/// Fills `view` with one-bits, which are NaN in every dtype.
+///
 /// # Safety
-/// As for [`Stream::poison`].
+/// The view is dense and mapped, and no other thread uses it.
 pub(crate) unsafe fn poison(view: &View) {
     // SAFETY: the caller promises that these bytes are mapped and this task's to write.
     unsafe { host::pointer(view, 0).write_bytes(0xff, view.bytes()) };

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use super::GpuLane;
 use super::driver::{Event, check, driver, driver_status, status};
+use super::lane::Lane;
 use crate::error::DeviceError;
 
 /// A point on a lane's stream that other code may wait for.
@@ -12,7 +12,7 @@ pub struct Milestone(Event);
 
 impl Milestone {
     /// Stands for all that is on `lane` now.
-    pub(crate) fn record(lane: &GpuLane) -> Result<Self, DeviceError> {
+    pub(crate) fn record(lane: &Lane) -> Result<Self, DeviceError> {
         let event = Event::new(&lane.stream().context)?;
         lane.stream().record(&event)?;
         Ok(Self(event))
@@ -28,7 +28,7 @@ impl Milestone {
 ///
 /// # Safety
 /// `event` is a `CUevent` that is alive.
-pub(crate) unsafe fn wait_for(lane: &GpuLane, event: *mut c_void) -> Result<(), DeviceError> {
+pub(crate) unsafe fn wait_for(lane: &Lane, event: *mut c_void) -> Result<(), DeviceError> {
     // SAFETY: the caller's promise, and the stream is alive.
     unsafe { driver!(cuStreamWaitEvent(lane.stream().raw, event.cast(), 0)) }
 }

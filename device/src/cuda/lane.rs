@@ -6,21 +6,18 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
 use super::clock::Stamps;
 use super::cudnn::bindings::BindingsCache;
-use super::device::Common;
+use super::device::Gpu;
 use super::driver::{self, Event, driver};
+use super::exit::rearm_exit_hook;
 use super::staging::Staging;
-use super::turnstile::Turnstile;
-use super::{cublas, cudnn, freed};
-use crate::backend::{EVENTS_PER_LANE, Op, Progress, Stream};
+use super::{EVENTS_PER_LANE, cublas, cudnn, freed};
 use crate::error::DeviceError;
-use crate::ops::elementwise::Kernels;
-use crate::tensor::{Operand, View};
 
 pub(crate) type LanePlan = Box<dyn Any + Send>;
 
@@ -38,15 +35,15 @@ impl PlanId {
 
 /// What a lane is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Compute,
     Copy,
-    /// The planner's: it chooses engines, captures graphs and times them.
-    Planning,
+    /// Background threads capture graphs on it.
+    Capture,
 }
 
-/// A lane of a [`GpuDevice`](super::GpuDevice). Fields are freed in this order.
-pub struct GpuLane {
+/// The driver and library resources of one lane. Fields are freed in this order.
+pub struct Lane {
     plans: LruCache<PlanId, LanePlan>,
     /// A plan may own the code of kernels in flight. It waits here for the next event, and then in
     /// `evicted_before` for that event to finish.
@@ -57,34 +54,32 @@ pub struct GpuLane {
     cublas: Option<cublas::Handle>,
     staging: Option<Staging>,
     stamps: Stamps,
-    /// Exclusive work has been captured, which takes its turn only when its graph is launched.
+    /// Exclusive work has been captured, which must take the GPU's mutex when its graph is launched.
     captured_exclusive: Cell<bool>,
     stream: Arc<driver::Stream>,
     /// Those of all lanes, lane by lane.
     events: Arc<[Event]>,
     index: usize,
-    purpose: Purpose,
-    launches: u64,
-    common: Arc<Common>,
+    gpu: Arc<Gpu>,
 }
 
-impl GpuLane {
-    pub(super) fn open(
-        common: Arc<Common>,
+impl Lane {
+    /// The lane keeps `plan_limit` plans, and at least its latest.
+    pub(crate) fn open(
+        gpu: &Arc<Gpu>,
         index: usize,
         stream: driver::Stream,
         events: Arc<[Event]>,
         purpose: Purpose,
+        plan_limit: usize,
     ) -> Result<Self, DeviceError> {
-        let (stream, libraries) = (Arc::new(stream), common.libraries);
+        let (stream, libraries) = (Arc::new(stream), gpu.libraries);
         let computes = purpose != Purpose::Copy;
         // Without cuDNN, all but convolutions and RNNs still works.
         let cudnn = libraries.cudnn().ok().filter(|_| computes);
         let cublas = libraries.cublas().ok().filter(|_| computes);
         Ok(Self {
-            plans: LruCache::sparse(
-                NonZeroUsize::new(common.plan_limit).unwrap_or(NonZeroUsize::MIN),
-            ),
+            plans: LruCache::sparse(NonZeroUsize::new(plan_limit).unwrap_or(NonZeroUsize::MIN)),
             evicted: Vec::new(),
             bindings: BindingsCache::new(),
             evicted_before: std::array::from_fn(|_| Vec::new()),
@@ -92,15 +87,13 @@ impl GpuLane {
             cublas: (cublas
                 .map(|api| cublas::Handle::new(api, stream.clone(), purpose == Purpose::Compute)))
             .transpose()?,
-            staging: (!computes).then(|| Staging::new(&common.context)).transpose()?,
+            staging: (!computes).then(|| Staging::new(gpu.context())).transpose()?,
             stamps: Stamps::default(),
             captured_exclusive: Cell::new(false),
             stream,
             events,
             index,
-            purpose,
-            launches: 0,
-            common,
+            gpu: gpu.clone(),
         })
     }
 
@@ -128,26 +121,8 @@ impl GpuLane {
         self.index
     }
 
-    /// Only graphs gain from that, since a stream's kernels come no faster than the host sends them.
-    pub(super) fn starts_kernels_early(&self) -> bool {
-        self.purpose == Purpose::Planning && self.common.starts_early
-    }
-
-    pub(super) fn stream(&self) -> &driver::Stream {
+    pub(crate) fn stream(&self) -> &Arc<driver::Stream> {
         &self.stream
-    }
-
-    pub(crate) fn new_turnstile(&self) -> Result<Turnstile, DeviceError> {
-        Turnstile::new(&self.common.context)
-    }
-
-    /// Orders what `enqueue` puts on the stream after all that has passed `turnstile`.
-    pub(crate) fn pass(
-        &self,
-        turnstile: &Turnstile,
-        enqueue: impl FnOnce() -> Result<(), DeviceError>,
-    ) -> Result<(), DeviceError> {
-        turnstile.pass(&self.stream, enqueue)
     }
 
     /// See [`Calls::exclusively`]. The stream is not capturing.
@@ -155,7 +130,7 @@ impl GpuLane {
         &self,
         enqueue: impl FnOnce() -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        self.pass(&self.common.turnstile, enqueue)
+        self.gpu.persistent_kernels.run(&self.stream, enqueue)
     }
 
     /// Whether exclusive work has been captured since the last call.
@@ -168,10 +143,6 @@ impl GpuLane {
         let mut plans = std::mem::take(&mut self.evicted);
         plans.extend(std::iter::from_fn(|| self.plans.pop_lru()).map(|(_, plan)| plan));
         plans
-    }
-
-    pub(crate) fn kernels(&self) -> &Kernels {
-        &self.common.kernels
     }
 
     pub(crate) fn cublas(&self) -> Result<&cublas::Handle, DeviceError> {
@@ -198,7 +169,7 @@ impl GpuLane {
             bindings: &mut self.bindings,
             captured_exclusive: &self.captured_exclusive,
             stream: &self.stream,
-            common: &self.common,
+            gpu: &self.gpu,
         };
         if let Some(plan) = self.plans.get_mut(&id).and_then(|plan| plan.downcast_mut()) {
             return body(plan, calls);
@@ -206,15 +177,15 @@ impl GpuLane {
         let mut plan = Box::new(build(calls.cudnn)?);
         let outcome = body(&mut plan, calls);
         self.evicted.extend(self.plans.push(id, plan).map(|(_, old)| old));
-        super::rearm_exit_hook();
+        rearm_exit_hook();
         outcome
     }
 
     /// Enqueues a copy between any two of device memory and staging memory.
     ///
     /// # Safety
-    /// As for [`Stream::launch`], with `len` bytes read at `from` and written at `to`.
-    pub(crate) unsafe fn copy(
+    /// Until it has finished, the copy may read `len` bytes at `from` and write as many at `to`.
+    pub(crate) unsafe fn copy_bytes(
         &self,
         from: usize,
         to: usize,
@@ -227,7 +198,7 @@ impl GpuLane {
     /// Enqueues the setting of `len` bytes from `start` on.
     ///
     /// # Safety
-    /// As for [`Stream::launch`], with these bytes written.
+    /// Until it has finished, the work may write these bytes.
     pub(crate) unsafe fn set_bytes(
         &self,
         start: usize,
@@ -241,6 +212,80 @@ impl GpuLane {
         unsafe { driver!(cuMemsetD8Async(start as u64, byte, len, self.stream.raw)) }
     }
 
+    /// Runs what `enqueue` puts on the stream once to warm up and then `runs` times, and returns the
+    /// shortest of those. It blocks until the stream is empty, even if it fails.
+    pub(crate) fn time(
+        &self,
+        runs: usize,
+        enqueue: impl Fn() -> Result<(), DeviceError>,
+    ) -> Result<Duration, DeviceError> {
+        self.time_after(&enqueue, runs, &enqueue)
+    }
+
+    /// The same for work that may run only once. Its time includes part of its launch.
+    pub(crate) fn time_once(
+        &self,
+        enqueue: impl Fn() -> Result<(), DeviceError>,
+    ) -> Result<Duration, DeviceError> {
+        self.time_after(|| Ok(()), 1, enqueue)
+    }
+
+    fn time_after(
+        &self,
+        warm_up: impl FnOnce() -> Result<(), DeviceError>,
+        runs: usize,
+        enqueue: impl Fn() -> Result<(), DeviceError>,
+    ) -> Result<Duration, DeviceError> {
+        let events = (0..=runs).map(|_| Event::timed(self.gpu.context()));
+        let events = events.collect::<Result<Vec<_>, _>>()?;
+        // The runs are enqueued back to back, so that the host's launches overlap the GPU's work.
+        let enqueued = warm_up().and_then(|()| {
+            self.stream.record(&events[0])?;
+            events[1..].iter().try_for_each(|end| enqueue().and_then(|()| self.stream.record(end)))
+        });
+        self.synchronize().and(enqueued)?;
+        let mut times = events.windows(2).map(|pair| pair[1].seconds_since(&pair[0]));
+        let least = times.try_fold(f64::MAX, |least, time| time.map(|time| time.min(least)))?;
+        Ok(Duration::try_from_secs_f64(least).unwrap_or_default())
+    }
+
+    /// Has the GPU note the time at which it gets to this point.
+    pub(crate) fn push_stamp(&mut self) -> Result<(), DeviceError> {
+        self.stamps.push(&self.stream)
+    }
+
+    /// The oldest time noted and not yet taken, which the GPU has got to.
+    pub(crate) fn pop_stamp(&mut self) -> Result<Instant, DeviceError> {
+        let origin = self.gpu.clock_origin.lock().clone();
+        self.stamps.pop(&origin.expect("the clock is set before anything is traced"))
+    }
+
+    /// Makes this lane's `event` stand for all that is on the stream now.
+    pub(crate) fn record_event(&mut self, event: usize) -> Result<(), DeviceError> {
+        self.evicted_before[event].append(&mut self.evicted);
+        if let Some(staging) = &mut self.staging {
+            staging.recorded(event);
+        }
+        self.stream.record(self.event(self.index, event))
+    }
+
+    /// Makes later work on this stream wait for another lane's `event`.
+    pub(crate) fn wait_for_event(&self, lane: usize, event: usize) -> Result<(), DeviceError> {
+        self.stream.wait(self.event(lane, event))
+    }
+
+    /// Whether this lane's `event` has finished. If so, it frees what the work before it used.
+    pub(crate) fn poll_event(&mut self, event: usize) -> Result<bool, DeviceError> {
+        let finished = self.event(self.index, event).is_finished()?;
+        if finished {
+            self.evicted_before[event].clear();
+            if let Some(staging) = &mut self.staging {
+                staging.finished(event);
+            }
+        }
+        Ok(finished)
+    }
+
     fn event(&self, lane: usize, event: usize) -> &Event {
         &self.events[lane * EVENTS_PER_LANE + event]
     }
@@ -252,7 +297,7 @@ pub(crate) struct Calls<'a> {
     pub(crate) cudnn: &'a cudnn::Handle,
     captured_exclusive: &'a Cell<bool>,
     stream: &'a driver::Stream,
-    common: &'a Common,
+    gpu: &'a Gpu,
 }
 
 impl Calls<'_> {
@@ -263,7 +308,7 @@ impl Calls<'_> {
     ) -> Result<(), DeviceError> {
         match self.stream.is_capturing()? {
             true => enqueue().inspect(|()| self.captured_exclusive.set(true)),
-            false => self.common.turnstile.pass(self.stream, enqueue),
+            false => self.gpu.persistent_kernels.run(self.stream, enqueue),
         }
     }
 }
@@ -272,68 +317,9 @@ fn wrong_lane(missing: &str) -> DeviceError {
     DeviceError::Unsupported(format!("this lane has no {missing}"))
 }
 
-impl Stream for GpuLane {
-    fn attach(&mut self) -> Result<(), DeviceError> {
-        self.common.context.bind()
-    }
-
-    unsafe fn launch(
-        &mut self,
-        op: &dyn Op,
-        operands: &[Operand],
-        resume: usize,
-    ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
-        self.launches += 1;
-        if self.launches.is_power_of_two() {
-            super::rearm_exit_hook();
-        }
-        // A library reports an earlier kernel's trap as a failure of this call.
-        outcome.map_err(|error| self.stream.fatal_error().unwrap_or(error))
-    }
-
-    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.set_bytes(view.address, view.bytes(), 0xff) }
-    }
-
-    fn stamp(&mut self) -> Result<(), DeviceError> {
-        self.stamps.push(&self.stream)
-    }
-
-    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
-        let origin = self.common.origin.lock().clone();
-        self.stamps.pop(&origin.expect("the clock is set before anything is traced"))
-    }
-
-    fn record(&mut self, event: usize) -> Result<(), DeviceError> {
-        self.evicted_before[event].append(&mut self.evicted);
-        if let Some(staging) = &mut self.staging {
-            staging.recorded(event);
-        }
-        self.stream.record(self.event(self.index, event))
-    }
-
-    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError> {
-        self.stream.wait(self.event(lane, event))
-    }
-
-    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError> {
-        let finished = self.event(self.index, event).is_finished()?;
-        if finished {
-            self.evicted_before[event].clear();
-            if let Some(staging) = &mut self.staging {
-                staging.finished(event);
-            }
-        }
-        Ok(finished)
-    }
-}
-
-impl Drop for GpuLane {
+impl Drop for Lane {
     fn drop(&mut self) {
-        freed(self.common.context.with(|| {
+        freed(self.gpu.context().with(|| {
             // The stream is empty unless the device was lost, when tasks complete without it.
             let outcome = self.stream.synchronize();
             self.plans.clear();

@@ -10,8 +10,8 @@ use cudarc::driver::sys;
 use super::driver::{Context, driver};
 use super::ffi::freed;
 use super::graph::between_captures;
-use crate::backend::Memory;
 use crate::error::DeviceError;
+use crate::memory::Memory;
 
 fn page_properties(context: &Context) -> sys::CUmemAllocationProp {
     // SAFETY: zero is a valid value of every field, and means "none" or "default".

@@ -10,37 +10,35 @@ pub(crate) mod cublas;
 pub(crate) mod cublas_lt;
 pub(crate) mod cudnn;
 mod device;
-mod disk_cache;
 pub(crate) mod driver;
 mod exit;
 mod ffi;
 pub(crate) mod foreign;
 pub(crate) mod graph;
+mod handles;
 mod lane;
 mod libraries;
 mod memory;
 mod module;
+mod mutex;
 mod nvrtc;
 pub(crate) mod staging;
-mod turnstile;
+mod tensor_map;
 
 pub use compiler::{Compiler, Options};
-pub use device::{GpuDevice, GpuSettings};
+pub(crate) use device::Gpu;
 pub use driver::{GpuInfo, driver_version, gpus};
 pub(crate) use exit::{StopAtExit, rearm_exit_hook, stop_at_exit, watch_this_thread};
 use ffi::freed;
 pub(crate) use ffi::pointer;
-pub use lane::GpuLane;
-pub(crate) use lane::{Calls, LanePlan, PlanId};
+pub(crate) use handles::{PlanningHandles, call};
+pub use lane::Lane;
+pub(crate) use lane::{Calls, LanePlan, PlanId, Purpose};
 pub use libraries::{Found, Libraries};
-pub use module::{Function, Module, argument};
-pub(crate) use turnstile::Turnstile;
+pub(crate) use module::Function;
+pub use module::LaunchConfig;
+pub(crate) use mutex::GpuMutex;
+pub use tensor_map::{Swizzle, TensorMap};
 
-/// Compiles `source` for `capability` without a GPU. It gives `None` without NVRTC, and says so.
-#[cfg(test)]
-pub(crate) fn compile_or_skip(
-    source: &str,
-    capability: (u32, u32),
-) -> Option<Result<Vec<u8>, crate::DeviceError>> {
-    Some(Compiler::for_test(capability)?.compile(source, Options::default()))
-}
+/// Each lane has this many events, and records them in turn.
+pub const EVENTS_PER_LANE: usize = 32;

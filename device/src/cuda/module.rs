@@ -1,152 +1,125 @@
-//! Compiled kernels, loaded onto a GPU.
+//! A compiled kernel that is loaded onto a GPU, and the settings of its launch.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{
+    self, CUfunction_attribute as Attribute, CUlaunchAttributeID as LaunchAttribute,
+};
+use smallvec::SmallVec;
 
 use super::driver::{self, Context, driver, driver_has, driver_status, status};
+use super::freed;
 use super::graph::between_captures;
-use super::libraries::Libraries;
-use super::{GpuLane, freed};
 use crate::error::DeviceError;
 
-/// The kernels of one source text.
-pub struct Module {
+/// The shape of a launch, and how it relates to others.
+#[derive(Clone, Copy, Debug)]
+pub struct LaunchConfig {
+    /// The blocks along each axis.
+    pub grid: [u32; 3],
+    /// The threads of a block along each axis.
+    pub block: [u32; 3],
+    /// The bytes of dynamic shared memory for each block.
+    pub shared_memory: u32,
+    /// The blocks of a cluster, along the first axis. More than one needs compute capability 9.0.
+    pub cluster: u32,
+    /// The kernel may start before its predecessors have finished, which hides its launch.
+    pub dependent: bool,
+}
+
+impl LaunchConfig {
+    /// A plain launch.
+    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
+        Self { grid, block, shared_memory: 0, cluster: 1, dependent: false }
+    }
+
+    /// A plain launch in one dimension. Both numbers fit an `i32`.
+    pub fn linear(blocks: usize, threads: usize) -> Self {
+        Self::new([blocks as u32, 1, 1], [threads as u32, 1, 1])
+    }
+
+    /// The same as a dependent launch.
+    pub fn dependent(self) -> Self {
+        Self { dependent: true, ..self }
+    }
+}
+
+struct Module {
     raw: sys::CUmodule,
     context: Arc<Context>,
 }
 
-// SAFETY: the driver lets any number of threads use a module.
-unsafe impl Send for Module {}
-// SAFETY: as above.
-unsafe impl Sync for Module {}
-
-impl Module {
-    pub(super) fn build(
-        context: &Arc<Context>,
-        libraries: &Libraries,
-        source: &str,
-    ) -> Result<Arc<Self>, DeviceError> {
-        let compiler = libraries.compiler(&context.info)?;
-        let compile = || compiler.compile(source, super::Options::default());
-        let cubin = super::disk_cache::get_or_compile((source, compiler.identity()), compile)?;
-        let mut raw = ptr::null_mut();
-        // SAFETY: the image is a whole cubin.
-        context.with(|| unsafe { driver!(cuModuleLoadData(&mut raw, cubin.as_ptr().cast())) })?;
-        let context = context.clone();
-        Ok(Arc::new(Self { raw, context }))
-    }
-
-    /// Finds a kernel and loads it now. Loading at its first launch could wait for other lanes.
-    pub fn function(self: &Arc<Self>, name: &CStr) -> Result<Function, DeviceError> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: the module is loaded, and the name is terminated.
-        let find = || unsafe { driver!(cuModuleGetFunction(&mut raw, self.raw, name.as_ptr())) };
-        self.context.with(find)?;
-        let module = self.clone();
-        Ok(Function { raw, module })
-    }
-}
-
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and whoever launched a function kept it until the kernel finished.
+        // SAFETY: it is ours, and whoever launched its function kept it until the kernel finished.
         let unload = || unsafe { driver!(cuModuleUnload(self.raw)) };
         freed(between_captures(|| self.context.with(unload)));
     }
 }
 
-/// One kernel.
-#[derive(Clone)]
-pub struct Function {
+/// One kernel, with the module that holds its code.
+pub(crate) struct Function {
     raw: sys::CUfunction,
-    module: Arc<Module>,
+    module: Module,
 }
 
-// SAFETY: the driver lets any number of threads launch a function.
+// SAFETY: the driver lets any number of threads use a function and its module.
 unsafe impl Send for Function {}
 // SAFETY: as above.
 unsafe impl Sync for Function {}
 
 impl Function {
-    /// Enqueues `blocks` blocks of `threads` threads.
-    ///
-    /// # Safety
-    /// The context is current, `stream` is one of its streams, and `arguments` point to values of
-    /// the kernel's parameter types. The kernel may use the memory that they name, and `self` lives,
-    /// until it has finished.
-    pub unsafe fn launch(
-        &self,
-        stream: *mut c_void,
-        blocks: u32,
-        threads: u32,
-        arguments: &mut [*mut c_void],
-    ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.launch_grid(stream, [[blocks, 1, 1], [threads, 1, 1]], 0, arguments) }
+    /// Loads the kernel `name` from a compiler's `image` now. Loading it at its first launch could wait
+    /// for other lanes.
+    pub(crate) fn load(
+        context: &Arc<Context>,
+        image: &[u8],
+        name: &str,
+    ) -> Result<Self, DeviceError> {
+        let missing = || {
+            DeviceError::Unsupported(format!(
+                "the source has no `extern \"C\" __global__` function {name:?}"
+            ))
+        };
+        let terminated = CString::new(name).map_err(|_| missing())?;
+        context.with(|| {
+            let (mut module, mut raw) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: the image is whole, and the call writes one handle.
+            unsafe { driver!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+            let module = Module { raw: module, context: context.clone() };
+            // SAFETY: the module is loaded, and the name is terminated.
+            match unsafe {
+                driver_status!(cuModuleGetFunction(&mut raw, module.raw, terminated.as_ptr()))
+            }? {
+                status::NOT_FOUND | status::INVALID_VALUE => Err(missing()),
+                status => {
+                    driver::check("cuModuleGetFunction", status).map(|()| Self { raw, module })
+                }
+            }
+        })
     }
 
-    /// The same on a lane. In a graph, the kernel may start before those that it follows have finished,
-    /// which hides the time that a launch takes.
-    ///
-    /// # Safety
-    /// As for [`Function::launch`], and each thread calls `follow_predecessors` of `elements.cuh`.
-    pub(crate) unsafe fn launch_early(
-        &self,
-        lane: &GpuLane,
-        blocks: u32,
-        threads: u32,
-        arguments: &mut [*mut c_void],
-    ) -> Result<(), DeviceError> {
-        if !lane.starts_kernels_early() {
-            // SAFETY: the caller's promise.
-            return unsafe { self.launch(lane.raw_stream(), blocks, threads, arguments) };
-        }
-        let mut attribute = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
-        let config = sys::CUlaunchConfig {
-            gridDimX: blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: 0,
-            hStream: lane.raw_stream().cast(),
-            attrs: &mut attribute,
-            numAttrs: 1,
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            driver!(cuLaunchKernelEx(&config, self.raw, arguments.as_mut_ptr(), ptr::null_mut()))
-        }
+    /// Raises the limit on its dynamic shared memory, which is 48 KiB at first.
+    pub(crate) fn allow_shared_memory(&self, bytes: usize) -> Result<(), DeviceError> {
+        self.set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int)
     }
 
-    /// [`Function::launch`] in three dimensions, with dynamic shared memory.
-    ///
-    /// # Safety
-    /// As for [`Function::launch`].
-    pub(crate) unsafe fn launch_grid(
-        &self,
-        stream: *mut c_void,
-        [[x, y, z], [a, b, c]]: [[u32; 3]; 2],
-        shared: u32,
-        arguments: &mut [*mut c_void],
-    ) -> Result<(), DeviceError> {
-        let (stream, arguments, extra) = (stream.cast(), arguments.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the caller's promise.
-        unsafe {
-            driver!(cuLaunchKernel(self.raw, x, y, z, a, b, c, shared, stream, arguments, extra))
-        }
+    /// Allows clusters of more than 8 blocks.
+    pub(crate) fn allow_large_clusters(&self) -> Result<(), DeviceError> {
+        self.set(Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    }
+
+    fn set(&self, attribute: Attribute, value: c_int) -> Result<(), DeviceError> {
+        // SAFETY: the function is loaded, and the driver checks the value.
+        self.module
+            .context
+            .with(|| unsafe { driver!(cuFuncSetAttribute(self.raw, attribute, value)) })
     }
 
     /// The bytes of each parameter, unless the driver is too old to tell.
-    pub(crate) fn parameters(&self) -> Result<Option<Vec<usize>>, DeviceError> {
+    pub(crate) fn parameter_sizes(&self) -> Result<Option<Vec<usize>>, DeviceError> {
         if !driver_has!(cuFuncGetParamInfo) {
             return Ok(None);
         }
@@ -165,9 +138,66 @@ impl Function {
             }
         })
     }
+
+    /// # Safety
+    /// The context is current, `stream` is one of its streams, and `arguments` point to values of
+    /// the kernel's parameter types. The kernel may use the memory that they name, and `self` lives,
+    /// until it has finished. A dependent kernel itself waits for its predecessors.
+    pub(crate) unsafe fn launch(
+        &self,
+        stream: *mut c_void,
+        config: &LaunchConfig,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DeviceError> {
+        let LaunchConfig { grid: [x, y, z], block: [a, b, c], shared_memory, .. } = *config;
+        let (stream, arguments, extra) = (stream.cast(), arguments.as_mut_ptr(), ptr::null_mut());
+        let mut attributes = launch_attributes(config);
+        if attributes.is_empty() {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                driver!(cuLaunchKernel(
+                    self.raw,
+                    x,
+                    y,
+                    z,
+                    a,
+                    b,
+                    c,
+                    shared_memory,
+                    stream,
+                    arguments,
+                    extra
+                ))
+            };
+        }
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: a,
+            blockDimY: b,
+            blockDimZ: c,
+            sharedMemBytes: shared_memory,
+            hStream: stream,
+            numAttrs: attributes.len() as u32,
+            attrs: attributes.as_mut_ptr(),
+        };
+        // SAFETY: the caller's promise, and the attributes outlive the call.
+        unsafe { driver!(cuLaunchKernelEx(&config, self.raw, arguments, extra)) }
+    }
 }
 
-/// `value` as an entry of [`Function::launch`]'s arguments, which are only read.
-pub fn argument<T>(value: &T) -> *mut c_void {
-    ptr::from_ref(value).cast_mut().cast()
+fn launch_attributes(config: &LaunchConfig) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+    let mut attributes = SmallVec::new();
+    let mut add = |id, value| attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
+    if config.cluster > 1 {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (config.cluster, 1, 1);
+        add(LaunchAttribute::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value);
+    }
+    if config.dependent {
+        let value = sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
+        add(LaunchAttribute::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value);
+    }
+    attributes
 }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use super::EVENTS_PER_LANE;
 use super::driver::Context;
 use super::memory::PinnedBuffer;
-use crate::backend::EVENTS_PER_LANE;
 use crate::error::DeviceError;
 
 /// The pinned bytes of each copy lane.

@@ -7,12 +7,12 @@ use gpulanes_pool::BlockId;
 
 use crate::scheduler::{Lease, SchedulerHandle};
 
-/// The arenas that have been given up while a submitter or the planner still has a handle on them.
-/// A request that does not fit waits for those.
+/// The arenas that have been evicted while a submitter or a capture still has a handle on them.
+/// A request for memory that does not fit waits for those.
 #[derive(Default)]
-pub(super) struct Leaving(AtomicUsize);
+pub(super) struct PendingReleases(AtomicUsize);
 
-impl Leaving {
+impl PendingReleases {
     pub(super) fn any(&self) -> bool {
         self.0.load(Ordering::SeqCst) > 0
     }
@@ -22,24 +22,32 @@ impl Leaving {
 pub struct Arena {
     lease: Lease,
     /// Dropped after the lease.
-    departure: Departure,
+    release_guard: ReleaseGuard,
 }
 
-struct Departure {
+struct ReleaseGuard {
     scheduler: SchedulerHandle,
-    leaving: Arc<Leaving>,
+    pending_releases: Arc<PendingReleases>,
     is_counted: AtomicBool,
 }
 
 impl Arena {
-    pub(super) fn new(scheduler: SchedulerHandle, leaving: Arc<Leaving>, lease: Lease) -> Self {
+    pub(super) fn new(
+        scheduler: SchedulerHandle,
+        pending_releases: Arc<PendingReleases>,
+        lease: Lease,
+    ) -> Self {
         Self {
             lease,
-            departure: Departure { scheduler, leaving, is_counted: AtomicBool::new(false) },
+            release_guard: ReleaseGuard {
+                scheduler,
+                pending_releases,
+                is_counted: AtomicBool::new(false),
+            },
         }
     }
 
-    /// What a replay holds.
+    /// The block that a replay must hold.
     pub fn block(&self) -> BlockId {
         self.lease.block()
     }
@@ -48,18 +56,18 @@ impl Arena {
         self.lease.address()
     }
 
-    /// Its replayer has given it up.
-    pub(super) fn leave(&self) {
-        if !self.departure.is_counted.swap(true, Ordering::SeqCst) {
-            self.departure.leaving.0.fetch_add(1, Ordering::SeqCst);
+    /// Notes that its replayer has evicted it.
+    pub(super) fn mark_evicted(&self) {
+        if !self.release_guard.is_counted.swap(true, Ordering::SeqCst) {
+            self.release_guard.pending_releases.0.fetch_add(1, Ordering::SeqCst);
         }
     }
 }
 
-impl Drop for Departure {
+impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         if *self.is_counted.get_mut() {
-            self.leaving.0.fetch_sub(1, Ordering::SeqCst);
+            self.pending_releases.0.fetch_sub(1, Ordering::SeqCst);
             self.scheduler.wake_submitters();
         }
     }

@@ -1,84 +1,126 @@
-//! Turns a program into a CUDA graph on one arena.
+//! Turns tasks into a CUDA graph.
 
+use std::panic::Location;
 use std::time::Instant;
 
-use super::{Program, Step};
-use crate::backend::Stream;
+use crate::backend::{GpuLane, Op, Stream};
 use crate::cuda::graph::{Capture, Executable, Graph, Node};
-use crate::cuda::{GpuLane, LanePlan};
+use crate::cuda::{Lane, LanePlan};
 use crate::error::DeviceError;
+use crate::tensor::Operand;
 
-/// A CUDA graph, and the plans that own its kernels' code and data.
-pub(crate) struct Captured {
-    executable: Executable,
-    _plans: Vec<LanePlan>,
+/// A task whose operands have their final addresses.
+#[derive(Clone)]
+pub(crate) struct BoundTask<'a> {
+    pub(crate) op: &'a dyn Op,
+    pub(crate) operands: Vec<Operand>,
+    /// The address and length of the workspace for the lane's cuBLAS handle.
+    pub(crate) blas_workspace: Option<(usize, usize)>,
+    /// The earlier tasks that it must follow.
+    pub(crate) after: Vec<usize>,
+    /// See [`Job::exclusive`](crate::Job::exclusive).
+    pub(crate) exclusive: bool,
+    pub(crate) location: &'static Location<'static>,
+}
+
+impl BoundTask<'_> {
+    /// Adds to `error` which task it is about, unless it is about the device.
+    pub(super) fn annotate(&self, error: DeviceError) -> DeviceError {
+        match error {
+            DeviceError::Fatal { .. } | DeviceError::Step { .. } => error,
+            _ => DeviceError::Step {
+                name: self.op.name().into(),
+                location: self.location,
+                cause: Box::new(error),
+            },
+        }
+    }
+
+    /// # Safety
+    /// The task has the operands that its op asks for, and the lane's stream is capturing.
+    unsafe fn issue(&self, poison: bool, lane: &mut GpuLane) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise, and nothing runs until the graph is launched.
+        unsafe {
+            lane.cublas()?.lend_workspace(self.blas_workspace)?;
+            for operand in self.operands.iter().filter(|operand| poison && operand.fresh) {
+                lane.poison(operand)?;
+            }
+            self.op.issue_on_gpu(lane, &self.operands, 0).map(drop)
+        }
+    }
+}
+
+/// A CUDA graph that is not yet instantiated, and the plans that own its kernels' code and data.
+pub(crate) struct CapturedGraph {
+    pub(crate) graph: Graph,
+    plans: Vec<LanePlan>,
     /// It has a persistent kernel.
     exclusive: bool,
 }
 
-impl Captured {
+impl CapturedGraph {
+    /// With `poison`, the graph fills fresh operands with NaN before their tasks.
+    ///
     /// # Safety
-    /// `lane` is the planner's, and its context is current. Each step has the operands that its op
-    /// asks for. The arena at `arena` is mapped.
+    /// `lane` is a capture or trial lane, and its context is current. Each task has the operands that
+    /// its op asks for.
     pub(crate) unsafe fn new(
-        program: &Program,
-        arena: usize,
+        tasks: &[BoundTask<'_>],
         poison: bool,
         lane: &mut GpuLane,
     ) -> Result<Self, DeviceError> {
-        let (mut graph, start) = (Graph::new(lane)?, Instant::now());
-        // By step: the nodes that stand for all of it.
+        let (stream, start) = (lane.stream().clone(), Instant::now());
+        let mut graph = Graph::new(&stream.context)?;
+        // By task: the nodes that follow all of its work.
         let mut ends = Vec::<Vec<Node>>::new();
         let mut last_exclusive = None;
-        let mut add = |capture: &mut Capture<'_>, step: &Step| {
-            let index = ends.len();
+        let mut add = |capture: &Capture<'_>, task: &BoundTask<'_>| {
             let earlier =
-                step.after.iter().copied().chain(last_exclusive.filter(|_| step.exclusive));
+                task.after.iter().copied().chain(last_exclusive.filter(|_| task.exclusive));
             let mut after: Vec<_> = earlier.flat_map(|earlier| &ends[earlier]).copied().collect();
             after.sort_unstable();
             after.dedup();
-            let operands = program.operands(step, arena);
-            let workspace = program.blas_workspaces[index]
-                .map(|buffer| (arena + program.offsets[buffer], program.script.buffers[buffer]));
-            // SAFETY: the caller's promise, and nothing runs until the graph is launched.
-            let issue = |lane: &mut GpuLane| unsafe {
-                lane.cublas()?.lend_workspace(workspace)?;
-                for operand in operands.iter().filter(|operand| poison && operand.fresh) {
-                    lane.poison(operand)?;
-                }
-                step.op.issue_on_gpu(lane, &operands, 0).map(drop)
-            };
-            let outcome = capture.add(&mut after, issue);
-            // A step that may be exclusive can have fallen back to an algorithm that is not.
-            if capture.0.take_captured_exclusive() {
-                last_exclusive = Some(index);
+            // SAFETY: the caller's promise, and the stream is capturing.
+            let outcome = capture.add(&mut after, || unsafe { task.issue(poison, lane) });
+            // A task that may be exclusive can have fallen back to an algorithm that is not.
+            if lane.take_captured_exclusive() {
+                last_exclusive = Some(ends.len());
             }
-            ends.push(outcome.map_err(|error| step.blame(error))?);
+            ends.push(outcome.map_err(|error| task.annotate(error))?);
             Ok(())
         };
-        let mut runs = program.script.steps.split_inclusive(|step| !step.op.keeps_to_its_stream());
+        let mut runs = tasks.split_inclusive(|task| !task.op.keeps_to_its_stream());
         let outcome = runs.try_for_each(|run| {
-            let add_all =
-                |mut capture: Capture<'_>| run.iter().try_for_each(|step| add(&mut capture, step));
-            // What only the capture's end reveals was done by the one step that may stray.
-            graph.capture(lane, add_all).map_err(|error| match error {
-                DeviceError::Step { .. } => error,
-                _ => run[run.len() - 1].blame(error),
-            })
+            // Only the last task of a run may use other streams, so an error at the capture's end is its.
+            (graph.capture(&stream, |capture| run.iter().try_for_each(|task| add(capture, task))))
+                .map_err(|error| run[run.len() - 1].annotate(error))
         });
-        let (_plans, capturing) = (lane.take_plans(), start.elapsed());
-        let executable = outcome.and_then(|()| graph.instantiate())?;
-        let (steps, instantiating) = (program.steps(), start.elapsed() - capturing);
-        tracing::trace!(steps, ?capturing, ?instantiating, "made an instance of a graph");
-        Ok(Self { executable, _plans, exclusive: last_exclusive.is_some() })
+        tracing::trace!(tasks = tasks.len(), time = ?start.elapsed(), "captured a graph");
+        let captured =
+            Self { graph, plans: lane.take_plans(), exclusive: last_exclusive.is_some() };
+        outcome.map(|()| captured)
     }
 
+    pub(crate) fn instantiate(self) -> Result<ExecutableGraph, DeviceError> {
+        let Self { graph, plans, exclusive } = self;
+        Ok(ExecutableGraph { executable: graph.instantiate()?, _plans: plans, exclusive })
+    }
+}
+
+/// A CUDA graph that can be launched, and the plans that own its kernels' code and data.
+pub(crate) struct ExecutableGraph {
+    executable: Executable,
+    _plans: Vec<LanePlan>,
+    exclusive: bool,
+}
+
+impl ExecutableGraph {
     /// # Safety
-    /// As for [`Stream::launch`], with the operands of every step. No other launch of this graph
-    /// overlaps this one, and `self` lives until it has finished.
-    pub(crate) unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
+    /// As for [`Stream::launch`], with the operands of every task. No other launch of this graph
+    /// overlaps this one, and `self` and the tasks' ops live until it has finished.
+    pub(crate) unsafe fn launch(&self, lane: &Lane) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
-        let enqueue = || unsafe { self.executable.launch(lane) };
+        let enqueue = || unsafe { self.executable.launch(lane.stream()) };
         if self.exclusive { lane.exclusively(enqueue) } else { enqueue() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::Program;
+use super::program::Program;
 use crate::tensor::Access;
 
 impl Program {

@@ -36,7 +36,7 @@ pub(super) fn reduce<'a>(edges: impl Iterator<Item = &'a mut Vec<usize>>) -> Vec
 
 /// When an intermediate is in use.
 #[derive(Debug)]
-pub(super) struct Life {
+pub(super) struct LiveRange {
     bytes: usize,
     pub(super) users: Vec<usize>,
     /// It is written before the first step.
@@ -45,13 +45,13 @@ pub(super) struct Life {
     pub(super) is_output: bool,
 }
 
-impl Life {
+impl LiveRange {
     pub(super) fn new(bytes: usize) -> Self {
         Self { bytes, users: Vec::new(), is_input: false, is_output: false }
     }
 }
 
-/// The two ends of a [`Life`].
+/// The two ends of a [`LiveRange`].
 struct Ends {
     /// Users that all others follow, earliest first. `None` for an input.
     first: Option<Users>,
@@ -60,18 +60,18 @@ struct Ends {
 }
 
 impl Ends {
-    fn of(life: &Life, ancestors: &[FixedBitSet]) -> Self {
-        let mut users = Users::from_slice(&life.users);
+    fn of(range: &LiveRange, ancestors: &[FixedBitSet]) -> Self {
+        let mut users = Users::from_slice(&range.users);
         users.sort_unstable();
         let follows =
             |later: usize, earlier| later == earlier || ancestors[later].contains(earlier);
         Self {
-            first: (!life.is_input).then(|| outermost(users.iter(), follows)),
-            last: (!life.is_output).then(|| outermost(users.iter().rev(), |a, b| follows(b, a))),
+            first: (!range.is_input).then(|| outermost(users.iter(), follows)),
+            last: (!range.is_output).then(|| outermost(users.iter().rev(), |a, b| follows(b, a))),
         }
     }
 
-    /// Sorts lives that follow each other.
+    /// Sorts ranges that follow each other.
     fn rank(&self) -> Option<usize> {
         self.first.as_ref().map(|first| first.first().copied().unwrap_or(usize::MAX))
     }
@@ -103,51 +103,51 @@ struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    fn position_of(&self, life: &Ends) -> usize {
-        self.tenants.partition_point(|tenant| tenant.rank() < life.rank())
+    fn position_of(&self, range: &Ends) -> usize {
+        self.tenants.partition_point(|tenant| tenant.rank() < range.rank())
     }
 
-    /// The tenants are in order, so only the two around `life` can be in its way.
-    fn is_vacant_during(&self, life: &Ends, ancestors: &[FixedBitSet]) -> bool {
-        let (before, after) = self.tenants.split_at(self.position_of(life));
-        before.last().is_none_or(|tenant| tenant.precede(life, ancestors))
-            && after.first().is_none_or(|tenant| life.precede(tenant, ancestors))
+    /// The tenants are in order, so only the two around `range` can be in its way.
+    fn is_vacant_during(&self, range: &Ends, ancestors: &[FixedBitSet]) -> bool {
+        let (before, after) = self.tenants.split_at(self.position_of(range));
+        before.last().is_none_or(|tenant| tenant.precede(range, ancestors))
+            && after.first().is_none_or(|tenant| range.precede(tenant, ancestors))
     }
 }
 
 /// The offset of each intermediate, and the bytes of the arena. The largest go first, each into the
 /// lowest gap among those that are in use at the same time.
-pub(super) fn place(lives: &[Life], ancestors: &[FixedBitSet]) -> (Vec<usize>, usize) {
-    let ends: Vec<_> = lives.iter().map(|life| Ends::of(life, ancestors)).collect();
-    let is_used = |life: &Life| life.is_input || life.is_output || !life.users.is_empty();
-    let mut order: Vec<_> = (0..lives.len()).filter(|&index| is_used(&lives[index])).collect();
-    order.retain(|&index| lives[index].bytes > 0);
-    order.sort_by_key(|&index| Reverse(lives[index].bytes));
+pub(super) fn place(ranges: &[LiveRange], ancestors: &[FixedBitSet]) -> (Vec<usize>, usize) {
+    let ends: Vec<_> = ranges.iter().map(|range| Ends::of(range, ancestors)).collect();
+    let is_used = |range: &LiveRange| range.is_input || range.is_output || !range.users.is_empty();
+    let mut order: Vec<_> = (0..ranges.len()).filter(|&index| is_used(&ranges[index])).collect();
+    order.retain(|&index| ranges[index].bytes > 0);
+    order.sort_by_key(|&index| Reverse(ranges[index].bytes));
 
     // Sums saturate, and the pool then refuses the arena.
-    let (mut offsets, mut arena_bytes, mut floor) = (vec![0; lives.len()], 0usize, 0);
+    let (mut offsets, mut arena_bytes, mut floor) = (vec![0; ranges.len()], 0usize, 0);
     let mut slots = Vec::<Slot>::new();
     for index in order {
         if slots.len() == MAX_SLOTS {
             (floor, slots) = (arena_bytes, Vec::new());
         }
-        let (life, mut offset) = (&ends[index], floor);
-        let len = lives[index].bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT);
+        let (range, mut offset) = (&ends[index], floor);
+        let len = ranges[index].bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT);
         for slot @ &Slot { bytes: (start, end), .. } in &slots {
             if start >= offset.saturating_add(len) {
                 break;
             }
-            if end > offset && !slot.is_vacant_during(life, ancestors) {
+            if end > offset && !slot.is_vacant_during(range, ancestors) {
                 offset = end;
             }
         }
         let bytes = (offset, offset.saturating_add(len));
         match slots.binary_search_by_key(&bytes, |slot| slot.bytes) {
             Ok(known) => {
-                let position = slots[known].position_of(life);
-                slots[known].tenants.insert(position, life);
+                let position = slots[known].position_of(range);
+                slots[known].tenants.insert(position, range);
             }
-            Err(at) => slots.insert(at, Slot { bytes, tenants: vec![life] }),
+            Err(at) => slots.insert(at, Slot { bytes, tenants: vec![range] }),
         }
         (offsets[index], arena_bytes) = (offset, arena_bytes.max(bytes.1));
     }
@@ -179,9 +179,10 @@ mod tests {
         let arena_of = |branches: usize| {
             let mut edges: Vec<Vec<_>> =
                 (0..10 * branches).map(|step| Vec::from_iter(step.checked_sub(branches))).collect();
-            let life = |step| Life { users: vec![step, step + branches], ..Life::new(1000) };
-            let lives: Vec<_> = (0..9 * branches).map(life).collect();
-            place(&lives, &reduce(edges.iter_mut())).1
+            let range =
+                |step| LiveRange { users: vec![step, step + branches], ..LiveRange::new(1000) };
+            let ranges: Vec<_> = (0..9 * branches).map(range).collect();
+            place(&ranges, &reduce(edges.iter_mut())).1
         };
         assert_eq!([1, 3].map(arena_of), [2 * 1024, 6 * 1024]);
     }
@@ -207,21 +208,21 @@ mod tests {
             edges in dags(),
             buffers in vec((1..2000usize, vec(0..100usize, 1..4), 0..8u8), 0..12),
         ) {
-            let life = |(bytes, draws, role): (usize, Vec<usize>, u8)| Life {
+            let range = |(bytes, draws, role): (usize, Vec<usize>, u8)| LiveRange {
                 bytes,
                 users: draws.iter().map(|draw| draw % edges.len()).collect(),
                 is_input: role == 0,
                 is_output: role == 1,
             };
-            let lives: Vec<_> = buffers.into_iter().map(life).collect();
-            let (offsets, arena) = place(&lives, &reduce(edges.clone().iter_mut()));
-            let precedes = |a: &Life, b: &Life| {
+            let ranges: Vec<_> = buffers.into_iter().map(range).collect();
+            let (offsets, arena) = place(&ranges, &reduce(edges.clone().iter_mut()));
+            let precedes = |a: &LiveRange, b: &LiveRange| {
                 let is_before_b = |&a: &usize| b.users.iter().all(|&b| reaches(&edges, a, b));
                 !a.is_output && !b.is_input && a.users.iter().all(is_before_b)
             };
-            for (index, (a, &at)) in lives.iter().zip(&offsets).enumerate() {
+            for (index, (a, &at)) in ranges.iter().zip(&offsets).enumerate() {
                 prop_assert!(at % ALIGNMENT == 0 && at + a.bytes <= arena);
-                for (b, &other) in lives.iter().zip(&offsets).take(index) {
+                for (b, &other) in ranges.iter().zip(&offsets).take(index) {
                     let apart = at + a.bytes <= other || other + b.bytes <= at;
                     prop_assert!(apart || precedes(a, b) || precedes(b, a));
                 }

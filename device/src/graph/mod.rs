@@ -1,8 +1,9 @@
-//! Recorded tasks, replayed as one task: on a GPU, as one CUDA graph.
+//! Recorded tasks, replayed as one task. On a GPU that is one CUDA graph.
 //!
 //! A [`Script`] is what was recorded. A [`Program`] is a script with its needless edges removed and
-//! its intermediates laid out in one *arena*. An *instance* is an arena, and on a GPU the CUDA graph
-//! that has that arena's addresses baked in. A [`Replayer`] keeps the instances of a program.
+//! its intermediates laid out in one block of memory, the *arena*. An *instance* is an arena, and on a
+//! GPU also the CUDA graph that uses that arena's addresses. A [`Replayer`] keeps the instances of a
+//! program, so that several replays can run at once.
 //!
 //! # Rules
 //!
@@ -11,213 +12,25 @@
 //! 2. An instance runs one replay at a time. The worker chooses it at issue, so a replay that waits
 //!    on the host holds up no other.
 //! 3. A replay holds the arena of every instance that it may choose, as any task holds its blocks.
-//! 4. Only a replayer's first instance can be essential. The others are a cache, and are given up
+//! 4. Only a replayer's first instance can be required. The others are a cache, and are evicted
 //!    before a request for memory fails.
-//! 5. Exclusive steps follow each other, and a replay that has any passes the GPU's turnstile.
+//! 5. Exclusive steps follow each other, and a replay that has any runs under the GPU's mutex for
+//!    persistent kernels.
 #![allow(unsafe_code, reason = "issues recorded steps on an instance's memory")]
 
 mod arena;
 mod capture;
 mod dot;
 mod layout;
+mod profile;
+mod program;
 mod replay;
 mod replayer;
-
-use std::panic::Location;
-use std::sync::Arc;
-use std::time::Duration;
+mod timing;
 
 pub use arena::Arena;
-pub(crate) use capture::Captured;
-pub use replayer::{Fleet, Replayer, Replayers, Upkeep};
-
-use crate::backend::Op;
-use crate::error::DeviceError;
-use crate::ops::elementwise;
-use crate::tensor::{Access, Operand, View};
-
-/// The most steps of a program. Laying one out takes a bit for each pair of them.
-pub const MAX_STEPS: usize = 16_384;
-/// About how many small steps a GPU runs at once.
-const OVERLAP: u32 = 8;
-
-/// Elements that a recorded task uses.
-#[derive(Clone, Copy, Debug)]
-pub struct Region {
-    /// The intermediate from whose start the view's address counts. Without one, it is a real address.
-    pub buffer: Option<usize>,
-    /// The elements.
-    pub view: View,
-}
-
-/// An operand of a recorded task.
-#[derive(Clone, Debug)]
-pub struct Argument {
-    /// The elements.
-    pub region: Region,
-    /// See [`Operand::access`].
-    pub access: Access,
-    /// See [`Operand::fresh`].
-    pub fresh: bool,
-}
-
-/// A recorded task.
-#[derive(Clone)]
-pub struct Step {
-    /// Its body, which runs on a compute lane.
-    pub op: Arc<dyn Op>,
-    /// Its operands.
-    pub arguments: Vec<Argument>,
-    /// Earlier steps that it must follow.
-    pub after: Vec<usize>,
-    /// See [`Job::cost`](crate::Job::cost).
-    pub cost: Option<Duration>,
-    /// See [`Job::exclusive`](crate::Job::exclusive).
-    pub exclusive: bool,
-    /// Where it was submitted.
-    pub location: &'static Location<'static>,
-}
-
-impl Step {
-    /// Says which step `error` is about, unless it is about the device.
-    fn blame(&self, error: DeviceError) -> DeviceError {
-        match error {
-            DeviceError::Fatal { .. } => error,
-            _ => DeviceError::Step {
-                name: self.op.name().into(),
-                location: self.location,
-                cause: Box::new(error),
-            },
-        }
-    }
-}
-
-/// A copy between one of a replay's operands and the program's memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Port {
-    /// The operand's index.
-    pub operand: usize,
-    /// Elements of the same shape and dtype.
-    pub region: Region,
-}
-
-/// Recorded tasks, in the order of their submission.
-#[derive(Clone, Default)]
-pub struct Script {
-    /// At most [`MAX_STEPS`].
-    pub steps: Vec<Step>,
-    /// The bytes of each intermediate.
-    pub buffers: Vec<usize>,
-    /// Copied in before the first step.
-    pub inputs: Vec<Port>,
-    /// Copied out after the last.
-    pub outputs: Vec<Port>,
-}
-
-impl Script {
-    /// Adds an intermediate, and returns its index.
-    pub fn add_buffer(&mut self, bytes: usize) -> usize {
-        self.buffers.push(bytes);
-        self.buffers.len() - 1
-    }
-
-    /// An intermediate for one step alone, unless it needs no `bytes`.
-    pub fn add_scratch(&mut self, bytes: usize) -> Option<Argument> {
-        (bytes > 0).then(|| {
-            let region =
-                Region { buffer: Some(self.add_buffer(bytes)), view: View::of_bytes(0, bytes) };
-            Argument { region, access: Access::Scratch, fresh: true }
-        })
-    }
-}
-
-/// A script that is ready to run on any arena.
-pub struct Program {
-    /// No edge of a step is implied by others.
-    script: Script,
-    /// Where each intermediate starts in an arena.
-    offsets: Vec<usize>,
-    /// By step: the intermediate that cuBLAS gets as its workspace.
-    blas_workspaces: Vec<Option<usize>>,
-    arena_bytes: usize,
-    cost: Option<Duration>,
-    exclusive: bool,
-}
-
-impl Program {
-    /// Reduces the edges and lays out the intermediates.
-    pub fn new(mut script: Script) -> Self {
-        let step_count = script.steps.len();
-        let workspace = |index: usize| {
-            let bytes = script.steps[index].op.recorded_blas_workspace();
-            (bytes > 0).then(|| script.add_buffer(bytes))
-        };
-        let blas_workspaces: Vec<_> = (0..step_count).map(workspace).collect();
-        let ancestors = layout::reduce(script.steps.iter_mut().map(|step| &mut step.after));
-        let mut lives: Vec<_> =
-            script.buffers.iter().map(|&bytes| layout::Life::new(bytes)).collect();
-        for (index, step) in script.steps.iter().enumerate() {
-            let buffers = step.arguments.iter().map(|argument| argument.region.buffer);
-            buffers
-                .chain([blas_workspaces[index]])
-                .flatten()
-                .for_each(|buffer| lives[buffer].users.push(index));
-        }
-        script
-            .inputs
-            .iter()
-            .filter_map(|port| port.region.buffer)
-            .for_each(|buffer| lives[buffer].is_input = true);
-        script
-            .outputs
-            .iter()
-            .filter_map(|port| port.region.buffer)
-            .for_each(|buffer| lives[buffer].is_output = true);
-        let (offsets, arena_bytes) = layout::place(&lives, &ancestors);
-        let (cost, exclusive) = (cost(&script), script.steps.iter().any(|step| step.exclusive));
-        Self { script, offsets, blas_workspaces, arena_bytes, cost, exclusive }
-    }
-
-    /// How many steps it has.
-    pub fn steps(&self) -> usize {
-        self.script.steps.len()
-    }
-
-    /// The memory of one instance.
-    pub fn arena_bytes(&self) -> usize {
-        self.arena_bytes
-    }
-
-    /// Where `region` is, given the arena at `arena`.
-    fn locate(&self, region: &Region, arena: usize) -> View {
-        let start = region.buffer.map_or(0, |buffer| arena + self.offsets[buffer]);
-        View { address: start + region.view.address, ..region.view }
-    }
-
-    fn operands(&self, step: &Step, arena: usize) -> Vec<Operand> {
-        let operand = |&Argument { ref region, access, fresh }| Operand {
-            view: self.locate(region, arena),
-            access,
-            fresh,
-        };
-        step.arguments.iter().map(operand).collect()
-    }
-}
-
-/// The copies, and the longest path or the whole work spread over the GPU if that is more.
-fn cost(Script { steps, inputs, outputs, .. }: &Script) -> Option<Duration> {
-    let (mut ends, mut whole) = (Vec::<Duration>::new(), Duration::ZERO);
-    for step in steps {
-        let start = step.after.iter().map(|&earlier| ends[earlier]).max().unwrap_or_default();
-        ends.push(start.saturating_add(step.cost?));
-        whole = whole.saturating_add(step.cost?);
-    }
-    let copies =
-        inputs.iter().chain(outputs).map(|Port { region: Region { view, .. }, .. }| {
-            elementwise::cost(view.dtype, &view.geometry)
-        });
-    Some(
-        copies
-            .fold(ends.into_iter().fold(whole / OVERLAP, Duration::max), Duration::saturating_add),
-    )
-}
+pub(crate) use capture::{BoundTask, CapturedGraph};
+pub use profile::{Profiler, TaskProfile};
+pub use program::{Argument, MAX_STEPS, OperandCopy, Program, Region, Script, Step};
+pub use replayer::{InstancePolicy, ReplayBody, Replayer, Replayers};
+pub(crate) use timing::{SingleRun, time_graph};

@@ -5,63 +5,76 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Captured, Port, Program};
-use crate::backend::{Op, Progress, Timing};
+use super::capture::{CapturedGraph, ExecutableGraph};
+use super::program::Program;
+use crate::backend::{GpuDevice, GpuLane, Op, Progress, Timing};
+use crate::background::ThreadPool;
 use crate::cpu::{self, Host};
-use crate::cuda::{GpuDevice, GpuLane, Turnstile};
+use crate::cuda::GpuMutex;
 use crate::error::{DeviceError, guarded};
-use crate::ops::elementwise::{self, Duplicate};
-use crate::planner::Planner;
 use crate::tensor::{Access, Operand, View};
 
 /// What an instance has on a GPU.
 struct OnGpu {
-    graph: Captured,
-    /// Keeps its replays apart on the device.
-    turnstile: Turnstile,
+    graph: ExecutableGraph,
+    /// Keeps its replays from overlapping on the device.
+    mutex: GpuMutex,
     last_lane: Option<usize>,
 }
 
 pub(super) struct Instance {
     arena: usize,
     /// Locked while a replay is issued, which on the CPU is while it runs.
-    seat: Mutex<Option<OnGpu>>,
-    planner: Planner,
+    state: Mutex<Option<OnGpu>>,
+    capture_thread: ThreadPool,
 }
 
 impl Instance {
-    pub(super) fn on_cpu(arena: usize, planner: Planner) -> Self {
-        Self { arena, seat: Mutex::new(None), planner }
+    pub(super) fn on_cpu(arena: usize, capture_thread: ThreadPool) -> Self {
+        Self { arena, state: Mutex::new(None), capture_thread }
     }
 
     /// # Safety
-    /// As for [`Captured::new`].
+    /// Each step has the operands that its op asks for, and the arena at `arena` is mapped.
     pub(super) unsafe fn on_gpu(
         program: &Program,
         arena: usize,
         poison: bool,
         gpu: &GpuDevice,
-        planner: Planner,
+        capture_thread: ThreadPool,
     ) -> Result<Self, DeviceError> {
-        let on_gpu = gpu.with_planning_lane(|lane| {
+        let tasks = Vec::from_iter((0..program.steps()).map(|step| program.bind(step, arena)));
+        let on_gpu = gpu.with_capture_lane(|lane| {
             // SAFETY: the caller's promise.
-            let graph = unsafe { Captured::new(program, arena, poison, lane) }?;
-            Ok(OnGpu { graph, turnstile: lane.new_turnstile()?, last_lane: None })
+            let graph = unsafe { CapturedGraph::new(&tasks, poison, lane) }?.instantiate()?;
+            Ok(OnGpu { graph, mutex: GpuMutex::new(&lane.stream().context)?, last_lane: None })
         })?;
-        Ok(Self { arena, seat: Mutex::new(Some(on_gpu)), planner })
+        Ok(Self { arena, state: Mutex::new(Some(on_gpu)), capture_thread })
     }
 }
 
 impl Drop for Instance {
-    /// Freeing a graph and its plans takes milliseconds, which neither a caller nor a worker has.
+    /// Freeing a graph and its plans takes milliseconds, which neither a caller nor a worker can spare.
     fn drop(&mut self) {
-        if let Some(on_gpu) = self.seat.get_mut().take() {
-            self.planner.delegate(move |_| drop(on_gpu));
+        if let Some(on_gpu) = self.state.get_mut().take() {
+            self.capture_thread.drop_later(on_gpu);
         }
     }
 }
 
-/// The operands are those that the program's ports name, and all memory that it uses by address.
+/// # Safety
+/// This thread may read `from` and write `to`, as a task would. They have one shape and one dtype.
+pub(super) unsafe fn copy_on_cpu(from: View, to: View) {
+    let operands = [(from, Access::Read), (to, Access::Overwrite)].map(|(view, access)| Operand {
+        view,
+        access,
+        fresh: false,
+    });
+    // SAFETY: the caller's promise.
+    unsafe { Host::new(&operands) }.copy(0, 1);
+}
+
+/// The operands are those that the program copies in and out, and all memory that it uses by address.
 pub(super) struct Replay {
     pub(super) name: &'static str,
     pub(super) program: Arc<Program>,
@@ -71,35 +84,34 @@ pub(super) struct Replay {
     pub(super) timing: Timing,
 }
 
-type Seat<'a> = (usize, MutexGuard<'a, Option<OnGpu>>);
+/// The address of an instance's arena, and the lock on that instance.
+type Locked<'a> = (usize, MutexGuard<'a, Option<OnGpu>>);
 
 impl Replay {
-    /// The arena and seat of the first instance that is not being issued and `suits`.
-    fn vacant(&self, suits: impl Fn(&Option<OnGpu>) -> bool) -> Option<Seat<'_>> {
+    /// Locks the first instance that no other worker has locked, and that `suits`.
+    fn try_lock(&self, suits: impl Fn(&Option<OnGpu>) -> bool) -> Option<Locked<'_>> {
         self.instances.iter().find_map(|instance| {
-            Some((instance.arena, instance.seat.try_lock().filter(|seat| suits(seat))?))
+            Some((instance.arena, instance.state.try_lock().filter(|state| suits(state))?))
         })
     }
 
     /// Only when memory is too short for an instance each do replays have to share one.
-    fn shared(&self, lane: usize) -> Seat<'_> {
+    fn lock_shared(&self, lane: usize) -> Locked<'_> {
         let instance = &self.instances[lane % self.instances.len()];
-        (instance.arena, instance.seat.lock())
+        (instance.arena, instance.state.lock())
     }
 
     /// Copies in, runs the steps, and copies out.
-    fn between_ports(
+    fn with_copies(
         &self,
         arena: usize,
         operands: &[Operand],
-        copy: impl Fn(&View, &View) -> Result<(), DeviceError>,
+        copy: impl Fn(View, View) -> Result<(), DeviceError>,
         run_steps: impl FnOnce() -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let inner = |port: &Port| self.program.locate(&port.region, arena);
-        let script = &self.program.script;
-        script.inputs.iter().try_for_each(|port| copy(&operands[port.operand], &inner(port)))?;
+        self.program.input_copies(operands, arena).try_for_each(|(from, to)| copy(from, to))?;
         run_steps()?;
-        script.outputs.iter().try_for_each(|port| copy(&inner(port), &operands[port.operand]))
+        self.program.output_copies(operands, arena).try_for_each(|(from, to)| copy(from, to))
     }
 
     /// Runs the latest step that is ready, again and again. That finishes a branch while its data
@@ -110,24 +122,24 @@ impl Replay {
     unsafe fn run_steps(&self, arena: usize) -> Result<(), DeviceError> {
         let steps = &self.program.script.steps;
         let mut blockers: Vec<_> = steps.iter().map(|step| step.after.len()).collect();
-        let mut followers = vec![Vec::new(); steps.len()];
+        let mut successors = vec![Vec::new(); steps.len()];
         for (index, step) in steps.iter().enumerate() {
-            step.after.iter().for_each(|&earlier| followers[earlier].push(index));
+            step.after.iter().for_each(|&earlier| successors[earlier].push(index));
         }
         let mut ready: BinaryHeap<_> =
             (0..steps.len()).filter(|&index| blockers[index] == 0).collect();
         while let Some(index) = ready.pop() {
-            let (step, operands) = (&steps[index], self.program.operands(&steps[index], arena));
-            for operand in operands.iter().filter(|operand| self.poison && operand.fresh) {
+            let task = self.program.bind(index, arena);
+            for operand in task.operands.iter().filter(|operand| self.poison && operand.fresh) {
                 // SAFETY: the caller's promise.
                 unsafe { cpu::poison(operand) };
             }
             // SAFETY: the caller's promise.
-            let host = unsafe { Host::new(&operands) };
-            guarded(|| step.op.run_on_cpu(host)).map_err(|error| step.blame(error))?;
-            for &follower in &followers[index] {
-                blockers[follower] -= 1;
-                ready.extend((blockers[follower] == 0).then_some(follower));
+            let host = unsafe { Host::new(&task.operands) };
+            guarded(|| task.op.run_on_cpu(host)).map_err(|error| task.annotate(error))?;
+            for &successor in &successors[index] {
+                blockers[successor] -= 1;
+                ready.extend((blockers[successor] == 0).then_some(successor));
             }
         }
         Ok(())
@@ -140,15 +152,14 @@ impl Op for Replay {
     }
 
     fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError> {
-        let (arena, _seat) = self.vacant(|_| true).unwrap_or_else(|| self.shared(0));
-        let copy = |from: &View, to: &View| {
-            let operands = [(*from, Access::Read), (*to, Access::Overwrite)]
-                .map(|(view, access)| Operand { view, access, fresh: false });
-            // SAFETY: each is this task's operand or lies in the arena, which the seat makes ours.
-            Duplicate.run_on_cpu(unsafe { Host::new(&operands) })
+        let (arena, _locked) = self.try_lock(|_| true).unwrap_or_else(|| self.lock_shared(0));
+        let copy = |from, to| {
+            // SAFETY: each is this task's operand or lies in the arena, which the lock makes ours.
+            unsafe { copy_on_cpu(from, to) };
+            Ok(())
         };
         // SAFETY: as above. What the program uses by address is among this task's operands.
-        self.between_ports(arena, host.operands(), copy, || unsafe { self.run_steps(arena) })
+        self.with_copies(arena, host.operands(), copy, || unsafe { self.run_steps(arena) })
     }
 
     unsafe fn issue_on_gpu(
@@ -158,19 +169,19 @@ impl Op for Replay {
         _: usize,
     ) -> Result<Progress, DeviceError> {
         let own = Some(lane.index());
-        let (arena, mut seat) = (self
-            .vacant(|seat| seat.as_ref().is_some_and(|gpu| gpu.last_lane == own)))
-        .or_else(|| self.vacant(|seat| seat.as_ref().is_some_and(|gpu| gpu.turnstile.is_clear())))
-        .unwrap_or_else(|| self.shared(lane.index()));
-        let gpu = seat.as_mut().expect("a GPU's instances are captured");
+        let (arena, mut state) = (self
+            .try_lock(|state| state.as_ref().is_some_and(|gpu| gpu.last_lane == own)))
+        .or_else(|| self.try_lock(|state| state.as_ref().is_some_and(|gpu| gpu.mutex.is_idle())))
+        .unwrap_or_else(|| self.lock_shared(lane.index()));
+        let gpu = state.as_mut().expect("a GPU's instances are captured");
         gpu.last_lane = own;
-        // SAFETY: the caller's promise covers the operands, and the turnstile the arena and the
+        // SAFETY: the caller's promise covers the operands, and the mutex the arena and the
         // graph. The task keeps this op, and with it the instance, until it has completed.
-        lane.pass(&gpu.turnstile, || unsafe {
-            self.between_ports(
+        gpu.mutex.run(lane.stream(), || unsafe {
+            self.with_copies(
                 arena,
                 operands,
-                |from, to| elementwise::copy(lane, from, to),
+                |from, to| lane.copy(&from, &to),
                 || gpu.graph.launch(lane),
             )
         })?;

@@ -1,34 +1,36 @@
-//! Makes a program's instances as replays need them, and gives them up when memory does (rule 4).
+//! Makes a program's instances as replays need them, and evicts them when memory is short (rule 4).
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Program;
-use super::arena::{Arena, Leaving};
+use super::arena::{Arena, PendingReleases};
+use super::profile::Profiler;
+use super::program::Program;
 use super::replay::{Instance, Replay};
-use crate::backend::{Op, Timing};
-use crate::error::{DeviceError, guarded};
-use crate::planner::Planner;
+use crate::backend::{Backend, Op, Timing};
+use crate::background::{Deferred, ThreadPool};
+use crate::error::{DeviceError, shielded};
 use crate::scheduler::{Edges, Scheduler, SubmitError, WaitReason};
 use crate::threads::may_block;
 
 /// After an instance could not be made or kept, this many replays pass before another is tried.
 const PAUSE: usize = 256;
 
-/// How much a replayer matters to its owner.
+/// Whether a replayer must have an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Upkeep {
+pub enum InstancePolicy {
     /// It keeps one instance for good, and a replay waits for a new one unless that could take long.
-    Essential,
+    Required,
     /// Its owner has another way to do the work. It may have no instance, and nobody waits for one.
     Optional,
 }
 
 /// What one replay is submitted with.
-pub struct Fleet {
+pub struct ReplayBody {
     /// Its body.
     pub op: Arc<dyn Op>,
     /// The blocks that it must hold (rule 3).
@@ -39,10 +41,10 @@ pub struct Fleet {
     pub exclusive: bool,
 }
 
-/// An instance that the planner is making.
-struct Growth {
+/// An instance that the capture thread is making.
+struct PendingInstance {
     arena: Arc<Arena>,
-    outcome: Arc<OnceLock<Result<Arc<Instance>, DeviceError>>>,
+    outcome: Deferred<Arc<Instance>>,
 }
 
 struct State {
@@ -51,9 +53,9 @@ struct State {
     arenas: Arc<[Arc<Arena>]>,
     /// The ops before `op`. Every pending replay holds one handle on one of them all.
     former_ops: Vec<Weak<Replay>>,
-    /// In the order in which the planner gets to them.
-    growing: VecDeque<Growth>,
-
+    /// In the order in which the capture thread gets to them.
+    capturing: VecDeque<PendingInstance>,
+    /// How many more replays must pass before another instance is tried.
     pause: usize,
 }
 
@@ -75,11 +77,10 @@ impl State {
 /// A program with its instances.
 pub struct Replayer {
     scheduler: Scheduler,
-    planner: Planner,
-    leaving: Arc<Leaving>,
+    capturer: Capturer,
     program: Arc<Program>,
-    upkeep: Upkeep,
-    most_instances: usize,
+    policy: InstancePolicy,
+    max_instances: usize,
     /// Taken before the admission lock, never after.
     state: Mutex<State>,
 }
@@ -95,7 +96,7 @@ impl Replayer {
         replayers: &Replayers,
         name: &'static str,
         program: Program,
-        upkeep: Upkeep,
+        policy: InstancePolicy,
         overlap: usize,
     ) -> Arc<Self> {
         let (program, config) = (Arc::new(program), scheduler.config());
@@ -108,11 +109,10 @@ impl Replayer {
         };
         let replayer = Arc::new(Self {
             scheduler: scheduler.clone(),
-            planner: replayers.planner.clone(),
-            leaving: replayers.leaving.clone(),
+            capturer: replayers.capturer.clone(),
             program,
-            upkeep,
-            most_instances: if config.serial {
+            policy,
+            max_instances: if config.serial {
                 1
             } else {
                 overlap.clamp(1, config.lanes.for_kernels())
@@ -121,9 +121,7 @@ impl Replayer {
                 op: Arc::new(op),
                 arenas: Arc::default(),
                 former_ops: Vec::new(),
-
-                growing: VecDeque::new(),
-
+                capturing: VecDeque::new(),
                 pause: 0,
             }),
         });
@@ -136,12 +134,18 @@ impl Replayer {
         &self.program
     }
 
+    /// An op that times each of its steps.
+    pub fn profiler(&self) -> Profiler {
+        let (program, backend) = (self.program.clone(), self.capturer.backend.clone());
+        Profiler { program, backend, results: OnceLock::new() }
+    }
+
     /// What to submit a replay with. If every instance has a replay pending, it starts on another.
-    pub fn fleet(&self) -> Result<Fleet, SubmitError> {
+    pub fn replay_body(&self) -> Result<ReplayBody, SubmitError> {
         // Declared before the guard, since dropping an arena can run a waker.
         let mut spent = Vec::new();
         let mut state = self.state.lock();
-        let needs_one = self.upkeep == Upkeep::Essential && state.arenas.is_empty();
+        let needs_one = self.policy == InstancePolicy::Required && state.arenas.is_empty();
         match self.grow(&mut state, needs_one, &mut spent) {
             Ok(()) => {}
             Err(refusal) if needs_one => return Err(refusal),
@@ -156,8 +160,8 @@ impl Replayer {
         }
         // Behind long work it would keep an instance from replays that did not wait for their own.
         let may_be_shared =
-            self.upkeep == Upkeep::Optional && state.arenas.len() < self.most_instances;
-        Ok(Fleet {
+            self.policy == InstancePolicy::Optional && state.arenas.len() < self.max_instances;
+        Ok(ReplayBody {
             op: state.op.clone(),
             arenas: state.arenas.clone(),
             cost: self.program.cost,
@@ -165,58 +169,55 @@ impl Replayer {
         })
     }
 
-    /// Whether a replay should wait for a spare instance rather than share one. It never waits for
-    /// other errands of the planner, which may be tuning.
+    /// Whether a replay should wait for a spare instance rather than share one. It never waits
+    /// behind the captures of other graphs.
     fn is_worth_a_wait(&self, state: &State) -> bool {
-        self.upkeep == Upkeep::Essential
+        self.policy == InstancePolicy::Required
             && state.pending() >= state.arenas.len()
-            && self.planner.backlog() <= Some(state.growing.len())
+            && self.capturer.thread.unfinished() <= state.capturing.len()
             && may_block().is_ok()
     }
 
-    /// Starts on an instance if every one, made or not, has a replay pending. Takes in those that are
-    /// made, and succeeds if no other is under way.
+    /// Starts making an instance if every one, finished or not, has a replay pending. Adopts those that
+    /// are finished, and succeeds if no other is under way.
     fn grow(
         &self,
         state: &mut State,
         needs_one: bool,
-        spent: &mut Vec<Growth>,
+        spent: &mut Vec<PendingInstance>,
     ) -> Result<(), SubmitError> {
         state.pause = state.pause.saturating_sub(1);
-        let count = state.arenas.len() + state.growing.len();
+        let count = state.arenas.len() + state.capturing.len();
         let wants_another = match needs_one {
             true => count == 0,
-            false => state.pause == 0 && count < self.most_instances && state.pending() >= count,
+            false => state.pause == 0 && count < self.max_instances && state.pending() >= count,
         };
         if wants_another {
-            state.growing.push_back(self.start_growth(needs_one)?);
+            state.capturing.push_back(self.start_instance(needs_one)?);
         }
-        while let Some(outcome) =
-            state.growing.front().and_then(|growth| growth.outcome.get().cloned())
+        while let Some(Poll::Ready(outcome)) =
+            state.capturing.front().map(|instance| instance.outcome.poll(&self.capturer.waker))
         {
-            let arena = state.growing[0].arena.clone();
-            spent.extend(state.growing.pop_front());
+            let arena = state.capturing[0].arena.clone();
+            spent.extend(state.capturing.pop_front());
             let instance = outcome.map_err(|error| {
                 tracing::debug!(%error, "a graph could not be instantiated");
-                arena.leave();
-                SubmitError::PlanFailed(error)
+                arena.mark_evicted();
+                SubmitError::of_background_work(error)
             })?;
             state.arenas = [arena].into_iter().chain(state.arenas.iter().cloned()).collect();
             state.set_instances(
                 [instance].into_iter().chain(state.op.instances.iter().cloned()).collect(),
             );
         }
-        match state.growing.is_empty() {
+        match state.capturing.is_empty() {
             true => Ok(()),
-            // The planner of a closed device answers no more.
-            false => {
-                self.scheduler.admission(&[]).and(Err(SubmitError::WouldBlock(WaitReason::Plan)))
-            }
+            false => Err(SubmitError::WouldBlock(WaitReason::Plan)),
         }
     }
 
-    fn start_growth(&self, is_needed: bool) -> Result<Growth, SubmitError> {
-        let bytes = self.program.arena_bytes;
+    fn start_instance(&self, is_needed: bool) -> Result<PendingInstance, SubmitError> {
+        let bytes = self.program.arena_bytes();
         // With no edges to follow, it gets a block that no task is using.
         let lease = match is_needed {
             true => {
@@ -224,37 +225,31 @@ impl Replayer {
             }
             false => self.scheduler.admission(&[bytes])?.allocate_spare(bytes)?,
         };
-        let arena = Arc::new(Arena::new(self.scheduler.handle(), self.leaving.clone(), lease));
-
-        let planner = self.planner.clone();
+        let Capturer { thread, backend, pending_releases, .. } = self.capturer.clone();
+        let arena = Arc::new(Arena::new(self.scheduler.handle(), pending_releases, lease));
         if !self.scheduler.is_gpu() {
-            let instance = Instance::on_cpu(arena.address(), planner);
-            return Ok(Growth { arena, outcome: Arc::new(Ok(Arc::new(instance)).into()) });
+            let outcome = Deferred::ready(Arc::new(Instance::on_cpu(arena.address(), thread)));
+            return Ok(PendingInstance { arena, outcome });
         }
-        let growth = Growth { arena: arena.clone(), outcome: Arc::default() };
-        let (outcome, program, poison) =
-            (growth.outcome.clone(), self.program.clone(), self.scheduler.config().poison);
-        self.planner.delegate(move |planning| {
-            if Arc::strong_count(&outcome) == 1 {
-                // Nobody wants it any more.
-                return;
-            }
-            let gpu = planning.backend.as_gpu().expect("the device is a GPU");
-            // SAFETY: `new` was promised the operands, and this errand holds the arena's lease.
-            let capture =
-                || unsafe { Instance::on_gpu(&program, arena.address(), poison, gpu, planner) };
-            outcome.get_or_init(|| guarded(capture).map(Arc::new));
+        let (held, program, poison) =
+            (arena.clone(), self.program.clone(), self.scheduler.config().poison);
+        let outcome = Deferred::new(move || {
+            let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
+            let gpu = backend.as_gpu().expect("the device is a GPU");
+            // SAFETY: `new` was promised the operands, and this job holds the arena's lease.
+            unsafe { Instance::on_gpu(&program, held.address(), poison, gpu, thread) }.map(Arc::new)
         });
-        Ok(growth)
+        outcome.start_on(&self.capturer.thread);
+        Ok(PendingInstance { arena, outcome })
     }
 
-    /// Gives up all but the oldest `keep` instances.
-    fn shed(&self, keep: usize) {
+    /// Evicts all but the oldest `keep` instances.
+    fn evict(&self, keep: usize) {
         let mut state = self.state.lock();
         let (arenas, op) = (state.arenas.clone(), state.op.clone());
         let spare = arenas.len().saturating_sub(keep);
-        let needed = keep.saturating_sub(arenas.len()).min(state.growing.len());
-        let growing = state.growing.split_off(needed);
+        let needed = keep.saturating_sub(arenas.len()).min(state.capturing.len());
+        let capturing = state.capturing.split_off(needed);
         if spare > 0 {
             state.arenas = arenas[spare..].into();
             state.set_instances(op.instances[spare..].to_vec());
@@ -262,29 +257,42 @@ impl Replayer {
         state.pause = PAUSE;
         arenas[..spare]
             .iter()
-            .chain(growing.iter().map(|growth| &growth.arena))
-            .for_each(|arena| arena.leave());
-        // Before what it gave up, since dropping an arena can run a waker.
+            .chain(capturing.iter().map(|instance| &instance.arena))
+            .for_each(|arena| arena.mark_evicted());
+        // The lock is released before the evicted instances are dropped, since dropping an arena can run a waker.
         drop(state);
     }
 }
 
 impl Drop for Replayer {
     fn drop(&mut self) {
-        self.shed(0);
+        self.evict(0);
     }
 }
 
 /// The replayers of one device.
 pub struct Replayers {
     known: Mutex<Vec<Weak<Replayer>>>,
-    leaving: Arc<Leaving>,
-    planner: Planner,
+    capturer: Capturer,
+}
+
+/// What all replayers of a device make their instances with.
+#[derive(Clone)]
+struct Capturer {
+    /// It is one thread, because captures take turns anyway.
+    thread: ThreadPool,
+    /// Weak, because a graph may outlive its device's shutdown.
+    backend: Weak<dyn Backend>,
+    /// Wakes blocked submitters.
+    waker: Waker,
+    pending_releases: Arc<PendingReleases>,
 }
 
 impl Replayers {
-    pub(crate) fn new(planner: Planner) -> Self {
-        Self { known: Mutex::default(), leaving: Arc::default(), planner }
+    pub(crate) fn new(backend: Weak<dyn Backend>, waker: Waker) -> Self {
+        let thread = ThreadPool::new("gpulanes-graphs", 1);
+        let capturer = Capturer { thread, backend, waker, pending_releases: Arc::default() };
+        Self { known: Mutex::default(), capturer }
     }
 
     fn add(&self, replayer: &Arc<Replayer>) {
@@ -303,16 +311,17 @@ impl Replayers {
         self.alive().iter().map(|replayer| replayer.state.lock().arenas.len()).sum()
     }
 
-    /// Gives up every instance that is not essential. Returns whether an arena is yet to be released.
-    pub(crate) fn shed_spares(&self) -> bool {
+    /// Evicts every instance that is not required. Returns whether an arena is yet to be released.
+    pub(crate) fn evict_spares(&self) -> bool {
         for replayer in self.alive() {
-            replayer.shed(usize::from(replayer.upkeep == Upkeep::Essential));
+            replayer.evict(usize::from(replayer.policy == InstancePolicy::Required));
         }
-        self.leaving.any()
+        self.capturer.pending_releases.any()
     }
 
-    /// The device is closing.
-    pub(crate) fn shed_all(&self) {
-        self.alive().iter().for_each(|replayer| replayer.shed(0));
+    /// Evicts every instance, and waits for the capture in progress. The device is closing.
+    pub(crate) fn stop(&self) {
+        shielded(|| self.alive().iter().for_each(|replayer| replayer.evict(0)));
+        self.capturer.thread.close();
     }
 }

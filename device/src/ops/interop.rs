@@ -9,11 +9,11 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::backend::{Op, Progress, Timing};
+use crate::backend::{GpuLane, Op, Progress, Timing};
 use crate::cpu::Host;
+use crate::cuda::foreign;
 pub use crate::cuda::foreign::Milestone;
 use crate::cuda::graph::between_captures;
-use crate::cuda::{GpuLane, foreign};
 use crate::error::DeviceError;
 use crate::scheduler::Scheduler;
 use crate::tensor::Operand;

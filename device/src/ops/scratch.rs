@@ -2,8 +2,7 @@
 
 use gpulanes_pool::ALIGNMENT;
 
-use super::elementwise;
-use crate::cuda::GpuLane;
+use crate::backend::GpuLane;
 use crate::error::DeviceError;
 use crate::tensor::{DType, Geometry, View};
 
@@ -55,6 +54,6 @@ pub(super) unsafe fn present(
         return Ok(input.address);
     };
     // SAFETY: the caller's promise, and the stand-in has the input's shape.
-    unsafe { elementwise::copy(lane, input, &copy) }?;
+    unsafe { lane.copy(input, &copy) }?;
     Ok(copy.address)
 }

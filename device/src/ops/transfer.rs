@@ -10,10 +10,8 @@ use std::time::Duration;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use parking_lot::Mutex;
 
-use super::elementwise::copy_range;
-use crate::backend::{Op, Progress};
+use crate::backend::{GpuLane, Op, Progress};
 use crate::cpu::Host;
-use crate::cuda::GpuLane;
 use crate::cuda::staging::{PIECE, Sink};
 use crate::error::DeviceError;
 use crate::tensor::{Geometry, Operand, View};
@@ -195,11 +193,11 @@ impl<'a> Piece<'a> {
         if self.view.geometry.is_contiguous() {
             let [from, to] = [from, to].map(|view| view.address.wrapping_add(start));
             // SAFETY: the caller's promise.
-            unsafe { lane.copy(from, to, end - start) }?;
+            unsafe { lane.copy_bytes(from, to, end - start) }?;
         } else {
             let size = self.view.dtype.size();
             // SAFETY: the caller's promise. Kernels reach staging memory by its host address.
-            unsafe { copy_range(lane, from, to, start / size..end / size) }?;
+            unsafe { lane.copy_range(from, to, start / size..end / size) }?;
         }
         Ok(match end == self.view.bytes() {
             true => Progress::Issued,

@@ -1,62 +1,25 @@
 //! Kernels that a user has written in CUDA C.
 
-use std::ffi::CString;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::backend::{Op, Progress, Timing};
+use crate::backend::{GpuLane, Op, Progress, Timing};
 use crate::cpu::Host;
-use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::planner::{Answer, Planner};
+use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::tensor::Operand;
 
-/// A compiled kernel.
-pub struct Kernel {
-    /// As the source spells it.
-    pub name: String,
-    /// The bytes of each parameter, if the driver can tell.
-    pub parameters: Option<Vec<usize>>,
-    /// Only dropping takes it.
-    function: Option<Function>,
+/// A compiled kernel, and what has been measured of its launches.
+pub struct UserKernel {
+    /// The code.
+    pub code: Kernel,
     timing: Timing,
-    planner: Planner,
 }
 
-impl Kernel {
-    /// Has the planner compile `source`, and find the kernel `name` in it.
-    pub(crate) fn compile(planner: &Planner, source: Arc<str>, name: String) -> Answer<Arc<Self>> {
-        let for_drop = planner.clone();
-        planner.ask_gpu(move |gpu| {
-            let module = gpu.compile(&source)?;
-            let missing = || {
-                DeviceError::Unsupported(format!(
-                    "the source has no `extern \"C\" __global__` function {name:?}"
-                ))
-            };
-            let function = module.function(&CString::new(&*name).map_err(|_| missing())?).map_err(
-                |error| match error {
-                    DeviceError::Call { .. } => missing(),
-                    _ => error,
-                },
-            )?;
-            Ok(Arc::new(Self {
-                parameters: function.parameters()?,
-                name,
-                function: Some(function),
-                timing: Timing::default(),
-                planner: for_drop,
-            }))
-        })
-    }
-}
-
-impl Drop for Kernel {
-    /// Unloading a module may wait for the device.
-    fn drop(&mut self) {
-        let function = self.function.take();
-        self.planner.delegate(move |_| drop(function));
+impl From<Kernel> for UserKernel {
+    fn from(code: Kernel) -> Self {
+        Self { code, timing: Timing::default() }
     }
 }
 
@@ -69,15 +32,23 @@ pub enum Argument {
     Number([u8; 8], usize),
 }
 
+impl Argument {
+    /// The bytes of the parameter that it is for.
+    pub fn size(&self) -> usize {
+        match *self {
+            Self::Pointer(_) => size_of::<u64>(),
+            Self::Number(_, size) => size,
+        }
+    }
+}
+
 /// One launch of a kernel, whose safety its author has vouched for.
 #[derive(Clone)]
 pub struct Launch {
     /// The kernel.
-    pub kernel: Arc<Kernel>,
-    /// The blocks along each axis, and the threads of each.
-    pub shape: [[u32; 3]; 2],
-    /// The bytes of dynamic shared memory.
-    pub shared_memory: u32,
+    pub kernel: Arc<UserKernel>,
+    /// Its grid, block and shared memory.
+    pub config: LaunchConfig,
     /// One for each parameter.
     pub arguments: Vec<Argument>,
 }
@@ -88,7 +59,7 @@ impl Op for Launch {
     }
 
     fn name(&self) -> &str {
-        &self.kernel.name
+        self.kernel.code.name()
     }
 
     fn run_on_cpu(&self, _: Host<'_>) -> Result<(), DeviceError> {
@@ -101,20 +72,17 @@ impl Op for Launch {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        if self.shape[0].contains(&0) {
-            return Ok(Progress::Issued);
-        }
-        let word = |argument: &Argument| match *argument {
+        // Words keep each argument aligned, and the host is little-endian like the GPU.
+        let word = |given: &Argument| match *given {
             Argument::Pointer(index) => operands[index].address as u64,
-            Argument::Number(bytes, _) => u64::from_ne_bytes(bytes),
+            Argument::Number(bytes, _) => u64::from_le_bytes(bytes),
         };
         let words: SmallVec<[_; 8]> = self.arguments.iter().map(word).collect();
-        let mut arguments: SmallVec<[_; 8]> = words.iter().map(argument).collect();
-        let function = self.kernel.function.as_ref().expect("only dropping takes it");
+        let arguments: SmallVec<[_; 8]> = (words.iter().zip(&self.arguments))
+            .map(|(word, given)| argument(&bytemuck::bytes_of(word)[..given.size()]))
+            .collect();
         // SAFETY: the caller's promise and the author's. The task keeps this op until it has finished.
-        unsafe {
-            function.launch_grid(lane.raw_stream(), self.shape, self.shared_memory, &mut arguments)
-        }?;
+        unsafe { self.kernel.code.launch(&*lane, self.config, &arguments) }?;
         Ok(Progress::Issued)
     }
 

@@ -40,3 +40,13 @@ pub enum SubmitError {
     /// The device has been shut down.
     Closed,
 }
+
+impl SubmitError {
+    /// The error for a task whose plan, kernel or graph could not be made.
+    pub(crate) fn of_background_work(error: DeviceError) -> Self {
+        match error {
+            DeviceError::Closed => Self::Closed,
+            _ => Self::PlanFailed(error),
+        }
+    }
+}

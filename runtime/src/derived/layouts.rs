@@ -9,8 +9,8 @@ use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use gpulanes_device::ops::elementwise::{self, Duplicate};
-use gpulanes_device::{CacheStats, Geometry, LaneKind};
+use gpulanes_device::ops::elementwise::CopyOp;
+use gpulanes_device::{CacheStats, Geometry, LaneKind, elementwise_cost};
 use parking_lot::Mutex;
 
 use super::clear;
@@ -200,8 +200,8 @@ impl<'a> Rearranged<'a> {
         spec.reads("the source", self.source);
         spec.assumes(self.source, self.key.version);
         spec.creates(dtype, layout);
-        let cost = elementwise::cost(dtype, layout);
-        let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, cost).auxiliary();
+        let cost = elementwise_cost(dtype, layout);
+        let body = Body::new(Arc::new(CopyOp), LaneKind::Compute, cost).auxiliary();
         spec.admit(Body { fills_cache: true, ..body }, caller).ok()?.new_tensors.pop()
     }
 }
@@ -227,7 +227,7 @@ mod tests {
         request.declare(&mut spec, &copy);
         spec.uses("the output", &output, gpulanes_device::Access::Overwrite);
         let admit = || {
-            let body = Body::new(Arc::new(Duplicate), LaneKind::Compute, None);
+            let body = Body::new(Arc::new(CopyOp), LaneKind::Compute, None);
             spec.admit(body, Caller::here()).is_ok()
         };
 

@@ -1,5 +1,6 @@
 //! Records tasks once, and replays them as one.
 
+mod profile;
 mod recorder;
 mod recording;
 mod replay;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpulanes_device::graph::{
-    Argument, MAX_STEPS, Port, Program, Region, Replayer, Script, Step, Upkeep,
+    Argument, InstancePolicy, MAX_STEPS, OperandCopy, Program, Region, Replayer, Script, Step,
 };
 use gpulanes_device::{Access, DType, Geometry};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -47,7 +47,7 @@ impl Usage {
 }
 
 #[derive(Default)]
-struct Take {
+struct State {
     script: Script,
     inputs: Vec<Tensor>,
     is_one_chain: bool,
@@ -56,7 +56,7 @@ struct Take {
     by_buffer: HashMap<usize, usize>,
 }
 
-impl Take {
+impl State {
     fn usage(&mut self, tensor: &Tensor) -> &mut Usage {
         let index = *self
             .by_buffer
@@ -105,26 +105,33 @@ impl Take {
 
 pub(crate) struct Recorder {
     pub(crate) id: u64,
+    /// Its tasks have placeholders for plans, so it must never become a graph.
+    pub(crate) is_dry_run: bool,
     core: Arc<Core>,
     /// `None` once the recording has ended.
-    take: Mutex<Option<Take>>,
+    state: Mutex<Option<State>>,
 }
 
 impl Recorder {
-    pub(super) fn new(core: &Arc<Core>) -> Self {
+    pub(super) fn new(core: &Arc<Core>, is_dry_run: bool) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT.fetch_add(1, Ordering::Relaxed),
+            is_dry_run,
             core: core.clone(),
-            take: Mutex::new(Some(Take {
+            state: Mutex::new(Some(State {
                 is_one_chain: core.device.config().serial,
-                ..Take::default()
+                ..State::default()
             })),
         }
     }
 
     pub(super) fn keep_to_one_chain(&self) {
-        self.take.lock().iter_mut().for_each(|take| take.is_one_chain = true);
+        self.state.lock().iter_mut().for_each(|state| state.is_one_chain = true);
+    }
+
+    pub(super) fn tasks(&self) -> usize {
+        self.state.lock().as_ref().map_or(0, |state| state.script.steps.len())
     }
 
     pub(crate) fn empty(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
@@ -132,18 +139,18 @@ impl Recorder {
     }
 
     pub(super) fn input(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
-        let take = &mut *self.open("input")?;
-        let tensor = self.new_tensor(take, dtype, geometry);
-        take.usage(&tensor).comes_from_outside = true;
-        take.inputs.push(tensor.clone());
+        let state = &mut *self.open("input")?;
+        let tensor = self.new_tensor(state, dtype, geometry);
+        state.usage(&tensor).comes_from_outside = true;
+        state.inputs.push(tensor.clone());
         Ok(tensor)
     }
 
     /// How often the tasks so far write `tensor`'s buffer.
     pub(crate) fn writes(&self, tensor: &Tensor) -> u64 {
-        let take = self.take.lock();
-        let usage = take.as_ref().and_then(|take| {
-            Some(&take.usages[*take.by_buffer.get(&Arc::as_ptr(&tensor.0.buffer).addr())?])
+        let state = self.state.lock();
+        let usage = state.as_ref().and_then(|state| {
+            Some(&state.usages[*state.by_buffer.get(&Arc::as_ptr(&tensor.0.buffer).addr())?])
         });
         usage.map_or(0, |usage| usage.writes)
     }
@@ -159,13 +166,14 @@ impl Recorder {
         if let Some(remedy) = body.unrecordable {
             return Err(Error::recording(op, format_args!("it cannot be recorded; {remedy}")));
         }
-        let take = &mut *self.open(op)?;
-        let step = take.script.steps.len();
+        let state = &mut *self.open(op)?;
+        let step = state.script.steps.len();
         check_at_most(op, "the number of recorded tasks", step as u128 + 1, MAX_STEPS)?;
-        let mut after = Vec::from_iter(step.checked_sub(1).filter(|_| take.is_one_chain));
+        let mut after = Vec::from_iter(step.checked_sub(1).filter(|_| state.is_one_chain));
         for slot in slots {
             if let Slot::Given(Given { name, tensor, access, .. }) = slot {
-                take.find_edges(tensor, *access, &mut after)
+                state
+                    .find_edges(tensor, *access, &mut after)
                     .map_err(|()| Error::never_written(op, name))?;
             }
         }
@@ -175,45 +183,52 @@ impl Recorder {
             let (tensor, access, fresh) = match *slot {
                 Slot::Given(Given { tensor, access, .. }) => (tensor.clone(), access, false),
                 Slot::New(dtype, geometry) => {
-                    (self.new_tensor(take, dtype, geometry), Access::Overwrite, true)
+                    (self.new_tensor(state, dtype, geometry), Access::Overwrite, true)
                 }
             };
-            take.note(&tensor, access, step);
+            state.note(&tensor, access, step);
             arguments.push(Argument { region: region_of(&tensor), access, fresh });
             new_tensors.extend(fresh.then_some(tensor));
         }
-        arguments.extend(take.script.add_scratch(body.scratch));
+        arguments.extend(state.script.add_scratch(body.scratch));
         let Body { op, cost, exclusive, .. } = body;
-        take.script.steps.push(Step { op, arguments, after, cost, exclusive, location });
+        state.script.steps.push(Step { op, arguments, after, cost, exclusive, location });
         Ok(new_tensors)
     }
 
     /// `scope` is the recording's.
     pub(super) fn finish(&self, scope: &Scope, outputs: &[&Tensor]) -> Result<Graph, Error> {
         const OP: &str = "finish";
-        let mut take = self.take.lock().take().expect("only a recording's end takes it");
+        let mut state = self.state.lock().take().expect("only a recording's end takes it");
+        if self.is_dry_run {
+            return Err(Error::recording(OP, "a dry run makes no graph; record its tasks again"));
+        }
         let mut inputs = Vec::new();
-        for (operand, input) in std::mem::take(&mut take.inputs).iter().enumerate() {
-            let (port, access) =
-                (Port { operand, region: region_of(input) }, take.usage(input).access_to_all());
-            take.script.inputs.extend((access != Access::Overwrite).then_some(port));
-            take.script.outputs.extend((access != Access::Read).then_some(port));
+        for (operand, input) in std::mem::take(&mut state.inputs).iter().enumerate() {
+            let (copy, access) = (
+                OperandCopy { operand, region: region_of(input) },
+                state.usage(input).access_to_all(),
+            );
+            state.script.inputs.extend((access != Access::Overwrite).then_some(copy));
+            state.script.outputs.extend((access != Access::Read).then_some(copy));
             inputs.push((input.dtype(), *input.geometry(), access));
         }
         for (index, &output) in outputs.iter().enumerate() {
             let name = format_args!("output {index}");
             scope.check_usable(OP, name, output)?;
-            take.find_edges(output, Access::Read, &mut Vec::new())
+            state
+                .find_edges(output, Access::Read, &mut Vec::new())
                 .map_err(|()| Error::never_written(OP, name))?;
-            take.note(output, Access::Read, take.script.steps.len());
-            take.script
+            state.note(output, Access::Read, state.script.steps.len());
+            state
+                .script
                 .outputs
-                .push(Port { operand: inputs.len() + index, region: region_of(output) });
+                .push(OperandCopy { operand: inputs.len() + index, region: region_of(output) });
         }
 
         let mut bound = Vec::new();
         for Usage { tensor, history, inherited, .. } in
-            take.usages.into_iter().filter(|usage| !usage.tensor.is_recorded())
+            state.usages.into_iter().filter(|usage| !usage.tensor.is_recorded())
         {
             for (part, access) in [(inherited, Access::Read), (history, Access::Overwrite)] {
                 bound.extend(tensor.views_of(part.into_written()).map(|view| (view, access)));
@@ -229,8 +244,8 @@ impl Recorder {
                 &self.core.device,
                 self.core.device.replayers(),
                 replay::OP,
-                Program::new(take.script),
-                Upkeep::Essential,
+                Program::new(state.script),
+                InstancePolicy::Required,
                 overlap,
             )
         };
@@ -243,17 +258,17 @@ impl Recorder {
 
     pub(super) fn discard(&self) {
         // The ops' destructors run after the lock is released.
-        let take = self.take.lock().take();
-        drop(take);
+        let state = self.state.lock().take();
+        drop(state);
     }
 
-    fn open(&self, op: &str) -> Result<MappedMutexGuard<'_, Take>, Error> {
-        MutexGuard::try_map(self.take.lock(), Option::as_mut)
+    fn open(&self, op: &str) -> Result<MappedMutexGuard<'_, State>, Error> {
+        MutexGuard::try_map(self.state.lock(), Option::as_mut)
             .map_err(|_| Error::recording(op, "this scope's recording has ended"))
     }
 
-    fn new_tensor(&self, take: &mut Take, dtype: DType, geometry: &Geometry) -> Tensor {
-        let index = take.script.add_buffer(geometry.len() * dtype.size());
+    fn new_tensor(&self, state: &mut State, dtype: DType, geometry: &Geometry) -> Tensor {
+        let index = state.script.add_buffer(geometry.len() * dtype.size());
         Tensor::new(
             &self.core,
             Memory::Recorded { recording: self.id, index },

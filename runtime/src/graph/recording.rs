@@ -42,7 +42,43 @@ impl Scope {
     /// so are more than 16,384 tasks. The recording goes on without what was refused.
     #[must_use]
     pub fn record(&self) -> Recording {
-        Recording(Self { recorder: Some(Arc::new(Recorder::new(&self.core))), ..self.scope() })
+        Recording(Self {
+            recorder: Some(Arc::new(Recorder::new(&self.core, false))),
+            ..self.scope()
+        })
+    }
+
+    /// Starts a recording that makes no graph, and only starts what its tasks will need: their plans,
+    /// their tuning and the compilation of their kernels.
+    ///
+    /// A submit otherwise waits for its own plan, so a model's plans would be made one after another. Give
+    /// the same code a dry run first, and they are all made at once on background threads.
+    ///
+    /// ```
+    /// use gpulanes::{DType, Error, Layout, Recording, Runtime};
+    ///
+    /// # fn main() -> Result<(), Error> {
+    /// let rt = Runtime::builder().build()?;
+    /// let filter = rt.upload([1f32; 9], [1, 1, 3, 3])?;
+    /// let network = |recording: &Recording| {
+    ///     let x = recording.input(DType::F32, [1, 1, 8, 8], Layout::RowMajor)?;
+    ///     recording.conv(&recording.conv(&x, &filter).submit()?, &filter).submit()
+    /// };
+    /// network(&rt.dry_run())?; // Returns at once.
+    /// let recording = rt.record();
+    /// let y = network(&recording)?;
+    /// let graph = recording.finish([&y]).submit()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Its tasks are checked as in any recording, but no submit waits and no upload sends anything.
+    /// [`Recording::finish`] is refused.
+    #[must_use]
+    pub fn dry_run(&self) -> Recording {
+        Recording(Self {
+            recorder: Some(Arc::new(Recorder::new(&self.core, true))),
+            ..self.scope()
+        })
     }
 }
 
@@ -64,6 +100,12 @@ impl Recording {
         layout: Layout,
     ) -> Result<Tensor, Error> {
         self.recorder().input(dtype, &layout.arrange("input", shape.as_ref())?)
+    }
+
+    /// How many tasks it has so far, which is the index that the next gets in a
+    /// [profile](Scope::profile).
+    pub fn tasks(&self) -> usize {
+        self.recorder().tasks()
     }
 
     /// Ends the recording. Each replay copies `outputs` to new tensors after its last task.
@@ -112,7 +154,7 @@ impl Work for Finish {
 
     fn attempt(&mut self, _: Caller) -> Result<Graph, AttemptError> {
         let graph = self.graph.clone()?;
-        graph.0.replayer.fleet()?;
+        graph.0.replayer.replay_body()?;
         Ok(graph)
     }
 }

@@ -10,9 +10,9 @@ pub(super) const OP: &str = "replay";
 #[derive(Clone, Debug)]
 #[must_use = "it does nothing until it is submitted"]
 pub struct Replay {
-    scope: Scope,
-    graph: Graph,
-    inputs: Vec<Tensor>,
+    pub(super) scope: Scope,
+    pub(super) graph: Graph,
+    pub(super) inputs: Vec<Tensor>,
 }
 
 impl Scope {
@@ -37,26 +37,26 @@ impl Scope {
 impl Replay {
     submit_methods!(Vec<Tensor>);
 
-    fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self, op: &str) -> Result<(), Error> {
         let graph = &self.graph.0;
         if self.scope.recorder.is_some() {
             return Err(Error::recording(
-                OP,
+                op,
                 "it cannot be recorded; record the graph's tasks again instead",
             ));
         }
-        self.scope.check_owns(OP, "the graph", &graph.core)?;
+        self.scope.check_owns(op, "the graph", &graph.core)?;
         if self.inputs.len() != graph.inputs.len() {
             let problem = format_args!(
                 "the graph has {} input(s), but got {}",
                 graph.inputs.len(),
                 self.inputs.len()
             );
-            return Err(Error::setting(OP, problem));
+            return Err(Error::setting(op, problem));
         }
         let mut inputs = self.inputs.iter().zip(&graph.inputs).enumerate();
         inputs.try_for_each(|(index, (input, (dtype, geometry, _)))| {
-            input.expect(OP, Name::Input(index), *dtype, &geometry.dims)
+            input.expect(op, Name::Input(index), *dtype, &geometry.dims)
         })
     }
 }
@@ -69,13 +69,13 @@ impl Work for Replay {
     }
 
     fn attempt(&mut self, caller: Caller) -> Result<Vec<Tensor>, AttemptError> {
-        self.check()?;
+        self.check(OP)?;
         let (graph, mut spec) = (&self.graph.0, TaskSpec::new(&self.scope, OP));
         for (index, (input, (.., access))) in self.inputs.iter().zip(&graph.inputs).enumerate() {
             spec.uses(Name::Input(index), input, *access);
         }
         graph.outputs.iter().for_each(|(dtype, geometry)| spec.creates(*dtype, geometry));
         graph.bound.iter().for_each(|(tensor, access)| spec.binds(tensor, *access));
-        Ok(spec.admit(Body::replay(graph.replayer.fleet()?), caller)?.new_tensors.into_vec())
+        Ok(spec.admit(Body::replay(graph.replayer.replay_body()?), caller)?.new_tensors.into_vec())
     }
 }

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpulanes_device::graph::{
-    Argument, Fleet, Port, Program, Region, Replayer, Script, Step, Upkeep,
+    Argument, InstancePolicy, OperandCopy, Program, Region, ReplayBody, Replayer, Script, Step,
 };
 use gpulanes_device::ops::rnn::{Presence, Rnn, Role};
-use gpulanes_device::ops::{Planned, Problem};
+use gpulanes_device::plan::{Plan, Problem, TrialOperand};
 use gpulanes_device::{Access, CacheStats, Device, Geometry, View};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -101,13 +101,13 @@ impl RnnGraphs {
     }
 
     /// What replays the call, if that is ready. Its operands are the call's own, without scratch.
-    pub(crate) fn fleet(
+    pub(crate) fn replay_body(
         &self,
         device: &Device,
         call: RnnCall,
-        planned: &Planned,
+        planned: &Plan,
         caller: Caller,
-    ) -> Option<Fleet> {
+    ) -> Option<ReplayBody> {
         let mut state = self.0.as_ref()?.lock();
         let last_call = Instant::now();
         let (replayer, evicted) = match state.graphs.get_mut(&call.key) {
@@ -128,7 +128,7 @@ impl RnnGraphs {
                         device.replayers(),
                         "rnn",
                         program,
-                        Upkeep::Optional,
+                        InstancePolicy::Optional,
                         usize::MAX,
                     )
                 };
@@ -137,24 +137,25 @@ impl RnnGraphs {
         };
         // Dropping a lease can run a waker.
         drop((state, evicted));
-        replayer.fleet().ok()
+        replayer.replay_body().ok()
     }
 }
 
-fn script(Key { rnn, weights }: &Key, planned: &Planned, caller: Caller) -> Script {
-    let ((dtype, operands), mut script, mut arguments) =
-        (rnn.operands(), Script::default(), Vec::new());
+fn script(Key { rnn, weights }: &Key, planned: &Plan, caller: Caller) -> Script {
+    let (mut script, mut arguments) = (Script::default(), Vec::new());
     let roles =
         Role::ALL.into_iter().filter(|&role| rnn.operands[role as usize] != Presence::Absent);
-    for (operand, ((desc, access), role)) in operands.into_iter().zip(roles).enumerate() {
+    for (operand, (TrialOperand { dtype, desc, access }, role)) in
+        rnn.operands().into_iter().zip(roles).enumerate()
+    {
         let is_weights = role == Role::Weights;
         let (address, geometry) = if is_weights { *weights } else { (0, desc.geometry) };
         let view = View { address, dtype, geometry };
         let region =
             Region { buffer: (!is_weights).then(|| script.add_buffer(view.bytes())), view };
         let is_read = access == Access::Read || rnn.accumulates(role);
-        script.inputs.extend((is_read && !is_weights).then_some(Port { operand, region }));
-        script.outputs.extend((access != Access::Read).then_some(Port { operand, region }));
+        script.inputs.extend((is_read && !is_weights).then_some(OperandCopy { operand, region }));
+        script.outputs.extend((access != Access::Read).then_some(OperandCopy { operand, region }));
         arguments.push(Argument { region, access, fresh: !is_read });
     }
     arguments.extend(script.add_scratch(planned.scratch));

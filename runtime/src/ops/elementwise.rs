@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use gpulanes_device::ops::elementwise::{self, Combine, Duplicate};
-use gpulanes_device::{DType, LaneKind, Op, TensorDesc};
+use gpulanes_device::ops::elementwise::{CopyOp, Sum, SumOp};
+use gpulanes_device::{DType, LaneKind, Op, TensorDesc, elementwise_cost};
 
 use super::Term;
 use super::target::{Target, target_methods};
@@ -40,14 +40,14 @@ impl Scope {
         Add {
             scope: self.clone(),
             terms: (a.clone(), b.into()),
-            relu: false,
+            floor: Sum::PLAIN.floor,
             target: Target::default(),
         }
     }
 }
 
 fn body(op: Arc<dyn Op>, dtype: DType, output: &TensorDesc) -> Body {
-    Body::new(op, LaneKind::Compute, elementwise::cost(dtype, &output.geometry))
+    Body::new(op, LaneKind::Compute, elementwise_cost(dtype, &output.geometry))
 }
 
 /// A constant. See [`Scope::full`] and [`Scope::fill`].
@@ -76,12 +76,9 @@ impl Work for Fill {
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "fill";
         let output = self.target.resolve(OP, self.dtype, &self.shape, Layout::RowMajor)?;
-        let op = Arc::new(Combine {
-            name: OP,
-            constant: Some(self.value),
-            relu: false,
-            accumulate: self.target.accumulate,
-        });
+        let accumulate = self.target.accumulate;
+        let sum = Sum { constant: Some(self.value), accumulate, ..Sum::PLAIN };
+        let op = Arc::new(SumOp { name: OP, sum });
         let body = body(op, self.dtype, &output);
         self.target.admit(&mut TaskSpec::new(&self.scope, OP), self.dtype, &output, body, caller)
     }
@@ -114,8 +111,8 @@ impl Work for CopyTensor {
         let usual = Layout::following(source.geometry());
         let output = self.target.resolve(OP, dtype, source.shape(), usual)?;
         let op: Arc<dyn Op> = match self.target.accumulate {
-            true => Arc::new(Combine { name: OP, accumulate: true, ..Combine::default() }),
-            false => Arc::new(Duplicate),
+            true => Arc::new(SumOp { name: OP, sum: Sum { accumulate: true, ..Sum::PLAIN } }),
+            false => Arc::new(CopyOp),
         };
         let mut spec = TaskSpec::new(&self.scope, OP);
         spec.reads_in_place("the source", source);
@@ -130,14 +127,15 @@ impl Work for CopyTensor {
 pub struct Add {
     scope: Scope,
     terms: (Tensor, Term),
-    relu: bool,
+    /// Sums below this are raised to it.
+    floor: f64,
     target: Target,
 }
 
 impl Add {
     /// Turns negative sums into zero.
     pub fn relu(mut self) -> Self {
-        self.relu = true;
+        self.floor = 0.0;
         self
     }
 
@@ -163,12 +161,8 @@ impl Work for Add {
         let model = [a, b].into_iter().find(|term| term.shape() == &shape[..]);
         let usual = model.map_or(Layout::RowMajor, |term| Layout::following(term.geometry()));
         let output = self.target.resolve(OP, dtype, &shape, usual)?;
-        let op = Arc::new(Combine {
-            name: OP,
-            constant: second.err().copied(),
-            relu: self.relu,
-            accumulate: self.target.accumulate,
-        });
+        let (constant, accumulate) = (second.err().copied(), self.target.accumulate);
+        let op = Arc::new(SumOp { name: OP, sum: Sum { constant, floor: self.floor, accumulate } });
         let mut spec = TaskSpec::new(&self.scope, OP);
         spec.reads_in_place("the first term", a);
         if second.is_ok() {

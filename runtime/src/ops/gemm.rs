@@ -1,10 +1,11 @@
 //! Matrix products, and the linear layer that is one.
 
-use gpulanes_device::ops::{PlanKey, PlanSlot};
-
 use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
-use gpulanes_device::{Dims, Geometry, dims_of};
+use gpulanes_device::plan::PlanSlot;
+use gpulanes_device::{Dims, Geometry, TensorDesc, dims_of};
 
+use super::Expr;
+use super::epilogue::Epilogue;
 use super::target::{Target, target_methods};
 use crate::error::{check_at_most, check_dtype, check_float};
 use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
@@ -21,6 +22,7 @@ pub struct Gemm {
     transposed: [bool; 2],
     alpha: f64,
     beta: Option<f64>,
+    epilogue: Epilogue,
     target: Target,
     plan: PlanSlot,
 }
@@ -37,6 +39,7 @@ impl Scope {
             transposed: [false; 2],
             alpha: 1.0,
             beta: None,
+            epilogue: Epilogue::Identity,
             target: Target::default(),
             plan: PlanSlot::default(),
         }
@@ -65,6 +68,13 @@ impl Gemm {
     /// Scales what the output of [`accumulate`](Self::accumulate) holds, before the product is added.
     pub fn beta(mut self, beta: impl Into<f64>) -> Self {
         self.beta = Some(beta.into());
+        self
+    }
+
+    /// Applies `function` to each element of the product, after [`alpha`](Self::alpha), as
+    /// [`Conv::epilogue`](super::Conv::epilogue) does. [`accumulate`](Self::accumulate) adds the outcome.
+    pub fn epilogue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
+        self.epilogue = self.epilogue.then(function);
         self
     }
 
@@ -140,18 +150,16 @@ impl Work for Gemm {
         let shape = product_shape(a.shape(), b.shape())?;
         let output = self.target.resolve(OP, dtype, &shape, Layout::RowMajor)?;
         check_layout(OP, "the output", &output.geometry)?;
-        let beta = self.effective_beta()?;
-        let key = PlanKey::Gemm(gemm::Product {
-            dtype,
-            operands: [a.0.view.desc(), b.0.view.desc(), output],
-            numerics: self.scope.core.numerics,
-        });
-        let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
-        gemm::scale(&mut planned, self.alpha, beta);
-        let mut spec = TaskSpec::new(&self.scope, OP);
-        spec.reads("the first factor", &a);
-        spec.reads("the second factor", &b);
-        self.target.admit(&mut spec, dtype, &output, Body::planned(planned), caller)
+        let task = Task {
+            op: OP,
+            scope: &self.scope,
+            factors: [("the first factor", &a), ("the second factor", &b)],
+            bias: None,
+            scales: (self.alpha, self.effective_beta()?),
+            epilogue: &self.epilogue,
+            target: &self.target,
+        };
+        task.admit(&output, &mut self.plan, caller)
     }
 }
 
@@ -163,6 +171,7 @@ pub struct Linear {
     input: Tensor,
     weight: Tensor,
     bias: Option<Tensor>,
+    epilogue: Epilogue,
     target: Target,
     plan: PlanSlot,
 }
@@ -178,6 +187,7 @@ impl Scope {
             input: input.clone(),
             weight: weight.clone(),
             bias: None,
+            epilogue: Epilogue::Identity,
             target: Target::default(),
             plan: PlanSlot::default(),
         }
@@ -188,6 +198,13 @@ impl Linear {
     /// Adds `[out]` values to every row of the result.
     pub fn bias(mut self, bias: &Tensor) -> Self {
         self.bias = Some(bias.clone());
+        self
+    }
+
+    /// Applies `function` to each element of the result, after the bias, as
+    /// [`Conv::epilogue`](super::Conv::epilogue) does. [`accumulate`](Self::accumulate) adds the outcome.
+    pub fn epilogue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
+        self.epilogue = self.epilogue.then(function);
         self
     }
 
@@ -226,19 +243,63 @@ impl Work for Linear {
         check_layout(OP, "the weight", self.weight.geometry())?;
         check_layout(OP, "the output", &output.geometry)?;
         let transposed = self.weight.permute([1, 0])?;
-        let key = PlanKey::Gemm(gemm::Product {
-            dtype,
-            operands: [input.0.view.desc(), transposed.0.view.desc(), output],
-            numerics: self.scope.core.numerics,
-        });
-        let mut planned = self.scope.device().plan(&key, &mut self.plan)?;
-        gemm::make_linear(&mut planned, self.bias.is_some(), self.target.accumulate);
-        let mut spec = TaskSpec::new(&self.scope, OP);
-        spec.reads("the input", input);
-        spec.reads("the weight", &transposed);
-        if let Some(bias) = &self.bias {
-            spec.reads("the bias", bias);
-        }
-        self.target.admit(&mut spec, dtype, &output, Body::planned(planned), caller)
+        let task = Task {
+            op: OP,
+            scope: &self.scope,
+            factors: [("the input", input), ("the weight", &transposed)],
+            bias: self.bias.as_ref(),
+            scales: (1.0, self.target.accumulate.into()),
+            epilogue: &self.epilogue,
+            target: &self.target,
+        };
+        task.admit(&output, &mut self.plan, caller)
+    }
+}
+
+/// One attempt at a product whose factors, bias and output have been checked.
+struct Task<'a> {
+    op: &'static str,
+    scope: &'a Scope,
+    /// Each with its name for errors.
+    factors: [(&'static str, &'a Tensor); 2],
+    bias: Option<&'a Tensor>,
+    /// The factors of the product and of what the output holds.
+    scales: (f64, f64),
+    epilogue: &'a Epilogue,
+    target: &'a Target,
+}
+
+impl Task<'_> {
+    fn admit(
+        &self,
+        output: &TensorDesc,
+        slot: &mut PlanSlot,
+        caller: Caller,
+    ) -> Result<Tensor, AttemptError> {
+        let Self { op, scope, factors: [(_, a), (_, b)], scales: (alpha, beta), target, .. } =
+            *self;
+        // cuBLAS would add the output before the epilogue, so there the epilogue adds it instead.
+        let (epilogue, beta) = match &target.given {
+            Some(given) if beta != 0.0 && !self.epilogue.is_identity() => {
+                (self.epilogue.check_accumulating(op, given, beta)?, 0.0)
+            }
+            _ => (self.epilogue.check(op, &output.geometry.dims)?, beta),
+        };
+        let product = gemm::Product {
+            name: op,
+            dtype: a.dtype(),
+            operands: [a.0.view.desc(), b.0.view.desc(), *output],
+            bias: self.bias.map(|bias| bias.0.view.desc()),
+            epilogue: epilogue.for_device.clone(),
+            in_place: epilogue.reads(target.given.as_ref()),
+            numerics: scope.core.numerics,
+        };
+        let mut plan = scope.plan(&product, slot)?;
+        gemm::scale(&mut plan, alpha, beta);
+        let mut spec = TaskSpec::new(scope, op);
+        self.factors.into_iter().for_each(|(name, factor)| spec.reads(name, factor));
+        self.bias.into_iter().for_each(|bias| spec.reads("the bias", bias));
+        epilogue.declare(&mut spec);
+        target.admit(&mut spec, a.dtype(), output, Body::planned(plan), caller)
     }
 }

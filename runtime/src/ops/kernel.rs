@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes_device::ops::user::{self, Argument};
-use gpulanes_device::{Access, Answer, LaneKind};
+use gpulanes_device::kernel::{LaunchConfig, Source};
+use gpulanes_device::ops::user::{self, Argument, UserKernel};
+use gpulanes_device::{Access, LaneKind};
 use smallvec::SmallVec;
 
 use crate::devices::Core;
@@ -18,7 +19,7 @@ use crate::{Completion, Error, Scope, Tensor};
 #[derive(Clone)]
 pub struct Kernel {
     core: Arc<Core>,
-    compiled: Arc<user::Kernel>,
+    compiled: Arc<UserKernel>,
 }
 
 /// A number that a kernel can take: `i32`, `u32`, `i64`, `u64`, `f32` or `f64`. No other type can
@@ -53,7 +54,10 @@ impl Scope {
     /// # Ok(()) }
     /// ```
     pub fn compile(&self, source: &str, name: &str) -> Compile {
-        Compile { scope: self.clone(), source: source.into(), name: name.into(), answer: None }
+        Compile {
+            scope: self.clone(),
+            source: Arc::new(Source::verbatim(name.into(), source.into())),
+        }
     }
 
     /// Runs `kernel` as a task, in a `grid` of blocks that have `block` threads. Its arguments are
@@ -65,8 +69,7 @@ impl Scope {
     pub unsafe fn launch(&self, kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> Launch {
         let op = user::Launch {
             kernel: kernel.compiled.clone(),
-            shape: [grid, block],
-            shared_memory: 0,
+            config: LaunchConfig::new(grid, block),
             arguments: Vec::new(),
         };
         Launch {
@@ -84,9 +87,7 @@ impl Scope {
 #[must_use = "it does nothing until it is submitted"]
 pub struct Compile {
     scope: Scope,
-    source: Arc<str>,
-    name: String,
-    answer: Option<Answer<Arc<user::Kernel>>>,
+    source: Arc<Source>,
 }
 
 impl Compile {
@@ -101,8 +102,7 @@ impl Work for Compile {
     }
 
     fn attempt(&mut self, _: Caller) -> Result<Kernel, AttemptError> {
-        let compile = || self.scope.device().compile(self.source.clone(), self.name.clone());
-        let compiled = self.answer.get_or_insert_with(compile).get()?;
+        let compiled = Arc::new(self.scope.device().compile(&self.source)?.into());
         Ok(Kernel { core: self.scope.core.clone(), compiled })
     }
 }
@@ -144,7 +144,7 @@ impl Launch {
 
     /// The bytes of dynamic shared memory for each block, up to 48 KiB.
     pub fn shared_memory(mut self, bytes: u32) -> Self {
-        self.op.shared_memory = bytes;
+        self.op.config.shared_memory = bytes;
         self
     }
 
@@ -162,8 +162,8 @@ impl Launch {
     }
 
     fn check(&self) -> Result<(), Error> {
-        let (user::Kernel { name, parameters, .. }, [grid, block]) =
-            (&*self.op.kernel, self.op.shape);
+        let (code, LaunchConfig { grid, block, .. }) = (&self.op.kernel.code, self.op.config);
+        let name = code.name();
         self.scope.check_owns(name, "the kernel", &self.kernel.core)?;
         let threads: u128 = block.iter().map(|&extent| u128::from(extent)).product();
         if !(1..=1024).contains(&threads)
@@ -176,21 +176,9 @@ impl Launch {
                 format_args!("no GPU takes a grid of {grid:?} blocks that have {block:?} threads"),
             ));
         }
-        check_at_most(name, "the shared memory", self.op.shared_memory.into(), 48 << 10)?;
-        let sizes = self.op.arguments.iter().map(|argument| match *argument {
-            Argument::Pointer(_) => size_of::<u64>(),
-            Argument::Number(_, size) => size,
-        });
-        match parameters {
-            Some(needed) if !sizes.clone().eq(needed.iter().copied()) => Err(Error::setting(
-                name,
-                format_args!(
-                    "its parameters have {needed:?} bytes, but the arguments {:?}",
-                    Vec::from_iter(sizes)
-                ),
-            )),
-            _ => Ok(()),
-        }
+        check_at_most(name, "the shared memory", self.op.config.shared_memory.into(), 48 << 10)?;
+        let sizes = self.op.arguments.iter().map(Argument::size);
+        code.check_arguments(sizes).map_err(|problem| Error::setting(name, problem))
     }
 }
 
@@ -203,7 +191,7 @@ impl Work for Launch {
 
     fn attempt(&mut self, caller: Caller) -> Result<Completion, AttemptError> {
         self.check()?;
-        let mut spec = TaskSpec::new(&self.scope, &self.op.kernel.name);
+        let mut spec = TaskSpec::new(&self.scope, self.op.kernel.code.name());
         for (index, (tensor, access)) in self.operands.iter().enumerate() {
             spec.uses(Name::Index(index), tensor, *access);
         }
@@ -214,13 +202,13 @@ impl Work for Launch {
 
 impl fmt::Debug for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Kernel").field(&self.compiled.name).finish()
+        f.debug_tuple("Kernel").field(&self.compiled.code.name()).finish()
     }
 }
 
 impl fmt::Debug for Compile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Compile").field(&self.name).finish()
+        f.debug_tuple("Compile").field(&self.source.name()).finish()
     }
 }
 

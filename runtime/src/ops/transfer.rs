@@ -4,9 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use gpulanes_device::ops::elementwise::{self, Duplicate};
+use gpulanes_device::ops::elementwise::CopyOp;
 use gpulanes_device::ops::transfer::{self, Download};
-use gpulanes_device::{Geometry, LaneKind, Op};
+use gpulanes_device::{Geometry, LaneKind, Op, elementwise_cost};
 
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
@@ -127,7 +127,7 @@ impl Work for Upload {
             return Err(Error::shape(OP, problem).into());
         }
         let body = Body::new(self.op.clone(), LaneKind::Copy, transfer::cost(bytes));
-        if self.scope.recorder.is_none() {
+        if self.scope.recorder.is_none() || self.scope.is_dry_run() {
             return self.target.admit(
                 &mut TaskSpec::new(&self.scope, OP),
                 dtype,
@@ -146,7 +146,7 @@ impl Work for Upload {
         let mut copy = TaskSpec::new(&self.scope, OP);
         copy.reads("the data", &constant);
         let body =
-            Body::new(Arc::new(Duplicate), LaneKind::Compute, elementwise::cost(dtype, &geometry));
+            Body::new(Arc::new(CopyOp), LaneKind::Compute, elementwise_cost(dtype, &geometry));
         self.target.admit(&mut copy, dtype, &output, body, caller)
     }
 }

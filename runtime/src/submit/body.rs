@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes_device::graph::{Arena, Fleet};
-use gpulanes_device::ops::Planned;
+use gpulanes_device::graph::{Arena, ReplayBody};
+use gpulanes_device::plan::Plan;
 use gpulanes_device::{LaneKind, Op};
 
 pub(crate) struct Body {
@@ -47,15 +47,15 @@ impl Body {
         Self { is_auxiliary: true, ..self }
     }
 
-    pub(crate) fn replay(fleet: Fleet) -> Self {
+    pub(crate) fn replay(replay: ReplayBody) -> Self {
         Self {
-            exclusive: fleet.exclusive,
-            arenas: Some(fleet.arenas),
-            ..Self::new(fleet.op, LaneKind::Compute, fleet.cost)
+            exclusive: replay.exclusive,
+            arenas: Some(replay.arenas),
+            ..Self::new(replay.op, LaneKind::Compute, replay.cost)
         }
     }
 
-    pub(crate) fn planned(planned: Planned) -> Self {
+    pub(crate) fn planned(planned: Plan) -> Self {
         Self {
             exclusive: planned.exclusive,
             scratch: planned.scratch,

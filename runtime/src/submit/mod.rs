@@ -5,6 +5,7 @@
 
 mod body;
 mod cross_device;
+mod plans;
 mod spec;
 
 use std::panic::Location;

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpulanes_device::cpu::CpuDevice;
+use gpulanes_device::CpuDevice;
 use gpulanes_device::{Backend, DeviceError, Lanes, Memory, Op, Operand, Progress, Stream, View};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;

@@ -4,10 +4,9 @@
 use cudarc::driver::sys;
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Error, Layout, Runtime, Tensor};
-use gpulanes_device::cuda::GpuDevice;
-use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::conv::{BareConv, Conv, Pass, Window};
-use gpulanes_device::{Backend, Geometry, Lanes, Stream, TensorDesc};
+use gpulanes_device::ops::{Epilogue, Numerics};
+use gpulanes_device::{Backend, Geometry, GpuDevice, Lanes, Stream, TensorDesc};
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance, write};
 use gpulanes_tests::{Fixture, Kind, on_every_device};
 use rand::SeedableRng;
@@ -99,10 +98,10 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 y: desc([1, 2048, 32]),
                 window: Window::default(),
                 groups: 2048,
-                relu: false,
+                epilogue: Epilogue::identity(),
                 accumulate: false,
                 in_place: false,
-                most_workspace: None,
+                max_workspace: None,
                 numerics: Numerics::default(),
             };
             let [x, w, y, workspace] = [0, 1, 2, 3].map(|index| memory.base() + (index << 20));

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use gpulanes::ops::CustomOp;
 use gpulanes::{DeviceKind, Error, Runtime, Token};
-use gpulanes_device::cuda::GpuDevice;
+use gpulanes_device::GpuDevice;
+use gpulanes_device::kernel::{LaunchConfig, Source};
 use gpulanes_tests::sim::TRAP;
 use gpulanes_tests::values::{constant, read};
 use gpulanes_tests::{Fixture, Kind, in_child_process};
@@ -16,11 +17,11 @@ fn trap(fixture: &Fixture) -> CustomOp {
         return op;
     }
     let source = r#"extern "C" __global__ void fault() { __trap(); }"#;
-    let module =
-        GpuDevice::open(0, Default::default()).and_then(|gpu| gpu.compile(source)).unwrap();
-    let kernel = module.function(c"fault").unwrap();
+    let gpu = GpuDevice::open(0, Default::default()).unwrap();
+    let kernel = gpu.kernels().get(&Source::verbatim("fault".into(), source.into())).unwrap();
+    let config = LaunchConfig::linear(1, 1);
     // SAFETY: the kernel goes on the task's stream, and touches nothing.
-    unsafe { op.on_cuda(move |task| Ok(kernel.launch(task.stream().as_ptr(), 1, 1, &mut [])?)) }
+    unsafe { op.on_cuda(move |task| Ok(kernel.launch(task.stream().as_ptr(), config, &[])?)) }
 }
 
 /// Returns the names of the suspects.

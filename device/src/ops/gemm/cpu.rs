@@ -1,11 +1,12 @@
 //! Matrix products on the host.
 
-use super::{Gemm, Matrices};
+use super::matrices::Matrices;
+use super::{Factors, Product};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::{Host, Real};
 use crate::ops::elementwise::add;
 
-pub(super) fn run<T: Real>(op: &Gemm, host: &mut Host<'_>) {
+pub(super) fn run<T: Real>(op: &Product, Factors { alpha, beta }: Factors, host: &mut Host<'_>) {
     let output = op.output();
     let [a, b, c] = [0, 1, output].map(|index| Matrices::of(&host.operands()[index].geometry));
     if host.operands()[output].geometry.is_empty() {
@@ -18,16 +19,24 @@ pub(super) fn run<T: Real>(op: &Gemm, host: &mut Host<'_>) {
             host.load(index, item % matrices.batch * len, len)
         };
         let (left, right) = (load(0, a), load(1, b));
-        if op.beta != 0.0 {
+        if beta != 0.0 {
             host.read(output, item * product.len(), &mut product);
         }
         let left = Matrix::new(&left, a.rows, a.columns);
         let right = Matrix::new(&right, b.rows, b.columns);
-        matmul(T::of(op.alpha), left, right, T::of(op.beta), &mut product, c.columns);
-        if op.bias {
+        matmul(T::of(alpha), left, right, T::of(beta), &mut product, c.columns);
+        if op.bias.is_some() {
             let bias = host.load_all(2);
             product.chunks_mut(c.columns).for_each(|row| add(row, &bias));
         }
-        host.write(output, item * product.len(), &product);
+        let start = item * product.len();
+        op.epilogue.apply_on_cpu(
+            host,
+            op.first_tensor(),
+            &op.operands[2].geometry.dims,
+            start,
+            &mut product,
+        );
+        host.write(output, start, &product);
     }
 }

@@ -8,8 +8,10 @@ use std::array::from_fn;
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
-use super::formula::{Fold, Formula, Node, Parts};
-use super::notation::Expr;
+use super::formula::{Fold, Formula, Parts, Variable};
+use crate::expr::Tuple;
+
+type Expr = crate::expr::Expr<Variable>;
 
 macro_rules! formulas {
     ($(
@@ -20,11 +22,11 @@ macro_rules! formulas {
             $(#[$doc])*
             #[doc = concat!("`", stringify!([$($input),*] $($fold [$($total = $term),*])? => $outputs), "`")]
             pub static $name: LazyLock<Formula> = LazyLock::new(|| {
-                let inputs @ [$($input),*] = from_fn(|index| Expr::from(Node::Input(index)));
+                let inputs @ [$($input),*] = &from_fn(|index| Expr::variable(Variable::Input(index)));
                 let fold = [$(Fold::$fold,)? Fold::Sum][0];
-                let terms = vec![$($($term),*)?];
-                $(let [$($total),*] = from_fn(|index| Expr::from(Node::Total(index)));)?
-                formula(stringify!($name), inputs.len(), fold, terms, $outputs.into())
+                let terms = vec![$($(Expr::from($term)),*)?];
+                $(let [$($total),*] = &from_fn(|index| Expr::variable(Variable::Total(index)));)?
+                formula(stringify!($name), inputs.len(), fold, terms, $outputs.map(Expr::from).into())
             });
         )*
 
@@ -35,24 +37,24 @@ macro_rules! formulas {
     };
 }
 
-fn formula(
-    name: &'static str,
-    inputs: usize,
-    fold: Fold,
-    terms: Vec<Expr>,
-    outputs: Vec<Expr>,
-) -> Formula {
-    let mut nodes = Vec::new();
-    let [terms, outputs] =
-        [terms, outputs].map(|all| all.into_iter().map(|one| one.join(&mut nodes)).collect());
-    Formula::new(Parts { name, inputs, nodes, fold, terms, outputs, reads_large_integers: false })
+fn formula(name: &str, inputs: usize, fold: Fold, terms: Vec<Expr>, outputs: Vec<Expr>) -> Formula {
+    let (name, terms, outputs) = (name.to_lowercase(), Tuple::new(terms), Tuple::new(outputs));
+    Formula::new(Parts {
+        name,
+        inputs,
+        numbers: 0,
+        fold,
+        terms,
+        outputs,
+        reads_large_integers: false,
+    })
 }
 
 fn uniform(which: u32) -> Expr {
-    Node::Uniform(which).into()
+    Expr::variable(Variable::Uniform(which))
 }
 
-fn median(a: Expr, b: Expr, c: Expr) -> Expr {
+fn median(a: &Expr, b: &Expr, c: &Expr) -> Expr {
     a.min(b).max(a.max(b).min(c))
 }
 
@@ -70,8 +72,8 @@ formulas! {
     LEAST [a, b] => [a.min(b)];
     GREATEST [a, b] => [a.max(b)];
 
-    RELU [x] => [x.lt(0.0).then(0.0, x)];
-    RELU_BACKWARD [y, dy] => [y.max(0.0).equals(0.0).then(0.0, dy)];
+    RELU [x] => [x.less(0.0).select(0.0, x)];
+    RELU_BACKWARD [y, dy] => [y.max(0.0).equals(0.0).select(0.0, dy)];
     SIGMOID [x] => [1.0 / (1.0 + x.negated().exp())];
     SIGMOID_BACKWARD [y, dy] => [dy * y * (1.0 - y)];
     TANH [x] => [x.tanh()];
@@ -79,8 +81,8 @@ formulas! {
 
     SUM [x, divisor] Sum [sum = x] => [sum / divisor];
     PRODUCT [x] Product [product = x] => [product];
-    MAX [x] Greatest [most = x] => [most];
-    ARGMAX [x, position] Best [_most = x, at = position] => [at];
+    MAX [x] Max [most = x] => [most];
+    ARGMAX [x, position] ArgMax [_most = x, at = position] => [at];
     DOT [a, b] Sum [sum = a * b] => [sum];
 
     SUM_OF_EXP [x, most] Sum [sum = (x - most).exp()] => [sum];
@@ -90,9 +92,9 @@ formulas! {
     LOG_SOFTMAX_BACKWARD [y, dy, sum] => [dy - y.exp() * sum];
     /// A label that is no class makes the loss and the sum NaN.
     CROSS_ENTROPY [x, most, class, label, classes]
-        Sum [sum = (x - most).exp(), picked = class.equals(label).then(x - most, 0.0)]
-        => [sum.ln() - picked, sum]
-            .map(|value| label.lt(0.0).then(0.0, label.lt(classes)).then(value, f64::NAN));
+        Sum [sum = (x - most).exp(), picked = class.equals(label).select(x - most, 0.0)]
+        => [sum.ln() - picked, sum.clone()]
+            .map(|value| label.less(0.0).select(0.0, label.less(classes)).select(value, f64::NAN));
     CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
         => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
 
@@ -101,12 +103,12 @@ formulas! {
     BATCH_STATISTICS [x, a, b, c, count, epsilon, momentum, running_mean, running_variance]
         Sum [sum = x - median(a, b, c), squares = (x - median(a, b, c)) * (x - median(a, b, c))]
         => {
-            let mean = median(a, b, c) + sum / count;
-            let spread = (squares - sum * sum / count).max(0.0);
-            let inverse_deviation = 1.0 / (spread / count + epsilon).sqrt();
-            let blend = |old: Expr, new: Expr| (1.0 - momentum) * old + momentum * new;
-            let running = [blend(running_mean, mean), blend(running_variance, spread / (count - 1.0))];
-            [mean, inverse_deviation, mean, inverse_deviation, running[0], running[1]]
+            let mean = &(median(a, b, c) + sum / count);
+            let spread = &(squares - sum * sum / count).max(0.0);
+            let inverse_deviation = &(1.0 / (spread / count + epsilon).sqrt());
+            let blend = |old: &Expr, new: &Expr| (1.0 - momentum) * old + momentum * new;
+            let running = [blend(running_mean, mean), blend(running_variance, &(spread / (count - 1.0)))];
+            [mean, inverse_deviation, mean, inverse_deviation, &running[0], &running[1]].map(Expr::clone)
         };
     NORMALIZE [x, mean, inverse_deviation, scale, bias, least]
         => [((x - mean) * inverse_deviation * scale + bias).max(least)];
@@ -125,22 +127,22 @@ formulas! {
 
     NORMAL [_, _, _, mean, deviation]
         => [mean + deviation * (-2.0 * (1.0 - uniform(0)).ln()).sqrt() * (TAU * uniform(1)).cos()];
-    BERNOULLI [_, _, _, probability] => [uniform(0).lt(probability)];
+    BERNOULLI [_, _, _, probability] => [uniform(0).less(probability)];
     DROPOUT [_, _, _, x, probability, scale] => {
-        let mask = 1.0 - uniform(0).lt(probability);
-        [x * mask * scale, mask]
+        let mask = 1.0 - uniform(0).less(probability);
+        [x * &mask * scale, mask]
     };
     DROPOUT_BACKWARD [mask, dy, scale] => [dy * mask * scale];
 
     SGD [weight, gradient, rate, decay, velocity, momentum] => {
-        let velocity = momentum * velocity + gradient + decay.then(decay * weight, 0.0);
-        [weight - rate * velocity, velocity]
+        let velocity = momentum * velocity + gradient + decay.select(decay * weight, 0.0);
+        [weight - rate * &velocity, velocity]
     };
     /// It gets one less each beta and the logarithm of each, since a beta in `f32` has too few digits.
     ADAM [weight, gradient, rate, decay, mean, square, step, rest_1, rest_2, log_1, log_2, epsilon] => {
-        let gradient = gradient + decay.then(decay * weight, 0.0);
+        let gradient = &(gradient + decay.select(decay * weight, 0.0));
         let (mean, square) = (mean + rest_1 * (gradient - mean), square + rest_2 * (gradient * gradient - square));
-        let unbiased = |moment: Expr, log: Expr| moment / (step * log).exp_m1().negated();
-        [weight - rate * unbiased(mean, log_1) / (unbiased(square, log_2).sqrt() + epsilon), mean, square]
+        let unbiased = |moment: &Expr, log: &Expr| moment / (step * log).exp_m1().negated();
+        [weight - rate * unbiased(&mean, log_1) / (unbiased(&square, log_2).sqrt() + epsilon), mean, square]
     };
 }

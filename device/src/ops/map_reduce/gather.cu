@@ -1,4 +1,4 @@
-// Picks elements of type T by index, a thread for each. It follows elements.cuh.
+// Picks elements of type T by index, a thread for each.
 
 // `Frame` in gather.rs has the same layout.
 struct Frame {
@@ -11,8 +11,8 @@ struct Frame {
     } axes[8];
 };
 
-extern "C" __global__ void run(const __grid_constant__ Frame frame) {
-    follow_predecessors();
+extern "C" __global__ void KERNEL(const __grid_constant__ Frame frame) {
+    wait_for_predecessors();
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
         u64 rest = index, output = 0, source = 0, indices = 0;
         for (int axis = 0; axis < frame.rank; axis++) {

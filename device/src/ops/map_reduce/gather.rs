@@ -4,12 +4,12 @@ use bytemuck::cast_slice_mut;
 
 use super::gpu::{MAX_BLOCKS, THREADS};
 use super::{Place, Sink};
+use crate::backend::GpuLane;
 use crate::cpu::Host;
-use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
+use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::ops::elementwise::add;
-use crate::tensor::Walk;
-use crate::tensor::{Geometry, MAX_RANK, Operand};
+use crate::tensor::{Geometry, MAX_RANK, Operand, Walk};
 
 pub(super) struct Gather {
     pub(super) x: Place,
@@ -69,7 +69,7 @@ impl Gather {
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is for its dtype.
     pub(super) unsafe fn issue(
         &self,
-        kernel: &Function,
+        kernel: &Kernel,
         lane: &GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
@@ -96,8 +96,8 @@ impl Gather {
         for (words, axis) in frame.axes.iter_mut().zip(walk.axes.iter().rev()) {
             *words = [axis.extent, axis.strides[0], axis.strides[1], axis.strides[2]];
         }
-        let blocks = frame.count.div_ceil(THREADS).clamp(1, MAX_BLOCKS) as u32;
+        let config = LaunchConfig::linear(frame.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
         // SAFETY: the caller's promise. The kernel checks each index against the extent.
-        unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
+        unsafe { kernel.launch(lane, config.dependent(), &[argument(&frame)]) }
     }
 }

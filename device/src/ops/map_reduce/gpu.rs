@@ -2,11 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::sweep::{Axis, MAX_OPERANDS, Sweep};
-use super::{Source, source};
-use crate::cuda::{Function, GpuLane};
+use super::formula::MAX_OPERANDS;
+use super::sweep::{Axis, Sweep};
+use super::{Place, Source, source};
+use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::tensor::{MAX_RANK, Operand};
+use crate::kernel::{Kernel, LaunchConfig, argument, number_word};
+use crate::tensor::{MAX_RANK, View};
 
 pub(super) const THREADS: usize = 256;
 /// Beyond this many, each block loops.
@@ -52,7 +54,7 @@ impl Grid {
             parts: 1,
             partial_bytes: 0,
         };
-        if sweep.formula.terms.is_empty() {
+        if !sweep.formula.reduces() {
             return grid;
         }
 
@@ -95,7 +97,7 @@ impl Grid {
 }
 
 /// The words of the template's `Frame`.
-fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 192]> {
+fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> SmallVec<[usize; 192]> {
     let along = |reduced| sweep.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
     let mut axes: SmallVec<[Axis; MAX_RANK + 1]> = along(grid.inner_is_reduced).collect();
     if axes.is_empty() {
@@ -109,7 +111,10 @@ fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 1
         (0, 0, SmallVec::<[usize; MAX_OPERANDS]>::new());
     for (index, place) in sweep.places().enumerate() {
         addresses.push(
-            match (place.map(|place| place.locate(operands)), sweep.inputs.get(index)) {
+            match (
+                place.map(|place| View { address: address(place), ..place.view }),
+                sweep.inputs.get(index),
+            ) {
                 (Some(view), _) => {
                     let is_aligned =
                         |axis: &Axis| (axis.strides[index] * view.dtype.size()).is_multiple_of(16);
@@ -129,7 +134,7 @@ fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 1
         accumulates |= usize::from(sink.is_some_and(|sink| sink.accumulate)) << index;
     }
 
-    let partials = sweep.partials.map_or(0, |partials| partials.locate(operands).address);
+    let partials = sweep.partials.as_ref().map_or(0, address);
     let mut words = SmallVec::new();
     words.extend([split, axes.len(), grid.inner_len, grid.counts[0], grid.counts[1]]);
     words.extend([grid.lanes, grid.parts, WHOLE, partials, packed, accumulates]);
@@ -140,26 +145,27 @@ fn frame(sweep: &Sweep, grid: &Grid, operands: &[Operand]) -> SmallVec<[usize; 1
         words.extend_from_slice(&axis.strides[..addresses.len()]);
     }
     words.resize(len, 0);
+    words.extend(sweep.numbers.iter().map(|&number| number_word(number, sweep.is_wide())));
+    words.push(0);
     words
 }
 
 /// # Safety
-/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` has the sweep's signature.
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is the sweep's. `address` says
+/// where each of its places is.
 pub(super) unsafe fn issue(
     sweep: &Sweep,
-    kernel: &Function,
+    kernel: &Kernel,
     lane: &GpuLane,
-    operands: &[Operand],
+    address: impl Fn(&Place) -> usize,
 ) -> Result<(), DeviceError> {
     let grid = Grid::of(sweep);
-    let mut words = frame(sweep, &grid, operands);
+    let mut words = frame(sweep, &grid, address);
     let mut launch = |phase, lanes, parts| {
         (words[PHASE_WORD], words[LANES_WORD]) = (phase, lanes);
-        let blocks = grid.blocks(lanes, parts) as u32;
+        let config = LaunchConfig::linear(grid.blocks(lanes, parts), THREADS).dependent();
         // SAFETY: the caller's promise, and the frame reaches exactly the places' elements.
-        unsafe {
-            kernel.launch_early(lane, blocks, THREADS as u32, &mut [words.as_mut_ptr().cast()])
-        }
+        unsafe { kernel.launch(lane, config, &[argument(&words[..])]) }
     };
     if grid.parts == 1 {
         return launch(WHOLE, grid.lanes, 1);

@@ -9,32 +9,30 @@ mod formula;
 pub mod formulas;
 mod gather;
 mod gpu;
-mod kernels;
-mod notation;
+mod map;
 mod pooling;
 mod source;
 mod sweep;
 
+use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-pub use formula::{Binary, Formula, Node, Unary};
 use gpulanes_pool::ALIGNMENT;
-pub(crate) use kernels::KernelStore;
-pub use pooling::{Pooling, Statistic};
 
+pub use self::formula::Formula;
+pub(crate) use self::formula::Variable;
 use self::gather::Gather;
+pub(crate) use self::map::Map;
 use self::pooling::Pool;
-use self::source::Signature;
+pub use self::pooling::{Pooling, Statistic};
+use self::source::Spec;
 use self::sweep::Sweep;
-use super::Planned;
-use super::elementwise::{self, Duplicate};
-use crate::backend::{Op, Progress};
+use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
-use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
-use crate::planner::Planner;
-use crate::scheduler::SubmitError;
-use crate::sync::Arc;
+use crate::kernel::{Kernel, KernelCache, LaunchConfig, argument};
+use crate::plan::Plan;
 use crate::tensor::{Access, DType, Geometry, Operand, View};
 
 /// Elements of one of the task's operands.
@@ -135,12 +133,12 @@ enum Pass {
     Gather(Gather),
 }
 
-/// Passes in the making. Whoever adds one has checked its shapes, and that of each place against its
+/// The passes of one task. Whoever adds one has checked its shapes, and that of each place against its
 /// operand.
 pub struct MapReduce {
     name: &'static str,
     /// With their kernels, on a GPU.
-    passes: Vec<(Pass, Option<Function>)>,
+    passes: Vec<(Pass, Option<Kernel>)>,
     scratch: usize,
     cost: Duration,
 }
@@ -171,6 +169,17 @@ impl MapReduce {
         self.reduce(formula, dims, &[], inputs, outputs);
     }
 
+    /// [`MapReduce::map`] for what [`Formula::of_expression`] returned.
+    pub fn map_expression(
+        &mut self,
+        (formula, numbers): &(Formula, Vec<f64>),
+        dims: &[usize],
+        inputs: &[Source],
+        output: Sink,
+    ) {
+        self.push_sweep(Sweep::new(formula, numbers, dims, &[], inputs, &[Some(output)]), dims);
+    }
+
     /// Folds `formula`'s terms over `axes` of `dims`. Its outputs, and the inputs that they use, have
     /// an extent of one along those.
     pub fn reduce(
@@ -181,7 +190,11 @@ impl MapReduce {
         inputs: &[Source],
         outputs: &[Option<Sink>],
     ) {
-        let Some(mut sweep) = Sweep::new(formula, dims, axes, inputs, outputs) else { return };
+        self.push_sweep(Sweep::new(formula, &[], dims, axes, inputs, outputs), dims);
+    }
+
+    fn push_sweep(&mut self, sweep: Option<Sweep>, dims: &[usize]) {
+        let Some(mut sweep) = sweep else { return };
         let partials = gpu::Grid::of(&sweep).partial_bytes;
         sweep.partials = (partials > 0)
             .then(|| self.temporary(DType::F16, View::of_bytes(0, partials).geometry));
@@ -215,36 +228,33 @@ impl MapReduce {
         self.push(Pass::Gather(Gather { x, axis, indices, output }), output.place.geometry().len());
     }
 
-    /// The op. On a GPU, the planner starts on the kernels that it has not compiled yet.
-    pub(crate) fn plan(
-        mut self,
-        is_gpu: bool,
-        kernels: &KernelStore,
-        planner: &Planner,
-    ) -> Result<Planned, SubmitError> {
-        let mut outcome = Ok(());
-        for (pass, kernel) in self.passes.iter_mut().filter(|_| is_gpu) {
-            let signature = match pass {
-                Pass::Sweep(sweep) => Signature::of(sweep),
-                Pass::Pool(pool) => {
-                    Signature::Pool { dtype: pool.x.dtype(), is_small: pool.is_small() }
-                }
-                Pass::Gather(gather) => Signature::Gather(gather.x.dtype()),
-                Pass::Increment(_) => Signature::Increment,
+    /// Gets the kernel of each pass from `kernels`. All that are missing start to compile.
+    pub(crate) fn poll_kernels(
+        &mut self,
+        kernels: &KernelCache,
+        waker: &Waker,
+    ) -> Poll<Result<(), DeviceError>> {
+        let mut outcome = Poll::Ready(Ok(()));
+        for (pass, kernel) in &mut self.passes {
+            let spec = match pass {
+                Pass::Sweep(sweep) => Spec::of(sweep),
+                Pass::Pool(pool) => pool.spec(),
+                Pass::Gather(gather) => Spec::Gather(gather.x.dtype()),
+                Pass::Increment(_) => Spec::Increment,
                 Pass::Copy(..) => continue,
             };
-            outcome =
-                outcome.and(kernels.get(signature, planner).map(|found| *kernel = Some(found)));
+            match kernels.poll(&spec, waker)? {
+                Poll::Ready(found) => *kernel = Some(found),
+                Poll::Pending => outcome = Poll::Pending,
+            }
         }
+        outcome
+    }
+
+    /// The op. It can run on a GPU only if it has got its kernels from [`Device`](crate::Device).
+    pub fn into_plan(self) -> Plan {
         let Self { scratch, cost, .. } = self;
-        outcome.map(|()| Planned {
-            op: Arc::new(self),
-            scratch,
-            cost,
-            exclusive: false,
-            launch_bound: false,
-            for_graphs: None,
-        })
+        Plan::new(Arc::new(self), scratch, cost)
     }
 
     /// A pass with no `elements` has nothing to write, unless it is a sweep.
@@ -253,7 +263,7 @@ impl MapReduce {
             return;
         }
         self.cost =
-            self.cost.saturating_add(super::estimate(0.0, elements.saturating_mul(8), DType::F32));
+            self.cost.saturating_add(estimate_cost(0.0, elements.saturating_mul(8), DType::F32));
         self.passes.push((pass, None));
     }
 }
@@ -299,9 +309,7 @@ impl Op for MapReduce {
                         on_host(&mut host, views, inputs, |host| cpu::run(sweep, host));
                     }
                     Pass::Copy(from, to) => {
-                        on_host(&mut host, [from, to].map(locate), 1, |host| {
-                            Duplicate.run_on_cpu(host)
-                        })?
+                        on_host(&mut host, [from, to].map(locate), 1, |mut host| host.copy(0, 1))
                     }
                     Pass::Increment(counter) => {
                         on_host(&mut host, [locate(counter)], 0, |mut host| {
@@ -341,15 +349,14 @@ impl Op for MapReduce {
             // SAFETY: the caller's promise, and each place lies within its operand.
             unsafe {
                 match pass {
-                    Pass::Sweep(sweep) => gpu::issue(sweep, kernel(), lane, operands),
-                    Pass::Copy(from, to) => {
-                        elementwise::copy(lane, &from.locate(operands), &to.locate(operands))
+                    Pass::Sweep(sweep) => {
+                        gpu::issue(sweep, kernel(), lane, |place| place.locate(operands).address)
                     }
+                    Pass::Copy(from, to) => lane.copy(&from.locate(operands), &to.locate(operands)),
                     Pass::Increment(counter) => kernel().launch(
-                        lane.raw_stream(),
-                        1,
-                        1,
-                        &mut [argument(&counter.locate(operands).address)],
+                        &*lane,
+                        LaunchConfig::linear(1, 1),
+                        &[argument(&counter.locate(operands).address)],
                     ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Gather(gather) => gather.issue(kernel(), lane, operands),

@@ -1,5 +1,6 @@
-// Pooling of elements of type T, a thread for each element or packet that is written. It follows
-// elements.cuh. Offsets are counted in the type Index, which has 32 bits where that is enough.
+// Pooling of elements of type T, a thread for each element or packet that is written.
+// Offsets are counted in the type Index, which has 32 bits where that is enough. IS_BACKWARD says which
+// of the jobs the kernel has code for.
 
 typedef T::Wide real;
 constexpr int WIDTH = 16 / sizeof(T);
@@ -176,8 +177,8 @@ __device__ void pool_packet(const Frame &frame, const Index (&at)[5]) {
     output = *(uint4 *)&packet;
 }
 
-extern "C" __global__ void run(const __grid_constant__ Frame frame) {
-    follow_predecessors();
+extern "C" __global__ void KERNEL(const __grid_constant__ Frame frame) {
+    wait_for_predecessors();
     for (u64 index = first_index(); index < frame.count; index += index_step()) {
         const Word(&dims)[5] = frame.of[frame.job == FIND_WINNERS ? POOLED : OUTPUT].dims;
         Index at[5], rest = frame.job == FORWARD_IN_PACKETS ? index * WIDTH : index;
@@ -185,15 +186,15 @@ extern "C" __global__ void run(const __grid_constant__ Frame frame) {
         for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, (Index)dims[axis]);
         if (!frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         at[0] = rest;
-        if (frame.job == FORWARD_IN_PACKETS) {
+        if (!IS_BACKWARD && frame.job == FORWARD_IN_PACKETS) {
             pool_packet(frame, at);
             continue;
         }
 
         const T *best;
-        real result = frame.job == BACKWARD ? gradient(frame, at)
-                                            : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
-        if (frame.job == FIND_WINNERS) {
+        real result = IS_BACKWARD && frame.job == BACKWARD ? gradient(frame, at)
+                                                           : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
+        if (IS_BACKWARD && frame.job == FIND_WINNERS) {
             winner(frame, at, at[2], at[3], at[4]) = best;
             continue;
         }

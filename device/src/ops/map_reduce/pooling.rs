@@ -4,10 +4,12 @@ use std::iter::StepBy;
 use std::ops::Range;
 
 use super::gpu::MAX_BLOCKS;
+use super::source::Spec;
 use super::{Place, Sink};
+use crate::backend::GpuLane;
 use crate::cpu::Host;
-use crate::cuda::{Function, GpuLane, argument};
 use crate::error::DeviceError;
+use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::ops::elementwise::add;
 use crate::tensor::{Geometry, Operand, View};
 
@@ -110,8 +112,13 @@ struct Frame {
 }
 
 impl Pool {
+    pub(super) fn spec(&self) -> Spec {
+        let (dtype, is_backward) = (self.x.dtype(), self.gradient.is_some());
+        Spec::Pool { dtype, is_small: self.is_small(), is_backward }
+    }
+
     /// Whether every offset, and any sum of a few, fits 32 bits.
-    pub(super) fn is_small(&self) -> bool {
+    fn is_small(&self) -> bool {
         let Pooling { window, stride, dilation, .. } = self.pooling;
         let reach = [0, 1, 2].map(|axis| window[axis] * dilation[axis]);
         let spans = self.places().map(|place| place.geometry().span());
@@ -181,7 +188,7 @@ impl Pool {
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is for its dtype.
     pub(super) unsafe fn issue(
         &self,
-        kernel: &Function,
+        kernel: &Kernel,
         lane: &GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
@@ -200,9 +207,10 @@ impl Pool {
         };
         let mut launch = |job: Job, count: usize| {
             (frame.job, frame.count) = (job as usize, count);
-            let blocks = frame.count.div_ceil(THREADS).clamp(1, MAX_BLOCKS) as u32;
+            let config =
+                LaunchConfig::linear(frame.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
             // SAFETY: the caller's promise, and the frame describes the places.
-            unsafe { kernel.launch_early(lane, blocks, THREADS as u32, &mut [argument(&frame)]) }
+            unsafe { kernel.launch(lane, config.dependent(), &[argument(&frame)]) }
         };
         let [_, pooled, written] = views.map(|view| view.geometry.len());
         if self.winners.is_some() {

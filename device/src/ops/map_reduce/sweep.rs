@@ -4,12 +4,9 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::formula::{Fold, Formula};
+use super::formula::{Fold, Formula, MAX_OPERANDS};
 use super::{Place, Sink, Source};
 use crate::tensor::{DType, Dims, Geometry};
-
-/// The most inputs and outputs of a formula together.
-pub(super) const MAX_OPERANDS: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
@@ -21,6 +18,8 @@ pub(super) struct Axis {
 
 pub(super) struct Sweep {
     pub(super) formula: Formula,
+    /// The values of the formula's numbers.
+    pub(super) numbers: Vec<f64>,
     pub(super) inputs: Vec<Source>,
     pub(super) outputs: SmallVec<[Option<Sink>; 1]>,
     /// Innermost first in the memory of the operand that matters most, and none of extent one.
@@ -33,14 +32,15 @@ impl Sweep {
     /// `None` if it has nothing to write.
     pub(super) fn new(
         formula: &Formula,
+        numbers: &[f64],
         dims: &[usize],
         reduced: &[usize],
         inputs: &[Source],
         outputs: &[Option<Sink>],
     ) -> Option<Self> {
         assert_eq!(
-            (inputs.len(), outputs.len()),
-            (formula.inputs, formula.outputs.len()),
+            (inputs.len(), numbers.len(), outputs.len()),
+            (formula.inputs, formula.numbers, formula.outputs.len()),
             "{}",
             formula.name
         );
@@ -76,7 +76,7 @@ impl Sweep {
             }
         }
 
-        let lead = if formula.terms.is_empty() { inputs.len() + first_output } else { 0 };
+        let lead = if formula.reduces() { 0 } else { inputs.len() + first_output };
         all.sort_by_key(|axis| Reverse(axis.strides[lead]));
         let mut axes = SmallVec::<[Axis; 2]>::new();
         for axis in all.into_iter().rev().filter(|axis| axis.extent != 1) {
@@ -92,6 +92,7 @@ impl Sweep {
         }
         Some(Self {
             formula: formula.clone(),
+            numbers: numbers.to_vec(),
             inputs: inputs.to_vec(),
             outputs: outputs.into(),
             axes,
@@ -111,7 +112,7 @@ impl Sweep {
     /// Whether `f32` would lose digits of an operand. What a built-in op reads of integers is small.
     pub(super) fn is_wide(&self) -> bool {
         let is_small_index =
-            self.formula.fold == Fold::Best && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
+            self.formula.fold == Fold::ArgMax && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
         let writes_integers =
             self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64);
         let has = |dtype| self.places().flatten().any(|place| place.dtype() == dtype);

@@ -1,8 +1,9 @@
-// The kernel of every formula. It follows elements.cuh and these definitions from source.rs:
+// The kernel of every formula. source.rs defines these before this file:
 //
 //   real       the type that it computes in
 //   WIDTH      the elements that a thread takes at once, along axis 0
 //   OPERANDS   the inputs and outputs
+//   NUMBERS    the numbers that the formula takes as parameters
 //   TERMS      the terms that are folded, and FOLD how
 //   ALONG_ROWS whether the inner axes are the reduced ones
 
@@ -11,7 +12,7 @@ constexpr int THREADS = 256;
 constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 
-enum Fold { SUM, PRODUCT, GREATEST, BEST };
+enum Fold { SUM, PRODUCT, MAX, ARG_MAX };
 enum Phase { WHOLE, PARTS, JOIN };
 
 // `frame` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
@@ -28,6 +29,8 @@ struct Frame {
         u64 extent;
         u64 strides[OPERANDS];
     } axes[9];
+    // The last is padding, because an array cannot be empty.
+    Number numbers[NUMBERS + 1];
 };
 
 // Where a packet is in each operand, and how many of its elements exist.
@@ -46,8 +49,6 @@ struct Position;
 // The formula.
 INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]);
 INLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]);
-
-INLINE real greatest(real a, real b) { return a > b || a != a ? a : b; }
 
 INLINE u64 mix(u64 bits) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -130,14 +131,15 @@ INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
     return at;
 }
 
+#if TERMS > 0
 // Within a packet, `next` is known to come later.
 INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     if (FOLD == SUM) {
         for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
     } else if (FOLD == PRODUCT) {
         into.of[0] *= next.of[0];
-    } else if (FOLD == GREATEST) {
-        into.of[0] = greatest(into.of[0], next.of[0]);
+    } else if (FOLD == MAX) {
+        into.of[0] = maximum(into.of[0], next.of[0]);
     } else {
         real a = into.of[0], b = next.of[0];
         bool is_earlier = !is_later && next.of[SLOTS - 1] < into.of[SLOTS - 1];
@@ -156,7 +158,7 @@ INLINE void add_packet(const Frame &frame, Cursor at, int len, Totals (&totals)[
 }
 
 INLINE void reduce(const Frame &frame) {
-    __shared__ Totals shared[TERMS > 0 ? LIVE : 1][TERMS > 0 ? THREADS : 1];
+    __shared__ Totals shared[LIVE][THREADS];
     const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
     // The threads that share a total: how many, which of them this is, and how far apart they are.
     const unsigned team = ALONG_ROWS ? lanes : rows, member = ALONG_ROWS ? x : y, gap = ALONG_ROWS ? 1 : lanes;
@@ -205,11 +207,15 @@ INLINE void reduce(const Frame &frame) {
         }
     }
 }
+#endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Frame frame) {
-    follow_predecessors();
-    if (TERMS > 0) return reduce(frame);
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Frame frame) {
+    wait_for_predecessors();
+#if TERMS > 0
+    reduce(frame);
+#else
     for (u64 index = first_index(); index < frame.inner_count; index += index_step()) {
         outputs(frame, moved(frame, Cursor{}, true, index), {});
     }
+#endif
 }

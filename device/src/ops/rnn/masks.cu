@@ -1,5 +1,5 @@
-// Dropout between the layers of a recurrent network. It follows elements.cuh, and computes the same
-// masks as masks.rs.
+// Dropout between the layers of a recurrent network. It computes the same masks as masks.rs, which
+// defines either DRAWS_KEY or the dtype T.
 
 __device__ u64 scramble(u64 key, u64 index) {
     u64 bits = key + (index + 1) * 0x9e3779b97f4a7c15ull;
@@ -8,25 +8,18 @@ __device__ u64 scramble(u64 key, u64 index) {
     return bits ^ bits >> 31;
 }
 
+#ifdef DRAWS_KEY
 // For one thread. The state is the seed and the number of runs so far.
-extern "C" __global__ void draw_key(u64 *state, u64 *key) {
+extern "C" __global__ void KERNEL(u64 *state, u64 *key) {
     *key = scramble(scramble(state[0], 0), state[1]++);
 }
-
-template <typename T>
-__device__ void mask(T *to, const T *from, u64 count, u64 key, u64 threshold, double scale) {
-    typename T::Wide factor = scale;
+#else
+extern "C" __global__ void KERNEL(T *to, const T *from, u64 count, const u64 *run_key, u64 layer, u64 threshold,
+                                  double scale) {
+    const u64 key = scramble(*run_key, layer);
+    const T::Wide factor = scale;
     for (u64 index = first_index(); index < count; index += index_step()) {
         to[index].set(from[index].get() * (scramble(key, index) >> 1 < threshold ? 0 : factor));
     }
 }
-
-#define MASK(T)                                                                                  \
-    extern "C" __global__ void mask_##T(T *to, const T *from, u64 count, const u64 *key, u64 layer, \
-                                        u64 threshold, double scale) {                           \
-        mask(to, from, count, scramble(*key, layer), threshold, scale);                          \
-    }
-MASK(f32)
-MASK(f16)
-MASK(bf16)
-MASK(f64)
+#endif

@@ -4,11 +4,11 @@
 //! cuDNN's own dropout is not used: its state is tied to a descriptor by address, and the call that
 //! seeds it does not promise to return without waiting for the device.
 
-use crate::cuda::{Function, GpuDevice, GpuLane, argument};
+use crate::backend::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
+use crate::kernel::{Kernel, KernelSpec, LaunchConfig, Source, argument};
 use crate::tensor::{DType, View};
 
-const SOURCE: &str = concat!(include_str!("../elements.cuh"), include_str!("masks.cu"));
 const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 16;
 
@@ -48,24 +48,34 @@ impl Odds {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Spec {
+    DrawKey,
+    Mask(DType),
+}
+
+impl KernelSpec for Spec {
+    fn source(&self) -> Source {
+        let (name, constants) = match self {
+            Self::DrawKey => ("rnn_dropout_key".into(), "#define DRAWS_KEY".into()),
+            Self::Mask(dtype) => (format!("rnn_dropout_{dtype}"), format!("typedef {dtype} T;")),
+        };
+        Source::new(name, &format!("{constants}\n{}", include_str!("masks.cu")))
+    }
+}
+
+/// The dropout kernels for one dtype.
 #[derive(Clone)]
-pub(crate) struct MaskKernels {
-    draw_key: Function,
-    mask: [Function; 4],
+pub(super) struct MaskKernels {
+    draw_key: Kernel,
+    mask: Kernel,
 }
 
 impl MaskKernels {
-    /// The GPU keeps them, so they outlive every launch.
-    pub(super) fn of(gpu: &GpuDevice) -> Result<Self, DeviceError> {
-        let mut loaded = gpu.rnn_masks.lock();
-        if let Some(kernels) = &*loaded {
-            return Ok(kernels.clone());
-        }
-        let module = gpu.compile(SOURCE)?;
-        let find = |name| module.function(name);
-        let mask =
-            [find(c"mask_f32")?, find(c"mask_f16")?, find(c"mask_bf16")?, find(c"mask_f64")?];
-        Ok(loaded.insert(Self { draw_key: find(c"draw_key")?, mask }).clone())
+    pub(super) fn load(gpu: &GpuDevice, dtype: DType) -> Result<Self, DeviceError> {
+        let kernels = gpu.kernels();
+        kernels.prefetch(&Spec::DrawKey);
+        Ok(Self { mask: kernels.get(&Spec::Mask(dtype))?, draw_key: kernels.get(&Spec::DrawKey)? })
     }
 
     /// [`draw_key`] on the device.
@@ -78,16 +88,16 @@ impl MaskKernels {
         state: usize,
         key: usize,
     ) -> Result<(), DeviceError> {
-        let arguments = &mut [argument(&state), argument(&key)];
+        let arguments = &[argument(&state), argument(&key)];
         // SAFETY: the caller's promise.
-        unsafe { self.draw_key.launch(lane.raw_stream(), 1, 1, arguments) }
+        unsafe { self.draw_key.launch(lane, LaunchConfig::linear(1, 1), arguments) }
     }
 
     /// Multiplies `from` by the [`Odds::factors`] of the key at the address `key`.
     ///
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu). Both views are contiguous, of one shape
-    /// and not empty.
+    /// and of the kernels' dtype.
     pub(super) unsafe fn mask(
         &self,
         lane: &GpuLane,
@@ -96,15 +106,8 @@ impl MaskKernels {
         layer: usize,
         [from, to]: [View; 2],
     ) -> Result<(), DeviceError> {
-        let [f32, f16, bf16, f64] = &self.mask;
-        let kernel = match to.dtype {
-            DType::F32 => f32,
-            DType::F16 => f16,
-            DType::BF16 => bf16,
-            DType::F64 | DType::I64 => f64,
-        };
         let count = to.geometry.len();
-        let arguments = &mut [
+        let arguments = &[
             argument(&to.address),
             argument(&from.address),
             argument(&count),
@@ -115,6 +118,18 @@ impl MaskKernels {
         ];
         let blocks = count.div_ceil(THREADS).min(MAX_BLOCKS);
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(lane.raw_stream(), blocks as u32, THREADS as u32, arguments) }
+        unsafe { self.mask.launch(lane, LaunchConfig::linear(blocks, THREADS), arguments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::testing::assert_compiles;
+
+    #[test]
+    fn every_kernel_compiles() {
+        let masks = [DType::F32, DType::F16, DType::BF16, DType::F64].map(Spec::Mask);
+        assert_compiles(masks.into_iter().chain([Spec::DrawKey]).map(|spec| (spec, (7, 5))));
     }
 }

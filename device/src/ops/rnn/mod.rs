@@ -1,36 +1,23 @@
 //! Recurrent networks: inference here, and the three tasks of [`training`].
 
 mod cpu;
-mod gpu;
+mod cudnn;
 mod masks;
 mod network;
-mod setup;
+mod planned;
 pub mod training;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-pub(crate) use masks::MaskKernels;
 pub use network::{Cell, Exact, Network, Part};
 
-use super::key::listed;
-use super::{Candidate, Numerics, Planned, Problem};
-use crate::backend::{Op, Progress};
-use crate::cpu::Host;
-use crate::cuda::{GpuDevice, GpuLane};
-use crate::error::DeviceError;
-use crate::tensor::{Access, DType, Dims, Geometry, Operand, TensorDesc, View, dims_of};
+use super::Numerics;
+use crate::plan::{Algorithm, Plan, Problem, TrialOperand, listed};
+use crate::tensor::{Access, DType, Dims, Geometry, TensorDesc, View, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
-/// Steps cannot overlap, and each takes a GPU at least this long.
-const STEP: Duration = Duration::from_micros(2);
-/// The host's time for a call, and for each step of the standard algorithm besides. The first is
-/// generous, since a cost's estimate is.
-const CALL_LAUNCH: Duration = Duration::from_micros(80);
-const STEP_LAUNCH: Duration = Duration::from_micros(14);
-/// A graph has a few nodes for each step of each pass. Beyond this many it takes too much memory.
-const MAX_GRAPHED_STEPS: u32 = 512;
+/// This many steps are enough to tell algorithms apart.
 const TRIAL_STEPS: usize = 64;
 
 /// What an operand is to a recurrent network. A task's operands come in this order.
@@ -131,43 +118,28 @@ pub struct Rnn {
 }
 
 impl Problem for Rnn {
-    fn plan(&self, gpu: Option<&GpuDevice>, _: usize) -> Result<Planned, DeviceError> {
-        if self.purpose != Purpose::Inference {
-            return training::plan(self, gpu);
+    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&cudnn::Cudnn];
+    const LIBRARY: &'static str = "cuDNN";
+
+    fn on_cpu(&self) -> Plan {
+        match self.purpose {
+            Purpose::Inference => self.cpu_plan(),
+            Purpose::Training { .. } => training::cpu_plan(self),
         }
-        Ok(self.planned(gpu.map(|gpu| gpu::Route::choose(self, gpu)).transpose()?))
     }
 
-    fn candidates(
-        &self,
-        gpu: &GpuDevice,
-        _: usize,
-        only: Option<&str>,
-    ) -> Result<Vec<Candidate>, DeviceError> {
-        // The forward pass's time alone would not say which algorithm trains fastest.
-        if self.purpose != Purpose::Inference {
-            return Ok(Vec::new());
-        }
-        let candidate = |(name, route): (&str, gpu::Route)| Candidate {
-            name: name.into(),
-            needs_graph: !route.is_persistent(),
-            planned: self.planned(Some(route)),
+    fn operands(&self) -> Vec<TrialOperand> {
+        let operand = |role: Role| TrialOperand {
+            dtype: self.dtype,
+            desc: TensorDesc { geometry: Geometry::contiguous(&self.dims(role)), aligned: true },
+            access: if role < Role::Output { Access::Read } else { Access::Update },
         };
-        Ok(gpu::Route::by_algorithm(self, gpu, only).into_iter().map(candidate).collect())
+        Role::ALL.into_iter().filter(|&role| self.position(role).is_some()).map(operand).collect()
     }
 
-    fn operands(&self) -> (DType, Vec<(TensorDesc, Access)>) {
-        let operand = |role: Role| {
-            let desc =
-                TensorDesc { geometry: Geometry::contiguous(&self.dims(role)), aligned: true };
-            (desc, if role < Role::Output { Access::Read } else { Access::Update })
-        };
-        let present = Role::ALL.into_iter().filter(|&role| self.position(role).is_some());
-        (self.dtype, present.map(operand).collect())
-    }
-
-    fn numerics(&self) -> Numerics {
-        self.numerics
+    /// The time of the forward pass alone would not say which algorithm trains fastest.
+    fn is_tunable(&self) -> bool {
+        !self.numerics.deterministic && self.purpose == Purpose::Inference && !self.is_idle()
     }
 
     fn settings(&self, _: usize) -> String {
@@ -190,50 +162,19 @@ impl Problem for Rnn {
             (self.packed, "packed"),
             (self.purpose != Purpose::Inference, "training"),
         ]);
-        format!("rnn {cell} layers {layers} directions {directions} roles {roles}{flags}")
+        let numerics = self.numerics.describe(self.dtype);
+        format!(
+            "rnn {cell} layers {layers} directions {directions} roles {roles}{flags}; {numerics}"
+        )
+    }
+
+    fn for_trials(&self) -> Option<Self> {
+        (self.lengths.is_none() && self.steps > TRIAL_STEPS)
+            .then(|| Self { steps: TRIAL_STEPS, ..self.clone() })
     }
 }
 
 impl Rnn {
-    fn serial_steps(&self) -> u32 {
-        u32::try_from(self.steps * self.network.layers).unwrap_or(u32::MAX)
-    }
-
-    fn cost(&self) -> Duration {
-        let weights = self.network.weights();
-        let flops = 2.0 * weights as f64 * self.positions() as f64;
-        let bytes = (weights * self.dtype.size()).saturating_mul(self.steps) / 8;
-        super::estimate(flops, bytes, self.dtype) + STEP * self.serial_steps()
-    }
-
-    fn planned(&self, route: Option<gpu::Route>) -> Planned {
-        let cost = self.cost();
-        let launches = self.serial_steps().saturating_mul(self.network.directions() as u32);
-        let exclusive = route.as_ref().is_some_and(gpu::Route::is_exclusive);
-        // Exclusive calls cannot overlap on the GPU, and have no launch for each step.
-        let launching = match exclusive {
-            true => CALL_LAUNCH * self.network.passes() as u32,
-            false => CALL_LAUNCH + STEP_LAUNCH * launches,
-        };
-        Planned {
-            scratch: route.as_ref().map_or(0, gpu::Route::scratch),
-            cost,
-            exclusive,
-            launch_bound: launches > 0
-                && launches <= MAX_GRAPHED_STEPS
-                && self.batch > 0
-                && cost < launching,
-            for_graphs: None,
-            op: Arc::new(PlannedRnn { rnn: self.clone(), route }),
-        }
-    }
-
-    /// The same with no more steps than it takes to tell algorithms apart.
-    pub(super) fn shortened(&self) -> Self {
-        let steps = if self.lengths.is_some() { self.steps } else { self.steps.min(TRIAL_STEPS) };
-        Self { steps, ..self.clone() }
-    }
-
     /// The shape of the operand in `role`.
     pub fn dims(&self, role: Role) -> Dims {
         let Self { network, steps, batch, .. } = *self;
@@ -296,38 +237,10 @@ impl Rnn {
     }
 }
 
-struct PlannedRnn {
-    rnn: Rnn,
-    route: Option<gpu::Route>,
-}
-
-impl Op for PlannedRnn {
-    fn name(&self) -> &str {
-        "rnn"
-    }
-
-    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::forward(&self.rnn, &training::Places::of_forward(&self.rnn), &mut host);
-        Ok(())
-    }
-
-    unsafe fn issue_on_gpu(
-        &self,
-        lane: &mut GpuLane,
-        operands: &[Operand],
-        _: usize,
-    ) -> Result<Progress, DeviceError> {
-        let route = self.route.as_ref().expect("a GPU's planner gives a route");
-        // SAFETY: the caller's promise.
-        unsafe { route.issue(&self.rnn, lane, operands) }?;
-        Ok(Progress::Issued)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::PlanKey;
+    use crate::plan::describe;
 
     #[test]
     fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
@@ -355,7 +268,7 @@ mod tests {
             numerics,
         };
         assert_eq!(
-            PlanKey::Rnn(rnn).for_trials().describe(1 << 20),
+            describe(&rnn.for_trials().unwrap(), 1 << 20),
             "rnn gru layers 1 directions 1 roles 1,1,0,0,1,0,0 persistent; bf16; \
              64,3,1 by 3,1,1; 30 by 1; 64,3,2 by 6,2,1"
         );

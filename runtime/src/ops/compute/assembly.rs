@@ -242,7 +242,7 @@ impl<'a> Assembly<'a> {
         // With nothing to write, its temporaries could still be too large.
         let passes =
             if self.operands.iter().all(is_empty) { MapReduce::new(self.op) } else { self.passes };
-        let body = Body::planned(self.scope.device().plan_map_reduce(passes)?);
+        let body = Body::planned(self.scope.plan_map_reduce(passes)?);
         let mut new_tensors = spec.admit(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {
             Operand::InPlace(_, tensor) | Operand::Apart(_, tensor, _) => Some(tensor.clone()),

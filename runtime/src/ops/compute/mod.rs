@@ -4,7 +4,7 @@ mod activations;
 mod arithmetic;
 mod assembly;
 mod batch_norm;
-mod expression;
+mod evaluate;
 mod optimizers;
 mod pooling;
 mod random;
@@ -17,7 +17,6 @@ use std::sync::Arc;
 
 pub use assembly::Term;
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormGradients, BatchNormOutput};
-pub use expression::Expr;
 pub use optimizers::{Adam, Sgd};
 pub use pooling::Pooling;
 pub use random::{Dropout, DropoutOutput};

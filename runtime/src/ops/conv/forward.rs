@@ -1,10 +1,11 @@
 //! Convolution forward.
 
-use gpulanes_device::ops::PlanSlot;
 use gpulanes_device::ops::conv::Pass;
+use gpulanes_device::plan::PlanSlot;
 
 use super::settings::{Settings, settings_methods};
-use super::task::{Epilogue, Task};
+use super::task::{Extras, Task};
+use crate::ops::Expr;
 use crate::ops::target::{Target, target_methods};
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Scope, Tensor};
@@ -15,14 +16,14 @@ use crate::{Scope, Tensor};
 pub struct Conv {
     scope: Scope,
     factors: [Tensor; 2],
-    epilogue: Epilogue,
+    extras: Extras,
     settings: Settings,
     target: Target,
     plan: PlanSlot,
 }
 
 impl Scope {
-    /// Computes `relu(input ⋆ filter + residual + bias)`: the cross-correlation that neural networks
+    /// Computes `epilogue(input ⋆ filter + residual + bias)`: the cross-correlation that neural networks
     /// call convolution, and whichever of the rest is asked for.
     ///
     /// `input` is `[N, C, spatial…]` with one to three spatial axes, and `filter` is
@@ -32,7 +33,7 @@ impl Scope {
         Conv {
             scope: self.clone(),
             factors: [input.clone(), filter.clone()],
-            epilogue: Epilogue::default(),
+            extras: Extras::default(),
             settings: Settings::default(),
             target: Target::default(),
             plan: PlanSlot::default(),
@@ -43,19 +44,51 @@ impl Scope {
 impl Conv {
     /// Adds one value to each channel of the output.
     pub fn bias(mut self, bias: &Tensor) -> Self {
-        self.epilogue.bias = Some(bias.clone());
+        self.extras.bias = Some(bias.clone());
         self
     }
 
     /// Adds a tensor of the output's shape, which may be the output itself.
     pub fn residual(mut self, residual: &Tensor) -> Self {
-        self.epilogue.residual = Some(residual.clone());
+        self.extras.residual = Some(residual.clone());
         self
     }
 
     /// Turns negative results into zero, after the bias and the residual.
     pub fn relu(mut self) -> Self {
-        self.epilogue.relu = true;
+        self.extras.epilogue = self.extras.epilogue.then_relu();
+        self
+    }
+
+    /// Applies `function` to each result, after the bias and the residual, within the same task.
+    ///
+    /// ```
+    /// use gpulanes::Runtime;
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let rt = Runtime::builder().build()?;
+    /// let x = rt.upload([-4f32, 1.5, 4.0], [1, 1, 3])?;
+    /// let w = rt.upload([1f32], [1, 1, 1])?;
+    /// let gain = rt.upload([2f32], [1, 1])?;
+    /// let y = rt
+    ///     .conv(&x, &w)
+    ///     .epilogue(|y| (y.clone() + 3.0).max(0.0).min(6.0) * y / 6.0) // Hard swish.
+    ///     .epilogue(|y| y * &gain)
+    ///     .submit()?;
+    /// assert_eq!(y.read::<f32>().wait()?, [0.0, 2.25, 8.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Calls to this and to [`relu`](Self::relu) apply in their order, and
+    /// [`accumulate`](Self::accumulate) adds the outcome. The expression may read up to 12 tensors of any
+    /// dtype that broadcast to the output's shape. Each may be the output itself, and otherwise does not
+    /// overlap it.
+    ///
+    /// A GPU runs the epilogue inside the convolution's kernel where it can, and otherwise as one more
+    /// kernel, for which the product is first rounded to the output's dtype. Each new set of numbers
+    /// needs a new plan, so put what changes from call to call into a tensor.
+    pub fn epilogue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
+        self.extras.epilogue = self.extras.epilogue.then(function);
         self
     }
 
@@ -75,8 +108,8 @@ impl Work for Conv {
         let pass = Pass::Forward;
         let [input, filter] = &self.factors;
         let (window, shape) = self.settings.convolve(pass.name(), input.shape(), filter.shape())?;
-        let Self { scope, factors, epilogue, settings, target, plan } = self;
-        Task { scope, pass, factors, epilogue, settings, window, shape: &shape, target }
+        let Self { scope, factors, extras, settings, target, plan } = self;
+        Task { scope, pass, factors, extras, settings, window, shape: &shape, target }
             .admit(plan, caller)
     }
 }

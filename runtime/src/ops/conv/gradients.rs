@@ -1,10 +1,10 @@
 //! The gradients of a convolution's input and filter.
 
-use gpulanes_device::ops::PlanSlot;
 use gpulanes_device::ops::conv::{Pass, Window};
+use gpulanes_device::plan::PlanSlot;
 
 use super::settings::{Settings, settings_methods};
-use super::task::{Epilogue, Task};
+use super::task::{Extras, Task};
 use crate::ops::target::{Target, target_methods};
 use crate::shape::{self, Unchecked};
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
@@ -64,7 +64,7 @@ impl Work for ConvBackwardData {
         shape::check(pass.name(), &self.shape)?;
         let window = check(pass, &self.settings, &self.shape, filter.shape(), dy)?;
         let Self { scope, factors, settings, target, plan, shape } = self;
-        Task { scope, pass, factors, epilogue: Epilogue::NONE, settings, window, shape, target }
+        Task { scope, pass, factors, extras: Extras::NONE, settings, window, shape, target }
             .admit(plan, caller)
     }
 }
@@ -123,7 +123,7 @@ impl Work for ConvBackwardFilter {
         shape::check(pass.name(), &self.shape)?;
         let window = check(pass, &self.settings, input.shape(), &self.shape, dy)?;
         let Self { scope, factors, settings, target, plan, shape } = self;
-        Task { scope, pass, factors, epilogue: Epilogue::NONE, settings, window, shape, target }
+        Task { scope, pass, factors, extras: Extras::NONE, settings, window, shape, target }
             .admit(plan, caller)
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Settings {
     pub(super) dilation: Option<Unchecked>,
     pub(super) groups: usize,
     pub(super) flipped: bool,
-    pub(super) most_workspace: Option<usize>,
+    pub(super) max_workspace: Option<usize>,
 }
 
 impl Default for Settings {
@@ -27,7 +27,7 @@ impl Default for Settings {
             dilation: None,
             groups: 1,
             flipped: false,
-            most_workspace: None,
+            max_workspace: None,
         }
     }
 }
@@ -172,7 +172,7 @@ macro_rules! settings_methods {
         /// Outside deterministic mode, it never gets more than an eighth of the pool. Copies of
         /// operands that cuDNN cannot use where they are do not count.
         pub fn workspace_limit(mut self, bytes: usize) -> Self {
-            self.settings.most_workspace = Some(bytes);
+            self.settings.max_workspace = Some(bytes);
             self
         }
     };

@@ -1,26 +1,28 @@
 //! From a builder's checked shapes to a planned and placed task, for every pass.
 
 use gpulanes_device::ops::conv::{self, FilterCopy, MAX_BATCH, MAX_ELEMENTS, Pass, Window};
-use gpulanes_device::ops::{PlanKey, PlanSlot};
+use gpulanes_device::plan::PlanSlot;
 use gpulanes_device::{Geometry, TensorDesc};
 
 use super::settings::Settings;
 use crate::derived::Rearranged;
 use crate::error::{check_at_most, check_dtype, check_float};
+use crate::ops::epilogue::{Checked, Epilogue};
 use crate::ops::target::Target;
 use crate::submit::{AttemptError, Body, Caller, TaskSpec};
 use crate::{Error, Layout, Scope, Tensor};
 
 /// What is done to the product before it is written.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Epilogue {
+pub(super) struct Extras {
     pub(super) bias: Option<Tensor>,
     pub(super) residual: Option<Tensor>,
-    pub(super) relu: bool,
+    pub(super) epilogue: Epilogue,
 }
 
-impl Epilogue {
-    pub(super) const NONE: &Self = &Self { bias: None, residual: None, relu: false };
+impl Extras {
+    pub(super) const NONE: &Self =
+        &Self { bias: None, residual: None, epilogue: Epilogue::Identity };
 }
 
 /// One attempt. The factors' shapes, the window and the result's shape agree.
@@ -28,7 +30,7 @@ pub(super) struct Task<'a> {
     pub(super) scope: &'a Scope,
     pub(super) pass: Pass,
     pub(super) factors: &'a [Tensor; 2],
-    pub(super) epilogue: &'a Epilogue,
+    pub(super) extras: &'a Extras,
     pub(super) settings: &'a Settings,
     pub(super) window: Window,
     pub(super) shape: &'a [usize],
@@ -42,14 +44,16 @@ impl<'a> Task<'a> {
         caller: Caller,
     ) -> Result<Tensor, AttemptError> {
         let (output, dtype) = (self.check()?, self.factors[0].dtype());
-        let planned = self.scope.device().plan(&self.key(&output), plan)?;
-        let wish = FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
-            Some((Rearranged::new(self.scope, &self.factors[1], geometry)?, scratch))
-        });
-        if let Some((filter, scratch)) = &wish
+        let epilogue = self.extras.epilogue.check(self.pass.name(), self.shape)?;
+        let planned = self.scope.plan(&self.problem(&output, &epilogue), plan)?;
+        let wanted_copy =
+            FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
+                Some((Rearranged::new(self.scope, &self.factors[1], geometry)?, scratch))
+            });
+        if let Some((filter, scratch)) = &wanted_copy
             && let Some(copy) = filter.find()
         {
-            let mut spec = self.spec();
+            let mut spec = self.spec(&epilogue);
             self.target.declare(&mut spec, dtype, &output);
             filter.declare(&mut spec, &copy);
             match spec.admit(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller) {
@@ -59,12 +63,12 @@ impl<'a> Task<'a> {
                     return Ok(given.unwrap_or_else(|| placed.new_tensors.remove(0)));
                 }
                 Err(_) if filter.is_outdated() => {}
-                Err(stall) => return Err(stall),
+                Err(error) => return Err(error),
             }
         }
         let body = Body::planned(planned);
-        let result = self.target.admit(&mut self.spec(), dtype, &output, body, caller)?;
-        if let Some((filter, _)) = wish {
+        let result = self.target.admit(&mut self.spec(&epilogue), dtype, &output, body, caller)?;
+        if let Some((filter, _)) = wanted_copy {
             filter.note_miss(caller);
         }
         Ok(result)
@@ -79,24 +83,25 @@ impl<'a> Task<'a> {
     }
 
     /// Declares the inputs.
-    fn spec(&self) -> TaskSpec<'a> {
+    fn spec<'b>(&'b self, epilogue: &'b Checked) -> TaskSpec<'b> {
         let mut spec = TaskSpec::new(self.scope, self.pass.name());
         for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
             spec.reads(name, factor);
         }
-        if let Some(bias) = &self.epilogue.bias {
+        if let Some(bias) = &self.extras.bias {
             spec.reads("the bias", bias);
         }
-        if let Some(residual) = &self.epilogue.residual {
+        if let Some(residual) = &self.extras.residual {
             spec.reads_in_place("the residual", residual);
         }
+        epilogue.declare(&mut spec);
         spec
     }
 
     /// Returns the output.
     fn check(&self) -> Result<TensorDesc, Error> {
         let (op, [first, second], names) = (self.pass.name(), self.factors, self.factor_names());
-        let (dtype, Epilogue { bias, residual, .. }) = (first.dtype(), self.epilogue);
+        let (dtype, Extras { bias, residual, .. }) = (first.dtype(), self.extras);
         check_float(op, names[0], dtype)?;
         check_dtype(op, names[1], second.dtype(), dtype)?;
         for (term, name, shape) in
@@ -130,9 +135,9 @@ impl<'a> Task<'a> {
         check_at_most(self.pass.name(), what, extents.fold(1, u128::saturating_mul), MAX_ELEMENTS)
     }
 
-    fn key(&self, output: &TensorDesc) -> PlanKey {
-        let ([first, second], Epilogue { bias, residual, relu }) = (self.factors, self.epilogue);
-        // Footings are large, so they are put in order before they are copied.
+    fn problem(&self, output: &TensorDesc, epilogue: &Checked) -> conv::Conv {
+        let ([first, second], Extras { bias, residual, .. }) = (self.factors, self.extras);
+        // Layouts are large, so they are put in order before they are copied.
         let borrowed = |tensor: &'a Tensor| (tensor.geometry(), tensor.0.view.is_aligned());
         let [x, w, y] = self.pass.conv_order([
             borrowed(first),
@@ -140,7 +145,7 @@ impl<'a> Task<'a> {
             (&output.geometry, output.aligned),
         ]);
         let owned = |(&geometry, aligned)| TensorDesc { geometry, aligned };
-        PlanKey::Conv(conv::Conv {
+        conv::Conv {
             pass: self.pass,
             dtype: first.dtype(),
             x: owned(x),
@@ -150,12 +155,13 @@ impl<'a> Task<'a> {
             y: owned(y),
             window: self.window,
             groups: self.settings.groups,
-            relu: *relu,
+            epilogue: epilogue.for_device.clone(),
             accumulate: self.target.accumulate,
             in_place: (residual.as_ref().zip(self.target.given.as_ref()))
-                .is_some_and(|(residual, output)| residual.is_same_view(output)),
-            most_workspace: self.settings.most_workspace,
+                .is_some_and(|(residual, output)| residual.is_same_view(output))
+                || epilogue.reads(self.target.given.as_ref()),
+            max_workspace: self.settings.max_workspace,
             numerics: self.scope.core.numerics,
-        })
+        }
     }
 }

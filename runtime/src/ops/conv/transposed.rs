@@ -1,11 +1,11 @@
 //! Transposed convolution.
 
-use gpulanes_device::ops::PlanSlot;
 use gpulanes_device::ops::conv::{MAX_ELEMENTS, Pass, Window};
+use gpulanes_device::plan::PlanSlot;
 use gpulanes_device::{Dims, dims_of};
 
 use super::settings::{Settings, per_axis, settings_methods};
-use super::task::{Epilogue, Task};
+use super::task::{Extras, Task};
 use crate::error::check_at_most;
 use crate::ops::target::{Target, target_methods};
 use crate::shape::Unchecked;
@@ -18,7 +18,7 @@ use crate::{Error, Scope, Tensor};
 pub struct ConvTranspose {
     scope: Scope,
     factors: [Tensor; 2],
-    epilogue: Epilogue,
+    extras: Extras,
     output_padding: Option<Unchecked>,
     settings: Settings,
     target: Target,
@@ -36,7 +36,7 @@ impl Scope {
         ConvTranspose {
             scope: self.clone(),
             factors: [input.clone(), filter.clone()],
-            epilogue: Epilogue::default(),
+            extras: Extras::default(),
             output_padding: None,
             settings: Settings::default(),
             target: Target::default(),
@@ -48,7 +48,7 @@ impl Scope {
 impl ConvTranspose {
     /// Adds one value to each channel of the output.
     pub fn bias(mut self, bias: &Tensor) -> Self {
-        self.epilogue.bias = Some(bias.clone());
+        self.extras.bias = Some(bias.clone());
         self
     }
 
@@ -112,8 +112,8 @@ impl Work for ConvTranspose {
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         let pass = Pass::Transposed;
         let (window, shape) = self.check(pass.name())?;
-        let Self { scope, factors, epilogue, settings, target, plan, .. } = self;
-        Task { scope, pass, factors, epilogue, settings, window, shape: &shape, target }
+        let Self { scope, factors, extras, settings, target, plan, .. } = self;
+        Task { scope, pass, factors, extras, settings, window, shape: &shape, target }
             .admit(plan, caller)
     }
 }

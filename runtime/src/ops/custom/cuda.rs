@@ -1,7 +1,7 @@
 //! What a custom op's CUDA body gets.
 
+use gpulanes_device::GpuLane;
 use gpulanes_device::Operand;
-use gpulanes_device::cuda::GpuLane;
 
 use super::op::{OperandInfo, split_scratch};
 use crate::ops::{CublasHandle, CudaStream, CudnnHandle, DevicePointer};

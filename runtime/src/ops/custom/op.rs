@@ -4,8 +4,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use gpulanes_device::GpuLane;
 use gpulanes_device::cpu::Host;
-use gpulanes_device::cuda::GpuLane;
 use gpulanes_device::{
     Access, DType, DeviceError, MIN_BLAS_WORKSPACE, Op, Operand, Progress, Timing,
 };

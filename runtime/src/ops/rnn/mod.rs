@@ -10,7 +10,7 @@ mod training;
 mod weights;
 
 use gpulanes_device::ops::rnn::{self, Presence, Purpose, Role};
-use gpulanes_device::ops::{PlanKey, PlanSlot};
+use gpulanes_device::plan::PlanSlot;
 
 use super::Output;
 use super::target::Target;
@@ -228,23 +228,23 @@ impl Work for Rnn {
     fn attempt(&mut self, caller: Caller) -> Result<RnnOutput, AttemptError> {
         let rnn = self.describe(OP, Purpose::Inference)?;
         let shapes = self.results.resolve(OP, &rnn)?;
-        let planned = self.scope.device().plan(&PlanKey::Rnn(rnn.clone()), &mut self.plan)?;
+        let planned = self.scope.plan(&rnn, &mut self.plan)?;
         // A graph has the weights' address baked in, so they must live on this device.
         let may_replay = planned.launch_bound
             && self.scope.recorder.is_none()
             && self.scope.has(self.weights.flat());
         let graphs = may_replay.then_some(&self.scope.core.rnn_graphs);
-        let fleet = graphs.and_then(|graphs| {
+        let replay = graphs.and_then(|graphs| {
             let call = RnnCall::new(
                 rnn,
                 self.weights.flat(),
                 !std::mem::replace(&mut self.is_counted, true),
             );
-            graphs.fleet(self.scope.device(), call, planned.recorded(), caller)
+            graphs.replay_body(self.scope.device(), call, planned.recorded(), caller)
         });
 
-        let body = match fleet {
-            Some(fleet) => Body::replay(fleet),
+        let body = match replay {
+            Some(replay) => Body::replay(replay),
             None if self.scope.recorder.is_some() => Body::planned(planned.recorded().clone()),
             None => Body::planned(planned),
         };

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use gpulanes_device::Access;
-use gpulanes_device::ops::PlanKey;
 use gpulanes_device::ops::rnn::training::Forward;
 use gpulanes_device::ops::rnn::{Exact, Purpose};
 
@@ -74,7 +73,7 @@ impl Work for RnnTraining {
         let chance = state.and(dropout).map(|dropout| Exact::new(dropout.chance));
         let rnn = run.describe(OP, Purpose::Training { dropout: chance })?;
         let shapes = run.results.resolve(OP, &rnn)?;
-        let planned = run.scope.device().plan(&PlanKey::Rnn(rnn), &mut run.plan)?;
+        let planned = run.scope.plan(&rnn, &mut run.plan)?;
         let forward = Forward::of(&planned);
         let (reserve_dtype, reserve) = forward.reserve();
 

@@ -1,12 +1,14 @@
 // A small channels-last convolution as a matrix product on tensor cores: rows are output pixels, columns
-// are filters, and the depth runs over taps and channels. It follows elements.cuh, and these
-// definitions from tiling.rs:
+// are filters, and the depth runs over taps and channels. It follows these definitions from spec.rs:
 //
 //   T, MMA                                  the dtype, and its name in PTX
 //   WARP_ROWS, WARP_COLUMNS                 the part of the result that a warp sums
 //   WARPS_DOWN, WARPS_ACROSS                a block's warps along the rows and the columns
 //   WARPS_DEEP, BLOCKS_DEEP                 the warps, and the blocks of a cluster, that share the depth
 //   STAGES                                  the steps whose loads are in flight at once
+//   TENSORS, NUMBERS                        how many of each the epilogue reads
+//   EACH_TENSOR(DO)                         calls DO(index, dtype) for each of those tensors
+//   EPILOGUE                                statements that replace `value`, the `i`th sum of a unit
 //
 // Operands go straight from the cache to registers. A sum does not care about the order of its terms,
 // so each thread loads a chunk of 8 channels and hands it to two products as if it were their fragment.
@@ -19,7 +21,7 @@ constexpr int PARTS = WARPS_DEEP * BLOCKS_DEEP, OWN_UNITS = (UNITS + PARTS - 1) 
 
 typedef Packet<T, CHUNK> Chunk;
 
-// These have the same layouts in mod.rs.
+// These have the same layouts in launch.rs.
 struct Divisor {
     unsigned value, multiplier, shift;
 
@@ -40,7 +42,17 @@ struct Frame {
     Image x, y, residual;
     const T *filter, *bias;
     Divisor blocks_across, output_width, output_height, chunks_per_tap, filter_width;
-    unsigned pixels, filters, chunks, height, width, stride[2], dilation[2], before[2], relu;
+    unsigned pixels, filters, chunks, height, width, stride[2], dilation[2], before[2];
+};
+
+// A tensor of the epilogue. Its stride is zero along each axis that it is broadcast over.
+struct Tensor {
+    u64 start, image_stride, row_stride, pixel_stride, channel_stride, has_chunks;
+};
+
+struct Epilogue {
+    Tensor tensors[TENSORS + 1];
+    Number numbers[NUMBERS + 1];
 };
 
 struct Pixel {
@@ -51,8 +63,8 @@ struct Pixel {
         row = frame.output_height.split(image);
     }
 
-    INLINE unsigned offset(const Image &in) const {
-        return image * in.image_stride + row * in.row_stride + column * in.pixel_stride;
+    template <typename Layout> INLINE unsigned offset(const Layout &in) const {
+        return image * (unsigned)in.image_stride + row * (unsigned)in.row_stride + column * (unsigned)in.pixel_stride;
     }
 };
 
@@ -125,41 +137,64 @@ struct Product {
     }
 };
 
-// What becomes of one unit.
-struct Ending {
-    T *output;
-    uint4 bias, residual;
+// One unit of a tensor of the epilogue. It stays in whole words until it is used, because unpacking it
+// would wait for the load.
+template <typename E> struct Unit {
+    uint4 words[sizeof(E) / 2];
 
-    INLINE void prepare(const Frame &frame, unsigned row, unsigned channel, bool is_own) {
-        const bool exists = is_own & row < frame.pixels & channel < frame.filters;
-        const Pixel pixel(frame, row);
-        output = exists ? frame.y.start + pixel.offset(frame.y) + channel : nullptr;
-        bias = load_if(exists && frame.bias, frame.bias, channel);
-        residual = load_if(exists && frame.residual.start, frame.residual.start, pixel.offset(frame.residual) + channel);
+    INLINE void load(const Tensor &tensor, const Pixel &pixel, unsigned channel, bool exists) {
+        EACH(i, sizeof(E) / 2) words[i] = uint4{};
+        if (!exists) return;
+        const E *first = (const E *)tensor.start + (pixel.offset(tensor) + channel * (unsigned)tensor.channel_stride);
+        if (tensor.has_chunks) {
+            EACH(i, sizeof(E) / 2) words[i] = ((const uint4 *)first)[i];
+        } else {
+            EACH(i, CHUNK) ((E *)words)[i] = first[i * (unsigned)tensor.channel_stride];
+        }
     }
 
-    INLINE void store(const Frame &frame, float4 low, float4 high) const {
+    INLINE float get(int i) const { return ((const E *)words)[i].get(); }
+};
+
+// Where one unit of the result goes, and the other values that it is computed from.
+struct Output {
+    T *address;
+    uint4 bias, residual;
+#define DECLARE(index, E) Unit<E> tensor_##index;
+    EACH_TENSOR(DECLARE)
+
+    INLINE void prepare(const Frame &frame, const Epilogue &epilogue, unsigned row, unsigned channel, bool is_own) {
+        const bool exists = is_own & row < frame.pixels & channel < frame.filters;
+        const Pixel pixel(frame, row);
+        address = exists ? frame.y.start + pixel.offset(frame.y) + channel : nullptr;
+        bias = load_if(exists && frame.bias, frame.bias, channel);
+        residual = load_if(exists && frame.residual.start, frame.residual.start, pixel.offset(frame.residual) + channel);
+#define LOAD(index, E) tensor_##index.load(epilogue.tensors[index], pixel, channel, exists);
+        EACH_TENSOR(LOAD)
+    }
+
+    INLINE void store(const Epilogue &epilogue, float4 low, float4 high) const {
+        typedef float real;
         const float sums[CHUNK] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         const Chunk shift = *(const Chunk *)&bias, earlier = *(const Chunk *)&residual;
         Chunk result;
         EACH(i, CHUNK) {
-            float value = sums[i] + earlier.elements[i].get() + shift.elements[i].get();
-            result.elements[i].set(frame.relu && value < 0 ? 0 : value);
+            real value = sums[i] + earlier.elements[i].get() + shift.elements[i].get();
+            EPILOGUE
+            result.elements[i].set(value);
         }
-        if (output) *(uint4 *)output = *(const uint4 *)&result;
+        if (address) *(uint4 *)address = *(const uint4 *)&result;
     }
 };
 
 #if BLOCKS_DEEP > 1
-#define CLUSTER __cluster_dims__(BLOCKS_DEEP)
-INLINE void meet() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+INLINE void barrier() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 INLINE const float4 *in_block(const float4 *own, int block) {
     asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
     return own;
 }
 #else
-#define CLUSTER
-INLINE void meet() { __syncthreads(); }
+INLINE void barrier() { __syncthreads(); }
 INLINE const float4 *in_block(const float4 *own, int) { return own; }
 #endif
 
@@ -171,7 +206,8 @@ INLINE void prefetch_filters(const Frame &frame) {
     }
 }
 
-extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS) run(const __grid_constant__ Frame frame) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    KERNEL(const __grid_constant__ Frame frame, const __grid_constant__ Epilogue epilogue) {
     const unsigned lane = threadIdx.x % 32, quad = lane / 4, warp = threadIdx.x / 32, tile = warp % TILES;
     const unsigned part = warp / TILES * BLOCKS_DEEP + blockIdx.x % BLOCKS_DEEP;
     unsigned down = blockIdx.x / BLOCKS_DEEP;
@@ -180,19 +216,21 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS) run(const __gri
     const unsigned first_column = (across * WARPS_ACROSS + tile / WARPS_DOWN) * WARP_COLUMNS;
     prefetch_filters(frame);
     Product product(frame, first_row, first_column, quad);
-    follow_predecessors();
+    wait_for_predecessors();
 
     constexpr unsigned STEP = PARTS * CHUNKS_PER_STEP;
     Stage stages[STAGES];
     EACH(i, STAGES) product.load(frame, part * CHUNKS_PER_STEP + i * STEP + lane % 4, stages[i]);
-    Ending endings[OWN_UNITS];
+    Output outputs[OWN_UNITS];
     auto prepare = [&](int own) {
         const unsigned unit = own * PARTS + (PARTS > 1 ? part : 0);
         const unsigned channel = first_column + unit / ROWS * 32 + lane % 4 * CHUNK;
-        endings[own].prepare(frame, first_row + unit % ROWS * 8 + quad, channel, unit < UNITS);
+        outputs[own].prepare(frame, epilogue, first_row + unit % ROWS * 8 + quad, channel, unit < UNITS);
     };
-    // Where registers allow, the bias and the residual arrive during the product.
-    constexpr bool IS_PREPARED_FIRST = OWN_UNITS <= 2;
+    // Where registers allow, the inputs of the epilogue arrive during the product. Otherwise they arrive
+    // together after it, or a unit at a time if there are very many.
+    constexpr bool IS_PREPARED_FIRST = OWN_UNITS <= 2 && OWN_UNITS * TENSORS <= 4;
+    constexpr bool IS_PREPARED_LAST = OWN_UNITS * TENSORS > 8;
     if (IS_PREPARED_FIRST) EACH(own, OWN_UNITS) prepare(own);
     for (unsigned first = part * CHUNKS_PER_STEP; first < frame.chunks; first += STAGES * STEP) {
         EACH(i, STAGES) {
@@ -202,16 +240,19 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS) run(const __gri
             if (next < frame.chunks) product.load(frame, next + lane % 4, stages[i]);
         }
     }
-    if (!IS_PREPARED_FIRST) EACH(own, OWN_UNITS) prepare(own);
+    if (!IS_PREPARED_FIRST && !IS_PREPARED_LAST) EACH(own, OWN_UNITS) prepare(own);
 
     if (PARTS == 1) {
-        EACH(unit, OWN_UNITS) endings[unit].store(frame, product.half_of(unit, 0), product.half_of(unit, 1));
+        EACH(unit, OWN_UNITS) {
+            if (IS_PREPARED_LAST) prepare(unit);
+            outputs[unit].store(epilogue, product.half_of(unit, 0), product.half_of(unit, 1));
+        }
         return;
     }
     // Parts are added in one fixed order, so results repeat.
     __shared__ float4 parts[PARTS > 1 ? WARPS : 1][PARTS > 1 ? UNITS : 1][2][32];
     EACH(unit, UNITS) EACH(half, 2) parts[warp][unit][half][lane] = product.half_of(unit, half);
-    meet();
+    barrier();
     EACH(own, OWN_UNITS) {
         const unsigned unit = own * PARTS + part;
         if (unit >= UNITS) break;
@@ -221,8 +262,9 @@ extern "C" __global__ void CLUSTER __launch_bounds__(32 * WARPS) run(const __gri
             float4 &total = totals[half];
             total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
         }
-        endings[own].store(frame, totals[0], totals[1]);
+        if (IS_PREPARED_LAST) prepare(own);
+        outputs[own].store(epilogue, totals[0], totals[1]);
     }
-    // A block's shared memory goes with it.
-    if (BLOCKS_DEEP > 1) meet();
+    // No block may exit while another still reads its shared memory.
+    if (BLOCKS_DEEP > 1) barrier();
 }

@@ -2,8 +2,11 @@
 
 use std::fmt;
 
-use crate::tensor::DType;
+use crate::kernel::LaunchConfig;
+use crate::ops::conv::Conv;
 
+/// The channels that a thread loads at once.
+pub(super) const CHUNK: usize = 8;
 /// The part of the depth that a warp takes at once.
 const STEP: usize = 32;
 
@@ -24,6 +27,13 @@ pub(super) struct Extents {
     pub(super) rows: usize,
     pub(super) columns: usize,
     pub(super) depth: usize,
+}
+
+impl Extents {
+    pub(super) fn of(Conv { w, y, .. }: &Conv) -> Self {
+        let columns = w.geometry.dims[0];
+        Self { rows: y.geometry.len() / columns, columns, depth: w.geometry.len() / columns }
+    }
 }
 
 const fn tiling(warp: [usize; 2], warps: [usize; 3], blocks_deep: usize, stages: usize) -> Tiling {
@@ -47,11 +57,11 @@ impl Tiling {
     ];
 
     /// Clusters of blocks came with Hopper.
-    pub(super) fn least_capability(self) -> (u32, u32) {
+    pub(super) fn min_capability(self) -> (u32, u32) {
         if self.blocks_deep > 1 { (9, 0) } else { (8, 0) }
     }
 
-    pub(super) fn threads(self) -> usize {
+    fn threads(self) -> usize {
         32 * self.warps.iter().product::<usize>()
     }
 
@@ -59,9 +69,14 @@ impl Tiling {
         extents.columns.div_ceil(self.warp[1] * self.warps[1])
     }
 
-    pub(super) fn blocks(self, extents: Extents) -> usize {
+    fn blocks(self, extents: Extents) -> usize {
         let down = extents.rows.div_ceil(self.warp[0] * self.warps[0]);
         down * self.blocks_across(extents) * self.blocks_deep
+    }
+
+    pub(super) fn config(self, extents: Extents) -> LaunchConfig {
+        let plain = LaunchConfig::linear(self.blocks(extents), self.threads());
+        LaunchConfig { cluster: self.blocks_deep as u32, ..plain.dependent() }
     }
 
     /// Whether each warp that shares the depth gets a step of it.
@@ -81,16 +96,20 @@ impl Tiling {
         start + loads as f64 / 2000.0 + results as f64 / 6000.0 + steps as f64 / 5.0
     }
 
-    /// Its kernel is called `run`.
-    pub(super) fn source(self, dtype: DType) -> String {
+    /// Its definitions for `kernel.cu`.
+    pub(super) fn constants(self) -> String {
         let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, stages } = self;
         format!(
-            "{}typedef {dtype} T;\n#define MMA \"{dtype}\"\n#define BLOCKS_DEEP {blocks_deep}\n\
+            "#define BLOCKS_DEEP {blocks_deep}\n\
              constexpr int WARP_ROWS = {rows}, WARP_COLUMNS = {columns}, STAGES = {stages};\n\
-             constexpr int WARPS_DOWN = {down}, WARPS_ACROSS = {across}, WARPS_DEEP = {deep};\n{}",
-            include_str!("../../elements.cuh"),
-            include_str!("kernel.cu"),
+             constexpr int WARPS_DOWN = {down}, WARPS_ACROSS = {across}, WARPS_DEEP = {deep};\n"
         )
+    }
+
+    /// Its part of the kernel's name.
+    pub(super) fn identifier(self) -> String {
+        let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } = self;
+        format!("{rows}x{columns}_{down}x{across}x{deep}x{blocks_deep}")
     }
 }
 
@@ -99,21 +118,5 @@ impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } = self;
         write!(f, "tiles {rows}x{columns} warps {down}x{across}x{deep} blocks {blocks_deep}")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cuda::compile_or_skip;
-
-    #[test]
-    fn every_tiling_compiles() {
-        for (tiling, dtype) in Tiling::ALL.iter().zip([DType::F16, DType::BF16].iter().cycle()) {
-            match compile_or_skip(&tiling.source(*dtype), tiling.least_capability()) {
-                Some(outcome) => assert!(outcome.is_ok(), "{tiling}: {}", outcome.unwrap_err()),
-                None => return,
-            }
-        }
     }
 }

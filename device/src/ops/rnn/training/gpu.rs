@@ -3,10 +3,10 @@
 use super::Places;
 use super::route::Route;
 use super::stage::{Stage, Views};
-use crate::cuda::GpuLane;
+use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::ops::rnn::gpu::{bypass_empty_sequences, bypasses, deliver, run_no_step};
-use crate::ops::rnn::setup::Spaces;
+use crate::ops::rnn::cudnn::route::{bypass_empty_sequences, bypasses, deliver, run_no_step};
+use crate::ops::rnn::cudnn::setup::Spaces;
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::tensor::{Access, Geometry, Operand, View};
 
@@ -204,7 +204,7 @@ impl Task<'_> {
     }
 
     /// # Safety
-    /// As for [`MaskKernels::mask`](crate::ops::rnn::MaskKernels::mask), and the key has been drawn.
+    /// As for [`MaskKernels::mask`](crate::ops::rnn::masks::MaskKernels::mask), and the key has been drawn.
     unsafe fn mask(
         &self,
         lane: &GpuLane,

@@ -17,11 +17,10 @@ use std::sync::Arc;
 
 use self::route::Route;
 use super::{Presence, Purpose, Rnn, Role, cpu};
-use crate::backend::{Op, Progress};
+use crate::backend::{GpuDevice, GpuLane, Op, Progress};
 use crate::cpu::Host;
-use crate::cuda::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::ops::Planned;
+use crate::plan::Plan;
 use crate::tensor::{DType, Geometry, Operand};
 
 /// Whether the backward tasks read the forward task's operand in `role` again.
@@ -56,21 +55,14 @@ impl Places {
     }
 }
 
-pub(super) fn plan(rnn: &Rnn, gpu: Option<&GpuDevice>) -> Result<Planned, DeviceError> {
-    let route = gpu.map(|gpu| Route::new(rnn, gpu)).transpose()?;
-    let scratch = route.as_ref().map_or(0, |route| route.forward_scratch);
-    Ok(planned(rnn, Arc::new(Forward { rnn: rnn.clone(), route }), scratch))
+pub(super) fn cpu_plan(rnn: &Rnn) -> Plan {
+    Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: None }), 0, rnn.cost())
 }
 
-fn planned(rnn: &Rnn, op: Arc<dyn Op>, scratch: usize) -> Planned {
-    Planned {
-        op,
-        scratch,
-        cost: rnn.cost(),
-        exclusive: false,
-        launch_bound: false,
-        for_graphs: None,
-    }
+pub(super) fn gpu_plan(rnn: &Rnn, gpu: &GpuDevice) -> Result<Plan, DeviceError> {
+    let route = Route::new(rnn, gpu)?;
+    let scratch = route.forward_scratch;
+    Ok(Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }), scratch, rnn.cost()))
 }
 
 /// The forward task's op, from which the backward tasks get theirs without further planning.
@@ -81,9 +73,9 @@ pub struct Forward {
 
 impl Forward {
     /// # Panics
-    /// If `planned` is not the plan of an [`Rnn`] for training.
-    pub fn of(planned: &Planned) -> Arc<Self> {
-        let op: Arc<dyn Any + Send + Sync> = planned.op.clone();
+    /// If `plan` is not the plan of an [`Rnn`] for training.
+    pub fn of(plan: &Plan) -> Arc<Self> {
+        let op: Arc<dyn Any + Send + Sync> = plan.op.clone();
         op.downcast().expect("a run for training is planned as a forward task")
     }
 
@@ -104,20 +96,24 @@ impl Forward {
 
     /// The task that takes gradients from the results to the input and the initial states.
     /// `gradients` says by role which have an operand; that of the weights has none.
-    pub fn backward_data(self: &Arc<Self>, gradients: [bool; 7]) -> Planned {
+    pub fn backward_data(self: &Arc<Self>, gradients: [bool; 7]) -> Plan {
         let scratch = self.route.as_ref().map_or(0, |route| route.data_scratch);
         self.backward(Goal::Data, gradients, scratch)
     }
 
     /// The task that follows that one, and has only the weights' `gradient`.
-    pub fn backward_weights(self: &Arc<Self>, gradient: Presence) -> Planned {
+    pub fn backward_weights(self: &Arc<Self>, gradient: Presence) -> Plan {
         let scratch = self.route.as_ref().map_or(0, |route| route.weights_scratch(gradient));
         self.backward(Goal::Weights, Role::ALL.map(|role| role == Role::Weights), scratch)
     }
 
-    fn backward(self: &Arc<Self>, goal: Goal, gradients: [bool; 7], scratch: usize) -> Planned {
+    fn backward(self: &Arc<Self>, goal: Goal, gradients: [bool; 7], scratch: usize) -> Plan {
         let places = Places::of_backward(&self.rnn, gradients);
-        planned(&self.rnn, Arc::new(Backward { forward: self.clone(), goal, places }), scratch)
+        Plan::new(
+            Arc::new(Backward { forward: self.clone(), goal, places }),
+            scratch,
+            self.rnn.cost(),
+        )
     }
 
     fn task<'a>(&'a self, places: &'a Places, operands: &'a [Operand]) -> gpu::Task<'a> {

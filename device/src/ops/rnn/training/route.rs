@@ -1,7 +1,7 @@
 //! How the three tasks divide their reserve and scratch memory on a GPU.
 
 use super::stage::Stage;
-use crate::cuda::GpuDevice;
+use crate::backend::GpuDevice;
 use crate::error::DeviceError;
 use crate::ops::rnn::masks::{MaskKernels, Odds};
 use crate::ops::rnn::{Presence, Rnn, Role};
@@ -27,12 +27,12 @@ impl Route {
     pub(super) fn new(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
         let (mut route, mut reserve) = (Self::default(), Scratch::default());
         if let Some(chance) = rnn.dropout() {
-            route.masks = Some((MaskKernels::of(gpu)?, Odds::new(chance)));
+            route.masks = Some((MaskKernels::load(gpu, rnn.dtype)?, Odds::new(chance)));
             reserve.reserve(size_of::<u64>());
         }
         if !rnn.is_idle() {
             let depth = if route.masks.is_some() { 1 } else { rnn.network.layers };
-            route.stages = gpu.plan_with(|handle| {
+            route.stages = gpu.handles().with_cudnn(|handle| {
                 let stage = |first| Stage::new(handle, rnn, first..first + depth, &mut reserve);
                 (0..rnn.network.layers).step_by(depth).map(stage).collect()
             })?;

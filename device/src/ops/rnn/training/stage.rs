@@ -10,11 +10,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::cudnn::sys::cudnnRNNAlgo_t as Algorithm;
 
+use crate::backend::GpuLane;
+use crate::cuda::PlanId;
 use crate::cuda::cudnn::Handle;
-use crate::cuda::{GpuLane, PlanId};
 use crate::error::DeviceError;
-use crate::ops::rnn::gpu::{accepted, promising};
-use crate::ops::rnn::setup::{Setup, Spaces};
+use crate::ops::rnn::cudnn::choice::{accepted, promising};
+use crate::ops::rnn::cudnn::setup::{Setup, Spaces};
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::ops::scratch::{Scratch, StandIn};
 use crate::tensor::{Geometry, View};

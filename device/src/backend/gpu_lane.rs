@@ -1,0 +1,136 @@
+//! A lane of a GPU as a [`Stream`], and as ops see it.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Op, Progress, Stream};
+use crate::cuda::{self, rearm_exit_hook};
+use crate::error::DeviceError;
+use crate::kernel::LaunchStream;
+use crate::kernel::builtin::{Builtins, Sum};
+use crate::tensor::{Operand, View};
+
+/// A stream with its library handles and the built-in kernels. Only one thread uses it at a time.
+pub struct GpuLane {
+    /// Dropping it waits for the stream, so it comes before the kernels.
+    lane: cuda::Lane,
+    builtins: Arc<Builtins>,
+    allows_dependent_launch: bool,
+    launches: u64,
+}
+
+impl Deref for GpuLane {
+    type Target = cuda::Lane;
+
+    fn deref(&self) -> &cuda::Lane {
+        &self.lane
+    }
+}
+
+impl DerefMut for GpuLane {
+    fn deref_mut(&mut self) -> &mut cuda::Lane {
+        &mut self.lane
+    }
+}
+
+impl From<&GpuLane> for LaunchStream {
+    fn from(lane: &GpuLane) -> Self {
+        Self { raw: lane.raw_stream(), allows_dependent_launch: lane.allows_dependent_launch }
+    }
+}
+
+impl GpuLane {
+    pub(super) fn new(
+        lane: cuda::Lane,
+        builtins: Arc<Builtins>,
+        allows_dependent_launch: bool,
+    ) -> Self {
+        Self { lane, builtins, allows_dependent_launch, launches: 0 }
+    }
+
+    /// Enqueues the sum of up to three `inputs`, which have the output's dtype and broadcast to it.
+    ///
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`], with these views as the operands. Each input is the output itself
+    /// or apart from it.
+    pub(crate) unsafe fn sum<'a>(
+        &self,
+        sum: Sum,
+        inputs: impl IntoIterator<Item = &'a View>,
+        output: &View,
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        unsafe { self.builtins.sum(self.into(), sum, inputs, output) }
+    }
+
+    /// Enqueues a copy between views of one shape and dtype.
+    ///
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`], with these views as the operands.
+    pub(crate) unsafe fn copy(&self, from: &View, to: &View) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        unsafe { self.builtins.copy(self.into(), from, to, None) }
+    }
+
+    /// Enqueues a copy of only these elements, counted in row-major order.
+    ///
+    /// # Safety
+    /// As for [`GpuLane::copy`], but only these elements need to exist.
+    pub(crate) unsafe fn copy_range(
+        &self,
+        from: &View,
+        to: &View,
+        elements: Range<usize>,
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        unsafe { self.builtins.copy(self.into(), from, to, Some(elements)) }
+    }
+}
+
+impl Stream for GpuLane {
+    fn attach(&mut self) -> Result<(), DeviceError> {
+        self.stream().context.bind()
+    }
+
+    unsafe fn launch(
+        &mut self,
+        op: &dyn Op,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
+        self.launches += 1;
+        if self.launches.is_power_of_two() {
+            rearm_exit_hook();
+        }
+        // A library reports an earlier kernel's trap as a failure of this call.
+        outcome.map_err(|error| self.stream().fatal_error().unwrap_or(error))
+    }
+
+    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.set_bytes(view.address, view.bytes(), 0xff) }
+    }
+
+    fn stamp(&mut self) -> Result<(), DeviceError> {
+        self.lane.push_stamp()
+    }
+
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError> {
+        self.lane.pop_stamp()
+    }
+
+    fn record(&mut self, event: usize) -> Result<(), DeviceError> {
+        self.lane.record_event(event)
+    }
+
+    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError> {
+        self.lane.wait_for_event(lane, event)
+    }
+
+    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError> {
+        self.lane.poll_event(event)
+    }
+}

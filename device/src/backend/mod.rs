@@ -1,0 +1,250 @@
+//! What the scheduler needs from a device and from an op, and the two devices that provide it.
+#![allow(unsafe_code, reason = "declares the contracts of issuing work")]
+
+mod cpu;
+mod gpu;
+mod gpu_lane;
+
+use std::any::Any;
+use std::time::{Duration, Instant};
+
+pub use self::cpu::CpuDevice;
+pub use self::gpu::{GpuDevice, GpuSettings};
+pub use self::gpu_lane::GpuLane;
+use crate::cpu::Host;
+pub use crate::cuda::EVENTS_PER_LANE;
+use crate::error::DeviceError;
+pub use crate::memory::Memory;
+use crate::sync::{AtomicU64, Ordering};
+use crate::tensor::{DType, Geometry, Operand, View};
+
+/// With this many bytes of workspace, no cuBLAS routine fails for want of more.
+pub const MIN_BLAS_WORKSPACE: usize = 16 << 10;
+
+/// How many lanes a device has. They are numbered in the order of [`Role`].
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    /// The lanes that run kernels of any priority.
+    pub compute: usize,
+    /// The lanes that run only urgent kernels.
+    pub reserved: usize,
+}
+
+/// What a lane takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Kernels.
+    Compute,
+    /// Urgent kernels, on a stream of the highest priority.
+    Reserved,
+    /// Transfers.
+    Copy,
+}
+
+impl Lanes {
+    /// The lanes for transfers to and from the host. With two, a huge one holds up no other.
+    pub const COPY: usize = 2;
+    /// The most lanes that run kernels: the scheduler keeps a bit for each lane in one word.
+    pub const MAX_COMPUTE: usize = u64::BITS as usize - Self::COPY;
+
+    /// The lanes that run kernels.
+    pub fn for_kernels(self) -> usize {
+        self.compute + self.reserved
+    }
+
+    /// The lanes of all roles together.
+    pub fn total(self) -> usize {
+        self.for_kernels() + Self::COPY
+    }
+
+    /// The lanes of one role.
+    pub fn of(self, role: Role) -> usize {
+        match role {
+            Role::Compute => self.compute,
+            Role::Reserved => self.reserved,
+            Role::Copy => Self::COPY,
+        }
+    }
+
+    /// What the lane with this number takes.
+    pub fn role(self, lane: usize) -> Role {
+        match lane {
+            _ if lane < self.compute => Role::Compute,
+            _ if lane < self.for_kernels() => Role::Reserved,
+            _ => Role::Copy,
+        }
+    }
+}
+
+/// A device as the scheduler sees it. It is dropped after its streams and its memory.
+pub trait Backend: Send + Sync + 'static {
+    /// A name for people.
+    fn name(&self) -> String;
+
+    /// The pool's limit where the user sets none.
+    fn default_memory_limit(&self) -> usize;
+
+    /// The unit in which memory is mapped.
+    fn page_size(&self) -> usize;
+
+    /// Reserves `bytes` of addresses, with nothing behind them.
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError>;
+
+    /// Makes a stream for each lane.
+    fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError>;
+
+    /// Whether a task has already run by the time that its launch returns.
+    fn is_synchronous(&self) -> bool {
+        false
+    }
+
+    /// Relates the device's clock to the host's, before [`Stream::stamp`] is used. It may wait.
+    fn set_clock(&self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// The GPU, if this is one.
+    fn as_gpu(&self) -> Option<&GpuDevice> {
+        None
+    }
+}
+
+/// How far a launch got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The whole task is on the stream.
+    Issued,
+    /// The task is on the stream up to this point. Record an event, then resume from there.
+    Until(usize),
+    /// Nothing more fits until one of this lane's events has been seen to finish.
+    Starved,
+}
+
+/// An in-order queue of work, driven by one worker. No method waits for the device.
+pub trait Stream: Send {
+    /// Readies the calling thread to drive this stream.
+    fn attach(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Puts `op` on the stream. `resume` is zero, or what [`Progress::Until`] last said.
+    ///
+    /// # Safety
+    /// The operands are those that the op's documentation asks for. They lie in mapped memory until
+    /// the work has finished, and stream order or events separate it from every other access to
+    /// them, except that reads may overlap reads.
+    unsafe fn launch(
+        &mut self,
+        op: &dyn Op,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError>;
+
+    /// Fills a dense view with one-bits, which are NaN in every dtype.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], with `view` written.
+    unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError>;
+
+    /// Has the device note the time at which it gets to this point.
+    fn stamp(&mut self) -> Result<(), DeviceError>;
+
+    /// The oldest time noted and not yet taken. An event after it has been seen to finish.
+    fn take_stamp(&mut self) -> Result<Instant, DeviceError>;
+
+    /// Makes this lane's `event` stand for all that is on the stream now.
+    fn record(&mut self, event: usize) -> Result<(), DeviceError>;
+
+    /// Makes later work on this stream wait for the latest record of another lane's `event`.
+    fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError>;
+
+    /// Whether the work before this lane's `event` has finished. Events are asked about in the
+    /// order of their recording, each until it first says yes.
+    fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError>;
+}
+
+/// The body of a task. Built-in and custom ops both implement it.
+pub trait Op: Any + Send + Sync {
+    /// A name for errors.
+    fn name(&self) -> &str;
+
+    /// The algorithm that it runs on a GPU, for profiles, if it is one of several.
+    fn algorithm(&self) -> Option<String> {
+        None
+    }
+
+    /// Does the work, on the calling thread.
+    fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError>;
+
+    /// Enqueues the work on the lane's stream and nowhere else, touching only `operands`.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], on the thread attached to `lane`.
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        resume: usize,
+    ) -> Result<Progress, DeviceError>;
+
+    /// The bytes of workspace that the lane's cuBLAS handle needs while this op is recorded.
+    fn recorded_blas_workspace(&self) -> usize {
+        0
+    }
+
+    /// Whether its GPU work uses no stream but the lane's, so that it can share a capture with what
+    /// follows. A wrong yes costs a graph needless edges, and a wrong no costs time to capture it.
+    fn keeps_to_its_stream(&self) -> bool {
+        false
+    }
+
+    /// Whether it may be dropped late, and even under the admission lock. A submitter then does that, so the count
+    /// of an op that many tasks share stays in one core's cache.
+    fn is_inert(&self) -> bool {
+        false
+    }
+
+    /// Where to keep measurements, for an op that is submitted without a cost.
+    fn timing(&self) -> Option<&Timing> {
+        None
+    }
+}
+
+/// A rough time on a current GPU. The scheduler only needs to tell short tasks from long ones.
+pub(crate) fn estimate_cost(flops: f64, bytes: usize, dtype: DType) -> Duration {
+    const LAUNCH: f64 = 3e-6;
+    const BYTES_PER_SECOND: f64 = 1e12;
+    let flops_per_second = match dtype {
+        DType::F32 | DType::F64 | DType::I64 => 15e12,
+        DType::F16 | DType::BF16 => 100e12,
+    };
+    let seconds = LAUNCH + flops / flops_per_second + bytes as f64 / BYTES_PER_SECOND;
+    Duration::from_secs_f64(seconds.min(3600.0))
+}
+
+/// The same for a copy or a sum that writes `output`.
+pub fn elementwise_cost(dtype: DType, output: &Geometry) -> Duration {
+    estimate_cost(0.0, 3 * output.len() * dtype.size(), dtype)
+}
+
+/// The measured cost of an op that declares none. The op keeps it and the scheduler updates it.
+#[derive(Debug, Default)]
+pub struct Timing {
+    /// Zero means that the op has not been measured.
+    nanos: AtomicU64,
+}
+
+impl Timing {
+    pub(crate) fn get(&self) -> Option<Duration> {
+        let nanos = self.nanos.load(Ordering::Relaxed);
+        (nanos > 0).then(|| Duration::from_nanos(nanos))
+    }
+
+    pub(crate) fn set(&self, cost: Duration) {
+        self.nanos.store((cost.as_nanos() as u64).max(1), Ordering::Relaxed);
+    }
+
+    pub(crate) fn clear(&self) {
+        self.nanos.store(0, Ordering::Relaxed);
+    }
+}

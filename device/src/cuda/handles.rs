@@ -1,0 +1,72 @@
+//! The library handles with which plans are chosen. They never enqueue work.
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::device::Gpu;
+use super::driver::{Context, Stream};
+use super::exit::rearm_exit_hook;
+use super::{cublas, cudnn};
+use crate::error::{DeviceError, guarded};
+
+/// How many threads may use cuDNN for planning at once. The handles are made when the device opens,
+/// because making one later may wait for the whole GPU.
+const CUDNN_HANDLES: usize = 4;
+
+pub(crate) struct PlanningHandles {
+    cudnn: Mutex<Vec<cudnn::Handle>>,
+    cudnn_returned: Condvar,
+    /// Its heuristics take microseconds, so one is enough.
+    cublas: Mutex<cublas::Handle>,
+    gpu: Arc<Gpu>,
+}
+
+impl PlanningHandles {
+    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self, DeviceError> {
+        let stream = Arc::new(Stream::new(gpu.context())?);
+        let apis = gpu.libraries.cudnn().into_iter().cycle().take(CUDNN_HANDLES);
+        let cudnn = apis.map(|api| cudnn::Handle::new(api, stream.clone()));
+        Ok(Self {
+            cudnn: Mutex::new(cudnn.collect::<Result<_, _>>()?),
+            cudnn_returned: Condvar::new(),
+            cublas: Mutex::new(cublas::Handle::new(gpu.libraries.cublas()?, stream, false)?),
+            gpu: gpu.clone(),
+        })
+    }
+
+    /// Lends a cuDNN handle, with its context current. It fails if cuDNN is not installed.
+    pub(crate) fn with_cudnn<T>(
+        &self,
+        plan: impl FnOnce(&cudnn::Handle) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        self.gpu.libraries.cudnn()?;
+        let mut free = self.cudnn.lock();
+        self.cudnn_returned.wait_while(&mut free, |free| free.is_empty());
+        let handle = free.pop().expect("the wait has found one");
+        let outcome =
+            MutexGuard::unlocked(&mut free, || call(self.gpu.context(), || plan(&handle)));
+        free.push(handle);
+        self.cudnn_returned.notify_one();
+        outcome
+    }
+
+    /// Lends the cuBLAS handle, with its context current.
+    pub(crate) fn with_cublas<T>(
+        &self,
+        plan: impl FnOnce(&cublas::Handle) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let handle = self.cublas.lock();
+        call(self.gpu.context(), || plan(&handle))
+    }
+}
+
+/// Runs library calls on a background thread. A panic becomes an error, so that no handle is lost.
+pub(crate) fn call<T>(
+    context: &Context,
+    calls: impl FnOnce() -> Result<T, DeviceError>,
+) -> Result<T, DeviceError> {
+    let outcome = context.with(|| guarded(calls));
+    rearm_exit_hook();
+    outcome
+}

@@ -1,0 +1,133 @@
+//! Compiles and loads each kernel of a GPU once.
+
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use crossbeam::channel::{self, Receiver, Sender};
+
+use super::disk_cache;
+use super::launch::Kernel;
+use super::source::{KernelSpec, Source};
+use crate::background::{Cache, Deferred, Lookup, ThreadPool};
+use crate::cuda::{Compiler, Function, Gpu, Options, rearm_exit_hook};
+use crate::error::DeviceError;
+
+/// Users' expressions can make any number of kernels. An evicted one lives on while an op holds it.
+const MAX_KERNELS: usize = 4096;
+
+/// The kernels of one GPU.
+pub struct KernelCache {
+    kernels: Cache<Kernel>,
+    loader: Arc<Loader>,
+}
+
+struct Loader {
+    /// Weak, because handles on a device outlive its shutdown and must not keep its context.
+    gpu: Weak<Gpu>,
+    compiler: Compiler,
+    pool: ThreadPool,
+    /// Holds a message for each compilation in progress. Threads outside the pool compile too, and this
+    /// keeps all of them together to one compilation for each core.
+    permits: (Sender<()>, Receiver<()>),
+}
+
+impl KernelCache {
+    pub(crate) fn new(gpu: &Arc<Gpu>, compiler: Compiler) -> Self {
+        let pool = ThreadPool::for_cores("gpulanes-nvrtc");
+        let permits = channel::bounded(pool.max_threads());
+        let loader = Arc::new(Loader { gpu: Arc::downgrade(gpu), compiler, pool, permits });
+        Self { kernels: Cache::new(MAX_KERNELS), loader }
+    }
+
+    /// The kernel for `spec`. It blocks while that is compiled, so a submitter must not call it.
+    pub fn get(&self, spec: &impl KernelSpec) -> Result<Kernel, DeviceError> {
+        match self.lookup(spec) {
+            Lookup::Ready(outcome) => outcome,
+            Lookup::Pending(kernel) => {
+                kernel.wait().inspect_err(|_| self.kernels.forget_error(spec))
+            }
+        }
+    }
+
+    /// Starts compiling the kernel for `spec` in the background, unless that has been done.
+    pub fn prefetch(&self, spec: &impl KernelSpec) {
+        drop(self.poll(spec, Waker::noop()));
+    }
+
+    /// The kernel for `spec`, if it is ready. If not, it is compiled and `waker` is woken afterwards.
+    pub(crate) fn poll(
+        &self,
+        spec: &impl KernelSpec,
+        waker: &Waker,
+    ) -> Poll<Result<Kernel, DeviceError>> {
+        match self.lookup(spec) {
+            Lookup::Ready(outcome) => Poll::Ready(outcome),
+            Lookup::Pending(kernel) => {
+                kernel.start_on(&self.loader.pool);
+                kernel.poll(waker)
+            }
+        }
+    }
+
+    /// Fails the compilations that have not started, and all later ones.
+    pub(crate) fn refuse_requests(&self) {
+        self.loader.pool.refuse_jobs();
+    }
+
+    /// Waits for the compilations in progress, and starts no more.
+    pub(crate) fn stop(&self) {
+        self.loader.pool.close();
+    }
+
+    /// Unloads the kernels that no op holds. This may wait for the GPU.
+    pub(crate) fn clear(&self) {
+        self.kernels.clear();
+    }
+
+    fn lookup(&self, spec: &impl KernelSpec) -> Lookup<Kernel> {
+        self.kernels.get(spec, || {
+            let (spec, loader) = (spec.clone(), self.loader.clone());
+            Deferred::new(move || loader.load(spec.source()))
+        })
+    }
+}
+
+impl Loader {
+    fn load(&self, source: Source) -> Result<Kernel, DeviceError> {
+        let gpu = self.gpu.upgrade().ok_or(DeviceError::Closed)?;
+        let max_shared_memory = gpu.info().max_shared_memory;
+        if source.shared_memory > max_shared_memory {
+            return Err(DeviceError::Unsupported(format!(
+                "kernel {} needs {} bytes of shared memory, and this GPU has {max_shared_memory}",
+                source.name, source.shared_memory
+            )));
+        }
+        let function = Function::load(gpu.context(), &self.image(&source)?, &source.name)?;
+        if source.shared_memory > 0 {
+            function.allow_shared_memory(source.shared_memory)?;
+        }
+        if source.large_clusters {
+            function.allow_large_clusters()?;
+        }
+        Kernel::new(source.name, function, self.pool.clone())
+    }
+
+    fn image(&self, source: &Source) -> Result<Vec<u8>, DeviceError> {
+        let key = (&source.text, source.arch_specific, source.is_ours, self.compiler.identity());
+        disk_cache::get_or_compile(key, || {
+            let (acquire, release) = &self.permits;
+            acquire.send(()).expect("the loader holds the receiver");
+            let start = Instant::now();
+            let image = self.compiler.compile(&source.text, options(source));
+            release.recv().expect("this thread's message is in the channel");
+            tracing::debug!(kernel = source.name, time = ?start.elapsed(), "compiled");
+            rearm_exit_hook();
+            image
+        })
+    }
+}
+
+pub(super) fn options(source: &Source) -> Options {
+    Options { arch_specific: source.arch_specific, minimal: source.is_ours }
+}

@@ -1,0 +1,117 @@
+//! A loaded kernel, and its launch.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::background::ThreadPool;
+use crate::cuda::{Function, LaunchConfig};
+use crate::error::DeviceError;
+
+/// A kernel that is loaded on a GPU. It is unloaded when the last clone is dropped.
+#[derive(Clone)]
+pub struct Kernel(Arc<Loaded>);
+
+struct Loaded {
+    name: String,
+    /// Only dropping takes it.
+    function: Option<Function>,
+    parameter_sizes: Option<Vec<usize>>,
+    unloader: ThreadPool,
+}
+
+impl Drop for Loaded {
+    /// Unloading can wait for the GPU, which no submitter or worker may.
+    fn drop(&mut self) {
+        self.unloader.drop_later(self.function.take());
+    }
+}
+
+/// The stream that a kernel is launched on.
+#[derive(Clone, Copy)]
+pub struct LaunchStream {
+    /// The `CUstream`.
+    pub raw: *mut c_void,
+    /// Whether [`LaunchConfig::dependent`] takes effect here.
+    pub allows_dependent_launch: bool,
+}
+
+impl From<*mut c_void> for LaunchStream {
+    fn from(raw: *mut c_void) -> Self {
+        Self { raw, allows_dependent_launch: false }
+    }
+}
+
+/// The bytes of one argument of a launch. See [`argument`].
+#[derive(Clone, Copy)]
+pub struct Argument<'a> {
+    start: *mut c_void,
+    size: usize,
+    borrow: PhantomData<&'a ()>,
+}
+
+/// `value` as an argument. A slice is passed as a struct with those bytes, not as a pointer.
+pub fn argument<T: ?Sized>(value: &T) -> Argument<'_> {
+    let start = ptr::from_ref(value).cast_mut().cast();
+    Argument { start, size: size_of_val(value), borrow: PhantomData }
+}
+
+impl Kernel {
+    pub(super) fn new(
+        name: String,
+        function: Function,
+        unloader: ThreadPool,
+    ) -> Result<Self, DeviceError> {
+        let parameter_sizes = function.parameter_sizes()?;
+        Ok(Self(Arc::new(Loaded { name, function: Some(function), parameter_sizes, unloader })))
+    }
+
+    /// The name of its function.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Fails unless arguments of these `sizes` fit its parameters. A driver before CUDA 12.4 cannot
+    /// tell, and then anything passes.
+    pub fn check_arguments(
+        &self,
+        sizes: impl Iterator<Item = usize> + Clone,
+    ) -> Result<(), String> {
+        match &self.0.parameter_sizes {
+            Some(needed) if !sizes.clone().eq(needed.iter().copied()) => Err(format!(
+                "its parameters have {needed:?} bytes, but the arguments {:?}",
+                Vec::from_iter(sizes)
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Enqueues it. A grid without blocks enqueues nothing.
+    ///
+    /// # Safety
+    /// The GPU's context is current, `stream` is one of its streams, and the arguments have the types
+    /// of the parameters. The kernel may use the memory that they name, and `self` lives, until it has
+    /// finished. For a dependent launch, each thread calls `wait_for_predecessors` before it touches
+    /// memory.
+    pub unsafe fn launch(
+        &self,
+        stream: impl Into<LaunchStream>,
+        mut config: LaunchConfig,
+        arguments: &[Argument<'_>],
+    ) -> Result<(), DeviceError> {
+        let (Loaded { name, function, .. }, stream) = (&*self.0, stream.into());
+        self.check_arguments(arguments.iter().map(|argument| argument.size))
+            .map_err(|problem| DeviceError::Unsupported(format!("kernel {name}: {problem}")))?;
+        if config.grid.contains(&0) {
+            return Ok(());
+        }
+        config.dependent &= stream.allows_dependent_launch;
+        let mut starts: SmallVec<[_; 8]> = arguments.iter().map(|it| it.start).collect();
+        let function = function.as_ref().expect("only dropping takes it");
+        // SAFETY: the caller's promise. The driver only reads the arguments.
+        unsafe { function.launch(stream.raw, &config, &mut starts) }
+    }
+}

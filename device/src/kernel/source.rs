@@ -1,0 +1,77 @@
+//! What a kernel is compiled from.
+
+use std::hash::Hash;
+
+/// Everything that a kernel's code depends on. Equal specs share one compiled kernel.
+pub trait KernelSpec: Clone + Eq + Hash + Send + 'static {
+    /// Writes the code. It is called on a background thread, and only if the kernel is not in memory.
+    fn source(&self) -> Source;
+}
+
+/// The CUDA C of one kernel, and how it must be compiled and loaded.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub(super) name: String,
+    pub(super) text: String,
+    /// Our own code uses none of NVRTC's optional built-ins, and compiles faster without them.
+    pub(super) is_ours: bool,
+    pub(super) arch_specific: bool,
+    pub(super) shared_memory: usize,
+    pub(super) large_clusters: bool,
+}
+
+impl Source {
+    /// A kernel of ours. `code` follows `prelude.cuh`, and defines an `extern "C" __global__` function
+    /// called `KERNEL`.
+    ///
+    /// That macro stands for `name`, which profilers show. It is a C identifier, and never a user's text.
+    pub fn new(name: String, code: &str) -> Self {
+        debug_assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
+        let text = format!("#define KERNEL {name}\n{}{code}", include_str!("prelude.cuh"));
+        Self { is_ours: true, ..Self::verbatim(name, text) }
+    }
+
+    /// A user's source, which is compiled as it is and has a kernel called `name`.
+    pub fn verbatim(name: String, text: String) -> Self {
+        Self {
+            name,
+            text,
+            is_ours: false,
+            arch_specific: false,
+            shared_memory: 0,
+            large_clusters: false,
+        }
+    }
+
+    /// The name of its function.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Allows the instructions that only this GPU's architecture has, such as Hopper's `wgmma`.
+    pub fn arch_specific(self) -> Self {
+        Self { arch_specific: true, ..self }
+    }
+
+    /// Allows launches with up to `bytes` of dynamic shared memory.
+    pub fn shared_memory(self, bytes: usize) -> Self {
+        Self { shared_memory: bytes, ..self }
+    }
+
+    /// Allows clusters of more than 8 blocks, which not every GPU with clusters can run.
+    pub fn large_clusters(self) -> Self {
+        Self { large_clusters: true, ..self }
+    }
+}
+
+impl KernelSpec for Source {
+    fn source(&self) -> Source {
+        self.clone()
+    }
+}
+
+/// `number` as a `Number` of `prelude.cuh`, for a kernel that computes in `f64` if it `is_wide`, and
+/// otherwise in `f32`.
+pub(crate) fn number_word(number: f64, is_wide: bool) -> usize {
+    if is_wide { number.to_bits() as usize } else { (number as f32).to_bits() as usize }
+}

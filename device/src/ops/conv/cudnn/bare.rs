@@ -1,0 +1,50 @@
+//! A convolution as one cuDNN call without the scheduler, for the benchmarks to compare with.
+
+use std::ops::Range;
+
+use super::lane_plan::LanePlan;
+use super::route::Route;
+use crate::backend::{GpuDevice, GpuLane};
+use crate::cuda::cudnn::bindings::Bindings;
+use crate::error::DeviceError;
+use crate::ops::conv::planned::Launch;
+use crate::ops::conv::{Conv, MAX_BATCH};
+use crate::plan::Target;
+
+/// cuDNN's plan for a convolution, bound to fixed addresses: the baseline of the benchmarks.
+pub struct BareConv {
+    bindings: Bindings,
+    plan: LanePlan,
+}
+
+impl BareConv {
+    /// `addresses` are those of the operands.
+    pub fn new(
+        conv: &Conv,
+        gpu: &GpuDevice,
+        lane: &GpuLane,
+        addresses: &[usize],
+        workspace: Range<usize>,
+    ) -> Result<Self, DeviceError> {
+        let route = Route::choose(conv, Target { gpu, memory_limit: usize::MAX })?;
+        if route.staging.own_epilogue
+            || conv.x.geometry.dims[0] > MAX_BATCH
+            || route.scratch() > route.choice.workspace.min(workspace.len())
+        {
+            let problem = format!("this is no single cuDNN call within its workspace: {conv:?}");
+            return Err(DeviceError::Unsupported(problem));
+        }
+        let bindings = Bindings::new(lane.cudnn()?.api, addresses, workspace.start)?;
+        Ok(Self { bindings, plan: LanePlan::build(&route.choice, lane.cudnn()?, 0)? })
+    }
+
+    /// Makes the one cuDNN call.
+    ///
+    /// # Safety
+    /// `lane` is the one that this was made for, and is attached to this thread. The addresses stay
+    /// mapped, and `self` lives, until the work has finished.
+    pub unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings) }
+    }
+}

@@ -1,0 +1,64 @@
+//! The cuDNN plan of a call. It belongs to the handle that built it, so each lane has its own.
+
+use super::call::Call;
+use crate::cuda::cudnn::Handle;
+use crate::cuda::cudnn::backend::{Engine, Plan};
+use crate::cuda::{Calls, PlanId};
+use crate::error::DeviceError;
+
+/// What all lanes build their plans from.
+#[derive(Clone)]
+pub(super) struct Choice {
+    pub(super) id: PlanId,
+    pub(super) call: Call,
+    /// The first that works is used. It is empty if there is nothing to multiply.
+    pub(super) engines: Vec<Engine>,
+    pub(super) workspace: usize,
+}
+
+/// One lane's plan for a [`Choice`].
+pub(super) struct LanePlan {
+    /// This differs from the choice's, because a plan that is built again needs new bindings.
+    id: PlanId,
+    pub(super) plan: Plan,
+    /// Its place among the choice's engines.
+    engine: usize,
+    has_run: bool,
+}
+
+impl LanePlan {
+    pub(super) fn build(
+        choice: &Choice,
+        handle: &Handle,
+        skip: usize,
+    ) -> Result<Self, DeviceError> {
+        let (index, plan) = choice.call.build(handle, &choice.engines[skip..], choice.workspace)?;
+        Ok(Self { id: PlanId::unique(), plan, engine: skip + index, has_run: false })
+    }
+
+    /// # Safety
+    /// As for [`Plan::execute`].
+    pub(super) unsafe fn execute(
+        &mut self,
+        choice: &Choice,
+        calls: Calls<'_>,
+        addresses: &[usize],
+        workspace: usize,
+    ) -> Result<(), DeviceError> {
+        let handle = calls.cudnn;
+        loop {
+            let bindings = calls.bindings.get(handle.api, self.id, addresses, workspace)?;
+            // SAFETY: the caller's promise.
+            match unsafe { self.plan.execute(handle, bindings) } {
+                // Some engines only find out now that they cannot run the call.
+                Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
+                    *self = Self::build(choice, handle, self.engine + 1).or(Err(error))?;
+                }
+                outcome => {
+                    self.has_run = true;
+                    return outcome;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A convolution as an op, with the launch that an algorithm has built for it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Conv, Pass, cpu};
+use crate::backend::{GpuLane, Op, Progress, estimate_cost};
+use crate::cpu::Host;
+use crate::error::DeviceError;
+use crate::plan::Plan;
+use crate::tensor::{DType, Geometry, Operand};
+
+/// What an algorithm builds: all that running one convolution on a GPU needs, except for addresses.
+pub(super) trait Launch: Send + Sync + 'static {
+    /// The algorithm and its variant, for profiles.
+    fn algorithm(&self) -> String;
+
+    /// See [`Plan::scratch`].
+    fn scratch(&self) -> usize {
+        0
+    }
+
+    /// The copy of the filter that it makes in every task that does not bring one.
+    fn filter_copy(&self) -> Option<FilterCopy> {
+        None
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`], for the `conv` that this was built for.
+    unsafe fn issue(
+        &self,
+        conv: &Conv,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError>;
+}
+
+/// The filter's values in the layout that a plan would otherwise copy them to in every task.
+#[derive(Clone, Copy, Debug)]
+pub struct FilterCopy {
+    /// Its layout, from an aligned address.
+    pub geometry: Geometry,
+    /// What a task that reads one needs in place of [`Plan::scratch`].
+    pub scratch: usize,
+}
+
+impl FilterCopy {
+    /// What the plan of a [`Conv`] could use. `None` if it uses the filter where it is.
+    pub fn wanted_by(plan: &Plan) -> Option<Self> {
+        let op: &ConvOp =
+            (&*plan.op as &dyn Any).downcast_ref().expect("it is a convolution's plan");
+        op.filter_copy
+    }
+}
+
+impl Conv {
+    /// The plan that runs this convolution by `launch`.
+    pub(super) fn gpu_plan(&self, launch: impl Launch) -> Plan {
+        self.plan(launch.scratch(), launch.filter_copy(), Some(Box::new(launch)))
+    }
+
+    pub(super) fn cpu_plan(&self, filter_copy: Option<FilterCopy>) -> Plan {
+        self.plan(0, filter_copy, None)
+    }
+
+    fn plan(
+        &self,
+        scratch: usize,
+        filter_copy: Option<FilterCopy>,
+        launch: Option<Box<dyn Launch>>,
+    ) -> Plan {
+        let elements: usize = [&self.x, &self.w, &self.y].iter().map(|it| it.geometry.len()).sum();
+        let cost = estimate_cost(self.flops(), elements * self.dtype.size(), self.dtype);
+        Plan::new(Arc::new(ConvOp { conv: self.clone(), launch, filter_copy }), scratch, cost)
+    }
+}
+
+/// Aligned so that it shares no cache line with its `Arc`'s count, which every submit changes.
+#[repr(align(128))]
+struct ConvOp {
+    conv: Conv,
+    /// `None` on the CPU device.
+    launch: Option<Box<dyn Launch>>,
+    filter_copy: Option<FilterCopy>,
+}
+
+impl Op for ConvOp {
+    fn keeps_to_its_stream(&self) -> bool {
+        // cuDNN spreads groups and gradients over streams of its own.
+        self.conv.pass == Pass::Forward && self.conv.groups == 1
+    }
+
+    fn is_inert(&self) -> bool {
+        true
+    }
+
+    fn name(&self) -> &str {
+        self.conv.pass.name()
+    }
+
+    fn algorithm(&self) -> Option<String> {
+        self.launch.as_ref().map(|launch| launch.algorithm())
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        match self.conv.dtype {
+            DType::F64 => cpu::run::<f64>(&self.conv, &mut host),
+            _ => cpu::run::<f32>(&self.conv, &mut host),
+        }
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        let launch = self.launch.as_ref().expect("a plan for a GPU has a launch");
+        // SAFETY: the caller's promise.
+        unsafe { launch.issue(&self.conv, lane, operands) }?;
+        Ok(Progress::Issued)
+    }
+}

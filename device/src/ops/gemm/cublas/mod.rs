@@ -1,0 +1,148 @@
+//! Matrix products by cuBLAS, which runs every product and so is the last resort.
+
+mod call;
+
+use std::time::Duration;
+
+use self::call::Call;
+use super::planned::Launch;
+use super::{Factors, Product};
+use crate::backend::{GpuDevice, GpuLane, MIN_BLAS_WORKSPACE, estimate_cost};
+use crate::error::DeviceError;
+use crate::kernel::builtin::Sum;
+use crate::ops::MAX_CANDIDATES;
+use crate::ops::epilogue::EpiloguePass;
+use crate::ops::scratch::{Scratch, StandIn};
+use crate::plan::{Algorithm, Candidate, Plan, Target};
+use crate::tensor::{Geometry, Operand};
+
+pub(super) struct Cublas;
+
+impl Algorithm<Product> for Cublas {
+    fn name(&self) -> &'static str {
+        "cuBLAS"
+    }
+
+    fn supports(&self, _: &Product, _: &GpuDevice) -> bool {
+        true
+    }
+
+    fn estimate(&self, product: &Product, _: &GpuDevice) -> Duration {
+        estimate_cost(product.flops(), 0, product.dtype)
+    }
+
+    fn build(&self, product: &Product, target: Target<'_>) -> Result<Plan, DeviceError> {
+        let call =
+            suggested(product, target, 1)?.pop().unwrap_or_else(|| Call::plain(&product.bare()));
+        Ok(product.gpu_plan(CublasLaunch::new(product, call, target.gpu)?))
+    }
+
+    fn candidates<'a>(
+        &'a self,
+        product: &'a Product,
+        target: Target<'a>,
+    ) -> Result<Vec<Candidate<'a>>, DeviceError> {
+        let candidate = |call: Call| {
+            Ok(Candidate::new(call.name()?, move || {
+                Ok(product.gpu_plan(CublasLaunch::new(product, call.clone(), target.gpu)?))
+            }))
+        };
+        suggested(product, target, MAX_CANDIDATES)?.into_iter().map(candidate).collect()
+    }
+}
+
+fn suggested(
+    product: &Product,
+    target: Target<'_>,
+    count: usize,
+) -> Result<Vec<Call>, DeviceError> {
+    Call::suggested(
+        &product.bare(),
+        target.gpu,
+        product.workspace_limit(target.memory_limit),
+        count,
+    )
+}
+
+/// A task's scratch block holds the stand-in, and then the workspace.
+struct CublasLaunch {
+    call: Call,
+    /// Adds the bias and applies the epilogue, unless that is the identity.
+    epilogue: Option<EpiloguePass>,
+    /// Where the product goes if the epilogue reads `c`.
+    stand_in: Option<StandIn>,
+    workspace_offset: usize,
+}
+
+impl CublasLaunch {
+    fn new(product: &Product, call: Call, gpu: &GpuDevice) -> Result<Self, DeviceError> {
+        let (mut scratch, result) = (Scratch::default(), product.operands[2].geometry);
+        let dense = Geometry::contiguous(&result.dims);
+        let stand_in = product.in_place.then(|| scratch.stand_in(product.dtype, dense));
+        let sums = if product.in_place { dense } else { result };
+        let terms =
+            Vec::from_iter([sums].into_iter().chain(product.bias.map(|bias| bias.geometry)));
+        let epilogue = (!product.epilogue.is_identity()).then(|| {
+            EpiloguePass::new(gpu, &product.epilogue, product.dtype, &terms, result, false)
+        });
+        Ok(Self {
+            call,
+            epilogue: epilogue.transpose()?,
+            stand_in,
+            workspace_offset: scratch.bytes,
+        })
+    }
+}
+
+impl Launch for CublasLaunch {
+    fn algorithm(&self) -> String {
+        format!("cuBLAS {}", self.call.name().unwrap_or_default())
+    }
+
+    fn scratch(&self) -> usize {
+        self.workspace_offset + self.call.workspace()
+    }
+
+    fn recorded_blas_workspace(&self) -> usize {
+        if self.call.is_plain() { MIN_BLAS_WORKSPACE } else { 0 }
+    }
+
+    unsafe fn issue(
+        &self,
+        product: &Product,
+        mut factors: Factors,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        let (output, bias) = (product.output(), product.bias.as_ref().map(|_| &operands[2].view));
+        if operands[output].geometry.is_empty() {
+            return Ok(());
+        }
+        let scratch = operands.get(output + 1).map_or(0, |scratch| scratch.address);
+        let sums = self.stand_in.as_ref().map_or(operands[output].view, |it| it.at(scratch));
+        // Without an epilogue, the sums start from the bias, so that they are rounded only once.
+        if bias.is_some() && self.epilogue.is_none() {
+            let start = Sum { accumulate: factors.beta != 0.0, ..Sum::PLAIN };
+            // SAFETY: the caller's promise, and the bias broadcasts along the rows.
+            unsafe { lane.sum(start, bias, &sums) }?;
+            factors.beta = 1.0;
+        }
+        let [a, b] = [0, 1].map(|index| operands[index].address);
+        // SAFETY: the caller's promise. The stand-in and the workspace lie in the task's scratch block.
+        unsafe {
+            if operands[0].geometry.is_empty() && factors.beta == 0.0 {
+                lane.sum(Sum::PLAIN, [], &sums)?;
+            } else {
+                self.call.issue(
+                    factors,
+                    lane,
+                    [a, b, sums.address, scratch + self.workspace_offset],
+                )?;
+            }
+        }
+        let Some(epilogue) = &self.epilogue else { return Ok(()) };
+        let terms = [sums.address].into_iter().chain(bias.map(|bias| bias.address));
+        // SAFETY: the caller's promise. Each input is the result itself or apart from it.
+        unsafe { epilogue.issue(lane, terms, operands, output) }
+    }
+}

@@ -1,0 +1,125 @@
+//! A matrix product as an op, with the launch that an algorithm has built for it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Factors, Product, cpu};
+use crate::backend::{GpuLane, Op, Progress, estimate_cost};
+use crate::cpu::Host;
+use crate::error::DeviceError;
+use crate::plan::Plan;
+use crate::tensor::{DType, Operand};
+
+const UNSCALED: Factors = Factors { alpha: 1.0, beta: 0.0 };
+
+/// What an algorithm builds: all that running one product on a GPU needs, except for addresses.
+pub(super) trait Launch: Send + Sync + 'static {
+    /// The algorithm and its variant, for profiles.
+    fn algorithm(&self) -> String;
+
+    /// See [`Plan::scratch`].
+    fn scratch(&self) -> usize {
+        0
+    }
+
+    /// See [`Op::recorded_blas_workspace`].
+    fn recorded_blas_workspace(&self) -> usize {
+        0
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`], for the `product` that this was built for.
+    unsafe fn issue(
+        &self,
+        product: &Product,
+        factors: Factors,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError>;
+}
+
+/// Makes a [`Product`]'s plan compute `alpha·a·b + beta·c` in place of `a·b`. The factors are no part of
+/// the problem, because they may change with every task.
+///
+/// If `beta` is zero, `c` is not read. It must be zero with an epilogue, which can read `c` itself, and
+/// zero or one with a bias.
+pub fn scale(plan: &mut Plan, alpha: f64, beta: f64) {
+    let factors = Factors { alpha, beta };
+    if factors != UNSCALED {
+        let op: &GemmOp = (&*plan.op as &dyn Any).downcast_ref().expect("it is a product's plan");
+        assert!(beta == 0.0 || op.built.product.epilogue.is_identity());
+        plan.op = Arc::new(GemmOp { built: op.built.clone(), factors });
+    }
+}
+
+impl Product {
+    /// The plan that runs this product by `launch`.
+    pub(super) fn gpu_plan(&self, launch: impl Launch) -> Plan {
+        self.plan(launch.scratch(), Some(Box::new(launch)))
+    }
+
+    pub(super) fn cpu_plan(&self) -> Plan {
+        self.plan(0, None)
+    }
+
+    fn plan(&self, scratch: usize, launch: Option<Box<dyn Launch>>) -> Plan {
+        let elements: usize = self.operands.iter().map(|operand| operand.geometry.len()).sum();
+        let cost = estimate_cost(self.flops(), elements * self.dtype.size(), self.dtype);
+        let built = Arc::new(Built { product: self.clone(), launch });
+        Plan::new(Arc::new(GemmOp { built, factors: UNSCALED }), scratch, cost)
+    }
+}
+
+struct Built {
+    product: Product,
+    /// `None` on the CPU device.
+    launch: Option<Box<dyn Launch>>,
+}
+
+struct GemmOp {
+    built: Arc<Built>,
+    factors: Factors,
+}
+
+impl Op for GemmOp {
+    fn keeps_to_its_stream(&self) -> bool {
+        true
+    }
+
+    fn is_inert(&self) -> bool {
+        true
+    }
+
+    fn name(&self) -> &str {
+        self.built.product.name
+    }
+
+    fn algorithm(&self) -> Option<String> {
+        self.built.launch.as_ref().map(|launch| launch.algorithm())
+    }
+
+    fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
+        let product = &self.built.product;
+        match product.dtype {
+            DType::F64 => cpu::run::<f64>(product, self.factors, &mut host),
+            _ => cpu::run::<f32>(product, self.factors, &mut host),
+        }
+        Ok(())
+    }
+
+    unsafe fn issue_on_gpu(
+        &self,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+        _: usize,
+    ) -> Result<Progress, DeviceError> {
+        let launch = self.built.launch.as_ref().expect("a plan for a GPU has a launch");
+        // SAFETY: the caller's promise.
+        unsafe { launch.issue(&self.built.product, self.factors, lane, operands) }?;
+        Ok(Progress::Issued)
+    }
+
+    fn recorded_blas_workspace(&self) -> usize {
+        self.built.launch.as_ref().map_or(0, |launch| launch.recorded_blas_workspace())
+    }
+}

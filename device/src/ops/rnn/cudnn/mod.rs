@@ -1,0 +1,52 @@
+//! Recurrent networks by cuDNN, which runs every network and so is the last resort.
+
+pub(super) mod choice;
+pub(super) mod route;
+pub(super) mod setup;
+
+use std::time::Duration;
+
+use self::route::Route;
+use super::{Purpose, Rnn, training};
+use crate::backend::GpuDevice;
+use crate::error::DeviceError;
+use crate::plan::{Algorithm, Candidate, Plan, Target};
+
+pub(super) struct Cudnn;
+
+impl Algorithm<Rnn> for Cudnn {
+    fn name(&self) -> &'static str {
+        "cuDNN"
+    }
+
+    fn supports(&self, _: &Rnn, _: &GpuDevice) -> bool {
+        true
+    }
+
+    fn estimate(&self, rnn: &Rnn, _: &GpuDevice) -> Duration {
+        rnn.cost()
+    }
+
+    fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
+        match rnn.purpose {
+            Purpose::Inference => Ok(rnn.gpu_plan(Route::new(rnn, gpu, choice::promising(rnn))?)),
+            Purpose::Training { .. } => training::gpu_plan(rnn, gpu),
+        }
+    }
+
+    fn candidates<'a>(
+        &'a self,
+        rnn: &'a Rnn,
+        Target { gpu, .. }: Target<'a>,
+    ) -> Result<Vec<Candidate<'a>>, DeviceError> {
+        let mut algorithms = Vec::from_iter(choice::permitted(rnn));
+        algorithms.sort_by_key(|&algorithm| !choice::is_promising(rnn, algorithm));
+        let candidate = |algorithm| {
+            let build = move || Ok(rnn.gpu_plan(Route::new(rnn, gpu, [algorithm])?));
+            let mut candidate = Candidate::new(choice::name(algorithm), build);
+            candidate.needs_graph = !choice::is_persistent(algorithm);
+            candidate
+        };
+        Ok(algorithms.into_iter().map(candidate).collect())
+    }
+}

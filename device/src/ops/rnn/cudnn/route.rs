@@ -1,0 +1,236 @@
+//! The copies around cuDNN's one call, and each lane's descriptors for it.
+
+use cudarc::cudnn::sys::cudnnRNNAlgo_t::{
+    self as Algorithm, CUDNN_RNN_ALGO_PERSIST_STATIC as RESIDENT,
+};
+
+use super::choice::{self, accepted};
+use super::setup::{Setup, Spaces};
+use crate::backend::{GpuDevice, GpuLane};
+use crate::cuda::cudnn::Handle;
+use crate::cuda::{Calls, PlanId};
+use crate::error::DeviceError;
+use crate::kernel::builtin::Sum;
+use crate::ops::rnn::planned::Launch;
+use crate::ops::rnn::{Presence, Rnn, Role};
+use crate::ops::scratch::{Scratch, StandIn, present};
+use crate::tensor::{Geometry, Operand, View};
+
+pub(super) struct Route {
+    id: PlanId,
+    /// In order of preference. Empty if no sequence has a step.
+    algorithms: Vec<Algorithm>,
+    /// By role.
+    stand_ins: [Option<StandIn>; 7],
+    /// The stand-ins. The workspace follows them.
+    scratch: Scratch,
+    workspace: usize,
+}
+
+impl Route {
+    /// The route with those of `algorithms` that cuDNN accepts. It fails if there are none.
+    pub(super) fn new(
+        rnn: &Rnn,
+        gpu: &GpuDevice,
+        algorithms: impl IntoIterator<Item = Algorithm>,
+    ) -> Result<Self, DeviceError> {
+        let mut route = Self {
+            id: PlanId::unique(),
+            algorithms: Vec::new(),
+            stand_ins: Default::default(),
+            scratch: Scratch::default(),
+            workspace: 0,
+        };
+        if rnn.is_idle() {
+            return Ok(route);
+        }
+        route.stand_ins = Role::ALL.map(|role| {
+            let presence = rnn.operands[role as usize];
+            let geometry = Geometry::contiguous(&rnn.dims(role));
+            (presence == Presence::Awkward || rnn.accumulates(role))
+                .then(|| route.scratch.stand_in(rnn.dtype, geometry))
+        });
+        gpu.handles().with_cudnn(|handle| {
+            for (algorithm, setup) in accepted(handle, rnn, algorithms)? {
+                route.workspace = route.workspace.max(setup.workspace);
+                route.algorithms.push(algorithm);
+            }
+            if route.algorithms.is_empty() {
+                return Err(DeviceError::Unsupported("cuDNN refuses this algorithm".into()));
+            }
+            tracing::debug!(?rnn, ?route.algorithms, route.workspace, "planned");
+            Ok(route)
+        })
+    }
+}
+
+impl Launch for Route {
+    fn algorithm(&self) -> String {
+        let names = Vec::from_iter(self.algorithms.iter().copied().map(choice::name));
+        format!("cuDNN {}", names.join(", or else "))
+    }
+
+    fn scratch(&self) -> usize {
+        self.scratch.bytes + self.workspace
+    }
+
+    fn is_exclusive(&self) -> bool {
+        self.algorithms.contains(&RESIDENT)
+    }
+
+    unsafe fn issue(
+        &self,
+        rnn: &Rnn,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        let scratch = operands[operands.len() - 1].address;
+        let given = Role::ALL.map(|role| rnn.position(role).map(|index| operands[index].view));
+        let stand_ins = self.stand_ins.each_ref().map(|s| s.as_ref().map(|s| s.at(scratch)));
+        let seen = std::array::from_fn(|role| stand_ins[role].or(given[role]));
+        if self.algorithms.is_empty() {
+            // SAFETY: the caller's promise.
+            return unsafe { run_no_step(lane, rnn, given) };
+        }
+
+        for (input, stand_in) in given.iter().zip(&self.stand_ins).take(Role::Output as usize) {
+            if let Some(input) = input {
+                // SAFETY: the caller's promise.
+                unsafe { present(lane, input, stand_in.as_ref(), scratch) }?;
+            }
+        }
+        let addresses = seen.map(|view| view.map_or(0, |view| view.address));
+        let workspace = scratch + self.scratch.bytes;
+        lane.with_plan(
+            self.id,
+            |handle| LanePlan::build(self, rnn, handle, 0),
+            // SAFETY: each address is a plain operand or a stand-in, and the workspace follows the
+            // stand-ins in the task's scratch block.
+            |plan, calls| unsafe { plan.forward(self, rnn, calls, addresses, workspace) },
+        )?;
+        // SAFETY: the caller's promise.
+        unsafe { bypass_empty_sequences(lane, rnn, bypasses(seen)) }?;
+        for role in Role::RESULTS {
+            if let (Some(result), Some(output)) = (stand_ins[role as usize], given[role as usize]) {
+                // SAFETY: the caller's promise.
+                unsafe { deliver(lane, Some(&result), &output, rnn.accumulates(role)) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Writes or adds `from`, or zeros, to `to`.
+///
+/// # Safety
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views of one shape as operands.
+pub(in crate::ops::rnn) unsafe fn deliver(
+    lane: &GpuLane,
+    from: Option<&View>,
+    to: &View,
+    accumulate: bool,
+) -> Result<(), DeviceError> {
+    match (from, accumulate) {
+        (None, true) => Ok(()),
+        // SAFETY: the caller's promise.
+        (Some(from), false) => unsafe { lane.copy(from, to) },
+        // SAFETY: the caller's promise.
+        _ => unsafe { lane.sum(Sum { accumulate, ..Sum::PLAIN }, from, to) },
+    }
+}
+
+/// What an empty sequence yields, or `None` for zeros, and where to if anywhere.
+pub(in crate::ops::rnn) type Bypass = (Option<View>, Option<View>);
+
+/// The bypass to each of [`Role::RESULTS`], given the views by role.
+pub(in crate::ops::rnn) fn bypasses([_, _, h0, c0, y, hn, cn]: [Option<View>; 7]) -> [Bypass; 3] {
+    [(None, y), (h0, hn), (c0, cn)]
+}
+
+/// Writes the results where no sequence has a step.
+///
+/// # Safety
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views by role.
+pub(in crate::ops::rnn) unsafe fn run_no_step(
+    lane: &GpuLane,
+    rnn: &Rnn,
+    views: [Option<View>; 7],
+) -> Result<(), DeviceError> {
+    for ((from, to), accumulate) in bypasses(views).into_iter().zip(rnn.accumulate) {
+        if let Some(to) = to {
+            // SAFETY: the caller's promise.
+            unsafe { deliver(lane, from.as_ref(), &to, accumulate) }?;
+        }
+    }
+    Ok(())
+}
+
+/// Undoes the step that cuDNN runs for each empty sequence.
+///
+/// # Safety
+/// As for [`deliver`], with each pair. The second axis of every view is the batch.
+pub(in crate::ops::rnn) unsafe fn bypass_empty_sequences<const N: usize>(
+    lane: &GpuLane,
+    rnn: &Rnn,
+    bypasses: [Bypass; N],
+) -> Result<(), DeviceError> {
+    for sequence in rnn.empty_sequences() {
+        let part = |view: View| view.narrow(1, sequence, 1);
+        for (from, to) in bypasses {
+            if let Some(to) = to {
+                // SAFETY: the caller's promise.
+                unsafe { deliver(lane, from.map(part).as_ref(), &part(to), false) }?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// One lane's descriptors for a route.
+struct LanePlan {
+    setup: Setup,
+    /// Its place among the route's algorithms.
+    choice: usize,
+}
+
+impl LanePlan {
+    fn build(
+        route: &Route,
+        rnn: &Rnn,
+        handle: &Handle,
+        choice: usize,
+    ) -> Result<Self, DeviceError> {
+        let setup = Setup::new(handle, rnn, route.algorithms[choice])?;
+        assert!(setup.workspace <= route.workspace, "handles disagree on a workspace");
+        Ok(Self { setup, choice })
+    }
+
+    /// # Safety
+    /// As for [`Setup::forward`].
+    unsafe fn forward(
+        &mut self,
+        route: &Route,
+        rnn: &Rnn,
+        calls: Calls<'_>,
+        addresses: [usize; 7],
+        workspace: usize,
+    ) -> Result<(), DeviceError> {
+        let spaces = Spaces { work: workspace, reserve: 0 };
+        loop {
+            // SAFETY: the caller's promise.
+            let enqueue = || unsafe { self.setup.forward(calls.cudnn, addresses, spaces) };
+            let outcome = match route.algorithms[self.choice] {
+                RESIDENT => calls.exclusively(enqueue),
+                _ => enqueue(),
+            };
+            match outcome {
+                // Only now does cuDNN say whether the weights fit on the chip.
+                Err(DeviceError::Unsupported(why)) if self.choice + 1 < route.algorithms.len() => {
+                    tracing::debug!(?rnn, why, "a persistent algorithm was refused");
+                    *self = Self::build(route, rnn, calls.cudnn, self.choice + 1)?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Ranks a problem's algorithms by their estimates.
+
+use std::time::Duration;
+
+use super::algorithm::{Algorithm, Candidate, Plan, Problem, Target};
+use crate::backend::GpuDevice;
+use crate::error::DeviceError;
+
+/// The tuner leaves out an algorithm whose estimate is more than this many times the best.
+const MAX_ESTIMATE_RATIO: u32 = 4;
+
+/// The algorithms that support `problem`, with their estimates, best first.
+fn ranked<P: Problem>(problem: &P, gpu: &GpuDevice) -> Vec<(Duration, &'static dyn Algorithm<P>)> {
+    let supported = P::ALGORITHMS.iter().filter(|algorithm| algorithm.supports(problem, gpu));
+    let mut ranked = Vec::from_iter(supported.map(|&it| (it.estimate(problem, gpu), it)));
+    ranked.sort_by_key(|(estimate, _)| *estimate);
+    ranked
+}
+
+/// The plan of the algorithm with the best estimate. If that cannot be built, the next one is tried.
+pub(super) fn by_estimate<P: Problem>(
+    problem: &P,
+    target: Target<'_>,
+) -> Result<Plan, DeviceError> {
+    let mut failure = DeviceError::Unsupported("no algorithm supports this problem".into());
+    for (_, algorithm) in ranked(problem, target.gpu) {
+        match unless_fatal(algorithm.name(), algorithm.build(problem, target))? {
+            Ok(plan) => return Ok(plan),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// The candidates that are worth timing. The first is the choice without timing.
+pub fn candidates<'a, P: Problem>(
+    problem: &'a P,
+    target: Target<'a>,
+) -> Result<Vec<Candidate<'a>>, DeviceError> {
+    let (ranked, mut all) = (ranked(problem, target.gpu), Vec::new());
+    for (estimate, algorithm) in &ranked {
+        if *estimate <= MAX_ESTIMATE_RATIO * ranked[0].0 {
+            let listed = unless_fatal(algorithm.name(), algorithm.candidates(problem, target))?;
+            all.extend(listed.unwrap_or_default());
+        }
+    }
+    Ok(all)
+}
+
+/// Separates the loss of the device, which ends planning, from the failure of one algorithm or candidate,
+/// which it logs.
+pub(super) fn unless_fatal<T>(
+    name: &str,
+    outcome: Result<T, DeviceError>,
+) -> Result<Result<T, DeviceError>, DeviceError> {
+    match outcome {
+        Err(error @ (DeviceError::Fatal { .. } | DeviceError::Closed)) => Err(error),
+        outcome => Ok(outcome.inspect_err(|error| tracing::debug!(name, %error, "cannot run"))),
+    }
+}

@@ -1,0 +1,155 @@
+//! The plans that all lanes share, and the threads that make them.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
+
+use crossbeam::utils::CachePadded;
+
+use super::algorithm::{Plan, Problem, Target};
+use super::choice;
+use super::tune::{Tuner, Tuning};
+use crate::backend::Backend;
+use crate::background::{Cache, CacheStats, Deferred, Lookup, ThreadPool};
+use crate::error::DeviceError;
+use crate::scheduler::SchedulerHandle;
+
+/// The plans that each of the two pools makes at once. Their threads mostly wait for the compiler, a
+/// library handle or a turn at the tuner's trials, so there are more of them than cores.
+const MAX_THREADS: usize = 64;
+
+/// How a device chooses and keeps its plans.
+#[derive(Clone, Debug)]
+pub struct PlanConfig {
+    /// The most plans that are kept.
+    pub limit: usize,
+    /// If set, algorithms are chosen by timing them.
+    pub tuning: Option<Tuning>,
+}
+
+/// A submitter's hold on the plan that it waits for, which the cache might otherwise evict meanwhile.
+#[derive(Clone, Default)]
+pub struct PlanSlot(Option<Arc<HeldPlan>>);
+
+/// A problem, and the plan that is being made for it.
+type HeldPlan = (Box<dyn Any + Send + Sync>, Deferred<Plan>);
+
+impl fmt::Debug for PlanSlot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PlanSlot").finish_non_exhaustive()
+    }
+}
+
+pub(crate) struct Planner {
+    plans: CachePadded<Cache<Plan>>,
+    /// Makes the plans that a submitter waits for.
+    demanded: ThreadPool,
+    /// Makes the plans that will be wanted soon. A long queue here holds up no submitter.
+    prefetched: ThreadPool,
+    maker: Arc<PlanMaker>,
+}
+
+struct PlanMaker {
+    /// Weak, because handles on a device outlive its shutdown.
+    backend: Weak<dyn Backend>,
+    scheduler: SchedulerHandle,
+    tuner: Option<Tuner>,
+    pending: AtomicUsize,
+}
+
+/// Counts a plan as pending for as long as it lives.
+struct PendingPlan(Arc<PlanMaker>);
+
+impl Drop for PendingPlan {
+    fn drop(&mut self) {
+        self.0.pending.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Planner {
+    pub(crate) fn new(
+        config: PlanConfig,
+        backend: Weak<dyn Backend>,
+        scheduler: SchedulerHandle,
+    ) -> Self {
+        let tuner = config.tuning.map(Tuner::new);
+        Self {
+            plans: Cache::new(config.limit).into(),
+            demanded: ThreadPool::new("gpulanes-plans", MAX_THREADS),
+            prefetched: ThreadPool::new("gpulanes-ahead", MAX_THREADS),
+            maker: Arc::new(PlanMaker { backend, scheduler, tuner, pending: AtomicUsize::new(0) }),
+        }
+    }
+
+    /// The plan for `problem`, if it is ready. If not, it is made and `waker` is woken afterwards.
+    pub(crate) fn poll<P: Problem>(
+        &self,
+        problem: &P,
+        slot: &mut PlanSlot,
+        waker: &Waker,
+    ) -> Poll<Result<Plan, DeviceError>> {
+        let plan = match slot.0.as_deref() {
+            Some((held, plan)) if held.downcast_ref() == Some(problem) => plan,
+            _ => match self.lookup(problem) {
+                Lookup::Ready(outcome) => return Poll::Ready(outcome),
+                Lookup::Pending(plan) => {
+                    plan.start_on(&self.demanded);
+                    &slot.0.insert(Arc::new((Box::new(problem.clone()), plan))).1
+                }
+            },
+        };
+        plan.poll(waker).map(|outcome| outcome.inspect_err(|_| self.plans.forget_error(problem)))
+    }
+
+    /// Starts making the plan for `problem`, unless that has been done.
+    pub(crate) fn prefetch(&self, problem: &impl Problem) {
+        if let Lookup::Pending(plan) = self.lookup(problem) {
+            plan.start_on(&self.prefetched);
+        }
+    }
+
+    pub(crate) fn stats(&self) -> CacheStats {
+        self.plans.stats()
+    }
+
+    /// How many plans are being made, or wait for a thread.
+    pub(crate) fn pending(&self) -> usize {
+        self.maker.pending.load(Ordering::Relaxed)
+    }
+
+    /// How many candidates the tuner has timed.
+    pub(crate) fn trials(&self) -> usize {
+        self.maker.tuner.as_ref().map_or(0, Tuner::trials)
+    }
+
+    /// Fails the plans that have not been started, waits for the others, and drops all.
+    pub(crate) fn stop(&self) {
+        self.prefetched.refuse_jobs();
+        self.demanded.close();
+        self.prefetched.close();
+        self.plans.clear();
+    }
+
+    fn lookup(&self, problem: &impl Problem) -> Lookup<Plan> {
+        self.plans.get(problem, || {
+            self.maker.pending.fetch_add(1, Ordering::Relaxed);
+            let (problem, pending) = (problem.clone(), PendingPlan(self.maker.clone()));
+            Deferred::new(move || pending.make(&problem))
+        })
+    }
+}
+
+impl PendingPlan {
+    fn make(self, problem: &impl Problem) -> Result<Plan, DeviceError> {
+        let PlanMaker { backend, scheduler, tuner, .. } = &*self.0;
+        let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
+        let Some(gpu) = backend.as_gpu() else { return Ok(problem.on_cpu()) };
+        let target = Target { gpu, memory_limit: scheduler.memory_limit() };
+        match tuner {
+            Some(tuner) if problem.is_tunable() => tuner.plan(problem, target, scheduler),
+            _ => choice::by_estimate(problem, target),
+        }
+    }
+}
