@@ -16,8 +16,10 @@ fn allocate(pool: &mut Pool, bytes: usize) -> Block {
         }
         let Shortage::Remap(remap) = pool.make_room(bytes) else { panic!("the pool is full") };
         remap.unmap.into_iter().for_each(|extent| pool.finish_mapping(extent, 0));
-        let mapped = remap.map.range().len();
-        pool.finish_mapping(remap.map, mapped);
+        if let Some(map) = remap.map {
+            let mapped = map.range().len();
+            pool.finish_mapping(map, mapped);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use gpulanes::{Error, Installation, Runtime};
 use serde_json::{Value, json};
 
@@ -11,7 +12,7 @@ use crate::Common;
 pub fn run(common: &Common) -> Result<()> {
     let installation = Installation::probe(None)?;
     let lanes = common.lanes.iter().copied().max().unwrap_or(1);
-    let runtime = Runtime::builder().device(common.device).lanes(lanes).build();
+    let runtime = common.runtime().lanes(lanes).build();
     let out = &mut io::stdout().lock();
     if common.json {
         writeln!(out, "{:#}", as_json(&installation, &runtime))?;
@@ -43,6 +44,10 @@ fn write_text(
     for (ordinal, gpu) in installation.gpus.iter().flatten().enumerate() {
         let (gibibytes, (major, minor)) = (gpu.memory_bytes >> 30, gpu.capability);
         let text = format!("{}, {gibibytes} GiB, compute capability {major}.{minor}", gpu.name);
+        let text = match &gpu.kernel_target {
+            Ok(target) => format!("{text}, kernels for {target}"),
+            Err(error) => format!("{text}; unusable: {error}"),
+        };
         line(&format!("cuda:{ordinal}"), &text)?;
     }
     for library in &installation.libraries {
@@ -53,7 +58,9 @@ fn write_text(
             Err(error) => line(library.name, &error.to_string())?,
         }
     }
-    runtime.as_ref().map_or(Ok(()), |runtime| line("device", &describe_device(runtime)))
+    let Ok(runtime) = runtime else { return Ok(()) };
+    line("device", &describe_device(runtime))?;
+    line("memory", &format!("limit {}", ByteSize::b(runtime.stats().memory_limit as u64)))
 }
 
 /// The device that was chosen, and why if it is a fallback.
@@ -75,11 +82,16 @@ pub fn device_json(runtime: &Runtime) -> Value {
 fn as_json(installation: &Installation, runtime: &Result<Runtime, Error>) -> Value {
     let failure = |error: &Error| json!({ "error": error.to_string() });
     let gpus = installation.gpus.iter().flatten().map(|gpu| {
-        json!({
+        let mut entry = json!({
             "name": gpu.name,
             "memory_bytes": gpu.memory_bytes,
             "capability": [gpu.capability.0, gpu.capability.1],
-        })
+        });
+        match &gpu.kernel_target {
+            Ok(target) => entry["kernel_target"] = json!(target),
+            Err(error) => entry["error"] = json!(error.to_string()),
+        }
+        entry
     });
     let libraries = installation.libraries.iter().map(|library| {
         let found = library.file.as_ref().map_or_else(
@@ -94,5 +106,6 @@ fn as_json(installation: &Installation, runtime: &Result<Runtime, Error>) -> Val
         "gpus": Value::from_iter(gpus),
         "libraries": Value::from_iter(libraries),
         "device": runtime.as_ref().map_or_else(failure, device_json),
+        "memory_limit_bytes": runtime.as_ref().ok().map(|runtime| runtime.stats().memory_limit),
     })
 }

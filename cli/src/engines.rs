@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use gpulanes::{DType, Layout, Objective, Runtime, RuntimeBuilder};
+use gpulanes::{DType, Layout, Objective, RuntimeBuilder};
 use gpulanes_onnx::{Model, ModelBuilder};
 use serde::Serialize;
+
+use crate::Common;
 
 #[derive(Args)]
 pub struct Engines {
@@ -21,8 +23,8 @@ pub struct Engines {
 }
 
 impl Engines {
-    pub fn runtime(&self) -> RuntimeBuilder {
-        let builder = Runtime::builder().tf32(self.dtype == Precision::Tf32);
+    pub fn runtime(&self, common: &Common) -> RuntimeBuilder {
+        let builder = common.runtime().tf32(self.dtype == Precision::Tf32);
         let builder = self.tuning_cache.iter().fold(builder, RuntimeBuilder::tuning_cache);
         match self.tune {
             None => builder,

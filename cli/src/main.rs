@@ -11,10 +11,11 @@ mod run;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
+use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use gpulanes::DeviceKind;
+use gpulanes::{DeviceKind, Runtime, RuntimeBuilder};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -38,9 +39,27 @@ struct Common {
     #[arg(long, global = true, value_delimiter = ',', value_name = "N,...")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=62))]
     lanes: Vec<usize>,
+    /// The most memory for tensors, in bytes or with a unit, as in 512MiB or 2GB [default: four
+    /// fifths of the GPU's free memory, or half of the host's]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<usize>,
     /// Print one JSON object instead of text
     #[arg(long, global = true)]
     json: bool,
+}
+
+impl Common {
+    /// The settings of a runtime with this device and memory limit.
+    fn runtime(&self) -> RuntimeBuilder {
+        let builder = Runtime::builder().device(self.device);
+        self.memory_limit.into_iter().fold(builder, RuntimeBuilder::memory_limit)
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let bytes =
+        text.trim().parse().ok().and_then(|size: ByteSize| usize::try_from(size.as_u64()).ok());
+    bytes.filter(|&bytes| bytes > 0).ok_or("write a positive size, as in 1048576, 512MiB or 2GB")
 }
 
 #[derive(Subcommand)]

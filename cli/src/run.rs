@@ -32,7 +32,7 @@ pub struct Options {
 }
 
 pub fn run(common: &Common, options: &Options) -> Result<()> {
-    let builder = options.engines.runtime().device(common.device);
+    let builder = options.engines.runtime(common);
     let runtime = common.lanes.iter().copied().fold(builder, RuntimeBuilder::lanes).build()?;
     eprintln!("device: {}", doctor::describe_device(&runtime));
     let model = options.engines.model().load(&runtime, &options.model)?;

@@ -107,8 +107,20 @@ pub enum LoadError {
     StubDriver,
     #[error("the NVIDIA driver supports CUDA {version}, and {needed} is needed; update the driver")]
     OldDriver { version: CudaVersion, needed: CudaVersion },
+    #[error(
+        "this process was forked from one that had started CUDA, so it cannot use a GPU; start it \
+         with exec or spawn instead"
+    )]
+    Forked,
     #[error("there is no GPU {ordinal}: the driver shows {count}; check CUDA_VISIBLE_DEVICES")]
     NoSuchGpu { ordinal: usize, count: usize },
+    #[error(
+        "{name} has compute capability {}.{}, and {}.{} or later is needed",
+        capability.0, capability.1, needed.0, needed.1
+    )]
+    OldGpu { name: String, capability: (u32, u32), needed: (u32, u32) },
+    #[error("{name} has no virtual memory management, which the memory pool needs")]
+    NoVirtualMemory { name: String },
     #[error("the folder named for the CUDA libraries, {}, does not exist", .0.display())]
     NoFolder(PathBuf),
     #[error(

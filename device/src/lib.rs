@@ -11,6 +11,9 @@
 //! `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`, `scheduler`, `graph`,
 //! `plan`, `ops`, `device`. `docs/architecture.md` explains them.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("gpulanes runs only on Linux; on Windows, build it under WSL 2");
+
 mod backend;
 mod background;
 pub mod cpu;
@@ -19,6 +22,7 @@ mod device;
 mod error;
 pub mod expr;
 mod folders;
+mod fork;
 pub mod graph;
 pub mod kernel;
 mod memory;

@@ -60,13 +60,14 @@ impl Extent {
     }
 }
 
-/// The pages to unmap and to map so that a request fits.
+/// The pages to unmap and to map before a request is made again.
 #[derive(Debug)]
 pub struct Remap {
     /// The pages to unmap first.
     pub unmap: Vec<Extent>,
-    /// The pages to map afterwards.
-    pub map: Extent,
+    /// The pages to map afterwards. There are none if a long enough gap must first be made by
+    /// unmapping.
+    pub map: Option<Extent>,
     /// The bytes at the front of `map` that the request needs. The rest are spare.
     pub needed: usize,
 }
@@ -114,6 +115,7 @@ struct BlockState {
 /// owner's bytes.
 pub struct Pool {
     arenas: [Arena<BlockState>; 2],
+    address_range: usize,
     page: usize,
     limit: usize,
     mapped: usize,
@@ -132,12 +134,21 @@ impl Pool {
     /// # Panics
     /// If `page` is not a multiple of [`ALIGNMENT`], or `limit` is under one page.
     pub fn new(limit: usize, page: usize) -> Self {
+        Self::within(limit, page, usize::MAX)
+    }
+
+    /// Like [`Pool::new`], for an owner that can reserve only `max_addresses` bytes of addresses. Each
+    /// of the two arenas gets half of them, but at least a page. The limit is lowered to one arena's
+    /// length if it is more.
+    pub fn within(limit: usize, page: usize, max_addresses: usize) -> Self {
         assert!(page.is_multiple_of(ALIGNMENT) && (1..=limit).contains(&page));
-        let end = Self::address_range(limit, page);
+        let pages = limit / page;
+        let arena = (max_addresses / 2 / page).clamp(1, pages * ADDRESSES_PER_LIMIT) * page;
         Self {
-            arenas: [Arena::new(0..end / 2), Arena::new(end / 2..end)],
+            arenas: [Arena::new(0..arena), Arena::new(arena..2 * arena)],
+            address_range: 2 * arena,
             page,
-            limit: limit / page * page,
+            limit: arena.min(pages * page),
             mapped: 0,
             peak_mapped: 0,
             live: 0,
@@ -148,9 +159,9 @@ impl Pool {
         }
     }
 
-    /// How many bytes of addresses a pool with this limit and page size needs.
-    pub fn address_range(limit: usize, page: usize) -> usize {
-        limit / page * page * ADDRESSES_PER_LIMIT * 2
+    /// How many bytes of addresses the owner must reserve.
+    pub fn address_range(&self) -> usize {
+        self.address_range
     }
 
     /// Allocates a free block of at least `bytes`. If there is none, [`Pool::make_room`] says what
@@ -350,9 +361,15 @@ impl Pool {
         let with_spare = spare.min(headroom).max(needed);
         let arena = &mut self.arenas[size as usize];
         let key = (arena.take(with_spare, Unused::Unmapped))
-            .or_else(|| arena.take(needed, Unused::Unmapped))?;
+            .or_else(|| arena.take(needed, Unused::Unmapped));
+        let Some(key) = key else {
+            // No gap is long enough, which happens in a small address range. Once the free pages are
+            // unmapped, the gaps beside them merge.
+            let unmap = self.trim();
+            return (!unmap.is_empty()).then_some(Remap { unmap, map: None, needed });
+        };
         Some(Remap {
-            map: self.extent(size, key, false),
+            map: Some(self.extent(size, key, false)),
             unmap: self.take_free_pages(missing),
             needed,
         })

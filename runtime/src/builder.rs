@@ -172,7 +172,7 @@ impl RuntimeBuilder {
     }
 
     /// The most bytes that tensors and scratch memory may take. The default is four fifths of a GPU's
-    /// free memory, or half of the host's. The pool grows only as needed.
+    /// free memory, or half of the host's or its container's. The pool grows only as needed.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.config.memory_limit = Some(bytes);
         self
@@ -340,18 +340,32 @@ impl RuntimeBuilder {
             dependent_launch: self.objective != Some(Objective::Throughput),
             is_tuned: self.objective.is_some(),
         };
-        let open_gpu = |ordinal| {
+        let start_on = |backend: Arc<dyn Backend>, kind, fallback| {
+            self.start_on(backend, kind, fallback, index, bare_options, retry)
+        };
+        let on_gpu = |ordinal| {
             let gpu = GpuDevice::open(ordinal, settings).map_err(Error::of_device)?;
-            Ok((Arc::new(gpu) as _, DeviceKind::Cuda(ordinal), None))
+            start_on(Arc::new(gpu), DeviceKind::Cuda(ordinal), None)
         };
-        let on_cpu = |fallback| (Arc::new(CpuDevice) as _, DeviceKind::Cpu, fallback);
-        let (backend, kind, fallback): (Arc<dyn Backend>, _, _) = match (&self.backend, self.device)
-        {
-            (Some(given), _) => (given.0.clone(), DeviceKind::Cpu, None),
+        let on_cpu = |fallback| start_on(Arc::new(CpuDevice), DeviceKind::Cpu, fallback);
+        match (&self.backend, self.device) {
+            (Some(given), _) => start_on(given.0.clone(), DeviceKind::Cpu, None),
             (None, DeviceKind::Cpu) => on_cpu(None),
-            (None, DeviceKind::Cuda(ordinal)) => open_gpu(ordinal)?,
-            (None, DeviceKind::Auto) => open_gpu(0).unwrap_or_else(|reason| on_cpu(Some(reason))),
-        };
+            (None, DeviceKind::Cuda(ordinal)) => on_gpu(ordinal),
+            // A GPU may still fail after it has opened, as its pool and its lanes are made.
+            (None, DeviceKind::Auto) => on_gpu(0).or_else(|reason| on_cpu(Some(reason))),
+        }
+    }
+
+    fn start_on(
+        &self,
+        backend: Arc<dyn Backend>,
+        kind: DeviceKind,
+        fallback: Option<Error>,
+        index: usize,
+        bare_options: &Arc<TaskOptions>,
+        retry: &RetrySignal,
+    ) -> Result<Arc<Core>, Error> {
         let tuning =
             self.objective.map(|objective| Tuning { objective, cache: self.tuning_cache.clone() });
         let plans = PlanConfig { limit: self.plan_limit, tuning };

@@ -36,6 +36,12 @@ impl Core {
         Arc::ptr_eq(&self.bare_options, &other.bare_options)
     }
 
+    /// Fails in a forked child of the process that built the runtime.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
+        self.device.check_process().map_err(Error::of_submit_error)
+    }
+
     /// The device's index in the public API. The device for host tasks has none.
     pub(crate) fn number(&self) -> Option<usize> {
         Some(self.device.index()).filter(|&index| index != HOST)

@@ -315,6 +315,11 @@ impl Error {
                 Self::OutOfMemory { requested, live, limit }
             }
             SubmitError::PlanFailed(error) => Self::of_device(error),
+            SubmitError::Forked => Self::Unavailable {
+                reason: "this runtime belongs to the process that this one was forked from; build \
+                         runtimes only after forking"
+                    .into(),
+            },
             SubmitError::Lost(loss) => Self::of_loss(&loss),
             SubmitError::Closed => Self::ShutDown,
         }

@@ -83,7 +83,9 @@ impl Completion {
     /// Whether [`wait`](Self::wait) would return at once. It neither blocks nor calls the driver.
     pub fn is_finished(&self) -> bool {
         match &self.0 {
-            State::Waiting { tasks, .. } => tasks.iter().rev().all(Task::is_complete),
+            State::Waiting { scheduler, tasks, .. } => {
+                tasks.iter().rev().all(Task::is_complete) || scheduler.check_process().is_err()
+            }
             State::All(parts) => parts.iter().all(Self::is_finished),
             State::Done(_) => true,
         }
@@ -112,6 +114,11 @@ impl Completion {
 
 impl State {
     fn poll_tasks(&mut self, waker: &Waker) -> Poll<()> {
+        if let Self::Waiting { scheduler, .. } = self
+            && let Err(error) = scheduler.check_process()
+        {
+            *self = Self::Done(Err(Error::of_submit_error(error)));
+        }
         match self {
             Self::Waiting { scheduler, tasks, completed_from, .. } => {
                 // The newest task tends to finish last, so starting with it takes the fewest

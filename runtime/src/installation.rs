@@ -28,6 +28,9 @@ pub struct Gpu {
     pub memory_bytes: usize,
     /// Its compute capability, major and minor.
     pub capability: (u32, u32),
+    /// What kernels are compiled to for it, or why it cannot be used. It is a cubin's architecture, such
+    /// as `sm_90`, or that of PTX, such as `compute_90`, if the GPU is newer than NVRTC.
+    pub kernel_target: Result<String, Error>,
 }
 
 /// One of NVIDIA's libraries.
@@ -54,8 +57,8 @@ impl Installation {
     /// Loads the driver and the libraries as a runtime would. See
     /// [`RuntimeBuilder::library_folder`](crate::RuntimeBuilder::library_folder).
     pub fn probe(library_folder: Option<&Path>) -> Result<Self, Error> {
-        let libraries = Libraries::load(library_folder).map_err(Error::of_device)?;
-        let libraries = libraries.report().map(|(name, found)| Library {
+        let loaded = Libraries::load(library_folder).map_err(Error::of_device)?;
+        let libraries = loaded.report().map(|(name, found)| Library {
             name,
             file: match found {
                 Ok(found) => {
@@ -65,6 +68,9 @@ impl Installation {
             },
         });
         let gpu = |info: cuda::GpuInfo| Gpu {
+            kernel_target: (info.check_usable().and_then(|()| loaded.compiler(&info)))
+                .map(|compiler| compiler.architecture())
+                .map_err(Error::of_device),
             name: info.name,
             memory_bytes: info.memory,
             capability: info.capability,

@@ -29,6 +29,7 @@ impl Runtime {
     /// Fails if the runtime has been shut down or cancelled, or any device is lost. It does not
     /// block. [`Scope::device_health`] checks a single device.
     pub fn health(&self) -> Result<(), Error> {
+        self.core.check_process()?;
         self.options.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
         self.check_wanted()
     }
@@ -36,6 +37,7 @@ impl Runtime {
     /// Drops the spare instances of graphs and the cached copies of tensors, gives the pools' unused
     /// pages back to the system, and returns how many bytes that was. It blocks until they are unmapped.
     pub fn trim(&self) -> Result<usize, Error> {
+        self.core.check_process()?;
         self.options.devices.all().try_fold(0, |bytes, core| {
             core.evict_copies();
             Ok(bytes + core.device.trim().map_err(Error::would_deadlock)?)
@@ -59,6 +61,7 @@ impl Runtime {
     /// # Ok(()) }
     /// ```
     pub fn shutdown(&self, deadline: impl Into<Option<Instant>>) -> Result<(), Error> {
+        self.core.check_process()?;
         may_block().map_err(Error::would_deadlock)?;
         let (devices, deadline) = (&self.options.devices, deadline.into());
         devices.close();

@@ -122,6 +122,7 @@ impl Scope {
     /// This same scope, submitting to the CPU device that runs [host tasks](Self::host_task). Every
     /// runtime has one besides those that it was built with. The first call starts its threads.
     pub fn on_host(&self) -> Result<Self, Error> {
+        self.core.check_process()?;
         self.moved_to("on_host", self.options.devices.host()?)
     }
 
@@ -144,15 +145,19 @@ impl Scope {
     #[must_use = "nothing waits unless it is awaited or waited for"]
     pub fn flush(&self) -> Completion {
         let flush = |core: Arc<Core>| Completion::flush(&core.device, &self.options.group);
+        if let Err(error) = self.core.check_process() {
+            return Completion::refused(error);
+        }
         match self.recorder {
             None => Completion::all(self.options.devices.all().map(flush).collect()),
             Some(_) => Completion::refused(Error::waiting_for_recording("flush")),
         }
     }
 
-    /// Fails if the scope has been cancelled or its deadline has passed.
+    /// Fails in a forked child, or if the scope has been cancelled or its deadline has passed.
     #[inline]
     pub(crate) fn check_wanted(&self) -> Result<(), Error> {
+        self.core.check_process()?;
         if self.options.group.is_cancelled() {
             // A shutdown that misses its deadline cancels everything. The shutdown is then the more
             // useful error.

@@ -242,6 +242,9 @@ impl Tensor {
     /// Resolves when the tasks submitted so far to write these elements have finished.
     pub fn ready(&self) -> Completion {
         let Inner { buffer, footprint, .. } = &*self.0;
+        if let Err(error) = buffer.core.check_process() {
+            return Completion::refused(error);
+        }
         if self.is_recorded() {
             return Completion::refused(Error::outside_recording("ready", "the tensor"));
         }

@@ -26,6 +26,7 @@ impl Scope {
     /// A traced task costs a GPU two more events, which take a few microseconds. Tasks that are not
     /// traced have no extra cost.
     pub fn trace(&self) -> Result<Tracing, Error> {
+        self.core.check_process()?;
         let device = self.device();
         device.set_clock().map_err(Error::would_deadlock)?.map_err(Error::of_device)?;
         let start = Instant::now();

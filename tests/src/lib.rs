@@ -3,6 +3,7 @@
 
 mod child_process;
 mod fixture;
+mod fork;
 mod gate;
 mod issue_log;
 #[cfg(doctest)]
@@ -11,8 +12,9 @@ pub mod onnx;
 pub mod sim;
 pub mod values;
 
-pub use child_process::{REACHED_THE_END, in_child_process};
+pub use child_process::{REACHED_THE_END, in_child_process, in_child_process_with};
 pub use fixture::{Fixture, Kind, skip, wait_until};
+pub use fork::check_forked_child;
 pub use gate::Gate;
 pub use issue_log::IssueLog;
 

@@ -87,7 +87,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     let bench = Bench { workload: &workload, options, progress };
     let (mut runs, mut last_trace) = (Vec::new(), None);
     for lanes in lane_counts {
-        let runtime = options.engines.runtime().device(kind).lanes(lanes).build()?;
+        let runtime = options.engines.runtime(common).device(kind).lanes(lanes).build()?;
         let (run, trace) = bench.run(&runtime, runs.first())?;
         runs.push(run);
         last_trace = Some(trace);
@@ -129,7 +129,7 @@ fn open_trace_file(options: &Options) -> Result<Option<TraceFile<'_>>> {
 
 /// Says on stderr which device is used, and returns its description in JSON and its kind.
 fn print_device(common: &Common, options: &Options) -> Result<(serde_json::Value, DeviceKind)> {
-    let probe = Runtime::builder().device(common.device).lanes(1).build()?;
+    let probe = common.runtime().lanes(1).build()?;
     eprintln!("device: {}", doctor::describe_device(&probe));
     if options.engines.tune.is_some() && probe.device_kind() == DeviceKind::Cpu {
         eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");

@@ -1,46 +1,16 @@
-//! Whole and broken installations of cuDNN, made of stand-in libraries that only report a version.
+//! Whole and broken installations of cuDNN, made of stand-in libraries.
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use gpulanes_tests::{Fixture, Kind, skip};
 use serde_json::Value;
 
 use crate::gpulanes;
+use crate::stand_ins::install_cudnn;
 
-const BINDINGS: &str = include_str!("../../../device/src/cuda/cudnn/mod.rs");
-const PARTS: [&str; 7] =
-    ["graph", "ops", "cnn", "adv", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
-const VERSION_MISMATCH: usize = 1002;
-
-/// Builds `libcudnn.so.<major>` and its parts with the C compiler that Rust links with.
-fn install(folder: &Path, major: usize, version_check: usize) {
-    let names = BINDINGS.split("fn cudnn").skip(1).map(|rest| rest.split('(').next().unwrap());
-    let define = |name| match name {
-        "GetErrorString" => {
-            r#"const char *cudnnGetErrorString() { return "MISMATCH"; }"#.to_owned()
-        }
-        "GetVersion" => format!("long cudnnGetVersion() {{ return {major}7701; }}"),
-        "GetCudartVersion" => "long cudnnGetCudartVersion() { return 12000; }".to_owned(),
-        "AdvVersionCheck" => format!("int cudnnAdvVersionCheck() {{ return {version_check}; }}"),
-        _ => format!("int cudnn{name}() {{ return 0; }}"),
-    };
-    fs::create_dir_all(folder).unwrap();
-    let (source, library) = (folder.join("cudnn.c"), folder.join(format!("libcudnn.so.{major}")));
-    fs::write(&source, String::from_iter(names.chain(["GetVersion"]).map(define))).unwrap();
-    assert!(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", "-o"])
-            .args([&library, &source])
-            .status()
-            .unwrap()
-            .success()
-    );
-    for part in PARTS {
-        fs::copy(&library, folder.join(format!("libcudnn_{part}.so.{major}"))).unwrap();
-    }
-}
+const VERSION: u32 = 97_701;
+const VERSION_MISMATCH: u32 = 1002;
 
 fn cudnn_with(variables: &[(&str, &Path)]) -> Value {
     let outcome = gpulanes(&["doctor", "--json", "--device=cpu"], variables);
@@ -58,7 +28,7 @@ fn assert_error(found: &Value, words: &[&str]) {
 fn versioned_names_load_from_a_folder_or_a_wheel() {
     for layout in ["", "lib64", "nvidia/cudnn/lib"] {
         let root = tempfile::tempdir().unwrap();
-        install(&root.path().join(layout), 9, 0);
+        install_cudnn(&root.path().join(layout), VERSION, &[]);
         let found = cudnn_with(&[("GPULANES_CUDA_DIR", root.path())]);
         assert_eq!(found["version"], "9.77.1", "{found}");
         assert!(
@@ -72,9 +42,9 @@ fn versioned_names_load_from_a_folder_or_a_wheel() {
 fn a_broken_cudnn_is_reported_with_its_path_and_version() {
     let root = tempfile::tempdir().unwrap();
     let [mixed, old, damaged] = ["mixed", "old", "damaged"].map(|name| root.path().join(name));
-    install(&mixed, 9, VERSION_MISMATCH);
-    install(&old, 8, 0);
-    install(&damaged, 9, 0);
+    install_cudnn(&mixed, VERSION, &[("cudnnAdvVersionCheck", VERSION_MISMATCH)]);
+    install_cudnn(&old, 87_701, &[]);
+    install_cudnn(&damaged, VERSION, &[]);
     fs::write(damaged.join("libcudnn_adv.so.9"), "not a library").unwrap();
     for (folder, words) in [
         (mixed, ["mixed/libcudnn_adv.so.9", "cuDNN 9.77.1 is mixed with parts of another version"]),
@@ -96,7 +66,11 @@ fn a_missing_cudnn_is_found_once_its_wheel_is_installed() {
     }
     assert_error(&missing, &["libcudnn.so.9 was not found in", "pip install nvidia-cudnn"]);
     let environment = tempfile::tempdir().unwrap();
-    install(&environment.path().join("lib/python3.12/site-packages/nvidia/cudnn/lib"), 9, 0);
+    install_cudnn(
+        &environment.path().join("lib/python3.12/site-packages/nvidia/cudnn/lib"),
+        VERSION,
+        &[],
+    );
     assert_eq!(cudnn_with(&[("VIRTUAL_ENV", environment.path())])["version"], "9.77.1");
 }
 
@@ -116,7 +90,7 @@ fn without_a_usable_gpu_auto_says_why_and_cuda_fails() {
 fn products_work_without_cudnn_on_cuda() {
     Fixture::run(Kind::Cuda, |_| {
         let root = tempfile::tempdir().unwrap();
-        install(root.path(), 8, 0);
+        install_cudnn(root.path(), 87_701, &[]);
         let workload = root.path().join("gemm.jsonl");
         fs::write(&workload, r#"{"op":"gemm","m":3,"n":4,"k":5}"#).unwrap();
         let bench = |file: &[&str]| {

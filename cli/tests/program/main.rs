@@ -2,7 +2,10 @@
 
 mod bench;
 mod installations;
+mod limits;
+mod machines;
 mod models;
+mod stand_ins;
 
 use std::env;
 use std::process::Command;
@@ -27,15 +30,21 @@ impl Outcome {
 }
 
 /// A pack for a GPU host has the program beside its tests.
-fn gpulanes(arguments: &[&str], variables: &[(&str, &std::path::Path)]) -> Outcome {
+fn program() -> Command {
     let packed = env::current_exe().unwrap().with_file_name("gpulanes");
-    let program = if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_gpulanes").into() };
-    let output =
-        Command::new(program).args(arguments).envs(variables.iter().copied()).output().unwrap();
+    Command::new(if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_gpulanes").into() })
+}
+
+fn run(command: &mut Command) -> Outcome {
+    let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome {
         status: output.status.code(),
         stdout: text(output.stdout),
         stderr: text(output.stderr),
     }
+}
+
+fn gpulanes(arguments: &[&str], variables: &[(&str, &std::path::Path)]) -> Outcome {
+    run(program().args(arguments).envs(variables.iter().copied()))
 }

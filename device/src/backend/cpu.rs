@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::{Backend, Lanes, Op, Progress, Stream};
-use crate::cpu::{Host, memory, poison};
+use crate::cpu::{Host, memory, memory_bytes, poison};
 use crate::error::DeviceError;
 use crate::memory::Memory;
 use crate::tensor::{Operand, View};
@@ -22,7 +22,7 @@ impl Backend for CpuDevice {
     }
 
     fn default_memory_limit(&self) -> usize {
-        memory::physical_bytes() / 2
+        memory_bytes() / 2
     }
 
     fn page_size(&self) -> usize {

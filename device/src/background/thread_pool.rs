@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{DeviceError, shielded};
+use crate::fork::Process;
 use crate::threads;
 
 /// An idle thread waits this long for another job before it ends.
@@ -25,6 +26,7 @@ struct Inner {
     max_threads: usize,
     state: Mutex<State>,
     has_work: Condvar,
+    process: Process,
 }
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ impl ThreadPool {
             max_threads,
             state: Mutex::default(),
             has_work: Condvar::new(),
+            process: Process::current(),
         }))
     }
 
@@ -71,9 +74,13 @@ impl ThreadPool {
         self.0.has_work.notify_one();
     }
 
-    /// Drops `value` on a thread of the pool, because that may wait for the GPU.
+    /// Drops `value` on a thread of the pool, because that may wait for the GPU. A forked child has
+    /// neither the threads nor the GPU, so it leaks the value.
     pub(crate) fn drop_later(&self, value: impl Send + 'static) {
-        self.spawn(move |_| drop(value));
+        match self.0.process.is_current() {
+            true => self.spawn(move |_| drop(value)),
+            false => std::mem::forget(value),
+        }
     }
 
     /// The most threads that it runs at once.

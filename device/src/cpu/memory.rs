@@ -9,13 +9,6 @@ use crate::memory::Memory;
 
 const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
 
-pub(crate) fn physical_bytes() -> usize {
-    // SAFETY: `sysconf` only reads a system constant.
-    let constant = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
-    let known = constant(libc::_SC_PHYS_PAGES).zip(constant(libc::_SC_PAGESIZE));
-    known.map_or(4 << 30, |(pages, page)| pages * page)
-}
-
 /// Unmapped pages stay inaccessible, so a stray access faults instead of corrupting.
 pub(crate) struct HostMemory {
     base: usize,

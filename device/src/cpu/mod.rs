@@ -2,12 +2,14 @@
 #![allow(unsafe_code, reason = "this is the boundary to host memory")]
 
 mod host;
+mod limits;
 pub(crate) mod matmul;
 pub(crate) mod memory;
 mod real;
 
 pub(crate) use host::pieces;
 pub use host::{Host, HostSlice};
+pub(crate) use limits::{free_address_space, memory_bytes};
 pub(crate) use real::Real;
 
 use crate::tensor::View;

@@ -105,7 +105,8 @@ impl Compiler {
         if self.target.fit == Fit::Ptx { program.ptx() } else { program.cubin() }
     }
 
-    fn architecture(&self) -> String {
+    /// The target as NVRTC names it: `sm_90` for a cubin, or `compute_90` for PTX.
+    pub fn architecture(&self) -> String {
         let (major, minor) = self.capability();
         let kind = if self.target.fit == Fit::Ptx { "compute" } else { "sm" };
         format!("{kind}_{major}{minor}")

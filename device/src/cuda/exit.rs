@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::driver::is_forked;
+
 /// How long exit waits for one device's threads. Only a stuck task takes that long.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -65,6 +67,10 @@ pub(crate) fn rearm_exit_hook() {
 }
 
 extern "C" fn stop_all() {
+    // A forked child has none of the threads, so it would wait for them in vain.
+    if is_forked() {
+        return;
+    }
     let running = std::mem::take(&mut *RUNNING.lock());
     let running = Vec::from_iter(running.iter().filter_map(Weak::upgrade));
     // One device's tasks may be waiting for another's.
@@ -73,7 +79,7 @@ extern "C" fn stop_all() {
 }
 
 /// Whether the process is ending, rather than this thread alone. Only the stack can tell.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[cfg(target_env = "gnu")]
 fn is_inside_exit() -> bool {
     let mut returns = [std::ptr::null_mut(); 32];
     // SAFETY: writes at most the given number of addresses.
@@ -90,12 +96,12 @@ fn is_inside_exit() -> bool {
     })
 }
 
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+#[cfg(not(target_env = "gnu"))]
 fn is_inside_exit() -> bool {
     false
 }
 
-#[cfg(all(test, target_os = "linux", target_env = "gnu"))]
+#[cfg(all(test, target_env = "gnu"))]
 mod tests {
     use std::process::{self, Command};
     use std::{env, thread};

@@ -35,6 +35,8 @@ pub enum SubmitError {
     },
     /// No plan could be made for the task.
     PlanFailed(DeviceError),
+    /// The device belongs to the process that this one was forked from.
+    Forked,
     /// The device is lost.
     Lost(Arc<DeviceLoss>),
     /// The device has been shut down.

@@ -95,8 +95,16 @@ impl Scheduler {
         self.0.core.clone()
     }
 
-    /// Fails if the device is lost or closed.
+    /// Fails in a forked child of the process that started the device. Such a child may only drop its
+    /// handles, so callers check this before anything that locks or waits.
+    #[inline]
+    pub fn check_process(&self) -> Result<(), SubmitError> {
+        if self.0.core.status.process.is_current() { Ok(()) } else { Err(SubmitError::Forked) }
+    }
+
+    /// Fails if the device is lost or closed, or belongs to another process.
     pub fn health(&self) -> Result<(), SubmitError> {
+        self.check_process()?;
         self.check_open(&self.0.core.admission.lock_lagging())
     }
 
@@ -196,10 +204,10 @@ impl Scheduler {
         self.0.core.service.wait_for_end(deadline)
     }
 
-    /// Runs `job` on the thread that drops the owners of imported memory. If the process is exiting,
-    /// the job is leaked instead.
+    /// Runs `job` on the thread that drops the owners of imported memory. If the process is exiting
+    /// or is a forked child, the job is leaked instead.
     pub(crate) fn dispose(&self, job: impl FnOnce() + Send + 'static) {
-        match self.0.core.status.is_exiting() {
+        match self.0.core.status.is_exiting() || self.check_process().is_err() {
             true => std::mem::forget(job),
             false => self.0.drop_thread.run(job),
         }

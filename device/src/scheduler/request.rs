@@ -39,8 +39,11 @@ impl ServiceLink {
     }
 
     pub(super) fn send(&self, request: Request) {
-        // If the thread has ended, nothing is left to map, trim or close.
-        drop(self.requests.send(request));
+        // If the thread has ended, or stayed behind in a fork's parent, there is nothing to map, trim
+        // or close.
+        if self.status.process.is_current() {
+            drop(self.requests.send(request));
+        }
     }
 
     /// Has the service thread wake blocked submitters no later than `time`.

@@ -71,6 +71,7 @@ impl Service {
 
     fn remap(&mut self, Remap { unmap, map, needed }: Remap) {
         self.unmap(unmap);
+        let Some(map) = map else { return };
         let range = map.range();
         let mut outcome = self.call(|memory| memory.map(range.clone())).map(|()| range.len());
         if matches!(outcome, Err(DeviceError::OutOfMemory { .. })) && needed < range.len() {

@@ -19,7 +19,7 @@ use crate::backend::Backend;
 use crate::error::DeviceError;
 use crate::sync::handshake::Parker;
 use crate::sync::{Arc, CachePadded, Mutex};
-use crate::{cuda, threads};
+use crate::{cpu, cuda, threads};
 
 impl Scheduler {
     /// Starts the scheduler of the device that has this `index` in its runtime. `make_hooks` starts
@@ -39,7 +39,15 @@ impl Scheduler {
                 "a memory limit of {memory_limit} bytes is less than one page of {page} bytes"
             )));
         }
-        let memory = backend.reserve(Pool::address_range(memory_limit, page))?;
+        // Under `ulimit -v`, half of the free addresses are left for threads, libraries and the heap.
+        let max_addresses = cpu::free_address_space().map_or(usize::MAX, |free| free / 2);
+        let pool = Pool::within(memory_limit, page, max_addresses);
+        if pool.stats().limit + page <= memory_limit && config.memory_limit.is_some() {
+            let (requested, limit) = (memory_limit, pool.stats().limit);
+            tracing::warn!(requested, limit, "`ulimit -v` lowers the memory limit");
+        }
+        let memory_limit = pool.stats().limit;
+        let memory = backend.reserve(pool.address_range())?;
         let (base, memory) = (memory.base(), Arc::new(Mutex::new(memory)));
         let streams = backend.open_streams(config.lanes)?;
 
@@ -60,7 +68,6 @@ impl Scheduler {
             counters: streams.iter().map(|_| CachePadded::default()).collect(),
         };
         let (link, requests) = ServiceLink::new(context.status.clone());
-        let pool = Pool::new(memory_limit, page);
         let core = SchedulerHandle {
             admission: Arc::new(AdmissionLock::new(pool, context.finished.clone(), streams.len())),
             status: context.status.clone(),

@@ -4,6 +4,7 @@ use super::error::SubmitError;
 use super::failure::DeviceLoss;
 use super::retry::RetrySignal;
 use crate::error::DeviceError;
+use crate::fork::Process;
 use crate::sync::handshake::Unparker;
 use crate::sync::{Arc, AtomicBool, OnceLock, Ordering};
 
@@ -12,6 +13,8 @@ use crate::sync::{Arc, AtomicBool, OnceLock, Ordering};
 pub(super) struct Status {
     /// This is notified whenever a task that had to wait might now be admitted.
     pub(super) retry: RetrySignal,
+    /// The process that has the device's threads.
+    pub(super) process: Process,
     lost: OnceLock<Arc<DeviceLoss>>,
     stopping: AtomicBool,
     workers: Vec<Unparker>,
@@ -19,7 +22,13 @@ pub(super) struct Status {
 
 impl Status {
     pub(super) fn new(retry: RetrySignal, workers: Vec<Unparker>) -> Self {
-        Self { retry, lost: OnceLock::new(), stopping: AtomicBool::new(false), workers }
+        Self {
+            retry,
+            process: Process::current(),
+            lost: OnceLock::new(),
+            stopping: AtomicBool::new(false),
+            workers,
+        }
     }
 
     /// Why the device is lost, if it is (rule 8).

@@ -37,6 +37,7 @@ impl Fixture {
 
     fn remap(&mut self, Remap { unmap, map, needed }: Remap) {
         self.unmap(unmap);
+        let Some(map) = map else { return };
         let (range, room) = (map.range(), (self.available - self.pages.len()) * PAGE);
         let mapped = [range.len(), needed].into_iter().find(|&len| len <= room).unwrap_or(0);
         for page in (range.start..range.start + mapped).step_by(PAGE) {
@@ -83,6 +84,18 @@ fn scattered_live_blocks_do_not_block_a_large_request() {
     }
     fixture.allocate(50 * PAGE).unwrap();
     assert!(matches!(fixture.allocate(1), Err(Shortage::Exhausted)));
+}
+
+#[test]
+fn a_small_address_range_still_serves_requests_of_the_whole_limit() {
+    let pool = Pool::within(1000 * PAGE, PAGE, 200 * PAGE);
+    assert_eq!((pool.address_range(), pool.stats().limit), (200 * PAGE, 100 * PAGE));
+    let mut fixture = Fixture { pool, ..Fixture::new(100) };
+    for pages in [60, 90, 1, 100, 3, 100] {
+        let block = fixture.allocate(pages * PAGE).unwrap();
+        assert!(block.offset + pages * PAGE <= 200 * PAGE);
+        fixture.pool.release(block.id);
+    }
 }
 
 #[test]

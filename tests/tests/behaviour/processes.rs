@@ -10,13 +10,15 @@ use std::{fs, thread};
 use gpulanes::{DType, Layout, Priority, Runtime};
 use gpulanes_tests::values::{constant, read};
 use gpulanes_tests::{
-    Fixture, Gate, Kind, REACHED_THE_END, in_child_process, on_every_device, skip, wait_until,
+    Fixture, Gate, Kind, REACHED_THE_END, check_forked_child, in_child_process, on_every_device,
+    skip, wait_until,
 };
 
 on_every_device!(
     exit_with_work_queued_succeeds,
     any_thread_may_exit,
     a_runtime_may_stay_in_a_static,
+    a_forked_child_is_refused_and_exits,
     creating_and_dropping_runtimes_does_not_grow_memory,
     unawaited_products_do_not_grow_memory,
     distinct_shapes_do_not_grow_memory,
@@ -81,6 +83,15 @@ fn a_runtime_may_stay_in_a_static(fixture: &Fixture) {
         queue_work(RUNTIME.get_or_init(|| fixture.unowned_runtime(Runtime::builder())));
         // This runtime is still shutting down as the process ends.
         queue_work(&fixture.unowned_runtime(Runtime::builder()));
+    });
+}
+
+fn a_forked_child_is_refused_and_exits(fixture: &Fixture) {
+    in_child_process(|| {
+        let rt = fixture.unowned_runtime(Runtime::builder().lanes(2));
+        let x = rt.full(DType::F32, [2], 3.0).submit().unwrap();
+        check_forked_child(rt, || {});
+        assert_eq!(read(&x), [3.0, 3.0]);
     });
 }
 

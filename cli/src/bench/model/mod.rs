@@ -53,7 +53,7 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
 
     let (mut runs, mut reference, mut last_trace) = (Vec::<Run>::new(), None, None);
     for lanes in lane_counts {
-        let runtime = engines.runtime().device(kind).lanes(lanes).build()?;
+        let runtime = engines.runtime(common).device(kind).lanes(lanes).build()?;
         let model = engines.model().single_chain(own.single_chain).load(&runtime, path)?;
         let inputs = inputs::read_or_generate(&model, &own.inputs, &own.shapes)?;
         let requests = Requests::new(&runtime, &model, &inputs, engines.dtype.dtype())?;

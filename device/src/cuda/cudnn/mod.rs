@@ -4,8 +4,8 @@ pub(crate) mod backend;
 pub(crate) mod bindings;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t, cudnnBackendAttributeType_t, cudnnBackendDescriptorType_t,
@@ -24,6 +24,7 @@ use crate::tensor::DType;
 pub(crate) type Raw = *mut c_void;
 
 api! {
+    fn cudnnGetVersion() -> usize;
     fn cudnnGetCudartVersion() -> usize;
     fn cudnnGetErrorString(u32) -> *const c_char;
     fn cudnnGetLastErrorString(*mut c_char, usize) -> ();
@@ -94,7 +95,38 @@ macro_rules! cudnn {
 }
 pub(crate) use cudnn;
 
+/// A release of cuDNN 9 or later, as 10,000 × major + 100 × minor + patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Version(usize);
+
+impl Version {
+    pub(crate) const fn new(major: usize, minor: usize) -> Self {
+        Self(10_000 * major + 100 * minor)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
+    }
+}
+
 impl Api {
+    pub(crate) fn version(&self) -> Version {
+        // SAFETY: it takes no argument and needs no GPU.
+        Version(unsafe { (self.cudnnGetVersion)() })
+    }
+
+    /// Fails unless this cuDNN is `needed` or later. `feature` is plural, as in "bf16 RNNs".
+    pub(crate) fn require(&self, needed: Version, feature: &str) -> Result<(), DeviceError> {
+        match self.version() {
+            version if version >= needed => Ok(()),
+            version => Err(DeviceError::Unsupported(format!(
+                "{feature} need cuDNN {needed} or later, and this is cuDNN {version}"
+            ))),
+        }
+    }
+
     pub(crate) fn check(&self, call: &'static str, status: u32) -> Result<(), DeviceError> {
         if status == 0 {
             return Ok(());

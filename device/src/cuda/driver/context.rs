@@ -27,6 +27,7 @@ impl Context {
         let count = gpus.len();
         let info =
             (gpus.into_iter().nth(ordinal)).ok_or(LoadError::NoSuchGpu { ordinal, count })?;
+        info.check_usable()?;
         let mut raw = ptr::null_mut();
         // SAFETY: the handle is the driver's own.
         unsafe { driver!(cuDevicePrimaryCtxRetain(&mut raw, info.handle)) }?;

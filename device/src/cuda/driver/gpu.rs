@@ -1,15 +1,27 @@
 //! The driver's version and the GPUs that it shows.
 
 use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 
 use super::call::{check, driver, driver_status, status};
 use super::load::api;
 use crate::error::{CudaVersion, DeviceError, LoadError};
+use crate::fork::Process;
 
 /// Older drivers cannot capture a stream into an existing graph, which is how graphs are built.
 const MIN_DRIVER: CudaVersion = CudaVersion::new(12, 3);
+/// Volta. The kernels are not written for older GPUs, which current libraries have dropped too.
+const MIN_CAPABILITY: (u32, u32) = (7, 0);
+
+/// The process that initialised the driver.
+static INITIALISED_IN: OnceLock<Process> = OnceLock::new();
+
+/// Whether this is a forked child of the process that initialised the driver. CUDA does not work there.
+pub(crate) fn is_forked() -> bool {
+    INITIALISED_IN.get().is_some_and(|process| !process.is_current())
+}
 
 /// The newest CUDA that the installed driver supports.
 pub fn driver_version() -> Result<CudaVersion, DeviceError> {
@@ -32,6 +44,8 @@ pub struct GpuInfo {
     pub multiprocessors: usize,
     /// The most bytes of shared memory that a block may have, once its kernel has opted in.
     pub max_shared_memory: usize,
+    /// Whether pages can be mapped into reserved addresses, which is how the pool grows.
+    has_virtual_memory: bool,
     pub(super) handle: CUdevice,
 }
 
@@ -62,18 +76,37 @@ impl GpuInfo {
             max_shared_memory: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )? as usize,
+            has_virtual_memory: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+            )? != 0,
             handle,
         })
     }
+
+    /// Fails with the reason if gpulanes cannot run on this GPU, whatever libraries are installed.
+    pub fn check_usable(&self) -> Result<(), LoadError> {
+        let (name, capability) = (self.name.clone(), self.capability);
+        if capability < MIN_CAPABILITY {
+            return Err(LoadError::OldGpu { name, capability, needed: MIN_CAPABILITY });
+        }
+        if !self.has_virtual_memory {
+            return Err(LoadError::NoVirtualMemory { name });
+        }
+        Ok(())
+    }
 }
 
-/// The GPUs, by ordinal. It fails if the driver is too old.
+/// The GPUs, by ordinal. It fails if the driver is too old, or in a forked child.
 pub fn gpus() -> Result<Vec<GpuInfo>, DeviceError> {
+    if is_forked() {
+        return Err(LoadError::Forked.into());
+    }
     let version = driver_version()?;
     if version < MIN_DRIVER {
         return Err(LoadError::OldDriver { version, needed: MIN_DRIVER }.into());
     }
     api()?.require(MIN_DRIVER)?;
+    INITIALISED_IN.get_or_init(Process::current);
     // SAFETY: the flags must be zero.
     match unsafe { driver_status!(cuInit(0)) }? {
         status::NO_DEVICE => return Ok(Vec::new()),

@@ -11,10 +11,13 @@ use crate::error::{CudaVersion, LoadError};
 
 /// Every NVRTC that may be installed, in the order of the search. Each is loaded when it is first needed.
 pub(super) struct Compilers {
-    candidates: Vec<(Candidate, OnceLock<Option<Result<Nvrtc, LoadError>>>)>,
+    candidates: Vec<(Candidate, OnceLock<Loaded>)>,
     /// The error if none of the candidates exists.
     missing: LoadError,
 }
+
+/// The outcome of loading a candidate. It is `None` if the file does not exist.
+type Loaded = Option<Result<Nvrtc, LoadError>>;
 
 struct Nvrtc {
     api: &'static Api,

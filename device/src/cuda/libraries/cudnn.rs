@@ -2,19 +2,24 @@
 
 use std::ffi::OsStr;
 
-use libloading::Library;
-
 use super::search::{Found, Opened, Search};
-use crate::cuda::cudnn::{Api, cudnn};
+use crate::cuda::cudnn::{Api, Version, cudnn};
 use crate::error::{DeviceError, LoadError};
 
 /// The parts that `libcudnn.so.9` opens by name, each after those that it needs. If one is missing,
 /// cuDNN aborts the process.
 const PARTS: [&str; 7] =
     ["graph", "ops", "cnn", "adv", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
+/// The first cuDNN that does not run on Volta.
+const DROPPED_VOLTA: Version = Version::new(9, 11);
 
-/// `newest` is the newest major version of CUDA that the driver supports.
-pub(super) fn load(search: &Search, newest: u32) -> Result<(Api, Found), LoadError> {
+/// `newest` is the newest major version of CUDA that may be used. `volta` is the compute capability of
+/// the GPUs if all are of that generation.
+pub(super) fn load(
+    search: &Search,
+    newest: u32,
+    volta: Option<(u32, u32)>,
+) -> Result<(Api, Found), LoadError> {
     let package = if newest >= 13 { "nvidia-cudnn-cu13" } else { "nvidia-cudnn-cu12" };
     // Version 8 is looked for only to say what is wrong.
     let opened = search.open(&["libcudnn.so.9".into(), "libcudnn.so.8".into()], package)?;
@@ -24,10 +29,16 @@ pub(super) fn load(search: &Search, newest: u32) -> Result<(Api, Found), LoadErr
     // Parts that are loaded already win over any other copy that the loader's path offers.
     let open_part = |part| opened.open_sibling(&format!("libcudnn_{part}.so.9"));
     let parts = PARTS.map(open_part).into_iter().collect::<Result<Vec<_>, _>>()?;
-    let version =
-        cudnn_version(opened.library).ok_or_else(|| opened.unusable("it has no version"))?;
     // SAFETY: the file has cuDNN's name.
     let api = opened.bound(unsafe { Api::bind(opened.library) })?;
+    let version = api.version();
+    if let Some(capability) = volta.filter(|_| version >= DROPPED_VOLTA) {
+        return Err(LoadError::WrongForGpu {
+            library: format!("cuDNN {version} at {}", opened.path.display()),
+            capability,
+            requirement: "'nvidia-cudnn-cu12<9.11'".into(),
+        });
+    }
 
     // SAFETY: none of these takes an argument or needs a GPU.
     let (matched, runtime) = unsafe {
@@ -37,23 +48,16 @@ pub(super) fn load(search: &Search, newest: u32) -> Result<(Api, Found), LoadErr
             .and_then(|()| cudnn!(api, cudnnAdvVersionCheck()));
         (matched, (api.cudnnGetCudartVersion)() / 1000)
     };
-    matched.map_err(|error| opened.unusable(mixed_parts(&version, &error, &parts)))?;
+    matched.map_err(|error| opened.unusable(mixed_parts(version, &error, &parts)))?;
     if runtime > newest as usize {
         return Err(opened.unusable(format!(
             "this cuDNN {version} is built for CUDA {runtime}, and the driver supports {newest}"
         )));
     }
-    Ok((api, opened.found(version)))
+    Ok((api, opened.found(version.to_string())))
 }
 
-fn cudnn_version(library: &Library) -> Option<String> {
-    // SAFETY: every cuDNN declares it so.
-    let version =
-        unsafe { library.get::<unsafe extern "C" fn() -> usize>("cudnnGetVersion").ok()?() };
-    Some(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
-}
-
-fn mixed_parts(version: &str, error: &DeviceError, parts: &[Opened]) -> String {
+fn mixed_parts(version: Version, error: &DeviceError, parts: &[Opened]) -> String {
     let paths: Vec<_> = parts.iter().map(|part| part.path.as_os_str()).collect();
     let paths = paths.join(OsStr::new(", "));
     format!(

@@ -24,6 +24,8 @@ use crate::error::{CudaVersion, FOLDER_VARIABLE, LoadError};
 const NEWEST_MAJOR: u32 = 13;
 /// Stands for the driver where there is none, so that no library is ruled out.
 const ANY_DRIVER: CudaVersion = CudaVersion::new(NEWEST_MAJOR, u32::MAX);
+/// The oldest GPUs that CUDA 13's libraries run on.
+const TURING: (u32, u32) = (7, 5);
 
 type Loaded<Api> = Result<(Api, Found), LoadError>;
 
@@ -32,7 +34,7 @@ pub struct Libraries {
     folder: Option<PathBuf>,
     driver: CudaVersion,
     compilers: Compilers,
-    /// The copy that serves the first GPU.
+    /// The copy that serves the first usable GPU.
     nvrtc: Result<Found, LoadError>,
     cublas: Loaded<cublas::Api>,
     cudnn: Loaded<CudnnApi>,
@@ -60,9 +62,12 @@ impl Libraries {
 
     fn search(folder: Option<PathBuf>) -> Self {
         let driver = driver::driver_version().unwrap_or(ANY_DRIVER);
-        let gpus = driver::gpus().unwrap_or_default();
+        let mut gpus = driver::gpus().unwrap_or_default();
+        gpus.retain(|gpu| gpu.check_usable().is_ok());
+        let newest_gpu = gpus.iter().map(|gpu| gpu.capability).max();
+        let volta = newest_gpu.filter(|&capability| capability < TURING);
         // A driver runs the libraries of its own CUDA and of older ones.
-        let newest = driver.major.clamp(12, NEWEST_MAJOR);
+        let newest = if volta.is_some() { 12 } else { driver.major.clamp(12, NEWEST_MAJOR) };
         let names = |stem: &str| {
             Vec::from_iter((12..=newest).rev().map(|major| format!("lib{stem}.so.{major}")))
         };
@@ -78,11 +83,11 @@ impl Libraries {
             None => compilers.first().cloned(),
         };
         let cublas = load_cublas(&search, &names("cublas"), cublas_package);
-        let cudnn = cudnn::load(&search, newest);
+        let cudnn = cudnn::load(&search, newest, volta);
         Self { folder, driver, compilers, nvrtc, cublas, cudnn }
     }
 
-    /// Each library by name. Of several NVRTCs, it gives the one that serves the first GPU.
+    /// Each library by name. Of several NVRTCs, it gives the one that serves the first usable GPU.
     pub fn report(&self) -> [(&'static str, Result<&Found, &LoadError>); 3] {
         [
             ("NVRTC", self.nvrtc.as_ref()),

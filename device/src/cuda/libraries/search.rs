@@ -167,7 +167,6 @@ fn open_in(
 }
 
 /// The folder that the loader took a library from.
-#[cfg(target_os = "linux")]
 fn origin(handle: *mut std::ffi::c_void) -> Option<PathBuf> {
     use std::ffi::{CStr, OsStr};
     use std::os::unix::ffi::OsStrExt;
@@ -177,11 +176,6 @@ fn origin(handle: *mut std::ffi::c_void) -> Option<PathBuf> {
     let status = unsafe { libc::dlinfo(handle, libc::RTLD_DI_ORIGIN, folder.as_mut_ptr().cast()) };
     let folder = CStr::from_bytes_until_nul(&folder).ok().filter(|_| status == 0)?;
     Some(OsStr::from_bytes(folder.to_bytes()).into())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn origin(_: *mut std::ffi::c_void) -> Option<PathBuf> {
-    None
 }
 
 /// Those of `folders` that exist, once each.

@@ -9,7 +9,7 @@ use cudarc::cudnn::sys::{
     cudnnRNNDataLayout_t, cudnnRNNInputMode_t, cudnnRNNMode_t,
 };
 
-use crate::cuda::cudnn::{Descriptor, Handle, cudnn, data_type};
+use crate::cuda::cudnn::{Descriptor, Handle, Version, cudnn, data_type};
 use crate::cuda::pointer;
 use crate::error::DeviceError;
 use crate::ops::rnn::{Cell, Part, Purpose, Rnn, Role};
@@ -17,6 +17,11 @@ use crate::tensor::DType;
 
 /// Zero in every dtype, for the output past a sequence's end.
 static PADDING: u64 = 0;
+/// The first cuDNN whose RNNs take `bf16`.
+const BF16_SINCE: Version = Version::new(9, 11);
+/// The address of the weights when cuDNN is only asked where each one lies. It is never read. cuDNN 9.0
+/// refuses a null address here.
+const NOMINAL_WEIGHTS: usize = 1 << 20;
 
 /// The addresses of a call's workspace and, in training, of its reserve space.
 #[derive(Clone, Copy)]
@@ -45,6 +50,9 @@ impl Setup {
         rnn: &Rnn,
         algorithm: cudnnRNNAlgo_t,
     ) -> Result<Self, DeviceError> {
+        if rnn.dtype == DType::BF16 {
+            handle.api.require(BF16_SINCE, "bf16 RNNs")?;
+        }
         let (api, dropout) = (handle.api, Descriptor::dropout(handle.api)?);
         // SAFETY: without dropout there is no state to give.
         unsafe {
@@ -112,12 +120,13 @@ impl Setup {
             (0..network.passes()).flat_map(|pass| (0..matrices).map(move |id| (pass, id)))
         {
             let (mut matrix, mut bias) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: it writes two descriptors, and two offsets from the null base.
+            // SAFETY: it writes two descriptors, and two addresses that it computes without reading them.
             #[rustfmt::skip]
             unsafe {
                 cudnn!(api, cudnnGetRNNWeightParams(
-                    handle.raw, self.rnn.raw, pass as i32, self.weight_bytes, ptr::null_mut(),
-                    id as i32, shapes[0].raw, &mut matrix, shapes[1].raw, &mut bias,
+                    handle.raw, self.rnn.raw, pass as i32, self.weight_bytes,
+                    pointer(NOMINAL_WEIGHTS), id as i32,
+                    shapes[0].raw, &mut matrix, shapes[1].raw, &mut bias,
                 ))?;
             };
             let ours = match halves.get(id / gates) {
@@ -127,7 +136,8 @@ impl Setup {
                 }),
                 None => [network.range(pass, Part::ProjectionMatrix).start * size, 0],
             };
-            let theirs = [matrix.addr(), bias.addr()];
+            // The projection has no bias, so that address is null.
+            let theirs = [matrix, bias].map(|part| part.addr().saturating_sub(NOMINAL_WEIGHTS));
             if ours != theirs {
                 return Err(unknown(format!("pair {id} of pass {pass} is at {theirs:?}")));
             }
