@@ -43,15 +43,21 @@ struct Common {
     /// fifths of the GPU's free memory, or half of the host's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<usize>,
+    /// Choose among gpulanes' own kernels as if the GPU were no newer than this, as in 8.0
+    #[arg(long, global = true, value_name = "X.Y", value_parser = parse_capability)]
+    max_compute_capability: Option<(u32, u32)>,
     /// Print one JSON object instead of text
     #[arg(long, global = true)]
     json: bool,
 }
 
 impl Common {
-    /// The settings of a runtime with this device and memory limit.
+    /// The settings of a runtime with this device and these limits.
     fn runtime(&self) -> RuntimeBuilder {
-        let builder = Runtime::builder().device(self.device);
+        let mut builder = Runtime::builder().device(self.device);
+        if let Some((major, minor)) = self.max_compute_capability {
+            builder = builder.max_compute_capability(major, minor);
+        }
         self.memory_limit.into_iter().fold(builder, RuntimeBuilder::memory_limit)
     }
 }
@@ -60,6 +66,18 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
     let bytes =
         text.trim().parse().ok().and_then(|size: ByteSize| usize::try_from(size.as_u64()).ok());
     bytes.filter(|&bytes| bytes > 0).ok_or("write a positive size, as in 1048576, 512MiB or 2GB")
+}
+
+/// Reads `8.0`, `8`, or a compiler's spelling of the same: `80` or `sm_80`.
+fn parse_capability(text: &str) -> Result<(u32, u32), &'static str> {
+    let text = text.trim().to_lowercase();
+    let number = text.strip_prefix("sm").map_or(&*text, |rest| rest.trim_start_matches('_'));
+    let capability = match number.split_once('.') {
+        Some((major, minor)) => major.parse().ok().zip(minor.parse().ok()),
+        None => number.parse().ok().map(|n| if n < 20 { (n, 0) } else { (n / 10, n % 10) }),
+    };
+    (capability.filter(|&(major, minor)| major >= 7 && minor < 10))
+        .ok_or("write a compute capability of 7.0 or later, as in 8.0 or sm_80")
 }
 
 #[derive(Subcommand)]

@@ -155,6 +155,32 @@ fn volta_gets_the_libraries_that_still_support_it() {
 }
 
 #[test]
+fn a_cap_on_the_compute_capability_turns_newer_features_off() {
+    let hopper = Machine::with(Driver { capability: (9, 0), ..Driver::USUAL });
+    // Dependent launch, which came with 9.0, is the only launch attribute that this model needs.
+    let is_dependent = |outcome: Outcome| outcome.stderr.contains("a kernel with attributes");
+    assert!(is_dependent(run_model(&hopper)));
+    for (cap, expected) in [
+        ("8.0", false),
+        ("8", false),
+        ("89", false),
+        ("sm_75", false),
+        ("SM90", true),
+        ("12", true),
+        ("120", true),
+    ] {
+        let flag = format!("--max-compute-capability={cap}");
+        let outcome = hopper.gpulanes(&format!("bench model.onnx --device=cuda --rounds=1 {flag}"));
+        assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
+        assert_eq!(is_dependent(outcome), expected, "{cap}");
+    }
+    for cap in ["", "ampere", "6.1", "8,0", "8.10", "8.0.1"] {
+        gpulanes(&["doctor", &format!("--max-compute-capability={cap}")], &[])
+            .assert_refused(2, "write a compute capability of 7.0 or later");
+    }
+}
+
+#[test]
 fn a_forked_child_exits_at_once_and_gets_no_gpu() {
     let on_stand_ins = |child: &mut Command| Machine::with(Driver::USUAL).host(child).output();
     in_child_process_with(on_stand_ins, || {

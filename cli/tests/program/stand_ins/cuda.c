@@ -45,6 +45,12 @@ int cuModuleLoadData(void **module, const char *image) {
     return 0;
 }
 
+int cuLaunchKernelEx(void) {
+    static int launches;
+    if (!__sync_fetch_and_add(&launches, 1)) fputs("launched a kernel with attributes\n", stderr);
+    return 0;
+}
+
 int cuGraphLaunch(void) {
     static int launches;
     if (!__sync_fetch_and_add(&launches, 1)) fputs("launched a graph\n", stderr);
