@@ -50,7 +50,7 @@ fn body(op: Arc<dyn Op>, dtype: DType, output: &TensorDesc) -> Body {
     Body::new(op, LaneKind::Compute, elementwise_cost(dtype, &output.geometry))
 }
 
-/// A constant. See [`Scope::full`] and [`Scope::fill`].
+/// A task that sets every element to one value. See [`Scope::full`] and [`Scope::fill`].
 #[derive(Clone, Debug)]
 #[must_use = "it does nothing until it is submitted"]
 pub struct Fill {

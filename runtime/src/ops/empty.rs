@@ -1,4 +1,4 @@
-//! Memory without a task.
+//! Allocates a tensor without submitting a task.
 
 use gpulanes_device::{DType, Edges};
 
@@ -18,8 +18,8 @@ pub struct Empty {
 }
 
 impl Scope {
-    /// Allocates a tensor without writing it. Tasks may fill it piece by piece, and a read of a part
-    /// that none has been submitted to write is refused.
+    /// Allocates a tensor without writing it. Tasks may fill it piece by piece. Reading a part that
+    /// no submitted task writes is refused.
     pub fn empty(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Empty {
         Empty { scope: self.clone(), dtype, shape: shape.as_ref().into(), layout: Layout::RowMajor }
     }
@@ -48,7 +48,7 @@ impl Work for Empty {
             return Ok(recorder.empty(self.dtype, &geometry)?);
         }
         let bytes = geometry.len() * self.dtype.size();
-        // With no edges to follow, it gets a block that no task is using.
+        // The allocation has no edges, so it gets a block that no task is using.
         let lease = self
             .scope
             .device()

@@ -1,4 +1,4 @@
-//! Lends a tensor's memory to other code.
+//! Gives other CUDA code access to a tensor's memory.
 
 use std::fmt;
 use std::pin::Pin;
@@ -13,7 +13,7 @@ use super::{CudaEvent, DevicePointer};
 use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
-/// The handing over of a tensor's memory. See [`Scope::export`].
+/// An export of a tensor's memory to other code. See [`Scope::export`].
 #[derive(Clone, Debug)]
 #[must_use = "it does nothing until it is submitted"]
 pub struct Export {
@@ -23,20 +23,22 @@ pub struct Export {
 }
 
 impl Scope {
-    /// Gives other code `tensor`'s address, an event that follows the tasks submitted so far to write
-    /// it, and an owner for its memory. Nothing is copied.
+    /// Gives other code `tensor`'s address, an owner that keeps its memory alive, and an event that
+    /// completes after the tasks submitted so far that write it. Nothing is copied.
     ///
-    /// The runtime does not see what that code does, and waits for none of it. So until it has finished,
-    /// keep the [`Exported`] and submit no task that writes the tensor. To carry on without waiting for
-    /// it, [`import`](Self::import) the memory with an event of that code's, and the `Exported` as owner.
+    /// The runtime does not see what the other code does, and does not wait for it. So until that
+    /// code has finished, keep the [`Exported`] and submit no task that writes the tensor. To
+    /// continue without waiting for it, [`import`](Self::import) the memory again, with an event
+    /// that the other code records and with the `Exported` as the owner.
     pub fn export(&self, tensor: &Tensor) -> Export {
         Export { scope: self.clone(), tensor: tensor.clone(), access: Access::Read }
     }
 }
 
 impl Export {
-    /// Lets the other code write the elements: the event follows their readers too, and this counts
-    /// as a write. Until that code has finished, submit no task that reads them either.
+    /// Lets the other code write the elements. The event then also comes after the tasks that read
+    /// them, and the export counts as a write. Until that code has finished, submit no task that
+    /// reads the elements either.
     pub fn writable(mut self) -> Self {
         self.access = Access::Update;
         self
@@ -75,9 +77,9 @@ struct Borrow {
     _memory: PoolMemory,
 }
 
-/// Resolves once the event has been recorded, or to the error that marks the tensor. Like any task, an
-/// export may stay on the host until long work ahead of it has finished. Dropping this only drops a handle
-/// on the tensor.
+/// A future that resolves once the export's event has been recorded, or to the error of the task
+/// that failed to write the tensor. Like any task, an export may stay on the host until long work
+/// ahead of it has finished. Dropping the future only drops a handle on the tensor.
 #[must_use = "there is no pointer unless it is awaited or waited for"]
 pub struct Exporting {
     issuance: Issuance,
@@ -86,7 +88,8 @@ pub struct Exporting {
 }
 
 impl Exporting {
-    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    /// Blocks until the event has been recorded. On one of a runtime's own threads it fails rather
+    /// than block.
     pub fn wait(self) -> Result<Exported, Error> {
         block_on(self).map_err(Error::would_deadlock)?
     }
@@ -97,7 +100,8 @@ impl Future for Exporting {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { issuance, completion, borrow } = &mut *self;
-        // In this order, a task that is seen to have succeeded is then seen to have been issued.
+        // The completion is polled first, so that a task that is seen to have succeeded is then
+        // also seen to have been issued.
         if let Poll::Ready(Err(error)) = Pin::new(completion).poll(context) {
             return Poll::Ready(Err(error));
         }
@@ -114,20 +118,21 @@ impl fmt::Debug for Exporting {
 
 /// Keeps a tensor's memory and an event alive for other code.
 ///
-/// That holds past a [shutdown](crate::Runtime::shutdown), when dropping the last one frees the pool.
+/// The memory stays valid even after a [shutdown](crate::Runtime::shutdown). The pool is then freed
+/// when the last export is dropped.
 pub struct Exported {
     borrow: Borrow,
     milestone: Option<Milestone>,
 }
 
 impl Exported {
-    /// The first element. [`Tensor::strides`] says where the others are.
+    /// The address of the first element. [`Tensor::strides`] says where the others are.
     pub fn pointer(&self) -> DevicePointer {
         DevicePointer(self.borrow.tensor.0.view.address)
     }
 
-    /// What a stream must wait for before it touches the elements. On the CPU device there is none,
-    /// and they are ready.
+    /// The event that a stream must wait for before it touches the elements. On the CPU device
+    /// there is none, because the elements are ready.
     pub fn event(&self) -> Option<CudaEvent> {
         self.milestone.as_ref().map(|milestone| CudaEvent::from_ptr(milestone.raw()))
     }

@@ -32,6 +32,6 @@ raw_handles! {
     CublasHandle;
     /// A lane's `cudnnHandle_t`, with its stream set.
     CudnnHandle;
-    /// An address in a device's memory. That of the CPU device is the host's.
+    /// An address in a device's memory. For the CPU device it is a host address.
     DevicePointer;
 }

@@ -30,17 +30,20 @@ impl Scope {
     /// Makes a tensor of the dense elements at `pointer`, without a copy. They do not count towards the
     /// memory limit. Views of the tensor give other strides.
     ///
-    /// Tasks on the tensor follow the `ready` event, on the device; a lane is taken until it has
-    /// happened. The import itself uses none of the scope's tokens, and is not called off once accepted.
+    /// Tasks on the tensor wait for the `ready` event on the device, which occupies a lane until
+    /// the event has completed. The import itself uses none of the scope's tokens, and cannot be
+    /// cancelled once it is submitted.
     ///
-    /// `owner` is dropped on a service thread, with no context current, once the tensor has no handle left
-    /// and its last task has finished. If the import is refused or dropped, that is once `ready` has happened.
+    /// `owner` is dropped on a background thread, with no CUDA context current, once the tensor has
+    /// no handle left and its last task has finished. If the import is refused or never submitted,
+    /// `owner` is dropped once `ready` has completed.
     ///
     /// # Safety
     /// Until `owner` is dropped:
-    /// - the elements lie in memory of this scope's device, on a GPU in its primary context. It is
-    ///   writable if any task writes the tensor;
-    /// - they are initialised by the time that `ready` has happened, or already if there is none;
+    /// - the elements lie in memory of this scope's device, which on a GPU belongs to its primary
+    ///   context. The memory is writable if any task writes the tensor;
+    /// - the elements are initialised by the time that `ready` completes, or already if there is no
+    ///   event;
     /// - `ready` is a live event that has been recorded, and it is not recorded again;
     /// - after that event, nothing else writes the elements, or reads those that a task writes, except
     ///   through [`Scope::export`]. That includes another tensor in the same memory.
@@ -52,7 +55,7 @@ impl Scope {
         ready: Option<CudaEvent>,
         owner: impl Send + 'static,
     ) -> Import {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller of `import` guarantees that `ready` is a live event.
         let owner =
             unsafe { Owner::new(self.device(), Box::new(owner), ready.map(CudaEvent::as_ptr)) };
         Import {
@@ -70,7 +73,7 @@ impl Scope {
 const OP: &str = "import";
 
 impl Import {
-    /// Says how the elements lie. The default is row-major.
+    /// Sets the layout of the elements in memory. The default is row-major.
     pub fn layout(mut self, layout: Layout) -> Self {
         self.layout = layout;
         self
@@ -108,7 +111,8 @@ impl Work for Import {
         let memory = Memory::Imported { address: self.pointer.0, owner: self.owner.clone() };
         let tensor = Tensor::new(&self.scope.core, memory, self.dtype, &geometry, None);
         let op = interop::Import(self.owner.clone());
-        // Nobody knows how long the event takes. Were the wait called off, an overwrite could race it.
+        // The time until the event completes is unknown. The wait must not be cancelled, because an
+        // overwrite could then race with the other code.
         let cost = self.ready.is_none().then_some(Duration::ZERO);
         let body = Body {
             unrecordable: Some("import it before the recording"),

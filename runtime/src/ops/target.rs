@@ -10,18 +10,18 @@ use crate::{Error, Layout, Tensor};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Output {
-    /// Makes a new tensor.
+    /// Writes the result to a new tensor.
     New,
-    /// Writes it over this tensor.
+    /// Writes the result over this tensor.
     Overwrite(Tensor),
-    /// Adds it to this tensor.
+    /// Adds the result to this tensor.
     Accumulate(Tensor),
-    /// Does not compute it.
+    /// Does not compute the result.
     Skip,
 }
 
 impl Output {
-    /// `None` if it is not wanted.
+    /// The target for this output, or `None` if it is skipped.
     pub(super) fn target(self) -> Option<Target> {
         let (given, accumulate) = match self {
             Self::New => (None, false),
@@ -37,7 +37,7 @@ impl Output {
 pub(super) struct Target {
     pub(super) given: Option<Tensor>,
     pub(super) accumulate: bool,
-    /// For a new tensor.
+    /// The layout of a new tensor.
     pub(super) layout: Option<Layout>,
 }
 
@@ -47,13 +47,14 @@ impl Target {
         self.accumulate = accumulate;
     }
 
-    /// Checks a given tensor against the result, or lays out a new one, by default as `usual`.
+    /// Checks a given tensor against the result's dtype and shape, or lays out a new tensor. Its
+    /// layout is `default_layout` unless the target names another.
     pub(super) fn resolve(
         &self,
         op: &str,
         dtype: DType,
         shape: &[usize],
-        usual: Layout,
+        default_layout: Layout,
     ) -> Result<TensorDesc, Error> {
         match (&self.given, self.layout) {
             (Some(_), Some(layout)) => Err(Error::setting(
@@ -68,7 +69,7 @@ impl Target {
                 Ok(tensor.0.view.desc())
             }
             (None, layout) => Ok(TensorDesc {
-                geometry: layout.unwrap_or(usual).arrange(op, shape)?,
+                geometry: layout.unwrap_or(default_layout).arrange(op, shape)?,
                 aligned: true,
             }),
         }
@@ -88,7 +89,7 @@ impl Target {
         }
     }
 
-    /// Places a task whose last operand is its only output, and returns that.
+    /// Admits a task whose last operand is its only output, and returns that output.
     pub(super) fn admit<'a>(
         &'a self,
         spec: &mut TaskSpec<'a>,

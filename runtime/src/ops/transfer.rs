@@ -26,8 +26,9 @@ impl Scope {
         self.prepare_upload(data, shape).submit()
     }
 
-    /// Copies `data` to the device. It is in row-major order of the indices, whatever the layout of
-    /// the tensor. The runtime owns it until the copy has finished; pass an `Arc<[T]>` to keep it.
+    /// Copies `data` to the device. The data is in row-major order of the indices, whatever the
+    /// layout of the tensor. The runtime owns the data until the copy has finished, so pass an
+    /// `Arc<[T]>` to keep using it.
     pub fn prepare_upload<T: Element>(
         &self,
         data: impl AsRef<[T]> + Send + Sync + 'static,
@@ -37,10 +38,12 @@ impl Scope {
         Upload::new(self, Arc::new(transfer::Upload::new(data)), bytes, T::DTYPE, shape.as_ref())
     }
 
-    /// [`prepare_upload`](Self::prepare_upload) for elements of `dtype` that are held as bytes, in the
-    /// host's byte order and at any alignment: a network buffer, a mapped file, a part of either.
+    /// Like [`prepare_upload`](Self::prepare_upload), for elements of `dtype` that are held as
+    /// bytes, such as a network buffer or a mapped file. The bytes are in the host's byte order,
+    /// and may have any alignment.
     ///
-    /// They are read where they lie. A GPU gets them through its pinned staging memory, piece by piece.
+    /// The bytes are read in place. A GPU gets them through its pinned staging memory, piece by
+    /// piece.
     pub fn prepare_upload_bytes(
         &self,
         data: impl AsRef<[u8]> + Send + Sync + 'static,
@@ -54,8 +57,8 @@ impl Scope {
     /// Submits a copy of `tensor`'s elements to the host, in row-major order of their indices. It runs
     /// on the tensor's own device.
     ///
-    /// The read takes its place now, so later writes do not affect it. It may use a reserve as large
-    /// as the queue, and blocks only when that is full too; [`Scope::prepare_read`] never has to.
+    /// The read is submitted now, so later writes do not affect it. It blocks only when the queue
+    /// holds twice its capacity. To avoid blocking altogether, use [`Scope::prepare_read`].
     #[track_caller]
     pub fn read<T: Element>(&self, tensor: &Tensor) -> Reading<T> {
         let read = Read { use_reserve: true, ..self.prepare_read(tensor) };

@@ -9,26 +9,27 @@ use super::{Compute, Term};
 use crate::error::check_at_most;
 use crate::{DType, Error, Layout, Scope, Tensor};
 
-/// Labels are compared in `f32`.
+/// Labels are compared in `f32`, which holds integers exactly only up to this.
 const MAX_CLASSES: usize = 1 << 24;
 
 impl Scope {
-    /// The gradient of [`relu`](Self::relu)'s input, from its output `y` and that one's gradient.
+    /// The gradient of [`relu`](Self::relu)'s input, from its output `y` and the `gradient` of `y`.
     pub fn relu_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
         self.activation_backward("relu_backward", &f::RELU_BACKWARD, y, gradient)
     }
 
-    /// The gradient of [`sigmoid`](Self::sigmoid)'s input, from its output `y` and that one's gradient.
+    /// The gradient of [`sigmoid`](Self::sigmoid)'s input, from its output `y` and the `gradient`
+    /// of `y`.
     pub fn sigmoid_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
         self.activation_backward("sigmoid_backward", &f::SIGMOID_BACKWARD, y, gradient)
     }
 
-    /// The gradient of [`tanh`](Self::tanh)'s input, from its output `y` and that one's gradient.
+    /// The gradient of [`tanh`](Self::tanh)'s input, from its output `y` and the `gradient` of `y`.
     pub fn tanh_backward(&self, y: &Tensor, gradient: &Tensor) -> Compute {
         self.activation_backward("tanh_backward", &f::TANH_BACKWARD, y, gradient)
     }
 
-    /// `eˣ` over its sum along `axis`. Large inputs do not overflow.
+    /// Divides `eˣ` by its sum along `axis`. Large inputs do not overflow.
     pub fn softmax(&self, x: &Tensor, axis: usize) -> Compute {
         self.normalize_exp("softmax", &f::SOFTMAX, x, axis)
     }
@@ -38,20 +39,23 @@ impl Scope {
         self.normalize_exp("log_softmax", &f::LOG_SOFTMAX, x, axis)
     }
 
-    /// The gradient of [`softmax`](Self::softmax)'s input, from its output `y` and that one's gradient.
+    /// The gradient of [`softmax`](Self::softmax)'s input, from its output `y` and the `gradient`
+    /// of `y`.
     pub fn softmax_backward(&self, y: &Tensor, gradient: &Tensor, axis: usize) -> Compute {
         self.normalize_exp_backward("softmax_backward", false, [y, gradient], axis)
     }
 
-    /// The same for [`log_softmax`](Self::log_softmax).
+    /// The gradient of [`log_softmax`](Self::log_softmax)'s input, from its output `y` and the
+    /// `gradient` of `y`.
     pub fn log_softmax_backward(&self, y: &Tensor, gradient: &Tensor, axis: usize) -> Compute {
         self.normalize_exp_backward("log_softmax_backward", true, [y, gradient], axis)
     }
 
-    /// The mean over the rows of `logits`, which is `[N, classes]`, of minus the log-softmax at each
-    /// row's label. `labels` is `[N]` in `i64`, and the result has no axes.
+    /// The cross-entropy loss: the mean over the rows of `logits` of the negative log-softmax at
+    /// each row's label. `logits` is `[N, classes]`, `labels` is `[N]` in `i64`, and the result has
+    /// no axes.
     ///
-    /// A label that is no class makes it NaN. There may be up to 2²⁴ classes.
+    /// A label that is out of range makes the loss NaN. There may be up to 2²⁴ classes.
     pub fn cross_entropy(&self, logits: &Tensor, labels: &Tensor) -> Compute {
         let (logits, labels) = (logits.clone(), labels.clone());
         Compute::new(self, "cross_entropy", move |task, target| {
@@ -79,12 +83,12 @@ impl Scope {
     ) -> Compute {
         let (logits, labels, gradient) = (logits.clone(), labels.clone(), gradient.into());
         Compute::new(self, "cross_entropy_backward", move |task, target| {
-            let rows @ Rows { x, most, class, label } = Rows::new(task, &logits, &labels)?;
+            let rows @ Rows { x, max, class, label } = Rows::new(task, &logits, &labels)?;
             let (gradient, dx) =
                 (task.scalar("the gradient", &gradient)?, task.output_like(target, &x)?);
             let sum = rows.reduce(task, 1)?;
             let inputs =
-                [x.into(), most.into(), sum.into(), class, label.into(), gradient, rows.count()];
+                [x.into(), max.into(), sum.into(), class, label.into(), gradient, rows.count()];
             task.passes.map(&f::CROSS_ENTROPY_BACKWARD, dims(&x), &inputs, &[Some(dx)]);
             Ok(())
         })
@@ -117,16 +121,16 @@ impl Scope {
         let x = x.clone();
         Compute::new(self, op, move |task, target| {
             let x = task.input("the input", &x)?;
-            let (y, most) = (task.output_like(target, &x)?, greatest(task, &x, axis)?);
-            let sum = task.temporary(&x, dims(&most))?;
+            let (y, max) = (task.output_like(target, &x)?, max_along(task, &x, axis)?);
+            let sum = task.temporary(&x, dims(&max))?;
             task.passes.reduce(
                 &f::SUM_OF_EXP,
                 dims(&x),
                 &[axis],
-                &[x.into(), most.into()],
+                &[x.into(), max.into()],
                 &[Some(sum.sink())],
             );
-            task.passes.map(formula, dims(&x), &[x.into(), most.into(), sum.into()], &[Some(y)]);
+            task.passes.map(formula, dims(&x), &[x.into(), max.into(), sum.into()], &[Some(y)]);
             Ok(())
         })
     }
@@ -161,17 +165,17 @@ impl Scope {
     }
 }
 
-fn greatest(task: &mut Assembly<'_>, x: &Place, axis: usize) -> Result<Place, Error> {
-    let most = task.temporary(x, &task.reduced(x, &[axis])?)?;
-    task.passes.reduce(&f::MAX, dims(x), &[axis], &[(*x).into()], &[Some(most.sink())]);
-    Ok(most)
+fn max_along(task: &mut Assembly<'_>, x: &Place, axis: usize) -> Result<Place, Error> {
+    let max = task.temporary(x, &task.reduced(x, &[axis])?)?;
+    task.passes.reduce(&f::MAX, dims(x), &[axis], &[(*x).into()], &[Some(max.sink())]);
+    Ok(max)
 }
 
-/// What both directions of cross-entropy start from.
+/// The values that the forward and backward passes of cross-entropy both need.
 #[derive(Clone, Copy)]
 struct Rows {
     x: Place,
-    most: Place,
+    max: Place,
     class: Source,
     label: Place,
 }
@@ -188,11 +192,11 @@ impl Rows {
         labels.expect(task.op, "the tensor of labels", DType::I64, &[rows])?;
         let (x, label) = (
             task.input("the tensor of logits", logits)?,
-            task.apart("the tensor of labels", labels, Access::Read),
+            task.disjoint("the tensor of labels", labels, Access::Read),
         );
         Ok(Self {
             x,
-            most: greatest(task, &x, 1)?,
+            max: max_along(task, &x, 1)?,
             class: position(logits.shape(), &[1]),
             label: label.with_axis(1),
         })
@@ -205,9 +209,9 @@ impl Rows {
     /// The output of [`f::CROSS_ENTROPY`] that has this index, for each row.
     fn reduce(&self, task: &mut Assembly<'_>, output: usize) -> Result<Place, Error> {
         let (result, classes) =
-            (task.temporary(&self.x, dims(&self.most))?, dims(&self.x)[1] as f64);
+            (task.temporary(&self.x, dims(&self.max))?, dims(&self.x)[1] as f64);
         let inputs =
-            [self.x.into(), self.most.into(), self.class, self.label.into(), classes.into()];
+            [self.x.into(), self.max.into(), self.class, self.label.into(), classes.into()];
         let outputs = [0, 1].map(|index| (index == output).then(|| result.sink()));
         task.passes.reduce(&f::CROSS_ENTROPY, dims(&self.x), &[1], &inputs, &outputs);
         Ok(result)

@@ -1,4 +1,4 @@
-//! Functions of each element, with operands that broadcast as in NumPy.
+//! Element-wise functions, with operands that broadcast as in NumPy.
 
 use gpulanes_device::ops::map_reduce::Formula;
 use gpulanes_device::ops::map_reduce::formulas as f;
@@ -21,7 +21,8 @@ impl Scope {
         })
     }
 
-    /// Keeps each element between `low` and `high`. If those cross, `high` wins.
+    /// Clamps each element between `low` and `high`. Where `low` exceeds `high`, the result is
+    /// `high`.
     pub fn clip(&self, x: &Tensor, low: impl Into<Term>, high: impl Into<Term>) -> Compute {
         self.apply(
             "clip",
@@ -34,8 +35,8 @@ impl Scope {
         )
     }
 
-    /// Converts to `dtype`. A float rounds to the nearest, perhaps by way of `f32`. An integer is cut
-    /// towards zero and saturates, and NaN becomes zero.
+    /// Converts to `dtype`. Conversion to a float rounds to the nearest value, perhaps by way of
+    /// `f32`. Conversion to an integer truncates towards zero and saturates, and NaN becomes zero.
     pub fn cast(&self, x: &Tensor, dtype: DType) -> Compute {
         let x = x.clone();
         Compute::new(self, "cast", move |task, target| {

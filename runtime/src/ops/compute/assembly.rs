@@ -1,4 +1,5 @@
-//! Puts one task together: its operands, checked and declared, and the passes over them.
+//! Builds one task from its operands, which are checked and declared here, and its passes over
+//! them.
 
 use gpulanes_device::ops::map_reduce::{MapReduce, Place, Sink, Source};
 use gpulanes_device::{Access, DType, Dims, Geometry, dims_of};
@@ -11,7 +12,8 @@ use crate::{Error, Layout, Scope, Tensor, shape};
 
 /// A tensor or a number. Write `&tensor` or `2.0` where one is asked for.
 ///
-/// A graph keeps a number as it was recorded. What must change between replays has to be a tensor.
+/// A graph keeps a number as it was recorded, so a value that changes between replays must be a
+/// tensor.
 #[derive(Clone, Debug)]
 pub struct Term(pub(in crate::ops) Result<Tensor, f64>);
 
@@ -34,9 +36,9 @@ impl From<f32> for Term {
 }
 
 enum Operand {
-    /// It may be the very same view as an output.
+    /// An input that may be exactly the same view as an output.
     InPlace(Name, Tensor),
-    Apart(Name, Tensor, Access),
+    Disjoint(Name, Tensor, Access),
     New(DType, Geometry),
 }
 
@@ -44,7 +46,7 @@ pub(super) struct Assembly<'a> {
     scope: &'a Scope,
     pub(super) op: &'static str,
     operands: Vec<Operand>,
-    /// The index of each output's operand, unless it is not wanted.
+    /// The index of each output's operand, or `None` if the output is skipped.
     outputs: SmallVec<[Option<usize>; 3]>,
     pub(super) passes: MapReduce,
 }
@@ -60,8 +62,9 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// An input of floats. Whatever pass writes an output reads it only at that output's own index,
-    /// and no later pass reads it, so the two may be one view.
+    /// Declares an input of floats, which may be the same view as an output. For that to be safe,
+    /// the pass that writes an output must read the input only at the output's own index, and no
+    /// later pass may read it.
     pub(super) fn input(
         &mut self,
         name: impl Into<Name> + Copy,
@@ -71,12 +74,12 @@ impl<'a> Assembly<'a> {
         Ok(self.any_input(name, tensor))
     }
 
-    /// The same of any dtype.
+    /// Like [`Self::input`], for any dtype.
     pub(super) fn any_input(&mut self, name: impl Into<Name>, tensor: &Tensor) -> Place {
         self.declare(Operand::InPlace(name.into(), tensor.clone()))
     }
 
-    /// An input with the dtype and shape of `model`.
+    /// Declares an input that must have the dtype and shape of `model`.
     pub(super) fn input_like(
         &mut self,
         name: &'static str,
@@ -87,17 +90,18 @@ impl<'a> Assembly<'a> {
         self.input(name, tensor)
     }
 
-    /// An operand of any dtype that overlaps nothing that is written, and is not among the outputs.
-    pub(super) fn apart(
+    /// Declares an operand of any dtype that must not overlap anything written, and is not one of
+    /// the outputs.
+    pub(super) fn disjoint(
         &mut self,
         name: impl Into<Name>,
         tensor: &Tensor,
         access: Access,
     ) -> Place {
-        self.declare(Operand::Apart(name.into(), tensor.clone(), access))
+        self.declare(Operand::Disjoint(name.into(), tensor.clone(), access))
     }
 
-    /// The same with this shape, and any dtype of floats.
+    /// Like [`Self::disjoint`], for an operand that must have this shape and a float dtype.
     pub(super) fn floats(
         &mut self,
         name: &'static str,
@@ -107,10 +111,10 @@ impl<'a> Assembly<'a> {
     ) -> Result<Place, Error> {
         check_float(self.op, name, tensor.dtype())?;
         tensor.expect(self.op, name, tensor.dtype(), shape)?;
-        Ok(self.apart(name, tensor, access))
+        Ok(self.disjoint(name, tensor, access))
     }
 
-    /// A number, or a tensor with one float.
+    /// Declares a scalar, which is a number or a tensor with one float.
     pub(super) fn scalar(&mut self, name: &'static str, term: &Term) -> Result<Source, Error> {
         match &term.0 {
             Ok(tensor) if tensor.len() == 1 => {
@@ -124,7 +128,8 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Terms of one dtype, of which at least one is a tensor, and the output that they broadcast to.
+    /// Declares terms of one dtype, of which at least one is a tensor, and the output that they
+    /// broadcast to.
     pub(super) fn broadcast<const N: usize>(
         &mut self,
         terms: &[(&'static str, Term); N],
@@ -151,30 +156,30 @@ impl<'a> Assembly<'a> {
         Ok((sources, self.output(target, first.dtype(), &shape, layout)?))
     }
 
-    /// The next output. A new tensor has the `usual` layout unless the target names another.
+    /// Declares the next output. A new tensor has `default_layout` unless the target names another.
     pub(super) fn output(
         &mut self,
         target: &Target,
         dtype: DType,
         shape: &[usize],
-        usual: Layout,
+        default_layout: Layout,
     ) -> Result<Sink, Error> {
-        let geometry = target.resolve(self.op, dtype, shape, usual)?.geometry;
+        let geometry = target.resolve(self.op, dtype, shape, default_layout)?.geometry;
         self.outputs.push(Some(self.operands.len()));
         let access = if target.accumulate { Access::Update } else { Access::Overwrite };
         let operand = match &target.given {
-            Some(tensor) => Operand::Apart("an output".into(), tensor.clone(), access),
+            Some(tensor) => Operand::Disjoint("an output".into(), tensor.clone(), access),
             None => Operand::New(dtype, geometry),
         };
         Ok(Sink { place: self.declare(operand), accumulate: target.accumulate })
     }
 
-    /// The next output, with the dtype, shape and layout of `model`.
+    /// Declares the next output, with the dtype, shape and layout of `model`.
     pub(super) fn output_like(&mut self, target: &Target, model: &Place) -> Result<Sink, Error> {
         self.output(target, model.dtype(), dims(model), Layout::following(model.geometry()))
     }
 
-    /// The next output, which `declare` makes if it is wanted.
+    /// Declares the next output by calling `declare`, unless the output is skipped.
     pub(super) fn optional(
         &mut self,
         target: &Option<Target>,
@@ -184,10 +189,11 @@ impl<'a> Assembly<'a> {
         target.as_ref().map(|target| declare(self, target)).transpose()
     }
 
-    /// Room for values that are computed from `model`, in the type that they are computed in.
+    /// A temporary for values that are computed from `model`, in the dtype that they are computed
+    /// in.
     pub(super) fn temporary(&mut self, model: &Place, shape: &[usize]) -> Result<Place, Error> {
         let geometry = Layout::following(model.geometry()).arrange(self.op, shape)?;
-        Ok(self.passes.temporary(wide(model.dtype()), geometry))
+        Ok(self.passes.temporary(compute_dtype(model.dtype()), geometry))
     }
 
     /// The shape of `x` with an extent of one along each of `axes`, which must be distinct axes of it.
@@ -221,7 +227,7 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Gives the task its place, and returns its outputs in the order of their declaration.
+    /// Admits the task, and returns its outputs in the order of their declaration.
     pub(super) fn admit<const N: usize>(
         self,
         caller: Caller,
@@ -230,29 +236,30 @@ impl<'a> Assembly<'a> {
         for operand in &self.operands {
             match operand {
                 Operand::InPlace(name, tensor) => spec.reads_in_place(*name, tensor),
-                Operand::Apart(name, tensor, access) => spec.uses(*name, tensor, *access),
+                Operand::Disjoint(name, tensor, access) => spec.uses(*name, tensor, *access),
                 Operand::New(dtype, geometry) => spec.creates(*dtype, geometry),
             }
         }
         let is_empty = |operand: &Operand| match operand {
-            Operand::InPlace(..) | Operand::Apart(_, _, Access::Read) => true,
-            Operand::Apart(_, tensor, _) => tensor.is_empty(),
+            Operand::InPlace(..) | Operand::Disjoint(_, _, Access::Read) => true,
+            Operand::Disjoint(_, tensor, _) => tensor.is_empty(),
             Operand::New(_, geometry) => geometry.is_empty(),
         };
-        // With nothing to write, its temporaries could still be too large.
+        // A task with nothing to write drops its passes, because their temporaries could still be
+        // too large.
         let passes =
             if self.operands.iter().all(is_empty) { MapReduce::new(self.op) } else { self.passes };
         let body = Body::planned(self.scope.plan_map_reduce(passes)?);
         let mut new_tensors = spec.admit(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {
-            Operand::InPlace(_, tensor) | Operand::Apart(_, tensor, _) => Some(tensor.clone()),
+            Operand::InPlace(_, tensor) | Operand::Disjoint(_, tensor, _) => Some(tensor.clone()),
             Operand::New(..) => new_tensors.next(),
         }))
     }
 
     fn declare(&mut self, operand: Operand) -> Place {
         let (dtype, geometry) = match &operand {
-            Operand::InPlace(_, tensor) | Operand::Apart(_, tensor, _) => {
+            Operand::InPlace(_, tensor) | Operand::Disjoint(_, tensor, _) => {
                 (tensor.dtype(), *tensor.geometry())
             }
             Operand::New(dtype, geometry) => (*dtype, *geometry),
@@ -267,7 +274,7 @@ pub(super) fn dims(place: &Place) -> &[usize] {
 }
 
 /// The dtype that values of `dtype` are computed in.
-pub(super) fn wide(dtype: DType) -> DType {
+pub(super) fn compute_dtype(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 

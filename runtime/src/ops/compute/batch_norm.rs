@@ -1,18 +1,18 @@
-//! Batch normalisation. What has a value for each channel may have any dtype of floats.
+//! Batch normalisation. The per-channel operands may have any float dtype.
 
 use gpulanes_device::Access;
 use gpulanes_device::ops::map_reduce::formulas as f;
 use gpulanes_device::ops::map_reduce::{Place, Sink, Source};
 
 use super::Compute;
-use super::assembly::{Assembly, dims, wide};
+use super::assembly::{Assembly, compute_dtype, dims};
 use super::reductions::Channels;
 use crate::ops::Output;
 use crate::ops::target::{Target, target_methods};
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
 
-/// Declares what has a value for each channel, shaped to broadcast.
+/// These methods declare per-channel operands, reshaped so that they broadcast.
 impl Channels {
     fn vector(
         &self,
@@ -36,7 +36,8 @@ impl Channels {
         Ok(sources)
     }
 
-    /// Two sums for the next pass to read, and each as an output too if that is wanted.
+    /// Declares two per-channel sums for the next pass to read. Each is also an output, unless its
+    /// target is skipped.
     fn results(
         &self,
         task: &mut Assembly<'_>,
@@ -141,36 +142,38 @@ pub struct BatchNorm {
     statistics: [Option<Target>; 2],
 }
 
-/// What batch normalisation writes. The statistics are `[C]`, in `f32` or for `f64` input in that.
+/// The outputs of batch normalisation. The statistics are `[C]`, in `f64` for an `f64` input and
+/// otherwise in `f32`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BatchNormOutput {
     /// The normalised input.
     pub output: Tensor,
-    /// Of each channel, unless it was skipped.
+    /// The mean of each channel, unless it was skipped.
     pub mean: Option<Tensor>,
     /// `1 / sqrt(variance + epsilon)` of each channel, unless it was skipped.
     pub inverse_deviation: Option<Tensor>,
 }
 
 impl BatchNorm {
-    /// Is added to the variance. The default is 1e-5.
+    /// Sets the number that is added to the variance. The default is 1e-5.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// Turns negative results into zero. Backwards, [`Scope::relu_backward`] comes first.
+    /// Turns negative results into zero. In the backward pass, apply [`Scope::relu_backward`] to
+    /// the gradient first.
     pub fn relu(self) -> Self {
         Self { relu: true, ..self }
     }
 
-    /// Moves `mean` and `variance`, both `[C]`, by the share `momentum` towards this batch's mean and
-    /// unbiased variance.
+    /// Updates the running `mean` and `variance`, both `[C]`. They move by the fraction `momentum`
+    /// towards this batch's mean and unbiased variance.
     pub fn running(self, mean: &Tensor, variance: &Tensor, momentum: f64) -> Self {
         Self { running: Some(([mean.clone(), variance.clone()], momentum)), ..self }
     }
 
-    /// Where the batch's own statistics go. The default is new tensors.
+    /// Sets where the batch's own statistics are written. The default is new tensors.
     pub fn statistics(self, mean: Output, inverse_deviation: Output) -> Self {
         Self { statistics: [mean.target(), inverse_deviation.target()], ..self }
     }
@@ -205,7 +208,7 @@ impl Work for BatchNorm {
             task.output_like(&self.target, &x)?,
         );
         let ([mean, inverse_deviation], sinks) =
-            channels.results(&mut task, &x, &self.statistics, wide(x.dtype()))?;
+            channels.results(&mut task, &x, &self.statistics, compute_dtype(x.dtype()))?;
         let (mut running, mut momentum) = ([None; 2], 0.0);
         if let Some(([mean, variance], share)) = &self.running {
             task.check_within("the momentum", *share, 0.0..=1.0)?;
@@ -267,20 +270,20 @@ pub struct BatchNormBackward {
     targets: [Option<Target>; 3],
 }
 
-/// Each gradient that was not skipped.
+/// The gradients of batch normalisation. One that was skipped is `None`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BatchNormGradients {
-    /// Shaped like the input.
+    /// The gradient of the input, with the input's shape.
     pub input: Option<Tensor>,
-    /// `[C]`, in the dtype of the scale.
+    /// The gradient of the scale: `[C]`, in the dtype of the scale.
     pub scale: Option<Tensor>,
-    /// Likewise.
+    /// The gradient of the bias: `[C]`, in the dtype of the scale.
     pub bias: Option<Tensor>,
 }
 
 impl BatchNormBackward {
-    /// Where each gradient goes. The default is new tensors.
+    /// Sets where each gradient is written. The default is new tensors.
     pub fn gradients(self, input: Output, scale: Output, bias: Output) -> Self {
         Self { targets: [input, scale, bias].map(Output::target), ..self }
     }

@@ -1,4 +1,5 @@
-//! Ops that are assembled from passes: all but convolutions, RNNs, products, transfers and sums.
+//! The ops that are built from map and reduce passes. These are all ops but convolutions, RNNs,
+//! matrix products, transfers, fills, copies and `add`.
 
 mod activations;
 mod arithmetic;
@@ -31,7 +32,8 @@ type Assemble = dyn Fn(&mut Assembly<'_>, &Target) -> Result<(), Error> + Send +
 
 /// An op that has one output, and no settings but the arguments of the method that made it.
 ///
-/// Unless that method says otherwise, the output may be the very same view as any input of its shape.
+/// Unless that method says otherwise, the output may be exactly the same view as any input of its
+/// shape.
 #[derive(Clone)]
 #[must_use = "it does nothing until it is submitted"]
 pub struct Compute {
@@ -42,7 +44,7 @@ pub struct Compute {
 }
 
 impl Compute {
-    /// `assemble` declares `target` as its one output.
+    /// `assemble` must declare `target` as the task's one output.
     fn new(
         scope: &Scope,
         op: &'static str,

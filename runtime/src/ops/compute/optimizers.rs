@@ -9,7 +9,7 @@ use super::assembly::{Assembly, dims};
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Scope, Tensor};
 
-/// What every optimiser takes.
+/// The operands and settings that all optimisers share.
 #[derive(Clone, Debug)]
 struct Update {
     scope: Scope,
@@ -30,7 +30,8 @@ impl Update {
         }
     }
 
-    /// The task, the weight, and the inputs that each formula starts with.
+    /// Starts the task. Returns it with the weight, and with the inputs that every optimiser's
+    /// formula starts with.
     fn start(&self, op: &'static str) -> Result<(Assembly<'_>, Place, Vec<Source>), Error> {
         let (mut task, shape) = (Assembly::new(&self.scope, op), self.weight.shape());
         task.check_within("the weight decay", self.decay, 0.0..)?;
@@ -136,12 +137,13 @@ pub struct Adam {
 }
 
 impl Adam {
-    /// How much of the mean and of the square each step keeps. The defaults are 0.9 and 0.999.
+    /// Sets the decay rates of the running mean and of the running square. The defaults are 0.9 and
+    /// 0.999.
     pub fn betas(self, mean: f64, square: f64) -> Self {
         Self { betas: [mean, square], ..self }
     }
 
-    /// Is added to the denominator. The default is 1e-8.
+    /// Sets the number that is added to the denominator. The default is 1e-8.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
@@ -170,7 +172,7 @@ impl Work for Adam {
         let mean = task.floats("the mean", mean, dims(&weight), Access::Update)?;
         let square = task.floats("the square", square, dims(&weight), Access::Update)?;
         steps.expect(task.op, "the count of steps", DType::I64, &[])?;
-        let steps = task.apart("the count of steps", steps, Access::Update);
+        let steps = task.disjoint("the count of steps", steps, Access::Update);
         let [first, second] = self.betas;
         inputs.extend([mean, square, steps].map(Source::from));
         inputs.extend(

@@ -8,7 +8,7 @@ use crate::error::check_float;
 use crate::shape::Unchecked;
 use crate::{Error, Layout, Scope, Tensor};
 
-const MOST: usize = i32::MAX as usize;
+const MAX_EXTENT: usize = i32::MAX as usize;
 
 /// The windows of [`Scope::pool`], over one to three spatial axes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,35 +24,36 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    /// The greatest element of each window, or NaN if it has one.
+    /// Takes the greatest element of each window, or NaN if the window holds one.
     pub fn max(window: impl AsRef<[usize]>) -> Self {
         Self::new(Statistic::Max, window.as_ref())
     }
 
-    /// The mean of each window, with the padding counted as zeros.
+    /// Takes the mean of each window, with the padding counted as zeros.
     pub fn average(window: impl AsRef<[usize]>) -> Self {
         Self::new(Statistic::Average, window.as_ref())
     }
 
-    /// The mean of those elements of each window that are no padding.
+    /// Takes the mean of each window, without counting the padding.
     pub fn average_inside(window: impl AsRef<[usize]>) -> Self {
         Self::new(Statistic::AverageInside, window.as_ref())
     }
 
-    /// The step between windows. The default is their extent.
+    /// Sets the step between windows. The default is the window's extent.
     pub fn stride(mut self, stride: impl AsRef<[usize]>) -> Self {
         self.stride = stride.as_ref().into();
         self
     }
 
-    /// The step between the taps of a window. The default is 1. A window whose taps are all padding
-    /// has a maximum of minus infinity.
+    /// Sets the step between the taps of a window. The default is 1. A window whose taps are all
+    /// padding has a maximum of minus infinity.
     pub fn dilation(mut self, dilation: impl AsRef<[usize]>) -> Self {
         self.dilation = dilation.as_ref().into();
         self
     }
 
-    /// How far windows reach over both ends of each axis: less than they span. The default is none.
+    /// Sets the padding at both ends of each axis, which must be less than a window spans. The
+    /// default is none.
     pub fn padding(self, padding: impl AsRef<[usize]>) -> Self {
         self.uneven_padding(&padding, &padding)
     }
@@ -87,7 +88,7 @@ impl Pooling {
         }
     }
 
-    /// The windows, and the shape that `x` is pooled to.
+    /// Checks the settings against `x`, and returns the windows and the output's shape.
     fn resolve(&self, op: &str, x: &Tensor) -> Result<(map_reduce::Pooling, Dims), Error> {
         check_float(op, "the input", x.dtype())?;
         let (shape, Self { statistic, window, stride, dilation, before, after, .. }) =
@@ -108,7 +109,10 @@ impl Pooling {
         for (axis, &extent) in shape[2..].iter().enumerate() {
             let [window, stride, dilation, before, after] = settings.map(|values| values[axis]);
             let span = window.saturating_sub(1).saturating_mul(dilation).saturating_add(1);
-            if ![window, stride, dilation, span].iter().all(|value| (1..=MOST).contains(value)) {
+            if ![window, stride, dilation, span]
+                .iter()
+                .all(|value| (1..=MAX_EXTENT).contains(value))
+            {
                 return refuse("the window's span and the steps must be between 1 and 2147483647");
             }
             if before.max(after) >= span {
@@ -146,7 +150,7 @@ impl Scope {
         Compute::new(self, "pool", move |task, target| {
             let (pooling, shape) = pooling.resolve(task.op, &x)?;
             let (from, to) = (
-                task.apart("the input", &x, Access::Read),
+                task.disjoint("the input", &x, Access::Read),
                 task.output(target, x.dtype(), &shape, Layout::following(x.geometry()))?,
             );
             task.passes.pool(pooling, from, None, to);
@@ -154,16 +158,17 @@ impl Scope {
         })
     }
 
-    /// The gradient of [`pool`](Self::pool)'s input `x`, from that of its output. Of equal maxima, the
-    /// first gets it. The output can be neither input.
+    /// The gradient of [`pool`](Self::pool)'s input `x`, from the gradient of its output. If a
+    /// window has several equal maxima, the first gets the gradient. The output cannot be either
+    /// input.
     pub fn pool_backward(&self, x: &Tensor, gradient: &Tensor, pooling: &Pooling) -> Compute {
         let (x, gradient, pooling) = (x.clone(), gradient.clone(), pooling.clone());
         Compute::new(self, "pool_backward", move |task, target| {
             let (pooling, shape) = pooling.resolve(task.op, &x)?;
             gradient.expect(task.op, "the gradient", x.dtype(), &shape)?;
             let (x, dy) = (
-                task.apart("the input", &x, Access::Read),
-                task.apart("the gradient", &gradient, Access::Read),
+                task.disjoint("the input", &x, Access::Read),
+                task.disjoint("the gradient", &gradient, Access::Read),
             );
             let dx = task.output_like(target, &x)?;
             task.passes.pool(pooling, x, Some(dy), dx);

@@ -14,11 +14,12 @@ use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
 
 impl Scope {
-    /// Draws each element from a normal distribution. Its tails end at 5.7 deviations.
+    /// Draws each element from a normal distribution. The tails end at 5.7 standard deviations.
     ///
-    /// `generator` is two `i64`: a seed, and a counter that each op on it adds one to. The numbers
-    /// depend on those two and on each element's index alone, so they are the same on every device
-    /// and for any lanes, and a graph draws new ones at each replay. Write it to seed it again.
+    /// `generator` is a tensor of two `i64`: a seed, and a counter that each op on it increments.
+    /// The numbers depend only on those two and on each element's index, so they are the same on
+    /// every device and for any number of lanes, and a graph draws new ones at each replay. To seed
+    /// the generator again, overwrite the tensor.
     ///
     /// ```
     /// # fn main() -> Result<(), gpulanes::Error> {
@@ -102,7 +103,7 @@ fn draw(
     outputs: &[Option<Sink>],
 ) -> Result<(), Error> {
     generator.expect(task.op, "the generator", DType::I64, &[2])?;
-    let state = task.apart("the generator", generator, Access::Update);
+    let state = task.disjoint("the generator", generator, Access::Update);
     let [seed, counter] = [0, 1].map(|index| state.narrow(0, index, 1));
     let every_axis = Vec::from_iter(0..shape.len());
     task.passes.map(
@@ -115,7 +116,7 @@ fn draw(
     Ok(())
 }
 
-/// What the elements that stay are multiplied by.
+/// The factor for the elements that are kept.
 fn scale(task: &Assembly<'_>, probability: f64) -> Result<Source, Error> {
     task.check_within("the probability", probability, 0.0..=1.0)?;
     Ok(Source::Constant(if probability < 1.0 { (1.0 - probability).recip() } else { 0.0 }))
@@ -133,18 +134,19 @@ pub struct Dropout {
     mask: Option<Target>,
 }
 
-/// What dropout writes.
+/// The outputs of dropout.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DropoutOutput {
     /// The input with some elements zeroed and the others scaled.
     pub output: Tensor,
-    /// One where an element stayed and otherwise zero, in the input's dtype, unless it was skipped.
+    /// The mask, unless it was skipped: one where an element was kept and zero elsewhere, in the
+    /// input's dtype.
     pub mask: Option<Tensor>,
 }
 
 impl Dropout {
-    /// Where the mask goes. The default is a new tensor.
+    /// Sets where the mask is written. The default is a new tensor.
     pub fn mask(self, mask: Output) -> Self {
         Self { mask: mask.target(), ..self }
     }

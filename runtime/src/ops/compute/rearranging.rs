@@ -31,7 +31,7 @@ impl Scope {
             );
             let whole = joined.place;
             for (index, part) in parts.iter().enumerate() {
-                let from = task.apart(Name::Input(index), part, Access::Read);
+                let from = task.disjoint(Name::Input(index), part, Access::Read);
                 joined.place = whole.narrow(axis, start, part.shape()[axis]);
                 task.passes.copy(from, joined);
                 start += part.shape()[axis];
@@ -40,7 +40,8 @@ impl Scope {
         })
     }
 
-    /// Surrounds `x` with `value`. `widths` has the elements before and after it along each axis.
+    /// Pads `x` with `value`. `widths` says how many elements to add before and after it along each
+    /// axis.
     pub fn pad(
         &self,
         x: &Tensor,
@@ -59,7 +60,7 @@ impl Scope {
                 dim.saturating_add(before).saturating_add(after)
             };
             let shape: Unchecked = x.shape().iter().zip(&widths).map(padded).collect();
-            let from = task.apart("the input", &x, Access::Read);
+            let from = task.disjoint("the input", &x, Access::Read);
             let mut rest =
                 task.output(target, x.dtype(), &shape, Layout::following(x.geometry()))?;
             for (axis, (&dim, &[before, after])) in x.shape().iter().zip(&widths).enumerate() {
@@ -80,8 +81,8 @@ impl Scope {
         })
     }
 
-    /// Picks slices of `x` along `axis`. The result has the axes of `indices`, which is `i64`, in that
-    /// one's place.
+    /// Picks slices of `x` along `axis`, by the `i64` tensor `indices`. In the result, the axes of
+    /// `indices` take the place of `axis`.
     ///
     /// A negative index counts from the end. One that is out of range yields NaN, or zero in `i64`.
     pub fn gather(&self, x: &Tensor, axis: usize, indices: &Tensor) -> Compute {
@@ -91,8 +92,8 @@ impl Scope {
             let (before, rest) = x.shape().split_at(x.checked_axis(task.op, axis)?);
             let shape = [before, indices.shape(), &rest[1..]].concat();
             let (from, picks) = (
-                task.apart("the input", &x, Access::Read),
-                task.apart("the tensor of indices", &indices, Access::Read),
+                task.disjoint("the input", &x, Access::Read),
+                task.disjoint("the tensor of indices", &indices, Access::Read),
             );
             let to = task.output(target, x.dtype(), &shape, Layout::RowMajor)?;
             task.passes.gather(from, axis, picks, to);

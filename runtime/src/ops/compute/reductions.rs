@@ -26,7 +26,7 @@ impl Scope {
         self.reduce("sum", Reduction::Sum, x, axes.as_ref())
     }
 
-    /// The mean over `axes`, which stay with an extent of one. That of no elements is NaN.
+    /// The mean over `axes`, which stay with an extent of one. The mean of no elements is NaN.
     pub fn mean(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("mean", Reduction::Mean, x, axes.as_ref())
     }
@@ -36,12 +36,14 @@ impl Scope {
         self.reduce("product", Reduction::Product, x, axes.as_ref())
     }
 
-    /// The greatest element over `axes`, which stay with an extent of one, or NaN if there is one.
+    /// The greatest element over `axes`, which stay with an extent of one. It is NaN if any element
+    /// is.
     pub fn max(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("max", Reduction::Max, x, axes.as_ref())
     }
 
-    /// Where the first [`max`](Self::max) is, in `i64`. Several axes count as one, row-major.
+    /// The index of the first [`max`](Self::max), in `i64`. Several axes count as one, flattened in
+    /// row-major order.
     pub fn argmax(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("argmax", Reduction::ArgMax, x, axes.as_ref())
     }
@@ -80,7 +82,7 @@ impl Scope {
         let (x, axes) = (x.clone(), Unchecked::from(axes));
         Compute::new(self, op, move |task, target| {
             check_float(op, "the input", x.dtype())?;
-            let from = task.apart("the input", &x, Access::Read);
+            let from = task.disjoint("the input", &x, Access::Read);
             let shape = task.reduced(&from, &axes)?;
             let count: usize = axes.iter().map(|&axis| x.shape()[axis]).product();
             if count == 0 && matches!(reduction, Reduction::Max | Reduction::ArgMax) {
@@ -105,7 +107,7 @@ impl Scope {
     }
 }
 
-/// Axis 1 of a tensor, and the others.
+/// The extent of a tensor's channel axis, which is axis 1, and the list of its other axes.
 pub(super) struct Channels {
     pub(super) count: usize,
     pub(super) other_axes: Dims,
@@ -125,7 +127,7 @@ impl Channels {
         }
     }
 
-    /// A value for each channel, shaped so that it broadcasts.
+    /// Reshapes a vector with a value for each channel so that it broadcasts.
     pub(super) fn spread(&self, vector: Place) -> Place {
         (1..self.other_axes.len()).fold(vector, |place, _| place.with_axis(1))
     }

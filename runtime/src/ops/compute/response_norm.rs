@@ -21,22 +21,23 @@ pub struct Lrn {
 }
 
 impl Lrn {
-    /// Over `size` channels, of which `size / 2` come before an element's own.
+    /// Normalises over a window of `size` channels, of which `size / 2` come before an element's
+    /// own.
     pub fn new(size: usize) -> Self {
         Self { size, alpha: 1e-4, beta: 0.75, k: 1.0 }
     }
 
-    /// Scales the mean of the squares. The default is 1e-4.
+    /// Sets the factor for the mean of the squares. The default is 1e-4.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
     }
 
-    /// The exponent. The default is 0.75.
+    /// Sets the exponent. The default is 0.75.
     pub fn beta(self, beta: f64) -> Self {
         Self { beta, ..self }
     }
 
-    /// Is added to the scaled mean. The default is 1.
+    /// Sets the number that is added to the scaled mean. The default is 1.
     pub fn k(self, k: f64) -> Self {
         Self { k, ..self }
     }
@@ -45,7 +46,7 @@ impl Lrn {
         (self.alpha / self.size as f64).into()
     }
 
-    /// The input, and `k + alpha·mean(x²)` at each of its elements.
+    /// Declares the input, and computes `k + alpha·mean(x²)` at each of its elements.
     fn base(&self, task: &mut Assembly<'_>, x: &Tensor) -> Result<[Place; 2], Error> {
         Channels::of(task.op, x)?;
         check_at_most(task.op, "the input's rank", x.shape().len() as u128, MAX_RANK - 1)?;
@@ -65,8 +66,9 @@ impl Lrn {
         Ok([x, base])
     }
 
-    /// `formula` at each element of `x`, with a last axis over the channels from `before` back on. Past
-    /// the ends it is zero.
+    /// Computes `formula` at each element of `x`, and returns a view with an extra last axis over
+    /// the window of channels that starts `before` channels earlier. Outside the tensor's channels
+    /// the view is zero.
     fn neighbours(
         &self,
         task: &mut Assembly<'_>,

@@ -23,11 +23,11 @@ pub struct ConvBackwardData {
 }
 
 impl Scope {
-    /// Computes the gradient of the input of [`conv`](Self::conv), from that of its output before any
-    /// ReLU. Give it the same settings as that convolution.
+    /// Computes the gradient of the input of [`conv`](Self::conv), from the gradient of its output
+    /// before any ReLU. Give it the same settings as that convolution.
     ///
-    /// `input_shape` is needed because a stride maps several to one output shape. A new tensor has the
-    /// layout of `output_gradient`.
+    /// `input_shape` is needed because, with a stride, several input shapes give the same output
+    /// shape. A new tensor has the layout of `output_gradient`.
     pub fn conv_backward_data(
         &self,
         output_gradient: &Tensor,
@@ -82,11 +82,11 @@ pub struct ConvBackwardFilter {
 }
 
 impl Scope {
-    /// Computes the gradient of the filter of [`conv`](Self::conv), from that of its output before any
-    /// ReLU. Give it the same settings as that convolution.
+    /// Computes the gradient of the filter of [`conv`](Self::conv), from the gradient of its output
+    /// before any ReLU. Give it the same settings as that convolution.
     ///
-    /// It is a sum over the batch, and so zeros for an empty one. A batch may have 65,535 images;
-    /// accumulate a larger one in parts. A new tensor has the layout of `input`.
+    /// The gradient is a sum over the batch, and so is zero for an empty batch. A batch may have up
+    /// to 65,535 images; accumulate a larger one in parts. A new tensor has the layout of `input`.
     pub fn conv_backward_filter(
         &self,
         input: &Tensor,

@@ -1,4 +1,4 @@
-//! What every convolution's builder can be told, and the shapes that follow from it.
+//! The settings that all convolutions share, and the shapes that follow from them.
 
 use gpulanes_device::ops::conv::{MAX_ELEMENTS, Window};
 use gpulanes_device::{Dims, dims_of};
@@ -9,7 +9,7 @@ use crate::shape::Unchecked;
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) before: Option<Unchecked>,
-    /// `None` if it is the same as before the input.
+    /// The padding after the input, or `None` if it equals the padding before it.
     pub(super) after: Option<Unchecked>,
     pub(super) stride: Option<Unchecked>,
     pub(super) dilation: Option<Unchecked>,
@@ -33,8 +33,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Checks a convolution of `x` by `w`, which are shapes that tensors may have. Returns how the
-    /// filter moves, and the output's shape.
+    /// Checks a convolution of an input of shape `x` by a filter of shape `w`, which must both be
+    /// valid shapes. Returns the filter's window and the output's shape.
     pub(super) fn convolve(
         &self,
         op: &str,
@@ -64,8 +64,8 @@ impl Settings {
         Ok((window, shape))
     }
 
-    /// Checks the settings against an input `x`, which must have `channels` because of `rule`, and a
-    /// filter `w`.
+    /// Checks the settings against the shapes of an input `x` and a filter `w`. The input must have
+    /// `channels` channels, and `rule` says why in the error message.
     pub(super) fn window(
         &self,
         op: &str,
@@ -101,7 +101,8 @@ impl Settings {
     }
 }
 
-/// Checks a setting that has a value for each of `rank` spatial axes, and whose default is its `least`.
+/// Checks a setting that has a value for each of `rank` spatial axes. `least` is both its minimum
+/// and its default.
 #[inline]
 pub(super) fn per_axis(
     op: &str,
@@ -125,7 +126,7 @@ pub(super) fn per_axis(
 /// Defines the methods of a builder that has `settings`.
 macro_rules! settings_methods {
     () => {
-        /// The zeros on both sides of each spatial axis. The default is none.
+        /// Sets how many zeros pad both sides of each spatial axis. The default is none.
         pub fn padding(mut self, padding: impl AsRef<[usize]>) -> Self {
             (self.settings.before, self.settings.after) = (Some(padding.as_ref().into()), None);
             self
@@ -143,19 +144,19 @@ macro_rules! settings_methods {
             self
         }
 
-        /// The step between the filter's places along each spatial axis. The default is 1.
+        /// Sets the step between the filter's positions along each spatial axis. The default is 1.
         pub fn stride(mut self, stride: impl AsRef<[usize]>) -> Self {
             self.settings.stride = Some(stride.as_ref().into());
             self
         }
 
-        /// The step between the filter's taps along each spatial axis. The default is 1.
+        /// Sets the step between the filter's taps along each spatial axis. The default is 1.
         pub fn dilation(mut self, dilation: impl AsRef<[usize]>) -> Self {
             self.settings.dilation = Some(dilation.as_ref().into());
             self
         }
 
-        /// Splits the channels into groups that are convolved apart. The default is 1.
+        /// Splits the channels into groups that are convolved separately. The default is 1.
         pub fn groups(mut self, groups: usize) -> Self {
             self.settings.groups = groups;
             self

@@ -62,7 +62,7 @@ impl ConvTranspose {
     target_methods!(layout, overwrite, accumulate);
     submit_methods!(Tensor);
 
-    /// Returns how the filter moves, and the output's shape.
+    /// Checks the shapes and settings, and returns the filter's window and the output's shape.
     fn check(&self, op: &str) -> Result<(Window, Dims), Error> {
         let [x, w] = self.factors.each_ref().map(Tensor::shape);
         let rule = "the input's channels must be the filter's first extent";

@@ -1,4 +1,4 @@
-//! What a custom op's CPU body gets.
+//! The argument of a custom op's CPU body.
 
 use gpulanes_device::cpu::{Host, HostSlice};
 use gpulanes_device::{Access, Operand};
@@ -46,14 +46,15 @@ impl<'a> CpuTask<'a> {
         }
     }
 
-    /// The elements of an operand that was declared with `overwrites` or `updates`, once.
+    /// The elements of an operand that was declared with `overwrites` or `updates`. Each such
+    /// operand can be taken only once.
     pub fn write<T: Element>(&mut self, index: usize) -> Result<&'a mut [T], Error> {
         self.check::<T>(index)?;
         let problem = "is not declared written, or has been taken already";
         self.take(index).map(bytemuck::cast_slice_mut).ok_or_else(|| self.misuse(index, problem))
     }
 
-    /// At least the scratch memory that was declared. Later calls get an empty slice.
+    /// The scratch memory, which is at least as long as declared. Later calls get an empty slice.
     pub fn scratch(&mut self) -> &'a mut [u8] {
         self.take(self.operands.len()).unwrap_or_default()
     }

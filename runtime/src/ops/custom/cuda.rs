@@ -1,4 +1,4 @@
-//! What a custom op's CUDA body gets.
+//! The argument of a custom op's CUDA body.
 
 use gpulanes_device::GpuLane;
 use gpulanes_device::Operand;
@@ -6,8 +6,9 @@ use gpulanes_device::Operand;
 use super::op::{OperandInfo, split_scratch};
 use crate::ops::{CublasHandle, CudaStream, CudnnHandle, DevicePointer};
 
-/// The lane and the memory of a task that is being issued. The handles are the body's until it
-/// returns, and the memory is the task's until the work that it enqueued has finished.
+/// The stream, library handles and memory of a task that is being issued. The body may use the
+/// handles until it returns, and the work that it enqueues may use the memory until that work has
+/// finished.
 pub struct CudaTask<'a> {
     lane: &'a GpuLane,
     operands: &'a [Operand],
@@ -40,7 +41,7 @@ impl<'a> CudaTask<'a> {
         self.operands.get(index).map(OperandInfo)
     }
 
-    /// The first element of the operand with this index, if there is one.
+    /// The address of the first element of the operand with this index, if there is one.
     pub fn pointer(&self, index: usize) -> Option<DevicePointer> {
         self.operands.get(index).map(pointer_to)
     }

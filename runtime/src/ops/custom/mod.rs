@@ -28,8 +28,8 @@ pub struct Custom {
 }
 
 impl Scope {
-    /// Runs `op` on the operands that are declared next, which its body finds by their index in the
-    /// order of declaration. One that is written may overlap no other.
+    /// Runs `op` on the operands that are declared next. The body finds each by its index in the
+    /// order of declaration. An operand that is written must not overlap any other.
     ///
     /// ```
     /// use gpulanes::ops::CustomOp;
@@ -58,12 +58,13 @@ impl Scope {
         }
     }
 
-    /// Runs `body` once on a thread of the [host device](Self::on_host), after the tasks that it follows
-    /// have finished. It may take long or block on I/O, and holds up no lane of another device.
+    /// Runs `body` once on a thread of the [host device](Self::on_host), after the tasks that it
+    /// depends on have finished. The body may take long or block on I/O without blocking a lane of
+    /// another device.
     ///
-    /// Declare its operands next, as for [`custom`](Self::custom). It reads tensors of any device, and
-    /// writes those of the host device, which tasks on any device can read in turn. It fails here only
-    /// in a recording, or if the host device cannot start.
+    /// Declare the task's operands next, as for [`custom`](Self::custom). The task reads tensors of
+    /// any device, and writes those of the host device, which tasks on any device can read in turn.
+    /// This call fails only in a recording, or if the host device cannot start.
     ///
     /// ```
     /// use gpulanes::ops::CpuTask;
@@ -113,9 +114,11 @@ impl Custom {
         self
     }
 
-    /// Roughly how long the task takes on the device. No other work queues behind a long task.
+    /// Sets roughly how long the task takes on the device. No unrelated work is queued behind a
+    /// long task.
     ///
-    /// Without this, the op's tasks count as long until one has been timed, and as that one after.
+    /// Without a cost, the op's tasks count as long until one has been timed, and afterwards as
+    /// taking the measured time.
     pub fn cost(mut self, cost: Duration) -> Self {
         self.cost = Some(cost);
         self
@@ -130,7 +133,7 @@ impl Custom {
 
     fn check(&self) -> Result<(), Error> {
         let (name, is_gpu) = (self.op.name(), self.scope.device().is_gpu());
-        self.op.check_form(is_gpu)?;
+        self.op.check_has_body(is_gpu)?;
         let has_gaps = |(tensor, _): &(Tensor, _)| !is_gpu && !tensor.geometry().is_dense();
         match self.operands.iter().position(has_gaps) {
             Some(index) => {

@@ -1,4 +1,4 @@
-//! A custom op's bodies, behind the same door as the built-in ops.
+//! A custom op's bodies, which implement the same `Op` trait as the built-in ops.
 #![allow(unsafe_code, reason = "declares the contract of a CUDA body")]
 
 use std::fmt;
@@ -13,7 +13,7 @@ use gpulanes_device::{
 use super::{CpuTask, CudaTask};
 use crate::Error;
 
-/// What a body fails with. Its text becomes the task's error.
+/// The error that a body returns. Its text becomes the task's error message.
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
 
 type CpuBody = dyn Fn(CpuTask<'_>) -> Result<(), BodyError> + Send + Sync;
@@ -29,23 +29,24 @@ struct Bodies {
 
 /// The caller's own op, with a body for each kind of device that it runs on.
 ///
-/// A body runs on a lane's worker, perhaps on several at once. It may submit tasks but cannot wait
-/// for them. If it fails or panics, so does its task, and the runtime goes on. The runtime keeps the
-/// op, and all that its bodies own, until its last task has finished on the device.
+/// A body is the closure that does the op's work. It runs on a lane's worker thread, perhaps on
+/// several at once. It may submit tasks but cannot wait for them. If it fails or panics, its task
+/// fails, and the runtime stays usable. The runtime keeps the op, and all that its bodies own,
+/// until its last task has finished on the device.
 #[derive(Clone)]
 pub struct CustomOp(Arc<Bodies>);
 
 impl CustomOp {
-    /// An op with no body yet. Errors call it `name`.
+    /// An op with no body yet. Errors refer to it by `name`.
     pub fn new(name: impl Into<String>) -> Self {
         Self::of(name.into(), false, None, None)
     }
 
     /// An op with no body yet, whose tasks may be recorded into graphs.
     ///
-    /// The CPU body runs at every replay. The CUDA body runs once for each instance of a graph, on a
-    /// stream that captures, and what it enqueued then is what every replay does. Its cuBLAS handle
-    /// has only 16 KiB of workspace there.
+    /// The CPU body runs at every replay. The CUDA body runs once for each instance of a graph, on
+    /// a stream that is being captured, and every replay repeats what it enqueued then. During
+    /// capture, its cuBLAS handle has only 16 KiB of workspace.
     pub fn recordable(name: impl Into<String>) -> Self {
         Self::of(name.into(), true, None, None)
     }
@@ -78,7 +79,7 @@ impl CustomOp {
         Self::of(self.0.name.clone(), self.0.recordable, self.0.cpu.clone(), Some(Arc::new(body)))
     }
 
-    /// What errors call it.
+    /// The name by which errors refer to the op.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -101,7 +102,7 @@ impl CustomOp {
         self.0.clone()
     }
 
-    pub(super) fn check_form(&self, is_gpu: bool) -> Result<(), Error> {
+    pub(super) fn check_has_body(&self, is_gpu: bool) -> Result<(), Error> {
         let missing = match is_gpu {
             true if self.0.cuda.is_none() => "CUDA",
             false if self.0.cpu.is_none() => "CPU",

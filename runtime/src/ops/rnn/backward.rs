@@ -11,7 +11,7 @@ use crate::ops::target::{Target, target_methods};
 use crate::submit::{AttemptError, Body, Caller, Work, submit_methods};
 use crate::{Layout, Scope, Tensor};
 
-/// What errors call the gradients, by role.
+/// The names of the gradients in error messages, indexed by role.
 const NAMES: [&str; 7] = [
     "the input's gradient",
     "the weights' gradient",
@@ -23,10 +23,12 @@ const NAMES: [&str; 7] = [
 ];
 
 impl Scope {
-    /// Takes gradients from the results of a [training run](super::Rnn::training) back to its input
-    /// and initial states. Each has the shape and dtype of what it is the gradient of.
+    /// Propagates gradients from the results of a [training run](super::Rnn::training) back to its
+    /// input and initial states. Each gradient has the shape and dtype of the value that it belongs
+    /// to.
     ///
-    /// It is needed even if only the weights' gradient is wanted. A refusal drops the tape.
+    /// This pass is needed even if only the weights' gradient is wanted. If the submit fails, the
+    /// tape is dropped.
     pub fn rnn_backward_data(&self, tape: RnnTape) -> RnnBackwardData {
         RnnBackwardData {
             scope: self.clone(),
@@ -53,17 +55,18 @@ pub struct RnnBackwardData {
     results: Results,
 }
 
-/// What the first backward pass of a recurrent network writes. A gradient that is skipped is `None`.
+/// The outputs of the first backward pass of a recurrent network. A gradient that is skipped is
+/// `None`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RnnGradients {
-    /// That of the input, which is zero past each sequence's end.
+    /// The gradient of the input, which is zero past each sequence's end.
     pub input: Option<Tensor>,
-    /// That of the initial hidden state.
+    /// The gradient of the initial hidden state.
     pub hidden: Option<Tensor>,
-    /// That of the initial cell state.
+    /// The gradient of the initial cell state.
     pub cell: Option<Tensor>,
-    /// For [`Scope::rnn_backward_weights`].
+    /// The tape to pass to [`Scope::rnn_backward_weights`].
     pub tape: RnnWeightTape,
 }
 
@@ -86,19 +89,20 @@ impl RnnBackwardData {
         self
     }
 
-    /// What becomes of the input's gradient. The default is [`Output::New`].
+    /// Sets where the input's gradient is written. The default is [`Output::New`].
     pub fn input_gradient_to(mut self, output: Output) -> Self {
         self.results.targets[0] = output.target();
         self
     }
 
-    /// What becomes of the initial hidden state's gradient. The default is [`Output::Skip`].
+    /// Sets where the initial hidden state's gradient is written. The default is [`Output::Skip`].
     pub fn initial_hidden_gradient_to(mut self, output: Output) -> Self {
         self.results.targets[1] = output.target();
         self
     }
 
-    /// What becomes of the gradient of an LSTM's initial cell state. The default is [`Output::Skip`].
+    /// Sets where the gradient of an LSTM's initial cell state is written. The default is
+    /// [`Output::Skip`].
     pub fn initial_cell_gradient_to(mut self, output: Output) -> Self {
         self.results.targets[2] = output.target();
         self

@@ -4,14 +4,15 @@ use crate::ops::Upload;
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{Error, Scope, Tensor};
 
-/// A chance of dropping values between layers, and the state from which the masks are drawn.
+/// The probability of dropping values between layers, and the state from which the masks are drawn.
 ///
-/// Each run that uses it writes the state, so such runs keep their order, and each replay of a graph
-/// draws new masks. The same seed gives the same masks on every device. A clone shares the state.
+/// Each run that uses the dropout writes its state, so such runs execute in the order of
+/// submission, and each replay of a graph draws new masks. The same seed gives the same masks on
+/// every device. A clone shares the state.
 #[derive(Clone, Debug)]
 pub struct RnnDropout {
-    pub(super) chance: f64,
-    /// The seed and the runs since. `None` if nothing is ever dropped.
+    pub(super) probability: f64,
+    /// The seed and the number of runs since seeding, or `None` if the probability is zero.
     pub(super) state: Option<Tensor>,
 }
 
@@ -20,16 +21,17 @@ impl Scope {
     /// with this `probability`, and scales the others by `1 / (1 - probability)`. With a probability
     /// of zero it takes no memory and submits no task.
     ///
-    /// Make it before a recording: seeding that is recorded is repeated by each replay.
+    /// Call this outside a recording. If the seeding is recorded, each replay repeats it and so
+    /// draws the same masks.
     pub fn rnn_dropout(&self, probability: f64, seed: u64) -> SeedRnnDropout {
         let upload = self.prepare_upload([seed.cast_signed(), 0], [2]);
-        SeedRnnDropout { chance: probability, upload }
+        SeedRnnDropout { probability, upload }
     }
 
-    /// Starts the masks of `dropout` afresh, for the runs that are submitted after this.
+    /// Seeds `dropout` again, for the runs that are submitted after this.
     pub fn reseed_rnn_dropout(&self, dropout: &RnnDropout, seed: u64) -> SeedRnnDropout {
-        let SeedRnnDropout { chance, upload } = self.rnn_dropout(dropout.chance, seed);
-        SeedRnnDropout { chance, upload: dropout.state.iter().fold(upload, Upload::overwrite) }
+        let SeedRnnDropout { probability, upload } = self.rnn_dropout(dropout.probability, seed);
+        SeedRnnDropout { probability, upload: dropout.state.iter().fold(upload, Upload::overwrite) }
     }
 }
 
@@ -37,7 +39,7 @@ impl Scope {
 #[derive(Clone, Debug)]
 #[must_use = "it does nothing until it is submitted"]
 pub struct SeedRnnDropout {
-    chance: f64,
+    probability: f64,
     upload: Upload,
 }
 
@@ -53,12 +55,12 @@ impl Work for SeedRnnDropout {
     }
 
     fn attempt(&mut self, caller: Caller) -> Result<RnnDropout, AttemptError> {
-        let chance = self.chance;
-        if !(0.0..=1.0).contains(&chance) {
-            let problem = format_args!("the probability is {chance}, not between 0 and 1");
+        let probability = self.probability;
+        if !(0.0..=1.0).contains(&probability) {
+            let problem = format_args!("the probability is {probability}, not between 0 and 1");
             return Err(Error::setting("rnn dropout", problem).into());
         }
-        let state = (chance > 0.0).then(|| self.upload.attempt(caller)).transpose()?;
-        Ok(RnnDropout { chance, state })
+        let state = (probability > 0.0).then(|| self.upload.attempt(caller)).transpose()?;
+        Ok(RnnDropout { probability, state })
     }
 }

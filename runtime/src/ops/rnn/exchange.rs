@@ -1,4 +1,4 @@
-//! Weights in the order of other frameworks.
+//! Converts weights from and to the orders of other frameworks.
 
 use std::ops::Range;
 
@@ -12,8 +12,8 @@ use crate::{Element, Error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WeightOrder {
-    /// As a module's `parameters()` come: `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and any
-    /// `weight_hr` of each layer and direction in turn. The gates are in the order of [`Cell`].
+    /// The order of a module's `parameters()`: `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and
+    /// any `weight_hr` of each layer and direction in turn. The gates are in the order of [`Cell`].
     PyTorch,
     /// The inputs `W`, `R` and `B` of each layer's node in turn. An LSTM's gates are input, output,
     /// forget and cell, and it has no projection. A GRU's are update, reset and hidden, and its node
@@ -53,7 +53,8 @@ impl RnnSpec {
         Ok(pieces.into_iter().flat_map(|piece| &flat[piece]).copied().collect())
     }
 
-    /// The stretches of the flat weights as they come in `order`, if there are `count` weights.
+    /// The ranges of the flat weights, in the sequence that `order` has them. It fails unless the
+    /// network has `count` weights.
     fn pieces(&self, order: WeightOrder, count: usize) -> Result<Vec<Range<usize>>, Error> {
         let (network, needed) = (&self.0, self.weight_count()?);
         if count != needed {

@@ -30,7 +30,7 @@ use weights::MAX_ELEMENTS;
 pub use weights::{Direction, RnnSpec, RnnWeights};
 
 const OP: &str = "rnn";
-/// What errors call the operands, by role.
+/// The names of the operands in error messages, indexed by role.
 const NAMES: [&str; 7] = [
     "the input",
     "the weights",
@@ -48,24 +48,24 @@ pub struct Rnn {
     scope: Scope,
     input: Tensor,
     weights: RnnWeights,
-    /// Hidden, then cell.
+    /// The initial hidden state and the initial cell state.
     initial: [Option<Tensor>; 2],
     sequences: Sequences,
     results: Results,
     plan: PlanSlot,
-    /// An earlier attempt has told the graph cache of this call.
+    /// Whether an earlier attempt has already counted this call in the graph cache.
     is_counted: bool,
 }
 
-/// What a run of a recurrent network writes.
+/// The outputs of a run of a recurrent network.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RnnOutput {
     /// The last layer at every step: `[steps, batch, directions × hidden]`, or packed as the input is.
     pub output: Tensor,
-    /// If [`Rnn::final_hidden`] or [`Rnn::final_hidden_to`] asked for it.
+    /// The final hidden state, if [`Rnn::final_hidden`] or [`Rnn::final_hidden_to`] asked for it.
     pub hidden: Option<Tensor>,
-    /// If [`Rnn::final_cell`] or [`Rnn::final_cell_to`] asked for it.
+    /// The final cell state, if [`Rnn::final_cell`] or [`Rnn::final_cell_to`] asked for it.
     pub cell: Option<Tensor>,
 }
 
@@ -110,28 +110,29 @@ impl Rnn {
         self.final_cell_to(Output::New)
     }
 
-    /// What becomes of the final hidden state. The default is [`Output::Skip`].
+    /// Sets where the final hidden state is written. The default is [`Output::Skip`].
     pub fn final_hidden_to(mut self, output: Output) -> Self {
         self.results.targets[1] = output.target();
         self
     }
 
-    /// What becomes of an LSTM's final cell state. The default is [`Output::Skip`].
+    /// Sets where an LSTM's final cell state is written. The default is [`Output::Skip`].
     pub fn final_cell_to(mut self, output: Output) -> Self {
         self.results.targets[2] = output.target();
         self
     }
 
-    /// The steps of each sequence, in any order. Past its end a sequence's input is ignored and its
-    /// output is zero. One of length zero keeps its initial state. This replaces [`Rnn::packed`].
+    /// Sets the length of each sequence. The lengths need not be sorted. Past its end, a sequence's
+    /// input is ignored and its output is zero. A sequence of length zero keeps its initial state.
+    /// This replaces [`Rnn::packed`].
     pub fn lengths(mut self, lengths: impl AsRef<[usize]>) -> Self {
         self.sequences = Sequences::Padded(lengths.as_ref().into());
         self
     }
 
-    /// Takes the input as PyTorch packs sequences: longest first, and in each step only those that
-    /// reach it. So `batch_sizes` never grow and are at least one, and the input and the output are
-    /// `[their sum, features]`. This replaces [`Rnn::lengths`].
+    /// Takes the input as PyTorch packs sequences: sorted longest first, and with each step holding
+    /// only the sequences that reach it. So `batch_sizes` never grow and are at least one, and the
+    /// input and the output are `[sum of batch_sizes, features]`. This replaces [`Rnn::lengths`].
     pub fn packed(mut self, batch_sizes: impl AsRef<[usize]>) -> Self {
         self.sequences = Sequences::Packed(batch_sizes.as_ref().into());
         self
@@ -151,7 +152,7 @@ impl Rnn {
 
     submit_methods!(RnnOutput);
 
-    /// What it reads, by role.
+    /// The tensors that the run reads, indexed by role.
     fn inputs(&self) -> [Option<&Tensor>; 4] {
         let [hidden, cell] = self.initial.each_ref().map(Option::as_ref);
         [Some(&self.input), Some(self.weights.flat()), hidden, cell]
@@ -197,7 +198,7 @@ impl Rnn {
         Ok(rnn)
     }
 
-    /// A task that so far only reads the inputs.
+    /// A task spec in which only the inputs are declared so far.
     fn spec(&self, op: &'static str) -> TaskSpec<'_> {
         let mut spec = TaskSpec::new(&self.scope, op);
         for (input, name) in self.inputs().into_iter().zip(NAMES) {

@@ -1,4 +1,4 @@
-//! The three things that a pass writes: sequences, a hidden state and a cell state.
+//! The three results of a pass: the sequences, a hidden state and a cell state.
 
 use gpulanes_device::ops::rnn::{Rnn, Role};
 use gpulanes_device::{Access, DType, Geometry};
@@ -9,19 +9,19 @@ use crate::{Error, Tensor};
 
 #[derive(Clone, Debug)]
 pub(super) struct Results {
-    /// `None` for one that is not wanted.
+    /// The target of each result, or `None` if it is skipped.
     pub(super) targets: [Option<Target>; 3],
-    /// The roles whose shapes they have.
+    /// The role whose shape each result has.
     roles: [Role; 3],
-    /// By role.
+    /// The names for error messages, indexed by role.
     names: &'static [&'static str; 7],
 }
 
-/// What new tensors for the results would be.
+/// The dtype and geometries that new tensors for the results would have.
 pub(super) struct Shapes(DType, [Geometry; 3]);
 
 impl Results {
-    /// Only the sequences are wanted, as a new tensor.
+    /// The default targets: a new tensor for the sequences, and no states.
     pub(super) fn new(roles: [Role; 3], names: &'static [&'static str; 7]) -> Self {
         Self { targets: [Some(Target::default()), None, None], roles, names }
     }
@@ -49,7 +49,7 @@ impl Results {
         }
     }
 
-    /// Each that is wanted: the given tensor, or the next of the task's `new` ones.
+    /// Each result that is not skipped: the given tensor, or the next of the task's `new` ones.
     pub(super) fn collect(&self, new: &mut impl Iterator<Item = Tensor>) -> [Option<Tensor>; 3] {
         self.targets.each_ref().map(|target| target.as_ref()?.given.clone().or_else(|| new.next()))
     }

@@ -1,4 +1,4 @@
-//! How the sequences of a batch lie in the input.
+//! How the sequences of a batch are arranged in the input.
 
 use std::sync::Arc;
 
@@ -10,23 +10,23 @@ use crate::error::check_at_most;
 
 #[derive(Clone, Debug)]
 pub(super) enum Sequences {
-    /// Each has every step.
+    /// Every sequence has every step.
     Full,
-    /// The length of each.
+    /// The sequences are padded, and have these lengths.
     Padded(Arc<[usize]>),
-    /// The batch size of each step.
+    /// The sequences are packed, and the steps have these batch sizes.
     Packed(Arc<[usize]>),
 }
 
 pub(super) struct Batch {
     pub(super) steps: usize,
     pub(super) batch: usize,
-    /// Unless all are `steps`.
+    /// The length of each sequence, or `None` if all are `steps` long.
     pub(super) lengths: Option<Arc<[usize]>>,
 }
 
 impl Sequences {
-    /// Checks them against an input of this `shape`, which should have so many `features`.
+    /// Checks the sequences against an input of this `shape`, which must have this many `features`.
     pub(super) fn measure(
         &self,
         op: &str,

@@ -1,4 +1,4 @@
-//! What a forward pass leaves for the backward passes.
+//! Tapes, which hold what a forward pass saves for the backward passes.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,12 +11,13 @@ use super::NAMES;
 use crate::submit::TaskSpec;
 use crate::{Error, Scope, Tensor};
 
-/// What one training run leaves for [`Scope::rnn_backward_data`], which consumes it.
+/// What one training run saves for [`Scope::rnn_backward_data`], which consumes it.
 ///
-/// It owns the run's reserve space, which returns to the pool when the tape is dropped, and holds
-/// the input, the weights, the initial states and the output. If a task is submitted that writes the
-/// buffer of any of those, both backward passes are refused. A tape that is made while recording
-/// serves only that recording, and one that is not serves none.
+/// The tape owns the run's saved activations (cuDNN's reserve space), which return to the pool when
+/// it is dropped. It also holds the input, the weights, the initial states and the output. If a
+/// task is submitted that writes the buffer of any of those, both backward passes are refused. A
+/// tape that is made in a recording can be used only in that recording, and any other tape only
+/// outside recordings.
 ///
 /// ```
 /// # use gpulanes::{Error, Scope, Tensor, ops::RnnTape};
@@ -43,7 +44,7 @@ use crate::{Error, Scope, Tensor};
 /// }
 /// ```
 ///
-/// And the weights do not come before the data:
+/// The pass for the weights cannot come before the pass for the data:
 ///
 /// ```compile_fail,E0308
 /// # use gpulanes::{Scope, ops::RnnTape};
@@ -75,7 +76,8 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// `operands` are those of the forward pass, by role up to the output, with their versions after it.
+    /// `operands` are those of the forward pass, indexed by role up to the output, each with its
+    /// version after that pass.
     pub(super) fn new(
         forward: Arc<Forward>,
         reserve: Tensor,
@@ -89,8 +91,8 @@ impl Record {
         Self { forward, reserve, retained }
     }
 
-    /// The tape once `spec` has its place. Its outputs may share a buffer with what is retained, but
-    /// never overlap it.
+    /// The tape as it is once `spec` is admitted. That task's outputs may share a buffer with the
+    /// retained operands, but never overlap them.
     pub(super) fn after(&self, spec: &TaskSpec<'_>) -> Self {
         let mut record = self.clone();
         record
@@ -100,7 +102,7 @@ impl Record {
         record
     }
 
-    /// A backward task that so far has only the tape's operands.
+    /// The spec of a backward task, in which only the tape's operands are declared so far.
     pub(super) fn spec<'a>(&'a self, scope: &'a Scope, op: &'a str) -> Result<TaskSpec<'a>, Error> {
         scope.check_usable(op, "the tape", &self.reserve)?;
         if scope.recorder.is_some() && !self.reserve.is_recorded() {

@@ -1,4 +1,4 @@
-//! The forward pass that leaves a tape.
+//! The forward pass of training, which returns a tape.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub struct RnnTraining {
     dropout: Option<RnnDropout>,
 }
 
-/// What a run for training writes.
+/// The outputs of a run for training.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RnnForward {
@@ -32,7 +32,7 @@ pub struct RnnForward {
     pub hidden: Option<Tensor>,
     /// The final cell state, if it was asked for.
     pub cell: Option<Tensor>,
-    /// For [`Scope::rnn_backward_data`].
+    /// The tape to pass to [`Scope::rnn_backward_data`].
     pub tape: RnnTape,
 }
 
@@ -50,7 +50,7 @@ impl RnnTraining {
         self
     }
 
-    /// What becomes of the last layer's output. The default is what the run had.
+    /// Sets where the last layer's output is written. The default is what was set on the run.
     pub fn output_to(mut self, output: Output) -> Self {
         self.run.results.targets[0] = output.target();
         self
@@ -70,8 +70,8 @@ impl Work for RnnTraining {
         let Self { run, dropout } = self;
         let dropout = dropout.as_ref().filter(|_| run.weights.spec().0.layers > 1);
         let state = dropout.and_then(|dropout| dropout.state.as_ref());
-        let chance = state.and(dropout).map(|dropout| Exact::new(dropout.chance));
-        let rnn = run.describe(OP, Purpose::Training { dropout: chance })?;
+        let probability = state.and(dropout).map(|dropout| Exact::new(dropout.probability));
+        let rnn = run.describe(OP, Purpose::Training { dropout: probability })?;
         let shapes = run.results.resolve(OP, &rnn)?;
         let planned = run.scope.plan(&rnn, &mut run.plan)?;
         let forward = Forward::of(&planned);
@@ -86,7 +86,7 @@ impl Work for RnnTraining {
         let [x, weights, h0, c0] =
             run.inputs().map(|input| Some((input?, spec.version_after(input?))));
         let given_output = run.results.targets[0].as_ref().and_then(|target| target.given.as_ref());
-        // A new tensor has been written once.
+        // A new tensor has been written once, so its version is one.
         let output_version = given_output.map_or(1, |output| spec.version_after(output));
         let mut new = spec.admit(Body::planned(planned), caller)?.new_tensors.into_iter();
         let [output, hidden, cell] = run.results.collect(&mut new);

@@ -55,7 +55,7 @@ impl RnnSpec {
         self
     }
 
-    /// How many weights such a network has, or why there is no such network.
+    /// How many weights the network has. It fails if the spec is invalid.
     pub fn weight_count(&self) -> Result<usize, Error> {
         let Network { cell, input, hidden, layers, .. } = self.0;
         for (name, value) in
@@ -100,13 +100,14 @@ impl RnnSpec {
 /// Which way a layer runs through its sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
-    /// From the first step on.
+    /// From the first step to the last.
     Forward,
-    /// From each sequence's last step back.
+    /// From each sequence's last step to its first.
     Backward,
 }
 
-/// The weights of a recurrent network: one flat tensor that is used as it is, and views of it.
+/// The weights of a recurrent network: one flat tensor that is used without repacking, and views of
+/// it.
 ///
 /// To set or read a weight, write or read its view. The flat order is the input, the recurrent and
 /// any projection matrix of each layer and direction in turn, then the input and the recurrent bias
