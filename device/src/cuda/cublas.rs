@@ -9,12 +9,39 @@ use cudarc::cublas::sys::{
     cudaDataType,
 };
 
-use super::cublas_lt::{Algorithm, Factor, Raw, Suggestion};
 use super::driver::Stream;
 use super::ffi::{api, freed, pointer};
 use super::graph::between_captures;
 use super::memory::DeviceBuffer;
 use crate::error::DeviceError;
+
+/// A descriptor of any sort, or an address on the device.
+pub(super) type Raw = *mut c_void;
+
+/// A cuBLASLt kernel with its settings. Its bytes are opaque, so compare
+/// [`Matmul::settings`](super::cublas_lt::Matmul::settings) instead.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Algorithm([u64; 8]);
+
+/// `cublasLtMatmulHeuristicResult_t`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Suggestion {
+    pub(super) algorithm: Algorithm,
+    pub(crate) workspace: usize,
+    pub(super) status: u32,
+    waves: f32,
+    reserved: [c_int; 4],
+}
+
+/// An alpha or a beta, which the library reads in the type that it computes in.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) union Factor {
+    pub(super) single: f32,
+    pub(super) double: f64,
+}
 
 api! {
     fn cublasGetProperty(c_int, *mut c_int) -> u32;

@@ -5,12 +5,9 @@ use std::ptr;
 
 use cudarc::cublas::sys::{cublasComputeType_t, cublasOperation_t, cudaDataType};
 
-use super::cublas::{Api, Handle, cublas};
+use super::cublas::{Api, Factor, Handle, Raw, Suggestion, cublas};
 use super::ffi::{freed, pointer};
 use crate::error::DeviceError;
-
-/// A descriptor of any sort, or an address on the device.
-pub(super) type Raw = *mut c_void;
 
 // Attributes, by their numbers in cublasLt.h.
 const TRANSPOSE: [u32; 2] = [3, 4];
@@ -24,22 +21,6 @@ const IN_PLACE: u32 = 1;
 const IN_COMPUTE_TYPE: u32 = 2;
 /// The bytes in each attribute of an algorithm, from its id to its cluster shape.
 const SETTING_SIZES: [usize; 9] = [4, 4, 4, 4, 4, 4, 4, 2, 2];
-
-/// A kernel with its settings. Its bytes are opaque, so compare [`Matmul::settings`] instead.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub(crate) struct Algorithm([u64; 8]);
-
-/// `cublasLtMatmulHeuristicResult_t`.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub(crate) struct Suggestion {
-    algorithm: Algorithm,
-    pub(crate) workspace: usize,
-    status: u32,
-    waves: f32,
-    reserved: [c_int; 4],
-}
 
 /// One operand, column-major as it lies in memory.
 #[derive(Clone, Copy, Debug)]
@@ -61,14 +42,6 @@ pub(crate) struct Problem {
     pub(crate) batch: usize,
     pub(crate) dtype: cudaDataType,
     pub(crate) compute: cublasComputeType_t,
-}
-
-/// An alpha or a beta, which the library reads in the type that it computes in.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) union Factor {
-    single: f32,
-    double: f64,
 }
 
 impl Problem {

@@ -5,7 +5,6 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -15,23 +14,12 @@ use super::cudnn::bindings::BindingsCache;
 use super::device::Gpu;
 use super::driver::{self, Event, driver};
 use super::exit::rearm_exit_hook;
+use super::plan_id::PlanId;
 use super::staging::Staging;
 use super::{EVENTS_PER_LANE, cublas, cudnn, freed};
 use crate::error::DeviceError;
 
 pub(crate) type LanePlan = Box<dyn Any + Send>;
-
-/// Names a choice that all lanes share. Each lane builds its own plan from it, because a plan
-/// belongs to the cuDNN handle that built it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct PlanId(u64);
-
-impl PlanId {
-    pub(crate) fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
 
 /// What a lane is for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -22,6 +22,7 @@ mod memory;
 mod module;
 mod mutex;
 mod nvrtc;
+mod plan_id;
 pub(crate) mod staging;
 mod tensor_map;
 
@@ -33,7 +34,8 @@ use ffi::freed;
 pub(crate) use ffi::pointer;
 pub(crate) use handles::{PlanningHandles, call};
 pub use lane::Lane;
-pub(crate) use lane::{Calls, LanePlan, PlanId, Purpose};
+pub(crate) use lane::{Calls, LanePlan, Purpose};
+pub(crate) use plan_id::PlanId;
 pub use libraries::{Found, Libraries};
 pub(crate) use module::Function;
 pub use module::LaunchConfig;

@@ -77,6 +77,46 @@ impl<const N: usize> Walk<N> {
     }
 }
 
+impl Geometry {
+    /// Whether both reach the same offsets, by whatever indices.
+    pub fn same_offsets(&self, other: &Self) -> bool {
+        Walk::physical([self]).axes == Walk::physical([other]).axes
+    }
+
+    /// The same offsets in rising order, with the fewest axes.
+    pub fn in_memory_order(&self) -> Self {
+        let axes = Walk::physical([self]).axes;
+        Self {
+            dims: axes.iter().map(|axis| axis.extent).collect(),
+            strides: axes.iter().map(|axis| axis.strides[0]).collect(),
+        }
+    }
+
+    /// The same elements in the same row-major order with other extents, if strides can say that.
+    /// `dims` has as many elements.
+    pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
+        let mut reshaped = Self::contiguous(dims);
+        if self.is_contiguous() {
+            return Some(reshaped);
+        }
+        // Each new axis must lie within one evenly spaced run of the old ones.
+        let mut runs = Walk::logical([self]).axes;
+        let mut run = runs.pop()?;
+        for (&dim, stride) in dims.iter().zip(&mut reshaped.strides).rev() {
+            if run.extent == 1 && dim > 1 {
+                run = runs.pop()?;
+            }
+            if !run.extent.is_multiple_of(dim) {
+                return None;
+            }
+            *stride = run.strides[0];
+            run.extent /= dim;
+            run.strides[0] *= dim;
+        }
+        Some(reshaped)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

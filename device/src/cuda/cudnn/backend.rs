@@ -12,7 +12,6 @@ use cudarc::cudnn::sys::{
     cudnnDataType_t, cudnnHandle_t, cudnnPointwiseMode_t,
 };
 
-use super::bindings::Bindings;
 use super::{Api, Descriptor, Handle, Raw, cudnn};
 use crate::error::DeviceError;
 
@@ -259,26 +258,10 @@ fn describe(config: &Descriptor) -> Result<Option<Engine>, DeviceError> {
 
 /// An execution plan, for the handle that built it.
 pub(crate) struct Plan {
-    plan: Descriptor,
+    pub(super) plan: Descriptor,
     _family: Family,
-    owner: Address,
+    pub(super) owner: Address,
     /// The bytes of workspace that it needs.
     pub(crate) workspace: usize,
 }
 
-impl Plan {
-    /// # Safety
-    /// The addresses hold tensors as the graph describes them and a large enough workspace, all of
-    /// which the work may use until it has finished. The plan lives until then.
-    pub(crate) unsafe fn execute(
-        &self,
-        handle: &Handle,
-        bindings: &Bindings,
-    ) -> Result<(), DeviceError> {
-        assert_eq!(self.owner.0, handle.raw.addr(), "a plan ran on a foreign handle");
-        // SAFETY: the caller's promise.
-        unsafe {
-            cudnn!(handle.api, cudnnBackendExecute(handle.raw, self.plan.raw, bindings.0.raw))
-        }
-    }
-}

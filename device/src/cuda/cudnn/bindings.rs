@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 
-use super::backend::{Address, Name, Sort};
-use super::{Api, Descriptor};
+use super::backend::{Address, Name, Plan, Sort};
+use super::{Api, Descriptor, Handle, cudnn};
 use crate::cuda::PlanId;
 use crate::error::DeviceError;
 
@@ -18,7 +18,7 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 ///
 /// Use it with one plan only. cuDNN leaves that plan's alpha and beta in it, and a later forward
 /// convolution takes those for its own, even if one plan has `f32` scalars and the other `f64`.
-pub(crate) struct Bindings(pub(super) Descriptor);
+pub(crate) struct Bindings(Descriptor);
 
 impl Bindings {
     pub(crate) fn new(
@@ -34,6 +34,23 @@ impl Bindings {
             .set(Name::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &[Address(workspace)])?
             .finalize()
             .map(Self)
+    }
+}
+
+impl Plan {
+    /// # Safety
+    /// The addresses hold tensors as the graph describes them and a large enough workspace, all of
+    /// which the work may use until it has finished. The plan lives until then.
+    pub(crate) unsafe fn execute(
+        &self,
+        handle: &Handle,
+        bindings: &Bindings,
+    ) -> Result<(), DeviceError> {
+        assert_eq!(self.owner.0, handle.raw.addr(), "a plan ran on a foreign handle");
+        // SAFETY: the caller's promise.
+        unsafe {
+            cudnn!(handle.api, cudnnBackendExecute(handle.raw, self.plan.raw, bindings.0.raw))
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cudnn;
+mod filter_copy;
 mod mma;
 mod pass;
 mod planned;
@@ -12,7 +13,7 @@ use std::hash::{Hash, Hasher};
 pub use cudnn::BareConv;
 pub use mma::Tiling;
 pub use pass::Pass;
-pub use planned::FilterCopy;
+pub use filter_copy::FilterCopy;
 pub use window::Window;
 
 use super::{Epilogue, Numerics};

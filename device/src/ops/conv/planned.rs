@@ -3,12 +3,12 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Conv, Pass, cpu};
+use super::{Conv, FilterCopy, Pass, cpu};
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
 use crate::error::DeviceError;
 use crate::plan::Plan;
-use crate::tensor::{DType, Geometry, Operand};
+use crate::tensor::{DType, Operand};
 
 /// What an algorithm builds: all that running one convolution on a GPU needs, except for addresses.
 pub(super) trait Launch: Send + Sync + 'static {
@@ -33,15 +33,6 @@ pub(super) trait Launch: Send + Sync + 'static {
         lane: &mut GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError>;
-}
-
-/// The filter's values in the layout that a plan would otherwise copy them to in every task.
-#[derive(Clone, Copy, Debug)]
-pub struct FilterCopy {
-    /// Its layout, from an aligned address.
-    pub geometry: Geometry,
-    /// What a task that reads one needs in place of [`Plan::scratch`].
-    pub scratch: usize,
 }
 
 impl FilterCopy {

@@ -4,6 +4,7 @@ mod cpu;
 mod cudnn;
 mod masks;
 mod network;
+mod places;
 mod planned;
 pub mod training;
 
@@ -118,7 +119,7 @@ pub struct Rnn {
 }
 
 impl Problem for Rnn {
-    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&cudnn::Cudnn];
+    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&cudnn::Cudnn, &training::CudnnTraining];
     const LIBRARY: &'static str = "cuDNN";
 
     fn on_cpu(&self) -> Plan {

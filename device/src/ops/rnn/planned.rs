@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::training::Places;
+use super::places::Places;
 use super::{Rnn, cpu};
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;

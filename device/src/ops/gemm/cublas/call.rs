@@ -6,8 +6,8 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cudaDataType};
 
 use crate::backend::{GpuDevice, GpuLane};
-use crate::cuda::cublas::cublas;
-use crate::cuda::cublas_lt::{Matmul, Matrix, Problem, Suggestion};
+use crate::cuda::cublas::{Suggestion, cublas};
+use crate::cuda::cublas_lt::{Matmul, Matrix, Problem};
 use crate::cuda::pointer;
 use crate::error::DeviceError;
 use crate::ops::gemm::matrices::Matrices;

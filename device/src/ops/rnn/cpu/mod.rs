@@ -7,7 +7,7 @@ mod reserve;
 use self::pass::Pass;
 use self::reserve::Layer;
 use super::masks::{self, Odds};
-use super::training::Places;
+use super::places::Places;
 use super::{Rnn, Role};
 use crate::cpu::{Host, Real};
 use crate::tensor::{Access, DType};

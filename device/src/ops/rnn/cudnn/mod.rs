@@ -1,4 +1,4 @@
-//! Recurrent networks by cuDNN, which runs every network and so is the last resort.
+//! Inference of recurrent networks by cuDNN, which runs every network and so is the last resort.
 
 pub(super) mod choice;
 pub(super) mod route;
@@ -7,7 +7,7 @@ pub(super) mod setup;
 use std::time::Duration;
 
 use self::route::Route;
-use super::{Purpose, Rnn, training};
+use super::{Purpose, Rnn};
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
 use crate::plan::{Algorithm, Candidate, Plan, Target};
@@ -19,8 +19,8 @@ impl Algorithm<Rnn> for Cudnn {
         "cuDNN"
     }
 
-    fn supports(&self, _: &Rnn, _: &GpuDevice) -> bool {
-        true
+    fn supports(&self, rnn: &Rnn, _: &GpuDevice) -> bool {
+        rnn.purpose == Purpose::Inference
     }
 
     fn estimate(&self, rnn: &Rnn, _: &GpuDevice) -> Duration {
@@ -28,10 +28,7 @@ impl Algorithm<Rnn> for Cudnn {
     }
 
     fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
-        match rnn.purpose {
-            Purpose::Inference => Ok(rnn.gpu_plan(Route::new(rnn, gpu, choice::promising(rnn))?)),
-            Purpose::Training { .. } => training::gpu_plan(rnn, gpu),
-        }
+        Ok(rnn.gpu_plan(Route::new(rnn, gpu, choice::promising(rnn))?))
     }
 
     fn candidates<'a>(

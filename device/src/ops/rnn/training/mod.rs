@@ -14,55 +14,43 @@ mod stage;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::route::Route;
+use super::places::Places;
+pub use super::places::retains;
 use super::{Presence, Purpose, Rnn, Role, cpu};
 use crate::backend::{GpuDevice, GpuLane, Op, Progress};
 use crate::cpu::Host;
 use crate::error::DeviceError;
-use crate::plan::Plan;
+use crate::plan::{Algorithm, Plan, Target};
 use crate::tensor::{DType, Geometry, Operand};
-
-/// Whether the backward tasks read the forward task's operand in `role` again.
-pub fn retains(rnn: &Rnn, role: Role) -> bool {
-    role <= Role::Output && rnn.position(role).is_some() && !rnn.accumulates(role)
-}
-
-/// Where things are among a task's operands.
-pub(super) struct Places {
-    /// By role.
-    pub(super) values: [Option<usize>; 7],
-    /// By role.
-    pub(super) gradients: [Option<usize>; 7],
-    pub(super) reserve: Option<usize>,
-    pub(super) dropout: Option<usize>,
-}
-
-impl Places {
-    pub(super) fn of_forward(rnn: &Rnn) -> Self {
-        let values = Role::ALL.map(|role| rnn.position(role));
-        let reserve = (rnn.purpose != Purpose::Inference).then(|| values.iter().flatten().count());
-        let dropout = rnn.dropout().and(reserve).map(|reserve| reserve + 1);
-        Self { values, gradients: [None; 7], reserve, dropout }
-    }
-
-    fn of_backward(rnn: &Rnn, gradients: [bool; 7]) -> Self {
-        let mut indices = 0..;
-        let mut place = |is_present: bool| if is_present { indices.next() } else { None };
-        let values = Role::ALL.map(|role| place(retains(rnn, role)));
-        let reserve = place(true);
-        Self { values, reserve, gradients: gradients.map(place), dropout: None }
-    }
-}
 
 pub(super) fn cpu_plan(rnn: &Rnn) -> Plan {
     Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: None }), 0, rnn.cost())
 }
 
-pub(super) fn gpu_plan(rnn: &Rnn, gpu: &GpuDevice) -> Result<Plan, DeviceError> {
-    let route = Route::new(rnn, gpu)?;
-    let scratch = route.forward_scratch;
-    Ok(Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }), scratch, rnn.cost()))
+/// Trains any network on a GPU with cuDNN.
+pub(super) struct CudnnTraining;
+
+impl Algorithm<Rnn> for CudnnTraining {
+    fn name(&self) -> &'static str {
+        "cuDNN"
+    }
+
+    fn supports(&self, rnn: &Rnn, _: &GpuDevice) -> bool {
+        rnn.purpose != Purpose::Inference
+    }
+
+    fn estimate(&self, rnn: &Rnn, _: &GpuDevice) -> Duration {
+        rnn.cost()
+    }
+
+    fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
+        let route = Route::new(rnn, gpu)?;
+        let scratch = route.forward_scratch;
+        Ok(Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }), scratch, rnn.cost()))
+    }
 }
 
 /// The forward task's op, from which the backward tasks get theirs without further planning.
