@@ -1,4 +1,4 @@
-//! What a scope's device is, and what it is doing.
+//! The name, health and statistics of a scope's device.
 
 use std::time::Duration;
 
@@ -6,25 +6,26 @@ use gpulanes_device::{CacheStats, LaneCounts};
 
 use crate::{DeviceKind, Error, Scope};
 
-/// A device's counts at one moment. Blocks count at their rounded size.
+/// A device's statistics at one moment. Blocks of memory count at their rounded size.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The most that the pool may take from the system.
+    /// The most bytes that the pool may take from the system.
     pub memory_limit: usize,
-    /// What it has taken.
+    /// The bytes that the pool has taken from the system.
     pub reserved_bytes: usize,
-    /// The most that it ever held.
+    /// The most bytes that the pool has held at once.
     pub peak_reserved_bytes: usize,
-    /// In tensors that have a handle, in cached copies of tensors, and in instances of graphs.
+    /// The bytes in tensors that have a handle, in cached copies of tensors, and in instances of
+    /// graphs.
     pub live_bytes: usize,
-    /// In scratch memory and dropped tensors that unfinished tasks still use.
+    /// The bytes in scratch memory and dropped tensors that unfinished tasks still use.
     pub retired_bytes: usize,
     /// Device memory outside the limit that the streams and library handles took when they were made.
     pub library_bytes: usize,
     /// Tasks that are submitted and not finished. The queue's capacity bounds these.
     pub pending_tasks: usize,
-    /// Those among them that are still on the host, waiting for a lane or for other tasks.
+    /// The pending tasks that are still on the host, waiting for a lane or for other tasks.
     pub queued_tasks: usize,
     /// Tasks so far that were cancelled, missed their deadline, or read the output of such a task.
     pub cancelled_tasks: u64,
@@ -42,7 +43,7 @@ pub struct Stats {
     pub pending_plans: usize,
     /// The graphs of repeated RNN calls.
     pub rnn_graphs: CacheStats,
-    /// Filters in the layout that their convolution wants.
+    /// Cached copies of filters in the layout that their convolution needs.
     pub layout_copies: CacheStats,
     /// Copies of tensors that live on other devices. Each miss is one transfer.
     pub replicas: CacheStats,
@@ -56,20 +57,20 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LaneStats {
-    /// The tasks that it has taken.
+    /// How many tasks the lane has taken.
     pub tasks: u64,
-    /// For how long it had a task that was not seen to finish. The growth of this over some time,
-    /// divided by that time, is its use.
+    /// For how long the lane had a task that was not seen to finish. The growth of this over an
+    /// interval, divided by that interval, is the lane's utilisation.
     pub busy: Duration,
 }
 
 impl Scope {
-    /// The device that it submits to, which is never [`DeviceKind::Auto`].
+    /// The device that this scope submits to, which is never [`DeviceKind::Auto`].
     pub fn device_kind(&self) -> DeviceKind {
         self.core.kind
     }
 
-    /// The device's name, for people.
+    /// The device's name, for display.
     pub fn device_name(&self) -> &str {
         self.device().name()
     }
@@ -85,12 +86,12 @@ impl Scope {
     }
 
     /// Fails with [`Error::DeviceLost`] or [`Error::ShutDown`] if the device takes no more tasks. A
-    /// failed task leaves it healthy. A loss is noticed by the first task that meets it.
+    /// failed task leaves the device healthy. A loss is noticed only when a task runs into it.
     pub fn device_health(&self) -> Result<(), Error> {
         self.device().health().map_err(Error::of_submit_error)
     }
 
-    /// The counts of the device as they stand, for the tasks of all scopes.
+    /// The device's current statistics, for the tasks of all scopes.
     pub fn stats(&self) -> Stats {
         let (core, stats) = (&self.core, self.device().stats());
         let (lanes, counts) = (core.device.config().lanes, &stats.scheduler);

@@ -1,4 +1,4 @@
-//! Tasks that finish when the test says so.
+//! Gates, which are tasks that block until the test lets them finish.
 #![allow(unsafe_code, reason = "a gate on a GPU is a kernel that watches host memory")]
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
@@ -16,7 +16,7 @@ use crate::sim::Simulator;
 use crate::{Fixture, Kind};
 
 const MAX_GATES: usize = 1024;
-/// It gives up after ten seconds, so that no test can hang the card.
+/// The kernel gives up after ten seconds, so that no test can hang the GPU.
 const KERNEL: &str = r#"
 extern "C" __global__ void gate(volatile unsigned *open) {
     unsigned long long start, now;
@@ -94,17 +94,17 @@ impl Gate {
         }
     }
 
-    /// A task that declares no cost.
+    /// A task of the gate that declares no cost.
     pub fn untimed_task(&self, scope: &Scope) -> Custom {
         scope.custom(&self.op)
     }
 
-    /// A task that says that it takes two seconds.
+    /// A task of the gate that declares a cost of two seconds.
     pub fn task(&self, scope: &Scope) -> Custom {
         self.untimed_task(scope).cost(Duration::from_secs(2))
     }
 
-    /// Returns once all the normal lanes of `scope`'s idle device are held. A lane that is the only
+    /// Returns once all the normal lanes of `scope`'s idle device are blocked. A lane that is the only
     /// one still takes one more task.
     pub fn occupy(&self, scope: &Scope) {
         for _ in 0..scope.lanes() {
@@ -113,7 +113,7 @@ impl Gate {
         }
     }
 
-    /// Holds back every later task that touches `tensor`.
+    /// Blocks every later task that touches `tensor`.
     pub fn hold(&self, scope: &Scope, tensor: &Tensor) -> Completion {
         self.task(scope).updates(tensor).submit().expect("the gate is submitted")
     }

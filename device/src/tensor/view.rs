@@ -11,6 +11,8 @@ pub const MAX_RANK: usize = 8;
 /// Extents or strides, counted in elements. A submit copies dozens of these, so they are plain data.
 pub type Dims = ArrayVec<[usize; MAX_RANK]>;
 
+/// Copies `values` into a [`Dims`].
+///
 /// # Panics
 /// If there are more than [`MAX_RANK`] values.
 #[inline]
@@ -66,22 +68,22 @@ impl fmt::Display for DType {
 pub struct Geometry {
     /// The extents.
     pub dims: Dims,
-    /// As many strides.
+    /// The stride of each axis, in elements.
     pub strides: Dims,
 }
 
 impl Geometry {
-    /// Row-major.
+    /// A dense row-major geometry.
     pub fn contiguous(dims: &[usize]) -> Self {
         Self::packed(dims, (0..dims.len()).rev())
     }
 
-    /// `[N, C, spatial…]` with `C` innermost.
+    /// A dense geometry for `[N, C, spatial…]` with `C` innermost.
     pub fn channels_last(dims: &[usize]) -> Self {
         Self::packed(dims, channels_last_order(dims.len()))
     }
 
-    /// One of the two.
+    /// A dense geometry that is either channels-last or row-major.
     pub fn packed_as(dims: &[usize], channels_last: bool) -> Self {
         match channels_last {
             true => Self::channels_last(dims),
@@ -89,7 +91,7 @@ impl Geometry {
         }
     }
 
-    /// Stretched to `dims` as NumPy would, by strides of zero.
+    /// Broadcasts to `dims` as NumPy would, with strides of zero.
     pub(crate) fn broadcast(&self, dims: &[usize]) -> Self {
         let mut strides = Dims::from_array_len([0; MAX_RANK], dims.len() - self.dims.len());
         let own = self.dims.iter().zip(&self.strides);
@@ -207,11 +209,11 @@ fn channels_last_order(rank: usize) -> impl Iterator<Item = usize> {
 /// Typed elements at an address on the device.
 #[derive(Clone, Copy, Debug)]
 pub struct View {
-    /// Where the first element is.
+    /// The address of the first element.
     pub address: usize,
-    /// What the elements are.
+    /// The type of the elements.
     pub dtype: DType,
-    /// Where the others are.
+    /// The extents and strides.
     pub geometry: Geometry,
 }
 
@@ -240,7 +242,7 @@ impl View {
         self.address.is_multiple_of(16)
     }
 
-    /// All that a plan depends on.
+    /// The properties of the view that a plan depends on.
     #[inline]
     pub fn desc(&self) -> TensorDesc {
         TensorDesc { geometry: self.geometry, aligned: self.is_aligned() }
@@ -267,7 +269,7 @@ impl View {
 /// A view without its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorDesc {
-    /// Where the elements are, from the first.
+    /// The extents and strides.
     pub geometry: Geometry,
     /// See [`View::is_aligned`].
     pub aligned: bool,
@@ -276,13 +278,13 @@ pub struct TensorDesc {
 /// What a task does with an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Only reads it.
+    /// The task only reads the operand.
     Read,
-    /// Writes all of it, and does not depend on what it held.
+    /// The task writes all of the operand, and does not depend on what it held.
     Overwrite,
-    /// Reads and writes it.
+    /// The task reads and writes the operand.
     Update,
-    /// Has it to itself while it runs.
+    /// The operand is temporary memory that only this task uses.
     Scratch,
 }
 
@@ -293,7 +295,7 @@ pub struct Operand {
     pub view: View,
     /// What the task does with them.
     pub access: Access,
-    /// Their block was allocated for this task, and the view is all of it.
+    /// Whether the operand's block was allocated for this task. If so, the view is all of it.
     pub fresh: bool,
 }
 

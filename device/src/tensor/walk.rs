@@ -13,7 +13,7 @@ pub(crate) struct Axis<const N: usize> {
     pub(crate) strides: [usize; N],
 }
 
-/// Axes from outermost to innermost. There is at least one.
+/// The axes of a walk, from outermost to innermost. There is at least one.
 pub(crate) struct Walk<const N: usize> {
     pub(crate) axes: SmallVec<[Axis<N>; MAX_RANK]>,
 }
@@ -50,8 +50,8 @@ impl<const N: usize> Walk<N> {
         Self { axes }
     }
 
-    /// Covers `count` elements from the `first` on, as stretches of the innermost axis. Yields the
-    /// offsets at which each stretch starts, and the stretch.
+    /// Covers `count` elements from the `first` on, as runs along the innermost axis. For each run
+    /// it yields the offsets at which the run starts, and its extent and strides.
     pub(crate) fn runs(
         &self,
         mut first: usize,
@@ -78,12 +78,12 @@ impl<const N: usize> Walk<N> {
 }
 
 impl Geometry {
-    /// Whether both reach the same offsets, by whatever indices.
+    /// Whether both geometries reach the same offsets, by whatever indices.
     pub fn same_offsets(&self, other: &Self) -> bool {
         Walk::physical([self]).axes == Walk::physical([other]).axes
     }
 
-    /// The same offsets in rising order, with the fewest axes.
+    /// A geometry that reaches the same offsets in rising order, with the fewest axes.
     pub fn in_memory_order(&self) -> Self {
         let axes = Walk::physical([self]).axes;
         Self {
@@ -92,8 +92,8 @@ impl Geometry {
         }
     }
 
-    /// The same elements in the same row-major order with other extents, if strides can say that.
-    /// `dims` has as many elements.
+    /// The same elements in the same row-major order with other extents, if strides can express
+    /// that. `dims` must have as many elements.
     pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
         let mut reshaped = Self::contiguous(dims);
         if self.is_contiguous() {

@@ -22,8 +22,8 @@ use crate::devices::Core;
 /// Recorded tasks with their dependencies. [`Scope::record`](crate::Scope::record) makes one, and
 /// [`Scope::replay`](crate::Scope::replay) runs it, from any number of threads at once.
 ///
-/// It keeps the tensors that its tasks use alive. Dropping it never blocks, and replays that are
-/// submitted run on.
+/// A graph keeps the tensors that its tasks use alive. Dropping it never blocks, and replays that
+/// are already submitted still run.
 #[derive(Clone)]
 pub struct Graph(Arc<Inner>);
 
@@ -33,17 +33,19 @@ struct Inner {
     replayer: Arc<Replayer>,
     inputs: Vec<(DType, Geometry, Access)>,
     outputs: Vec<(DType, Geometry)>,
-    /// What the tasks use by address. Each is read as it was before the replay, or overwritten.
+    /// The views that the tasks use by address. Each is either read as it was before the replay, or
+    /// overwritten.
     bound: Vec<(Tensor, Access)>,
 }
 
 impl Graph {
-    /// How many tasks it has.
+    /// How many tasks the graph has.
     pub fn tasks(&self) -> usize {
         self.0.replayer.program().steps()
     }
 
-    /// The pool memory that each instance takes, for inputs, intermediates and workspaces.
+    /// The pool memory that each instance of the graph takes, for inputs, intermediates and
+    /// workspaces.
     pub fn instance_bytes(&self) -> usize {
         self.0.replayer.program().arena_bytes()
     }

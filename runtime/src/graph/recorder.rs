@@ -1,5 +1,5 @@
-//! What a recording has seen: its tasks, their edges, and the memory that they use.
-#![allow(unsafe_code, reason = "vouches to the device for recorded tasks' operands and edges")]
+//! Collects a recording's tasks, their edges, and the memory that they use.
+#![allow(unsafe_code, reason = "guarantees that recorded tasks' operands and edges are right")]
 
 use std::collections::HashMap;
 use std::panic::Location;
@@ -23,13 +23,14 @@ use crate::{Error, Layout, Scope, Tensor};
 
 /// What the recorded tasks do with one buffer.
 struct Usage {
-    /// The first view of it that was used.
+    /// The first view of the buffer that was used.
     tensor: Tensor,
     history: History<usize>,
-    /// Here "written" are the elements that a task reads before any task writes them.
+    /// The elements that a task reads before any task writes them. This history marks them as
+    /// written.
     inherited: History<usize>,
     writes: u64,
-    /// It is bound or an input, so it may hold something before the first task.
+    /// Whether the buffer is bound or an input, and so may hold data before the first task.
     comes_from_outside: bool,
 }
 
@@ -75,7 +76,8 @@ impl State {
         &mut self.usages[index]
     }
 
-    /// Fails if it reads what is sure to be unwritten. Of what comes from outside, only a replay can tell.
+    /// Fails if the access reads elements that are certain to be unwritten. For a buffer from
+    /// outside the recording, that can be checked only at a replay.
     fn find_edges(
         &mut self,
         tensor: &Tensor,
@@ -87,7 +89,7 @@ impl State {
         if found.is_ok() || usage.comes_from_outside { Ok(()) } else { Err(()) }
     }
 
-    fn note(&mut self, tensor: &Tensor, access: Access, step: usize) {
+    fn add_access(&mut self, tensor: &Tensor, access: Access, step: usize) {
         let (usage, footprint) = (self.usage(tensor), &tensor.0.footprint);
         if footprint.is_read_by(access) && usage.comes_from_outside {
             usage.inherited.add_write(&usage.history.unwritten(footprint), None);
@@ -97,7 +99,7 @@ impl State {
         } else {
             usage.history.add_write(footprint, Some(&step));
             usage.writes += 1;
-            // Nothing has happened to a bound tensor yet.
+            // A bound tensor keeps its version, because nothing writes it until a replay.
             tensor.0.buffer.version.fetch_add(tensor.is_recorded().into(), Ordering::Release);
         }
     }
@@ -146,7 +148,7 @@ impl Recorder {
         Ok(tensor)
     }
 
-    /// How often the tasks so far write `tensor`'s buffer.
+    /// How many of the tasks so far write `tensor`'s buffer.
     pub(crate) fn writes(&self, tensor: &Tensor) -> u64 {
         let state = self.state.lock();
         let usage = state.as_ref().and_then(|state| {
@@ -186,7 +188,7 @@ impl Recorder {
                     (self.new_tensor(state, dtype, geometry), Access::Overwrite, true)
                 }
             };
-            state.note(&tensor, access, step);
+            state.add_access(&tensor, access, step);
             arguments.push(Argument { region: region_of(&tensor), access, fresh });
             new_tensors.extend(fresh.then_some(tensor));
         }
@@ -196,7 +198,7 @@ impl Recorder {
         Ok(new_tensors)
     }
 
-    /// `scope` is the recording's.
+    /// Ends the recording and makes its graph. `scope` must be the recording's scope.
     pub(super) fn finish(&self, scope: &Scope, outputs: &[&Tensor]) -> Result<Graph, Error> {
         const OP: &str = "finish";
         let mut state = self.state.lock().take().expect("only a recording's end takes it");
@@ -219,7 +221,7 @@ impl Recorder {
             state
                 .find_edges(output, Access::Read, &mut Vec::new())
                 .map_err(|()| Error::never_written(OP, name))?;
-            state.note(output, Access::Read, state.script.steps.len());
+            state.add_access(output, Access::Read, state.script.steps.len());
             state
                 .script
                 .outputs
@@ -234,7 +236,7 @@ impl Recorder {
                 bound.extend(tensor.views_of(part.into_written()).map(|view| (view, access)));
             }
         }
-        // Replays that write the same memory follow each other, so one instance serves them all.
+        // Replays that write the same memory run one after another, so one instance is enough.
         let overlap =
             if bound.iter().all(|(_, access)| *access == Access::Read) { usize::MAX } else { 1 };
         // SAFETY: each step's builder checked its operands, and every use of a buffer went through

@@ -9,7 +9,7 @@ use crate::{DType, Error, Layout, Scope, Tensor};
 
 /// A [`Scope`] whose tasks are recorded instead of run. See [`Scope::record`].
 ///
-/// Dropping it discards them.
+/// Dropping the recording discards its tasks.
 #[derive(Debug)]
 pub struct Recording(Scope);
 
@@ -33,13 +33,15 @@ impl Scope {
     /// # Ok(()) }
     /// ```
     ///
-    /// A tensor that is made while recording exists only inside that recording. Any other is bound by
-    /// its address: each replay reads what it holds at that point, and writes it if a task did.
-    /// Its own `read` and `ready` are not recorded, and see nothing of what recorded tasks write.
+    /// A tensor that is made while recording exists only inside that recording. Any other tensor is
+    /// *bound* by its address: each replay reads what it holds at that time, and writes it if a
+    /// recorded task does. Calls of a bound tensor's own `read` and `ready` are not recorded, and
+    /// see nothing of what recorded tasks write.
     ///
-    /// An upload sends its data once, and each replay starts from that data. A read, a wait, a replay
-    /// and a custom op that is not [`recordable`](crate::ops::CustomOp::recordable) are refused, and
-    /// so are more than 16,384 tasks. The recording goes on without what was refused.
+    /// An upload sends its data once, and each replay starts from that data. A read, a wait, a
+    /// replay and a custom op that is not [`recordable`](crate::ops::CustomOp::recordable) are
+    /// refused, and so are more than 16,384 tasks. After a refusal, the recording continues without
+    /// that task.
     #[must_use]
     pub fn record(&self) -> Recording {
         Recording(Self {
@@ -133,7 +135,7 @@ impl Drop for Recording {
     }
 }
 
-/// A graph that is yet to get its first instance. See [`Recording::finish`].
+/// A recorded graph that has no instance yet. See [`Recording::finish`].
 #[derive(Clone, Debug)]
 #[must_use = "there is no graph until it is submitted"]
 pub struct Finish {

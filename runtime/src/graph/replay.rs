@@ -16,11 +16,13 @@ pub struct Replay {
 }
 
 impl Scope {
-    /// Runs `graph` as one task, on a tensor of any layout for each input that it declared, and
-    /// returns a new tensor for each output. If one of its tasks fails, all that it writes is marked.
+    /// Runs `graph` as one task. It takes a tensor of any layout for each input that the graph
+    /// declared, and returns a new tensor for each output. If one of the graph's tasks fails,
+    /// everything that the replay writes is marked as failed.
     ///
-    /// Replays that overlap need an instance of the graph each. They are made as needed, up to one for
-    /// each lane, while half of the pool is free. Replays that find too few take turns.
+    /// Replays that overlap need an instance of the graph each. Instances are made as needed, up to
+    /// one for each lane, while half of the pool is free. If there are too few, replays wait for
+    /// one another.
     pub fn replay<'a>(
         &self,
         graph: &Graph,

@@ -1,8 +1,9 @@
-//! Graphs of single RNN calls that repeat, which an eager caller gets without asking.
+//! A cache of graphs for single RNN calls that repeat. Eager callers use it automatically.
 //!
-//! A graph has the weights' address baked in and copies every other operand in or out. It owns no
-//! tensor: it serves whichever weights lie at that address, so a write to them needs no notice.
-#![allow(unsafe_code, reason = "vouches to the device for a recorded call's operands")]
+//! A graph refers to the weights by their address, and copies every other operand in or out. It
+//! owns no tensor and uses whichever weights are at that address, so a write to them does not
+//! invalidate it.
+#![allow(unsafe_code, reason = "guarantees that a recorded call's operands are right")]
 
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
@@ -22,12 +23,12 @@ use crate::Tensor;
 use crate::submit::Caller;
 
 /// A call gets a graph when it is seen this often. Making one costs about as much as three calls.
-const SIGHTINGS: u8 = 3;
+const CALLS_BEFORE_GRAPH: u8 = 3;
 /// For each graph that may be kept, this many calls without one are remembered.
 const REMEMBERED_PER_GRAPH: NonZeroUsize = NonZeroUsize::new(4).unwrap();
-/// A graph gives way only once it has been unused for this long. So a caller who cycles through more
-/// calls than fit keeps the graphs that it has, and makes no others.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A graph is evicted only once it has been unused for this long. So a caller who cycles through
+/// more calls than fit keeps the graphs that it has, and makes no others.
+const MIN_IDLE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
@@ -57,27 +58,28 @@ struct Entry {
 
 struct State {
     graphs: LruCache<Key, Entry>,
-    /// By the hash of a key. A collision only makes a graph early.
-    sightings: LruCache<u64, u8>,
+    /// How often each call has been seen, by the hash of its key. A collision only makes a graph
+    /// early.
+    call_counts: LruCache<u64, u8>,
     hasher: RandomState,
     stats: CacheStats,
 }
 
 impl State {
     /// Counts a call that has no graph, and returns whether it is to get one.
-    fn admits(&mut self, key: &Key) -> bool {
+    fn count_call(&mut self, key: &Key) -> bool {
         let hash = self.hasher.hash_one(key);
-        let seen = self.sightings.get_or_insert_mut(hash, || 0);
+        let seen = self.call_counts.get_or_insert_mut(hash, || 0);
         *seen = seen.saturating_add(1);
         let limit = self.graphs.cap().get();
-        let is_stale = |(_, oldest): (_, &Entry)| oldest.last_call.elapsed() > PATIENCE;
-        let admitted = *seen >= SIGHTINGS
+        let is_stale = |(_, oldest): (_, &Entry)| oldest.last_call.elapsed() > MIN_IDLE_TIME;
+        let admitted = *seen >= CALLS_BEFORE_GRAPH
             && (self.graphs.len() < limit || self.graphs.peek_lru().is_some_and(is_stale));
-        admitted && self.sightings.pop(&hash).is_some()
+        admitted && self.call_counts.pop(&hash).is_some()
     }
 }
 
-/// `None` if no graphs are kept.
+/// The cache, or `None` if it is turned off.
 pub(crate) struct RnnGraphs(Option<Mutex<State>>);
 
 impl RnnGraphs {
@@ -85,7 +87,7 @@ impl RnnGraphs {
         Self(NonZeroUsize::new(limit).map(|limit| {
             Mutex::new(State {
                 graphs: LruCache::sparse(limit),
-                sightings: LruCache::sparse(limit.saturating_mul(REMEMBERED_PER_GRAPH)),
+                call_counts: LruCache::sparse(limit.saturating_mul(REMEMBERED_PER_GRAPH)),
                 hasher: RandomState::new(),
                 stats: CacheStats::default(),
             })
@@ -100,7 +102,8 @@ impl RnnGraphs {
         })
     }
 
-    /// What replays the call, if that is ready. Its operands are the call's own, without scratch.
+    /// The body that replays the call, if its graph is ready. Its operands are the call's own,
+    /// without scratch memory.
     pub(crate) fn replay_body(
         &self,
         device: &Device,
@@ -119,7 +122,7 @@ impl RnnGraphs {
             }
             None => {
                 state.stats.misses += u64::from(call.is_first_attempt);
-                (call.is_first_attempt && state.admits(&call.key)).then_some(())?;
+                (call.is_first_attempt && state.count_call(&call.key)).then_some(())?;
                 let program = Program::new(script(&call.key, planned, caller));
                 // SAFETY: the one step has the operands of the call that `planned` was made for.
                 let replayer = unsafe {

@@ -1,4 +1,4 @@
-//! What is ordered after what, and what has finished.
+//! Vector clocks that track which launches are ordered after which, and which have finished.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -10,14 +10,15 @@ pub(super) type Clock = Vec<u64>;
 
 #[derive(Default)]
 pub(super) struct Clocks {
-    /// What the next launch on each lane follows.
+    /// For each lane, the clock that its next launch runs after.
     streams: Vec<Clock>,
-    /// By lane and event. One that was never recorded orders nothing, as in CUDA.
+    /// The clock of each event, by lane and event. An event that was never recorded orders nothing,
+    /// as in CUDA.
     events: HashMap<(usize, usize), Clock>,
-    /// For each lane, the name of each unfinished launch and what it follows.
+    /// For each lane, the name of each unfinished launch and the clock that it runs after.
     running: Vec<VecDeque<(String, Clock)>>,
     finished: Clock,
-    /// What the host has seen finish. All that it issues afterwards follows this.
+    /// What the host has seen finish. Everything that it issues afterwards runs after this.
     pub(super) observed: Clock,
     pub(super) held: HashSet<String>,
     pub(super) has_trapped: bool,
@@ -38,7 +39,7 @@ impl Clocks {
         (self.finished, self.observed) = (vec![0; lanes], vec![0; lanes]);
     }
 
-    /// Returns what the new launch follows.
+    /// Adds a launch, and returns the clock that it runs after.
     pub(super) fn launch(&mut self, lane: usize, name: &str) -> Clock {
         join(&mut self.streams[lane], &self.observed);
         let follows = self.streams[lane].clone();
@@ -57,7 +58,7 @@ impl Clocks {
         }
     }
 
-    /// Finishes a few launches that are free to.
+    /// Finishes a random number of the launches that are neither held nor waiting for another.
     pub(super) fn advance(&mut self, rng: &mut StdRng) {
         for lane in 0..self.running.len() {
             let count = if rng.random_ratio(1, 4) { rng.random_range(1..12) } else { 0 };
@@ -77,7 +78,7 @@ impl Clocks {
         }
     }
 
-    /// Whether the event has finished, which the host then knows.
+    /// Whether the event has finished. If so, the host has now observed that.
     pub(super) fn observe(&mut self, lane: usize, event: usize) -> bool {
         let clock = &self.events[&(lane, event)];
         let finished = is_within(clock, &self.finished);

@@ -1,4 +1,4 @@
-//! A device that proves ordering without a GPU.
+//! A simulated device, which checks the order of tasks without a GPU.
 //!
 //! An op runs on the CPU as it is issued, but its stream counts it as unfinished until a seeded
 //! random draw, or the test, lets it finish. Meanwhile the device reports any two conflicting
@@ -19,14 +19,14 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use self::clocks::Clocks;
-use self::races::{Races, Touch};
+use self::races::{Races, MemoryAccess};
 
 /// The calls that can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each is the backend method of that name")]
 pub enum Call {
     Reserve,
-    /// Made once for each stream.
+    /// This call is made once for each stream.
     OpenStreams,
     SetClock,
     Map,
@@ -60,15 +60,16 @@ impl Call {
     ];
 }
 
-/// When an op of this name has its turn, it never finishes and every later call fails for good.
+/// When an op of this name reaches the front of its stream, it never finishes and every later call
+/// fails.
 pub const TRAP: &str = "trap";
 
-/// What the dispatcher has asked for so far.
+/// Counts of the scheduler's calls and resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Event waits.
+    /// How many event waits have been made.
     pub waits: usize,
-    /// Streams and address ranges that have not been dropped.
+    /// How many streams and address ranges have not been dropped.
     pub resources: usize,
 }
 
@@ -77,7 +78,8 @@ struct State {
     clocks: Clocks,
     races: Races,
     counts: Counts,
-    /// A call, how many more of them succeed, and the error of the one after.
+    /// The fault to inject: a call, how many more such calls succeed, and the error of the next
+    /// one.
     fault: Option<(Call, usize, DeviceError)>,
     ignored_wait: Option<usize>,
 }
@@ -90,8 +92,8 @@ impl State {
         if let Some((.., error)) = self.fault.take_if(|fault| (fault.0, fault.1) == (call, 0)) {
             return Err(error);
         }
-        if let Some((_, spared, _)) = self.fault.as_mut().filter(|fault| fault.0 == call) {
-            *spared -= 1;
+        if let Some((_, skipped, _)) = self.fault.as_mut().filter(|fault| fault.0 == call) {
+            *skipped -= 1;
         }
         Ok(())
     }
@@ -124,9 +126,9 @@ impl Simulator {
         self.0.lock().clocks.held.remove(name);
     }
 
-    /// Lets `spared` such calls succeed, and fails the next.
-    pub fn fail(&self, call: Call, spared: usize, error: DeviceError) {
-        self.0.lock().fault = Some((call, spared, error));
+    /// Lets `skipped` such calls succeed, and fails the next with `error`.
+    pub fn fail(&self, call: Call, skipped: usize, error: DeviceError) {
+        self.0.lock().fault = Some((call, skipped, error));
     }
 
     /// Whether the call that [`Simulator::fail`] named has not come yet.
@@ -134,17 +136,17 @@ impl Simulator {
         self.0.lock().fault.is_some()
     }
 
-    /// Acts as if the dispatcher had forgotten its event wait with this number, counted from zero.
+    /// Acts as if the scheduler had left out the event wait with this number, counted from zero.
     pub fn ignore_wait(&self, number: usize) {
         self.0.lock().ignored_wait = Some(number);
     }
 
-    /// The first races, in words.
+    /// Descriptions of the first few data races.
     pub fn races(&self) -> Vec<String> {
         self.0.lock().races.found.clone()
     }
 
-    /// The counts as they stand.
+    /// The current counts.
     pub fn counts(&self) -> Counts {
         self.0.lock().counts
     }
@@ -170,16 +172,16 @@ impl Backend for Simulator {
 
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError> {
         self.0.lock().call(Call::Reserve)?;
-        Ok(Box::new(WatchedMemory { real: CpuDevice.reserve(bytes)?, state: self.resource() }))
+        Ok(Box::new(SimulatedMemory { real: CpuDevice.reserve(bytes)?, state: self.resource() }))
     }
 
     fn open_streams(&self, lanes: Lanes) -> Result<Vec<Box<dyn Stream>>, DeviceError> {
         self.0.lock().clocks.open(lanes.total());
-        let watch = |(lane, real)| {
+        let wrap = |(lane, real)| {
             self.0.lock().call(Call::OpenStreams)?;
-            Ok(Box::new(WatchedStream { lane, real, state: self.resource() }) as _)
+            Ok(Box::new(SimulatedStream { lane, real, state: self.resource() }) as _)
         };
-        CpuDevice.open_streams(lanes)?.into_iter().enumerate().map(watch).collect()
+        CpuDevice.open_streams(lanes)?.into_iter().enumerate().map(wrap).collect()
     }
 
     fn set_clock(&self) -> Result<(), DeviceError> {
@@ -195,12 +197,12 @@ impl Drop for Resource {
     }
 }
 
-struct WatchedMemory {
+struct SimulatedMemory {
     real: Box<dyn Memory>,
     state: Resource,
 }
 
-impl Memory for WatchedMemory {
+impl Memory for SimulatedMemory {
     fn base(&self) -> usize {
         self.real.base()
     }
@@ -213,28 +215,28 @@ impl Memory for WatchedMemory {
     unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
         self.state.0.lock().call(Call::Unmap)?;
         let State { clocks, races, .. } = &mut *self.state.0.lock();
-        let pages = Touch::writing(self.base() + offsets.start..self.base() + offsets.end);
+        let pages = MemoryAccess::writing(self.base() + offsets.start..self.base() + offsets.end);
         races.check("unmapping", &pages, &clocks.observed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same as this method's.
         unsafe { self.real.unmap(offsets) }
     }
 }
 
-struct WatchedStream {
+struct SimulatedStream {
     lane: usize,
     real: Box<dyn Stream>,
     state: Resource,
 }
 
-impl WatchedStream {
-    fn enqueue(&self, name: &str, touches: Vec<Touch>) {
+impl SimulatedStream {
+    fn enqueue(&self, name: &str, accesses: Vec<MemoryAccess>) {
         let State { clocks, races, .. } = &mut *self.state.0.lock();
         let clock = clocks.launch(self.lane, name);
-        races.add(name, self.lane, touches, &clock, &clocks.observed);
+        races.add(name, self.lane, accesses, &clock, &clocks.observed);
     }
 }
 
-impl Stream for WatchedStream {
+impl Stream for SimulatedStream {
     fn attach(&mut self) -> Result<(), DeviceError> {
         self.state.0.lock().call(Call::Attach)
     }
@@ -246,14 +248,14 @@ impl Stream for WatchedStream {
         resume: usize,
     ) -> Result<Progress, DeviceError> {
         self.state.0.lock().call(Call::Launch)?;
-        self.enqueue(op.name(), operands.iter().map(Touch::of).collect());
+        self.enqueue(op.name(), operands.iter().map(MemoryAccess::of).collect());
         // A GPU moves large transfers in pieces, and can run out of staging memory.
         let is_transfer = matches!(op.name(), "upload" | "read");
         let draw = self.state.0.lock().rng.random_range(0..8);
         match draw {
             0 if is_transfer => Ok(Progress::Starved),
             1 if is_transfer => Ok(Progress::Until(resume + 1)),
-            // SAFETY: the caller's promise. Tasks are issued after their predecessors, which have
+            // SAFETY: the caller meets this method's contract. Tasks are issued after their predecessors, which have
             // really finished by then.
             _ => unsafe { self.real.launch(op, operands, 0) },
         }
@@ -261,8 +263,8 @@ impl Stream for WatchedStream {
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
         self.state.0.lock().call(Call::Poison)?;
-        self.enqueue("poison", vec![Touch::writing(view.address..view.address + view.bytes())]);
-        // SAFETY: the caller's promise.
+        self.enqueue("poison", vec![MemoryAccess::writing(view.address..view.address + view.bytes())]);
+        // SAFETY: the contract is the same as this method's.
         unsafe { self.real.poison(view) }
     }
 

@@ -1,4 +1,4 @@
-//! Finds conflicting accesses, byte by byte and with none of the runtime's own reasoning.
+//! Finds data races byte by byte, independently of the runtime's own tracking of accesses.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -9,13 +9,13 @@ use super::clocks::Clock;
 
 const MAX_REPORTED: usize = 8;
 
-pub(super) struct Touch {
-    /// Sorted and disjoint.
+pub(super) struct MemoryAccess {
+    /// The ranges are sorted and disjoint.
     bytes: Vec<Range<usize>>,
     writes: bool,
 }
 
-impl Touch {
+impl MemoryAccess {
     pub(super) fn writing(bytes: Range<usize>) -> Self {
         Self { bytes: vec![bytes], writes: true }
     }
@@ -55,14 +55,14 @@ impl Touch {
 
 struct Launch {
     name: String,
-    /// How many came before it on its lane.
+    /// How many launches came before this one on its lane.
     number: u64,
-    touches: Vec<Touch>,
+    accesses: Vec<MemoryAccess>,
 }
 
 #[derive(Default)]
 pub(super) struct Races {
-    /// By lane: those that the host has not seen finish.
+    /// For each lane, the launches that the host has not seen finish.
     launches: BTreeMap<usize, VecDeque<Launch>>,
     pub(super) found: Vec<String>,
 }
@@ -72,22 +72,22 @@ impl Races {
         &mut self,
         name: &str,
         lane: usize,
-        touches: Vec<Touch>,
+        accesses: Vec<MemoryAccess>,
         follows: &Clock,
         observed: &Clock,
     ) {
         for (&lane, launches) in &mut self.launches {
             launches.drain(..launches.partition_point(|launch| launch.number < observed[lane]));
         }
-        touches.iter().for_each(|touch| self.check(name, touch, follows));
-        let launch = Launch { name: name.into(), number: follows[lane], touches };
+        accesses.iter().for_each(|access| self.check(name, access, follows));
+        let launch = Launch { name: name.into(), number: follows[lane], accesses };
         self.launches.entry(lane).or_default().push_back(launch);
     }
 
-    pub(super) fn check(&mut self, name: &str, touch: &Touch, follows: &Clock) {
+    pub(super) fn check(&mut self, name: &str, access: &MemoryAccess, follows: &Clock) {
         for (&lane, launches) in &self.launches {
             for other in launches.iter().rev().take_while(|launch| launch.number >= follows[lane]) {
-                let conflict = other.touches.iter().find_map(|earlier| touch.conflict(earlier));
+                let conflict = other.accesses.iter().find_map(|earlier| access.conflict(earlier));
                 if let Some(address) = conflict.filter(|_| self.found.len() < MAX_REPORTED) {
                     self.found.push(format!(
                         "{name} races with {} on lane {lane} at {address:#x}",

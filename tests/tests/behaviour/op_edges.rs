@@ -16,7 +16,7 @@ on_every_device!(
     extents_of_zero_give_empty_outputs_or_zeros,
     a_misaligned_view_follows_an_aligned_one,
     a_depthwise_convolution_has_thousands_of_groups,
-    each_sequence_equals_itself_alone,
+    a_sequence_gives_the_same_result_in_a_batch_as_alone,
     strided_transfers_span_many_pieces,
 );
 
@@ -124,7 +124,7 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
     });
 }
 
-fn each_sequence_equals_itself_alone(fixture: &Fixture) {
+fn a_sequence_gives_the_same_result_in_a_batch_as_alone(fixture: &Fixture) {
     let (rt, rng) =
         (&fixture.runtime(Runtime::builder().poison_memory(true)), &mut StdRng::seed_from_u64(0));
     let mut operand = |shape: &[usize], scale| rt.upload(random(rng, shape, scale), shape).unwrap();

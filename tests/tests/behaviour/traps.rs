@@ -1,4 +1,4 @@
-//! A kernel's fault, which ends all use of the GPU in its process.
+//! A kernel that faults, after which its process can no longer use the GPU.
 #![allow(unsafe_code, reason = "launches a kernel that traps")]
 
 use std::time::Duration;
@@ -24,7 +24,7 @@ fn trap(fixture: &Fixture) -> CustomOp {
     unsafe { op.on_cuda(move |task| Ok(kernel.launch(task.stream().as_ptr(), config, &[])?)) }
 }
 
-/// Returns the names of the suspects.
+/// Loses the device while tasks are pending, and returns the names of the suspects.
 fn lose_with_tasks_pending(fixture: &Fixture, serial: bool) -> Vec<String> {
     let cpu = Runtime::builder().device(DeviceKind::Cpu);
     let rt = fixture.runtime(Runtime::builder().serial(serial).add_device(cpu));

@@ -1,4 +1,5 @@
-//! A filter that has to be rearranged is copied once, and that copy dies with any write to it.
+//! A filter that has to be rearranged is copied once, and any write to the filter invalidates that
+//! copy.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -12,19 +13,19 @@ use crate::failures::host_op;
 use crate::refusals::refused;
 
 on_every_device!(
-    a_copy_gives_the_same_values_and_dies_with_its_source,
-    a_copy_dies_with_any_write,
+    a_copy_gives_the_same_values_and_is_dropped_with_its_source,
+    any_write_invalidates_a_copy,
     a_recording_reads_the_filter_itself,
     a_filter_that_keeps_changing_is_never_copied,
-    errors_and_refusals_pass_a_copy,
+    a_copy_hides_no_error_of_its_source,
     a_write_on_another_thread_is_never_missed,
-    copies_are_bounded_and_given_up_for_memory,
+    copies_are_bounded_and_evicted_for_memory,
 );
 
 const SHAPE: [usize; 3] = [4, 8, 3];
 
-/// Its first axis is innermost, which no device multiplies by.
-fn awkward(scope: &Scope, [filters, channels, taps]: [usize; 3]) -> Tensor {
+/// A filter whose first axis is innermost, a layout that no device can use directly.
+fn transposed_filter(scope: &Scope, [filters, channels, taps]: [usize; 3]) -> Tensor {
     ones(scope, &[taps, channels, filters]).permute([2, 1, 0]).unwrap()
 }
 
@@ -37,7 +38,7 @@ fn settled_bytes(rt: &Runtime) -> usize {
     rt.stats().live_bytes
 }
 
-/// Convolves until there is a copy, which is put off while the pool grows.
+/// Convolves until there is a copy. Making it is postponed while the pool grows.
 fn warm(rt: &Runtime, x: &Tensor, w: &Tensor) {
     let before = settled_bytes(rt);
     let is_copied = (0..10_000).any(|_| {
@@ -47,11 +48,11 @@ fn warm(rt: &Runtime, x: &Tensor, w: &Tensor) {
     assert!(is_copied, "{w:?} was never copied");
 }
 
-fn a_copy_gives_the_same_values_and_dies_with_its_source(fixture: &Fixture) {
+fn a_copy_gives_the_same_values_and_is_dropped_with_its_source(fixture: &Fixture) {
     let rt = &fixture.runtime(Runtime::builder().lanes(2).poison_memory(true));
     let (x, bias) = (ones(rt, &[1, 8, 5]), ones(rt, &[4]));
     let (dy, without_filter) = (ones(rt, &[1, 4, 3]), settled_bytes(rt));
-    let w = awkward(rt, [8, 8, 3]);
+    let w = transposed_filter(rt, [8, 8, 3]);
     write(rt, &w, &Vec::from_iter((0..w.len()).map(|index| index as f32)));
     let halves = [0, 4].map(|start| w.narrow(0, start, 4).unwrap());
     let results = |w: &Tensor| {
@@ -71,9 +72,9 @@ fn a_copy_gives_the_same_values_and_dies_with_its_source(fixture: &Fixture) {
     assert_eq!(settled_bytes(rt), without_filter);
 }
 
-fn a_copy_dies_with_any_write(fixture: &Fixture) {
+fn any_write_invalidates_a_copy(fixture: &Fixture) {
     let rt = &fixture.with_lanes(2);
-    let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
+    let (x, w) = (ones(rt, &[1, 8, 3]), transposed_filter(rt, SHAPE));
     let recording = rt.record();
     recording.fill(&w, 4.0).submit().unwrap();
     let refill = recording.finish([]).submit().unwrap();
@@ -99,7 +100,7 @@ fn a_copy_dies_with_any_write(fixture: &Fixture) {
 
 fn a_recording_reads_the_filter_itself(fixture: &Fixture) {
     let rt = &fixture.with_lanes(2);
-    let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
+    let (x, w) = (ones(rt, &[1, 8, 3]), transposed_filter(rt, SHAPE));
     warm(rt, &x, &w);
     let recording = rt.record();
     let outputs = [(); 5].map(|()| recording.conv(&x, &w).submit().unwrap());
@@ -113,7 +114,7 @@ fn a_recording_reads_the_filter_itself(fixture: &Fixture) {
 
 fn a_filter_that_keeps_changing_is_never_copied(fixture: &Fixture) {
     let rt = &fixture.with_lanes(2);
-    let (x, w, dy) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE), ones(rt, &[1, 4, 1]));
+    let (x, w, dy) = (ones(rt, &[1, 8, 3]), transposed_filter(rt, SHAPE), ones(rt, &[1, 4, 1]));
     let before = settled_bytes(rt);
     for step in 0..8 {
         rt.fill(&w, step).submit().unwrap();
@@ -123,9 +124,9 @@ fn a_filter_that_keeps_changing_is_never_copied(fixture: &Fixture) {
     }
 }
 
-fn errors_and_refusals_pass_a_copy(fixture: &Fixture) {
+fn a_copy_hides_no_error_of_its_source(fixture: &Fixture) {
     let (rt, other) = (&fixture.with_lanes(2), &fixture.with_lanes(1));
-    let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
+    let (x, w) = (ones(rt, &[1, 8, 3]), transposed_filter(rt, SHAPE));
     warm(rt, &x, &w);
     let inside = w.narrow(1, 0, 1).unwrap().narrow(2, 0, 1).unwrap().permute([1, 0, 2]).unwrap();
     refused(rt.conv(&x, &w).overwrite(&inside).submit(), "the output overlaps the filter");
@@ -151,7 +152,7 @@ fn errors_and_refusals_pass_a_copy(fixture: &Fixture) {
 /// One task negates both factors, so only a stale filter can change the product's sign.
 fn a_write_on_another_thread_is_never_missed(fixture: &Fixture) {
     let rt = &fixture.with_lanes(2);
-    let (x, w) = (ones(rt, &[1, 8, 3]), awkward(rt, SHAPE));
+    let (x, w) = (ones(rt, &[1, 8, 3]), transposed_filter(rt, SHAPE));
     let graphs = [-1.0, 1.0].map(|value| {
         let recording = rt.record();
         for factor in [&x, &w] {
@@ -164,7 +165,7 @@ fn a_write_on_another_thread_is_never_missed(fixture: &Fixture) {
         threads.spawn(|| {
             for graph in graphs.iter().cycle().take_while(|_| !is_done.load(Ordering::Relaxed)) {
                 rt.replay(graph, []).submit().unwrap();
-                // These uses get the copy made, for the other thread to find.
+                // These uses cause the copy to be made, for the other thread to find.
                 (0..4).for_each(|_| assert_eq!(convolve(rt, &x, &w), [24.0; 4]));
             }
         });
@@ -177,13 +178,13 @@ fn a_write_on_another_thread_is_never_missed(fixture: &Fixture) {
     });
 }
 
-fn copies_are_bounded_and_given_up_for_memory(fixture: &Fixture) {
+fn copies_are_bounded_and_evicted_for_memory(fixture: &Fixture) {
     let limit = fixture.mebibytes(256);
     let rt = &fixture.runtime(Runtime::builder().lanes(1).memory_limit(limit));
     // Each filter takes 3/32 of the pool, and copies may take an eighth.
     let channels = limit / 32 / size_of::<f32>() / 256;
     let x = ones(rt, &[1, channels, 3]);
-    let [first, second] = [(); 2].map(|()| awkward(rt, [256, channels, 3]));
+    let [first, second] = [(); 2].map(|()| transposed_filter(rt, [256, channels, 3]));
     let without_copies = settled_bytes(rt);
 
     warm(rt, &x, &first);

@@ -10,7 +10,7 @@ use crate::refusals::refused;
 on_every_device!(
     extents_of_zero_give_empty_outputs_or_zeros,
     a_batch_beyond_16_bits_is_right_or_refused,
-    dtypes_and_passes_take_turns_at_the_same_addresses,
+    dtypes_and_passes_reuse_the_same_addresses,
     the_workspace_stays_within_its_limit,
     gradients_are_independent_and_a_linear_layer_is_one_task,
     mistakes_are_refused_with_their_values,
@@ -88,7 +88,7 @@ fn a_batch_beyond_16_bits_is_right_or_refused(fixture: &Fixture) {
 
         let dw = |x, dy| rt.conv_backward_filter(x, dy, w.shape()).groups(groups).submit();
         refused(dw(&x, &dy), "the batch is 65537, and the most is 65535");
-        // Only the last images count, so a pass that stops short of them shows.
+        // Only the last images contribute, so a pass that stops before them gives a wrong result.
         let [x_part, dy_part] = [&x, &dy].map(|batch| batch.narrow(0, 0, 65_535).unwrap());
         rt.fill(&dy_part, 0.0).submit().unwrap();
         rt.fill(&dy.narrow(0, 65_533, 2).unwrap(), 1.0).submit().unwrap();
@@ -115,8 +115,8 @@ fn operands_of_2_to_the_31_elements_are_refused_on_cuda() {
     });
 }
 
-/// Each round's tensors take the blocks that the last one's left.
-fn dtypes_and_passes_take_turns_at_the_same_addresses(fixture: &Fixture) {
+/// Each round's tensors reuse the blocks of the previous round's.
+fn dtypes_and_passes_reuse_the_same_addresses(fixture: &Fixture) {
     let (rt, mut failures) = (&fixture.with_lanes(1), Failures::default());
     for (round, dtype) in FLOATS.into_iter().cycle().take(12).enumerate() {
         for pass in ["y", "dx", "dw"] {

@@ -12,7 +12,7 @@ use super::{Failures, Window, windowed};
 
 on_every_device!(every_fixture_agrees);
 
-/// The file has each value times this.
+/// The file stores each value multiplied by this.
 const UNIT: f32 = 256.0;
 
 #[derive(Deserialize)]
@@ -49,7 +49,7 @@ enum Mode {
 #[derive(Clone, Copy, Debug)]
 struct Variant {
     dtype: DType,
-    /// Of the filter, and of all else.
+    /// The placement of the filter. `others` is that of all other operands.
     filter: Placement,
     others: Placement,
     mode: Mode,
@@ -74,7 +74,7 @@ fn every_fixture_agrees(fixture: &Fixture) {
     failures.assert_none();
 }
 
-/// Every dtype in both layouts, and in one awkward arrangement that changes from line to line.
+/// Every dtype in both layouts, and in one unusual placement that changes from line to line.
 fn variants(line: usize) -> impl Iterator<Item = Variant> {
     FLOATS.into_iter().zip(line..).flat_map(|(dtype, turn)| {
         let [row_major, channels_last] =

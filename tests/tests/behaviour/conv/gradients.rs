@@ -17,7 +17,7 @@ on_every_device!(
 
 #[derive(Debug)]
 struct Case {
-    /// Of `x`, `w` and `y`.
+    /// The shapes of `x`, `w` and `y`.
     shapes: [Vec<usize>; 3],
     window: Window,
 }
@@ -45,7 +45,8 @@ impl Case {
         Self { shapes: [x, w, y], window }
     }
 
-    /// Large enough for cuDNN to split its sums, and for the CPU to need several tiles.
+    /// A case that is large enough for cuDNN to split its sums, and for the CPU to need several
+    /// tiles.
     fn large(batch: usize) -> Self {
         let (ones, image) = (vec![1, 1], vec![batch, 32, 23, 25]);
         let window = Window {
@@ -67,7 +68,7 @@ impl Case {
         })
     }
 
-    /// The gradients of `x` and `w`, and `y`.
+    /// Computes the gradient of `x`, the gradient of `w`, and `y`.
     fn passes(&self, rt: &Runtime, [x, w, dy]: &[Tensor; 3]) -> [Result<Tensor, Error>; 3] {
         [
             windowed!(rt.conv_backward_data(dy, w, x.shape()), &self.window).submit(),
@@ -156,7 +157,7 @@ fn deterministic_gradients_repeat_on_any_number_of_lanes(fixture: &Fixture) {
         [Placement::ROW_MAJOR, Placement::Whole(Layout::ChannelsLast), Placement::ROW_MAJOR];
     for lanes in [1, 8] {
         let rt = &fixture.runtime(Runtime::builder().lanes(lanes).deterministic(true));
-        // Sums of these round, so their order shows.
+        // Sums of these values are rounded, so a change in their order changes the result.
         let operands = case.operands(rt, DType::F32, shuffled).map(|operand| {
             rt.full(DType::F32, operand.shape(), 0.1).accumulate(&operand).submit().unwrap()
         });

@@ -37,7 +37,7 @@ macro_rules! windowed {
 }
 use windowed;
 
-/// Collects the cases that fail, since which ones do says more than the first.
+/// Collects the cases that fail, because the whole list says more than the first failure.
 #[derive(Default)]
 struct Failures(Vec<String>);
 
