@@ -31,7 +31,7 @@ impl Runtime {
     pub fn health(&self) -> Result<(), Error> {
         self.core.check_process()?;
         self.options.devices.all().try_for_each(|core| Scope::bare(core).device_health())?;
-        self.check_wanted()
+        self.check_can_submit()
     }
 
     /// Drops the spare instances of graphs and the cached copies of tensors, gives the pools' unused

@@ -156,7 +156,7 @@ impl Scope {
 
     /// Fails in a forked child, or if the scope has been cancelled or its deadline has passed.
     #[inline]
-    pub(crate) fn check_wanted(&self) -> Result<(), Error> {
+    pub(crate) fn check_can_submit(&self) -> Result<(), Error> {
         self.core.check_process()?;
         if self.options.group.is_cancelled() {
             // A shutdown that misses its deadline cancels everything. The shutdown is then the more

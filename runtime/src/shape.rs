@@ -25,7 +25,7 @@ pub enum Layout {
 impl Layout {
     /// The layout that a result computed from `geometry` gets.
     pub(crate) fn following(geometry: &Geometry) -> Self {
-        match geometry.leans_channels_last() {
+        match geometry.has_innermost_channels() {
             true => Self::ChannelsLast,
             false => Self::RowMajor,
         }

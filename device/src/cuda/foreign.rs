@@ -8,9 +8,9 @@ use super::lane::Lane;
 use crate::error::DeviceError;
 
 /// A point on a lane's stream that other code may wait for.
-pub struct Milestone(Event);
+pub struct ExportedEvent(Event);
 
-impl Milestone {
+impl ExportedEvent {
     /// Stands for all that is on `lane` now.
     pub(crate) fn record(lane: &Lane) -> Result<Self, DeviceError> {
         let event = Event::new(&lane.stream().context)?;
@@ -37,7 +37,7 @@ pub(crate) unsafe fn wait_for(lane: &Lane, event: *mut c_void) -> Result<(), Dev
 ///
 /// # Safety
 /// `event` is a `CUevent` that is alive.
-pub(crate) unsafe fn outwait(event: *mut c_void) -> Result<(), DeviceError> {
+pub(crate) unsafe fn wait_on_host(event: *mut c_void) -> Result<(), DeviceError> {
     loop {
         // SAFETY: the caller's promise.
         match unsafe { driver_status!(cuEventQuery(event.cast())) }? {

@@ -35,11 +35,11 @@ pub(crate) use ffi::pointer;
 pub(crate) use handles::{PlanningHandles, call};
 pub use lane::Lane;
 pub(crate) use lane::{Calls, LanePlan, Purpose};
-pub(crate) use plan_id::PlanId;
 pub use libraries::{Found, Libraries};
 pub(crate) use module::Function;
 pub use module::LaunchConfig;
 pub(crate) use mutex::GpuMutex;
+pub(crate) use plan_id::PlanId;
 pub use tensor_map::{Swizzle, TensorMap};
 
 /// Each lane has this many events, and records them in turn.

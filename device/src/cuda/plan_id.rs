@@ -13,4 +13,3 @@ impl PlanId {
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 }
-

@@ -1,4 +1,5 @@
-//! Ops at the border to other code: waiting for its event, giving it one, and keeping its memory.
+//! The ops that import and export memory. They wait for other code's event, record one for it, and
+//! keep its memory alive.
 
 use std::ffi::c_void;
 use std::pin::Pin;
@@ -12,13 +13,13 @@ use tokio::sync::oneshot;
 use crate::backend::{GpuLane, Op, Progress, Timing};
 use crate::cpu::Host;
 use crate::cuda::foreign;
-pub use crate::cuda::foreign::Milestone;
+pub use crate::cuda::foreign::ExportedEvent;
 use crate::cuda::graph::between_captures;
 use crate::error::DeviceError;
 use crate::scheduler::Scheduler;
 use crate::tensor::Operand;
 
-/// What keeps imported memory alive. The buffer and each task on it have a handle.
+/// Keeps imported memory alive. The buffer and each task on it have a handle.
 pub struct Owner {
     value: Mutex<Option<Box<dyn Send>>>,
     /// The event after which the memory is the runtime's, until a lane has waited for it.
@@ -50,8 +51,9 @@ impl Drop for Owner {
         let is_gpu = self.scheduler.is_gpu();
         self.scheduler.dispose(move || {
             // SAFETY: `new` was promised that the event lives as long as the value.
-            let outwait = |event| unsafe { foreign::outwait(with_exposed_provenance_mut(event)) };
-            match ready.map_or(Ok(()), outwait) {
+            let wait_on_host =
+                |event| unsafe { foreign::wait_on_host(with_exposed_provenance_mut(event)) };
+            match ready.map_or(Ok(()), wait_on_host) {
                 Ok(()) if is_gpu => between_captures(|| drop(value)),
                 Ok(()) => drop(value),
                 Err(error) => {
@@ -63,7 +65,7 @@ impl Drop for Owner {
     }
 }
 
-/// Stands for other code's writing of its one operand, which lies in this owner's memory.
+/// Waits until other code has written the task's one operand, which lies in this owner's memory.
 pub struct Import(pub Arc<Owner>);
 
 impl Op for Import {
@@ -92,36 +94,36 @@ impl Op for Import {
     }
 }
 
-/// Touches nothing, and tells its [`Issuance`] that it has been issued.
-pub struct Export(Mutex<Option<oneshot::Sender<Option<Milestone>>>>);
+/// Records an event and sends it to an [`EventReceiver`]. It touches no memory.
+pub struct Export(Mutex<Option<oneshot::Sender<Option<ExportedEvent>>>>);
 
-/// Hears from an [`Export`].
-pub struct Issuance(Option<oneshot::Receiver<Option<Milestone>>>);
+/// Receives the event of an [`Export`] once its task has been issued.
+pub struct EventReceiver(Option<oneshot::Receiver<Option<ExportedEvent>>>);
 
 impl Export {
-    /// For one task.
-    pub fn new() -> (Self, Issuance) {
+    /// An op for one task, with the receiver of its event.
+    pub fn new() -> (Self, EventReceiver) {
         let (sender, receiver) = oneshot::channel();
-        (Self(Mutex::new(Some(sender))), Issuance(Some(receiver)))
+        (Self(Mutex::new(Some(sender))), EventReceiver(Some(receiver)))
     }
 
-    fn tell(&self, milestone: Option<Milestone>) {
+    fn send_event(&self, event: Option<ExportedEvent>) {
         let sender = self.0.lock().take();
-        // Nobody may be listening any more.
-        drop(sender.map(|sender| sender.send(milestone)));
+        // The receiver may have been dropped, and then needs no event.
+        drop(sender.map(|sender| sender.send(event)));
     }
 }
 
-impl Issuance {
+impl EventReceiver {
     /// Gives, once, an event that follows the task, or `None` on a device where it has finished. It
     /// stays pending if the task does not run.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Milestone>> {
-        let Some(Poll::Ready(heard)) = self.0.as_mut().map(|from| Pin::new(from).poll(context))
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<ExportedEvent>> {
+        let Some(Poll::Ready(received)) = self.0.as_mut().map(|from| Pin::new(from).poll(context))
         else {
             return Poll::Pending;
         };
         self.0 = None;
-        heard.map_or(Poll::Pending, Poll::Ready)
+        received.map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -131,7 +133,7 @@ impl Op for Export {
     }
 
     fn run_on_cpu(&self, _: Host<'_>) -> Result<(), DeviceError> {
-        self.tell(None);
+        self.send_event(None);
         Ok(())
     }
 
@@ -141,20 +143,20 @@ impl Op for Export {
         _: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        self.tell(Some(Milestone::record(lane)?));
+        self.send_event(Some(ExportedEvent::record(lane)?));
         Ok(Progress::Issued)
     }
 }
 
 /// Another op, with the owners of its operands that lie outside the pool.
-pub struct Keeping {
-    /// What runs.
+pub struct WithOwners {
+    /// The op that the task runs.
     pub op: Arc<dyn Op>,
-    /// What lives until the task has completed.
+    /// The owners, which live until the task has completed.
     pub owners: Vec<Arc<Owner>>,
 }
 
-impl Op for Keeping {
+impl Op for WithOwners {
     fn name(&self) -> &str {
         self.op.name()
     }

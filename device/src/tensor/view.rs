@@ -149,7 +149,7 @@ impl Geometry {
 
     /// Whether it has channels, and they are innermost. Gaps are allowed.
     #[inline]
-    pub fn leans_channels_last(&self) -> bool {
+    pub fn has_innermost_channels(&self) -> bool {
         self.dims.len() > 2 && self.strides[1] == 1
     }
 

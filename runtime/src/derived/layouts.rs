@@ -82,14 +82,14 @@ fn has_room(records: &mut Vec<Record>, bytes: usize, memory_limit: usize) -> boo
 }
 
 /// A task's request for the current contents of `source` in another layout.
-pub(crate) struct Rearranged<'a> {
+pub(crate) struct LayoutRequest<'a> {
     scope: &'a Scope,
     source: &'a Tensor,
     list: &'a Arc<CopyList>,
     key: Key,
 }
 
-impl<'a> Rearranged<'a> {
+impl<'a> LayoutRequest<'a> {
     /// Returns `None` if the source is on another device. It also does so while recording, because
     /// each replay must see what the source holds at that time. `layout` must be dense and have the
     /// source's shape.
@@ -107,7 +107,7 @@ impl<'a> Rearranged<'a> {
         })
     }
 
-    /// The copy, if it is complete. Pass it to [`Rearranged::declare`].
+    /// The copy, if it is complete. Pass it to [`LayoutRequest::declare`].
     pub(crate) fn find(&self) -> Option<Tensor> {
         let copy = self.list.lock().iter().find_map(|(key, state)| match state {
             State::Copied(copy) if *key == self.key => Some(copy.clone()),
@@ -120,7 +120,7 @@ impl<'a> Rearranged<'a> {
     }
 
     /// Makes `copy` the next operand of a task that reads the source too. If admitting that task
-    /// then has to wait, check [`Rearranged::is_outdated`].
+    /// then has to wait, check [`LayoutRequest::is_outdated`].
     pub(crate) fn declare(&self, spec: &mut TaskSpec<'a>, copy: &'a Tensor) {
         spec.reads("a cached copy", copy);
         spec.assumes(self.source, self.key.version);
@@ -216,7 +216,7 @@ mod tests {
         let rt = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
         let source = rt.full(DType::F32, [2, 3, 4], 1.0).submit().unwrap();
         let layout = Geometry::channels_last(source.shape());
-        let request = Rearranged::new(&rt, &source, layout).unwrap();
+        let request = LayoutRequest::new(&rt, &source, layout).unwrap();
         let copy = (0..10_000).find_map(|_| {
             request.note_miss(Caller::here());
             rt.flush().wait().unwrap();

@@ -13,7 +13,7 @@ mod replicas;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use layouts::{LayoutCopies, Rearranged};
+pub(crate) use layouts::{LayoutCopies, LayoutRequest};
 use parking_lot::Mutex;
 pub(crate) use replicas::{Replica, Replicas};
 

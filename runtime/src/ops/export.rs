@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use gpulanes_device::ops::interop::{self, Issuance, Milestone};
+use gpulanes_device::ops::interop::{self, EventReceiver, ExportedEvent};
 use gpulanes_device::{Access, LaneKind, PoolMemory, block_on};
 
 use super::{CudaEvent, DevicePointer};
@@ -59,7 +59,7 @@ impl Work for Export {
         self.scope.check_usable(OP, "the tensor", &self.tensor)?;
         let borrow =
             Borrow { tensor: self.tensor.clone(), _memory: self.scope.device().keep_memory()? };
-        let (op, issuance) = interop::Export::new();
+        let (op, receiver) = interop::Export::new();
         let body = Body {
             unrecordable: Some("export an output of a replay"),
             ..Body::new(Arc::new(op), LaneKind::Compute, Duration::ZERO)
@@ -67,7 +67,7 @@ impl Work for Export {
         let mut spec = TaskSpec::new(&self.scope, OP);
         spec.uses("the tensor", &self.tensor, self.access);
         let completion = spec.admit(body, caller)?.completion(&spec);
-        Ok(Exporting { issuance, completion, borrow })
+        Ok(Exporting { receiver, completion, borrow })
     }
 }
 
@@ -82,7 +82,7 @@ struct Borrow {
 /// ahead of it has finished. Dropping the future only drops a handle on the tensor.
 #[must_use = "there is no pointer unless it is awaited or waited for"]
 pub struct Exporting {
-    issuance: Issuance,
+    receiver: EventReceiver,
     completion: Completion,
     borrow: Borrow,
 }
@@ -99,14 +99,14 @@ impl Future for Exporting {
     type Output = Result<Exported, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { issuance, completion, borrow } = &mut *self;
+        let Self { receiver, completion, borrow } = &mut *self;
         // The completion is polled first, so that a task that is seen to have succeeded is then
         // also seen to have been issued.
         if let Poll::Ready(Err(error)) = Pin::new(completion).poll(context) {
             return Poll::Ready(Err(error));
         }
-        let milestone = ready!(issuance.poll(context));
-        Poll::Ready(Ok(Exported { borrow: borrow.clone(), milestone }))
+        let event = ready!(receiver.poll(context));
+        Poll::Ready(Ok(Exported { borrow: borrow.clone(), event }))
     }
 }
 
@@ -122,7 +122,7 @@ impl fmt::Debug for Exporting {
 /// when the last export is dropped.
 pub struct Exported {
     borrow: Borrow,
-    milestone: Option<Milestone>,
+    event: Option<ExportedEvent>,
 }
 
 impl Exported {
@@ -134,7 +134,7 @@ impl Exported {
     /// The event that a stream must wait for before it touches the elements. On the CPU device
     /// there is none, because the elements are ready.
     pub fn event(&self) -> Option<CudaEvent> {
-        self.milestone.as_ref().map(|milestone| CudaEvent::from_ptr(milestone.raw()))
+        self.event.as_ref().map(|event| CudaEvent::from_ptr(event.raw()))
     }
 }
 

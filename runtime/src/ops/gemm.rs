@@ -1,4 +1,4 @@
-//! Matrix products, and the linear layer that is one.
+//! Matrix products and the linear layer.
 
 use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
 use gpulanes_device::plan::PlanSlot;
@@ -28,10 +28,11 @@ pub struct Gemm {
 }
 
 impl Scope {
-    /// Multiplies `[m, k]` by `[k, n]`. Either may be a batch, `[batch, rows, columns]`; a single
-    /// matrix or a batch of one serves every product.
+    /// Multiplies `[m, k]` by `[k, n]`. Either factor may be a batch, `[batch, rows, columns]`. A
+    /// single matrix or a batch of one is used for every product of the other's batch.
     ///
-    /// In each matrix, the rows or the columns must have no gaps. The output overlaps neither factor.
+    /// In each matrix, the rows or the columns must have no gaps. The output must not overlap
+    /// either factor.
     pub fn gemm(&self, a: &Tensor, b: &Tensor) -> Gemm {
         Gemm {
             scope: self.clone(),
@@ -47,13 +48,13 @@ impl Scope {
 }
 
 impl Gemm {
-    /// The first factor is `[k, m]`.
+    /// Transposes the first factor, which is then given as `[k, m]`.
     pub fn transpose_a(mut self) -> Self {
         self.transposed[0] = true;
         self
     }
 
-    /// The second factor is `[n, k]`.
+    /// Transposes the second factor, which is then given as `[n, k]`.
     pub fn transpose_b(mut self) -> Self {
         self.transposed[1] = true;
         self
@@ -180,7 +181,8 @@ impl Scope {
     /// Computes `input · weightᵀ + bias` as one task. `weight` is `[out, in]`, as in PyTorch. An
     /// `input` of `[in]` gives `[out]`, and one of `[batch, in]` gives `[batch, out]`.
     ///
-    /// In each matrix, the rows or the columns must have no gaps. The output overlaps no other operand.
+    /// In each matrix, the rows or the columns must have no gaps. The output must not overlap
+    /// another operand.
     pub fn linear(&self, input: &Tensor, weight: &Tensor) -> Linear {
         Linear {
             scope: self.clone(),
@@ -260,7 +262,7 @@ impl Work for Linear {
 struct Task<'a> {
     op: &'static str,
     scope: &'a Scope,
-    /// Each with its name for errors.
+    /// The factors, each with its name in error messages.
     factors: [(&'static str, &'a Tensor); 2],
     bias: Option<&'a Tensor>,
     /// The factors of the product and of what the output holds.

@@ -69,7 +69,7 @@ pub(crate) trait Work: Sized {
 /// Makes one attempt, and returns its outcome or what to wait for. It reports a lack of memory only
 /// after the caches have been evicted.
 fn attempt<W: Work>(work: &mut W, caller: Caller) -> Result<Result<W::Output, Error>, WaitReason> {
-    if let Err(error) = work.scope().check_wanted() {
+    if let Err(error) = work.scope().check_can_submit() {
         return Ok(Err(error));
     }
     let outcome = match work.attempt(caller) {

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use gpulanes_device::ops::interop::Keeping;
+use gpulanes_device::ops::interop::WithOwners;
 use gpulanes_device::{
     Access, Admission, Committed, DType, Edges, Geometry, Job, Lease, Operand, View, WaitReason,
 };
@@ -249,7 +249,11 @@ impl<'a> TaskSpec<'a> {
         }
         let options = &self.scope.options;
         let job = Job {
-            op: if owners.is_empty() { body.op } else { Arc::new(Keeping { op: body.op, owners }) },
+            op: if owners.is_empty() {
+                body.op
+            } else {
+                Arc::new(WithOwners { op: body.op, owners })
+            },
             operands: self.operands(leases, body.scratch),
             kind: body.kind,
             cost: body.cost,

@@ -19,7 +19,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use self::clocks::Clocks;
-use self::races::{Races, MemoryAccess};
+use self::races::{MemoryAccess, Races};
 
 /// The calls that can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -263,7 +263,10 @@ impl Stream for SimulatedStream {
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
         self.state.0.lock().call(Call::Poison)?;
-        self.enqueue("poison", vec![MemoryAccess::writing(view.address..view.address + view.bytes())]);
+        self.enqueue(
+            "poison",
+            vec![MemoryAccess::writing(view.address..view.address + view.bytes())],
+        );
         // SAFETY: the contract is the same as this method's.
         unsafe { self.real.poison(view) }
     }

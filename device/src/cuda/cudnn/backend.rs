@@ -264,4 +264,3 @@ pub(crate) struct Plan {
     /// The bytes of workspace that it needs.
     pub(crate) workspace: usize,
 }
-

@@ -11,4 +11,3 @@ pub struct FilterCopy {
     /// [`Plan::scratch`](crate::plan::Plan::scratch).
     pub scratch: usize,
 }
-

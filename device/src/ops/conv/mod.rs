@@ -11,9 +11,9 @@ mod window;
 use std::hash::{Hash, Hasher};
 
 pub use cudnn::BareConv;
+pub use filter_copy::FilterCopy;
 pub use mma::Tiling;
 pub use pass::Pass;
-pub use filter_copy::FilterCopy;
 pub use window::Window;
 
 use super::{Epilogue, Numerics};

@@ -202,7 +202,7 @@ impl Pool {
             statistic: statistic as usize,
             job: 0,
             accumulate: self.output.accumulate.into(),
-            is_channels_last: views[2].geometry.leans_channels_last().into(),
+            is_channels_last: views[2].geometry.has_innermost_channels().into(),
             count: 0,
         };
         let mut launch = |job: Job, count: usize| {

@@ -119,7 +119,8 @@ pub struct Rnn {
 }
 
 impl Problem for Rnn {
-    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&cudnn::Cudnn, &training::CudnnTraining];
+    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
+        &[&cudnn::Cudnn, &training::CudnnTraining];
     const LIBRARY: &'static str = "cuDNN";
 
     fn on_cpu(&self) -> Plan {

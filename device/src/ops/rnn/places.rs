@@ -33,4 +33,3 @@ impl Places {
         Self { values, reserve, gradients: gradients.map(place), dropout: None }
     }
 }
-

@@ -1,18 +1,18 @@
-//! From a builder's checked shapes to a planned and placed task, for every pass.
+//! Plans and admits the task of any convolution pass, once its builder has checked the shapes.
 
 use gpulanes_device::ops::conv::{self, FilterCopy, MAX_BATCH, MAX_ELEMENTS, Pass, Window};
 use gpulanes_device::plan::PlanSlot;
 use gpulanes_device::{Geometry, TensorDesc};
 
 use super::settings::Settings;
-use crate::derived::Rearranged;
+use crate::derived::LayoutRequest;
 use crate::error::{check_at_most, check_dtype, check_float};
 use crate::ops::epilogue::{Checked, Epilogue};
 use crate::ops::target::Target;
 use crate::submit::{AttemptError, Body, Caller, TaskSpec};
 use crate::{Error, Layout, Scope, Tensor};
 
-/// What is done to the product before it is written.
+/// The operations that are applied to the convolution's result before it is written.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Extras {
     pub(super) bias: Option<Tensor>,
@@ -25,7 +25,8 @@ impl Extras {
         &Self { bias: None, residual: None, epilogue: Epilogue::Identity };
 }
 
-/// One attempt. The factors' shapes, the window and the result's shape agree.
+/// One attempt to submit a convolution. The shapes of the factors and the result must agree with
+/// the window.
 pub(super) struct Task<'a> {
     pub(super) scope: &'a Scope,
     pub(super) pass: Pass,
@@ -48,7 +49,7 @@ impl<'a> Task<'a> {
         let planned = self.scope.plan(&self.problem(&output, &epilogue), plan)?;
         let wanted_copy =
             FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
-                Some((Rearranged::new(self.scope, &self.factors[1], geometry)?, scratch))
+                Some((LayoutRequest::new(self.scope, &self.factors[1], geometry)?, scratch))
             });
         if let Some((filter, scratch)) = &wanted_copy
             && let Some(copy) = filter.find()
@@ -57,10 +58,10 @@ impl<'a> Task<'a> {
             self.target.declare(&mut spec, dtype, &output);
             filter.declare(&mut spec, &copy);
             match spec.admit(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller) {
-                Ok(mut placed) => {
+                Ok(mut admitted) => {
                     filter.note_hit();
                     let given = self.target.given.clone();
-                    return Ok(given.unwrap_or_else(|| placed.new_tensors.remove(0)));
+                    return Ok(given.unwrap_or_else(|| admitted.new_tensors.remove(0)));
                 }
                 Err(_) if filter.is_outdated() => {}
                 Err(error) => return Err(error),
@@ -82,7 +83,7 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Declares the inputs.
+    /// A task spec in which the inputs are declared.
     fn spec<'b>(&'b self, epilogue: &'b Checked) -> TaskSpec<'b> {
         let mut spec = TaskSpec::new(self.scope, self.pass.name());
         for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
@@ -98,7 +99,7 @@ impl<'a> Task<'a> {
         spec
     }
 
-    /// Returns the output.
+    /// Checks the operands' dtypes and sizes, and returns the output's layout.
     fn check(&self) -> Result<TensorDesc, Error> {
         let (op, [first, second], names) = (self.pass.name(), self.factors, self.factor_names());
         let (dtype, Extras { bias, residual, .. }) = (first.dtype(), self.extras);
@@ -109,8 +110,8 @@ impl<'a> Task<'a> {
         {
             term.iter().try_for_each(|term| term.expect(op, name, dtype, shape))?;
         }
-        let usual = Layout::following(first.geometry());
-        let output = self.target.resolve(op, dtype, self.shape, usual)?;
+        let default_layout = Layout::following(first.geometry());
+        let output = self.target.resolve(op, dtype, self.shape, default_layout)?;
         let geometries = [first.geometry(), second.geometry(), &output.geometry];
         for (name, geometry) in [names[0], names[1], "the output"].into_iter().zip(geometries) {
             let what = format_args!("the number of elements that {name} spans");
@@ -125,7 +126,8 @@ impl<'a> Task<'a> {
         Ok(output)
     }
 
-    /// A GPU copies `x` into a tensor that also holds the zeros that only one side has.
+    /// Checks the size of the copy of `x` that a GPU makes for uneven padding. The copy also holds
+    /// the zeros that only one side has.
     fn check_uneven_padding(&self, x: &Geometry) -> Result<(), Error> {
         let Window { before, after, .. } = self.window;
         let margins =

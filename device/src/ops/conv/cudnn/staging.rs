@@ -71,7 +71,7 @@ pub(super) struct Staging {
 impl Staging {
     pub(super) fn new(conv: &Conv, attempt: Attempt) -> Self {
         let channels_last =
-            conv.in_task_order()[0].geometry.leans_channels_last() != attempt.transposed;
+            conv.in_task_order()[0].geometry.has_innermost_channels() != attempt.transposed;
         let packed =
             |operand: &TensorDesc| Geometry::packed_as(&operand.geometry.dims, channels_last);
         let is_usable = |operand: &TensorDesc, may_be_slice: bool| {

@@ -49,7 +49,11 @@ impl Algorithm<Rnn> for CudnnTraining {
     fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
         let route = Route::new(rnn, gpu)?;
         let scratch = route.forward_scratch;
-        Ok(Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }), scratch, rnn.cost()))
+        Ok(Plan::new(
+            Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }),
+            scratch,
+            rnn.cost(),
+        ))
     }
 }
 
