@@ -7,9 +7,9 @@
 //! could foresee. One [`Scheduler`] drives any [`Backend`]: a [`GpuDevice`], the [`CpuDevice`], or the
 //! simulated device of the tests.
 //!
-//! Each module uses only those before it in this order: `error`, `sync`, `folders`, `threads`,
-//! `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`, `scheduler`, `graph`,
-//! `plan`, `ops`, `device`. `docs/architecture.md` explains them.
+//! Each module uses only those before it in this order: `error`, `fork`, `sync`, `folders`,
+//! `threads`, `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`,
+//! `scheduler`, `graph`, `plan`, `ops`, `device`. `docs/architecture.md` explains them.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("gpulanes runs only on Linux; on Windows, build it under WSL 2");
