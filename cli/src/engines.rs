@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use gpulanes::{DType, Layout, Objective, RuntimeBuilder};
+use gpulanes::{DType, DeviceKind, Layout, Objective, Runtime, RuntimeBuilder};
 use gpulanes_onnx::{Model, ModelBuilder};
+use indicatif::ProgressBar;
 use serde::Serialize;
 
 use crate::Common;
+use crate::progress;
 
 #[derive(Args)]
 pub struct Engines {
@@ -30,6 +32,19 @@ impl Engines {
             None => builder,
             Some(Goal::Latency) => builder.tune(Objective::Latency),
             Some(Goal::Throughput) => builder.tune(Objective::Throughput),
+        }
+    }
+
+    /// Calls `work`, and shows the tuner's progress meanwhile if tuning was asked for.
+    pub fn with_progress<T>(
+        &self,
+        runtime: &Runtime,
+        bar: Option<&ProgressBar>,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        match self.tune.is_some() && runtime.device_kind() != DeviceKind::Cpu {
+            true => progress::while_tuning(runtime, bar, work),
+            false => work(),
         }
     }
 

@@ -5,6 +5,7 @@ mod doctor;
 mod engines;
 mod inputs;
 mod npy;
+mod progress;
 mod queues;
 mod run;
 

@@ -37,7 +37,8 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     eprintln!("device: {}", doctor::describe_device(&runtime));
     let model = options.engines.model().load(&runtime, &options.model)?;
     let files = [&options.inputs[..], &options.further_inputs].concat();
-    let arrays = model.run(inputs::read(&model, &files)?).wait()?;
+    let run = model.run(inputs::read(&model, &files)?);
+    let arrays = options.engines.with_progress(&runtime, None, || run.wait())?;
     let paths = save(&arrays, &options.output)?;
 
     let (out, mut entries) = (&mut io::stdout().lock(), Vec::new());

@@ -27,7 +27,7 @@
 // Imports follow the same order, except that `operators` comes after the `ir` that it writes. Each
 // module imports only those before it in this list, and no two files import each other:
 //
-//   error, element, array, port, file, ir, operators, passes, exec, signature, model, builder
+//   error, element, array, port, file, ir, operators, passes, exec, signature, profile, model, builder
 
 mod array;
 mod builder;
@@ -40,6 +40,7 @@ mod model;
 mod operators;
 mod passes;
 mod port;
+mod profile;
 mod signature;
 
 pub use array::Array;
@@ -48,4 +49,5 @@ pub use element::{ElementType, Scalar};
 pub use error::Error;
 pub use model::{Model, Run};
 pub use port::{Dimension, Port};
+pub use profile::{NodeName, ProfiledTask};
 pub use signature::Input;

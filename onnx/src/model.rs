@@ -15,6 +15,7 @@ use crate::exec::{Compiled, GraphCache, upload};
 use crate::ir::Settings;
 use crate::operators::Network;
 use crate::port::Port;
+use crate::profile::{NodeName, ProfiledTask};
 use crate::signature::{Input, Signature, Source};
 
 /// An ONNX model on a device. Any number of tasks and threads may run it at once, and its clones share
@@ -28,6 +29,7 @@ pub struct Model {
 struct Shared {
     signature: Signature,
     graphs: GraphCache,
+    nodes: Vec<NodeName>,
 }
 
 impl Model {
@@ -38,8 +40,11 @@ impl Model {
         graph_limit: NonZeroUsize,
     ) -> Result<Self, Error> {
         let signature = Signature::new(&network, settings.float);
+        let nodes = (network.graph.nodes.iter())
+            .map(|node| NodeName { name: node.name.clone(), operator: node.operator.clone() })
+            .collect();
         let graphs = GraphCache::start(scope, network, settings, graph_limit)?;
-        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, graphs }) })
+        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, graphs, nodes }) })
     }
 
     /// What a run must be given. An input that has a default in the model counts as a weight.
@@ -115,6 +120,22 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Run<Graph> {
         self.start(inputs, async |_, compiled, _| Ok(compiled.graph.clone()))
+    }
+
+    /// Times each task of the graph for inputs like these, by [`Scope::profile`], and says which
+    /// nodes it belongs to. A node that costs no task, such as most reshapes, does not appear.
+    pub fn profile(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Run<Vec<ProfiledTask>> {
+        self.start(inputs, async |model, compiled, inputs| {
+            let tasks = model.scope.profile(&compiled.graph, &inputs).await?;
+            let with_nodes = |(task, nodes): (_, &Vec<usize>)| {
+                let nodes = nodes.iter().map(|&node| model.shared.nodes[node].clone()).collect();
+                ProfiledTask { task, nodes }
+            };
+            Ok(tasks.into_iter().zip(&compiled.task_nodes).map(with_nodes).collect())
+        })
     }
 
     /// Checks `inputs`, and calls `body` with their graph and, on the device, those that it reads.

@@ -209,6 +209,47 @@ def mobile() -> Iterator[Case]:
     yield "channels-last-input", net, [net("Softmax", net("Transpose", x, perm=[0, 2, 3, 1]))]
 
 
+def epilogues() -> Iterator[Case]:
+    """Element-wise chains after each kind of layer. A last layer keeps the output's cast apart."""
+
+    def chains(net: Net, x: str, layer: Callable[[], str], *channels: int) -> list[str]:
+        def gelu(y: str) -> str:
+            gate = net("Add", net("Erf", net("Div", y, floats(2**0.5))), floats(1))
+            return net("Mul", net("Mul", y, gate), floats(0.5))
+
+        forms: list[Callable[[str], str]] = [
+            gelu,
+            lambda y: net("Mul", y, net("Sigmoid", y)),
+            lambda y: net("Add", net("Mul", net("HardSwish", y), floats(0.7)), floats(0.2)),
+            lambda y: net("Clip", y, floats(-0.5)[0, ...], floats(1)[0, ...]),
+            lambda y: net("PRelu", y, normal(*channels)),
+            lambda y: net("Add", x, net("Mul", net("Relu", y), normal(*channels))),
+            lambda y: net("Sub", x, net("LeakyRelu", net("Add", y, x))),
+        ]
+        return [form(layer()) for form in forms]
+
+    def convolution(groups: int) -> Case:
+        net = Net()
+        x = net.input("n", 16, 7, 5)
+        # Each convolution gets an input of its own, so that none are merged as siblings.
+        results = chains(
+            net, x, lambda: net.conv(net("Tanh", x), 16, 16 // groups, 3, 3, group=groups), 16, 1, 1
+        )
+        joined = net("Concat", x, *results, axis=1)
+        return f"epilogues-conv-{groups}", net, [net.conv(joined, 8, 128, 1, 1), *results[:2]]
+
+    def product(op: str, *rows: int | str) -> Case:
+        net = Net()
+        x = net.input(*rows, 16)
+        bias = [normal(16)] if op == "Gemm" else []
+        results = chains(net, x, lambda: net(op, x, normal(16, 16, scale=0.25), *bias), 16)
+        outputs = [net("MatMul", result, normal(16, 4)) for result in results]
+        return f"epilogues-{op}-{'x'.join(map(str, rows))}", net, outputs
+
+    yield from [convolution(1), convolution(16)]
+    yield from [product("Gemm", "n"), product("Gemm", 40), product("MatMul", "n", 5)]
+
+
 def upsampling() -> Iterator[Case]:
     net = Net()
     x = net.block(net.input("n", 3, 6, 5), 8, 3, 3, 3)
@@ -321,7 +362,7 @@ def sequences() -> Iterator[Case]:
 def main() -> None:
     options = parser(__doc__).parse_args()
     families = [recurrent, residual, branching, mobile, upsampling]
-    families += [precision, old_opsets, sequences]
+    families += [precision, old_opsets, sequences, epilogues]
     with tempfile.TemporaryDirectory() as folder:
         for name, net, outputs in (case for family in families for case in family()):
             net.save(Path(folder, name), outputs)

@@ -56,7 +56,7 @@ impl Options {
     /// What is wrong with the flags as a whole, if anything is.
     pub fn misuse(&self) -> Option<&'static str> {
         (self.model.is_any_given() && self.model_file().is_none()).then_some(
-            "--in-flight, --input, --shape and --single-chain need a FILE that ends in .onnx",
+            "--in-flight, --input, --shape, --single-chain and --profile need a FILE that ends in .onnx",
         )
     }
 
@@ -157,8 +157,9 @@ impl<'a> Bench<'a> {
         let locate = |row: &Row| self.workload.locate(row.line);
         // Every row runs once before any is timed, so that a bad one is refused early.
         let prepare = |row| self.prepare(runtime, row).with_context(|| locate(row));
-        let prepared = self.workload.rows.iter().map(prepare);
-        let (cases, flops): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
+        let prepare_all = || self.workload.rows.iter().map(prepare).collect::<Result<_>>();
+        let (cases, flops): (Vec<_>, Vec<_>) =
+            self.options.engines.with_progress(runtime, Some(&self.progress), prepare_all)?;
 
         let mut rows = Vec::new();
         for (index, case) in cases.iter().enumerate() {

@@ -141,3 +141,30 @@ fn bench_times_and_checks_a_model() {
     let indexed = Folder::with(&indexed.node("y = Gather x at").output("y").model(17));
     indexed.bench(&[]).assert_refused(1, "give it with --input");
 }
+
+#[test]
+fn bench_profiles_a_model_by_kernel_and_by_node() {
+    const NAME: &str = "\u{1b}[2J\n\"gate\"";
+    let graph = Graph::default().input("x", FLOAT, "4 2").floats("w", &[2, 2], [0.5; 4]);
+    let nodes = ["a = MatMul x w", &format!("{NAME} = Tanh a"), &format!("y = Softmax {NAME}")];
+    let folder = Folder::with(&nodes.into_iter().fold(graph, Graph::node).output("y").model(17));
+
+    let report = folder.bench(&["--profile", "--json"]).json();
+    let (profile, fused) = (&report["profile"], &report["profile"]["by_node"][0]);
+    let expected = [("a", "MatMul"), (NAME, "Tanh")]
+        .map(|(name, operator)| serde_json::json!({"name": name, "operator": operator}));
+    assert_eq!(fused["nodes"].as_array().unwrap(), &expected);
+    assert_eq!(fused["by_kernel"][0]["op"], "gemm");
+    let total = profile["total_us"].as_f64().unwrap();
+    for table in ["by_kernel", "by_node"] {
+        let rows = profile[table].as_array().unwrap();
+        let sum: f64 = rows.iter().map(|row| row["us"].as_f64().unwrap()).sum();
+        assert!(rows.len() == 2 && sum > 0.0 && (sum - total).abs() < 1e-6 * total, "{profile}");
+    }
+    assert!(report["runs"][0]["on_device"]["latency_us"].is_f64());
+    assert!(folder.bench(&["--json"]).json().get("profile").is_none());
+
+    let table = folder.bench(&["--profile"]).stdout;
+    assert!(table.contains(r#"MatMul "a" + Tanh "\u{1b}[2J\n\"gate\"""#), "{table}");
+    gpulanes(&["bench", "--profile"], &[]).assert_refused(2, "ends in .onnx");
+}

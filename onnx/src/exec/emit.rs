@@ -5,8 +5,11 @@ use gpulanes::{Error, Layout, Scope, Tensor};
 
 use crate::array::Array;
 use crate::element::ElementType;
-use crate::ir::{Conv, Function, Id, Op, Program, Reduction, Step, Term, Window};
+use crate::ir::{Conv, Formula, Function, Id, Op, Program, Reduction, Step, Term, Window};
 use crate::passes::{Placement, placements};
+
+/// A step, and why the runtime refused it.
+pub(super) type StepError = (Id, Error);
 
 pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
     let dtype = array.element_type().dtype();
@@ -14,8 +17,9 @@ pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
     scope.prepare_upload_bytes(bytes, dtype, array.shape())
 }
 
+#[derive(Clone)]
 pub(super) struct Emitter<'a> {
-    program: &'a Program,
+    pub(super) program: &'a Program,
     placements: Vec<Placement>,
     /// Each step's result, and then any final states. A concatenation has its tensor as soon as a part
     /// is written.
@@ -30,6 +34,16 @@ macro_rules! placed {
             None => $task.layout($emitter.layout($id)),
         }
         .submit()
+    };
+}
+
+/// Gives a builder the step's epilogue, if the step has one.
+macro_rules! with_epilogue {
+    ($task:expr, $step:expr, $tensors:expr) => {
+        match ($task, &$step.epilogue) {
+            (task, None) => task,
+            (task, Some(formula)) => task.epilogue(|y| expression(formula, $tensors, Some(y))),
+        }
     };
 }
 
@@ -60,7 +74,7 @@ impl<'a> Emitter<'a> {
 
     /// Submits the step `id`, whose inputs must have their tensors.
     pub(super) fn emit(&mut self, scope: &Scope, id: Id) -> Result<(), Error> {
-        let Step { op, inputs, element, shape, .. } = &self.program.steps[id];
+        let step @ Step { op, inputs, element, shape, .. } = &self.program.steps[id];
         let tensors = Vec::from_iter(inputs.iter().map(|&input| self.tensor(input).clone()));
         let x = || &tensors[0];
         let result = match op {
@@ -71,7 +85,7 @@ impl<'a> Emitter<'a> {
             &Op::Slice { axis, start, step } => {
                 x().slice(axis, start..x().shape()[axis].min(start + shape[axis] * step), step)
             }
-            Op::Fused(terms) => match (&terms[..], &tensors[..]) {
+            Op::Fused(formula) => match (&formula.terms[..], &tensors[..]) {
                 // This needs no kernel of its own, and keeps every digit of an integer.
                 ([_, Term::Call(Function::Identity, _)], [x])
                     if x.shape() == shape && self.program.steps[inputs[0]].element == *element =>
@@ -79,7 +93,7 @@ impl<'a> Emitter<'a> {
                     placed!(self, scope, id, scope.copy(x))
                 }
                 _ => {
-                    let expression = wrapped(expression(terms, &tensors), *element);
+                    let expression = wrapped(expression(formula, &tensors, None), *element);
                     placed!(self, scope, id, scope.evaluate(expression, element.dtype(), shape))
                 }
             },
@@ -103,11 +117,12 @@ impl<'a> Emitter<'a> {
             Op::Conv(conv) => self.conv(scope, id, conv, &tensors),
             Op::Product { alpha } => {
                 let [a, b] = [x(), &tensors[1]].map(|factor| as_matrices(scope, factor));
-                scope.gemm(&a?, &b?).alpha(*alpha).submit()
+                with_epilogue!(scope.gemm(&a?, &b?).alpha(*alpha), step, &tensors).submit()
             }
             Op::Linear => {
                 let [x, weight] = [x(), &tensors[1]].map(|factor| as_matrices(scope, factor));
-                scope.linear(&x?, &weight?).bias(&tensors[2]).submit()
+                with_epilogue!(scope.linear(&x?, &weight?).bias(&tensors[2]), step, &tensors)
+                    .submit()
             }
             Op::Rnn(spec, lengths) => {
                 self.tensors[id] = rnn(scope, *spec, lengths, &tensors)?;
@@ -193,24 +208,17 @@ impl<'a> Emitter<'a> {
             return placed!(self, scope, id, task);
         }
         let task = configured!(scope.conv(&x, &tensors[1]));
-        let task =
-            if conv.has_residual { task.residual(&tensors[tensors.len() - 1]) } else { task };
-        placed!(self, scope, id, if conv.relu { task.relu() } else { task })
+        let task = conv.residual().into_iter().fold(task, |task, at| task.residual(&tensors[at]));
+        placed!(self, scope, id, with_epilogue!(task, self.program.steps[id], tensors))
     }
 }
 
-fn expression(terms: &[Term], tensors: &[Tensor]) -> Expr {
-    let mut results = Vec::<Expr>::new();
-    for term in terms {
-        results.push(match term {
-            Term::Operand(index) => (&tensors[*index]).into(),
-            Term::Number(number) => (*number).into(),
-            Term::Call(function, arguments) => {
-                function.of_expressions(arguments.iter().map(|&earlier| results[earlier].clone()))
-            }
-        });
-    }
-    results.remove(terms.len() - 1)
+/// The expression of a fused step, which has no accumulator, or of an epilogue.
+fn expression(formula: &Formula, tensors: &[Tensor], accumulator: Option<Expr>) -> Expr {
+    formula.to_expr(|term| match term {
+        Term::Operand(index) => (&tensors[*index]).into(),
+        _ => accumulator.clone().expect("only an epilogue reads the accumulator"),
+    })
 }
 
 /// A device holds every integer in 64 bits, so a narrower one has to be wrapped by hand.

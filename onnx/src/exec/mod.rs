@@ -1,6 +1,7 @@
 //! Turns optimised programs into graphs, and keeps those graphs and the weights that they share.
 
 mod cache;
+mod constants;
 mod emit;
 mod record;
 mod weights;

@@ -33,7 +33,14 @@ impl Weights {
         };
         let inputs = Vec::from_iter(step.inputs.iter().map(|&input| earlier[input]));
         // An op's text has all its settings, and every digit of its numbers.
-        self.hash((format!("{:?}", step.op), elements, inputs, step.element, &step.shape, layout))
+        self.hash((
+            format!("{:?}", (&step.op, &step.epilogue)),
+            elements,
+            inputs,
+            step.element,
+            &step.shape,
+            layout,
+        ))
     }
 
     pub(super) fn get(&self, fingerprint: &Fingerprint) -> Option<Arc<Tensor>> {

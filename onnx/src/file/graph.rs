@@ -27,6 +27,8 @@ pub(crate) struct Graph {
 /// The nodes inside the branches of an `If` are listed like any others. The inputs of the `If`
 /// itself are its condition, and then the outputs of each branch.
 pub(crate) struct Node {
+    /// The node's name in the file, or that of its first output if it has none.
+    pub(crate) name: String,
     /// What errors call the node.
     pub(crate) label: String,
     /// The operator's name, which starts with its domain unless that is ONNX's own.

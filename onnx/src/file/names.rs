@@ -61,6 +61,8 @@ impl Resolver {
             true => node.operator.clone(),
             false => format!("{}.{}", node.domain, node.operator),
         };
+        let mut names = [&node.name].into_iter().chain(&node.outputs);
+        let name = names.find(|name| !name.is_empty()).cloned().unwrap_or_default();
         let label = shortened(&label_of(&node, &operator));
         let values = |names: &[String]| -> Result<Vec<_>, Error> {
             let find = |name: &String| (!name.is_empty()).then(|| self.find(name, &label));
@@ -80,7 +82,15 @@ impl Resolver {
             Ok(attributes) => (attributes, None),
             Err(problem) => (HashMap::new(), Some(problem)),
         };
-        self.resolved.nodes.push(Node { label, operator, attributes, problem, inputs, outputs });
+        self.resolved.nodes.push(Node {
+            name,
+            label,
+            operator,
+            attributes,
+            problem,
+            inputs,
+            outputs,
+        });
         Ok(())
     }
 

@@ -86,6 +86,9 @@ impl Folder {
 /// Types of under 32 bits are stored as their bits, one to each 32-bit integer.
 fn typed_field(tensor: &proto::Tensor, element: ElementType) -> Vec<u8> {
     fn low_bytes<T: bytemuck::Pod>(values: &[T], size: usize) -> Vec<u8> {
+        if size == size_of::<T>() {
+            return bytemuck::cast_slice(values).to_vec();
+        }
         values.iter().flat_map(|value| &bytemuck::bytes_of(value)[..size]).copied().collect()
     }
     let size = element.size();

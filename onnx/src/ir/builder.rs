@@ -3,17 +3,13 @@
 use std::cell::{Cell, Ref, RefCell};
 
 use super::function::Function;
-use super::host;
+use super::host::{Host, MAX_HOST_INTEGERS};
 use super::program::{Program, Settings};
 use super::step::{Id, Op, Step};
 use crate::array::{Array, element_count};
 use crate::element::ElementType;
 use crate::error::{Problem, Result, require};
 
-/// Arithmetic on larger constants is the device's job.
-pub(crate) const MAX_HOST_FLOATS: usize = 4096;
-/// Integers may be shapes and indices, so the host takes on more of them.
-const MAX_HOST_INTEGERS: usize = 1 << 22;
 /// The limit on the elements of all arrays that the host reads and makes for one program.
 const MAX_HOST_ELEMENTS: usize = 1 << 27;
 /// The limit on a program's steps and their inputs, counted together.
@@ -22,26 +18,27 @@ const MAX_STEPS_AND_INPUTS: usize = 1 << 21;
 pub(crate) struct Builder {
     steps: RefCell<Vec<Step>>,
     pub(super) settings: Settings,
-    origin: Cell<Option<usize>>,
+    node: Cell<Option<usize>>,
     /// The first problem in the current node's arithmetic. Rust's `+` and `*` cannot return one.
     problem: RefCell<Option<Problem>>,
+    host: Host,
     host_elements: Cell<usize>,
     steps_and_inputs: Cell<usize>,
 }
 
 impl Builder {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (steps, origin, problem, host_elements, steps_and_inputs) = Default::default();
-        Self { steps, settings, origin, problem, host_elements, steps_and_inputs }
+        let (steps, node, problem, host, host_elements, steps_and_inputs) = Default::default();
+        Self { steps, settings, node, problem, host, host_elements, steps_and_inputs }
     }
 
     /// Runs `body`, whose steps come from the node with this index.
     pub(crate) fn for_node<T>(
         &self,
-        origin: Option<usize>,
+        node: Option<usize>,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        self.origin.set(origin);
+        self.node.set(node);
         let outcome = body();
         self.problem.take().map_or(outcome, Err)
     }
@@ -117,9 +114,8 @@ impl Builder {
             "the model takes more than {MAX_STEPS_AND_INPUTS} operations"
         );
         let is_constant = !matches!(op, Op::Input(_)) && inputs.iter().all(|it| it.is_constant());
-        let (ids, origin) = (inputs.iter().map(|input| input.id).collect(), self.origin.get());
-        let step = Step { op, inputs: ids, element, shape: shape.into(), is_constant, origin };
-        Ok(match self.evaluate(&step, inputs)? {
+        let step = Step { is_constant, ..self.new_step(op, inputs, element, shape) };
+        Ok(match self.evaluate(&step)? {
             Some(array) => self.known(array),
             None => self.push(step),
         })
@@ -156,21 +152,26 @@ impl Builder {
         Ok(())
     }
 
-    fn evaluate(&self, step: &Step, inputs: &[Value<'_>]) -> Result<Option<Array>> {
-        let is_small = |step: &Step| match step.element.is_float() {
-            true => step.len() <= MAX_HOST_FLOATS,
-            false => step.len() <= MAX_HOST_INTEGERS,
-        };
-        let known = |input: &Value<'_>| input.known().filter(|_| is_small(&self.step(input.id)));
-        let arrays: Option<Vec<_>> = inputs.iter().map(known).collect();
-        let Some(arrays) = arrays.filter(|_| is_small(step)) else { return Ok(None) };
+    fn evaluate(&self, step: &Step) -> Result<Option<Array>> {
+        let Some(arrays) = Host::inputs(step, &self.steps.borrow()) else { return Ok(None) };
         self.count_host_work(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
-        Ok(host::evaluate(step, &arrays))
+        Ok(self.host.evaluate(step, &arrays))
     }
 
     fn leaf(&self, op: Op, element: ElementType, shape: &[usize]) -> Value<'_> {
-        let (inputs, origin) = (Vec::new(), self.origin.get());
-        self.push(Step { op, inputs, element, shape: shape.into(), is_constant: true, origin })
+        self.push(Step { is_constant: true, ..self.new_step(op, &[], element, shape) })
+    }
+
+    /// A step of the current node.
+    fn new_step(
+        &self,
+        op: Op,
+        inputs: &[Value<'_>],
+        element: ElementType,
+        shape: &[usize],
+    ) -> Step {
+        let inputs = inputs.iter().map(|input| input.id).collect();
+        Step { nodes: Vec::from_iter(self.node.get()), ..Step::new(op, inputs, element, shape) }
     }
 
     fn push(&self, step: Step) -> Value<'_> {
@@ -210,10 +211,6 @@ impl Value<'_> {
 
     /// Its elements, if the host has them.
     pub(crate) fn known(self) -> Option<Array> {
-        match &self.builder.step(self.id).op {
-            Op::Known(array, _) => Some(array.clone()),
-            Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
-            _ => None,
-        }
+        self.builder.step(self.id).known()
     }
 }

@@ -1,16 +1,65 @@
 //! Evaluates a step whose inputs are all known, as shape computations are.
 
+use std::cell::Cell;
+
 use super::function::Function;
 use super::step::{Op, Reduction, Step};
 use crate::array::Array;
 use crate::element::ElementType;
 
+/// Larger constants are left to the device.
+pub(crate) const MAX_HOST_FLOATS: usize = 4096;
+/// Integers may be shapes and indices, so the host takes on more of them.
+pub(super) const MAX_HOST_INTEGERS: usize = 1 << 22;
+/// The interpreter takes far longer for an element than a copy does. So the device is left the
+/// arithmetic on more elements than any shape input may have, and all arithmetic beyond a total.
+const MAX_OPERATIONS_PER_STEP: usize = 1 << 16;
+const MAX_OPERATIONS: usize = 1 << 23;
+/// A step of this many operations may be computing a shape, so the total does not apply to it.
+const FEW_OPERATIONS: usize = 8;
+
+/// Evaluates steps, and counts the arithmetic that this takes.
+#[derive(Default)]
+pub(crate) struct Host {
+    operations: Cell<usize>,
+}
+
+impl Host {
+    /// The elements of `step`'s inputs, if all are known and they and the result are small enough.
+    pub(crate) fn inputs(step: &Step, steps: &[Step]) -> Option<Vec<Array>> {
+        let is_small = |step: &Step| match step.element.is_float() {
+            true => step.len() <= MAX_HOST_FLOATS,
+            false => step.len() <= MAX_HOST_INTEGERS,
+        };
+        let known = |&input: &usize| steps[input].known().filter(|_| is_small(&steps[input]));
+        is_small(step).then(|| step.inputs.iter().map(known).collect())?
+    }
+
+    /// Returns `None` if the step is left to the device.
+    pub(crate) fn evaluate(&self, step: &Step, inputs: &[Array]) -> Option<Array> {
+        let operations = match step.op {
+            Op::Apply(Function::Identity | Function::Convert) => 0,
+            Op::Apply(_) => step.len(),
+            Op::Reduce(..) => inputs[0].len(),
+            _ => 0,
+        };
+        let total = self.operations.get() + operations;
+        if operations > MAX_OPERATIONS_PER_STEP
+            || (operations > FEW_OPERATIONS && total > MAX_OPERATIONS)
+        {
+            return None;
+        }
+        self.operations.set(total);
+        evaluate(step, inputs)
+    }
+}
+
 /// Returns `None` for an op that only a device can run.
-pub(super) fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
+fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
     let (x, shape) = (inputs.first()?, &step.shape[..]);
     let mut strides = row_major(x.shape());
     Some(match step.op {
-        Op::Reshape => x.picked(0..x.len(), shape),
+        Op::Reshape => Array::checked(step.element, x.shared_bytes(), shape).ok()?,
         Op::Permute(ref order) => {
             let strides = Vec::from_iter(order.iter().map(|&axis| strides[axis]));
             x.picked(offsets(shape, strides), shape)
@@ -23,6 +72,11 @@ pub(super) fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
         Op::Apply(Function::Identity) if x.element_type() == step.element => {
             x.picked(broadcast_offsets(x.shape(), shape), shape)
         }
+        Op::Apply(Function::Identity | Function::Convert) => {
+            let numbers = x.numbers();
+            let broadcast = broadcast_offsets(x.shape(), shape).map(|offset| numbers[offset]);
+            Array::of_numbers(step.element, broadcast, shape)
+        }
         Op::Apply(function) => {
             let column = |input: &Array| {
                 let numbers = input.numbers();
@@ -31,7 +85,7 @@ pub(super) fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
                 )
             };
             let columns = Vec::from_iter(inputs.iter().map(column));
-            let result = |index| function.of_numbers(columns.iter().map(|column| column[index]));
+            let result = |index| function.evaluate(columns.iter().map(|column| column[index]));
             Array::of_numbers(step.element, (0..step.len()).map(result), shape)
         }
         Op::Concat(_) | Op::Gather(_) if step.len() == 0 => x.picked(0..0, shape),
@@ -66,11 +120,13 @@ fn reduce(reduction: Reduction, x: &Array, element: ElementType, shape: &[usize]
     };
     let mut totals = vec![neutral; shape.iter().product()];
     for (number, total) in x.numbers().into_iter().zip(broadcast_offsets(shape, x.shape())) {
-        totals[total] = function.of_numbers([totals[total], number].into_iter());
+        totals[total] = function.evaluate([totals[total], number]);
     }
-    let count =
-        if reduction == Reduction::Mean { x.len() as f64 / totals.len() as f64 } else { 1.0 };
-    Some(Array::of_numbers(element, totals.into_iter().map(|total| total / count), shape))
+    if reduction == Reduction::Mean {
+        let count = x.len() as f64 / totals.len() as f64;
+        totals.iter_mut().for_each(|total| *total = Function::Divide.evaluate([*total, count]));
+    }
+    Some(Array::of_numbers(element, totals, shape))
 }
 
 fn row_major(shape: &[usize]) -> Vec<usize> {

@@ -118,14 +118,7 @@ impl<'a> Value<'a> {
         shape: &[usize],
     ) -> Result<Self> {
         let x = self.typed(Self::layer_type(&[self, filter])?);
-        let conv = Conv {
-            window,
-            groups,
-            output_padding,
-            has_bias: false,
-            has_residual: false,
-            relu: false,
-        };
+        let conv = Conv { window, groups, output_padding, has_bias: false, has_residual: false };
         self.builder.add(Op::Conv(conv), &[x, filter], x.element(), shape)
     }
 

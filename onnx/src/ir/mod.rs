@@ -18,8 +18,9 @@ mod program;
 mod step;
 mod value;
 
-pub(crate) use self::builder::{Builder, MAX_HOST_FLOATS, Value};
-pub(crate) use self::function::Function;
+pub(crate) use self::builder::{Builder, Value};
+pub(crate) use self::function::{Formula, Function, Term};
+pub(crate) use self::host::{Host, MAX_HOST_FLOATS};
 pub(crate) use self::program::{Program, Settings};
-pub(crate) use self::step::{Conv, Id, Op, Reduction, Step, Term, Window};
+pub(crate) use self::step::{Conv, Id, Op, Reduction, Step, Window};
 pub(crate) use self::value::broadcast;

@@ -43,9 +43,12 @@ impl Program {
         shape: &[usize],
     ) -> Id {
         let is_constant = inputs.iter().all(|&input| self.steps[input].is_constant);
-        let origin = self.steps[like].origin;
-        let (inputs, shape) = (inputs.into(), shape.into());
-        self.steps.push(Step { op, inputs, element, shape, is_constant, origin });
+        let nodes = Vec::from_iter(self.steps[like].nodes.first().copied());
+        self.steps.push(Step {
+            is_constant,
+            nodes,
+            ..Step::new(op, inputs.into(), element, shape)
+        });
         self.steps.len() - 1
     }
 

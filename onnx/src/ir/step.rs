@@ -2,7 +2,7 @@
 
 use gpulanes::ops::{Lrn, Pooling, RnnSpec};
 
-use super::function::Function;
+use super::function::{Formula, Function};
 use crate::array::Array;
 use crate::element::ElementType;
 
@@ -28,8 +28,8 @@ pub(crate) enum Op {
 
     /// An element-wise function. The inputs broadcast to the step's shape.
     Apply(Function),
-    /// Several element-wise functions in one task. The last term is the result.
-    Fused(Vec<Term>),
+    /// Several element-wise functions in one task.
+    Fused(Formula),
 
     Concat(usize),
     Gather(usize),
@@ -54,15 +54,6 @@ pub(crate) enum Op {
     Rnn(RnnSpec, Vec<usize>),
     /// The final hidden state (0) or cell state (1) of an [`Op::Rnn`].
     FinalState(usize),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Term {
-    /// The step's input with this index.
-    Operand(usize),
-    Number(f64),
-    /// A function of the earlier terms with these indices.
-    Call(Function, Vec<usize>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,7 +82,6 @@ pub(crate) struct Conv {
     pub(crate) output_padding: Option<Vec<usize>>,
     pub(crate) has_bias: bool,
     pub(crate) has_residual: bool,
-    pub(crate) relu: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -101,13 +91,38 @@ pub(crate) struct Step {
     pub(crate) element: ElementType,
     pub(crate) shape: Vec<usize>,
     pub(crate) is_constant: bool,
-    /// The index of the node that the step came from.
-    pub(crate) origin: Option<usize>,
+    /// What a convolution or product does to its result before it stores it. The tensors that the
+    /// epilogue reads come last among the inputs.
+    pub(crate) epilogue: Option<Formula>,
+    /// The indices of the nodes whose work the step does. Errors name the first.
+    pub(crate) nodes: Vec<usize>,
+}
+
+impl Conv {
+    /// The index of the residual among the step's inputs, if the step has one.
+    pub(crate) fn residual(&self) -> Option<usize> {
+        self.has_residual.then_some(2 + usize::from(self.has_bias))
+    }
 }
 
 impl Step {
+    /// A step that is not constant, has no epilogue and belongs to no node.
+    pub(super) fn new(op: Op, inputs: Vec<Id>, element: ElementType, shape: &[usize]) -> Self {
+        let (shape, nodes) = (shape.into(), Vec::new());
+        Self { op, inputs, element, shape, is_constant: false, epilogue: None, nodes }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The step's elements, if the host has them.
+    pub(crate) fn known(&self) -> Option<Array> {
+        match &self.op {
+            Op::Known(array, _) => Some(array.clone()),
+            Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
+            _ => None,
+        }
     }
 
     pub(crate) fn is_view(&self) -> bool {

@@ -1,8 +1,10 @@
-//! Folds what follows a convolution into it: scales and shifts for each channel, which is all that
-//! a batch norm leaves, then a residual, then a ReLU.
+//! Folds into a convolution what every algorithm can do without another kernel: scales and shifts
+//! for each channel, which is all that a batch norm leaves, then a residual, then a ReLU.
+//!
+//! Scales and shifts become part of the filter and the bias. `epilogues` later attaches the rest.
 
 use crate::element::ElementType;
-use crate::ir::{Conv, Function, Id, Op, Program, Step};
+use crate::ir::{Formula, Function, Id, Op, Program, Step};
 
 const FILTER: usize = 1;
 const BIAS: usize = 2;
@@ -20,9 +22,19 @@ pub(super) fn fold(program: &mut Program) {
         sides.sort_by_key(|&side| std::cmp::Reverse(depths[inputs[side]]));
         let mut absorb = |side: usize| {
             let (conv, other) = (inputs[side], inputs.get(1 - side).copied());
-            (readers[conv].len() == 1).then(|| extended(program, id, conv, function, other))?
+            if readers[conv].len() != 1 {
+                return None;
+            }
+            // The list of nodes is moved, because copying it at each link of a chain is quadratic.
+            let nodes = std::mem::take(&mut program.steps[conv].nodes);
+            let Some(step) = extended(program, id, conv, function, other) else {
+                program.steps[conv].nodes = nodes;
+                return None;
+            };
+            Some(Step { nodes, ..step })
         };
-        if let Some(step) = sides.into_iter().find_map(&mut absorb) {
+        if let Some(mut step) = sides.into_iter().find_map(&mut absorb) {
+            step.nodes.append(&mut program.steps[id].nodes);
             program.steps[id] = step;
         }
     }
@@ -42,34 +54,36 @@ fn extended(
         return None;
     }
     let may_be_residual = other.is_some_and(|other| is_alike(&program.steps[other]));
-    let Op::Conv(settings @ Conv { relu: false, .. }) = &mut step.op else { return None };
+    let (Op::Conv(settings), None) = (&mut step.op, &step.epilogue) else { return None };
     let (is_plain, inputs) = (settings.output_padding.is_none(), &mut step.inputs);
     let per_channel = other.filter(|&other| is_per_channel(&program.steps[other], &step.shape));
     let is_constant = |id: &Id| program.steps[*id].is_constant;
+    let vector = (step.shape[1], step.element);
     match (function, per_channel) {
-        (Function::Relu, _) if is_plain => settings.relu = true,
+        (Function::Relu, _) if is_plain => step.epilogue = Some(Formula::epilogue(function)),
         _ if settings.has_residual => return None,
         (Function::Add, Some(shift)) if !settings.has_bias => {
-            inputs.push(as_vector(program, shift, step.shape[1]));
+            inputs.push(as_vector(program, shift, vector));
             settings.has_bias = true;
         }
         (Function::Add | Function::Subtract, Some(shift))
             if settings.has_bias && [shift, inputs[BIAS]].iter().all(is_constant) =>
         {
-            let shift = as_vector(program, shift, step.shape[1]);
+            let shift = as_vector(program, shift, vector);
             inputs[BIAS] = applied(program, function, inputs[BIAS], shift);
         }
         (Function::Multiply | Function::Divide, Some(scale))
             if (is_plain || settings.groups == 1)
                 && inputs[FILTER..].iter().chain([&scale]).all(is_constant) =>
         {
-            let scale = as_vector(program, scale, step.shape[1]);
+            let scale = as_vector(program, scale, vector);
             let mut shape = vec![1; step.shape.len()];
             shape[usize::from(!is_plain)] = step.shape[1];
             let spread =
                 program.add(id, Op::Reshape, &[scale], program.steps[scale].element, &shape);
-            for (operand, scale) in inputs[FILTER..].iter_mut().zip([spread, scale]) {
-                *operand = applied(program, function, *operand, scale);
+            inputs[FILTER] = scaled_filter(program, function, inputs[FILTER], spread);
+            if settings.has_bias {
+                inputs[BIAS] = applied(program, function, inputs[BIAS], scale);
             }
         }
         (Function::Add, _) if is_plain && may_be_residual => {
@@ -87,21 +101,38 @@ fn is_per_channel(term: &Step, shape: &[usize]) -> bool {
     axes.all(|(axis, &extent)| extent == 1 || axis == 1)
 }
 
-/// Turns a term with one value for each channel, or one for all, into a vector of `channels`.
-fn as_vector(program: &mut Program, term: Id, channels: usize) -> Id {
-    let Step { element, ref op, .. } = program.steps[term];
-    let (len, is_number) = (program.steps[term].len(), matches!(op, Op::Number(_)));
-    let flat =
-        if is_number { term } else { program.add(term, Op::Reshape, &[term], element, &[len]) };
-    match len == channels && !is_number {
-        true => flat,
-        false => program.add(term, Op::Apply(Function::Identity), &[flat], element, &[channels]),
+/// Turns a term with one value for each channel, or one for all, into a vector for a convolution
+/// with this many `channels` and this `element` type.
+fn as_vector(program: &mut Program, term: Id, (channels, element): (usize, ElementType)) -> Id {
+    let (step, copy) = (&program.steps[term], Op::Apply(Function::Identity));
+    if matches!(step.op, Op::Number(_)) {
+        return program.add(term, copy, &[term], at_least_f32(element), &[channels]);
     }
+    let (len, element) = (step.len(), step.element);
+    let flat = program.add(term, Op::Reshape, &[term], element, &[len]);
+    if len == channels { flat } else { program.add(term, copy, &[flat], element, &[channels]) }
+}
+
+/// Multiplies or divides `filter` by `scale`. If the filter is already a product with such a scale,
+/// the two scales are combined, so that one kernel prepares the filters of all layers.
+fn scaled_filter(program: &mut Program, function: Function, filter: Id, scale: Id) -> Id {
+    let Step { op, inputs, shape, .. } = &program.steps[filter];
+    if let (Op::Apply(Function::Multiply), &[unscaled, earlier]) = (op, &inputs[..])
+        && program.steps[unscaled].shape == *shape
+        && program.steps[earlier].shape == program.steps[scale].shape
+    {
+        let scale = applied(program, function, earlier, scale);
+        return applied(program, Function::Multiply, unscaled, scale);
+    }
+    applied(program, function, filter, scale)
 }
 
 /// Applies `function` to a weight in `f32` at least, so that a weight is rounded only once.
 fn applied(program: &mut Program, function: Function, weight: Id, other: Id) -> Id {
     let Step { element, shape, .. } = program.steps[weight].clone();
-    let element = if element.size() < 4 { ElementType::F32 } else { element };
-    program.add(weight, Op::Apply(function), &[weight, other], element, &shape)
+    program.add(weight, Op::Apply(function), &[weight, other], at_least_f32(element), &shape)
+}
+
+fn at_least_f32(element: ElementType) -> ElementType {
+    if element.size() < 4 { ElementType::F32 } else { element }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use gpulanes::ops::Expr;
 
 use crate::element::ElementType;
-use crate::ir::{Function, Id, Op, Program, Step, Term};
+use crate::ir::{Formula, Function, Id, Op, Program, Step, Term};
 
 /// A step adds itself and up to three numbers to an expression. The rest is for the tensors, and for
 /// wrapping an integer.
@@ -28,7 +28,7 @@ pub(super) fn fuse(program: &mut Program) {
         }
         let tensors = || {
             let inputs = step.inputs.iter().copied();
-            inputs.filter(|&input| !matches!(program.steps[input].op, Op::Number(_)))
+            inputs.filter(|&input| as_number(&program.steps[input]).is_none())
         };
         let root_for = |reader: &Option<Id>| {
             reader
@@ -48,9 +48,29 @@ pub(super) fn fuse(program: &mut Program) {
         group.operands.extend(tensors());
     }
     for (root, group) in groups {
-        let (terms, inputs) = formula(program, &group);
-        (program.steps[root].op, program.steps[root].inputs) = (Op::Fused(terms), inputs);
+        let (formula, inputs) = formula(program, &group);
+        let nodes = group.members.iter().flat_map(|&id| &program.steps[id].nodes);
+        program.steps[root].nodes = nodes.copied().collect();
+        (program.steps[root].op, program.steps[root].inputs) = (Op::Fused(formula), inputs);
     }
+}
+
+/// The value of a number, or of a known float with one element, such as a bound of `Clip`. As a
+/// number, that is a kernel's parameter and needs no upload. Wider types stay tensors, because a
+/// tensor's type decides whether the kernel computes in `f64`.
+fn as_number(step: &Step) -> Option<f64> {
+    match &step.op {
+        Op::Number(number) => Some(*number),
+        Op::Known(array, _) if array.len() == 1 && !is_wide(step) && step.element.is_float() => {
+            Some(array.numbers()[0])
+        }
+        _ => None,
+    }
+}
+
+/// Whether a kernel that reads or writes this step computes in `f64`.
+pub(super) fn is_wide(step: &Step) -> bool {
+    step.element == ElementType::F64 || step.element.is_integer()
 }
 
 /// Whether `reader` gets the same from `step` without that being stored in its own type.
@@ -60,17 +80,15 @@ fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool 
         && step.element.is_float()
         && source != ElementType::Bool
         && source.size() >= step.element.size();
-    // A kernel computes in `f64` if its result has that type or is an integer.
-    let is_wide = |step: &Step| step.element == ElementType::F64 || step.element.is_integer();
     step.is_constant == reader.is_constant
         && !step.element.is_integer()
         && !rounds
         && (!is_wide(step) || is_wide(reader))
 }
 
-/// The group's terms and operands in the order of their first use, so that groups which are alike
+/// The group's formula and operands in the order of their first use, so that groups which are alike
 /// share a kernel.
-fn formula(program: &Program, group: &Group) -> (Vec<Term>, Vec<Id>) {
+fn formula(program: &Program, group: &Group) -> (Formula, Vec<Id>) {
     let (mut terms, mut operands, mut places) = (Vec::new(), Vec::new(), HashMap::new());
     for &member in group.members.iter().rev() {
         let Step { op: Op::Apply(function), inputs, .. } = &program.steps[member] else {
@@ -78,9 +96,9 @@ fn formula(program: &Program, group: &Group) -> (Vec<Term>, Vec<Id>) {
         };
         let mut place_of = |&input: &Id| {
             *places.entry(input).or_insert_with(|| {
-                terms.push(match program.steps[input].op {
-                    Op::Number(number) => Term::Number(number),
-                    _ => {
+                terms.push(match as_number(&program.steps[input]) {
+                    Some(number) => Term::Number(number),
+                    None => {
                         operands.push(input);
                         Term::Operand(operands.len() - 1)
                     }
@@ -92,5 +110,5 @@ fn formula(program: &Program, group: &Group) -> (Vec<Term>, Vec<Id>) {
         places.insert(member, terms.len());
         terms.push(Term::Call(*function, arguments));
     }
-    (terms, operands)
+    (Formula { terms }, operands)
 }

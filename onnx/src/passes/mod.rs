@@ -1,5 +1,7 @@
 //! The rewrites that make a program fast, and the choice of where each step writes.
 
+mod constants;
+mod epilogues;
 mod folding;
 mod fusion;
 mod operands;
@@ -10,7 +12,14 @@ pub(crate) use self::placement::{Placement, placements};
 use crate::ir::Program;
 
 pub(crate) fn optimise(program: Program) -> Program {
-    let passes = [folding::fold, siblings::merge, operands::prepare, fusion::fuse];
+    let passes = [
+        folding::fold,
+        siblings::merge,
+        operands::prepare,
+        constants::evaluate,
+        fusion::fuse,
+        epilogues::attach,
+    ];
     passes.into_iter().fold(program, |mut program, pass| {
         pass(&mut program);
         program.sorted_and_pruned()

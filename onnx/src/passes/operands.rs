@@ -45,13 +45,14 @@ fn pad_channels(program: &mut Program, id: Id) {
         after[1] = places + paired_taps - 1 - before[1] - width / 2;
     }
     for operand in &mut inputs[..2] {
-        *operand = with_eight_channels(program, *operand, 1 + usize::from(pairs));
+        *operand = with_eight_channels(program, id, *operand, 1 + usize::from(pairs));
     }
     (program.steps[id].op, program.steps[id].inputs) = (Op::Conv(conv), inputs);
 }
 
-/// Pads `image` from three channels to eight. Each new pixel holds this many of the old `pixels`.
-fn with_eight_channels(program: &mut Program, image: Id, pixels: usize) -> Id {
+/// Pads `image`, an operand of `conv`, from three channels to eight. Each new pixel holds this many
+/// of the old `pixels`.
+fn with_eight_channels(program: &mut Program, conv: Id, image: Id, pixels: usize) -> Id {
     let Step { op, inputs, element, shape, is_constant, .. } = program.steps[image].clone();
     let [n, _, h, w] = shape[..] else { unreachable!("it has two spatial axes") };
     // If the image is only a cast, that is done last, so that it writes straight to its place.
@@ -60,10 +61,10 @@ fn with_eight_channels(program: &mut Program, image: Id, pixels: usize) -> Id {
     let source = if is_cast { inputs[0] } else { image };
     let order = Op::Permute(vec![0, 2, 3, 1]);
     let by_pixel =
-        program.add(image, order, &[source], program.steps[source].element, &[n, h, w, 3]);
+        program.add(conv, order, &[source], program.steps[source].element, &[n, h, w, 3]);
 
     let mut add =
-        |op, inputs: &[Id], shape: &[usize]| program.add(image, op, inputs, element, shape);
+        |op, inputs: &[Id], shape: &[usize]| program.add(conv, op, inputs, element, shape);
     let (copy, channels) = (Op::Apply(Function::Identity), 8 / pixels);
     let colours = add(copy.clone(), &[by_pixel], &[n, h, w, 3]);
     let zero = add(Op::Number(0.0), &[], &[]);

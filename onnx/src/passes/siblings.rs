@@ -45,6 +45,7 @@ fn are_siblings(program: &Program, a: Id, b: Id) -> bool {
         a.element == b.element && a.shape[1..] == b.shape[1..]
     };
     matches!((&a.op, &b.op), (Op::Conv(one), Op::Conv(other)) if one == other)
+        && a.epilogue == b.epilogue
         && a.inputs[0] == b.inputs[0]
         && a.inputs.iter().zip(&b.inputs).all(are_alike)
 }
@@ -57,7 +58,7 @@ fn concat_starting_with(program: &Program, id: Id, readers: &[Vec<Option<Id>>]) 
 
 /// Adds the one convolution, and makes each of `group` a slice of it.
 fn merged(program: &mut Program, group: &[Id]) -> Id {
-    let Step { op, mut inputs, element, mut shape, .. } = program.steps[group[0]].clone();
+    let Step { op, mut inputs, element, mut shape, epilogue, .. } = program.steps[group[0]].clone();
     shape[1] = group.iter().map(|&id| program.steps[id].shape[1]).sum();
     for (index, weight) in inputs.iter_mut().enumerate().skip(1) {
         let parts = Vec::from_iter(group.iter().map(|&id| program.steps[id].inputs[index]));
@@ -66,6 +67,8 @@ fn merged(program: &mut Program, group: &[Id]) -> Id {
             program.add(*weight, Op::Concat(0), &parts, program.steps[*weight].element, &stacked);
     }
     let (merged, mut start) = (program.add(group[0], op, &inputs, element, &shape), 0);
+    let nodes = group.iter().flat_map(|&id| &program.steps[id].nodes).copied().collect();
+    (program.steps[merged].epilogue, program.steps[merged].nodes) = (epilogue, nodes);
     for &id in group {
         become_slice(&mut program.steps[id], merged, start);
         start += program.steps[id].shape[1];
@@ -85,4 +88,5 @@ fn widen(program: &mut Program, concat: Id, merged: Id) {
 
 fn become_slice(step: &mut Step, whole: Id, start: usize) {
     (step.op, step.inputs) = (Op::Slice { axis: 1, start, step: 1 }, vec![whole]);
+    step.epilogue = None;
 }

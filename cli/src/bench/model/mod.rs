@@ -1,6 +1,7 @@
 //! `gpulanes bench MODEL.onnx`: a model's latency and throughput, from the device and from the host.
 
 mod inputs;
+mod profile;
 mod report;
 mod timing;
 
@@ -14,11 +15,15 @@ use gpulanes::{DeviceKind, Runtime};
 use gpulanes_onnx::{Array, ElementType, Model};
 
 use self::inputs::Shape;
+use self::profile::Profile;
 use self::report::{Check, Report, Run};
 use self::timing::Requests;
 use crate::Common;
 use crate::engines::Precision;
 use crate::inputs::{InputFile, Named};
+
+/// All rounds of a profile are kept until their medians are taken.
+const MAX_PROFILE_ROUNDS: usize = 100;
 
 #[derive(Args)]
 #[group(id = "model")]
@@ -36,11 +41,17 @@ pub struct Options {
     /// Let no branches of the model overlap
     #[arg(long)]
     single_chain: bool,
+    /// Print where the time goes, by kernel and by ONNX node
+    #[arg(long)]
+    profile: bool,
 }
 
 impl Options {
     pub fn is_any_given(&self) -> bool {
-        self.in_flight.is_some() || self.single_chain || self.inputs.len() + self.shapes.len() > 0
+        self.in_flight.is_some()
+            || self.single_chain
+            || self.profile
+            || self.inputs.len() + self.shapes.len() > 0
     }
 }
 
@@ -52,10 +63,12 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
         if common.lanes.is_empty() { vec![in_flight.min(32)] } else { common.lanes.clone() };
 
     let (mut runs, mut reference, mut last_trace) = (Vec::<Run>::new(), None, None);
+    let mut profile = None;
     for lanes in lane_counts {
         let runtime = engines.runtime(common).device(kind).lanes(lanes).build()?;
         let model = engines.model().single_chain(own.single_chain).load(&runtime, path)?;
         let inputs = inputs::read_or_generate(&model, &own.inputs, &own.shapes)?;
+        engines.with_progress(&runtime, None, || model.run(inputs.iter().cloned()).wait())?;
         let requests = Requests::new(&runtime, &model, &inputs, engines.dtype.dtype())?;
         let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
         if options.check && reference.is_none() {
@@ -66,6 +79,10 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
         };
         let check = reference.as_deref().map(against).transpose()?;
         last_trace = trace_file.as_ref().map(|_| requests.trace(in_flight)).transpose()?;
+        if own.profile && profile.is_none() {
+            let rounds = (0..options.rounds.min(MAX_PROFILE_ROUNDS)).map(|_| requests.profile());
+            profile = Some(Profile::new(&rounds.collect::<Result<Vec<_>>>()?));
+        }
         let first = runs.first().map_or(on_device, |first| first.on_device);
         let speedup = first.us_per_run / on_device.us_per_run;
         let tuning_trials = runtime.stats().tuning_trials;
@@ -78,7 +95,7 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
 
     let (dtype, tune, rounds, single_chain) =
         (engines.dtype, engines.tune, options.rounds, own.single_chain);
-    let report = Report { device, dtype, rounds, tune, in_flight, single_chain, runs };
+    let report = Report { device, dtype, rounds, tune, in_flight, single_chain, runs, profile };
     let out = &mut io::stdout().lock();
     match common.json {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::profile::Profile;
 use super::timing::Timing;
 use crate::engines::{Goal, Precision};
 
@@ -17,6 +18,8 @@ pub struct Report {
     pub in_flight: usize,
     pub single_chain: bool,
     pub runs: Vec<Run>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
 }
 
 /// The results for one lane count.
@@ -65,6 +68,7 @@ impl Report {
             }
         }
         let trials: usize = self.runs.iter().map(|run| run.tuning_trials).sum();
-        self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))
+        self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))?;
+        self.profile.iter().try_for_each(|profile| profile.write_tables(out))
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use gpulanes::{DType, Runtime, Trace, block_on};
-use gpulanes_onnx::{Array, ElementType, Input, Model};
+use gpulanes_onnx::{ElementType, Input, Model, ProfiledTask};
 use serde::Serialize;
 
 use crate::bench::measure::median;
@@ -43,9 +43,8 @@ impl<'a> Requests<'a> {
         on_host: &'a [Named],
         float: DType,
     ) -> Result<Self> {
-        let arrays = || on_host.iter().map(|(name, array)| (&**name, array));
-        model.run(arrays()).wait()?;
-        let moved = |(name, array): (&'a str, &Array)| {
+        let moved = |(name, array): &'a Named| {
+            let name = name.as_str();
             let stays = model.inputs().iter().any(|it| it.name() == name && it.is_needed_on_host());
             if stays {
                 return Ok((name, array.into()));
@@ -57,7 +56,7 @@ impl<'a> Requests<'a> {
             let bytes = array.cast(dtype.into()).as_bytes().to_vec();
             Ok((name, runtime.prepare_upload_bytes(bytes, dtype, array.shape()).submit()?.into()))
         };
-        let on_device = arrays().map(moved).collect::<Result<_>>()?;
+        let on_device = on_host.iter().map(moved).collect::<Result<_>>()?;
         Ok(Self { runtime, model, on_host, on_device })
     }
 
@@ -69,6 +68,11 @@ impl<'a> Requests<'a> {
             Ok(Timing { latency_us, us_per_run: many.unwrap_or(Ok(latency_us))? })
         };
         Ok([timing(DataPlace::OnDevice)?, timing(DataPlace::FromHost)?])
+    }
+
+    /// Profiles the graph that the requests with inputs on the device replay.
+    pub fn profile(&self) -> Result<Vec<ProfiledTask>> {
+        Ok(self.model.profile(self.on_device.iter().cloned()).wait()?)
     }
 
     pub fn trace(&self, in_flight: usize) -> Result<Trace> {

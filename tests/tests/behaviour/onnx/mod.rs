@@ -1,7 +1,9 @@
 //! The ONNX engine. The scripts in `tests/onnx/` compare its values with ONNX Runtime's.
 
+mod epilogues;
 mod loading;
 mod passes;
+mod profiles;
 mod running;
 mod service;
 
