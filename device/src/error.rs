@@ -1,4 +1,4 @@
-//! What can go wrong that no check at submit could have foreseen.
+//! The errors that no check at submit could have foreseen.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,29 +9,29 @@ pub(crate) const FOLDER_VARIABLE: &str = "GPULANES_CUDA_DIR";
 /// A failure of a device, a library or a task's body.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DeviceError {
-    /// A call into the system, the driver or a library failed, and the device lives on.
+    /// A call into the system, the driver or a library failed. The device is still usable.
     #[error("{call} failed: {status}")]
     Call {
-        /// The function.
+        /// The function that failed.
         call: &'static str,
-        /// Its status, in words and as a number.
+        /// The name and the number of the status that it returned.
         status: String,
     },
-    /// The same, but nothing will work on this device again.
+    /// A call failed, and nothing will work on this device again.
     #[error("{call} failed: {status}")]
     Fatal {
-        /// The function.
+        /// The function that failed.
         call: &'static str,
-        /// Its status, in words and as a number.
+        /// The name and the number of the status that it returned.
         status: String,
     },
-    /// The system has no memory to give.
-    #[error("{call} found no memory")]
+    /// The system or the GPU is out of memory.
+    #[error("{call} ran out of memory")]
     OutOfMemory {
-        /// The function.
+        /// The function that failed.
         call: &'static str,
     },
-    /// The device or its libraries cannot do this.
+    /// The device or its libraries cannot do what was asked.
     #[error("{0}")]
     Unsupported(String),
     /// A library is missing or unusable.
@@ -46,17 +46,17 @@ pub enum DeviceError {
     /// One task of a graph failed.
     #[error("`{name}` (submitted at {location}): {cause}")]
     Step {
-        /// The name of its op.
+        /// The name of the task's op.
         name: String,
-        /// Where it was recorded.
+        /// The line of source code that recorded the task.
         location: &'static std::panic::Location<'static>,
-        /// Why it failed.
+        /// Why the task failed.
         cause: Box<DeviceError>,
     },
     /// The device was shut down before background work on it could start.
     #[error("the device has been shut down")]
     Closed,
-    /// The process is ending, so the driver may no longer be called.
+    /// The process is exiting, so the driver may no longer be called.
     #[error("the process is exiting")]
     Exiting,
 }
@@ -112,7 +112,7 @@ pub enum LoadError {
          with exec or spawn instead"
     )]
     Forked,
-    #[error("there is no GPU {ordinal}: the driver shows {count}; check CUDA_VISIBLE_DEVICES")]
+    #[error("there is no GPU {ordinal}: the driver lists {count}; check CUDA_VISIBLE_DEVICES")]
     NoSuchGpu { ordinal: usize, count: usize },
     #[error(
         "{name} has compute capability {}.{}, and {}.{} or later is needed",
@@ -135,7 +135,7 @@ pub enum LoadError {
     Missing { file: String, searched: String, package: &'static str },
     #[error(
         "{} cannot be used: {problem}; run `pip install --force-reinstall {package}`, or set \
-         {FOLDER_VARIABLE} to the folder of a whole installation",
+         {FOLDER_VARIABLE} to the folder of a complete installation",
         path.display()
     )]
     Unusable { path: PathBuf, problem: String, package: &'static str },
@@ -148,7 +148,9 @@ pub enum LoadError {
 }
 
 /// Runs code that may be a user's, and turns its panic into an error.
-pub(crate) fn guarded<T>(body: impl FnOnce() -> Result<T, DeviceError>) -> Result<T, DeviceError> {
+pub(crate) fn catch_panic<T>(
+    body: impl FnOnce() -> Result<T, DeviceError>,
+) -> Result<T, DeviceError> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or_else(|payload| {
         let text = (payload.downcast_ref::<&str>().copied())
             .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
@@ -156,9 +158,9 @@ pub(crate) fn guarded<T>(body: impl FnOnce() -> Result<T, DeviceError>) -> Resul
     })
 }
 
-/// Runs a user's destructor or waker, which must not take a runtime thread down with it.
-pub(crate) fn shielded(body: impl FnOnce()) {
-    let outcome = guarded(|| {
+/// Runs a user's destructor or waker, and logs its panic so that the runtime's thread survives.
+pub(crate) fn log_panic(body: impl FnOnce()) {
+    let outcome = catch_panic(|| {
         body();
         Ok(())
     });

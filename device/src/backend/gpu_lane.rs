@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Op, Progress, Stream};
-use crate::cuda::{self, rearm_exit_hook};
+use crate::cuda::{self, register_exit_handler};
 use crate::error::DeviceError;
 use crate::kernel::LaunchStream;
 use crate::kernel::builtin::{Builtins, Sum};
@@ -103,7 +103,7 @@ impl Stream for GpuLane {
         let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
         self.launches += 1;
         if self.launches.is_power_of_two() {
-            rearm_exit_hook();
+            register_exit_handler();
         }
         // A library reports an earlier kernel's trap as a failure of this call.
         outcome.map_err(|error| self.stream().fatal_error().unwrap_or(error))

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 
 use super::thread_pool::ThreadPool;
-use crate::error::{DeviceError, guarded};
+use crate::error::{DeviceError, catch_panic};
 
 type Compute<T> = Box<dyn FnOnce() -> Result<T, DeviceError> + Send>;
 
@@ -94,7 +94,7 @@ impl<T: Clone + Send + Sync + 'static> Deferred<T> {
 impl<T> Inner<T> {
     fn run(&self, started: &Result<(), DeviceError>) {
         let Some(compute) = self.state.lock().compute.take() else { return };
-        self.outcome.get_or_init(|| guarded(|| started.clone().and_then(|()| compute())));
+        self.outcome.get_or_init(|| catch_panic(|| started.clone().and_then(|()| compute())));
         let wakers = std::mem::take(&mut self.state.lock().wakers);
         wakers.into_iter().for_each(Waker::wake);
     }

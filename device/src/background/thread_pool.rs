@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::error::{DeviceError, shielded};
+use crate::error::{DeviceError, log_panic};
 use crate::fork::Process;
 use crate::threads;
 
@@ -107,7 +107,7 @@ impl ThreadPool {
         drop(state);
         self.0.has_work.notify_all();
         for job in queue {
-            shielded(|| job(Err(DeviceError::Closed)));
+            log_panic(|| job(Err(DeviceError::Closed)));
         }
     }
 
@@ -151,7 +151,7 @@ impl Inner {
             let is_idle = |state: &mut State| state.queue.is_empty() && !state.is_closed;
             self.has_work.wait_while_for(&mut state, is_idle, KEEP_ALIVE);
             let Some(job) = state.queue.pop_front() else { break };
-            MutexGuard::unlocked(&mut state, || shielded(|| job(Ok(()))));
+            MutexGuard::unlocked(&mut state, || log_panic(|| job(Ok(()))));
             state.unfinished -= 1;
         }
         state.threads -= 1;

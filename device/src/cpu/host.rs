@@ -1,4 +1,4 @@
-//! Safe access to a running task's operands. All CPU ops are written against this.
+//! Safe access to a running task's operands, through which all CPU ops read and write.
 //!
 //! A strided view never becomes a slice, because its gaps may be another task's elements. Reads
 //! borrow the `Host` and writes need it exclusively, so an operand may alias another.
@@ -21,9 +21,9 @@ pub struct Host<'a> {
 
 /// The memory of a dense operand.
 pub enum HostSlice<'a> {
-    /// One that is only read.
+    /// An operand that the task only reads.
     Shared(&'a [u8]),
-    /// One that is written.
+    /// An operand that the task writes.
     Exclusive(&'a mut [u8]),
 }
 
@@ -35,12 +35,12 @@ impl<'a> Host<'a> {
         Self { operands }
     }
 
-    /// What the task declared.
+    /// The operands that the task declared.
     pub fn operands(&self) -> &'a [Operand] {
         self.operands
     }
 
-    /// A slice for each operand.
+    /// Returns a slice of bytes for each operand.
     ///
     /// # Panics
     /// If an operand has gaps, or a written one overlaps another.
@@ -49,10 +49,12 @@ impl<'a> Host<'a> {
             assert!(operand.geometry.is_dense(), "operand {index} has gaps");
             let (start, len) = (pointer(operand, 0), operand.bytes());
             if operand.access == Access::Read {
-                // SAFETY: mapped and without gaps. A writer that overlapped would panic below.
+                // SAFETY: the operand is mapped and has no gaps. The loop below panics before this
+                // runs if a written operand overlaps it.
                 return HostSlice::Shared(unsafe { slice::from_raw_parts(start, len) });
             }
-            // SAFETY: mapped, without gaps, this task's alone, and apart from its other operands.
+            // SAFETY: the operand is mapped and has no gaps, no other task uses it, and it overlaps
+            // no other operand.
             HostSlice::Exclusive(unsafe { slice::from_raw_parts_mut(start, len) })
         };
         for (index, a) in self.operands.iter().enumerate() {
@@ -65,21 +67,21 @@ impl<'a> Host<'a> {
         self.operands.iter().enumerate().map(slice_of).collect()
     }
 
-    /// Copies elements from the `first` on into `bytes`.
+    /// Copies the operand's elements, starting at element `first`, into `bytes`.
     pub(crate) fn gather(&self, index: usize, first: usize, bytes: &mut [u8]) {
         let packed = bytes.as_mut_ptr();
-        for_each_stretch(&self.operands[index], first, bytes.len(), |at, done, len| {
+        for_each_run(&self.operands[index], first, bytes.len(), |at, done, len| {
             // SAFETY: `at` starts `len` bytes of this operand, and `done + len` is within `bytes`,
             // which is exclusive and so no operand's memory.
             unsafe { ptr::copy_nonoverlapping(at, packed.add(done), len) }
         });
     }
 
-    /// Copies `bytes` over elements from the `first` on.
+    /// Copies `bytes` into the operand's elements, starting at element `first`.
     pub(crate) fn scatter(&mut self, index: usize, first: usize, bytes: &[u8]) {
         let operand = &self.operands[index];
         assert_ne!(operand.access, Access::Read);
-        for_each_stretch(operand, first, bytes.len(), |at, done, len| {
+        for_each_run(operand, first, bytes.len(), |at, done, len| {
             // SAFETY: `at` starts `len` bytes that this task may write, and `&mut self` means that
             // no slice of an operand is alive.
             unsafe { ptr::copy_nonoverlapping(bytes[done..done + len].as_ptr(), at, len) }
@@ -96,7 +98,7 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// [`Host::read`] from the operand as it is when broadcast to `dims`.
+    /// Like [`Host::read`], for the operand broadcast to `dims`.
     pub(crate) fn read_broadcast<T: Real>(
         &self,
         index: usize,
@@ -111,7 +113,7 @@ impl<'a> Host<'a> {
         Host { operands: &[Operand { view, ..operand.clone() }] }.read(0, first, values);
     }
 
-    /// [`Host::gather`], converted.
+    /// Like [`Host::gather`], but converts the elements to `T`.
     pub(crate) fn read<T: Real>(&self, index: usize, first: usize, values: &mut [T]) {
         match self.operands[index].dtype {
             dtype if dtype == T::DTYPE => self.gather(index, first, cast_slice_mut(values)),
@@ -135,7 +137,8 @@ impl<'a> Host<'a> {
         values.iter_mut().zip(stored).for_each(|(value, stored)| *value = T::of(widen(stored)));
     }
 
-    /// [`Host::scatter`], rounded. An integer is cut towards zero, and NaN becomes zero.
+    /// Like [`Host::scatter`], but rounds the values to the operand's dtype. For integers it rounds
+    /// towards zero, and NaN becomes zero.
     pub(crate) fn write<T: Real>(&mut self, index: usize, first: usize, values: &[T]) {
         match self.operands[index].dtype {
             dtype if dtype == T::DTYPE => self.scatter(index, first, cast_slice(values)),
@@ -160,12 +163,13 @@ impl<'a> Host<'a> {
         self.scatter(index, first, cast_slice(&stored));
     }
 
-    /// `count` elements from the `first` on, without a copy where that is possible.
+    /// Returns `count` elements, starting at element `first`. It borrows them where that is
+    /// possible.
     pub(crate) fn load<T: Real>(&self, index: usize, first: usize, count: usize) -> Cow<'_, [T]> {
         let operand = &self.operands[index];
         if operand.dtype == T::DTYPE && operand.geometry.is_contiguous() {
-            // SAFETY: mapped and without gaps. No other thread writes it, and this one cannot while
-            // `self` is borrowed.
+            // SAFETY: the operand is mapped and has no gaps. No other thread writes it, and this
+            // one cannot while `self` is borrowed.
             let bytes = unsafe { slice::from_raw_parts(pointer(operand, 0), operand.bytes()) };
             return Cow::Borrowed(&cast_slice(bytes)[first..first + count]);
         }
@@ -174,7 +178,7 @@ impl<'a> Host<'a> {
         Cow::Owned(values)
     }
 
-    /// A whole operand.
+    /// Like [`Host::load`], for all of an operand.
     pub(crate) fn load_all<T: Real>(&self, index: usize) -> Cow<'_, [T]> {
         self.load(index, 0, self.operands[index].geometry.len())
     }
@@ -190,8 +194,9 @@ pub(super) fn pointer(view: &View, offset: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(view.address + offset * view.dtype.size())
 }
 
-/// Calls `visit(pointer, bytes done, len)` for each gapless stretch of `bytes` bytes of elements.
-fn for_each_stretch(
+/// Calls `visit(pointer, bytes done, len)` for each contiguous run among the `bytes` bytes of
+/// elements that start at element `first`.
+fn for_each_run(
     view: &View,
     first: usize,
     bytes: usize,

@@ -14,7 +14,7 @@ pub(crate) fn memory_bytes() -> usize {
 /// The bytes of addresses that the process may still take, if `ulimit -v` limits them.
 pub(crate) fn free_address_space() -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: it writes one `rlimit`.
+    // SAFETY: the call writes one `rlimit`.
     let status = unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
     if status != 0 || limit.rlim_cur == libc::RLIM_INFINITY {
         return None;

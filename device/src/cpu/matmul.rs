@@ -1,8 +1,8 @@
-//! A bounds-checked door to `matrixmultiply`.
+//! A bounds-checked wrapper around `matrixmultiply`.
 
 use super::Real;
 
-/// A matrix that lies in a slice.
+/// A matrix whose elements are in a slice.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a, T> {
     values: &'a [T],
@@ -11,7 +11,7 @@ pub(crate) struct Matrix<'a, T> {
 }
 
 impl<'a, T> Matrix<'a, T> {
-    /// The first `rows` rows of `values`, which is row-major.
+    /// Views the first `rows` rows of `values`, which is row-major.
     pub(crate) fn new(values: &'a [T], rows: usize, columns: usize) -> Self {
         Self { values: &values[..rows * columns], dims: [rows, columns], strides: [columns, 1] }
     }
@@ -23,7 +23,7 @@ impl<'a, T> Matrix<'a, T> {
     }
 }
 
-/// `c = alpha·a·b + beta·c`, where the rows of `c` start `pitch` apart. With a `beta` of zero, `c`
+/// Computes `c = alpha·a·b + beta·c`, where the rows of `c` start `pitch` apart. With a `beta` of zero, `c`
 /// is not read.
 pub(crate) fn matmul<T: Real>(
     alpha: T,

@@ -1,4 +1,4 @@
-//! Host address space that pages are mapped into, as the driver's is on a GPU.
+//! The CPU device's pool: a reserved range of host addresses that pages are mapped into, as on a GPU.
 
 use std::io;
 use std::ops::Range;
@@ -9,7 +9,8 @@ use crate::memory::Memory;
 
 const RESERVED: i32 = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
 
-/// Unmapped pages stay inaccessible, so a stray access faults instead of corrupting.
+/// A reserved range of addresses. Unmapped pages stay inaccessible, so a stray access faults instead
+/// of corrupting memory.
 pub(crate) struct HostMemory {
     base: usize,
     len: usize,
@@ -17,7 +18,7 @@ pub(crate) struct HostMemory {
 
 impl HostMemory {
     pub(crate) fn reserve(len: usize) -> Result<Self, DeviceError> {
-        // SAFETY: a new mapping, at an address that the system chooses.
+        // SAFETY: this makes a new mapping, at an address that the system chooses.
         let base = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, RESERVED, -1, 0) };
         check("mmap", base != libc::MAP_FAILED)?;
         let base = base.expose_provenance();
@@ -37,14 +38,15 @@ impl Memory for HostMemory {
 
     fn map(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the pages are ours, and allowing access invalidates nothing.
+        // SAFETY: `self` owns the pages, and allowing access invalidates nothing.
         let status = unsafe { libc::mprotect(self.start_of(&offsets), offsets.len(), access) };
         check("mprotect", status == 0)
     }
 
     unsafe fn unmap(&mut self, offsets: Range<usize>) -> Result<(), DeviceError> {
         let (start, flags) = (self.start_of(&offsets), RESERVED | libc::MAP_FIXED);
-        // SAFETY: replaces pages of ours, which the caller says are unused, with empty ones.
+        // SAFETY: this replaces pages that `self` owns with empty ones, and the caller says that they
+        // are unused.
         let at = unsafe { libc::mmap(start, offsets.len(), libc::PROT_NONE, flags, -1, 0) };
         check("mmap", at != libc::MAP_FAILED)
     }
@@ -52,7 +54,7 @@ impl Memory for HostMemory {
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and its workers have ended.
+        // SAFETY: `self` owns the mapping, and the workers that used it have ended.
         let status = unsafe { libc::munmap(self.start_of(&(0..self.len)), self.len) };
         if let Err(error) = check("munmap", status == 0) {
             tracing::warn!(%error, "the pool's addresses were not freed");

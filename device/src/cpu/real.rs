@@ -7,7 +7,8 @@ use num_traits::{Float, NumAssign};
 
 use crate::tensor::DType;
 
-/// `matrixmultiply`'s product: extents, alpha, each factor with its strides, beta, and the output.
+/// The type of `matrixmultiply`'s functions. They take the extents, alpha, each input with its
+/// strides, beta, and the output with its strides.
 type Product<T> = unsafe fn(
     usize,
     usize,
@@ -25,12 +26,12 @@ type Product<T> = unsafe fn(
     isize,
 );
 
-/// `f64` for tensors of that dtype, and otherwise `f32`.
+/// The type that the CPU computes in: The type that the CPU computes in: `f64` for tensors of that dtype, and otherwise `f32`.
 pub(crate) trait Real: Float + NumAssign + Sum + Pod + Into<f64> {
     const DTYPE: DType;
     const PRODUCT: Product<Self>;
 
-    /// The nearest value.
+    /// Rounds `value` to this type.
     fn of(value: f64) -> Self;
 }
 

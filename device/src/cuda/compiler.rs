@@ -23,7 +23,7 @@ enum Fit {
     Ptx,
     /// A cubin for an older GPU of the same major version.
     Compatible,
-    /// A cubin for this very architecture.
+    /// A cubin for the GPU's own architecture.
     Exact,
 }
 
@@ -35,7 +35,8 @@ pub(super) struct Target {
 }
 
 impl Target {
-    /// The best that the NVRTC of `version`, which knows `architectures`, can make for `gpu` and `driver`.
+    /// Chooses the best target for `gpu` and `driver` that the NVRTC of `version`, which knows
+    /// `architectures`, can compile for.
     pub(super) fn choose(
         version: CudaVersion,
         architectures: &[(u32, u32)],
@@ -77,13 +78,14 @@ impl Compiler {
         self.target.capability
     }
 
-    /// Whether [`Options::arch_specific`] may be set. Such code began with 9.0, and runs on no other GPU
-    /// than the one that it is compiled for.
+    /// Whether [`Options::arch_specific`] may be set. Architecture-specific code exists from
+    /// compute capability 9.0 on, and runs only on the architecture that it is compiled for.
     pub fn has_arch_specific(&self) -> bool {
         self.target.is_exact() && self.capability() >= (9, 0)
     }
 
-    /// The version and the target, such as `NVRTC 13.0 sm_90`. Equal identities make equal images.
+    /// Names the version and the target, as in `NVRTC 13.0 sm_90`. Two compilers with the same
+    /// identity make the same image from the same source.
     pub fn identity(&self) -> String {
         format!("NVRTC {} {}", self.version, self.architecture())
     }

@@ -10,12 +10,12 @@ use cudarc::cublas::sys::{
 };
 
 use super::driver::Stream;
-use super::ffi::{api, freed, pointer};
+use super::ffi::{api, pointer, warn_if_not_freed};
 use super::graph::between_captures;
 use super::memory::DeviceBuffer;
 use crate::error::DeviceError;
 
-/// A descriptor of any sort, or an address on the device.
+/// A descriptor of any type, or an address on the device.
 pub(super) type Raw = *mut c_void;
 
 /// A cuBLASLt kernel with its settings. Its bytes are opaque, so compare
@@ -24,6 +24,7 @@ pub(super) type Raw = *mut c_void;
 #[repr(C)]
 pub(crate) struct Algorithm([u64; 8]);
 
+/// An algorithm that cuBLASLt's heuristics suggest. It has the layout of
 /// `cublasLtMatmulHeuristicResult_t`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -35,10 +36,10 @@ pub(crate) struct Suggestion {
     reserved: [c_int; 4],
 }
 
-/// An alpha or a beta, which the library reads in the type that it computes in.
+/// An alpha or a beta, which cuBLAS reads as a value of its compute type.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) union Factor {
+pub(crate) union Scalar {
     pub(super) single: f32,
     pub(super) double: f64,
 }
@@ -52,14 +53,14 @@ api! {
     fn cublasSetWorkspace_v2(cublasHandle_t, *mut c_void, usize) -> u32;
     fn cublasSetMathMode(cublasHandle_t, cublasMath_t) -> u32;
     fn cublasGemmStridedBatchedEx(
-        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const Factor,
+        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const Scalar,
         *const c_void, cudaDataType, c_int, c_longlong,
-        *const c_void, cudaDataType, c_int, c_longlong, *const Factor,
+        *const c_void, cudaDataType, c_int, c_longlong, *const Scalar,
         *mut c_void, cudaDataType, c_int, c_longlong,
         c_int, cublasComputeType_t, cublasGemmAlgo_t
     ) -> u32;
 
-    // These are cuBLASLt's, which cuBLAS links. Its handles serve that library too.
+    // These functions belong to cuBLASLt, which cuBLAS links to. They accept a cuBLAS handle.
     fn cublasLtMatmulDescCreate(*mut Raw, cublasComputeType_t, cudaDataType) -> u32;
     fn cublasLtMatmulDescSetAttribute(Raw, u32, *const c_void, usize) -> u32;
     fn cublasLtMatmulDescDestroy(Raw) -> u32;
@@ -76,7 +77,7 @@ api! {
         *const Algorithm, u32, *mut c_void, usize, *mut usize
     ) -> u32;
     fn cublasLtMatmul(
-        cublasHandle_t, Raw, *const Factor, Raw, Raw, Raw, Raw, *const Factor, Raw, Raw, Raw, Raw,
+        cublasHandle_t, Raw, *const Scalar, Raw, Raw, Raw, Raw, *const Scalar, Raw, Raw, Raw, Raw,
         *const Algorithm, Raw, usize, Raw
     ) -> u32;
 }
@@ -94,7 +95,7 @@ impl Api {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: it returns a static string for any value.
+        // SAFETY: the call returns a static string for any value.
         let name = unsafe { CStr::from_ptr((self.cublasGetStatusName)(status)) };
         let status = format!("{} ({status})", name.to_string_lossy());
         Err(DeviceError::Call { call, status })
@@ -103,7 +104,8 @@ impl Api {
     pub(super) fn version(&self) -> Result<String, DeviceError> {
         let mut parts = [0; 3];
         for (property, part) in (0..).zip(&mut parts) {
-            // SAFETY: properties 0 to 2 are the parts of the version, and it writes one integer.
+            // SAFETY: properties 0 to 2 are the parts of the version, and the call writes one
+            // integer.
             unsafe { cublas!(self, cublasGetProperty(property, part)) }?;
         }
         Ok(format!("{}.{}.{}", parts[0], parts[1], parts[2]))
@@ -117,25 +119,27 @@ pub(crate) struct Handle {
     stream: Arc<Stream>,
 }
 
-// SAFETY: a handle may change threads as long as one uses it at a time, and it is not `Sync`.
+// SAFETY: a handle may move between threads as long as only one uses it at a time, and this type is
+// not `Sync`.
 unsafe impl Send for Handle {}
 
 impl Handle {
-    /// A handle that only captures gets no workspace of its own: all its graphs would share that.
+    /// Makes a handle. One that is used only to capture graphs must have no workspace of its own,
+    /// because all those graphs would share it.
     pub(super) fn new(
         api: &'static Api,
         stream: Arc<Stream>,
         has_workspace: bool,
     ) -> Result<Self, DeviceError> {
         let context = stream.context.clone();
-        // What NVIDIA recommends for Hopper and later, and for the cards before.
+        // NVIDIA recommends these sizes for Hopper and later, and for earlier GPUs.
         let recommended = if context.info.capability.0 >= 9 { 32 << 20 } else { 4 << 20 };
         let workspace_len = if has_workspace { recommended } else { 0 };
         let workspace = DeviceBuffer::new(&context, workspace_len.max(1))?;
         between_captures(|| {
             context.with(|| {
                 let mut raw = ptr::null_mut();
-                // SAFETY: writes one handle.
+                // SAFETY: the call writes one handle.
                 unsafe { cublas!(api, cublasCreate_v2(&mut raw)) }?;
                 let handle = Self { raw, api, workspace, stream };
                 let workspace = pointer(handle.workspace.address);
@@ -155,21 +159,21 @@ impl Handle {
     /// Sets the workspace, by address and length, of a handle that has none of its own.
     ///
     /// # Safety
-    /// The work of the calls that follow may use these bytes until it has finished.
-    pub(crate) unsafe fn lend_workspace(
+    /// Work that later calls on this handle enqueue may use these bytes until it has finished.
+    pub(crate) unsafe fn set_workspace(
         &self,
         workspace: Option<(usize, usize)>,
     ) -> Result<(), DeviceError> {
         let (address, len) = workspace.unwrap_or((self.workspace.address, 0));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { cublas!(self.api, cublasSetWorkspace_v2(self.raw, pointer(address), len)) }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and is not used again.
+        // SAFETY: `self` owns the handle, which is not used again.
         let destroy = || unsafe { cublas!(self.api, cublasDestroy_v2(self.raw)) };
-        freed(between_captures(|| self.stream.context.with(destroy)));
+        warn_if_not_freed(between_captures(|| self.stream.context.with(destroy)));
     }
 }

@@ -1,28 +1,29 @@
-//! Matrix products by cuBLASLt, whose algorithm and workspace are the caller's choice.
+//! Matrix products by cuBLASLt, for which the caller chooses the algorithm and supplies the
+//! workspace.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use cudarc::cublas::sys::{cublasComputeType_t, cublasOperation_t, cudaDataType};
 
-use super::cublas::{Api, Factor, Handle, Raw, Suggestion, cublas};
-use super::ffi::{freed, pointer};
+use super::cublas::{Api, Handle, Raw, Scalar, Suggestion, cublas};
+use super::ffi::{pointer, warn_if_not_freed};
 use crate::error::DeviceError;
 
-// Attributes, by their numbers in cublasLt.h.
+// These are the numbers of the attributes in cublasLt.h.
 const TRANSPOSE: [u32; 2] = [3, 4];
 const BATCH_COUNT: u32 = 5;
 const BATCH_STRIDE: u32 = 6;
 const MAX_WORKSPACE: u32 = 1;
 const REDUCTION_SCHEMES: u32 = 3;
 const ALIGNMENT: [u32; 4] = [5, 6, 7, 8];
-/// The reduction schemes that sum in the output, and in the type of the computation.
+/// The reduction schemes that keep partial sums in the output, and in the compute type.
 const IN_PLACE: u32 = 1;
 const IN_COMPUTE_TYPE: u32 = 2;
-/// The bytes in each attribute of an algorithm, from its id to its cluster shape.
+/// The size in bytes of each attribute of an algorithm, from its id to its cluster shape.
 const SETTING_SIZES: [usize; 9] = [4, 4, 4, 4, 4, 4, 4, 2, 2];
 
-/// One operand, column-major as it lies in memory.
+/// The layout of one operand in memory, described as a column-major matrix.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Matrix {
     pub(crate) operation: cublasOperation_t,
@@ -30,14 +31,14 @@ pub(crate) struct Matrix {
     pub(crate) columns: usize,
     pub(crate) pitch: usize,
     pub(crate) batch_stride: usize,
-    /// Of its address, in bytes.
+    /// The alignment of the matrix's address, in bytes.
     pub(crate) alignment: u32,
 }
 
-/// A batch of products. Every number fits an `i32`, but for the batch strides.
+/// A batch of matrix products. Every number except the batch strides fits an `i32`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
-    /// The two factors and the output.
+    /// The two inputs and then the output.
     pub(crate) matrices: [Matrix; 3],
     pub(crate) batch: usize,
     pub(crate) dtype: cudaDataType,
@@ -49,8 +50,8 @@ impl Problem {
         self.dtype == cudaDataType::CUDA_R_64F
     }
 
-    pub(crate) fn factor(&self, value: f64) -> Factor {
-        if self.is_double() { Factor { double: value } } else { Factor { single: value as f32 } }
+    pub(crate) fn scalar(&self, value: f64) -> Scalar {
+        if self.is_double() { Scalar { double: value } } else { Scalar { single: value as f32 } }
     }
 }
 
@@ -61,11 +62,11 @@ struct Descriptor {
     destroy: unsafe extern "C" fn(Raw) -> u32,
 }
 
-/// Makes a [`Descriptor`] from the three functions of its sort.
+/// Makes a [`Descriptor`] from the functions that create, set and destroy its type.
 macro_rules! descriptor {
     ($api:expr, $create:ident($($argument:expr),*), $setter:ident, $destroy:ident) => {{
         let mut raw = ptr::null_mut();
-        // SAFETY: writes one descriptor.
+        // SAFETY: the call writes one descriptor.
         unsafe { cublas!($api, $create(&mut raw, $($argument),*)) }
             .map(|()| Descriptor { raw, api: $api, setter: $api.$setter, destroy: $api.$destroy })
     }};
@@ -83,14 +84,14 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and `destroy` is the function for its sort.
-        freed(
+        // SAFETY: `self` owns the descriptor, and `destroy` is the function for its type.
+        warn_if_not_freed(
             self.api.check("destroying a cuBLASLt descriptor", unsafe { (self.destroy)(self.raw) }),
         );
     }
 }
 
-/// A problem as the library wants it described. It belongs to no handle.
+/// The cuBLASLt descriptors of a [`Problem`]. They can be used with any handle.
 pub(crate) struct Matmul {
     operation: Descriptor,
     layouts: [Descriptor; 3],
@@ -98,16 +99,17 @@ pub(crate) struct Matmul {
 
 // SAFETY: descriptors are host memory, which the library only reads once they are set.
 unsafe impl Send for Matmul {}
-// SAFETY: as above.
+// SAFETY: the reason for `Send` holds for `Sync` too.
 unsafe impl Sync for Matmul {}
 
 impl Matmul {
     pub(crate) fn new(handle: &Handle, problem: &Problem) -> Result<Self, DeviceError> {
         let (api, [a, b, _]) = (handle.api, &problem.matrices);
-        let factors = if problem.is_double() { problem.dtype } else { cudaDataType::CUDA_R_32F };
+        let scalar_type =
+            if problem.is_double() { problem.dtype } else { cudaDataType::CUDA_R_32F };
         let operation = descriptor!(
             api,
-            cublasLtMatmulDescCreate(problem.compute, factors),
+            cublasLtMatmulDescCreate(problem.compute, scalar_type),
             cublasLtMatmulDescSetAttribute,
             cublasLtMatmulDescDestroy
         )?
@@ -128,12 +130,13 @@ impl Matmul {
         Ok(Self { operation, layouts: [a?, b?, c?] })
     }
 
-    /// Up to `count` algorithms that sum in `f32` at least, best first. `problem` is the one described.
+    /// Returns up to `count` algorithms that accumulate in at least `f32`, best first. `problem`
+    /// must be the one that `self` was made from.
     pub(crate) fn suggestions(
         &self,
         handle: &Handle,
         problem: &Problem,
-        most_workspace: usize,
+        max_workspace: usize,
         count: usize,
     ) -> Result<Vec<Suggestion>, DeviceError> {
         let api = handle.api;
@@ -142,24 +145,24 @@ impl Matmul {
         } else {
             0
         };
-        let mut wishes = descriptor!(
+        let mut preference = descriptor!(
             api,
             cublasLtMatmulPreferenceCreate(),
             cublasLtMatmulPreferenceSetAttribute,
             cublasLtMatmulPreferenceDestroy
         )?
-        .set(MAX_WORKSPACE, most_workspace as u64)?
+        .set(MAX_WORKSPACE, max_workspace as u64)?
         .set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE | in_place)?;
         for (attribute, matrix) in ALIGNMENT.into_iter().zip([0, 1, 2, 2]) {
-            wishes = wishes.set(attribute, problem.matrices[matrix].alignment)?;
+            preference = preference.set(attribute, problem.matrices[matrix].alignment)?;
         }
         let (mut suggestions, mut found) = (vec![Suggestion::default(); count], 0);
         let [a, b, c] = self.layouts.each_ref().map(|layout| layout.raw);
-        // SAFETY: it writes at most `count` suggestions, and their number.
+        // SAFETY: the call writes at most `count` suggestions, and their number.
         #[rustfmt::skip]
         unsafe {
             cublas!(api, cublasLtMatmulAlgoGetHeuristic(
-                handle.raw, self.operation.raw, a, b, c, c, wishes.raw,
+                handle.raw, self.operation.raw, a, b, c, c, preference.raw,
                 count as c_int, suggestions.as_mut_ptr(), &mut found,
             ))?;
         };
@@ -168,11 +171,12 @@ impl Matmul {
         Ok(suggestions)
     }
 
-    /// The numbers that tell `choice` from other algorithms, in any process with this library version.
+    /// Returns the numbers that identify `choice` in any process that has this version of cuBLAS.
     pub(crate) fn settings(&self, choice: &Suggestion) -> Result<Vec<u32>, DeviceError> {
         let setting = |(attribute, size)| {
             let mut bytes = [0; 4];
-            // SAFETY: it writes `size` bytes, which is at most four, and needs no place to count them.
+            // SAFETY: the call writes `size` bytes, which is at most four. It accepts null in place
+            // of the count of bytes written.
             #[rustfmt::skip]
             unsafe {
                 cublas!(self.operation.api, cublasLtMatmulAlgoConfigGetAttribute(
@@ -193,12 +197,12 @@ impl Matmul {
         &self,
         (handle, stream): (&Handle, Raw),
         choice: &Suggestion,
-        [alpha, beta]: [Factor; 2],
+        [alpha, beta]: [Scalar; 2],
         addresses: [usize; 4],
     ) -> Result<(), DeviceError> {
         let [a, b, c, workspace] = addresses.map(pointer);
         let [a_layout, b_layout, c_layout] = self.layouts.each_ref().map(|layout| layout.raw);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         #[rustfmt::skip]
         unsafe {
             cublas!(handle.api, cublasLtMatmul(

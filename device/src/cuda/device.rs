@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::clock::Anchor;
+use super::clock::ClockReference;
 use super::driver::{Context, GpuInfo, Stream};
 use super::libraries::Libraries;
 use super::memory::{self, PagedMemory};
@@ -20,11 +20,11 @@ pub(crate) struct Gpu {
     /// The unit in which memory is mapped.
     pub(crate) page_size: usize,
     /// The point from which time stamps count.
-    pub(super) clock_origin: Mutex<Option<Arc<Anchor>>>,
+    pub(super) clock_origin: Mutex<Option<Arc<ClockReference>>>,
 }
 
 impl Gpu {
-    /// Opens the GPU. Libraries in `library_folder` are preferred.
+    /// Opens the GPU. Libraries are looked for in `library_folder` first.
     pub(crate) fn open(ordinal: usize, library_folder: Option<&Path>) -> Result<Self, DeviceError> {
         let context = Context::retain(ordinal)?;
         let libraries = Libraries::load(library_folder)?;
@@ -53,7 +53,7 @@ impl Gpu {
 
     /// Relates the GPU's clock to the host's. It waits for `stream`, whose context is current.
     pub(crate) fn set_clock(&self, stream: &Stream) -> Result<(), DeviceError> {
-        *self.clock_origin.lock() = Some(Anchor::now(stream)?);
+        *self.clock_origin.lock() = Some(ClockReference::now(stream)?);
         Ok(())
     }
 }

@@ -1,10 +1,11 @@
 //! Stops the workers when the process exits, before CUDA's libraries tear themselves down.
 //!
-//! Exit handlers and static destructors run in the reverse order of their registration, and the
-//! libraries register theirs as their parts are first used, which may be at this very moment on a
-//! worker. Only the exiting thread's own destructors are sure to run before them all. So every thread
-//! that uses a GPU runtime gets one. For an exit from any other thread there is a handler, which is
-//! registered again after each step that may have loaded a part.
+//! Exit handlers and static destructors run in the reverse order of their registration. CUDA's
+//! libraries register theirs whenever one of their parts is first used, which a worker may be doing
+//! during the exit itself. Only the thread-local destructors of the exiting thread are sure to run
+//! before all of them. So every thread that uses a GPU runtime gets a thread-local [`ExitGuard`].
+//! For an exit from any other thread there is an exit handler, which is registered again after each
+//! call that may have loaded part of a library.
 
 use std::sync::Weak;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,12 +15,12 @@ use parking_lot::Mutex;
 
 use super::driver::is_forked;
 
-/// How long exit waits for one device's threads. Only a stuck task takes that long.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long an exiting process waits for one device's threads. Only a stuck task takes that long.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Threads that call CUDA, and so must stop before the process exits.
 pub(crate) trait StopAtExit: Send + Sync {
-    /// Tells the threads to fail what is queued and to leave the driver. It does not wait.
+    /// Tells the threads to fail the queued tasks and to stop calling the driver. It does not wait.
     fn abandon(&self);
 
     /// Waits up to `timeout` for the threads to end.
@@ -28,9 +29,9 @@ pub(crate) trait StopAtExit: Send + Sync {
 
 static RUNNING: Mutex<Vec<Weak<dyn StopAtExit>>> = Mutex::new(Vec::new());
 
-struct Lookout;
+struct ExitGuard;
 
-impl Drop for Lookout {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
         if is_inside_exit() {
             stop_all();
@@ -39,7 +40,7 @@ impl Drop for Lookout {
 }
 
 thread_local! {
-    static LOOKOUT: Lookout = const { Lookout };
+    static EXIT_GUARD: ExitGuard = const { ExitGuard };
 }
 
 pub(crate) fn stop_at_exit(device: Weak<dyn StopAtExit>) {
@@ -47,16 +48,16 @@ pub(crate) fn stop_at_exit(device: Weak<dyn StopAtExit>) {
     running.retain(|device| device.strong_count() > 0);
     running.push(device);
     drop(running);
-    watch_this_thread();
-    rearm_exit_hook();
+    install_exit_guard();
+    register_exit_handler();
 }
 
-pub(crate) fn watch_this_thread() {
-    // This fails only while the thread is ending, and the handler then serves.
-    LOOKOUT.try_with(|_| ()).unwrap_or_default();
+pub(crate) fn install_exit_guard() {
+    // This fails only while the thread is ending, and the exit handler covers that case.
+    EXIT_GUARD.try_with(|_| ()).unwrap_or_default();
 }
 
-pub(crate) fn rearm_exit_hook() {
+pub(crate) fn register_exit_handler() {
     static CALLS: AtomicUsize = AtomicUsize::new(0);
     let calls = CALLS.fetch_add(1, Ordering::Relaxed);
     // A handler can never be removed, so a long-lived process registers ever more rarely.
@@ -75,18 +76,20 @@ extern "C" fn stop_all() {
     let running = Vec::from_iter(running.iter().filter_map(Weak::upgrade));
     // One device's tasks may be waiting for another's.
     running.iter().for_each(|device| device.abandon());
-    running.iter().for_each(|device| device.await_end(PATIENCE));
+    running.iter().for_each(|device| device.await_end(STOP_TIMEOUT));
 }
 
-/// Whether the process is ending, rather than this thread alone. Only the stack can tell.
+/// Whether the calling thread-local destructor runs because the process is exiting, rather than
+/// because its thread has ended. The only way to tell is to look for `exit` on the call stack.
 #[cfg(target_env = "gnu")]
 fn is_inside_exit() -> bool {
     let mut returns = [std::ptr::null_mut(); 32];
-    // SAFETY: writes at most the given number of addresses.
+    // SAFETY: the call writes at most the given number of addresses.
     let depth = unsafe { libc::backtrace(returns.as_mut_ptr(), returns.len() as i32) };
     returns.iter().take(depth as usize).any(|address| {
-        // SAFETY: a zeroed `Dl_info` is valid. `dladdr` only looks the address up, and a name that it
-        // finds is terminated. The call is one byte back, since `exit` has no code after it.
+        // SAFETY: a zeroed `Dl_info` is valid. `dladdr` only looks the address up, and any name
+        // that it finds ends in a zero byte. One is subtracted because `exit` never returns, so the
+        // return address may lie just past its end.
         unsafe {
             let mut found: libc::Dl_info = std::mem::zeroed();
             libc::dladdr(address.wrapping_byte_sub(1), &mut found) != 0
@@ -108,9 +111,9 @@ mod tests {
 
     use super::*;
 
-    struct Witness;
+    struct Reporter;
 
-    impl Drop for Witness {
+    impl Drop for Reporter {
         fn drop(&mut self) {
             let word: &[u8] = if is_inside_exit() { b"process;" } else { b"thread;" };
             std::io::Write::write_all(&mut std::io::stderr(), word).unwrap();
@@ -119,10 +122,10 @@ mod tests {
 
     #[test]
     fn a_destructor_tells_the_end_of_the_process_from_that_of_its_thread() {
-        thread_local!(static WITNESS: Witness = const { Witness });
+        thread_local!(static REPORTER: Reporter = const { Reporter });
         if env::var_os("GPULANES_TEST_CHILD").is_some() {
-            thread::spawn(|| WITNESS.with(|_| ())).join().unwrap();
-            WITNESS.with(|_| process::exit(0));
+            thread::spawn(|| REPORTER.with(|_| ())).join().unwrap();
+            REPORTER.with(|_| process::exit(0));
         }
         let mut child = Command::new(env::current_exe().unwrap());
         child.args(["--exact", thread::current().name().unwrap()]).env("GPULANES_TEST_CHILD", "1");

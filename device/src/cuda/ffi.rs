@@ -1,4 +1,4 @@
-//! What the bindings of all of NVIDIA's libraries share.
+//! Helpers that the bindings of all of NVIDIA's libraries share.
 
 use std::ffi::c_void;
 
@@ -13,7 +13,7 @@ macro_rules! api {
         }
 
         impl Api {
-            /// Fails with the name of a missing function.
+            /// Looks up every function in `library`. If one is missing, the error is its name.
             ///
             /// # Safety
             /// `library` is the one that declares these functions.
@@ -21,7 +21,8 @@ macro_rules! api {
                 library: &'static libloading::Library,
             ) -> Result<Self, &'static str> {
                 Ok(Self {$(
-                    // SAFETY: the caller's promise, and the library is never unloaded.
+                    // SAFETY: the caller meets this function's contract, and the library is never
+                    // unloaded.
                     $name: *unsafe { library.get(stringify!($name)) }
                         .map_err(|_| stringify!($name))?,
                 )*})
@@ -32,13 +33,13 @@ macro_rules! api {
 pub(super) use api;
 
 /// Logs a failure to free something, which a destructor cannot return.
-pub(super) fn freed(outcome: Result<(), DeviceError>) {
+pub(super) fn warn_if_not_freed(outcome: Result<(), DeviceError>) {
     if let Err(error) = outcome {
         tracing::warn!(%error, "a CUDA resource was not freed");
     }
 }
 
-/// A device address as the libraries take it.
+/// Converts a device address to the pointer that the libraries take.
 pub(crate) fn pointer(address: usize) -> *mut c_void {
     std::ptr::without_provenance_mut(address)
 }

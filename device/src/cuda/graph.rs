@@ -10,27 +10,28 @@ use cudarc::driver::sys::{
 use parking_lot::ReentrantMutex;
 
 use super::driver::{Context, Stream, driver};
-use super::freed;
-use crate::error::{DeviceError, guarded};
+use super::warn_if_not_freed;
+use crate::error::{DeviceError, catch_panic};
 
 /// Runs `body` while no thread of this process captures.
 ///
-/// A call that waits for the whole device breaks every capture in progress. Making or freeing a
-/// library handle may, and so may freeing memory or a module.
+/// A call that waits for the whole device invalidates every capture in progress. Creating or
+/// freeing a library handle may wait in that way, and so may freeing memory or a module.
 pub(crate) fn between_captures<T>(body: impl FnOnce() -> T) -> T {
     static CAPTURING: ReentrantMutex<()> = ReentrantMutex::new(());
-    let _alone = CAPTURING.lock();
+    let _guard = CAPTURING.lock();
     body()
 }
 
-/// Names a node for as long as its graph lives.
+/// A handle on a node, which is valid for as long as its graph lives.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub(crate) struct Node(sys::CUgraphNode);
 
-/// A graph under construction, on the thread on which its context is current.
+/// A graph under construction. It stays on a thread on which its context is current.
 pub(crate) struct Graph {
-    /// Null once a capture has broken: the driver does not say whether that destroys the graph.
+    /// This becomes null if a capture fails, because the driver does not say whether that destroys
+    /// the graph.
     raw: sys::CUgraph,
     context: Arc<Context>,
 }
@@ -38,15 +39,15 @@ pub(crate) struct Graph {
 impl Graph {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
         let mut raw = ptr::null_mut();
-        // SAFETY: writes one handle.
+        // SAFETY: the call writes one handle.
         unsafe { driver!(cuGraphCreate(&mut raw, 0)) }?;
         Ok(Self { raw, context: context.clone() })
     }
 
-    /// Adds what `body` enqueues on `stream`.
+    /// Adds the work that `body` enqueues on `stream` to the graph.
     ///
-    /// A library's internal streams link all that they serve within one capture. Starting a capture
-    /// takes the driver longer the larger the graph is.
+    /// Within one capture, a library's internal streams add dependencies between all the calls that
+    /// use them. The larger the graph is, the longer the driver takes to start a capture.
     pub(crate) fn capture(
         &mut self,
         stream: &Stream,
@@ -57,12 +58,12 @@ impl Graph {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         between_captures(|| {
             let (no_nodes, no_edges) = (ptr::null(), ptr::null());
-            // SAFETY: the graph is ours, and the capture ends below whatever happens.
+            // SAFETY: `self` owns the graph, and the capture is ended below whatever happens.
             unsafe {
                 driver!(cuStreamBeginCaptureToGraph(stream, self.raw, no_nodes, no_edges, 0, mode))
             }?;
-            let outcome = guarded(|| body(&capture));
-            // SAFETY: the handle that it writes is the one that we hold.
+            let outcome = catch_panic(|| body(&capture));
+            // SAFETY: the call writes one handle, which is the graph that `self` already owns.
             let ended = unsafe { driver!(cuStreamEndCapture(stream, &mut ptr::null_mut())) };
             if ended.is_err() {
                 self.raw = ptr::null_mut();
@@ -71,20 +72,21 @@ impl Graph {
         })
     }
 
-    /// Its nodes, in the order in which they were added.
+    /// Returns the nodes in the order in which they were added.
     pub(crate) fn nodes(&self) -> Result<Vec<Node>, DeviceError> {
         let mut count = 0;
-        // SAFETY: without a list, it writes only the count.
+        // SAFETY: without a list, the call writes only the count.
         unsafe { driver!(cuGraphGetNodes(self.raw, ptr::null_mut(), &mut count)) }?;
         let mut nodes = vec![Node(ptr::null_mut()); count];
         if count > 0 {
-            // SAFETY: it writes at most `count` handles.
+            // SAFETY: the call writes at most `count` handles.
             unsafe { driver!(cuGraphGetNodes(self.raw, nodes.as_mut_ptr().cast(), &mut count)) }?;
         }
         Ok(nodes)
     }
 
-    /// What each node that does work runs: a kernel's name without its parameters, `memcpy` or `memset`.
+    /// Names the work of each node that does any: a kernel's name without its parameters, `memcpy`
+    /// or `memset`.
     pub(crate) fn kernel_names(&self) -> Result<Vec<String>, DeviceError> {
         // SAFETY: the nodes are this graph's.
         let name = |node| unsafe { name_of(node) }.transpose();
@@ -93,7 +95,7 @@ impl Graph {
 
     pub(crate) fn instantiate(self) -> Result<Executable, DeviceError> {
         let mut raw = ptr::null_mut();
-        // SAFETY: writes one handle, which does not need the graph afterwards.
+        // SAFETY: the call writes one handle, which stays valid after the graph is destroyed.
         unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)) }?;
         Ok(Executable { raw, context: self.context.clone() })
     }
@@ -104,8 +106,8 @@ impl Graph {
 unsafe fn name_of(Node(node): Node) -> Result<Option<String>, DeviceError> {
     use sys::CUgraphNodeType as Type;
     let (mut kind, mut name) = (0, ptr::null());
-    // SAFETY: the caller's promise. Each call writes one value, for which all zeros is a valid start.
-    // A name lives as long as its kernel's code.
+    // SAFETY: the caller meets this function's contract. Each call writes one value, for which all
+    // zeros is a valid start. A name lives as long as its kernel's code.
     let mangled = unsafe {
         driver!(cuGraphNodeGetType(node, &mut kind))?;
         match kind {
@@ -136,8 +138,9 @@ unsafe fn name_of(Node(node): Node) -> Result<Option<String>, DeviceError> {
 pub(crate) struct Capture<'a>(&'a Stream);
 
 impl Capture<'_> {
-    /// Adds what `enqueue` puts on the stream, behind the graph's distinct nodes `after` and no
-    /// others. Returns the nodes that follow all of that.
+    /// Adds the work that `enqueue` puts on the stream, so that it depends on exactly the nodes in
+    /// `after`, which must be distinct. Returns the nodes that later work must depend on to follow
+    /// it.
     pub(crate) fn add(
         &self,
         after: &mut [Node],
@@ -146,7 +149,7 @@ impl Capture<'_> {
         let (stream, count) = (self.0.raw, after.len());
         let after = if after.is_empty() { ptr::null_mut() } else { after.as_mut_ptr().cast() };
         let replace = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
-        // SAFETY: it reads `count` handles, which name nodes of the graph being captured.
+        // SAFETY: the call reads `count` handles, which name nodes of the graph being captured.
         unsafe {
             driver!(cuStreamUpdateCaptureDependencies_v2(
                 stream,
@@ -156,15 +159,16 @@ impl Capture<'_> {
                 replace as u32
             ))
         }?;
-        guarded(enqueue).and_then(|()| ends_of(stream))
+        catch_panic(enqueue).and_then(|()| capture_dependencies(stream))
     }
 }
 
-/// What the next work on a capturing stream would follow.
-fn ends_of(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
+/// Returns the nodes that the next work on a capturing stream would depend on.
+fn capture_dependencies(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
     let mut status = 0;
     let (mut nodes, mut edges, mut count) = (ptr::null(), ptr::null(), 0);
-    // SAFETY: it points `nodes` at `count` handles, which last until the next call on the stream.
+    // SAFETY: the call points `nodes` at `count` handles, which last until the next call on the
+    // stream.
     unsafe {
         driver!(cuStreamGetCaptureInfo_v3(
             stream,
@@ -186,8 +190,8 @@ fn ends_of(stream: sys::CUstream) -> Result<Vec<Node>, DeviceError> {
 impl Drop for Graph {
     fn drop(&mut self) {
         if !self.raw.is_null() {
-            // SAFETY: it is ours, and no stream captures into it.
-            freed(unsafe { driver!(cuGraphDestroy(self.raw)) });
+            // SAFETY: `self` owns the graph, and no stream is capturing into it.
+            warn_if_not_freed(unsafe { driver!(cuGraphDestroy(self.raw)) });
         }
     }
 }
@@ -198,21 +202,22 @@ pub(crate) struct Executable {
     context: Arc<Context>,
 }
 
-// SAFETY: it may change threads as long as one uses it at a time, and it is not `Sync`.
+// SAFETY: an executable graph may move between threads as long as only one uses it at a time, and
+// this type is not `Sync`.
 unsafe impl Send for Executable {}
 
 impl Executable {
     /// # Safety
     /// The graph's work may use the memory, code and data that it names until it has finished.
     pub(crate) unsafe fn launch(&self, stream: &Stream) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { driver!(cuGraphLaunch(self.raw, stream.raw)) }
     }
 }
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and the driver lets a launch in flight finish.
-        freed(self.context.with(|| unsafe { driver!(cuGraphExecDestroy(self.raw)) }));
+        // SAFETY: `self` owns the executable graph, and the driver lets a launch in flight finish.
+        warn_if_not_freed(self.context.with(|| unsafe { driver!(cuGraphExecDestroy(self.raw)) }));
     }
 }

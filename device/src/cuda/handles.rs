@@ -6,9 +6,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::device::Gpu;
 use super::driver::{Context, Stream};
-use super::exit::rearm_exit_hook;
+use super::exit::register_exit_handler;
 use super::{cublas, cudnn};
-use crate::error::{DeviceError, guarded};
+use crate::error::{DeviceError, catch_panic};
 
 /// How many threads may use cuDNN for planning at once. The handles are made when the device opens,
 /// because making one later may wait for the whole GPU.
@@ -17,7 +17,7 @@ const CUDNN_HANDLES: usize = 4;
 pub(crate) struct PlanningHandles {
     cudnn: Mutex<Vec<cudnn::Handle>>,
     cudnn_returned: Condvar,
-    /// Its heuristics take microseconds, so one is enough.
+    /// cuBLAS's heuristics take microseconds, so one handle is enough.
     cublas: Mutex<cublas::Handle>,
     gpu: Arc<Gpu>,
 }
@@ -35,7 +35,8 @@ impl PlanningHandles {
         })
     }
 
-    /// Lends a cuDNN handle, with its context current. It fails if cuDNN is not installed.
+    /// Calls `plan` with a cuDNN handle whose context is current. It fails if cuDNN is not
+    /// installed.
     pub(crate) fn with_cudnn<T>(
         &self,
         plan: impl FnOnce(&cudnn::Handle) -> Result<T, DeviceError>,
@@ -51,7 +52,7 @@ impl PlanningHandles {
         outcome
     }
 
-    /// Lends the cuBLAS handle, with its context current.
+    /// Calls `plan` with the cuBLAS handle, whose context is current.
     pub(crate) fn with_cublas<T>(
         &self,
         plan: impl FnOnce(&cublas::Handle) -> Result<T, DeviceError>,
@@ -66,7 +67,7 @@ pub(crate) fn call<T>(
     context: &Context,
     calls: impl FnOnce() -> Result<T, DeviceError>,
 ) -> Result<T, DeviceError> {
-    let outcome = context.with(|| guarded(calls));
-    rearm_exit_hook();
+    let outcome = context.with(|| catch_panic(calls));
+    register_exit_handler();
     outcome
 }

@@ -13,10 +13,10 @@ use super::clock::Stamps;
 use super::cudnn::bindings::BindingsCache;
 use super::device::Gpu;
 use super::driver::{self, Event, driver};
-use super::exit::rearm_exit_hook;
+use super::exit::register_exit_handler;
 use super::plan_id::PlanId;
 use super::staging::Staging;
-use super::{EVENTS_PER_LANE, cublas, cudnn, freed};
+use super::{EVENTS_PER_LANE, cublas, cudnn, warn_if_not_freed};
 use crate::error::DeviceError;
 
 pub(crate) type LanePlan = Box<dyn Any + Send>;
@@ -26,15 +26,16 @@ pub(crate) type LanePlan = Box<dyn Any + Send>;
 pub(crate) enum Purpose {
     Compute,
     Copy,
-    /// Background threads capture graphs on it.
+    /// Background threads capture graphs on this lane.
     Capture,
 }
 
 /// The driver and library resources of one lane. Fields are freed in this order.
 pub struct Lane {
     plans: LruCache<PlanId, LanePlan>,
-    /// A plan may own the code of kernels in flight. It waits here for the next event, and then in
-    /// `evicted_before` for that event to finish.
+    /// The plans that were evicted since the last event. A plan may own the code of kernels in
+    /// flight, so it moves to `evicted_before` at the next event, and is freed when that event has
+    /// finished.
     evicted: Vec<LanePlan>,
     evicted_before: [Vec<LanePlan>; EVENTS_PER_LANE],
     bindings: BindingsCache,
@@ -42,17 +43,18 @@ pub struct Lane {
     cublas: Option<cublas::Handle>,
     staging: Option<Staging>,
     stamps: Stamps,
-    /// Exclusive work has been captured, which must take the GPU's mutex when its graph is launched.
+    /// Whether exclusive work has been captured. The graph must then take the GPU's mutex when it
+    /// is launched.
     captured_exclusive: Cell<bool>,
     stream: Arc<driver::Stream>,
-    /// Those of all lanes, lane by lane.
+    /// The events of all lanes, in the order of the lanes.
     events: Arc<[Event]>,
     index: usize,
     gpu: Arc<Gpu>,
 }
 
 impl Lane {
-    /// The lane keeps `plan_limit` plans, and at least its latest.
+    /// Opens a lane that caches up to `plan_limit` plans, and always at least one.
     pub(crate) fn open(
         gpu: &Arc<Gpu>,
         index: usize,
@@ -63,7 +65,7 @@ impl Lane {
     ) -> Result<Self, DeviceError> {
         let (stream, libraries) = (Arc::new(stream), gpu.libraries);
         let computes = purpose != Purpose::Copy;
-        // Without cuDNN, all but convolutions and RNNs still works.
+        // Without cuDNN, everything except convolutions and RNNs still works.
         let cudnn = libraries.cudnn().ok().filter(|_| computes);
         let cublas = libraries.cublas().ok().filter(|_| computes);
         Ok(Self {
@@ -100,7 +102,7 @@ impl Lane {
         self.cudnn.as_ref().map(|handle| handle.raw.cast())
     }
 
-    /// Blocks until the stream is empty. Workers never do.
+    /// Blocks until the stream is empty. Workers must not call this.
     pub fn synchronize(&self) -> Result<(), DeviceError> {
         self.stream.synchronize()
     }
@@ -113,7 +115,7 @@ impl Lane {
         &self.stream
     }
 
-    /// See [`Calls::exclusively`]. The stream is not capturing.
+    /// Like [`Calls::exclusively`], for a stream that is not capturing.
     pub(crate) fn exclusively(
         &self,
         enqueue: impl FnOnce() -> Result<(), DeviceError>,
@@ -126,7 +128,8 @@ impl Lane {
         self.captured_exclusive.take()
     }
 
-    /// Hands over every plan, for the graph that was captured with them to keep.
+    /// Removes and returns every plan, so that the graph that was captured with them can keep them
+    /// alive.
     pub(crate) fn take_plans(&mut self) -> Vec<LanePlan> {
         let mut plans = std::mem::take(&mut self.evicted);
         plans.extend(std::iter::from_fn(|| self.plans.pop_lru()).map(|(_, plan)| plan));
@@ -145,7 +148,7 @@ impl Lane {
         self.staging.as_mut().ok_or_else(|| wrong_lane("staging memory"))
     }
 
-    /// Lends this lane's plan for `id`, which `build` makes if the lane has none.
+    /// Calls `body` with this lane's plan for `id`. If the lane has none, `build` makes it first.
     pub(crate) fn with_plan<P: Any + Send, T>(
         &mut self,
         id: PlanId,
@@ -165,11 +168,11 @@ impl Lane {
         let mut plan = Box::new(build(calls.cudnn)?);
         let outcome = body(&mut plan, calls);
         self.evicted.extend(self.plans.push(id, plan).map(|(_, old)| old));
-        rearm_exit_hook();
+        register_exit_handler();
         outcome
     }
 
-    /// Enqueues a copy between any two of device memory and staging memory.
+    /// Enqueues a copy. Each end may be in device memory or in staging memory.
     ///
     /// # Safety
     /// Until it has finished, the copy may read `len` bytes at `from` and write as many at `to`.
@@ -179,11 +182,11 @@ impl Lane {
         to: usize,
         len: usize,
     ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { driver!(cuMemcpyAsync(to as u64, from as u64, len, self.stream.raw)) }
     }
 
-    /// Enqueues the setting of `len` bytes from `start` on.
+    /// Enqueues work that sets `len` bytes from `start` on to `byte`.
     ///
     /// # Safety
     /// Until it has finished, the work may write these bytes.
@@ -196,12 +199,12 @@ impl Lane {
         if len == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { driver!(cuMemsetD8Async(start as u64, byte, len, self.stream.raw)) }
     }
 
-    /// Runs what `enqueue` puts on the stream once to warm up and then `runs` times, and returns the
-    /// shortest of those. It blocks until the stream is empty, even if it fails.
+    /// Runs the work that `enqueue` puts on the stream once to warm up and then `runs` times, and
+    /// returns the shortest time. It blocks until the stream is empty, even if it fails.
     pub(crate) fn time(
         &self,
         runs: usize,
@@ -210,7 +213,8 @@ impl Lane {
         self.time_after(&enqueue, runs, &enqueue)
     }
 
-    /// The same for work that may run only once. Its time includes part of its launch.
+    /// Like [`Lane::time`], for work that may run only once. The time then includes part of the
+    /// launch.
     pub(crate) fn time_once(
         &self,
         enqueue: impl Fn() -> Result<(), DeviceError>,
@@ -237,18 +241,18 @@ impl Lane {
         Ok(Duration::try_from_secs_f64(least).unwrap_or_default())
     }
 
-    /// Has the GPU note the time at which it gets to this point.
+    /// Enqueues a time stamp, which records when the GPU reaches this point of the stream.
     pub(crate) fn push_stamp(&mut self) -> Result<(), DeviceError> {
         self.stamps.push(&self.stream)
     }
 
-    /// The oldest time noted and not yet taken, which the GPU has got to.
+    /// Removes the oldest time stamp, which the GPU must have reached, and returns its time.
     pub(crate) fn pop_stamp(&mut self) -> Result<Instant, DeviceError> {
         let origin = self.gpu.clock_origin.lock().clone();
         self.stamps.pop(&origin.expect("the clock is set before anything is traced"))
     }
 
-    /// Makes this lane's `event` stand for all that is on the stream now.
+    /// Records this lane's `event` after all the work that is on the stream now.
     pub(crate) fn record_event(&mut self, event: usize) -> Result<(), DeviceError> {
         self.evicted_before[event].append(&mut self.evicted);
         if let Some(staging) = &mut self.staging {
@@ -279,7 +283,7 @@ impl Lane {
     }
 }
 
-/// What a lane's plan runs with.
+/// The parts of a lane that a cuDNN plan needs in order to run.
 pub(crate) struct Calls<'a> {
     pub(crate) bindings: &'a mut BindingsCache,
     pub(crate) cudnn: &'a cudnn::Handle,
@@ -289,7 +293,8 @@ pub(crate) struct Calls<'a> {
 }
 
 impl Calls<'_> {
-    /// Keeps what `enqueue` puts on the stream apart from all other exclusive work on this GPU.
+    /// Keeps the work that `enqueue` puts on the stream from overlapping any other exclusive work
+    /// on this GPU.
     pub(crate) fn exclusively(
         &self,
         enqueue: impl FnOnce() -> Result<(), DeviceError>,
@@ -307,8 +312,9 @@ fn wrong_lane(missing: &str) -> DeviceError {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        freed(self.gpu.context().with(|| {
-            // The stream is empty unless the device was lost, when tasks complete without it.
+        warn_if_not_freed(self.gpu.context().with(|| {
+            // The stream is already empty unless the device was lost, in which case tasks complete
+            // without waiting for it.
             let outcome = self.stream.synchronize();
             self.plans.clear();
             self.evicted.clear();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::driver::{Context, driver};
-use super::ffi::freed;
+use super::ffi::warn_if_not_freed;
 use super::graph::between_captures;
 use crate::error::DeviceError;
 use crate::memory::Memory;
@@ -25,7 +25,7 @@ fn page_properties(context: &Context) -> sys::CUmemAllocationProp {
 pub(super) fn page_size(context: &Context) -> Result<usize, DeviceError> {
     let (mut page, properties) = (0, page_properties(context));
     let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    // SAFETY: reads the properties and writes one integer.
+    // SAFETY: the call reads the properties and writes one integer.
     context.with(|| unsafe {
         driver!(cuMemGetAllocationGranularity(&mut page, &properties, least))
     })?;
@@ -49,7 +49,7 @@ impl PagedMemory {
         page: usize,
     ) -> Result<Self, DeviceError> {
         let mut base = 0;
-        // SAFETY: writes one address.
+        // SAFETY: the call writes one address.
         context.with(|| unsafe { driver!(cuMemAddressReserve(&mut base, len, page, 0, 0)) })?;
         Ok(Self {
             context: context.clone(),
@@ -65,8 +65,8 @@ impl PagedMemory {
         let properties = page_properties(&self.context);
         for offset in offsets.clone().step_by(self.page) {
             let (mut page, address) = (0, (self.base + offset) as u64);
-            // SAFETY: maps a new allocation at an address of ours. Once released, it lives exactly
-            // as long as the mapping.
+            // SAFETY: this maps a new allocation at an address inside the reserved range. Once its
+            // handle is released, the allocation lives exactly as long as the mapping.
             unsafe {
                 driver!(cuMemCreate(&mut page, self.page, &properties, 0))?;
                 let mapped = driver!(cuMemMap(address, self.page, 0, page, 0));
@@ -95,7 +95,8 @@ impl Memory for PagedMemory {
         assert!(offsets.end <= self.len && self.mapped.range(offsets.clone()).next().is_none());
         let outcome = self.context.clone().with(|| self.map_pages(offsets.clone()));
         if outcome.is_err() {
-            // SAFETY: nobody has been told of these pages.
+            // SAFETY: the caller has not been told that these pages are mapped, so nothing uses
+            // them.
             unsafe { self.unmap(offsets) }?;
         }
         outcome
@@ -122,9 +123,9 @@ impl Drop for PagedMemory {
         if self.abandoned {
             return;
         }
-        // SAFETY: memory is dropped after the streams, which wait for their work.
-        freed(unsafe { self.unmap(0..self.len) }.and_then(|()| {
-            // SAFETY: the range is ours and empty.
+        // SAFETY: the memory is dropped after the streams, which wait for their work when dropped.
+        warn_if_not_freed(unsafe { self.unmap(0..self.len) }.and_then(|()| {
+            // SAFETY: `self` owns the range, and nothing is mapped in it.
             (self.context).with(|| unsafe { driver!(cuMemAddressFree(self.base as u64, self.len)) })
         }));
     }
@@ -139,7 +140,7 @@ pub(super) struct DeviceBuffer {
 impl DeviceBuffer {
     pub(super) fn new(context: &Arc<Context>, len: usize) -> Result<Self, DeviceError> {
         let mut address = 0;
-        // SAFETY: writes one address.
+        // SAFETY: the call writes one address.
         context.with(|| unsafe { driver!(cuMemAlloc_v2(&mut address, len)) })?;
         let (context, address) = (context.clone(), address as usize);
         Ok(Self { context, address })
@@ -148,9 +149,9 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and its lane has waited for its stream.
+        // SAFETY: `self` owns the memory, and the lane that used it has waited for its stream.
         let free = || unsafe { driver!(cuMemFree_v2(self.address as u64)) };
-        freed(between_captures(|| self.context.with(free)));
+        warn_if_not_freed(between_captures(|| self.context.with(free)));
     }
 }
 
@@ -164,7 +165,7 @@ impl PinnedBuffer {
     pub(super) fn new(context: &Arc<Context>, len: usize) -> Result<Self, DeviceError> {
         let mut start = ptr::null_mut();
         let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: writes one pointer.
+        // SAFETY: the call writes one pointer.
         context.with(|| unsafe { driver!(cuMemHostAlloc(&mut start, len, flags)) })?;
         let (context, address) = (context.clone(), start.expose_provenance());
         Ok(Self { context, address })
@@ -174,8 +175,8 @@ impl PinnedBuffer {
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: it is ours, and its lane has waited for its stream.
+        // SAFETY: `self` owns the memory, and the lane that used it has waited for its stream.
         let free = || unsafe { driver!(cuMemFreeHost(start)) };
-        freed(between_captures(|| self.context.with(free)));
+        warn_if_not_freed(between_captures(|| self.context.with(free)));
     }
 }

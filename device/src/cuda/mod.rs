@@ -1,7 +1,8 @@
-//! The CUDA device: the driver, cuBLAS, cuDNN and NVRTC, all found at run time.
+//! Owners of the resources of the CUDA driver, cuBLAS, cuDNN and NVRTC, which are all loaded at run
+//! time.
 //!
-//! Every driver and library resource here has an owner that frees it, and every status is checked.
-//! A failure while freeing is logged, since nobody is left to hear of it.
+//! Every resource has an owner that frees it, and every status is checked. A failure while freeing
+//! is logged, because a destructor cannot return it.
 #![allow(unsafe_code, reason = "this is the boundary to the driver and its libraries")]
 
 mod clock;
@@ -29,9 +30,9 @@ mod tensor_map;
 pub use compiler::{Compiler, Options};
 pub(crate) use device::Gpu;
 pub use driver::{GpuInfo, driver_version, gpus};
-pub(crate) use exit::{StopAtExit, rearm_exit_hook, stop_at_exit, watch_this_thread};
-use ffi::freed;
+pub(crate) use exit::{StopAtExit, install_exit_guard, register_exit_handler, stop_at_exit};
 pub(crate) use ffi::pointer;
+use ffi::warn_if_not_freed;
 pub(crate) use handles::{PlanningHandles, call};
 pub use lane::Lane;
 pub(crate) use lane::{Calls, LanePlan, Purpose};
@@ -42,5 +43,5 @@ pub(crate) use mutex::GpuMutex;
 pub(crate) use plan_id::PlanId;
 pub use tensor_map::{Swizzle, TensorMap};
 
-/// Each lane has this many events, and records them in turn.
+/// Each lane has this many events, and reuses them in rotation.
 pub const EVENTS_PER_LANE: usize = 32;

@@ -10,37 +10,39 @@ use cudarc::driver::sys::{
 use smallvec::SmallVec;
 
 use super::driver::{self, Context, driver, driver_has, driver_status, status};
-use super::freed;
 use super::graph::between_captures;
+use super::warn_if_not_freed;
 use crate::error::DeviceError;
 
-/// The shape of a launch, and how it relates to others.
+/// The grid, the blocks and the options of a kernel launch.
 #[derive(Clone, Copy, Debug)]
 pub struct LaunchConfig {
-    /// The blocks along each axis.
+    /// The number of blocks along each axis.
     pub grid: [u32; 3],
-    /// The threads of a block along each axis.
+    /// The number of threads in a block along each axis.
     pub block: [u32; 3],
     /// The bytes of dynamic shared memory for each block.
     pub shared_memory: u32,
-    /// The blocks of a cluster, along the first axis. More than one needs compute capability 9.0.
+    /// The number of blocks in a cluster, along the first axis. More than one needs compute
+    /// capability 9.0.
     pub cluster: u32,
-    /// The kernel may start before its predecessors have finished, which hides its launch.
+    /// Whether the kernel may start before its predecessors have finished, which hides the time of
+    /// its launch.
     pub dependent: bool,
 }
 
 impl LaunchConfig {
-    /// A plain launch.
+    /// A launch without dynamic shared memory, clusters or dependent launch.
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
         Self { grid, block, shared_memory: 0, cluster: 1, dependent: false }
     }
 
-    /// A plain launch in one dimension. Both numbers fit an `i32`.
+    /// Like [`LaunchConfig::new`], in one dimension. Both numbers must fit an `i32`.
     pub fn linear(blocks: usize, threads: usize) -> Self {
         Self::new([blocks as u32, 1, 1], [threads as u32, 1, 1])
     }
 
-    /// The same as a dependent launch.
+    /// Turns dependent launch on.
     pub fn dependent(self) -> Self {
         Self { dependent: true, ..self }
     }
@@ -53,9 +55,10 @@ struct Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and whoever launched its function kept it until the kernel finished.
+        // SAFETY: `self` owns the module, and whoever launched its function kept it alive until the
+        // kernel finished.
         let unload = || unsafe { driver!(cuModuleUnload(self.raw)) };
-        freed(between_captures(|| self.context.with(unload)));
+        warn_if_not_freed(between_captures(|| self.context.with(unload)));
     }
 }
 
@@ -67,7 +70,7 @@ pub(crate) struct Function {
 
 // SAFETY: the driver lets any number of threads use a function and its module.
 unsafe impl Send for Function {}
-// SAFETY: as above.
+// SAFETY: the reason for `Send` holds for `Sync` too.
 unsafe impl Sync for Function {}
 
 impl Function {
@@ -86,10 +89,10 @@ impl Function {
         let terminated = CString::new(name).map_err(|_| missing())?;
         context.with(|| {
             let (mut module, mut raw) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the image is whole, and the call writes one handle.
+            // SAFETY: the image is complete, and the call writes one handle.
             unsafe { driver!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
             let module = Module { raw: module, context: context.clone() };
-            // SAFETY: the module is loaded, and the name is terminated.
+            // SAFETY: the module is loaded, and the name ends in a zero byte.
             match unsafe {
                 driver_status!(cuModuleGetFunction(&mut raw, module.raw, terminated.as_ptr()))
             }? {
@@ -101,7 +104,7 @@ impl Function {
         })
     }
 
-    /// Raises the limit on its dynamic shared memory, which is 48 KiB at first.
+    /// Raises the kernel's limit on dynamic shared memory, which is 48 KiB by default.
     pub(crate) fn allow_shared_memory(&self, bytes: usize) -> Result<(), DeviceError> {
         self.set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int)
     }
@@ -118,7 +121,8 @@ impl Function {
             .with(|| unsafe { driver!(cuFuncSetAttribute(self.raw, attribute, value)) })
     }
 
-    /// The bytes of each parameter, unless the driver is too old to tell.
+    /// Returns the size in bytes of each parameter, or `None` if the driver is too old to report
+    /// them.
     pub(crate) fn parameter_sizes(&self) -> Result<Option<Vec<usize>>, DeviceError> {
         if !driver_has!(cuFuncGetParamInfo) {
             return Ok(None);
@@ -127,7 +131,7 @@ impl Function {
             let mut sizes = Vec::new();
             loop {
                 let mut size = 0;
-                // SAFETY: writes two integers.
+                // SAFETY: the call writes two integers.
                 match unsafe {
                     driver_status!(cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, &mut size))
                 }? {
@@ -153,7 +157,7 @@ impl Function {
         let (stream, arguments, extra) = (stream.cast(), arguments.as_mut_ptr(), ptr::null_mut());
         let mut attributes = launch_attributes(config);
         if attributes.is_empty() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             return unsafe {
                 driver!(cuLaunchKernel(
                     self.raw,
@@ -182,7 +186,7 @@ impl Function {
             numAttrs: attributes.len() as u32,
             attrs: attributes.as_mut_ptr(),
         };
-        // SAFETY: the caller's promise, and the attributes outlive the call.
+        // SAFETY: the caller meets this function's contract, and the attributes outlive the call.
         unsafe { driver!(cuLaunchKernelEx(&config, self.raw, arguments, extra)) }
     }
 }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use super::driver::{Context, Event, Stream};
 use crate::error::DeviceError;
 
-/// A mutex for which streams wait, and the host never does. Its event follows the last work that ran
-/// under it.
+/// A mutex that streams wait for, without blocking the host. Its event is recorded after the last
+/// work that ran under it.
 pub(crate) struct GpuMutex(Mutex<Event>);
 
 impl GpuMutex {
@@ -21,7 +21,7 @@ impl GpuMutex {
         Ok(Self(Mutex::new(Event::new(context)?)))
     }
 
-    /// The one for this GPU's persistent kernels.
+    /// Returns the mutex for this GPU's persistent kernels.
     pub(super) fn for_persistent_kernels(context: &Arc<Context>) -> Result<Arc<Self>, DeviceError> {
         static BY_GPU: Mutex<BTreeMap<i32, Weak<GpuMutex>>> = Mutex::new(BTreeMap::new());
         let mut by_gpu = BY_GPU.lock();
@@ -34,7 +34,8 @@ impl GpuMutex {
         Ok(mutex)
     }
 
-    /// Whether all work under it is known to have finished. An error shows again at the next use.
+    /// Whether all work under the mutex is known to have finished. An error counts as unfinished,
+    /// and is reported at the next use.
     pub(crate) fn is_idle(&self) -> bool {
         self.0.lock().is_finished().unwrap_or(false)
     }

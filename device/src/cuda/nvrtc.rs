@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::ffi::{api, freed};
+use super::ffi::{api, warn_if_not_freed};
 use crate::error::{CudaVersion, DeviceError};
 
 api! {
@@ -39,7 +39,7 @@ impl Api {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: it returns a static string for any value.
+        // SAFETY: the call returns a static string for any value.
         let name = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
         let status = format!("{} ({status})", name.to_string_lossy());
         Err(DeviceError::Call { call, status })
@@ -47,18 +47,18 @@ impl Api {
 
     pub(super) fn version(&self) -> Result<CudaVersion, DeviceError> {
         let (mut major, mut minor) = (0, 0);
-        // SAFETY: writes two integers.
+        // SAFETY: the call writes two integers.
         unsafe { nvrtc!(self, nvrtcVersion(&mut major, &mut minor)) }?;
         Ok(CudaVersion::new(major.unsigned_abs(), minor.unsigned_abs()))
     }
 
-    /// The compute capabilities that it can compile for.
+    /// Returns the compute capabilities that this NVRTC can compile for.
     pub(super) fn architectures(&self) -> Result<Vec<(u32, u32)>, DeviceError> {
         let mut count = 0;
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer.
         unsafe { nvrtc!(self, nvrtcGetNumSupportedArchs(&mut count)) }?;
         let mut numbers = vec![0; count.unsigned_abs() as usize];
-        // SAFETY: writes as many integers as it has just counted.
+        // SAFETY: the call writes as many integers as were just counted.
         unsafe { nvrtc!(self, nvrtcGetSupportedArchs(numbers.as_mut_ptr())) }?;
         let numbers = numbers.into_iter().map(c_int::unsigned_abs);
         Ok(numbers.map(|number| (number / 10, number % 10)).collect())
@@ -72,7 +72,7 @@ pub(super) struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    /// If the source does not compile, the error holds the compiler's log.
+    /// Compiles `source`. If that fails, the error holds the compiler's log.
     pub(super) fn compile(
         api: &'a Api,
         source: &str,
@@ -83,10 +83,10 @@ impl<'a> Program<'a> {
         let flags = flags.iter().map(|flag| text(flag)).collect::<Result<Vec<_>, _>>()?;
         let flags = Vec::from_iter(flags.iter().map(|flag| flag.as_ptr()));
         let (mut raw, name, none) = (ptr::null_mut(), c"kernels.cu".as_ptr(), ptr::null());
-        // SAFETY: the strings are terminated, and it writes one handle.
+        // SAFETY: the strings end in a zero byte, and the call writes one handle.
         unsafe { nvrtc!(api, nvrtcCreateProgram(&mut raw, source.as_ptr(), name, 0, none, none)) }?;
         let program = Self { api, raw };
-        // SAFETY: the program is alive, and the flags are terminated strings.
+        // SAFETY: the program is alive, and each flag ends in a zero byte.
         match unsafe { nvrtc!(api, nvrtcCompileProgram(raw, flags.len() as c_int, flags.as_ptr())) }
         {
             Ok(()) => Ok(program),
@@ -96,7 +96,7 @@ impl<'a> Program<'a> {
 
     fn log(&self) -> Result<String, DeviceError> {
         let mut len = 0;
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer.
         unsafe { nvrtc!(self.api, nvrtcGetProgramLogSize(self.raw, &mut len)) }?;
         let mut log = vec![0u8; len];
         // SAFETY: the buffer has the size that NVRTC asked for.
@@ -106,7 +106,7 @@ impl<'a> Program<'a> {
 
     pub(super) fn cubin(&self) -> Result<Vec<u8>, DeviceError> {
         let mut len = 0;
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer.
         unsafe { nvrtc!(self.api, nvrtcGetCUBINSize(self.raw, &mut len)) }?;
         let mut cubin = vec![0u8; len];
         // SAFETY: the buffer has the size that NVRTC asked for.
@@ -114,10 +114,10 @@ impl<'a> Program<'a> {
         Ok(cubin)
     }
 
-    /// The text ends in the zero byte that the driver needs.
+    /// Returns the PTX, with the final zero byte that the driver needs.
     pub(super) fn ptx(&self) -> Result<Vec<u8>, DeviceError> {
         let mut len = 0;
-        // SAFETY: writes one integer.
+        // SAFETY: the call writes one integer.
         unsafe { nvrtc!(self.api, nvrtcGetPTXSize(self.raw, &mut len)) }?;
         let mut ptx = vec![0u8; len];
         // SAFETY: the buffer has the size that NVRTC asked for.
@@ -128,7 +128,7 @@ impl<'a> Program<'a> {
 
 impl Drop for Program<'_> {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and is not used again.
-        freed(unsafe { nvrtc!(self.api, nvrtcDestroyProgram(&mut self.raw)) });
+        // SAFETY: `self` owns the program, which is not used again.
+        warn_if_not_freed(unsafe { nvrtc!(self.api, nvrtcDestroyProgram(&mut self.raw)) });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Names a choice that all lanes share. Each lane builds its own plan from it, because a plan
+/// Identifies an algorithm that all lanes share. Each lane builds its own plan from it, because a plan
 /// belongs to the cuDNN handle that built it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PlanId(u64);

@@ -10,18 +10,20 @@ use super::driver::Context;
 use super::memory::PinnedBuffer;
 use crate::error::DeviceError;
 
-/// The pinned bytes of each copy lane.
+/// The bytes of pinned memory that each copy lane has.
 const CAPACITY: usize = 8 << 20;
-/// The most that one piece holds, so that the host fills or empties one while others are in flight.
+/// The most bytes in one piece. It is a fraction of the capacity, so that the host can fill or
+/// empty one piece while others are in flight.
 pub(crate) const PIECE: usize = CAPACITY / 8;
 
-/// Where the pieces of a download go, in order.
+/// Receives the pieces of a download, in order.
 pub(crate) trait Sink: Send + Sync {
-    /// `bytes` is aligned for any element.
+    /// Takes the next piece. `bytes` is aligned for any element type.
     fn append(&self, bytes: &[u8]);
 }
 
-/// Hands out bytes first in, first out. Positions count all bytes ever taken.
+/// A ring buffer's allocator, which frees in the order in which it allocates. A position counts all
+/// bytes that were ever taken, so it never wraps.
 #[derive(Default)]
 struct Ring {
     taken: usize,
@@ -43,7 +45,7 @@ impl Ring {
     }
 }
 
-struct Delivery {
+struct Download {
     /// The ring's position just after the piece.
     position: usize,
     address: usize,
@@ -54,9 +56,9 @@ struct Delivery {
 pub(crate) struct Staging {
     buffer: PinnedBuffer,
     ring: Ring,
-    /// How much had been taken when each event was recorded.
+    /// The ring's position at the time when each event was recorded.
     taken_before: [usize; EVENTS_PER_LANE],
-    deliveries: VecDeque<Delivery>,
+    downloads: VecDeque<Download>,
 }
 
 impl Staging {
@@ -65,7 +67,7 @@ impl Staging {
             buffer: PinnedBuffer::new(context, CAPACITY)?,
             ring: Ring::default(),
             taken_before: [0; EVENTS_PER_LANE],
-            deliveries: VecDeque::new(),
+            downloads: VecDeque::new(),
         })
     }
 
@@ -76,7 +78,7 @@ impl Staging {
         let piece = ptr::with_exposed_provenance_mut(address);
         // SAFETY: the piece is aligned, lies in the buffer, and the device has finished with its last
         // content.
-        unsafe { copy_past_caches(bytes, piece) };
+        unsafe { copy_non_temporal(bytes, piece) };
         Some(address)
     }
 
@@ -84,7 +86,7 @@ impl Staging {
     /// `sink` when the lane's next event has finished.
     pub(crate) fn receive(&mut self, len: usize, sink: Arc<dyn Sink>) -> Option<usize> {
         let address = self.buffer.address + self.ring.take(len)?;
-        self.deliveries.push_back(Delivery { position: self.ring.taken, address, len, sink });
+        self.downloads.push_back(Download { position: self.ring.taken, address, len, sink });
         Some(address)
     }
 
@@ -94,8 +96,8 @@ impl Staging {
 
     pub(super) fn finished(&mut self, event: usize) {
         let position = self.taken_before[event];
-        while self.deliveries.front().is_some_and(|next| next.position <= position)
-            && let Some(piece) = self.deliveries.pop_front()
+        while self.downloads.front().is_some_and(|next| next.position <= position)
+            && let Some(piece) = self.downloads.pop_front()
         {
             let start = ptr::with_exposed_provenance(piece.address);
             // SAFETY: the piece lies in the buffer, and the device has finished writing it.
@@ -105,17 +107,19 @@ impl Staging {
     }
 }
 
-/// Only the device reads a piece. Writing it straight to memory halves the time of the host's copy, and
-/// of the device's, which then need not fetch lines from a core's cache.
+/// Copies with non-temporal stores, which bypass the CPU's caches. Only the GPU reads a piece, so
+/// this halves the time of the host's copy, and also that of the GPU's, which need not fetch lines
+/// from a core's cache.
 ///
 /// # Safety
 /// `to` is aligned to 16 bytes, and may be written for the length of `bytes`.
 #[cfg(target_arch = "x86_64")]
-unsafe fn copy_past_caches(bytes: &[u8], to: *mut u8) {
+unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
     let (words, rest) = bytes.as_chunks::<16>();
-    // SAFETY: the caller's promise. The fence puts these stores before whatever announces them.
+    // SAFETY: the caller meets this function's contract. The fence orders these stores before the
+    // call that tells the GPU to read them.
     unsafe {
         for (index, &word) in words.iter().enumerate() {
             _mm_stream_si128(to.cast::<__m128i>().add(index), bytemuck::cast(word));
@@ -128,8 +132,8 @@ unsafe fn copy_past_caches(bytes: &[u8], to: *mut u8) {
 /// # Safety
 /// `to` may be written for the length of `bytes`.
 #[cfg(not(target_arch = "x86_64"))]
-unsafe fn copy_past_caches(bytes: &[u8], to: *mut u8) {
-    // SAFETY: the caller's promise.
+unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
+    // SAFETY: the caller meets this function's contract.
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
 }
 
@@ -145,8 +149,8 @@ mod tests {
         let source = Vec::from_iter(1..=120u8);
         for (start, len) in (0..17).flat_map(|start| (0..100).map(move |len| (start, len))) {
             let (bytes, mut piece) = (&source[start..][..len], Piece([0; 128]));
-            // SAFETY: the piece is aligned, and longer.
-            unsafe { copy_past_caches(bytes, piece.0.as_mut_ptr()) };
+            // SAFETY: the piece is aligned, and is longer than `bytes`.
+            unsafe { copy_non_temporal(bytes, piece.0.as_mut_ptr()) };
             assert_eq!(piece.0[..], [bytes, &[0; 128][len..]].concat());
         }
     }

@@ -1,4 +1,5 @@
-//! Descriptions of tensors for the unit that copies tiles to and from shared memory on Hopper and later.
+//! Tensor maps, which describe tensors to the tensor memory accelerator (TMA) of Hopper and later
+//! GPUs. That unit copies tiles to and from shared memory.
 
 use std::ptr;
 
@@ -57,8 +58,8 @@ impl TensorMap {
             Swizzle::Bytes128 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
         let mut map = Self([0; 16]);
-        // SAFETY: it writes one map, and reads a value for each axis from each list. The list of strides
-        // leaves out the innermost axis. It does not touch the view's memory.
+        // SAFETY: the call writes one map, and reads a value for each axis from each list. The list
+        // of strides leaves out the innermost axis. It does not touch the view's memory.
         #[rustfmt::skip]
         unsafe {
             driver!(cuTensorMapEncodeTiled(

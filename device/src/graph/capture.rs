@@ -41,7 +41,7 @@ impl BoundTask<'_> {
     unsafe fn issue(&self, poison: bool, lane: &mut GpuLane) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise, and nothing runs until the graph is launched.
         unsafe {
-            lane.cublas()?.lend_workspace(self.blas_workspace)?;
+            lane.cublas()?.set_workspace(self.blas_workspace)?;
             for operand in self.operands.iter().filter(|operand| poison && operand.fresh) {
                 lane.poison(operand)?;
             }

@@ -8,7 +8,7 @@ use super::program::Program;
 use super::timing::{SingleRun, time_graph};
 use crate::backend::{Backend, GpuDevice, GpuLane, Op, Progress};
 use crate::cpu::Host;
-use crate::error::{DeviceError, guarded};
+use crate::error::{DeviceError, catch_panic};
 use crate::tensor::{Access, Operand};
 
 /// Where one recorded task's time goes.
@@ -52,7 +52,7 @@ impl Profiler {
     ) -> Result<(), DeviceError> {
         let profiles = (0..self.program.steps()).map(|step| {
             let task = BoundTask { after: Vec::new(), ..self.program.bind(step, arena) };
-            guarded(|| profile(&task)).map_err(|error| task.annotate(error))
+            catch_panic(|| profile(&task)).map_err(|error| task.annotate(error))
         });
         let profiles = profiles.collect::<Result<_, _>>()?;
         self.results.get_or_init(|| profiles);

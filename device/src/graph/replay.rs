@@ -11,7 +11,7 @@ use crate::backend::{GpuDevice, GpuLane, Op, Progress, Timing};
 use crate::background::ThreadPool;
 use crate::cpu::{self, Host};
 use crate::cuda::GpuMutex;
-use crate::error::{DeviceError, guarded};
+use crate::error::{DeviceError, catch_panic};
 use crate::tensor::{Access, Operand, View};
 
 /// What an instance has on a GPU.
@@ -136,7 +136,7 @@ impl Replay {
             }
             // SAFETY: the caller's promise.
             let host = unsafe { Host::new(&task.operands) };
-            guarded(|| task.op.run_on_cpu(host)).map_err(|error| task.annotate(error))?;
+            catch_panic(|| task.op.run_on_cpu(host)).map_err(|error| task.annotate(error))?;
             for &successor in &successors[index] {
                 blockers[successor] -= 1;
                 ready.extend((blockers[successor] == 0).then_some(successor));

@@ -13,7 +13,7 @@ use super::program::Program;
 use super::replay::{Instance, Replay};
 use crate::backend::{Backend, Op, Timing};
 use crate::background::{Deferred, ThreadPool};
-use crate::error::{DeviceError, shielded};
+use crate::error::{DeviceError, log_panic};
 use crate::scheduler::{Edges, Scheduler, SubmitError, WaitReason};
 use crate::threads::may_block;
 
@@ -321,7 +321,7 @@ impl Replayers {
 
     /// Evicts every instance, and waits for the capture in progress. The device is closing.
     pub(crate) fn stop(&self) {
-        shielded(|| self.alive().iter().for_each(|replayer| replayer.evict(0)));
+        log_panic(|| self.alive().iter().for_each(|replayer| replayer.evict(0)));
         self.capturer.thread.close();
     }
 }

@@ -10,7 +10,7 @@ use super::disk_cache;
 use super::launch::Kernel;
 use super::source::{KernelSpec, Source};
 use crate::background::{Cache, Deferred, Lookup, ThreadPool};
-use crate::cuda::{Compiler, Function, Gpu, Options, rearm_exit_hook};
+use crate::cuda::{Compiler, Function, Gpu, Options, register_exit_handler};
 use crate::error::DeviceError;
 
 /// Users' expressions can make any number of kernels. An evicted one lives on while an op holds it.
@@ -122,7 +122,7 @@ impl Loader {
             let image = self.compiler.compile(&source.text, options(source));
             release.recv().expect("this thread's message is in the channel");
             tracing::debug!(kernel = source.name, time = ?start.elapsed(), "compiled");
-            rearm_exit_hook();
+            register_exit_handler();
             image
         })
     }

@@ -66,7 +66,7 @@ impl Scheduler {
     /// Takes the admission lock, to submit one task that needs new blocks of these `sizes`.
     pub fn admission(&self, sizes: &[usize]) -> Result<Admission<'_>, SubmitError> {
         if self.is_gpu() {
-            cuda::watch_this_thread();
+            cuda::install_exit_guard();
         }
         Admission::open(self, sizes)
     }

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 
 use crossbeam::channel::{self, Sender};
 
-use crate::error::{DeviceError, shielded};
+use crate::error::{DeviceError, log_panic};
 use crate::sync::Mutex;
 use crate::threads;
 
@@ -33,7 +33,7 @@ impl DropThread {
             return Ok(sender.clone());
         }
         let (sender, jobs) = channel::unbounded::<Job>();
-        threads::spawn("gpulanes-drop".into(), || jobs.into_iter().for_each(shielded))?;
+        threads::spawn("gpulanes-drop".into(), || jobs.into_iter().for_each(log_panic))?;
         Ok(known.insert(sender).clone())
     }
 }

@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use tokio::sync::Notify;
 
-use crate::error::shielded;
+use crate::error::log_panic;
 use crate::sync::handshake::{AtomicUsize, fence};
 use crate::sync::{Arc, CachePadded, Ordering};
 
@@ -24,7 +24,7 @@ impl RetrySignal {
     pub(crate) fn notify(&self) {
         fence(Ordering::SeqCst);
         if self.0.listeners.load(Ordering::Acquire) > 0 {
-            shielded(|| self.0.notify.notify_waiters());
+            log_panic(|| self.0.notify.notify_waiters());
         }
     }
 

@@ -13,7 +13,7 @@ use super::lock::AdmissionLock;
 use super::request::{Request, ServiceLink};
 use super::status::Status;
 use crate::backend::{Backend, Memory, Stream};
-use crate::error::{DeviceError, guarded, shielded};
+use crate::error::{DeviceError, catch_panic, log_panic};
 use crate::sync::{Arc, Mutex};
 use crate::threads;
 
@@ -42,7 +42,7 @@ impl Service {
     pub(super) fn spawn(self, requests: Receiver<Request>) -> Result<(), DeviceError> {
         let link = self.link.clone();
         let thread = threads::spawn("gpulanes-device".into(), move || {
-            shielded(|| self.serve(&requests));
+            log_panic(|| self.serve(&requests));
             // Dropping the receiver ends the wait of every trim that was not answered.
             drop(requests);
             link.set_ended();
@@ -117,7 +117,7 @@ impl Service {
         if let Some(loss) = status.lost() {
             return Err(loss.error.clone());
         }
-        guarded(|| call(&mut **self.memory.0.lock())).inspect_err(|error| {
+        catch_panic(|| call(&mut **self.memory.0.lock())).inspect_err(|error| {
             if let DeviceError::Fatal { .. } = error {
                 status.lose(error.clone());
             }
@@ -134,7 +134,7 @@ impl Drop for Service {
             _ => Poll::Pending,
         }));
         self.status.stop();
-        shielded(|| self.hooks.iter().for_each(|hooks| hooks.stop()));
+        log_panic(|| self.hooks.iter().for_each(|hooks| hooks.stop()));
         for thread in self.workers.drain(..) {
             if thread.join().is_err() {
                 tracing::error!("a worker panicked");
@@ -147,7 +147,7 @@ impl Drop for Service {
             self.memory.0.lock().abandon();
             return;
         }
-        shielded(|| {
+        log_panic(|| {
             self.streams.clear();
             self.hooks.iter().for_each(|hooks| hooks.release());
         });

@@ -14,7 +14,7 @@ use super::finished::FinishedQueue;
 use super::status::Status;
 use super::task::{BatchId, Payload, ReadyTasks, Task};
 use crate::backend::{EVENTS_PER_LANE, Op, Progress, Role, Stream};
-use crate::error::{DeviceError, guarded, shielded};
+use crate::error::{DeviceError, catch_panic, log_panic};
 use crate::sync::Arc;
 
 /// A batch is closed at this many tasks or this much work. An event costs the host about as much as
@@ -463,10 +463,10 @@ impl<'a> Timeline<'a> {
             // Because of this order, a waiter finds the op's data dropped and the task's memory
             // returned.
             let mut op = Some(op);
-            shielded(|| drop(op.take_if(|op| !op.is_inert())));
+            log_panic(|| drop(op.take_if(|op| !op.is_inert())));
             self.finished.push(task.id().slot, op);
             for waker in task.set_complete() {
-                shielded(|| waker.wake());
+                log_panic(|| waker.wake());
             }
         }
     }
@@ -504,7 +504,7 @@ impl<'a> Timeline<'a> {
         &mut self,
         call: impl FnOnce(&mut dyn Stream) -> Result<T, DeviceError>,
     ) -> Result<T, Cause> {
-        guarded(|| call(self.stream)).map_err(|error| match error {
+        catch_panic(|| call(self.stream)).map_err(|error| match error {
             DeviceError::Fatal { .. } => Cause::Lost(self.status.lose(error).clone()),
             _ => Cause::Own(error),
         })
@@ -519,7 +519,7 @@ impl<'a> Timeline<'a> {
         if self.status.lost().is_some() {
             return None;
         }
-        (guarded(|| call(self.stream)).map_err(|error| self.status.lose(error))).ok()
+        (catch_panic(|| call(self.stream)).map_err(|error| self.status.lose(error))).ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Element types, how elements lie in memory, and walks over their indices.
+//! Element types, the layout of elements in memory, and walks over their indices.
 
 mod view;
 mod walk;

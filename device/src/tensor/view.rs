@@ -1,4 +1,4 @@
-//! How elements lie in device memory.
+//! Element types, and the layout of elements in device memory.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -66,7 +66,7 @@ impl fmt::Display for DType {
 /// checks that first.
 #[derive(Clone, Copy, Debug, Eq)]
 pub struct Geometry {
-    /// The extents.
+    /// The extent of each axis.
     pub dims: Dims,
     /// The stride of each axis, in elements.
     pub strides: Dims,
@@ -131,30 +131,31 @@ impl Geometry {
         1 + self.axes().map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
     }
 
-    /// Whether the elements leave no gaps, in whatever order. Not meant for broadcast strides.
+    /// Whether the elements leave no gaps, in whatever order. The answer is meaningless for a
+    /// broadcast geometry.
     #[inline]
     pub fn is_dense(&self) -> bool {
         self.span() == self.len()
     }
 
-    /// Whether it is row-major without gaps.
+    /// Whether the elements are in row-major order without gaps.
     pub fn is_contiguous(&self) -> bool {
         self.is_packed((0..self.dims.len()).rev())
     }
 
-    /// Whether it is channels-last without gaps.
+    /// Whether the elements are in channels-last order without gaps.
     pub fn is_channels_last(&self) -> bool {
         self.is_packed(channels_last_order(self.dims.len()))
     }
 
-    /// Whether it has channels, and they are innermost. Gaps are allowed.
+    /// Whether there is a channel axis and it is innermost. Gaps are allowed.
     #[inline]
     pub fn has_innermost_channels(&self) -> bool {
         self.dims.len() > 2 && self.strides[1] == 1
     }
 
-    /// Whether each pixel's channels are whole packets of `width` elements, which start at multiples
-    /// of that. It has two axes at least.
+    /// Whether each pixel's channels can be accessed as vectors of `width` elements, each starting
+    /// at a multiple of `width`. The geometry must have at least two axes.
     pub(crate) fn has_channel_packets(&self, width: usize) -> bool {
         let Self { dims, strides } = self;
         let is_whole = |axis: usize| dims[axis] == 1 || strides[axis].is_multiple_of(width);
@@ -163,8 +164,8 @@ impl Geometry {
             && (0..dims.len()).filter(|&axis| axis != 1).all(is_whole)
     }
 
-    /// Whether both reach the same elements by the same indices. The stride of an extent of one
-    /// means nothing.
+    /// Whether both map each index to the same offset. The stride of an axis of extent one is
+    /// ignored.
     pub fn same_order(&self, other: &Self) -> bool {
         let same = |axis: usize| self.dims[axis] == 1 || self.strides[axis] == other.strides[axis];
         self.dims == other.dims && (0..self.dims.len()).all(same)
@@ -186,8 +187,8 @@ impl Geometry {
     }
 }
 
-// Every warm submit of a planned op hashes and compares several of these. The derived code calls
-// out for each slice, and takes three times as long.
+// Every submit of an op with a cached plan hashes and compares several geometries. The derived code
+// makes a function call for each slice, and takes three times as long.
 impl PartialEq for Geometry {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -218,7 +219,7 @@ pub struct View {
 }
 
 impl View {
-    /// Scratch memory of at least `bytes`.
+    /// A view of scratch memory that covers at least `bytes` bytes.
     pub fn of_bytes(address: usize, bytes: usize) -> Self {
         let geometry = Geometry::contiguous(&[bytes.div_ceil(DType::F16.size())]);
         Self { address, dtype: DType::F16, geometry }
@@ -230,13 +231,13 @@ impl View {
         &self.geometry.dims
     }
 
-    /// The bytes that the elements take, gaps left out.
+    /// The bytes that the elements take, not counting gaps.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.geometry.len() * self.dtype.size()
     }
 
-    /// Whether it starts where the libraries' 16-byte accesses can.
+    /// Whether the address is a multiple of 16 bytes, as the libraries' vector accesses need.
     #[inline]
     pub fn is_aligned(&self) -> bool {
         self.address.is_multiple_of(16)
@@ -248,12 +249,13 @@ impl View {
         TensorDesc { geometry: self.geometry, aligned: self.is_aligned() }
     }
 
-    /// Other elements of the same type, starting `offset` elements further on.
+    /// Returns a view of the same dtype with another geometry, which starts `offset` elements
+    /// further on.
     pub fn with(&self, offset: usize, geometry: Geometry) -> Self {
         Self { address: self.address + offset * self.dtype.size(), dtype: self.dtype, geometry }
     }
 
-    /// The part with indices `start..start + len` along `axis`.
+    /// Returns the part with the indices `start..start + len` along `axis`.
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
         let mut geometry = self.geometry;
         geometry.dims[axis] = len;

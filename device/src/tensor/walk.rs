@@ -50,7 +50,7 @@ impl<const N: usize> Walk<N> {
         Self { axes }
     }
 
-    /// Covers `count` elements from the `first` on, as runs along the innermost axis. For each run
+    /// Covers `count` elements from element `first` on, as runs along the innermost axis. For each run
     /// it yields the offsets at which the run starts, and its extent and strides.
     pub(crate) fn runs(
         &self,

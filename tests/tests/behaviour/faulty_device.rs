@@ -65,7 +65,7 @@ fn a_half_built_device_frees_what_it_got() {
     let simulator = Simulator::new(0);
     simulator.fail(Call::OpenStreams, 0, DeviceError::OutOfMemory { call: "making a stream" });
     let error = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap_err();
-    assert_eq!(error.to_string(), "making a stream found no memory");
+    assert_eq!(error.to_string(), "making a stream ran out of memory");
     assert_eq!(simulator.counts().resources, 0);
 }
 

@@ -5,7 +5,7 @@
 use std::{fmt, ptr};
 
 pub(crate) use cudarc::cudnn::sys::{
-    cudnnBackendAttributeName_t as Name, cudnnBackendDescriptorType_t as Sort,
+    cudnnBackendAttributeName_t as Name, cudnnBackendDescriptorType_t as Kind,
 };
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeType_t as Type, cudnnBackendHeurMode_t, cudnnConvolutionMode_t,
@@ -15,13 +15,13 @@ use cudarc::cudnn::sys::{
 use super::{Api, Descriptor, Handle, Raw, cudnn};
 use crate::error::DeviceError;
 
-/// More than any list that is read here has.
+/// No list of values that is read here is longer than this.
 const MAX_VALUES: usize = 64;
 
 /// A type that an attribute can hold.
 ///
 /// # Safety
-/// It has the layout of the C type that `TYPE` stands for.
+/// The type must have the layout of the C type that `TYPE` stands for.
 pub(crate) unsafe trait Value: Copy {
     const TYPE: Type;
 }
@@ -31,10 +31,10 @@ pub(crate) unsafe trait Value: Copy {
 #[repr(transparent)]
 pub(crate) struct Address(pub(super) usize);
 
-/// Another backend descriptor, which must outlive the one that it is set on.
+/// A reference to a backend descriptor, which must outlive any descriptor that it is set on.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct Child(Raw);
+pub(crate) struct DescriptorRef(Raw);
 
 macro_rules! enumerations {
     ($($name:ident),*) => {$(
@@ -59,7 +59,7 @@ values! {
     f32 => CUDNN_TYPE_FLOAT,
     f64 => CUDNN_TYPE_DOUBLE,
     Address => CUDNN_TYPE_VOID_PTR,
-    Child => CUDNN_TYPE_BACKEND_DESCRIPTOR,
+    DescriptorRef => CUDNN_TYPE_BACKEND_DESCRIPTOR,
     NumericalNote => CUDNN_TYPE_NUMERICAL_NOTE,
     BehaviorNote => CUDNN_TYPE_BEHAVIOR_NOTE,
     KnobType => CUDNN_TYPE_KNOB_TYPE,
@@ -71,16 +71,16 @@ values! {
 }
 
 impl Descriptor {
-    pub(crate) fn backend(api: &'static Api, sort: Sort) -> Result<Self, DeviceError> {
+    pub(crate) fn backend(api: &'static Api, kind: Kind) -> Result<Self, DeviceError> {
         let mut raw = ptr::null_mut();
-        // SAFETY: writes one descriptor.
-        unsafe { cudnn!(api, cudnnBackendCreateDescriptor(sort, &mut raw)) }?;
+        // SAFETY: the call writes one descriptor.
+        unsafe { cudnn!(api, cudnnBackendCreateDescriptor(kind, &mut raw)) }?;
         let destroy = api.cudnnBackendDestroyDescriptor;
         Ok(Self { raw, api, destroy })
     }
 
-    pub(crate) fn child(&self) -> Child {
-        Child(self.raw)
+    pub(crate) fn reference(&self) -> DescriptorRef {
+        DescriptorRef(self.raw)
     }
 
     pub(crate) fn set<T: Value>(self, name: Name, values: &[T]) -> Result<Self, DeviceError> {
@@ -93,7 +93,7 @@ impl Descriptor {
     }
 
     pub(crate) fn finalize(self) -> Result<Self, DeviceError> {
-        // SAFETY: it is alive, and so are its children.
+        // SAFETY: the descriptor is alive, and so are those that it refers to.
         unsafe { cudnn!(self.api, cudnnBackendFinalize(self.raw)) }?;
         Ok(self)
     }
@@ -111,40 +111,45 @@ impl Descriptor {
         Ok(values)
     }
 
-    /// cuDNN fills descriptors that the caller has created.
-    fn children(&self, name: Name, sort: Sort, most: usize) -> Result<Vec<Self>, DeviceError> {
-        let children = (0..most).map(|_| Self::backend(self.api, sort));
+    /// Reads an attribute that holds up to `max` descriptors. cuDNN requires the caller to create
+    /// them first.
+    fn children(&self, name: Name, kind: Kind, max: usize) -> Result<Vec<Self>, DeviceError> {
+        let children = (0..max).map(|_| Self::backend(self.api, kind));
         let mut children = children.collect::<Result<Vec<_>, _>>()?;
-        let mut raw: Vec<_> = children.iter().map(Self::child).collect();
+        let mut raw: Vec<_> = children.iter().map(Self::reference).collect();
         children.truncate(self.fill(name, &mut raw)?);
         Ok(children)
     }
 
     fn fill<T: Value>(&self, name: Name, values: &mut [T]) -> Result<usize, DeviceError> {
-        let (api, room, mut count) = (self.api, values.len() as i64, 0);
+        let (api, capacity, mut count) = (self.api, values.len() as i64, 0);
         let start = values.as_mut_ptr().cast();
-        // SAFETY: cuDNN checks the type against the attribute, and writes at most `room` values.
+        // SAFETY: cuDNN checks the type against the attribute, and writes at most `capacity` values.
         unsafe {
-            cudnn!(api, cudnnBackendGetAttribute(self.raw, name, T::TYPE, room, &mut count, start))
+            cudnn!(
+                api,
+                cudnnBackendGetAttribute(self.raw, name, T::TYPE, capacity, &mut count, start)
+            )
         }?;
-        Ok(count.clamp(0, room) as usize)
+        Ok(count.clamp(0, capacity) as usize)
     }
 }
 
-/// Descriptors that are kept together, and freed parents first.
+/// Owns descriptors that refer to each other. It frees them in reverse order, so each is freed
+/// before those that it refers to.
 #[derive(Default)]
-pub(crate) struct Family(Vec<Descriptor>);
+pub(crate) struct DescriptorList(Vec<Descriptor>);
 
-impl Family {
-    /// Finalises `descriptor` and keeps it.
-    pub(crate) fn adopt(&mut self, descriptor: Descriptor) -> Result<Child, DeviceError> {
-        let child = descriptor.child();
+impl DescriptorList {
+    /// Finalises `descriptor` and adds it to the list.
+    pub(crate) fn add(&mut self, descriptor: Descriptor) -> Result<DescriptorRef, DeviceError> {
+        let reference = descriptor.reference();
         self.0.push(descriptor.finalize()?);
-        Ok(child)
+        Ok(reference)
     }
 }
 
-impl Drop for Family {
+impl Drop for DescriptorList {
     fn drop(&mut self) {
         while self.0.pop().is_some() {}
     }
@@ -170,65 +175,65 @@ impl fmt::Display for Engine {
 
 /// A finalised operation graph.
 pub(crate) struct Graph {
-    graph: Child,
-    family: Family,
+    graph: DescriptorRef,
+    descriptors: DescriptorList,
 }
 
 impl Graph {
     pub(crate) fn new(
         handle: &Handle,
-        operations: &[Child],
-        mut family: Family,
+        operations: &[DescriptorRef],
+        mut descriptors: DescriptorList,
     ) -> Result<Self, DeviceError> {
-        let graph = Descriptor::backend(handle.api, Sort::CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
+        let graph = Descriptor::backend(handle.api, Kind::CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)?
             .set(Name::CUDNN_ATTR_OPERATIONGRAPH_HANDLE, &[handle.raw])?;
-        let graph = family.adopt(graph)?;
-        Ok(Self { graph, family })
+        let graph = descriptors.add(graph)?;
+        Ok(Self { graph, descriptors })
     }
 
-    /// The engines that cuDNN suggests, best first.
+    /// Returns the engines that cuDNN's heuristics suggest, best first.
     pub(crate) fn engines(
         &self,
         handle: &Handle,
         mode: cudnnBackendHeurMode_t,
     ) -> Result<Vec<Engine>, DeviceError> {
         let heuristics =
-            Descriptor::backend(handle.api, Sort::CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
+            Descriptor::backend(handle.api, Kind::CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
                 .set(Name::CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &[self.graph])?
                 .set(Name::CUDNN_ATTR_ENGINEHEUR_MODE, &[mode])?
                 .finalize()?;
-        let sort = Sort::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR;
-        let configs = heuristics.children(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, sort, MAX_VALUES)?;
+        let kind = Kind::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR;
+        let configs = heuristics.children(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, kind, MAX_VALUES)?;
         configs.iter().filter_map(|config| describe(config).transpose()).collect()
     }
 
     pub(crate) fn into_plan(self, handle: &Handle, engine: &Engine) -> Result<Plan, DeviceError> {
-        let Self { graph, mut family } = self;
-        let new = |sort| Descriptor::backend(handle.api, sort);
+        let Self { graph, mut descriptors } = self;
+        let new = |kind| Descriptor::backend(handle.api, kind);
         let mut knobs = Vec::new();
         for &(knob, value) in &engine.knobs {
-            let choice = new(Sort::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)?
+            let choice = new(Kind::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)?
                 .set(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, &[knob])?
                 .set(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, &[value])?;
-            knobs.push(family.adopt(choice)?);
+            knobs.push(descriptors.add(choice)?);
         }
-        let chosen = new(Sort::CUDNN_BACKEND_ENGINE_DESCRIPTOR)?
+        let chosen = new(Kind::CUDNN_BACKEND_ENGINE_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_ENGINE_OPERATION_GRAPH, &[graph])?
             .set(Name::CUDNN_ATTR_ENGINE_GLOBAL_INDEX, &[engine.index])?;
-        let mut config = new(Sort::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)?
-            .set(Name::CUDNN_ATTR_ENGINECFG_ENGINE, &[family.adopt(chosen)?])?;
+        let mut config = new(Kind::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)?
+            .set(Name::CUDNN_ATTR_ENGINECFG_ENGINE, &[descriptors.add(chosen)?])?;
         if !knobs.is_empty() {
             config = config.set(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, &knobs)?;
         }
-        let plan = new(Sort::CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
+        let plan = new(Kind::CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &[handle.raw])?
-            .set(Name::CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &[family.adopt(config)?])?
+            .set(Name::CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &[descriptors.add(config)?])?
             .finalize()?;
         let workspace: i64 = plan.get(Name::CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?;
         Ok(Plan {
             plan,
-            _family: family,
+            _descriptors: descriptors,
             owner: Address(handle.raw.addr()),
             workspace: workspace as usize,
         })
@@ -236,12 +241,12 @@ impl Graph {
 }
 
 fn describe(config: &Descriptor) -> Result<Option<Engine>, DeviceError> {
-    let sort = Sort::CUDNN_BACKEND_ENGINE_DESCRIPTOR;
-    let Some(engine) = config.children(Name::CUDNN_ATTR_ENGINECFG_ENGINE, sort, 1)?.pop() else {
+    let kind = Kind::CUDNN_BACKEND_ENGINE_DESCRIPTOR;
+    let Some(engine) = config.children(Name::CUDNN_ATTR_ENGINECFG_ENGINE, kind, 1)?.pop() else {
         return Ok(None);
     };
-    let sort = Sort::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR;
-    let choices = config.children(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, sort, MAX_VALUES)?;
+    let kind = Kind::CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR;
+    let choices = config.children(Name::CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, kind, MAX_VALUES)?;
     let knob = |choice: &Descriptor| {
         Ok((
             choice.get(Name::CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)?,
@@ -256,11 +261,11 @@ fn describe(config: &Descriptor) -> Result<Option<Engine>, DeviceError> {
     }))
 }
 
-/// An execution plan, for the handle that built it.
+/// An execution plan. It may run only on the handle that built it.
 pub(crate) struct Plan {
     pub(super) plan: Descriptor,
-    _family: Family,
+    _descriptors: DescriptorList,
     pub(super) owner: Address,
-    /// The bytes of workspace that it needs.
+    /// The bytes of workspace that the plan needs.
     pub(crate) workspace: usize,
 }

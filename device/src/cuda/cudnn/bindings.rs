@@ -4,20 +4,21 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 
-use super::backend::{Address, Name, Plan, Sort};
+use super::backend::{Address, Kind, Name, Plan};
 use super::{Api, Descriptor, Handle, cudnn};
 use crate::cuda::PlanId;
 use crate::error::DeviceError;
 
-/// The tensors in memory are numbered from one, in the order of their addresses.
+/// The unique ids of a graph's non-virtual tensors, in the order in which their addresses are
+/// given.
 pub(crate) const IDS: [i64; 5] = [1, 2, 3, 4, 5];
-/// Enough for the outputs that a full queue of the default length cycles through.
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
+/// This is enough for all the outputs that a full queue of the default length cycles through.
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
-/// Says where each tensor and the workspace are.
+/// Binds each tensor and the workspace to an address.
 ///
-/// Use it with one plan only. cuDNN leaves that plan's alpha and beta in it, and a later forward
-/// convolution takes those for its own, even if one plan has `f32` scalars and the other `f64`.
+/// Use a binding with only one plan. cuDNN leaves that plan's alpha and beta in it, and a later forward
+/// convolution would use them as its own, even if one plan has `f32` scalars and the other `f64`.
 pub(crate) struct Bindings(Descriptor);
 
 impl Bindings {
@@ -28,7 +29,7 @@ impl Bindings {
     ) -> Result<Self, DeviceError> {
         let addresses: smallvec::SmallVec<[_; IDS.len()]> =
             addresses.iter().copied().map(Address).collect();
-        Descriptor::backend(api, Sort::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+        Descriptor::backend(api, Kind::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &IDS[..addresses.len()])?
             .set(Name::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &addresses)?
             .set(Name::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &[Address(workspace)])?
@@ -46,24 +47,28 @@ impl Plan {
         handle: &Handle,
         bindings: &Bindings,
     ) -> Result<(), DeviceError> {
-        assert_eq!(self.owner.0, handle.raw.addr(), "a plan ran on a foreign handle");
-        // SAFETY: the caller's promise.
+        assert_eq!(
+            self.owner.0,
+            handle.raw.addr(),
+            "a plan may run only on the handle that built it"
+        );
+        // SAFETY: the caller meets this function's contract.
         unsafe {
             cudnn!(handle.api, cudnnBackendExecute(handle.raw, self.plan.raw, bindings.0.raw))
         }
     }
 }
 
-/// A lane's recent bindings. Making one takes a tenth as long as a small convolution, and the pool
+/// A lane's recently used bindings. Making one takes a tenth as long as a small convolution, and the pool
 /// hands the same addresses out again and again.
 pub(crate) struct BindingsCache(LruCache<(PlanId, [usize; IDS.len() + 1]), Bindings>);
 
 impl BindingsCache {
     pub(crate) fn new() -> Self {
-        Self(LruCache::sparse(REMEMBERED))
+        Self(LruCache::sparse(CAPACITY))
     }
 
-    /// No address but the workspace's is zero.
+    /// Returns the bindings for these addresses, of which only the workspace's may be zero.
     pub(crate) fn get(
         &mut self,
         api: &'static Api,

@@ -15,12 +15,12 @@ use cudarc::cudnn::sys::{
 };
 
 use super::driver::Stream;
-use super::ffi::{api, freed};
+use super::ffi::{api, warn_if_not_freed};
 use super::graph::between_captures;
 use crate::error::DeviceError;
 use crate::tensor::DType;
 
-/// A descriptor of any sort, or an address on the device.
+/// A descriptor of any type, or an address on the device.
 pub(crate) type Raw = *mut c_void;
 
 api! {
@@ -113,7 +113,7 @@ impl fmt::Display for Version {
 
 impl Api {
     pub(crate) fn version(&self) -> Version {
-        // SAFETY: it takes no argument and needs no GPU.
+        // SAFETY: the call takes no argument and needs no GPU.
         Version(unsafe { (self.cudnnGetVersion)() })
     }
 
@@ -132,8 +132,8 @@ impl Api {
             return Ok(());
         }
         let mut detail = [0u8; 512];
-        // SAFETY: the first returns a static string for any value, and the second writes at most
-        // the given length.
+        // SAFETY: `cudnnGetLastErrorString` writes at most the given length, and
+        // `cudnnGetErrorString` returns a static string for any value.
         let name = unsafe {
             (self.cudnnGetLastErrorString)(detail.as_mut_ptr().cast(), detail.len() - 1);
             CStr::from_ptr((self.cudnnGetErrorString)(status)).to_string_lossy()
@@ -164,17 +164,19 @@ pub(crate) struct Handle {
     stream: Arc<Stream>,
 }
 
-// SAFETY: a handle may change threads as long as one uses it at a time, and it is not `Sync`.
+// SAFETY: a handle may move between threads as long as only one uses it at a time, and this type is
+// not `Sync`.
 unsafe impl Send for Handle {}
 
 impl Handle {
     pub(super) fn new(api: &'static Api, stream: Arc<Stream>) -> Result<Self, DeviceError> {
-        // This also keeps creations apart, which cuDNN wants for the first.
+        // The lock also keeps two handles from being created at once, which cuDNN forbids for the
+        // first one.
         let context = stream.context.clone();
         between_captures(|| {
             context.with(|| {
                 let mut raw = ptr::null_mut();
-                // SAFETY: writes one handle.
+                // SAFETY: the call writes one handle.
                 unsafe { cudnn!(api, cudnnCreate(&mut raw)) }?;
                 let handle = Self { raw, api, stream };
                 // SAFETY: the handle owns the stream.
@@ -187,15 +189,15 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and is not used again.
+        // SAFETY: `self` owns the handle, which is not used again.
         let destroy = || unsafe { cudnn!(self.api, cudnnDestroy(self.raw)) };
-        freed(between_captures(|| self.stream.context.with(destroy)));
+        warn_if_not_freed(between_captures(|| self.stream.context.with(destroy)));
     }
 }
 
 type Destroy = unsafe extern "C" fn(Raw) -> u32;
 
-/// Owns a descriptor of any sort.
+/// Owns a descriptor of any type.
 pub(crate) struct Descriptor {
     pub(crate) raw: Raw,
     api: &'static Api,
@@ -210,7 +212,7 @@ macro_rules! constructors {
     ($($name:ident: $create:ident, $destroy:ident;)*) => {$(
         pub(crate) fn $name(api: &'static Api) -> Result<Self, DeviceError> {
             let mut raw = ptr::null_mut();
-            // SAFETY: writes one descriptor.
+            // SAFETY: the call writes one descriptor.
             unsafe { cudnn!(api, $create(&mut raw)) }?;
             Ok(Self { raw, api, destroy: api.$destroy })
         }
@@ -228,8 +230,8 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and `destroy` is the function for its sort.
+        // SAFETY: `self` owns the descriptor, and `destroy` is the function for its type.
         let status = unsafe { (self.destroy)(self.raw) };
-        freed(self.api.check("destroying a cuDNN descriptor", status));
+        warn_if_not_freed(self.api.check("destroying a cuDNN descriptor", status));
     }
 }

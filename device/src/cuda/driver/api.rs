@@ -21,7 +21,7 @@ use crate::error::{CudaVersion, DeviceError};
 pub(crate) struct Entry<F> {
     function: Option<F>,
     name: &'static str,
-    /// The first CUDA whose driver has it.
+    /// The first version of CUDA whose driver has the function.
     since: CudaVersion,
 }
 
@@ -29,7 +29,7 @@ impl<F: Copy> Entry<F> {
     /// # Safety
     /// `F` is the type of the function `name`, and the entry is not used once `library` is closed.
     unsafe fn bind(library: &Library, name: &'static str, since: CudaVersion) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         let function = unsafe { library.get::<F>(name) }.ok().map(|symbol| *symbol);
         Self { function, name, since }
     }
@@ -38,7 +38,7 @@ impl<F: Copy> Entry<F> {
         self.function.is_some()
     }
 
-    /// The function, or an error that names the driver that has it.
+    /// Returns the function, or an error that names the version of the driver that is needed.
     #[inline]
     pub(crate) fn get(&self) -> Result<F, DeviceError> {
         self.function.ok_or_else(|| missing(self.name, self.since))
@@ -65,14 +65,14 @@ macro_rules! driver_api {
             /// `library` is NVIDIA's driver, and the table is not used once it is closed.
             pub(super) unsafe fn bind(library: &Library) -> Self {
                 Self {$($(
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller meets this function's contract.
                     $name: unsafe {
                         Entry::bind(library, stringify!($name), CudaVersion::new($major, $minor))
                     },
                 )*)*}
             }
 
-            /// Fails unless the table has all that a driver for `version` has.
+            /// Fails unless the table has every function that a driver for `version` should have.
             pub(super) fn require(&self, version: CudaVersion) -> Result<(), DeviceError> {
                 $($(if self.$name.since <= version {
                     self.$name.get()?;

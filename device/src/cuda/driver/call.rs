@@ -62,10 +62,11 @@ fn failure(call: &'static str, status: u32) -> DeviceError {
     }
 }
 
-/// The name and the number, such as `CUDA_ERROR_LAUNCH_FAILED (719)`.
+/// Gives a status's name and number, as in `CUDA_ERROR_LAUNCH_FAILED (719)`.
 fn describe(status: u32) -> String {
     let mut name = ptr::null();
-    // SAFETY: it points `name` at a static string, or leaves it null for a status that it does not know.
+    // SAFETY: the call points `name` at a static string, or leaves it null for a status that the
+    // driver does not know.
     let name = unsafe {
         let known =
             matches!(driver_status!(cuGetErrorName(status, &mut name)), Ok(status::SUCCESS));

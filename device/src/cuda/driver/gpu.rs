@@ -1,4 +1,4 @@
-//! The driver's version and the GPUs that it shows.
+//! The driver's version and the GPUs that it lists.
 
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
@@ -12,7 +12,8 @@ use crate::fork::Process;
 
 /// Older drivers cannot capture a stream into an existing graph, which is how graphs are built.
 const MIN_DRIVER: CudaVersion = CudaVersion::new(12, 3);
-/// Volta. The kernels are not written for older GPUs, which current libraries have dropped too.
+/// This is Volta. The kernels are not written for older GPUs, which current libraries have dropped
+/// too.
 const MIN_CAPABILITY: (u32, u32) = (7, 0);
 
 /// The process that initialised the driver.
@@ -26,7 +27,7 @@ pub(crate) fn is_forked() -> bool {
 /// The newest CUDA that the installed driver supports.
 pub fn driver_version() -> Result<CudaVersion, DeviceError> {
     let mut version = 0;
-    // SAFETY: writes one integer, and needs no initialisation.
+    // SAFETY: the call writes one integer, and needs no initialisation.
     unsafe { driver!(cuDriverGetVersion(&mut version)) }?;
     Ok(CudaVersion::from_number(version.unsigned_abs()))
 }
@@ -34,13 +35,13 @@ pub fn driver_version() -> Result<CudaVersion, DeviceError> {
 /// A GPU as the driver describes it.
 #[derive(Clone, Debug)]
 pub struct GpuInfo {
-    /// Its product name.
+    /// The product name.
     pub name: String,
-    /// Its memory in bytes.
+    /// The total memory, in bytes.
     pub memory: usize,
-    /// Its compute capability, major and minor.
+    /// The compute capability, as its major and minor number.
     pub capability: (u32, u32),
-    /// How many multiprocessors it has.
+    /// The number of streaming multiprocessors.
     pub multiprocessors: usize,
     /// The most bytes of shared memory that a block may have, once its kernel has opted in.
     pub max_shared_memory: usize,
@@ -60,7 +61,7 @@ impl GpuInfo {
         }
         let attribute = |attribute| {
             let mut value = 0;
-            // SAFETY: writes one integer.
+            // SAFETY: the call writes one integer.
             unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, handle)) }
                 .map(|()| value.unsigned_abs())
         };
@@ -96,7 +97,7 @@ impl GpuInfo {
     }
 }
 
-/// The GPUs, by ordinal. It fails if the driver is too old, or in a forked child.
+/// Lists the GPUs by ordinal. It fails if the driver is too old, or in a forked child.
 pub fn gpus() -> Result<Vec<GpuInfo>, DeviceError> {
     if is_forked() {
         return Err(LoadError::Forked.into());
@@ -113,7 +114,7 @@ pub fn gpus() -> Result<Vec<GpuInfo>, DeviceError> {
         status => check("cuInit", status)?,
     }
     let mut count = 0;
-    // SAFETY: writes one integer.
+    // SAFETY: the call writes one integer.
     unsafe { driver!(cuDeviceGetCount(&mut count)) }?;
     (0..count).map(GpuInfo::query).collect()
 }

@@ -25,7 +25,7 @@ const SYSTEM_FOLDERS: [&str; 6] = [
     "/usr/lib",
 ];
 
-/// The driver's functions.
+/// Returns the driver's functions, and loads the driver on the first call.
 #[inline]
 pub(crate) fn api() -> Result<&'static Api, DeviceError> {
     static DRIVER: OnceLock<Result<Api, LoadError>> = OnceLock::new();
@@ -45,14 +45,15 @@ fn load() -> Result<Api, LoadError> {
         .ok_or(LoadError::StubDriver)
 }
 
-/// A stub is closed again, so that cuBLAS and cuDNN get the real driver when they ask for it by name.
+/// Opens one file as the driver. A stub is closed again, so that cuBLAS and cuDNN get the real
+/// driver when they ask for it by name.
 fn open(file: PathBuf) -> Result<Api, LoadError> {
     // SAFETY: the file is NVIDIA's driver by its name, and loading it runs only its own initialisers.
     let library = unsafe { Library::new(&file) }.map_err(|_| LoadError::NoDriver)?;
     // SAFETY: the table is returned only if the library stays open.
     let api = unsafe { Api::bind(&library) };
     let version = api.cuDriverGetVersion.get().map_err(|_| LoadError::NoDriver)?;
-    // SAFETY: it writes one integer, and needs no initialisation.
+    // SAFETY: the call writes one integer, and needs no initialisation.
     if unsafe { version(&mut 0) } == STUB_STATUS {
         return Err(LoadError::StubDriver);
     }

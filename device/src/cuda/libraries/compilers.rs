@@ -9,7 +9,8 @@ use crate::cuda::compiler::{Compiler, Target};
 use crate::cuda::nvrtc::Api;
 use crate::error::{CudaVersion, LoadError};
 
-/// Every NVRTC that may be installed, in the order of the search. Each is loaded when it is first needed.
+/// Every file that may be an NVRTC, in the order of the search. Each is loaded when it is first
+/// needed.
 pub(super) struct Compilers {
     candidates: Vec<(Candidate, OnceLock<Loaded>)>,
     /// The error if none of the candidates exists.
@@ -35,13 +36,14 @@ impl Compilers {
         }
     }
 
-    /// The first copy that loads, for a machine that has no GPU to choose for.
+    /// Returns the first copy that loads, for a machine that has no GPU to choose one for.
     pub(super) fn first(&self) -> Result<&Found, LoadError> {
         let first = self.installed().find_map(Result::ok);
         first.map(|nvrtc| &nvrtc.found).ok_or_else(|| self.load_error())
     }
 
-    /// The first copy that knows `gpu` itself, or else the one that comes closest.
+    /// Chooses the first copy that knows the architecture of `gpu`, or else the one that comes
+    /// closest.
     pub(super) fn choose(
         &self,
         gpu: (u32, u32),
@@ -67,12 +69,12 @@ impl Compilers {
         })
     }
 
-    /// Why no copy loads.
+    /// Explains why no copy could be loaded.
     fn load_error(&self) -> LoadError {
         self.installed().find_map(Result::err).unwrap_or(&self.missing).clone()
     }
 
-    /// Why no copy serves `gpu`.
+    /// Explains why no copy can compile for `gpu`, and what to install.
     fn unsuitable(&self, gpu: (u32, u32), driver: CudaVersion) -> LoadError {
         let Some(nvrtc) = self.installed().find_map(Result::ok) else { return self.load_error() };
         let too_new = nvrtc.architectures.iter().all(|&known| known > gpu);
@@ -96,7 +98,8 @@ impl Nvrtc {
         let api = opened.bound(unsafe { Api::bind(opened.library) })?;
         let version = api.version().map_err(|error| opened.unusable(error))?;
         let architectures = api.architectures().map_err(|error| opened.unusable(error))?;
-        // NVRTC opens this by name, and a wheel's folder is not on the loader's path.
+        // NVRTC opens its builtins by name, and would not find them in a wheel's folder, which is
+        // not on the loader's path.
         opened.open_sibling(&format!("libnvrtc-builtins.so.{version}"))?;
         let (api, found) = (Box::leak(Box::new(api)), opened.found(version.to_string()));
         Ok(Some(Self { api, version, architectures, found }))

@@ -1,4 +1,4 @@
-//! Loads cuDNN and its parts, and checks that they belong together.
+//! Loads cuDNN and its sub-libraries, called parts here, and checks that their versions match.
 
 use std::ffi::OsStr;
 
@@ -13,20 +13,20 @@ const PARTS: [&str; 7] =
 /// The first cuDNN that does not run on Volta.
 const DROPPED_VOLTA: Version = Version::new(9, 11);
 
-/// `newest` is the newest major version of CUDA that may be used. `volta` is the compute capability of
-/// the GPUs if all are of that generation.
+/// Loads cuDNN. `newest` is the newest major version of CUDA that may be used. If all GPUs are
+/// Voltas, `volta` is their compute capability.
 pub(super) fn load(
     search: &Search,
     newest: u32,
     volta: Option<(u32, u32)>,
 ) -> Result<(Api, Found), LoadError> {
     let package = if newest >= 13 { "nvidia-cudnn-cu13" } else { "nvidia-cudnn-cu12" };
-    // Version 8 is looked for only to say what is wrong.
+    // Version 8 is looked for only so that the error can name it.
     let opened = search.open(&["libcudnn.so.9".into(), "libcudnn.so.8".into()], package)?;
     if opened.name.ends_with(".8") {
         return Err(opened.unusable("it is cuDNN 8, and cuDNN 9 is needed"));
     }
-    // Parts that are loaded already win over any other copy that the loader's path offers.
+    // Once a part is loaded, cuDNN uses it rather than any other copy on the loader's path.
     let open_part = |part| opened.open_sibling(&format!("libcudnn_{part}.so.9"));
     let parts = PARTS.map(open_part).into_iter().collect::<Result<Vec<_>, _>>()?;
     // SAFETY: the file has cuDNN's name.

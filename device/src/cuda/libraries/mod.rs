@@ -22,26 +22,27 @@ use crate::error::{CudaVersion, FOLDER_VARIABLE, LoadError};
 
 /// The newest major version of CUDA whose libraries these bindings fit.
 const NEWEST_MAJOR: u32 = 13;
-/// Stands for the driver where there is none, so that no library is ruled out.
+/// The version that is assumed where there is no driver, so that no library is ruled out.
 const ANY_DRIVER: CudaVersion = CudaVersion::new(NEWEST_MAJOR, u32::MAX);
 /// The oldest GPUs that CUDA 13's libraries run on.
 const TURING: (u32, u32) = (7, 5);
 
 type Loaded<Api> = Result<(Api, Found), LoadError>;
 
-/// The three libraries, or why each is not there.
+/// NVRTC, cuBLAS and cuDNN. For each that could not be loaded, it keeps the error.
 pub struct Libraries {
     folder: Option<PathBuf>,
     driver: CudaVersion,
     compilers: Compilers,
-    /// The copy that serves the first usable GPU.
+    /// The NVRTC that compiles for the first usable GPU.
     nvrtc: Result<Found, LoadError>,
     cublas: Loaded<cublas::Api>,
     cudnn: Loaded<CudnnApi>,
 }
 
 impl Libraries {
-    /// Looks in `folder`, or else in the one that `GPULANES_CUDA_DIR` names, before anywhere else.
+    /// Loads the libraries on the first call. It looks first in `folder`, or else in the folder
+    /// that `GPULANES_CUDA_DIR` names.
     pub fn load(folder: Option<&Path>) -> Result<&'static Self, LoadError> {
         static LIBRARIES: OnceLock<Libraries> = OnceLock::new();
         let from_variable = env::var_os(FOLDER_VARIABLE).filter(|name| !name.is_empty());
@@ -87,7 +88,8 @@ impl Libraries {
         Self { folder, driver, compilers, nvrtc, cublas, cudnn }
     }
 
-    /// Each library by name. Of several NVRTCs, it gives the one that serves the first usable GPU.
+    /// Lists each library's name with its file or its error. Of several NVRTCs, it lists the one
+    /// that compiles for the first usable GPU.
     pub fn report(&self) -> [(&'static str, Result<&Found, &LoadError>); 3] {
         [
             ("NVRTC", self.nvrtc.as_ref()),
@@ -96,7 +98,7 @@ impl Libraries {
         ]
     }
 
-    /// The best of the installed compilers for `gpu`. The error says what to install.
+    /// Chooses the best of the installed compilers for `gpu`. The error says what to install.
     pub fn compiler(&self, gpu: &GpuInfo) -> Result<Compiler, LoadError> {
         self.compilers.choose(gpu.capability, self.driver).map(|(compiler, _)| compiler)
     }

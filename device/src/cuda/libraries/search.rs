@@ -1,4 +1,5 @@
-//! Where a library's file is: in the named folder, on the loader's path, or in a pip wheel.
+//! Finds a library's file in the folder that the user named, on the loader's path, or in a pip
+//! wheel.
 
 use std::env;
 use std::fmt::Display;
@@ -9,7 +10,7 @@ use libloading::Library;
 
 use crate::error::LoadError;
 
-/// A place to look. `None` is wherever the system's loader looks.
+/// A folder to search. `None` stands for the system loader's own path.
 type Place = Option<PathBuf>;
 
 pub(super) struct Search {
@@ -25,12 +26,12 @@ pub(super) struct Candidate {
     package: &'static str,
 }
 
-/// A library that works.
+/// A library that was loaded successfully.
 #[derive(Clone, Debug)]
 pub struct Found {
-    /// Its file.
+    /// The library's file.
     pub path: PathBuf,
-    /// Its version.
+    /// The version that the library reports.
     pub version: String,
 }
 
@@ -57,7 +58,8 @@ impl Search {
         Self { named: places(named), usual: [vec![None], places(wheels.chain(toolkits))].concat() }
     }
 
-    /// Where `names` may be, best first. If the named folder has any of them, no other place counts.
+    /// Lists the files that may be one of `names`, best first. If the folder that the user named
+    /// has any of them, all other places are left out.
     pub(super) fn candidates(&self, names: &[String], package: &'static str) -> Vec<Candidate> {
         let among = |places: &[Place]| {
             let pairs = names.iter().flat_map(|name| places.iter().map(move |place| (name, place)));
@@ -76,7 +78,7 @@ impl Search {
         if named.is_empty() { among(&self.usual) } else { named }
     }
 
-    /// Opens the first of `names` that there is.
+    /// Opens the first of `names` that exists.
     pub(super) fn open(
         &self,
         names: &[String],
@@ -87,7 +89,7 @@ impl Search {
             .unwrap_or_else(|| Err(self.missing(names, package)))
     }
 
-    /// The error for a library that is nowhere.
+    /// Makes the error for a library that was not found.
     pub(super) fn missing(&self, names: &[String], package: &'static str) -> LoadError {
         let describe = |place: &Place| match place {
             Some(folder) => folder.display().to_string(),
@@ -99,7 +101,7 @@ impl Search {
 }
 
 impl Candidate {
-    /// Gives `None` if there is no such file.
+    /// Opens the file, or returns `None` if it does not exist.
     pub(super) fn open(&self) -> Result<Option<Opened>, LoadError> {
         open_in(self.place.as_deref(), &self.name, self.package)
     }
@@ -178,7 +180,7 @@ fn origin(handle: *mut std::ffi::c_void) -> Option<PathBuf> {
     Some(OsStr::from_bytes(folder.to_bytes()).into())
 }
 
-/// Those of `folders` that exist, once each.
+/// Returns those of `folders` that exist, without duplicates.
 fn places(folders: impl Iterator<Item = PathBuf>) -> Vec<Place> {
     let mut places = Vec::new();
     for place in folders.filter(|folder| folder.is_dir()).map(Some) {
@@ -196,7 +198,7 @@ fn variable(name: &str) -> impl Iterator<Item = PathBuf> + use<> {
     paths.into_iter().filter(|path| path.is_absolute())
 }
 
-/// Where pip may have installed packages, found without running Python.
+/// Lists the folders in which pip may have installed packages, without running Python.
 fn site_packages() -> impl Iterator<Item = PathBuf> {
     let pythons = variable("PATH").filter(|folder| folder.join("python3").exists());
     let prefixes = (variable("VIRTUAL_ENV").chain(variable("CONDA_PREFIX")))

@@ -10,7 +10,7 @@ use cudarc::cudnn::sys::{
 };
 use smallvec::SmallVec;
 
-use crate::cuda::cudnn::backend::{Child, Engine, Family, Graph, Name, Plan, Sort};
+use crate::cuda::cudnn::backend::{DescriptorList, DescriptorRef, Engine, Graph, Kind, Name, Plan};
 use crate::cuda::cudnn::bindings::IDS;
 use crate::cuda::cudnn::{Descriptor, Handle, data_type};
 use crate::error::DeviceError;
@@ -111,7 +111,7 @@ impl Call {
         let mut builder = Builder {
             call: self,
             handle,
-            family: Family::default(),
+            descriptors: DescriptorList::default(),
             operations: Vec::new(),
             real: 0,
             steps_left: usize::from(self.bias)
@@ -133,7 +133,7 @@ impl Call {
         if self.relu {
             builder.pointwise(CUDNN_POINTWISE_RELU_FWD, result, None)?;
         }
-        Graph::new(handle, &builder.operations, builder.family)
+        Graph::new(handle, &builder.operations, builder.descriptors)
     }
 
     /// Extents and strides as cuDNN wants them: at least two spatial axes, and strides that show the
@@ -173,10 +173,10 @@ pub(super) fn is_compiled(engine: &Engine) -> bool {
 }
 
 /// cuDNN's operation for a pass, and its attributes for `x`, `w`, `y`, the settings, alpha and beta.
-fn attribute_names(pass: Pass) -> (Sort, [Name; 6]) {
+fn attribute_names(pass: Pass) -> (Kind, [Name; 6]) {
     match pass {
         Pass::Forward => (
-            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            Kind::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
             [
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
@@ -187,7 +187,7 @@ fn attribute_names(pass: Pass) -> (Sort, [Name; 6]) {
             ],
         ),
         Pass::BackwardData | Pass::Transposed => (
-            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            Kind::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
             [
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
@@ -198,7 +198,7 @@ fn attribute_names(pass: Pass) -> (Sort, [Name; 6]) {
             ],
         ),
         Pass::BackwardFilter => (
-            Sort::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            Kind::CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
             [
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
                 Name::CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
@@ -214,8 +214,8 @@ fn attribute_names(pass: Pass) -> (Sort, [Name; 6]) {
 struct Builder<'a> {
     call: &'a Call,
     handle: &'a Handle,
-    family: Family,
-    operations: Vec<Child>,
+    descriptors: DescriptorList,
+    operations: Vec<DescriptorRef>,
     /// How many tensors in memory there are so far.
     real: usize,
     /// How many pointwise operations are still to come.
@@ -223,28 +223,28 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn create(&self, sort: Sort) -> Result<Descriptor, DeviceError> {
-        Descriptor::backend(self.handle.api, sort)
+    fn create(&self, kind: Kind) -> Result<Descriptor, DeviceError> {
+        Descriptor::backend(self.handle.api, kind)
     }
 
     fn tensor(&self, geometry: &Geometry, id: i64) -> Result<Descriptor, DeviceError> {
         let (dims, strides) = self.call.lifted(geometry);
-        self.create(Sort::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
+        self.create(Kind::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_TENSOR_DIMENSIONS, &dims)?
             .set(Name::CUDNN_ATTR_TENSOR_STRIDES, &strides)?
             .set(Name::CUDNN_ATTR_TENSOR_UNIQUE_ID, &[id])?
             .set(Name::CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &[16i64])
     }
 
-    fn real(&mut self, geometry: &Geometry) -> Result<Child, DeviceError> {
+    fn real(&mut self, geometry: &Geometry) -> Result<DescriptorRef, DeviceError> {
         let tensor = (self.tensor(geometry, IDS[self.real])?)
             .set(Name::CUDNN_ATTR_TENSOR_DATA_TYPE, &[data_type(self.call.dtype)])?;
         self.real += 1;
-        self.family.adopt(tensor)
+        self.descriptors.add(tensor)
     }
 
     /// The next operation's output: the result for the last, and otherwise a value in registers.
-    fn output(&mut self) -> Result<Child, DeviceError> {
+    fn output(&mut self) -> Result<DescriptorRef, DeviceError> {
         let call = self.call;
         if self.steps_left == 0 {
             let [.., result] = call.pass.task_order([&call.x, &call.w, &call.y]);
@@ -254,10 +254,14 @@ impl Builder<'_> {
             .set(Name::CUDNN_ATTR_TENSOR_DATA_TYPE, &[CUDNN_DATA_FLOAT])?
             .set(Name::CUDNN_ATTR_TENSOR_IS_VIRTUAL, &[true])?;
         self.steps_left -= 1;
-        self.family.adopt(tensor)
+        self.descriptors.add(tensor)
     }
 
-    fn convolve(&mut self, first: Child, second: Child) -> Result<Child, DeviceError> {
+    fn convolve(
+        &mut self,
+        first: DescriptorRef,
+        second: DescriptorRef,
+    ) -> Result<DescriptorRef, DeviceError> {
         let (call, window) = (self.call, self.call.window);
         let padding = call.spatial(window.before, 0);
         let mode = match window.flipped {
@@ -265,7 +269,7 @@ impl Builder<'_> {
             false => cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
         };
         let sums = if call.dtype == DType::F64 { DType::F64 } else { DType::F32 };
-        let settings = (self.create(Sort::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
+        let settings = (self.create(Kind::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &[data_type(sums)])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_CONV_MODE, &[mode])?
             .set(Name::CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[padding.len() as i64])?
@@ -273,11 +277,11 @@ impl Builder<'_> {
             .set(Name::CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &padding)?
             .set(Name::CUDNN_ATTR_CONVOLUTION_DILATIONS, &call.spatial(window.dilation, 1))?
             .set(Name::CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &call.spatial(window.stride, 1))?;
-        let (settings, result) = (self.family.adopt(settings)?, self.output()?);
-        let (sort, [x_name, w_name, y_name, settings_name, alpha, beta]) =
+        let (settings, result) = (self.descriptors.add(settings)?, self.output()?);
+        let (kind, [x_name, w_name, y_name, settings_name, alpha, beta]) =
             attribute_names(call.pass);
         let [x, w, y] = call.pass.conv_order([first, second, result]);
-        let operation = (self.create(sort)?)
+        let operation = (self.create(kind)?)
             .set(x_name, &[x])?
             .set(w_name, &[w])?
             .set(y_name, &[y])?
@@ -286,28 +290,28 @@ impl Builder<'_> {
             DType::F64 => operation.set(alpha, &[1f64])?.set(beta, &[0f64])?,
             _ => operation.set(alpha, &[1f32])?.set(beta, &[0f32])?,
         };
-        self.operations.push(self.family.adopt(operation)?);
+        self.operations.push(self.descriptors.add(operation)?);
         Ok(result)
     }
 
     fn pointwise(
         &mut self,
         mode: cudnnPointwiseMode_t,
-        x: Child,
-        term: Option<Child>,
-    ) -> Result<Child, DeviceError> {
-        let settings = (self.create(Sort::CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?)
+        x: DescriptorRef,
+        term: Option<DescriptorRef>,
+    ) -> Result<DescriptorRef, DeviceError> {
+        let settings = (self.create(Kind::CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_POINTWISE_MODE, &[mode])?
             .set(Name::CUDNN_ATTR_POINTWISE_MATH_PREC, &[CUDNN_DATA_FLOAT])?;
-        let (settings, y) = (self.family.adopt(settings)?, self.output()?);
-        let mut operation = (self.create(Sort::CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?)
+        let (settings, y) = (self.descriptors.add(settings)?, self.output()?);
+        let mut operation = (self.create(Kind::CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?)
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &[settings])?
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_XDESC, &[x])?
             .set(Name::CUDNN_ATTR_OPERATION_POINTWISE_YDESC, &[y])?;
         if let Some(term) = term {
             operation = operation.set(Name::CUDNN_ATTR_OPERATION_POINTWISE_BDESC, &[term])?;
         }
-        self.operations.push(self.family.adopt(operation)?);
+        self.operations.push(self.descriptors.add(operation)?);
         Ok(y)
     }
 }

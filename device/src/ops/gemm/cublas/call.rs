@@ -111,7 +111,7 @@ impl Call {
             addresses.swap(0, 1);
         }
         let (handle, [alpha, beta]) =
-            (lane.cublas()?, [alpha, beta].map(|value| self.problem.factor(value)));
+            (lane.cublas()?, [alpha, beta].map(|value| self.problem.scalar(value)));
         if let Some((matmul, suggestion)) = &self.choice {
             // SAFETY: the caller's promise.
             return unsafe {
