@@ -187,7 +187,8 @@ mod tests {
             let done = done.clone();
             move |started| done.send(started).unwrap()
         };
-        pool.spawn(move |_| _ = gate.recv());
+        // This job is itself refused if no thread has taken it by then.
+        pool.spawn(move |started| _ = started.map(|()| gate.recv()));
         pool.spawn(report());
         pool.refuse_jobs();
         pool.spawn(report());

@@ -185,7 +185,7 @@ fn an_idle_runtime_sleeps(fixture: &Fixture) {
     in_child_process(|| {
         let rt = fixture.with_lanes(4);
         read(&constant(&rt, 1, 1.0));
-        assert_all_fall_asleep(8);
+        assert_all_fall_asleep(7);
     });
 }
 
@@ -217,6 +217,6 @@ fn an_urgent_lane_stays_awake_under_load_and_no_longer(fixture: &Fixture) {
         };
         assert!((0..20).any(is_as_expected), "it should be awake: {stays_awake}");
         drop(gate);
-        assert_all_fall_asleep(7);
+        assert_all_fall_asleep(6);
     });
 }

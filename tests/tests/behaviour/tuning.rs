@@ -13,6 +13,7 @@ on_every_device!(
     deterministic_mode_keeps_to_the_heuristics,
     trials_fit_the_memory_and_leave_the_output_alone,
     without_memory_for_trials_the_heuristics_choose,
+    a_depthwise_convolution_is_tuned,
 );
 
 fn tuned(objective: Objective, folder: &TempDir) -> RuntimeBuilder {
@@ -125,4 +126,41 @@ fn without_memory_for_trials_the_heuristics_choose(fixture: &Fixture) {
         vec![0.0; 8 * hidden]
     );
     assert_eq!(rt.stats().tuning_trials, 0);
+}
+
+/// Some of cuDNN's engines launch a kernel for each group, and must be dropped before a full trial.
+fn a_depthwise_convolution_is_tuned(fixture: &Fixture) {
+    let (folder, side) = (tempfile::tempdir().unwrap(), fixture.scale(8, 112));
+    for objective in [Objective::Latency, Objective::Throughput] {
+        let rt = fixture.runtime(tuned(objective, &folder));
+        let full = |shape: &[usize], value| {
+            rt.full(DType::F16, shape, value).layout(Layout::ChannelsLast).submit().unwrap()
+        };
+        let bias = rt.full(DType::F16, [64], -1.0).submit().unwrap();
+        let conv = rt.conv(&full(&[1, 64, side, side], 1.0), &full(&[64, 1, 3, 3], 0.5));
+        let y = read(
+            &conv.padding([1, 1]).stride([2, 2]).groups(64).bias(&bias).relu().submit().unwrap(),
+        );
+        assert_eq!([y[0], y[1], y[y.len() - 1]], [1.0, 2.0, 3.5]);
+    }
+}
+
+#[test]
+fn a_choice_holds_only_for_the_candidates_that_it_was_made_among() {
+    Fixture::run(Kind::Cuda, |fixture| {
+        if gpulanes_device::cuda::gpus().unwrap()[0].capability < (8, 0) {
+            return gpulanes_tests::skip("the tensor-core kernel needs compute capability 8.0");
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let is_timed = |major| {
+            let rt = fixture
+                .runtime(tuned(Objective::Latency, &folder).max_compute_capability(major, 5));
+            let ones = rt.full(DType::F16, [32, 32, 3, 3], 1.0).layout(Layout::ChannelsLast);
+            let ones = ones.submit().unwrap();
+            assert_eq!(read(&rt.conv(&ones, &ones).submit().unwrap()), [288.0; 32 * 32]);
+            rt.stats().tuning_trials > 0
+        };
+        // Raising the cap adds our own kernel to the candidates, as a new release would.
+        assert_eq!([7, 7, 8, 8, 7].map(is_timed), [true, false, true, false, false]);
+    });
 }

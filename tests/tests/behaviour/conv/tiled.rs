@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use gpulanes::ops::Expr;
 use gpulanes::{DType, DeviceKind, Layout, Objective, Runtime, Scope, Tensor};
 use gpulanes_device::ops::conv::Tiling;
 use gpulanes_tests::values::{Placement, assert_close, random, read, tolerance};
@@ -30,9 +31,19 @@ fn awkward_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
     let other = new(SLICE, &[3, 72, 5, 8], 1.0);
     conv().residual(&plain).overwrite(&other.tensor).submit().unwrap();
 
+    // The epilogue's tensors are in chunks, repeated along the channels, in `f32`, and the output itself.
+    let (gate, rows) =
+        (new(SLICE, &[3, 72, 5, 8], 1.0), new(Placement::ROW_MAJOR, &[5, 1], 1.0).tensor);
+    let gain =
+        rt.cast(&new(Placement::ROW_MAJOR, &[72, 1, 1], 1.0).tensor, DType::F32).submit().unwrap();
+    let gated =
+        conv().bias(&bias).epilogue(|y| y.tanh() * &gain + Expr::from(&gate.tensor) * &rows);
+    gated.overwrite(&gate.tensor).submit().unwrap();
+    let clamped = conv().epilogue(|y| y.max(-0.25).min(0.5) + &plain).submit().unwrap();
+
     let (line, taps) = (new(WHOLE, &[1, 8, 67], 1.0).tensor, new(WHOLE, &[8, 8, 67], 0.125).tensor);
     let single = rt.conv(&line, &taps).submit().unwrap();
-    [read(&plain), y.read(), other.read(), read(&single)].concat()
+    [read(&plain), y.read(), other.read(), gate.read(), read(&clamped), read(&single)].concat()
 }
 
 #[test]
@@ -53,6 +64,10 @@ fn every_tiling_agrees_with_the_cpu() {
             }
         };
         check(&fixture.with_lanes(1), "untuned");
+        for (major, minor) in [(7, 5), (8, 0)] {
+            let capped = Runtime::builder().lanes(1).max_compute_capability(major, minor);
+            check(&fixture.runtime(capped), &format!("capped at {major}.{minor}"));
+        }
         check(&tuned(), "tuned");
         let mut stored: Value = serde_json::from_slice(&fs::read(&cache).unwrap()).unwrap();
         let mut taken = 0;
