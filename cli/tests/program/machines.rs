@@ -10,7 +10,7 @@ use gpulanes_tests::{check_forked_child, in_child_process_with, skip};
 use crate::stand_ins::{
     Driver, Machine, install_cublas, install_cudnn, install_nvrtc, install_stub,
 };
-use crate::{Outcome, gpulanes};
+use crate::{Outcome, gpulanes, program, run};
 
 /// Checks that `auto` falls back to the CPU and that `cuda` fails, each with `reason`.
 #[track_caller]
@@ -44,6 +44,19 @@ fn a_driver_for_cuda_12_3_runs_graphs_and_traces() {
     let machine = Machine::with(Driver::USUAL);
     assert!(run_model(&machine).stderr.contains("launched a graph"));
     assert!(fs::read_to_string(machine.path("trace.json")).unwrap().contains("traceEvents"));
+}
+
+#[test]
+fn the_kernels_of_a_models_nodes_compile_in_parallel() {
+    let machine = Machine::with(Driver::USUAL);
+    // This leaves the built-in kernels on disk, so that only the model's two remain to be compiled.
+    assert_eq!(machine.gpulanes("doctor --device=cuda").status, Some(0));
+    let graph = Graph::default().input("x", FLOAT, "4").node("t = Tanh x").node("y = ReduceSum t");
+    fs::write(machine.path("model.onnx"), graph.output("y").model(17)).unwrap();
+    let mut command = program();
+    command.args(["bench", "model.onnx", "--device=cuda", "--rounds=1"]);
+    let outcome = run(machine.host(command.env("REQUIRE_PARALLEL_COMPILATION", "1")));
+    assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
 }
 
 #[test]
