@@ -9,7 +9,7 @@ use gpulanes_onnx::{Array, ElementType, Model, Port};
 
 use crate::npy;
 
-pub type Named = (String, Array);
+pub type NamedInput = (String, Array);
 
 /// `NAME=FILE`, where either may contain an equals sign, or only `FILE` for a model's one input.
 #[derive(Clone)]
@@ -35,13 +35,13 @@ impl InputFile {
         let (name, path) = split.with_context(|| {
             format!("write --input NAME={}; the model takes {:?}", self.0, Vec::from_iter(names()))
         })?;
-        // A shell leaves a tilde after an equals sign alone.
+        // A shell does not expand a tilde that follows an equals sign, so that is done here.
         let in_home = path.strip_prefix("~/").zip(std::env::home_dir());
         Ok((name, in_home.map_or(path.into(), |(rest, home)| home.join(rest))))
     }
 }
 
-pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<Named>> {
+pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<NamedInput>> {
     let read_one = |file: &InputFile| {
         let (name, path) = file.split(model.inputs())?;
         let declared =
@@ -58,18 +58,18 @@ pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<Named>> {
     files.iter().map(read_one).collect()
 }
 
-/// NumPy makes `float64` and `int64` unless it is told otherwise, so any float serves for a float, and
-/// any integer that fits for an integer. The model refuses the rest.
+/// Converts `array` to the declared type. NumPy defaults to `float64` and `int64`, so any float type is
+/// accepted for a float, and any integers that fit for an integer. The model refuses other mismatches.
 fn converted(array: Array, declared: ElementType) -> Result<Array> {
-    let own = array.element_type();
-    if own.is_float() != declared.is_float() || [own, declared].contains(&ElementType::Bool) {
+    let found = array.element_type();
+    if found.is_float() != declared.is_float() || [found, declared].contains(&ElementType::Bool) {
         return Ok(array);
     }
     let converted = array.cast(declared);
     let widened = |it: &Array| it.cast(ElementType::I64);
     ensure!(
-        own.is_float() || widened(&array).as_bytes() == widened(&converted).as_bytes(),
-        "it is {own}, with values that do not fit the model's {declared}"
+        found.is_float() || widened(&array).as_bytes() == widened(&converted).as_bytes(),
+        "it is {found}, with values that do not fit the model's {declared}"
     );
     Ok(converted)
 }

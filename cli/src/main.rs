@@ -1,8 +1,8 @@
 //! The `gpulanes` program.
 
 mod bench;
+mod compute;
 mod doctor;
-mod engines;
 mod inputs;
 mod npy;
 mod progress;
@@ -104,9 +104,9 @@ fn main() -> ExitCode {
     if let Command::Bench(options) = &command {
         let lanes = common.lanes.iter().copied().max().unwrap_or(options.in_flight());
         #[allow(unsafe_code, reason = "only `main` knows that no thread has started")]
-        // SAFETY: nothing so far has started one.
+        // SAFETY: no other thread has been started yet.
         unsafe {
-            queues::ask_for(lanes);
+            queues::request_for(lanes);
         }
     }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
@@ -123,7 +123,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // Whoever closed the pipe has seen enough.
+            // A closed pipe means that the reader wants no more output, which is not a failure.
             if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
                 eprintln!("error: {error:#}");
             }

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use gpulanes_onnx::{Array, ElementType};
 use npyz::{DType, Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 
-/// NumPy's own reader refuses a longer one too.
-const LONGEST_HEADER: usize = 10_000;
-/// That of a plain array has a dictionary and a tuple. The parser is exponential in their depth.
+/// NumPy's own reader also refuses a longer header.
+const MAX_HEADER_BYTES: usize = 10_000;
+/// A plain array's header has only a dictionary and a tuple. Brackets are limited because the parser
+/// takes time that is exponential in their depth.
 const MAX_BRACKETS: usize = 6;
 
 const TYPES: [(&str, ElementType); 11] = [
@@ -54,15 +55,16 @@ pub fn decode(mut bytes: Vec<u8>) -> Result<Array> {
     Ok(Array::from_bytes(element, Vec::from_iter(elements.copied()), &shape)?)
 }
 
-/// It and its length. The parser trusts what it reads, so that is bounded first.
+/// Returns the header and its length in bytes. The parser trusts its input, so the limits are checked
+/// first.
 fn header(bytes: &[u8]) -> Result<(NpyHeader, usize)> {
     ensure!(!bytes.starts_with(b"PK"), "it is an archive; save one array with numpy.save");
-    let (start, len) = match *bytes.strip_prefix(b"\x93NUMPY").context("it is no .npy file")? {
+    let (start, len) = match *bytes.strip_prefix(b"\x93NUMPY").context("it is not a .npy file")? {
         [1, _, a, b, ..] => (10, u16::from_le_bytes([a, b]) as usize),
         [_, _, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         _ => bail!("it is truncated"),
     };
-    ensure!(len <= LONGEST_HEADER, "its header of {len} bytes is too long");
+    ensure!(len <= MAX_HEADER_BYTES, "its header of {len} bytes is too long");
     let text = String::from_utf8_lossy(bytes.get(start..start + len).context("it is truncated")?);
     ensure!(text.matches(['(', '[', '{']).count() <= MAX_BRACKETS, "it holds records, not numbers");
     let shape = text.split("shape").nth(1).and_then(|rest| rest.split(')').next()).unwrap_or("");
@@ -72,7 +74,7 @@ fn header(bytes: &[u8]) -> Result<(NpyHeader, usize)> {
     Ok((NpyHeader::from_reader(bytes).context("its header is damaged")?, start + len))
 }
 
-/// NumPy has no `bfloat16`, so that becomes `float32`.
+/// Writes `array` as a `.npy` file. NumPy has no `bfloat16`, so that is written as `float32`.
 pub fn write(array: &Array, out: impl Write) -> io::Result<()> {
     let Some((code, _)) = TYPES.iter().find(|(_, element)| *element == array.element_type()) else {
         return write(&array.cast(ElementType::F32), out);

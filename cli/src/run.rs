@@ -10,7 +10,7 @@ use gpulanes::RuntimeBuilder;
 use gpulanes_onnx::Array;
 use serde_json::json;
 
-use crate::engines::Engines;
+use crate::compute::ComputeOptions;
 use crate::inputs::{self, InputFile};
 use crate::{Common, doctor, npy};
 
@@ -21,24 +21,24 @@ pub struct Options {
     /// An input, from a .npy or .pb file
     #[arg(long = "input", value_name = "NAME=FILE")]
     inputs: Vec<InputFile>,
-    /// Those that follow another without a flag of their own
+    /// Further inputs, which follow an --input without a flag of their own
     #[arg(hide = true, requires = "inputs")]
     further_inputs: Vec<InputFile>,
     /// The folder for the outputs: 0.npy, 1.npy and so on, in the model's order
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
     #[command(flatten)]
-    engines: Engines,
+    compute: ComputeOptions,
 }
 
 pub fn run(common: &Common, options: &Options) -> Result<()> {
-    let builder = options.engines.runtime(common);
+    let builder = options.compute.runtime(common);
     let runtime = common.lanes.iter().copied().fold(builder, RuntimeBuilder::lanes).build()?;
     eprintln!("device: {}", doctor::describe_device(&runtime));
-    let model = options.engines.model().load(&runtime, &options.model)?;
+    let model = options.compute.model().load(&runtime, &options.model)?;
     let files = [&options.inputs[..], &options.further_inputs].concat();
     let run = model.run(inputs::read(&model, &files)?);
-    let arrays = options.engines.with_progress(&runtime, None, || run.wait())?;
+    let arrays = options.compute.with_progress(&runtime, None, || run.wait())?;
     let paths = save(&arrays, &options.output)?;
 
     let (out, mut entries) = (&mut io::stdout().lock(), Vec::new());
@@ -62,20 +62,21 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     Ok(runtime.shutdown(None)?)
 }
 
-/// No earlier file is replaced until all new ones are whole.
+/// Writes the outputs. No existing file is replaced until all new files are completely written.
 fn save(arrays: &[Array], folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = Vec::from_iter((0..arrays.len()).map(|index| folder.join(format!("{index}.npy"))));
-    let draft = |path: &PathBuf| path.with_extension(format!("npy.{}.part", std::process::id()));
+    let temporary =
+        |path: &PathBuf| path.with_extension(format!("npy.{}.part", std::process::id()));
     let write = || {
         fs::create_dir_all(folder)?;
         for (array, path) in arrays.iter().zip(&paths) {
-            npy::write(array, File::create(draft(path))?)?;
+            npy::write(array, File::create(temporary(path))?)?;
         }
-        paths.iter().try_for_each(|path| fs::rename(draft(path), path))
+        paths.iter().try_for_each(|path| fs::rename(temporary(path), path))
     };
-    // The first error is the one to tell, and most of the drafts will not be there.
+    // Errors of the clean-up are ignored, because most of the temporary files will not exist.
     let outcome =
-        write().inspect_err(|_| paths.iter().for_each(|it| _ = fs::remove_file(draft(it))));
+        write().inspect_err(|_| paths.iter().for_each(|it| _ = fs::remove_file(temporary(it))));
     outcome.with_context(|| format!("the outputs cannot be written to {}", folder.display()))?;
     Ok(paths)
 }

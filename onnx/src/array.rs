@@ -14,7 +14,7 @@ const MAX_AXES: usize = 8;
 /// This is more than any memory holds, yet small enough that no size times a stride overflows.
 const MAX_ELEMENTS: usize = 1 << 40;
 
-/// Elements on the host, in row-major order. Clones share them.
+/// A tensor on the host, in row-major order. Clones share the elements.
 #[derive(Clone)]
 pub struct Array {
     element: ElementType,
@@ -31,7 +31,7 @@ impl<T: Scalar> AsRef<[u8]> for Elements<T> {
 }
 
 impl Array {
-    /// Takes `elements` over, without a copy if they are a `Vec`.
+    /// Makes an array of `elements`. A `Vec` is not copied.
     pub fn new<T: Scalar>(
         elements: impl Into<Vec<T>>,
         shape: impl AsRef<[usize]>,
@@ -39,7 +39,7 @@ impl Array {
         Self::from_bytes(T::ELEMENT, Elements(elements.into()), shape)
     }
 
-    /// Takes over elements that are held as little-endian bytes, at any alignment.
+    /// Makes an array of elements that are given as little-endian bytes, at any alignment.
     pub fn from_bytes(
         element: ElementType,
         bytes: impl AsRef<[u8]> + Send + 'static,
@@ -49,32 +49,32 @@ impl Array {
             .map_err(|problem| Error::argument(problem.into_text()))
     }
 
-    /// The type of its elements.
+    /// The type of the array's elements.
     pub fn element_type(&self) -> ElementType {
         self.element
     }
 
-    /// Its extents.
+    /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its elements as little-endian bytes.
+    /// The elements as little-endian bytes.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// Copies its elements out. It fails if they have another type; see [`Array::cast`].
+    /// Copies the elements into a `Vec`. It fails if they have another type; see [`Array::cast`].
     pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>, Error> {
         if self.element != T::ELEMENT {
-            let (found, asked) = (self.element, T::ELEMENT);
-            return Err(Error::argument(format_args!("the array is {found}, not {asked}")));
+            let (found, requested) = (self.element, T::ELEMENT);
+            return Err(Error::argument(format_args!("the array is {found}, not {requested}")));
         }
         Ok(self.bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
     }
 
-    /// Converts by way of `f64`. A float rounds to the nearest. An integer is cut towards zero, and
-    /// wraps if it does not fit.
+    /// Converts each element to another type, by way of `f64`. Floats round to the nearest value.
+    /// Integers are truncated towards zero, and wrap if they do not fit.
     #[must_use]
     pub fn cast(&self, element: ElementType) -> Self {
         match element == self.element {
@@ -128,11 +128,11 @@ impl fmt::Debug for Array {
     }
 }
 
-/// Refuses a shape that no tensor may have. The limit also holds for the other extents of a shape
-/// that has an extent of zero.
+/// Returns the number of elements, or refuses a shape that exceeds the limits. An extent of zero does
+/// not exempt the other extents from the limit.
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_AXES {
-        return Err(unsupported!("{} axes, where the most is {MAX_AXES}", shape.len()));
+        return Err(unsupported!("a tensor has {} axes, and the limit is {MAX_AXES}", shape.len()));
     }
     let span = shape.iter().try_fold(1usize, |span, &extent| span.checked_mul(extent.max(1)));
     match span.is_some_and(|span| span <= MAX_ELEMENTS) {

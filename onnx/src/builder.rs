@@ -19,13 +19,13 @@ impl Model {
         Self::builder().load(scope, path)
     }
 
-    /// Default settings, to be changed before a model is loaded.
+    /// Returns a builder with the default settings.
     pub fn builder() -> ModelBuilder {
         ModelBuilder::default()
     }
 }
 
-/// How a model is to run. See [`Model::builder`].
+/// The settings with which a model is loaded. See [`Model::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ModelBuilder {
@@ -50,7 +50,7 @@ impl ModelBuilder {
         self
     }
 
-    /// The layout in which it convolves. The default is channels-last for 16-bit types, and otherwise
+    /// The memory layout of convolutions. The default is channels-last for 16-bit types, and otherwise
     /// row-major. Choose channels-last if the runtime uses TF32.
     pub fn layout(mut self, layout: Layout) -> Self {
         self.layout = Some(layout);
@@ -64,7 +64,7 @@ impl ModelBuilder {
         self
     }
 
-    /// Whether a run's tasks follow each other even where they could overlap. The default is no.
+    /// Whether a run's tasks follow each other even where they could overlap. It is off by default.
     pub fn single_chain(mut self, single_chain: bool) -> Self {
         self.single_chain = single_chain;
         self
@@ -72,7 +72,7 @@ impl ModelBuilder {
 
     /// Reads and checks the model at `path`, with any weights that it keeps in its folder.
     ///
-    /// It runs on `scope`'s device. Weights go there at the first run, through `scope`, so that must
+    /// The model runs on `scope`'s device. The first run uploads the weights through `scope`, which must
     /// not be cancelled or have a deadline while the model is in use. See [`Model::within`].
     pub fn load(self, scope: &Scope, path: impl AsRef<Path>) -> Result<Model, Error> {
         self.build(scope, || file::load(path.as_ref()))

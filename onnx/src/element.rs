@@ -8,7 +8,7 @@ use crate::error::{Result, unsupported};
 
 /// A Rust type that an [`Array`](crate::Array) can hold. No other type can implement it.
 pub trait Scalar: sealed::Sealed + Copy + Send + Sync + 'static {
-    /// Its name in a model.
+    /// The element type that corresponds to this Rust type.
     const ELEMENT: ElementType;
 }
 
@@ -19,12 +19,12 @@ mod sealed {
 }
 
 macro_rules! element_types {
-    ($($name:ident $rust:ident = $code:literal, $words:literal, $to_float:expr, $from_float:expr;)*) => {
+    ($($name:ident $rust:ident = $code:literal, $label:literal, $to_float:expr, $from_float:expr;)*) => {
         /// The type of a tensor's elements in a model.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
-            $(#[doc = concat!("ONNX's ", $words, ".")] $name,)*
+            $(#[doc = concat!("ONNX's ", $label, ".")] $name,)*
         }
 
         $(impl Scalar for $rust {
@@ -39,11 +39,11 @@ macro_rules! element_types {
                 }
             }
 
-            /// From a `TensorProto.DataType`.
+            /// Converts from the code of a `TensorProto.DataType`.
             pub(crate) fn from_code(code: i64) -> Result<Self> {
                 match code {
                     $($code => Ok(Self::$name),)*
-                    _ => Err(unsupported!("the type {}", foreign_name(code))),
+                    _ => Err(unsupported!("the type {} is not supported", unsupported_type_name(code))),
                 }
             }
 
@@ -56,7 +56,8 @@ macro_rules! element_types {
                 }
             }
 
-            /// An integer is cut towards zero, saturates at 64 bits, and then wraps.
+            /// Converts `numbers` to this type's bytes. For an integer type, a number is truncated
+            /// towards zero, saturates at 64 bits, and then wraps.
             pub(crate) fn encode(self, numbers: impl Iterator<Item = f64>) -> Vec<u8> {
                 let mut bytes = Vec::with_capacity(numbers.size_hint().0 * self.size());
                 match self {
@@ -71,7 +72,7 @@ macro_rules! element_types {
         impl fmt::Display for ElementType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(match self {
-                    $(Self::$name => $words,)*
+                    $(Self::$name => $label,)*
                 })
             }
         }
@@ -93,7 +94,7 @@ element_types! {
     Bool bool = 9, "bool", f64::from, |x| x != 0.0;
 }
 
-macro_rules! any_bits {
+macro_rules! impl_sealed_for_pod {
     ($($rust:ty),*) => {$(
         impl sealed::Sealed for $rust {
             fn from_bytes(bytes: &[u8]) -> Self {
@@ -102,7 +103,7 @@ macro_rules! any_bits {
         }
     )*};
 }
-any_bits!(f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32);
+impl_sealed_for_pod!(f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32);
 
 impl sealed::Sealed for bool {
     fn from_bytes(bytes: &[u8]) -> Self {
@@ -110,7 +111,7 @@ impl sealed::Sealed for bool {
     }
 }
 
-fn foreign_name(code: i64) -> String {
+fn unsupported_type_name(code: i64) -> String {
     let name = match code {
         8 => "string",
         13 => "uint64",
@@ -127,7 +128,7 @@ fn foreign_name(code: i64) -> String {
 }
 
 impl ElementType {
-    /// What holds such elements on a device. That is `I64` for every integer and for `Bool`.
+    /// The type that stores such elements on a device. That is `I64` for every integer and for `Bool`.
     pub const fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
@@ -147,7 +148,7 @@ impl ElementType {
         !self.is_float() && self != Self::Bool
     }
 
-    /// The least and the greatest value.
+    /// The type's minimum and maximum.
     pub(crate) fn range(self) -> [f64; 2] {
         let count = 256f64.powi(self.size() as i32);
         match self {

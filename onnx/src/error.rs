@@ -1,4 +1,4 @@
-//! What can be wrong with a model or a call.
+//! The errors of loading and running a model.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub enum Error {
     File {
         /// The file.
         path: PathBuf,
-        /// What the system said.
+        /// The operating system's error.
         cause: Arc<io::Error>,
     },
     /// The model is damaged, contradicts itself or is beyond a limit.
@@ -29,7 +29,7 @@ pub enum Error {
         problem: String,
     },
     /// The model needs operators or types that this crate does not have.
-    #[error("the model needs what is not supported:{}", listed(.items))]
+    #[error("the model uses features that are not supported:{}", listed(.items))]
     #[non_exhaustive]
     Unsupported {
         /// Each such node, input or output, with the reason.
@@ -48,7 +48,7 @@ pub enum Error {
     #[error("{node}: {problem}")]
     #[non_exhaustive]
     Node {
-        /// Its operator and name.
+        /// The node's operator and name.
         node: String,
         /// What is wrong, with the values.
         problem: String,
@@ -60,7 +60,7 @@ pub enum Error {
         /// What is wrong, with the values.
         problem: String,
     },
-    /// The runtime refused or failed: for memory, a deadline or a lost device, say.
+    /// The runtime refused or failed a task, for example for lack of memory or because of a deadline.
     #[error(transparent)]
     Runtime(#[from] gpulanes::Error),
 }
@@ -74,7 +74,7 @@ fn listed(items: &[String]) -> String {
     }
 }
 
-/// A model can put a name or a list of any length into a message.
+/// Truncates `text` for a message, because a model can contain a name or a list of any length.
 pub(crate) fn shortened(text: &str) -> String {
     match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),

@@ -47,12 +47,13 @@ impl Model {
         Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, graphs, nodes }) })
     }
 
-    /// What a run must be given. An input that has a default in the model counts as a weight.
+    /// The inputs that a run must be given. An input that has a default in the model counts as a
+    /// weight.
     pub fn inputs(&self) -> &[Port] {
         &self.shared.signature.inputs
     }
 
-    /// What a run returns, in order.
+    /// The outputs that a run returns, in order.
     pub fn outputs(&self) -> &[Port] {
         &self.shared.signature.outputs
     }
@@ -62,14 +63,14 @@ impl Model {
         self.shared.graphs.len()
     }
 
-    /// The same model, whose runs submit to `scope` and so have its priority, deadline and cancellation.
-    /// `scope` is on the model's device.
+    /// Returns the same model, but with runs that submit to `scope` and so have its priority, deadline
+    /// and cancellation. `scope` must be on the model's device.
     #[must_use]
     pub fn within(&self, scope: &Scope) -> Self {
         Self { scope: scope.clone(), shared: self.shared.clone() }
     }
 
-    /// Runs it on named inputs, and brings the outputs to the host.
+    /// Runs the model on named inputs, and copies the outputs to the host.
     ///
     /// The first run with new input shapes waits while their graph is made, on the model's own thread.
     pub fn run(
@@ -99,8 +100,8 @@ impl Model {
         self.start(inputs, async |model, compiled, inputs| model.replay(&compiled, &inputs).await)
     }
 
-    /// Does now what would delay the first runs on inputs like these: it makes their graph, and replays
-    /// that on all lanes at once.
+    /// Prepares for inputs of these shapes, so that the first real runs are not delayed. It records
+    /// their graph, and replays that on all lanes at once.
     pub fn warm_up(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
@@ -114,7 +115,8 @@ impl Model {
         })
     }
 
-    /// The graph that runs on inputs like these replay, to look at its size, its memory or its edges.
+    /// Returns the graph for inputs of these shapes, so that its size, memory or edges can be
+    /// inspected.
     pub fn graph_for(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
@@ -138,7 +140,7 @@ impl Model {
         })
     }
 
-    /// Checks `inputs`, and calls `body` with their graph and, on the device, those that it reads.
+    /// Checks `inputs`, gets their graph, uploads the inputs that the graph reads, and calls `body`.
     fn start<T, F: Future<Output = Result<T, Error>> + Send>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
@@ -194,13 +196,14 @@ impl fmt::Debug for Model {
 
 /// One run of a [`Model`]: a `Send + 'static` future that needs no particular executor.
 ///
-/// It submits as it is polled, so a tensor among its inputs is read as it stands then. Dropping it
-/// submits no more; what is submitted runs on, unless its scope is cancelled.
+/// It submits its tasks when it is polled, so an input tensor is read as it is at that time. Once it is
+/// dropped it submits no more, but submitted tasks still run unless their scope is cancelled.
 #[must_use = "nothing runs unless it is awaited or waited for"]
 pub struct Run<T>(Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>);
 
 impl<T> Run<T> {
-    /// Blocks until it resolves. On a thread of a runtime, it fails rather than block.
+    /// Blocks until the run has its result. On one of a runtime's own threads, it fails instead of
+    /// blocking.
     pub fn wait(self) -> Result<T, Error> {
         gpulanes::block_on(self)?
     }

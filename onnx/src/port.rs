@@ -1,4 +1,4 @@
-//! What a model declares of each input and output.
+//! The name, type and shape that a model declares for each input and output.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// Its name.
+    /// The name of the input or output.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -25,7 +25,7 @@ impl Port {
         self.element
     }
 
-    /// Its extents, unless the model leaves even their number open.
+    /// The declared shape, or `None` if the model does not even declare the rank.
     pub fn shape(&self) -> Option<&[Dimension]> {
         self.shape.as_deref()
     }
@@ -65,8 +65,8 @@ impl fmt::Display for Port {
 pub enum Dimension {
     /// The extent is always this number.
     Fixed(usize),
-    /// The extent is free, but the same wherever the name appears in one run.
+    /// The extent can vary, but is the same wherever the name appears in one run.
     Named(String),
-    /// The extent is free.
+    /// The extent can have any value.
     Any,
 }

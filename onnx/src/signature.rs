@@ -123,7 +123,8 @@ impl Signature {
     }
 }
 
-/// `extents` has each name's extent so far, with the input that gave it.
+/// Checks `shape` against the port's. `extents` maps each symbolic dimension seen so far to its value
+/// and to the input that set it.
 fn check_shape<'a>(
     port: &'a Port,
     shape: &[usize],

@@ -15,16 +15,16 @@ import onnx
 from cases import Result, nodes_of, parser, run
 
 SUITES = ["node", "pytorch-converted", "pytorch-operator"]
-FOREIGN_TYPES = "string|uint64|complex|float8|float4|u?int4|u?int2"
+UNSUPPORTED_TYPES = "string|uint64|complex|float8|float4|u?int4|u?int2"
 
 
 def reason(result: Result, operators: set[str]) -> str | None:
     """The known limit that explains the refusal, if one explains every item of its message."""
     nodes = nodes_of(onnx.load(Path(result.case, "model.onnx")).graph)
-    foreign = {node.op_type for node in nodes if node.domain or node.op_type not in operators}
+    unsupported = {node.op_type for node in nodes if node.domain or node.op_type not in operators}
     patterns = {
-        "an operator": rf"\b({'|'.join(foreign) or '$^'}) node .*: the operator$",
-        "a type": rf": the type ({FOREIGN_TYPES})$|: a value that is no tensor",
+        "an operator": rf"\b({'|'.join(unsupported) or '$^'}) node .*: the operator is not supported$",
+        "a type": rf": the type ({UNSUPPORTED_TYPES}) is not supported$|: only tensors with",
         "an old opset": r"^opset [1-5]:",
         "random numbers": r"Dropout node .*: training mode",
     }
@@ -51,11 +51,11 @@ def main() -> None:
         sys.exit(f"{options.data} has no cases; install onnx==1.22.0, since later ones lack them")
     counts: dict[str, Counter[str]] = {suite: Counter() for suite in SUITES}
     for result in run(options, cases):
-        outcome = "passed" if result.verdict == "passed" else "FAILED"
-        if result.verdict == "refused" and (why := reason(result, operators)):
+        outcome = "passed" if result.status == "passed" else "FAILED"
+        if result.status == "refused" and (why := reason(result, operators)):
             outcome = f"refused for {why}"
         if outcome == "FAILED":
-            print(f"{Path(result.case).name} {result.verdict}: {result.detail}")
+            print(f"{Path(result.case).name} {result.status}: {result.detail}")
         counts[Path(result.case).parent.name][outcome] += 1
     for suite, count in counts.items():
         outcomes = ", ".join(f"{number} {outcome}" for outcome, number in sorted(count.items()))

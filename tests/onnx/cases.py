@@ -24,7 +24,7 @@ RECURRENT = {"LSTM", "GRU", "RNN"}
 @dataclass
 class Result:
     case: str
-    verdict: str
+    status: str
     detail: Any
 
 
@@ -98,14 +98,14 @@ def check(
     has_failed = False
     for dtype, tolerance in tolerances.items():
         results = run(options, cases, "--dtype", dtype, "--tolerance", str(tolerance))
-        passed = {Path(each.case).name: each.detail for each in results if each.verdict == "passed"}
+        passed = {Path(each.case).name: each.detail for each in results if each.status == "passed"}
         worst = sorted(passed.items(), key=lambda entry: -entry[1])[:8]
         errors = ", ".join(f"{name} {error:.0e}" for name, error in worst)
         print(
             f"{dtype} on {options.device}: {len(passed)} of {len(results)} pass; errors: {errors}"
         )
         for each in results:
-            if each.verdict != "passed":
+            if each.status != "passed":
                 has_failed = True
-                print(f"  {Path(each.case).name} {each.verdict}: {each.detail}")
+                print(f"  {Path(each.case).name} {each.status}: {each.detail}")
     sys.exit(has_failed)

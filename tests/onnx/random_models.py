@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Compares small models that have random weights with ONNX Runtime.
 
-The backend tests have one node each, and weights so even that gates in the wrong order pass. These
-have what the optimiser rewrites, every form of recurrent node, and two sets of shapes.
+ONNX's backend tests have one node each, and weights so uniform that they pass even with gates in
+the wrong order. These models cover the patterns that the optimiser rewrites and every form of
+recurrent node, each with two sets of shapes.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def floats(*values: float) -> Array:
 
 
 class Net:
-    """A model in the making. The symbol n is 2 in its first run, and 3 in its second."""
+    """Builds a model. The symbolic dimension n is 2 in its first run, and 3 in its second."""
 
     def __init__(self, opset: int = 19) -> None:
         self.opset = opset
@@ -279,7 +280,7 @@ def upsampling() -> Iterator[Case]:
 
 
 def precision() -> Iterator[Case]:
-    """What must not be rounded, or must be rounded as ONNX Runtime does it."""
+    """Values that must not be rounded, or must be rounded exactly as in ONNX Runtime."""
     net = Net()
     x = net.input("n", 1, 300, 300)
     size = net("CastLike", net("Size", x), x)

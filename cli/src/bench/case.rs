@@ -6,11 +6,11 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use super::Precision;
-use super::data::Random;
+use super::data::RandomTensor;
 use super::workload::{Row, Task};
 
 /// The operands of a row's op.
-enum Work {
+enum Operands {
     Conv {
         x: Tensor,
         w: Tensor,
@@ -26,23 +26,24 @@ enum Work {
 pub struct Case<'a> {
     pub row: &'a Row,
     /// The data, then the weights, then a convolution's bias.
-    pub inputs: Vec<Random>,
-    work: Work,
+    pub inputs: Vec<RandomTensor>,
+    operands: Operands,
 }
 
 impl<'a> Case<'a> {
-    /// Weights are scaled so that every sum is of the order of one.
+    /// Makes the row's random inputs. Weights are scaled so that every sum has a magnitude near one.
     pub fn new(scope: &Scope, row: &'a Row, precision: Precision) -> Result<Self, Error> {
         let (mut rng, mut inputs) = (StdRng::seed_from_u64(row.line as u64), Vec::new());
         let mut random = |shape: &[usize], layout, terms: &[usize]| {
             let scale = terms.iter().map(|&n| n.max(1) as f32).product::<f32>().sqrt().recip();
-            let input = Random::new(scope, &mut rng, precision.dtype(), (shape, layout), scale)?;
+            let input =
+                RandomTensor::new(scope, &mut rng, precision.dtype(), (shape, layout), scale)?;
             let tensor = input.tensor.clone();
             inputs.push(input);
             Ok::<_, Error>(tensor)
         };
         let rows = Layout::RowMajor;
-        let work = match &row.task {
+        let operands = match &row.task {
             Task::Conv(conv) => {
                 let x = random(&conv.input, precision.layout(), &[])?;
                 let w =
@@ -51,7 +52,7 @@ impl<'a> Case<'a> {
                     .bias
                     .then(|| random(conv.filter.get(..1).unwrap_or(&[]), rows, &[]))
                     .transpose()?;
-                Work::Conv {
+                Operands::Conv {
                     x,
                     w,
                     bias,
@@ -65,7 +66,7 @@ impl<'a> Case<'a> {
                 let spec = spec.layers(rnn.layers).bidirectional(rnn.bidirectional);
                 let x = random(&[rnn.steps, rnn.batch, rnn.input()], rows, &[])?;
                 let flat = random(&[spec.weight_count()?], rows, &[rnn.hidden.max(rnn.input())])?;
-                Work::Rnn(x, RnnWeights::new(spec, &flat)?)
+                Operands::Rnn(x, RnnWeights::new(spec, &flat)?)
             }
             Task::Gemm(gemm) => {
                 let mut factor = |[height, width]: [usize; 2], transposed, terms| match transposed {
@@ -74,16 +75,16 @@ impl<'a> Case<'a> {
                 };
                 let a = factor([gemm.m, gemm.k], gemm.transpose_a, &[])?;
                 let b = factor([gemm.k, gemm.n], gemm.transpose_b, std::slice::from_ref(&gemm.k))?;
-                Work::Gemm(a, b)
+                Operands::Gemm(a, b)
             }
         };
-        Ok(Self { row, inputs, work })
+        Ok(Self { row, inputs, operands })
     }
 
     /// Runs the row once more, into `output` or a new tensor.
     pub fn submit(&self, scope: &Scope, output: Option<&Tensor>) -> Result<Tensor, Error> {
-        match &self.work {
-            Work::Conv { x, w, bias, window: [padding, stride, dilation], groups, relu } => {
+        match &self.operands {
+            Operands::Conv { x, w, bias, window: [padding, stride, dilation], groups, relu } => {
                 let conv = scope
                     .conv(x, w)
                     .groups(*groups)
@@ -94,12 +95,12 @@ impl<'a> Case<'a> {
                     bias.iter().fold(if *relu { conv.relu() } else { conv }, ops::Conv::bias);
                 output.into_iter().fold(conv, ops::Conv::overwrite).submit()
             }
-            Work::Rnn(x, weights) => Ok(output
+            Operands::Rnn(x, weights) => Ok(output
                 .into_iter()
                 .fold(scope.rnn(x, weights), ops::Rnn::overwrite)
                 .submit()?
                 .output),
-            Work::Gemm(a, b) => {
+            Operands::Gemm(a, b) => {
                 output.into_iter().fold(scope.gemm(a, b), ops::Gemm::overwrite).submit()
             }
         }

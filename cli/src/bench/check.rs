@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Precision;
 use super::case::Case;
-use super::data::Random;
+use super::data::RandomTensor;
 use super::workload::{Conv, Gemm, Task};
 
 /// About this many products are computed for each row.
@@ -53,7 +53,8 @@ pub fn compare(
     CheckResult { passed: error <= tolerance, error, tolerance, compared: expected.len() }
 }
 
-/// `count` of the indices below `len`, or all of them, and always the first and the last.
+/// Samples `count` indices below `len`, or takes all if there are fewer. The first and the last are
+/// always included.
 pub fn choose(len: usize, count: usize) -> Vec<usize> {
     if len <= count {
         return (0..len).collect();
@@ -80,8 +81,8 @@ fn unravel(mut offset: usize, shape: &[usize], index: &mut [usize]) {
     }
 }
 
-fn multiply(gemm: &Gemm, factors: &[Random], index: &[usize]) -> f64 {
-    let get = |factor: &Random, [row, column]: [usize; 2], transposed| match transposed {
+fn multiply(gemm: &Gemm, factors: &[RandomTensor], index: &[usize]) -> f64 {
+    let get = |factor: &RandomTensor, [row, column]: [usize; 2], transposed| match transposed {
         true => factor.get(&[column, row]),
         false => factor.get(&[row, column]),
     };
@@ -90,7 +91,7 @@ fn multiply(gemm: &Gemm, factors: &[Random], index: &[usize]) -> f64 {
     (0..gemm.k).map(|step| a(step) * b(step)).sum()
 }
 
-fn convolve(conv: &Conv, inputs: &[Random], index: &[usize]) -> f64 {
+fn convolve(conv: &Conv, inputs: &[RandomTensor], index: &[usize]) -> f64 {
     let [padding, stride, dilation] = conv.window();
     let group = index[1] / (conv.filter[0] / conv.groups);
     let (mut source, mut tap) = (index.to_vec(), index.to_vec());

@@ -7,14 +7,14 @@
 use gpulanes::ops::Cell;
 
 use super::check::{PRODUCTS_PER_ROW, choose};
-use super::data::Random;
+use super::data::RandomTensor;
 use super::workload::{CellName, Rnn};
 
-/// Features at each step of one sequence.
+/// The features at each time step of one sequence.
 type Sequence = Vec<Vec<f64>>;
 
 /// Expected values by their row-major offset in `output`.
-pub fn expect(rnn: &Rnn, inputs: &[Random], output: &[f32]) -> Vec<(usize, f64)> {
+pub fn expect(rnn: &Rnn, inputs: &[RandomTensor], output: &[f32]) -> Vec<(usize, f64)> {
     let (hidden, directions) = (rnn.hidden, rnn.directions());
     let mut expected = Vec::new();
     for sequence in choose(rnn.batch, 2) {
@@ -46,7 +46,7 @@ fn steps(rnn: &Rnn, direction: usize) -> impl Iterator<Item = usize> {
     (0..rnn.steps).map(move |turn| if direction == 0 { turn } else { rnn.steps - 1 - turn })
 }
 
-fn run_layer(rnn: &Rnn, weights: &Random, layer: usize, input: &Sequence) -> Sequence {
+fn run_layer(rnn: &Rnn, weights: &RandomTensor, layer: usize, input: &Sequence) -> Sequence {
     let mut output = vec![Vec::new(); rnn.steps];
     for direction in 0..rnn.directions() {
         let new_unit = |index| Unit::new(rnn, weights, layer, direction, index);
@@ -79,8 +79,14 @@ struct Unit {
 }
 
 impl Unit {
-    /// Finds its weights by the flat order that `RnnWeights` documents.
-    fn new(rnn: &Rnn, weights: &Random, layer: usize, direction: usize, index: usize) -> Self {
+    /// Finds the unit's weights in the flat order that `RnnWeights` documents.
+    fn new(
+        rnn: &Rnn,
+        weights: &RandomTensor,
+        layer: usize,
+        direction: usize,
+        index: usize,
+    ) -> Self {
         let (hidden, directions) = (rnn.hidden, rnn.directions());
         let (rows, pass) = (Cell::from(rnn.cell).gates() * hidden, layer * directions + direction);
         let width = |pass| if pass < directions { rnn.input() } else { directions * hidden };

@@ -7,14 +7,14 @@ use rand::rngs::StdRng;
 /// A larger tensor repeats its values with this period. It is prime, so no two rows are alike.
 const PERIOD: usize = 1_048_573;
 
-pub struct Random {
+pub struct RandomTensor {
     pub tensor: Tensor,
     /// One period of the values, in memory order and rounded as the device holds them.
     period: Vec<f32>,
 }
 
-impl Random {
-    /// Values spread evenly between `-scale` and `scale`.
+impl RandomTensor {
+    /// Makes a tensor of values that are uniformly distributed between `-scale` and `scale`.
     pub fn new(
         scope: &Scope,
         rng: &mut StdRng,

@@ -25,7 +25,8 @@ pub struct Timing {
     /// The time from submit to completion, with nothing else queued.
     pub latency_us: f64,
     pub gflops: f64,
-    /// The mean number of lanes in a task at once. A graph's branches are not lanes, so it has none.
+    /// The mean number of lanes that are running a task. A graph has none, because its branches are not
+    /// lanes.
     pub overlap: Option<f64>,
 }
 
@@ -33,7 +34,7 @@ pub struct Measurement {
     pub timing: Timing,
     /// The trace comes from an extra round, since tracing slows tasks down.
     pub trace: Result<Trace, Error>,
-    /// What the last row wrote, run as it was timed.
+    /// The output of the last row, from a run that was submitted like the timed ones.
     pub output: Tensor,
 }
 
@@ -82,7 +83,8 @@ fn round(submission: &Submission<'_>, submits: usize) -> Result<f64, Error> {
     Ok(start.elapsed().as_secs_f64() / (submits * submission.passes) as f64)
 }
 
-/// Finds the submits of a round. That also grows the pool and gives each lane its plans and graphs.
+/// Finds how many submits fill a round. That also grows the pool and makes each lane's plans and
+/// graphs.
 fn warm_up(submission: &Submission<'_>) -> Result<usize, Error> {
     const MIN_ROUNDS: usize = 3;
     let (min_submits, instances) =

@@ -26,7 +26,7 @@ use self::measure::{Measurement, measure};
 use self::report::{Figures, Report, RowResult, Run};
 use self::trace_file::TraceFile;
 use self::workload::{Row, Workload};
-use crate::engines::{Engines, Goal, Precision};
+use crate::compute::{ComputeOptions, Precision, TuningObjective};
 use crate::{Common, doctor};
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ pub struct Options {
     /// A workload in JSON Lines, or a model whose name ends in .onnx [default: a built-in mix]
     file: Option<PathBuf>,
     #[command(flatten)]
-    engines: Engines,
+    compute: ComputeOptions,
     /// Each figure is the median of this many rounds
     #[arg(long, default_value_t = 5, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1_000_000))]
@@ -87,7 +87,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
     let bench = Bench { workload: &workload, options, progress };
     let (mut runs, mut last_trace) = (Vec::new(), None);
     for lanes in lane_counts {
-        let runtime = options.engines.runtime(common).device(kind).lanes(lanes).build()?;
+        let runtime = options.compute.runtime(common).device(kind).lanes(lanes).build()?;
         let (run, trace) = bench.run(&runtime, runs.first())?;
         runs.push(run);
         last_trace = Some(trace);
@@ -100,10 +100,10 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
 
     let report = Report {
         device,
-        dtype: options.engines.dtype,
+        dtype: options.compute.dtype,
         rounds: options.rounds,
         graph: options.graph,
-        tune: options.engines.tune,
+        tune: options.compute.tune,
         runs,
     };
     let out = &mut io::stdout().lock();
@@ -131,8 +131,10 @@ fn open_trace_file(options: &Options) -> Result<Option<TraceFile<'_>>> {
 fn print_device(common: &Common, options: &Options) -> Result<(serde_json::Value, DeviceKind)> {
     let probe = common.runtime().lanes(1).build()?;
     eprintln!("device: {}", doctor::describe_device(&probe));
-    if options.engines.tune.is_some() && probe.device_kind() == DeviceKind::Cpu {
-        eprintln!("note: the CPU device has no engines to choose from, so --tune changes nothing");
+    if options.compute.tune.is_some() && probe.device_kind() == DeviceKind::Cpu {
+        eprintln!(
+            "note: the CPU device has no algorithms to choose from, so --tune changes nothing"
+        );
     }
     probe.shutdown(None)?;
     Ok((doctor::device_json(&probe), probe.device_kind()))
@@ -159,7 +161,7 @@ impl<'a> Bench<'a> {
         let prepare = |row| self.prepare(runtime, row).with_context(|| locate(row));
         let prepare_all = || self.workload.rows.iter().map(prepare).collect::<Result<_>>();
         let (cases, flops): (Vec<_>, Vec<_>) =
-            self.options.engines.with_progress(runtime, Some(&self.progress), prepare_all)?;
+            self.options.compute.with_progress(runtime, Some(&self.progress), prepare_all)?;
 
         let mut rows = Vec::new();
         for (index, case) in cases.iter().enumerate() {
@@ -185,7 +187,7 @@ impl<'a> Bench<'a> {
 
     fn prepare(&self, runtime: &Runtime, row: &'a Row) -> Result<(Case<'a>, f64)> {
         self.progress.set_message(format!("preparing {}", row.task));
-        let case = Case::new(runtime, row, self.options.engines.dtype)?;
+        let case = Case::new(runtime, row, self.options.compute.dtype)?;
         let flops = case.flops(&case.submit(runtime, None)?);
         runtime.flush().wait()?;
         Ok((case, flops))
@@ -209,6 +211,6 @@ impl<'a> Bench<'a> {
     fn check(&self, case: &Case<'_>, output: &Tensor) -> Result<check::CheckResult> {
         let values =
             tokio::runtime::Builder::new_current_thread().build()?.block_on(data::read(output))?;
-        Ok(check::compare(case, self.options.engines.dtype, output.shape(), &values))
+        Ok(check::compare(case, self.options.compute.dtype, output.shape(), &values))
     }
 }

@@ -1,4 +1,4 @@
-//! The results, as a table or as JSON. The names of the fields are public.
+//! A workload's results, as a table or as JSON. The field names are part of the JSON output.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::check::CheckResult;
 use super::measure::Timing;
-use super::{Goal, Precision};
+use super::{Precision, TuningObjective};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -15,7 +15,7 @@ pub struct Report {
     pub dtype: Precision,
     pub rounds: usize,
     pub graph: bool,
-    pub tune: Option<Goal>,
+    pub tune: Option<TuningObjective>,
     pub runs: Vec<Run>,
 }
 
@@ -25,7 +25,7 @@ pub struct Run {
     pub lanes: usize,
     pub tuning_trials: usize,
     pub rows: Vec<RowResult>,
-    /// All rows queued together.
+    /// The figures for all rows queued together.
     pub workload: Figures,
 }
 

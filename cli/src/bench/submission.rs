@@ -1,4 +1,4 @@
-//! Rows as a unit that is submitted again and again: task by task, or as one graph.
+//! Submits a set of rows repeatedly, either task by task or as one graph.
 
 use gpulanes::{Error, Graph, Layout, Runtime, Tensor};
 
@@ -18,7 +18,8 @@ impl<'a> Submission<'a> {
         Self { runtime, cases, graph: None, passes: 1 }
     }
 
-    /// Each row has `branches` outputs that only the graph writes, each `depth` times in a chain.
+    /// Records a graph in which each row has `branches` parallel chains. A chain overwrites an output
+    /// of its own `depth` times.
     pub fn recorded(
         runtime: &'a Runtime,
         cases: &'a [Case<'a>],
@@ -55,7 +56,7 @@ impl<'a> Submission<'a> {
         if self.graph.is_some() { 1 } else { self.runtime.lanes().div_ceil(self.cases.len()) }
     }
 
-    /// Returns an output of the last row.
+    /// Submits the rows once, and returns an output of the last row.
     pub fn submit(&self) -> Result<Tensor, Error> {
         if let Some((graph, output)) = &self.graph {
             return self.runtime.replay(graph, []).submit().map(|_| output.clone());

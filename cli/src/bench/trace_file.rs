@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use gpulanes::Trace;
 
-/// Opened before the run, so that a bad path costs no time, and emptied only after it.
+/// The file is opened before the run, so that a bad path fails early, but is truncated only after the
+/// run.
 pub struct TraceFile<'a> {
     path: &'a Path,
     file: File,

@@ -11,14 +11,14 @@ use serde_json::{Map, Value};
 
 #[derive(Debug, PartialEq)]
 pub struct Workload {
-    /// What messages call it.
+    /// The workload's name in messages.
     pub name: String,
     pub rows: Vec<Row>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Row {
-    /// Counted from one, blank lines included.
+    /// The row's line number, counted from one and including blank lines.
     pub line: usize,
     pub task: Task,
 }
@@ -116,7 +116,7 @@ impl From<CellName> for Cell {
 }
 
 impl Workload {
-    /// The built-in workload if there is no path.
+    /// Reads the workload at `path`, or the built-in one if there is no path.
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else {
             return Self::parse("the built-in workload".into(), include_bytes!("builtin.jsonl"));
@@ -126,7 +126,7 @@ impl Workload {
         Self::parse(name, &bytes)
     }
 
-    /// What messages call a row.
+    /// Names a row by its file and line, for messages.
     pub fn locate(&self, line: usize) -> String {
         format!("{}, line {line}", self.name)
     }

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::{Outcome, gpulanes};
 
-/// As `numpy.save` writes it, but for the padding.
+/// A `.npy` file as `numpy.save` writes it, except for the header's padding.
 fn npy(kind: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
     let order = if fortran { "True" } else { "False" };
     let header = format!("{{'descr': '{kind}', 'fortran_order': {order}, 'shape': ({shape}), }}\n");
@@ -109,7 +109,7 @@ fn run_names_what_is_wrong_and_writes_nothing() {
         ("x", npy("<f4", false, &"(".repeat(500), &row), "records"),
         ("x", npy("<f4", false, "1, 2", &row)[..20].into(), "truncated"),
         ("x", b"PK\x03\x04".into(), "numpy.save"),
-        ("x", Vec::new(), "no .npy file"),
+        ("x", Vec::new(), "not a .npy file"),
     ];
     for (name, input, words) in cases {
         folder.run(name, &input).assert_refused(1, words);

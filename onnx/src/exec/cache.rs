@@ -1,4 +1,4 @@
-//! A model's cache of graphs, and the thread that makes them, since that can block for seconds.
+//! A model's cache of graphs. A thread of its own makes them, because that can block for seconds.
 
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,7 +23,8 @@ type Slot = SetOnce<Result<Arc<Compiled>, Error>>;
 
 struct Entries {
     ready: LruCache<Key, Arc<Compiled>>,
-    /// Only its waiters keep a slot, so a graph that nobody waits for any more is never made.
+    /// The graphs that runs are waiting for. Only those runs hold a slot, so a graph is never made once
+    /// all of them have been dropped.
     awaited: Vec<(Key, Weak<Slot>)>,
 }
 
@@ -84,9 +85,9 @@ impl Entries {
     }
 
     /// Evicts the least recently used graph, unless all graphs together would not free enough.
-    fn evict_towards(&mut self, shortfall: usize) -> Option<(Key, Arc<Compiled>)> {
-        let held: usize = self.ready.iter().map(|(_, it)| it.graph.instance_bytes()).sum();
-        (held >= shortfall).then(|| self.ready.pop_lru())?
+    fn evict_for_memory(&mut self, shortfall: usize) -> Option<(Key, Arc<Compiled>)> {
+        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.graph.instance_bytes()).sum();
+        (cached_bytes >= shortfall).then(|| self.ready.pop_lru())?
     }
 
     fn oldest_awaited(&self) -> Option<(Key, Arc<Slot>)> {
@@ -107,7 +108,7 @@ impl Compiler {
         while let Some((key, slot)) = next() {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.compile(&key, cache)))
                 .unwrap_or_else(|_| {
-                    Err(Error::model("a defect in gpulanes-onnx stopped this run"))
+                    Err(Error::model("a defect in gpulanes-onnx made this run panic"))
                 });
             let mut cache = cache.lock();
             cache.awaited.retain(|(awaited, _)| *awaited != key);
@@ -130,7 +131,7 @@ impl Compiler {
                 Err(error @ Error::Runtime(OutOfMemory { requested, live, limit, .. })) => {
                     let shortfall = requested.saturating_add(live).saturating_sub(limit);
                     // The evicted graph is dropped after the lock is released.
-                    let evicted = cache.lock().evict_towards(shortfall);
+                    let evicted = cache.lock().evict_for_memory(shortfall);
                     evicted.ok_or(error)?;
                 }
                 outcome => return outcome.map(Arc::new),

@@ -77,7 +77,7 @@ impl Constants {
         Ok(())
     }
 
-    /// Offers the finished constants to later graphs, and returns the handles that keep them.
+    /// Shares the finished constants with later graphs, and returns the handles that keep them alive.
     pub(super) fn share(self, weights: &mut Weights) -> Vec<Arc<Tensor>> {
         weights.add(self.kept.iter().map(|(fingerprint, tensor)| (*fingerprint, tensor)));
         self.kept.into_values().collect()

@@ -21,8 +21,8 @@ pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
 pub(super) struct Emitter<'a> {
     pub(super) program: &'a Program,
     placements: Vec<Placement>,
-    /// Each step's result, and then any final states. A concatenation has its tensor as soon as a part
-    /// is written.
+    /// Each step's result, followed by any final states of an RNN. A concatenation's tensor is
+    /// allocated when its first part is written.
     tensors: Vec<Vec<Tensor>>,
 }
 
@@ -86,7 +86,7 @@ impl<'a> Emitter<'a> {
                 x().slice(axis, start..x().shape()[axis].min(start + shape[axis] * step), step)
             }
             Op::Fused(formula) => match (&formula.terms[..], &tensors[..]) {
-                // This needs no kernel of its own, and keeps every digit of an integer.
+                // A plain copy needs no compiled kernel, and keeps integers exact.
                 ([_, Term::Call(Function::Identity, _)], [x])
                     if x.shape() == shape && self.program.steps[inputs[0]].element == *element =>
                 {
@@ -191,7 +191,7 @@ impl<'a> Emitter<'a> {
     ) -> Result<Tensor, Error> {
         let (Window { stride, dilation, before, after }, mut x) =
             (&conv.window, tensors[0].clone());
-        // The input's layout decides cuDNN's, and a view can have the other one.
+        // cuDNN computes in the layout of its input, so a view in the other layout is copied first.
         let is_pixel = x.shape()[2..].iter().all(|&extent| extent == 1);
         if (x.strides()[1] == 1) != (self.layout(id) == Layout::ChannelsLast) && !is_pixel {
             x = scope.copy(&x).layout(self.layout(id)).submit()?;
@@ -226,16 +226,16 @@ fn wrapped(result: Expr, element: ElementType) -> Expr {
     if !element.is_integer() || element == ElementType::I64 {
         return result;
     }
-    let ([least, most], whole) = (element.range(), result.clone() - result % 1.0);
-    let count = most - least + 1.0;
-    whole.clone() - ((whole - least) / count).floor() * count
+    let ([min, max], truncated) = (element.range(), result.clone() - result % 1.0);
+    let count = max - min + 1.0;
+    truncated.clone() - ((truncated - min) / count).floor() * count
 }
 
 fn row_major(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
     scope.copy(tensor).layout(Layout::RowMajor).submit()
 }
 
-/// cuBLAS needs either the rows or the columns to have no gaps.
+/// Copies `tensor` unless its rows or its columns are contiguous, as cuBLAS requires.
 fn as_matrices(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
     match tensor.strides().iter().rev().take(2).any(|&stride| stride == 1) {
         true => Ok(tensor.clone()),

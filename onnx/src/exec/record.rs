@@ -62,7 +62,8 @@ pub(super) fn record(
 fn start_compiling(scope: &Scope, mut emitter: Emitter<'_>, mut constants: Constants) {
     let recording = scope.dry_run();
     let outcome = constants.submit(&recording, &mut emitter);
-    // An error only ends the head start. If it is the program's own, the real run reports it.
+    // An error here only means that less is compiled ahead. If the program is at fault, the real run
+    // reports the same error.
     if let Err((_, error)) = outcome.and_then(|()| record_steps(&recording, &mut emitter)) {
         tracing::debug!(%error, "the dry run ended early");
     }

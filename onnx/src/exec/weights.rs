@@ -1,5 +1,5 @@
-//! The constants that a model has on its device. Graphs for different shapes find the same ones here,
-//! by how they were computed.
+//! The constants that a model has on its device. Each is identified by a hash of how it was computed,
+//! so graphs for different shapes share them.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -9,7 +9,7 @@ use gpulanes::{Layout, Tensor};
 
 use crate::ir::{Op, Step};
 
-/// Two keyed hashes, so that no model can be made to collide.
+/// A constant's identity. It is two randomly keyed hashes, so that no model can be built to collide.
 pub(super) type Fingerprint = [u64; 2];
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl Weights {
             _ => &[],
         };
         let inputs = Vec::from_iter(step.inputs.iter().map(|&input| earlier[input]));
-        // An op's text has all its settings, and every digit of its numbers.
+        // An op's debug text includes all its settings, and its numbers at full precision.
         self.hash((
             format!("{:?}", (&step.op, &step.epilogue)),
             elements,

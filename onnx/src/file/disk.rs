@@ -14,7 +14,7 @@ pub(super) fn read_file(path: &Path, limit: u64) -> io::Result<Bytes> {
         return Err(too_large());
     }
     bytes.try_reserve_exact(len as usize)?;
-    // A pipe does not know its length.
+    // A pipe reports no length, so the limit is also checked while reading.
     match file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         true => Err(too_large()),
         false => Ok(bytes.into()),

@@ -29,19 +29,19 @@ pub(crate) struct Graph {
 pub(crate) struct Node {
     /// The node's name in the file, or that of its first output if it has none.
     pub(crate) name: String,
-    /// What errors call the node.
+    /// The description of the node in error messages.
     pub(crate) label: String,
     /// The operator's name, which starts with its domain unless that is ONNX's own.
     pub(crate) operator: String,
     pub(crate) attributes: HashMap<String, Attribute>,
-    /// Why the attributes could not be read. An unknown operator is reported in its place.
+    /// Why the attributes could not be read. If the operator is unknown too, only that is reported.
     pub(crate) problem: Option<Problem>,
     pub(crate) inputs: Vec<Option<ValueId>>,
     /// Once the graph is sorted, an output that nothing reads is `None`.
     pub(crate) outputs: Vec<Option<ValueId>>,
 }
 
-/// A single value counts as a list of one.
+/// The value of a node's attribute. A single value is stored as a list of one.
 pub(crate) enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f32>),

@@ -16,36 +16,39 @@ use prost::Message;
 
 use self::disk::read_file;
 pub(crate) use self::graph::{Attribute, Graph, Node};
-use self::proto::is_own_domain;
-use self::tensors::Folder;
+use self::proto::is_onnx_domain;
+use self::tensors::ExternalData;
 use crate::array::Array;
 use crate::error::{Error, Result, invalid};
 
-/// The newest opset that is known, which a model without ONNX's own operators is taken to have.
+/// The newest supported opset. It is assumed for a model that does not import ONNX's own operators.
 pub(crate) const LAST_OPSET: i64 = 27;
-/// Protobuf's own limit.
+/// This is protobuf's own limit on a message.
 const MAX_MODEL_BYTES: u64 = 2 << 30;
 
 pub(crate) fn load(path: &Path) -> Result<Graph, Error> {
     let bytes = read_file(path, MAX_MODEL_BYTES).map_err(|cause| Error::file(path, cause))?;
-    read_graph(bytes, Folder::of(path), &path.display().to_string())
+    read_graph(bytes, ExternalData::of(path), &path.display().to_string())
 }
 
 pub(crate) fn parse(bytes: Bytes) -> Result<Graph, Error> {
-    read_graph(bytes, Folder::default(), "the data")
+    read_graph(bytes, ExternalData::default(), "the data")
 }
 
 impl Array {
     /// Decodes a `TensorProto`, as in the `.pb` files of ONNX's test data.
     pub fn from_proto(bytes: &[u8]) -> Result<Self, Error> {
         decode(Bytes::copy_from_slice(bytes), size_check::Message::Tensor)
-            .and_then(|tensor| Folder::default().array(tensor))
-            .map_err(|problem| Error::argument(format_args!("the tensor: {}", problem.into_text())))
+            .and_then(|tensor| ExternalData::default().array(tensor))
+            .map_err(|problem| {
+                Error::argument(format_args!("the tensor cannot be read: {}", problem.into_text()))
+            })
     }
 }
 
-fn read_graph(bytes: Bytes, folder: Folder, source: &str) -> Result<Graph, Error> {
-    let refuse = |problem: &str| Error::model(format_args!("{source} is no ONNX model: {problem}"));
+fn read_graph(bytes: Bytes, external: ExternalData, source: &str) -> Result<Graph, Error> {
+    let refuse =
+        |problem: &str| Error::model(format_args!("{source} is not an ONNX model: {problem}"));
     if bytes.is_empty() {
         return Err(refuse("it is empty"));
     }
@@ -58,9 +61,9 @@ fn read_graph(bytes: Bytes, folder: Folder, source: &str) -> Result<Graph, Error
     if model.opsets.is_empty() {
         return Err(refuse("it names no opset, and may be truncated"));
     }
-    let own = model.opsets.iter().find(|opset| is_own_domain(&opset.domain));
-    let opset = own.map_or(LAST_OPSET, |opset| opset.version);
-    order::sort(Graph { opset, ..names::resolve(graph, folder)? })
+    let onnx_opset = model.opsets.iter().find(|opset| is_onnx_domain(&opset.domain));
+    let opset = onnx_opset.map_or(LAST_OPSET, |opset| opset.version);
+    order::sort(Graph { opset, ..names::resolve(graph, external)? })
 }
 
 fn decode<M: Message + Default>(bytes: Bytes, message: size_check::Message) -> Result<M> {

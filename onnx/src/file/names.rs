@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::graph::{Attribute, Graph, Node, ValueId};
-use super::proto::{self, is_own_domain};
-use super::tensors::Folder;
+use super::proto::{self, is_onnx_domain};
+use super::tensors::ExternalData;
 use crate::array::Array;
 use crate::element::ElementType;
 use crate::error::{Error, Problem, Result, invalid, shortened, unsupported};
@@ -12,14 +12,14 @@ use crate::port::{Dimension, Port};
 
 struct Resolver {
     resolved: Graph,
-    folder: Folder,
+    external: ExternalData,
     /// The names of the graph, and then those of each branch that is being read.
     scopes: Vec<HashMap<String, ValueId>>,
 }
 
-pub(super) fn resolve(mut graph: proto::Graph, folder: Folder) -> Result<Graph, Error> {
+pub(super) fn resolve(mut graph: proto::Graph, external: ExternalData) -> Result<Graph, Error> {
     let mut resolver =
-        Resolver { resolved: Graph::default(), folder, scopes: vec![HashMap::new()] };
+        Resolver { resolved: Graph::default(), external, scopes: vec![HashMap::new()] };
     // Before IR version 4, every weight was listed as an input too.
     let weights: HashSet<_> = graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
     for input in graph.inputs.drain(..).filter(|input| !weights.contains(&input.name)) {
@@ -39,14 +39,14 @@ impl Resolver {
     /// Adds the constants and nodes of `graph`, and returns its outputs.
     fn graph(&mut self, graph: proto::Graph) -> Result<Vec<ValueId>, Error> {
         for tensor in graph.initializers {
-            let (name, array) = (tensor.name.clone(), self.folder.array(tensor));
+            let (name, array) = (tensor.name.clone(), self.external.array(tensor));
             let value = self.define(&name)?;
             self.constant(format!("initializer {name:?}"), value, array)?;
         }
         for tensor in graph.sparse_initializers.into_iter().filter_map(|sparse| sparse.values) {
             let (label, value) =
                 (format!("initializer {:?}", tensor.name), self.define(&tensor.name)?);
-            self.constant(label, value, Err(unsupported!("a sparse tensor")))?;
+            self.constant(label, value, Err(unsupported!("sparse tensors are not supported")))?;
         }
         // Some tools write nodes out of order.
         for name in graph.nodes.iter().flat_map(|node| &node.outputs).filter(|it| !it.is_empty()) {
@@ -57,7 +57,7 @@ impl Resolver {
     }
 
     fn node(&mut self, node: proto::Node) -> Result<(), Error> {
-        let operator = match is_own_domain(&node.domain) {
+        let operator = match is_onnx_domain(&node.domain) {
             true => node.operator.clone(),
             false => format!("{}.{}", node.domain, node.operator),
         };
@@ -122,7 +122,7 @@ impl Resolver {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let read = |stored: proto::Attribute| {
             let attribute = match (stored.kind, stored.tensor) {
-                (_, Some(tensor)) => Attribute::Tensor(self.folder.array(*tensor)?),
+                (_, Some(tensor)) => Attribute::Tensor(self.external.array(*tensor)?),
                 (proto::Attribute::FLOAT, _) => Attribute::Floats(vec![stored.float]),
                 (proto::Attribute::INT, _) => Attribute::Ints(vec![stored.int]),
                 (proto::Attribute::STRING, _) => Attribute::Strings(vec![text(&stored.string)]),
@@ -131,7 +131,12 @@ impl Resolver {
                 (proto::Attribute::STRINGS, _) => {
                     Attribute::Strings(stored.strings.iter().map(|bytes| text(bytes)).collect())
                 }
-                _ => return Err(unsupported!("the type of the attribute {}", stored.name)),
+                _ => {
+                    return Err(unsupported!(
+                        "the attribute {} has an unsupported type",
+                        stored.name
+                    ));
+                }
             };
             Ok((stored.name, attribute))
         };
@@ -151,7 +156,7 @@ impl Resolver {
             Attribute::Tensor(array) => Ok(array),
             Attribute::Ints(all) => list(ElementType::I64, bytemuck::cast_slice(&all), all.len()),
             Attribute::Floats(all) => list(ElementType::F32, bytemuck::cast_slice(&all), all.len()),
-            Attribute::Strings(_) => Err(unsupported!("the type string")),
+            Attribute::Strings(_) => Err(unsupported!("the type string is not supported")),
         }
     }
 
@@ -178,7 +183,7 @@ impl Resolver {
         let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
         let element = match tensor {
             Some(tensor) => ElementType::from_code(tensor.element.into()),
-            None => Err(unsupported!("a value that is no tensor of a declared type")),
+            None => Err(unsupported!("only tensors with a declared type are supported")),
         };
         let element = element.unwrap_or_else(|problem| {
             let item = format!("{role} {:?}: {}", info.name, problem.into_text());

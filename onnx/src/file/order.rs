@@ -5,8 +5,8 @@ use crate::error::Error;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Visit {
-    Never,
-    Open,
+    NotStarted,
+    InProgress,
     Done,
 }
 
@@ -30,7 +30,7 @@ fn needed_in_order(graph: &Graph) -> Result<(Vec<usize>, Vec<bool>), Error> {
         node.outputs.iter().flatten().for_each(|&output| producers[output] = Some(index));
     }
     let (mut order, mut is_read) = (Vec::new(), vec![false; *value_count]);
-    let mut visits = vec![Visit::Never; nodes.len()];
+    let mut visits = vec![Visit::NotStarted; nodes.len()];
     // A model can be deeper than the call stack, so the search keeps its own. A value is popped a
     // second time once the inputs of its producer are done.
     let mut stack = Vec::from_iter(outputs.iter().rev().map(|&(_, value)| (value, false)));
@@ -42,12 +42,12 @@ fn needed_in_order(graph: &Graph) -> Result<(Vec<usize>, Vec<bool>), Error> {
                 visits[producer] = Visit::Done;
                 order.push(producer);
             }
-            (Visit::Never, _) => {
-                visits[producer] = Visit::Open;
+            (Visit::NotStarted, _) => {
+                visits[producer] = Visit::InProgress;
                 stack.push((value, true));
                 stack.extend(nodes[producer].inputs.iter().flatten().rev().map(|&it| (it, false)));
             }
-            (Visit::Open, _) => {
+            (Visit::InProgress, _) => {
                 let label = &nodes[producer].label;
                 return Err(Error::model(format_args!("the model has a cycle through {label}")));
             }

@@ -159,6 +159,6 @@ pub(super) struct Dimension {
 }
 
 /// Whether `domain` names ONNX's own operator set.
-pub(super) fn is_own_domain(domain: &str) -> bool {
+pub(super) fn is_onnx_domain(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }

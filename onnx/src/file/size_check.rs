@@ -1,10 +1,10 @@
-//! Counts a file's parts before it is decoded. Two bytes of protobuf can stand for a struct of two
-//! hundred, so a file of modest size could otherwise take all memory.
+//! Counts a file's fields before it is decoded. Two bytes of protobuf can decode to a struct of two
+//! hundred bytes, so a file of modest size could otherwise exhaust memory.
 
 use crate::error::{Result, invalid, require};
 
 const MAX_PARTS: usize = 1 << 22;
-/// Allows for graphs that are nested ten deep.
+/// This depth of messages allows for graphs that are nested ten deep.
 const MAX_DEPTH: usize = 40;
 
 #[derive(Clone, Copy)]

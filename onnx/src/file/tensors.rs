@@ -16,13 +16,13 @@ const MAX_EXTERNAL_BYTES: u64 = 16 << 30;
 
 /// The files beside a model. Each is read once, however many tensors lie in it.
 #[derive(Default)]
-pub(super) struct Folder {
+pub(super) struct ExternalData {
     /// The model's path, or `None` for a model that came from memory.
     model: Option<PathBuf>,
     files: HashMap<PathBuf, Bytes>,
 }
 
-impl Folder {
+impl ExternalData {
     pub(super) fn of(model: &Path) -> Self {
         Self { model: Some(model.into()), files: HashMap::new() }
     }
@@ -30,7 +30,8 @@ impl Folder {
     pub(super) fn array(&mut self, tensor: proto::Tensor) -> Result<Array> {
         let element = ElementType::from_code(tensor.data_type.into())?;
         let shape: Result<Vec<_>, _> = tensor.dims.iter().map(|&dim| dim.try_into()).collect();
-        let shape = shape.map_err(|_| invalid!("its shape {:?} is negative", tensor.dims))?;
+        let shape =
+            shape.map_err(|_| invalid!("an extent of its shape {:?} is negative", tensor.dims))?;
         let bytes = match tensor.is_external {
             true => {
                 let len = element_count(&shape)? * element.size();
@@ -42,14 +43,16 @@ impl Folder {
         Array::checked(element, bytes, &shape)
     }
 
-    fn external(&mut self, entries: &[proto::Entry], usual_len: usize) -> Result<Bytes> {
+    fn external(&mut self, entries: &[proto::Entry], default_len: usize) -> Result<Bytes> {
         let entry = |key| entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
         let number = |key, default| match entry(key) {
-            Some(text) => text.parse().map_err(|_| invalid!("its {key} {text:?} is no count")),
+            Some(text) => text
+                .parse()
+                .map_err(|_| invalid!("its {key} {text:?} is not a non-negative integer")),
             None => Ok(default),
         };
         let location = entry("location").ok_or_else(|| invalid!("it names no external file"))?;
-        let (offset, len): (usize, _) = (number("offset", 0)?, number("length", usual_len)?);
+        let (offset, len): (usize, _) = (number("offset", 0)?, number("length", default_len)?);
         let file = self.file(location)?;
         let size = file.len();
         require!(
@@ -66,7 +69,8 @@ impl Folder {
         let unreadable = |error| invalid!("cannot read its file {location}: {error}");
         let named_folder = fs::canonicalize(Path::new(".").join(model).with_file_name("."));
         let named_folder = named_folder.map_err(unreadable)?;
-        // A download cache links both the model and its weights into a folder of blobs.
+        // A download cache makes the model and its weights symbolic links into one folder of blobs, so
+        // the folder of the model's target is allowed too.
         let real_folder = fs::canonicalize(model).map_err(unreadable)?.with_file_name("");
         let path = fs::canonicalize(named_folder.join(location)).map_err(unreadable)?;
         require!(
@@ -74,7 +78,7 @@ impl Folder {
             "its file {location} is outside the model's folder"
         );
         if !self.files.contains_key(&path) {
-            require!(path.is_file(), "{location} is no regular file");
+            require!(path.is_file(), "{location} is not a regular file");
             let so_far: usize = self.files.values().map(Bytes::len).sum();
             let bytes = read_file(&path, MAX_EXTERNAL_BYTES - so_far as u64).map_err(unreadable)?;
             self.files.insert(path.clone(), bytes);

@@ -3,7 +3,7 @@
 use std::cell::{Cell, Ref, RefCell};
 
 use super::function::Function;
-use super::host::{Host, MAX_HOST_INTEGERS};
+use super::host::{HostEvaluator, MAX_HOST_INTEGERS};
 use super::program::{Program, Settings};
 use super::step::{Id, Op, Step};
 use crate::array::{Array, element_count};
@@ -19,9 +19,10 @@ pub(crate) struct Builder {
     steps: RefCell<Vec<Step>>,
     pub(super) settings: Settings,
     node: Cell<Option<usize>>,
-    /// The first problem in the current node's arithmetic. Rust's `+` and `*` cannot return one.
+    /// The first problem in the current node's arithmetic. It is kept here because the operators `+`
+    /// and `*` cannot return a `Result`.
     problem: RefCell<Option<Problem>>,
-    host: Host,
+    host: HostEvaluator,
     host_elements: Cell<usize>,
     steps_and_inputs: Cell<usize>,
 }
@@ -57,8 +58,8 @@ impl Builder {
         self.add(Op::Input(position), &[], element, shape)
     }
 
-    pub(crate) fn weight(&self, array: &Array, place: usize) -> Value<'_> {
-        self.leaf(Op::Known(array.clone(), Some(place)), array.element_type(), array.shape())
+    pub(crate) fn weight(&self, array: &Array, value_id: usize) -> Value<'_> {
+        self.leaf(Op::Known(array.clone(), Some(value_id)), array.element_type(), array.shape())
     }
 
     pub(crate) fn known(&self, array: Array) -> Value<'_> {
@@ -69,7 +70,8 @@ impl Builder {
         self.leaf(Op::Number(number), ElementType::F64, &[])
     }
 
-    /// A known array. `numbers` has one for each element, and is not touched if they are too many.
+    /// Makes an array on the host. `numbers` yields each element, and is not consumed if the shape is
+    /// too large.
     pub(crate) fn table(
         &self,
         element: ElementType,
@@ -79,13 +81,13 @@ impl Builder {
         let len = element_count(shape)?;
         require!(
             len <= MAX_HOST_INTEGERS,
-            "it needs a table of {len} numbers, and the most is {MAX_HOST_INTEGERS}"
+            "it needs a table of {len} numbers, and the limit is {MAX_HOST_INTEGERS}"
         );
         self.count_host_work(len)?;
         Ok(self.known(Array::of_numbers(element, numbers, shape)))
     }
 
-    /// A list of `len` integers.
+    /// Makes a list of `len` integers on the host.
     pub(crate) fn indices(&self, len: usize, index: impl Fn(usize) -> usize) -> Result<Value<'_>> {
         self.table(ElementType::I64, &[len], (0..len).map(|at| index(at) as f64))
     }
@@ -99,7 +101,8 @@ impl Builder {
         self.add(Op::Apply(Function::Identity), &[self.number(number)], element, shape)
     }
 
-    /// The caller has checked the step against its inputs (rule 1).
+    /// Adds a step, or its value if the host can evaluate it. The caller has checked the step's shape
+    /// and type against its inputs (rule 1 of this module's parent).
     pub(super) fn add(
         &self,
         op: Op,
@@ -153,7 +156,9 @@ impl Builder {
     }
 
     fn evaluate(&self, step: &Step) -> Result<Option<Array>> {
-        let Some(arrays) = Host::inputs(step, &self.steps.borrow()) else { return Ok(None) };
+        let Some(arrays) = HostEvaluator::inputs(step, &self.steps.borrow()) else {
+            return Ok(None);
+        };
         self.count_host_work(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
         Ok(self.host.evaluate(step, &arrays))
     }
@@ -209,7 +214,7 @@ impl Value<'_> {
         self.builder.step(self.id).is_constant
     }
 
-    /// Its elements, if the host has them.
+    /// The value's elements, if the host has them.
     pub(crate) fn known(self) -> Option<Array> {
         self.builder.step(self.id).known()
     }

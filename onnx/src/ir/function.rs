@@ -14,7 +14,7 @@ macro_rules! functions {
             fn apply(self, mut arguments: impl Iterator<Item = Expr>) -> Expr {
                 match self {
                     $(Self::$name => {
-                        $(let $argument = arguments.next().expect("the builder gave it all");)*
+                        $(let $argument = arguments.next().expect("the builder passes every argument");)*
                         $expression
                     })*
                 }
@@ -24,9 +24,9 @@ macro_rules! functions {
 }
 
 functions! {
-    /// Changes the shape or the type, and need not round.
+    /// Broadcasts or converts. When it is fused, it need not round to the new type.
     Identity(x) => x;
-    /// A cast that the model asks for, so it does round.
+    /// A cast that the model asks for, which must round to the new type.
     Convert(x) => x;
     Negate(x) => -x;
     Abs(x) => x.abs();

@@ -11,20 +11,20 @@ use crate::element::ElementType;
 pub(crate) const MAX_HOST_FLOATS: usize = 4096;
 /// Integers may be shapes and indices, so the host takes on more of them.
 pub(super) const MAX_HOST_INTEGERS: usize = 1 << 22;
-/// The interpreter takes far longer for an element than a copy does. So the device is left the
-/// arithmetic on more elements than any shape input may have, and all arithmetic beyond a total.
+/// Interpreting an expression takes far longer for each element than copying does. So the host does no
+/// arithmetic on more elements than a shape input may have, and stops at a total for the program.
 const MAX_OPERATIONS_PER_STEP: usize = 1 << 16;
 const MAX_OPERATIONS: usize = 1 << 23;
-/// A step of this many operations may be computing a shape, so the total does not apply to it.
-const FEW_OPERATIONS: usize = 8;
+/// A step of at most this many operations may be computing a shape, so the total does not apply to it.
+const MAX_SHAPE_OPERATIONS: usize = 8;
 
 /// Evaluates steps, and counts the arithmetic that this takes.
 #[derive(Default)]
-pub(crate) struct Host {
+pub(crate) struct HostEvaluator {
     operations: Cell<usize>,
 }
 
-impl Host {
+impl HostEvaluator {
     /// The elements of `step`'s inputs, if all are known and they and the result are small enough.
     pub(crate) fn inputs(step: &Step, steps: &[Step]) -> Option<Vec<Array>> {
         let is_small = |step: &Step| match step.element.is_float() {
@@ -45,7 +45,7 @@ impl Host {
         };
         let total = self.operations.get() + operations;
         if operations > MAX_OPERATIONS_PER_STEP
-            || (operations > FEW_OPERATIONS && total > MAX_OPERATIONS)
+            || (operations > MAX_SHAPE_OPERATIONS && total > MAX_OPERATIONS)
         {
             return None;
         }
@@ -145,9 +145,10 @@ fn offsets(shape: &[usize], strides: Vec<usize>) -> impl Iterator<Item = usize> 
     })
 }
 
-/// The offset in a dense tensor of the shape `own` of each element of the shape that it broadcasts to.
-fn broadcast_offsets<'a>(own: &[usize], to: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
-    let mut strides = vec![0; to.len() - own.len()];
-    strides.extend(own.iter().zip(row_major(own)).map(|(&n, stride)| stride * usize::from(n != 1)));
+/// The offset in a dense tensor of the shape `from` of each element of the shape that it broadcasts to.
+fn broadcast_offsets<'a>(from: &[usize], to: &'a [usize]) -> impl Iterator<Item = usize> + use<'a> {
+    let mut strides = vec![0; to.len() - from.len()];
+    strides
+        .extend(from.iter().zip(row_major(from)).map(|(&n, stride)| stride * usize::from(n != 1)));
     offsets(to, strides)
 }

@@ -1,4 +1,4 @@
-//! The steps that are more than arithmetic or a view. Axes that are passed here exist.
+//! The steps other than arithmetic and views. Callers have checked that the axes they pass exist.
 
 use gpulanes::ops::{Lrn, Pooling, RnnSpec};
 
@@ -8,20 +8,21 @@ use super::value::common_type;
 use crate::element::ElementType;
 use crate::error::{Result, invalid, require, unsupported};
 
-const FEW_ROWS: usize = 16;
+/// A linear layer with at most this many rows may run as a convolution.
+const MAX_ROWS_AS_CONV: usize = 16;
 
 impl<'a> Value<'a> {
     pub(crate) fn concat(parts: &[Self], axis: usize) -> Result<Self> {
         let (element, mut shape) = (common_type(parts)?, parts[0].shape());
         shape[axis] = 0;
-        for own in parts.iter().map(|part| part.shape()) {
-            let agree = |other: usize| other == axis || own[other] == shape[other];
+        for dims in parts.iter().map(|part| part.shape()) {
+            let agree = |other: usize| other == axis || dims[other] == shape[other];
             require!(
-                own.len() == shape.len() && (0..own.len()).all(agree),
-                "{:?} and {own:?} cannot be joined along axis {axis}",
+                dims.len() == shape.len() && (0..dims.len()).all(agree),
+                "{:?} and {dims:?} cannot be joined along axis {axis}",
                 parts[0].shape()
             );
-            shape[axis] = shape[axis].saturating_add(own[axis]);
+            shape[axis] = shape[axis].saturating_add(dims[axis]);
         }
         let filled = parts.iter().filter(|part| part.shape()[axis] > 0);
         match &Vec::from_iter(filled.map(|part| part.typed(element)))[..] {
@@ -32,15 +33,15 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn gather(self, axis: usize, indices: Self) -> Result<Self> {
-        let (own, kind) = (self.shape(), indices.element());
-        require!(kind.is_integer(), "its indices are {kind}");
+        let (dims, kind) = (self.shape(), indices.element());
+        require!(kind.is_integer(), "its indices are {kind}, but must be integers");
         let (extent, shape) =
-            (own[axis] as f64, [&own[..axis], &indices.shape(), &own[axis + 1..]].concat());
+            (dims[axis] as f64, [&dims[..axis], &indices.shape(), &dims[axis + 1..]].concat());
         if let Some(known) = indices.known() {
             self.builder.count_host_work(known.len())?;
             let known = known.numbers();
             if let Some(index) = known.iter().find(|index| !(-extent..extent).contains(index)) {
-                return Err(invalid!("{own:?} has no index {index} along axis {axis}"));
+                return Err(invalid!("{dims:?} has no index {index} along axis {axis}"));
             }
             if let [index] = known[..] {
                 return self.narrow(axis, index.rem_euclid(extent) as usize, 1)?.reshape(&shape);
@@ -50,7 +51,7 @@ impl<'a> Value<'a> {
         self.builder.add(Op::Gather(axis), &[table, indices], table.element(), &shape)
     }
 
-    /// `len` slices along `axis`, each from the index that `source` gives.
+    /// Gathers `len` slices along `axis`, each from the index that `source` gives.
     pub(crate) fn pick(
         self,
         axis: usize,
@@ -65,7 +66,7 @@ impl<'a> Value<'a> {
         self.pick(axis, extent, |index| extent - 1 - index)
     }
 
-    /// `widths` has an entry for each axis.
+    /// Pads with `value`. `widths` has the amounts before and after each axis.
     pub(crate) fn pad(self, widths: &[[usize; 2]], value: f64) -> Result<Self> {
         let padded = |(extent, [before, after]): (usize, &[usize; 2])| {
             extent.saturating_add(*before).saturating_add(*after)
@@ -133,17 +134,18 @@ impl<'a> Value<'a> {
         Self::layer(Op::Product { alpha }, &[self, other], &shape)
     }
 
-    /// `self · weightᵀ + bias`.
+    /// Computes `self · weightᵀ + bias`.
     pub(crate) fn linear(self, weight: Self, bias: Self) -> Result<Self> {
         let (x, w) = (self.shape(), weight.shape());
         require!(
             x.len() == 2 && w.len() == 2 && x[1] == w[1] && bias.shape() == w[..1],
             "{x:?} cannot be multiplied by the transpose of {w:?}"
         );
-        // For a few rows in 16 bits, a convolution is one short kernel with the bias in it.
-        let has_whole_chunks = w.iter().all(|extent| extent.is_multiple_of(8));
-        if x[0] <= FEW_ROWS
-            && has_whole_chunks
+        // For a few rows of 16-bit floats, a 1×1 convolution is faster than a matrix product, because
+        // it is one short kernel that also adds the bias.
+        let is_multiple_of_eight = w.iter().all(|extent| extent.is_multiple_of(8));
+        if x[0] <= MAX_ROWS_AS_CONV
+            && is_multiple_of_eight
             && weight.is_constant()
             && Self::layer_type(&[self, weight])?.size() == 2
         {
@@ -156,7 +158,8 @@ impl<'a> Value<'a> {
         Self::layer(Op::Linear, &[self, weight, bias], &[x[0], w[0]])
     }
 
-    /// The output of this `shape`, and a final state for each of the `initial` ones.
+    /// Runs a recurrent layer. Returns its output, of this `shape`, and a final state for each of the
+    /// `initial` ones.
     pub(crate) fn rnn(
         self,
         (spec, weights): (RnnSpec, Self),
@@ -175,7 +178,7 @@ impl<'a> Value<'a> {
     fn layer_type(inputs: &[Self]) -> Result<ElementType> {
         match common_type(inputs)? {
             element if element.is_float() => Ok(inputs[0].builder.settings.working(element)),
-            element => Err(unsupported!("operands of the type {element}")),
+            element => Err(unsupported!("operands of the type {element} are not supported")),
         }
     }
 
@@ -189,7 +192,7 @@ impl<'a> Value<'a> {
         if self.element().is_float() { self } else { self.widened() }
     }
 
-    /// The runtime's layers take no integers.
+    /// Adds `op` with conversions to and from floats, because the runtime's layers take no integers.
     fn through_floats(self, op: Op, shape: &[usize]) -> Result<Self> {
         let x = self.as_floats();
         Ok(self.builder.add(op, &[x], x.element(), shape)?.typed(self.element()))

@@ -19,10 +19,11 @@ impl Settings {
         if element == ElementType::F32 { self.float } else { element }
     }
 
-    /// Tensor cores want the channels innermost.
+    /// The layout of convolutions in this type. The default for 16-bit types is channels-last, which
+    /// tensor cores need.
     pub(crate) fn conv_layout(&self, element: ElementType) -> Layout {
-        let usual = if element.size() == 2 { Layout::ChannelsLast } else { Layout::RowMajor };
-        self.layout.unwrap_or(usual)
+        let default = if element.size() == 2 { Layout::ChannelsLast } else { Layout::RowMajor };
+        self.layout.unwrap_or(default)
     }
 }
 
@@ -33,7 +34,7 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// Adds a step that came from the same node as `like`.
+    /// Adds a step, and attributes it to the same node as the step `like`.
     pub(crate) fn add(
         &mut self,
         like: Id,
@@ -64,21 +65,21 @@ impl Program {
 
     /// Drops the steps that no output needs, and puts each after its inputs (rule 2).
     pub(crate) fn sorted_and_pruned(mut self) -> Self {
-        let (mut places, mut steps) = (vec![None; self.steps.len()], Vec::new());
-        // A step is popped a second time once its inputs have their places.
+        let (mut new_ids, mut steps) = (vec![None; self.steps.len()], Vec::new());
+        // A step is popped a second time once its inputs have their new ids.
         let mut stack = Vec::from_iter(self.outputs.iter().rev().map(|&id| (id, false)));
-        while let Some((id, inputs_are_placed)) = stack.pop() {
+        while let Some((id, inputs_are_done)) = stack.pop() {
             let step = &self.steps[id];
-            if inputs_are_placed {
-                let inputs = step.inputs.iter().flat_map(|&input| places[input]).collect();
-                places[id] = Some(steps.len());
+            if inputs_are_done {
+                let inputs = step.inputs.iter().flat_map(|&input| new_ids[input]).collect();
+                new_ids[id] = Some(steps.len());
                 steps.push(Step { inputs, ..step.clone() });
-            } else if places[id].is_none() {
+            } else if new_ids[id].is_none() {
                 stack.push((id, true));
                 stack.extend(step.inputs.iter().rev().map(|&input| (input, false)));
             }
         }
-        self.outputs = self.outputs.iter().flat_map(|&output| places[output]).collect();
+        self.outputs = self.outputs.iter().flat_map(|&output| new_ids[output]).collect();
         Self { steps, ..self }
     }
 }

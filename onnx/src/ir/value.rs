@@ -40,8 +40,8 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
-/// The widest type among `values`. Weights keep `float32` in a 16-bit run and must not widen the
-/// rest, so a constant counts only if all are constant, and a number never does.
+/// The widest type among `values`. Weights stay `float32` in a 16-bit run and must not widen the
+/// result, so constants count only if all values are constant, and plain numbers never count.
 pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
     let typed = || values.iter().filter(|value| !value.is_number());
     let weight = |value: &&Value<'_>| (!value.is_constant(), value.element().size());
@@ -54,7 +54,7 @@ pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
 }
 
 impl<'a> Value<'a> {
-    /// The type that the model most likely gave it, which a 16-bit run may have narrowed.
+    /// The type that the model most likely declared for this value, before a 16-bit run narrowed it.
     pub(crate) fn declared_element(self) -> ElementType {
         if self.element() == self.builder.settings.float {
             ElementType::F32
@@ -67,7 +67,8 @@ impl<'a> Value<'a> {
         matches!(self.builder.step(self.id).op, Op::Number(_))
     }
 
-    /// `function` of `arguments`, with the type of `typed` or that of a comparison.
+    /// Applies `function` to `arguments`. The result has the common type of `typed`, or is a boolean
+    /// for a comparison.
     fn call(function: Function, arguments: &[Self], typed: &[Self]) -> Self {
         let builder = arguments[0].builder;
         let call = || {
@@ -150,14 +151,14 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn expand(self, shape: &[usize]) -> Result<Self> {
-        let own = self.shape();
-        require!(broadcast(&own, shape)? == shape, "{own:?} does not broadcast to {shape:?}");
+        let dims = self.shape();
+        require!(broadcast(&dims, shape)? == shape, "{dims:?} does not broadcast to {shape:?}");
         self.rearranged(Op::Apply(Function::Identity), shape)
     }
 
     pub(crate) fn reshape(self, shape: &[usize]) -> Result<Self> {
-        let own = self.shape();
-        require!(element_count(shape)? == self.len(), "{own:?} cannot be reshaped to {shape:?}");
+        let dims = self.shape();
+        require!(element_count(shape)? == self.len(), "{dims:?} cannot be reshaped to {shape:?}");
         self.rearranged(Op::Reshape, shape)
     }
 
@@ -167,13 +168,14 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn permute(self, order: &[usize]) -> Result<Self> {
-        let own = self.shape();
-        let is_order = order.len() == own.len() && (0..own.len()).all(|axis| order.contains(&axis));
-        require!(is_order, "{order:?} is no order of the axes of {own:?}");
+        let dims = self.shape();
+        let is_permutation =
+            order.len() == dims.len() && (0..dims.len()).all(|axis| order.contains(&axis));
+        require!(is_permutation, "{order:?} is not a permutation of the axes of {dims:?}");
         if order.is_sorted() {
             return Ok(self);
         }
-        let shape = Vec::from_iter(order.iter().map(|&axis| own[axis]));
+        let shape = Vec::from_iter(order.iter().map(|&axis| dims[axis]));
         self.builder.add(Op::Permute(order.into()), &[self], self.element(), &shape)
     }
 
@@ -181,20 +183,20 @@ impl<'a> Value<'a> {
         self.slice(axis, start, len, 1)
     }
 
-    /// `len` indices along `axis`, from `start` on and `step` apart.
+    /// Takes `len` indices along `axis`, from `start` on and `step` apart.
     pub(crate) fn slice(self, axis: usize, start: usize, len: usize, step: usize) -> Result<Self> {
         let (start, step) = (if len == 0 { 0 } else { start }, if len < 2 { 1 } else { step });
         let mut shape = self.shape();
         let end = len.saturating_sub(1).saturating_mul(step).saturating_add(start + len.min(1));
         require!(
             shape.get(axis).is_some_and(|&extent| end <= extent),
-            "{shape:?} has no {len} indices from {start} on along axis {axis}"
+            "{len} indices from {start} on do not fit axis {axis} of {shape:?}"
         );
         shape[axis] = len;
         self.rearranged(Op::Slice { axis, start, step }, &shape)
     }
 
-    /// Adds `op`, which can be left out if it keeps the shape.
+    /// Adds `op`, unless the shape stays the same, in which case `op` would change nothing.
     fn rearranged(self, op: Op, shape: &[usize]) -> Result<Self> {
         match self.shape() == shape {
             true => Ok(self),

@@ -82,8 +82,8 @@ fn clip<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     if call.opset < 11 {
         return Ok(x.max(call.float("min", f32::MIN)?).min(call.float("max", f32::MAX)?));
     }
-    let raised = call.optional(1).map_or(x, |least| x.max(least));
-    Ok(call.optional(2).map_or(raised, |most| raised.min(most)))
+    let raised = call.optional(1).map_or(x, |low| x.max(low));
+    Ok(call.optional(2).map_or(raised, |high| raised.min(high)))
 }
 
 fn prelu<'a>(call: &Call<'a>) -> Result<Value<'a>> {
@@ -97,13 +97,14 @@ fn prelu<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 fn dropout<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let is_training = call.optional(2).is_some() && call.scalar(2)? != 0.0;
     if is_training && (call.optional(1).is_none() || call.scalar(1)? != 0.0) {
-        return Err(unsupported!("training mode, which is random"));
+        return Err(unsupported!("training mode is not supported"));
     }
     let x = call.x()?;
     Ok(vec![x, call.builder.full(ElementType::Bool, &x.shape(), 1.0)?])
 }
 
-/// Before opset 13, all axes from `axis` on count as one.
+/// Applies an operator such as `Softmax` along its axis. Before opset 13, all axes from `axis` on count
+/// as one.
 fn along_axis<'a>(
     call: &Call<'a>,
     function: fn(Value<'a>, usize) -> Result<Value<'a>>,

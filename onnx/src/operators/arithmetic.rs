@@ -45,7 +45,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Where", |c| Ok(c.x()?.select(c.input(1)?, c.input(2)?))),
     one("Xor", |c| binary(c, |a, b| !a.equals(b))),
     one("Cast", |c| {
-        let code = c.optional_int("to")?.ok_or_else(|| invalid!("it names no type"))?;
+        let code = c.optional_int("to")?.ok_or_else(|| invalid!("it has no attribute \"to\""))?;
         Ok(c.x()?.cast(ElementType::from_code(code)?))
     }),
     one("CastLike", |c| Ok(c.x()?.cast(c.input(1)?.declared_element()))),
@@ -74,7 +74,8 @@ fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
     }
     match base.element().is_float() {
         true => base.zip(Power, exponent.as_floats()),
-        // A GPU's `pow` can fall just short of a whole number.
+        // A GPU's `pow` can return slightly less than the exact integer, so the result is raised a
+        // little before it is truncated.
         false => {
             let real = base.as_floats().zip(Power, exponent.typed(ElementType::F64));
             (real * (1.0 + 2.0 * f64::EPSILON)).typed(base.element())
@@ -82,7 +83,7 @@ fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
     }
 }
 
-/// Without `fmod`, the result has the divisor's sign.
+/// Lowers `Mod`. Unless the attribute `fmod` is set, the result has the divisor's sign.
 fn modulo<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (a, b) = (call.x()?, call.input(1)?);
     if call.flag("fmod")? {

@@ -5,14 +5,14 @@ use crate::error::{Result, invalid, require, unsupported};
 use crate::file::{Attribute, Node};
 use crate::ir::{Builder, Value};
 
-/// No list of axes, extents or scales needs more. Only `Split` and `sequence_lens` come near.
+/// The limit on a list of axes, extents or scales. Only `Split` and `sequence_lens` can come near it.
 const MAX_LIST_LEN: usize = 1 << 16;
 
 pub(super) struct Call<'a> {
     pub(super) builder: &'a Builder,
     pub(super) opset: i64,
     pub(super) node: &'a Node,
-    /// The inputs whose elements the operator declares that the host must know.
+    /// The indices of the inputs whose elements the operator needs on the host.
     pub(super) on_host: &'static [usize],
     pub(super) inputs: Vec<Option<Value<'a>>>,
 }
@@ -33,8 +33,12 @@ impl<'a> Call<'a> {
 
     /// The first input, which is `[N, C, …]` with at least this many spatial axes.
     pub(super) fn image(&self, spatial_axes: usize) -> Result<Value<'a>> {
-        let (x, least) = (self.x()?, 2 + spatial_axes);
-        require!(x.rank() >= least, "its input is {:?}, but needs {least} axes or more", x.shape());
+        let (x, min_rank) = (self.x()?, 2 + spatial_axes);
+        require!(
+            x.rank() >= min_rank,
+            "its input is {:?}, but needs {min_rank} axes or more",
+            x.shape()
+        );
         Ok(x)
     }
 
@@ -52,9 +56,17 @@ impl<'a> Call<'a> {
     pub(super) fn numbers(&self, index: usize) -> Result<Option<Vec<f64>>> {
         debug_assert!(self.on_host.contains(&index));
         let on_host = |value: Value<'a>| {
-            require!(value.len() <= MAX_LIST_LEN, "its input {index} has {} elements", value.len());
+            require!(
+                value.len() <= MAX_LIST_LEN,
+                "its input {index} has {} elements, and the limit is {MAX_LIST_LEN}",
+                value.len()
+            );
             self.builder.count_host_work(value.len())?;
-            let unknown = || unsupported!("an input {index} that only the device can compute");
+            let unknown = || {
+                unsupported!(
+                    "its input {index} is needed on the host, but only the device can compute it"
+                )
+            };
             Ok(value.known().ok_or_else(unknown)?.numbers())
         };
         self.optional(index).map(on_host).transpose()
@@ -111,7 +123,7 @@ impl<'a> Call<'a> {
     pub(super) fn count(&self, name: &str, default: impl Into<Option<i64>>) -> Result<usize> {
         match self.optional_int(name)?.or(default.into()) {
             Some(count @ 1..=0x7fff_ffff) => Ok(count as usize),
-            Some(other) => Err(invalid!("its {name} is {other}")),
+            Some(other) => Err(invalid!("its {name} is {other}, but must be at least 1")),
             None => Err(invalid!("it has no {name}")),
         }
     }
@@ -129,7 +141,9 @@ impl<'a> Call<'a> {
     pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let word = single(name, self.strings(name)?)?.map_or(choices[0].0, |word| word);
         let found = choices.iter().find(|choice| choice.0 == word);
-        found.map(|choice| choice.1).ok_or_else(|| unsupported!("the {name} {word:?}"))
+        found
+            .map(|choice| choice.1)
+            .ok_or_else(|| unsupported!("the {name} {word:?} is not supported"))
     }
 
     /// The attribute `axis`, for the first input.
@@ -144,7 +158,11 @@ impl<'a> Call<'a> {
     ) -> Result<Option<&'a [T]>> {
         let Some(attribute) = self.node.attributes.get(name) else { return Ok(None) };
         let list = pick(attribute).ok_or_else(|| invalid!("its {name} has the wrong type"))?;
-        require!(list.len() <= MAX_LIST_LEN, "its {name} has {} elements", list.len());
+        require!(
+            list.len() <= MAX_LIST_LEN,
+            "its {name} has {} elements, and the limit is {MAX_LIST_LEN}",
+            list.len()
+        );
         Ok(Some(list))
     }
 }
@@ -157,7 +175,7 @@ fn single<'a, T>(name: &str, list: Option<&'a [T]>) -> Result<Option<&'a T>> {
 /// Checks an axis. A negative axis counts from the end.
 pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
-    require!((-rank..rank).contains(&axis), "there is no axis {axis} among {rank}");
+    require!((-rank..rank).contains(&axis), "there is no axis {axis} in a tensor of rank {rank}");
     Ok(axis.rem_euclid(rank) as usize)
 }
 
@@ -179,6 +197,7 @@ pub(super) fn axes_or_all(list: Option<&[i64]>, rank: usize) -> Result<Vec<usize
 
 /// Checks a list of numbers that may not be negative.
 pub(super) fn extents(name: &str, list: &[i64]) -> Result<Vec<usize>> {
-    let extent = |&it: &i64| it.try_into().map_err(|_| invalid!("its {name} has {it} in it"));
+    let extent =
+        |&it: &i64| it.try_into().map_err(|_| invalid!("its {name} has the negative value {it}"));
     list.iter().map(extent).collect()
 }

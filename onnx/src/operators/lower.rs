@@ -12,7 +12,7 @@ use crate::element::ElementType;
 use crate::error::{Error, Problem, Result, unsupported};
 use crate::ir::{Builder, Program, Settings, Value};
 
-/// All that a graph assumes of one input.
+/// Everything that a graph assumes about one input. Graphs are cached by these.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct InputSpec {
     pub(crate) element: ElementType,
@@ -21,7 +21,8 @@ pub(crate) struct InputSpec {
     pub(crate) elements: Option<Bytes>,
 }
 
-/// A node that fails passes its error on, since it may be in a branch that is not taken.
+/// A value, or the error of the node that should have made it. An error is reported only if an output
+/// depends on it, because the node may be in a branch that is not taken.
 type Outcome<'a> = Result<Value<'a>, Rc<Error>>;
 
 pub(crate) fn lower(
@@ -50,8 +51,11 @@ pub(crate) fn lower(
         for (position, output) in node.outputs.iter().enumerate() {
             if let Some(output) = *output {
                 values[output] = Some(outputs.as_ref().map_err(Rc::clone).and_then(|all| {
-                    let missing =
-                        || unsupported!("its output {position}").in_node(&node.label).into();
+                    let missing = || {
+                        unsupported!("its output {position} is not supported")
+                            .in_node(&node.label)
+                            .into()
+                    };
                     all.get(position).copied().ok_or_else(missing)
                 }));
             }
@@ -88,7 +92,7 @@ fn outputs_of<'a>(
             let call = call(&inputs)?;
             builder.for_node(Some(index), || lowering(&call)).map_err(locate)
         }
-        Lowering::Choice => {
+        Lowering::Branch => {
             let (condition, branches) = inputs.split_at(1);
             let holds = call(condition)?.scalar(0).map_err(locate)? != 0.0;
             let (yes, no) = branches.split_at(branches.len() / 2);

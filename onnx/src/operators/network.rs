@@ -21,7 +21,7 @@ impl Network {
         let (mut operators, mut items) = (Vec::new(), Vec::new());
         if !OPSETS.contains(&graph.opset) {
             let (first, last) = OPSETS.into_inner();
-            items.push(format!("opset {}: {first} to {last} are known", graph.opset));
+            items.push(format!("opset {}: only {first} to {last} are supported", graph.opset));
         }
         for node in &graph.nodes {
             match operator_of(node) {
@@ -46,9 +46,9 @@ impl Network {
         for (node, operator) in self.graph.nodes.iter().zip(&self.operators).rev() {
             let of_outputs = node.outputs.iter().flatten().find_map(|&output| needed_by[output]);
             for (index, &input) in node.inputs.iter().enumerate() {
-                let own = operator.on_host.contains(&index).then_some(&node.label);
+                let direct = operator.on_host.contains(&index).then_some(&node.label);
                 let passed = of_outputs.filter(|_| operator.reads_elements_of(index));
-                if let (Some(input), Some(label)) = (input, own.or(passed)) {
+                if let (Some(input), Some(label)) = (input, direct.or(passed)) {
                     needed_by[input] = Some(label);
                 }
             }
@@ -58,7 +58,8 @@ impl Network {
 }
 
 fn operator_of(node: &Node) -> Result<&'static Operator> {
-    let operator = registry::find(&node.operator).ok_or_else(|| unsupported!("the operator"))?;
+    let operator = registry::find(&node.operator)
+        .ok_or_else(|| unsupported!("the operator is not supported"))?;
     node.problem.clone().map_or_else(|| operator.check(&node.attributes), Err)?;
     Ok(operator)
 }

@@ -13,10 +13,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GroupNormalization", group),
     one("InstanceNormalization", |c| {
         let x = c.image(0)?;
-        let normal = Moments::of(x, &Vec::from_iter(2..x.rank()))?.normal(epsilon(c)?);
-        Ok((normal * per_channel(c, 1, x)? + per_channel(c, 2, x)?).typed(x.element()))
+        let normalised = Moments::of(x, &Vec::from_iter(2..x.rank()))?.normalised(epsilon(c)?);
+        Ok((normalised * per_channel(c, 1, x)? + per_channel(c, 2, x)?).typed(x.element()))
     }),
-    one("LRN", response),
+    one("LRN", local_response),
     many("LayerNormalization", layer),
     one("LpNormalization", lp),
     one("MeanVarianceNormalization", |c| {
@@ -27,8 +27,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RMSNormalization", |c| {
         let (x, axes) = (c.x()?, Vec::from_iter(c.axis(-1)?..c.x()?.rank()));
         let square = (x.widened() * x.widened()).reduce(Reduction::Mean, &axes)?;
-        let normal = x.widened() / (square + epsilon(c)?).map(Function::Sqrt);
-        Ok((normal * c.input(1)?).typed(x.element()))
+        let normalised = x.widened() / (square + epsilon(c)?).map(Function::Sqrt);
+        Ok((normalised * c.input(1)?).typed(x.element()))
     }),
 ];
 
@@ -42,7 +42,8 @@ impl<'a> Moments<'a> {
     fn of(x: Value<'a>, axes: &[usize]) -> Result<Self> {
         let wide = x.widened();
         let mean = wide.reduce(Reduction::Mean, axes)?;
-        // A difference that is computed twice is fused twice, and so never stored.
+        // The difference is computed twice on purpose. Each copy is fused into its reader, so neither
+        // is kept for the other.
         let deviation = wide - mean;
         let variance = (deviation * deviation).reduce(Reduction::Mean, axes)?;
         Ok(Self { mean, centred: wide - mean, variance })
@@ -52,7 +53,7 @@ impl<'a> Moments<'a> {
         1.0 / (self.variance + epsilon).map(Function::Sqrt)
     }
 
-    fn normal(&self, epsilon: f64) -> Value<'a> {
+    fn normalised(&self, epsilon: f64) -> Value<'a> {
         self.centred * self.inverse_deviation(epsilon)
     }
 }
@@ -72,7 +73,8 @@ fn per_channel<'a>(call: &Call<'a>, index: usize, x: Value<'a>) -> Result<Value<
     weight.widened().trailing(shape.len() - 1 - weight.rank())
 }
 
-/// For inference it leaves one product and one sum, which a convolution before it can take over.
+/// Lowers `BatchNormalization`. For inference that is one multiplication and one addition, which can be
+/// folded into a preceding convolution.
 fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let x = call.image(0)?;
     let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|index| per_channel(call, index, x));
@@ -85,7 +87,7 @@ fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let momentum = call.float("momentum", 0.9)?;
     let blend =
         |old: Value<'a>, new| (old * momentum + (1.0 - momentum) * new).reshape(&[old.len()]);
-    let y = (moments.normal(epsilon(call)?) * scale + bias).typed(x.element());
+    let y = (moments.normalised(epsilon(call)?) * scale + bias).typed(x.element());
     Ok(vec![y, blend(mean, moments.mean)?, blend(variance, moments.variance)?])
 }
 
@@ -98,20 +100,21 @@ fn group<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         "{groups} groups do not divide the channels of {shape:?}"
     );
     let grouped = x.reshape(&[&[shape[0], groups, shape[1] / groups], &shape[2..]].concat())?;
-    let normal = Moments::of(grouped, &Vec::from_iter(2..grouped.rank()))?.normal(epsilon(call)?);
+    let normalised =
+        Moments::of(grouped, &Vec::from_iter(2..grouped.rank()))?.normalised(epsilon(call)?);
     let weight = |index| match call.opset < 21 {
         true => per_channel(call, index, grouped),
         false => per_channel(call, index, x)?
             .reshape(&[groups, shape[1] / groups])?
             .trailing(shape.len() - 2),
     };
-    (normal * weight(1)? + weight(2)?).typed(x.element()).reshape(&shape)
+    (normalised * weight(1)? + weight(2)?).typed(x.element()).reshape(&shape)
 }
 
 fn layer<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let (x, epsilon) = (call.x()?, epsilon(call)?);
     let moments = Moments::of(x, &Vec::from_iter(call.axis(-1)?..x.rank()))?;
-    let scaled = moments.normal(epsilon) * call.input(1)?;
+    let scaled = moments.normalised(epsilon) * call.input(1)?;
     let y = call.optional(2).map_or(scaled, |bias| scaled + bias).typed(x.element());
     Ok(vec![y, moments.mean, moments.inverse_deviation(epsilon)])
 }
@@ -126,10 +129,10 @@ fn lp<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     Ok(norm.equals(0.0).select(0.0, x.widened() / norm).typed(x.element()))
 }
 
-fn response<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+fn local_response<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, size) = (call.image(0)?, call.count("size", None)?);
     let settings = Lrn::new(size).alpha(call.float("alpha", 1e-4)?);
     let settings = settings.beta(call.float("beta", 0.75)?).k(call.float("bias", 1.0)?);
-    // A window of even size leans towards later channels here, and towards earlier ones in the runtime.
+    // ONNX centres a window of even size towards later channels, and the runtime towards earlier ones.
     if size % 2 == 1 { x.lrn(settings) } else { x.reversed(1)?.lrn(settings)?.reversed(1) }
 }

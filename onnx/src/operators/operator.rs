@@ -16,7 +16,7 @@ pub(super) enum Lowering {
     One(One),
     Many(Many),
     /// `If`, which passes on the outputs of one of its branches.
-    Choice,
+    Branch,
 }
 
 pub(super) struct Operator {
@@ -26,7 +26,7 @@ pub(super) struct Operator {
     pub(super) on_host: &'static [usize],
 }
 
-pub(super) static IF: Operator = Operator { name: "If", lowering: Lowering::Choice, on_host: &[0] };
+pub(super) static IF: Operator = Operator { name: "If", lowering: Lowering::Branch, on_host: &[0] };
 
 /// An operator with one output.
 pub(super) const fn one(name: &'static str, lowering: One) -> Operator {

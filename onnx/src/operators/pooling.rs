@@ -35,7 +35,7 @@ fn max_pool<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let windows = Windows::of(call)?;
     let mut outputs = vec![windows.pool(call.x()?, Pooling::max)?];
     if call.wants(1) {
-        outputs.push(windows.places_of_maxima(call.x()?, call.flag("storage_order")?)?);
+        outputs.push(windows.max_indices(call.x()?, call.flag("storage_order")?)?);
     }
     Ok(outputs)
 }
@@ -53,8 +53,13 @@ impl Windows {
         let x = call.image(1)?.shape();
         require!(call.ints("kernel_shape")?.is_some(), "it has no kernel_shape");
         let kernel = per_axis(call, "kernel_shape", x.len() - 2, 1)?;
-        let (window, places) = Window::sliding(call, &x[2..], &kernel)?;
-        Ok(Self { kernel, window, rounds_up: rounds_up(call)?, shape: [&x[..2], &places].concat() })
+        let (window, positions) = Window::sliding(call, &x[2..], &kernel)?;
+        Ok(Self {
+            kernel,
+            window,
+            rounds_up: rounds_up(call)?,
+            shape: [&x[..2], &positions].concat(),
+        })
     }
 
     fn pool<'a>(&self, x: Value<'a>, kind: fn(Vec<usize>) -> Pooling) -> Result<Value<'a>> {
@@ -64,7 +69,8 @@ impl Windows {
         x.pool(if self.rounds_up { pooling.round_up() } else { pooling }, &self.shape)
     }
 
-    /// With padding up to the last window's end, every average is over the same count.
+    /// Sums each window. The input is padded up to the last window's end, so that every average is over
+    /// the same count and can be scaled to a sum.
     fn sums<'a>(mut self, x: Value<'a>) -> Result<Value<'a>> {
         for (axis, extent) in x.shape()[2..].iter().enumerate() {
             let last_start = self.shape[axis + 2].saturating_sub(1) * self.window.stride[axis];
@@ -76,16 +82,21 @@ impl Windows {
         Ok(self.pool(x, Pooling::average)? * taps)
     }
 
-    /// Where each window's first maximum is among all elements of `x`.
-    fn places_of_maxima<'a>(&self, x: Value<'a>, column_major: bool) -> Result<Value<'a>> {
+    /// The flat index in `x` of each window's first maximum.
+    fn max_indices<'a>(&self, x: Value<'a>, column_major: bool) -> Result<Value<'a>> {
         let (builder, shape) = (x.builder, x.shape());
         let (planes, area) = (shape[0] * shape[1], shape[2..].iter().product::<usize>());
         let taps = self.kernel.iter().fold(1usize, |taps, &extent| taps.saturating_mul(extent));
-        let places: usize = self.shape[2..].iter().product();
+        let positions: usize = self.shape[2..].iter().product();
         let table = |column_major| {
-            let offset = |index| self.offset(&shape, index / places, index % places, column_major);
-            let entries = (0..taps.saturating_mul(places)).map(offset);
-            builder.table(ElementType::I64, &[taps, places], entries.map(|it| it.unwrap_or(-1.0)))
+            let offset =
+                |index| self.offset(&shape, index / positions, index % positions, column_major);
+            let entries = (0..taps.saturating_mul(positions)).map(offset);
+            builder.table(
+                ElementType::I64,
+                &[taps, positions],
+                entries.map(|it| it.unwrap_or(-1.0)),
+            )
         };
         let offsets = table(false)?;
         let unfolded = x.as_floats().reshape(&[planes, area])?.gather(1, offsets)?;
@@ -93,8 +104,8 @@ impl Windows {
             .less(0.0)
             .select(f64::NEG_INFINITY, unfolded)
             .reduce(Reduction::ArgMax, &[1])?;
-        let entry = best * places as f64 + builder.indices(places, |place| place)?;
-        let within = table(column_major)?.reshape(&[taps * places])?.gather(0, entry)?;
+        let entry = best * positions as f64 + builder.indices(positions, |position| position)?;
+        let within = table(column_major)?.reshape(&[taps * positions])?.gather(0, entry)?;
         (within + builder.indices(planes, |plane| plane * area)?.trailing(2)?).reshape(&self.shape)
     }
 
@@ -103,17 +114,19 @@ impl Windows {
         &self,
         shape: &[usize],
         mut tap: usize,
-        mut place: usize,
+        mut position: usize,
         column_major: bool,
     ) -> Option<f64> {
         let (Window { stride, dilation, before, .. }, extents) = (&self.window, &shape[2..]);
         let mut offset = 0;
-        for (axis, (&taps, &places)) in self.kernel.iter().zip(&self.shape[2..]).enumerate().rev() {
-            let padded = place % places * stride[axis] + tap % taps * dilation[axis];
+        for (axis, (&taps, &positions)) in
+            self.kernel.iter().zip(&self.shape[2..]).enumerate().rev()
+        {
+            let padded = position % positions * stride[axis] + tap % taps * dilation[axis];
             let index = padded.checked_sub(before[axis]).filter(|&index| index < extents[axis])?;
             let inner = if column_major { &extents[..axis] } else { &extents[axis + 1..] };
             offset += index * inner.iter().product::<usize>();
-            (tap, place) = (tap / taps, place / places);
+            (tap, position) = (tap / taps, position / positions);
         }
         Some(offset as f64)
     }

@@ -30,7 +30,7 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 /// NumPy's `matmul`: a vector counts as one row or one column, and the leading axes broadcast.
 fn matmul<'a>(a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
     let (left, right) = (a.shape(), b.shape());
-    require!(!left.is_empty() && !right.is_empty(), "a scalar cannot be a factor");
+    require!(!left.is_empty() && !right.is_empty(), "a matrix product cannot take a scalar");
     let (a_batch, a_matrix) = left.split_at(left.len().saturating_sub(2));
     let (b_batch, b_matrix) = right.split_at(right.len().saturating_sub(2));
     let ((rows, &[k]), (&[inner], columns)) =
@@ -46,10 +46,10 @@ fn matmul<'a>(a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
         let all_rows = a.reshape(&[count(a_batch) * m, k])?;
         return all_rows.product(b.reshape(&[k, n])?, 1.0)?.reshape(&shape);
     }
-    let batched = |factor: Value<'a>, own: &[usize], matrix: [usize; 2]| {
-        let full = if count(own) == 1 { own } else { &batch };
+    let batched = |factor: Value<'a>, own_batch: &[usize], matrix: [usize; 2]| {
+        let full = if count(own_batch) == 1 { own_batch } else { &batch };
         let expanded =
-            factor.reshape(&[own, &matrix].concat())?.expand(&[full, &matrix].concat())?;
+            factor.reshape(&[own_batch, &matrix].concat())?.expand(&[full, &matrix].concat())?;
         expanded.reshape(&[count(full), matrix[0], matrix[1]])
     };
     batched(a, a_batch, [m, k])?.product(batched(b, b_batch, [k, n])?, 1.0)?.reshape(&shape)

@@ -8,8 +8,8 @@ use crate::ir::Reduction::{ArgMax, Max, Mean, Product, Sum};
 use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ArgMax", |c| place_of_greatest(c, c.x()?)),
-    one("ArgMin", |c| place_of_greatest(c, -c.x()?.as_floats())),
+    one("ArgMax", |c| arg_max(c, c.x()?)),
+    one("ArgMin", |c| arg_max(c, -c.x()?.as_floats())),
     one("ReduceL1", |c| reduce(c, |x, axes| x.map(Abs).reduce(Sum, axes))).host(&[1]),
     one("ReduceL2", |c| reduce(c, |x, axes| Ok(sum_of_squares(x, axes)?.map(Sqrt)))).host(&[1]),
     one("ReduceLogSum", |c| reduce(c, |x, axes| Ok(x.widened().reduce(Sum, axes)?.map(Log))))
@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ReduceLogSumExp", |c| reduce(c, log_sum_exp)).host(&[1]),
     one("ReduceMax", |c| reduce(c, |x, axes| x.reduce(Max, axes))).host(&[1]),
     one("ReduceMean", |c| reduce(c, |x, axes| x.reduce(Mean, axes))).host(&[1]),
-    one("ReduceMin", |c| reduce(c, least)).host(&[1]),
+    one("ReduceMin", |c| reduce(c, minimum)).host(&[1]),
     one("ReduceProd", |c| reduce(c, |x, axes| x.reduce(Product, axes))).host(&[1]),
     one("ReduceSum", |c| reduce(c, |x, axes| x.reduce(Sum, axes))).host(&[1]),
     one("ReduceSumSquare", |c| reduce(c, sum_of_squares)).host(&[1]),
@@ -44,22 +44,22 @@ pub(super) fn sum_of_squares<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'
     (x.widened() * x.widened()).reduce(Sum, axes)
 }
 
-fn least<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
-    let least = -(-x.as_floats()).reduce(Max, axes)?;
-    Ok(if x.len() == 0 { least.min(x.element().range()[1]) } else { least })
+fn minimum<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
+    let min = -(-x.as_floats()).reduce(Max, axes)?;
+    Ok(if x.len() == 0 { min.min(x.element().range()[1]) } else { min })
 }
 
 fn log_sum_exp<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
-    let most = x.reduce(Max, axes)?.widened();
-    let shift = most.map(Abs).less(f64::INFINITY).select(most, 0.0);
+    let max = x.reduce(Max, axes)?.widened();
+    let shift = max.map(Abs).less(f64::INFINITY).select(max, 0.0);
     Ok((x.widened() - shift).map(Exp).reduce(Sum, axes)?.map(Log) + shift)
 }
 
-fn place_of_greatest<'a>(call: &Call<'a>, x: Value<'a>) -> Result<Value<'a>> {
+fn arg_max<'a>(call: &Call<'a>, x: Value<'a>) -> Result<Value<'a>> {
     let axis = call.axis(0)?;
-    let place = match call.flag("select_last_index")? {
+    let index = match call.flag("select_last_index")? {
         false => x.reduce(ArgMax, &[axis])?,
         true => x.shape()[axis] as f64 - 1.0 - x.reversed(axis)?.reduce(ArgMax, &[axis])?,
     };
-    without_axes(call, place, &[axis])
+    without_axes(call, index, &[axis])
 }

@@ -9,23 +9,25 @@ use crate::ir::{Function, Value};
 pub(super) const OPERATORS: &[Operator] =
     &[one("Resize", resize).host(&[1, 2, 3]), one("Upsample", resize).host(&[1])];
 
-/// How one axis changes.
+/// The settings for resizing one axis.
 #[derive(Clone, Copy)]
-struct Stretch {
+struct AxisResize {
     from: f64,
     to: f64,
-    /// A fraction, so that a position that should be a whole number is one.
+    /// The scale as a numerator and a denominator, so that positions which should be integers are
+    /// exact.
     scale: [f64; 2],
-    /// The region of interest, as parts of the input.
+    /// The region of interest, as fractions of the input.
     region: [f64; 2],
-    /// The scale is an `f32`, and only in that type does 6 / 1.2 reach the nearest index of 5.
-    rounds: bool,
+    /// Whether positions are rounded to `f32`, the type of the scale. Only in that type is 6 / 1.2
+    /// exactly the index 5.
+    rounds_to_f32: bool,
 }
 
-impl Stretch {
+impl AxisResize {
     fn unscaled(&self, position: f64) -> f64 {
         let unscaled = position * self.scale[1] / self.scale[0];
-        if self.rounds { (unscaled as f32).into() } else { unscaled }
+        if self.rounds_to_f32 { (unscaled as f32).into() } else { unscaled }
     }
 
     /// The output's extent before it was rounded.
@@ -42,13 +44,13 @@ impl Stretch {
     }
 }
 
-/// From an index of the output to a position in the input.
-type Mapping = fn(&Stretch, f64) -> f64;
+/// Maps an index of the output to a position in the input.
+type Mapping = fn(&AxisResize, f64) -> f64;
 
 const CROP: &str = "tf_crop_and_resize";
-const ASYMMETRIC: Mapping = Stretch::unscaled;
+const ASYMMETRIC: Mapping = AxisResize::unscaled;
 const MAPPINGS: [(&str, Mapping); 7] = [
-    ("half_pixel", Stretch::half_pixel),
+    ("half_pixel", AxisResize::half_pixel),
     ("half_pixel_symmetric", |it, at| {
         it.from / 2.0 * (1.0 - it.to / it.exact()) + it.half_pixel(at)
     }),
@@ -71,50 +73,51 @@ const ROUNDINGS: [(&str, Rounding); 4] = [
     ("ceil", f64::ceil),
 ];
 
-/// How far the kernel reaches. Nearest has none.
+/// The radius of each mode's interpolation kernel. `nearest` has no kernel.
 const RADII: [(&str, usize); 4] = [("nearest", 0), ("linear", 1), ("bilinear", 1), ("cubic", 2)];
 
 fn resize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, name) = (call.x()?, "coordinate_transformation_mode");
     let mapping = if call.opset < 11 { ASYMMETRIC } else { call.choice(name, &MAPPINGS)? };
     let crops = call.strings(name)?.is_some_and(|words| words == [CROP]);
-    let (radius, mut stretches) = (call.choice("mode", &RADII)?, stretches(call, crops)?);
-    stretches.retain(|(_, it)| {
+    let (radius, mut axis_resizes) = (call.choice("mode", &RADII)?, axis_resizes(call, crops)?);
+    axis_resizes.retain(|(_, it)| {
         it.scale[0] != it.scale[1] || it.to != it.from || it.region != [0.0, 1.0]
     });
     let mut y = if radius == 0 { x } else { x.as_floats() };
-    for (axis, stretch) in &stretches {
+    for (axis, axis_resize) in &axis_resizes {
         require!(x.shape()[*axis] > 0, "{:?} has nothing to resize along axis {axis}", x.shape());
-        let position = |index: usize| mapping(stretch, index as f64);
+        let position = |index: usize| mapping(axis_resize, index as f64);
         y = match radius {
             0 => {
                 let round = match call.opset < 11 {
-                    true if stretch.exact() < stretch.from => f64::ceil,
+                    true if axis_resize.exact() < axis_resize.from => f64::ceil,
                     true => f64::floor,
                     false => call.choice("nearest_mode", &ROUNDINGS)?,
                 };
                 let nearest =
-                    |index| round(position(index)).clamp(0.0, stretch.from - 1.0) as usize;
-                y.pick(*axis, stretch.to as usize, nearest)?
+                    |index| round(position(index)).clamp(0.0, axis_resize.from - 1.0) as usize;
+                y.pick(*axis, axis_resize.to as usize, nearest)?
             }
-            _ => Kernel::of(call, radius, stretch)?.apply(y, *axis, position)?,
+            _ => Interpolation::of(call, radius, axis_resize)?.apply(y, *axis, position)?,
         };
     }
-    for (axis, stretch) in stretches.iter().filter(|_| crops) {
+    for (axis, axis_resize) in axis_resizes.iter().filter(|_| crops) {
         let is_inside =
-            |index| (0.0..=stretch.from - 1.0).contains(&mapping(stretch, index as f64));
-        let inside = call.builder.indices(stretch.to as usize, |index| is_inside(index).into())?;
+            |index| (0.0..=axis_resize.from - 1.0).contains(&mapping(axis_resize, index as f64));
+        let inside =
+            call.builder.indices(axis_resize.to as usize, |index| is_inside(index).into())?;
         let inside = inside.cast(ElementType::Bool).trailing(x.rank() - axis - 1)?;
         y = inside.select(y, call.float("extrapolation_value", 0.0)?);
     }
     if !x.element().is_float() && radius > 0 {
-        let [least, most] = x.element().range();
-        y = y.map(Function::Round).max(least).min(most);
+        let [min, max] = x.element().range();
+        y = y.map(Function::Round).max(min).min(max);
     }
     Ok(y.typed(x.element()))
 }
 
-fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
+fn axis_resizes(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, AxisResize)>> {
     let (shape, is_old) = (call.x()?.shape(), call.opset < 11);
     let axes = call::axes_or_all(call.ints("axes")?, shape.len())?;
     let given = |index| -> Result<_> { Ok(call.numbers(index)?.filter(|all| !all.is_empty())) };
@@ -143,8 +146,8 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
         ("not_smaller", ratios.max_by(by_value)),
     ];
     let common = call.choice("keep_aspect_ratio_policy", &policies)?;
-    let rounds = sizes.is_none() && call.choice("mode", &RADII)? == 0;
-    let stretch = |(index, &axis): (usize, &usize)| {
+    let rounds_to_f32 = sizes.is_none() && call.choice("mode", &RADII)? == 0;
+    let axis_resize = |(index, &axis): (usize, &usize)| {
         let (from, number) = (shape[axis] as f64, numbers[index]);
         let (to, scale) = match (&sizes, common) {
             // ONNX's shape inference computes this in `f32`.
@@ -153,27 +156,27 @@ fn stretches(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
             (Some(_), Some(scale)) => ((from * scale[0] / scale[1]).round(), scale),
         };
         let region = region.as_ref().map_or([0.0, 1.0], |it| [it[index], it[index + axes.len()]]);
-        (axis, Stretch { from, to, scale, region, rounds })
+        (axis, AxisResize { from, to, scale, region, rounds_to_f32 })
     };
-    Ok(axes.iter().enumerate().map(stretch).collect())
+    Ok(axes.iter().enumerate().map(axis_resize).collect())
 }
 
 /// Linear or cubic interpolation along one axis.
-struct Kernel {
-    stretch: Stretch,
-    /// The cubic coefficient, unless it is linear.
+struct Interpolation {
+    axis_resize: AxisResize,
+    /// The cubic coefficient, or `None` for linear interpolation.
     cubic: Option<f64>,
-    /// Against aliasing, the kernel is as much wider as the output is smaller.
+    /// With antialiasing, the kernel is widened by the factor by which the axis shrinks.
     width: f64,
     taps: usize,
     excludes_outside: bool,
 }
 
-impl Kernel {
-    fn of(call: &Call<'_>, radius: usize, stretch: &Stretch) -> Result<Self> {
-        let width = if call.flag("antialias")? { stretch.unscaled(1.0).max(1.0) } else { 1.0 };
+impl Interpolation {
+    fn of(call: &Call<'_>, radius: usize, axis_resize: &AxisResize) -> Result<Self> {
+        let width = if call.flag("antialias")? { axis_resize.unscaled(1.0).max(1.0) } else { 1.0 };
         Ok(Self {
-            stretch: *stretch,
+            axis_resize: *axis_resize,
             cubic: Some(call.float("cubic_coeff_a", -0.75)?).filter(|_| radius == 2),
             width,
             taps: (2.0 * (radius as f64 * width).ceil()) as usize,
@@ -190,7 +193,7 @@ impl Kernel {
         let index = self.tap(position, tap);
         let x = (index - position).abs() / self.width;
         match self.cubic {
-            _ if self.excludes_outside && !(0.0..self.stretch.from).contains(&index) => 0.0,
+            _ if self.excludes_outside && !(0.0..self.axis_resize.from).contains(&index) => 0.0,
             None => (1.0 - x).max(0.0),
             Some(a) if x <= 1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
             Some(a) if x < 2.0 => a * (((x - 5.0) * x + 8.0) * x - 4.0),
@@ -204,7 +207,7 @@ impl Kernel {
         axis: usize,
         position: impl Fn(usize) -> f64,
     ) -> Result<Value<'a>> {
-        let (len, last) = (self.stretch.to as usize, self.stretch.from - 1.0);
+        let (len, last) = (self.axis_resize.to as usize, self.axis_resize.from - 1.0);
         if len == 0 {
             return x.narrow(axis, 0, 0);
         }

@@ -11,8 +11,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ConstantOfShape", constant_of_shape).host(&[0]),
     one("DepthToSpace", depth_to_space),
     one("Expand", |c| {
-        let (x, asked) = (c.x()?, call::extents("shape", &c.required_list("shape", 1)?)?);
-        x.expand(&broadcast(&x.shape(), &asked)?)
+        let (x, requested) = (c.x()?, call::extents("shape", &c.required_list("shape", 1)?)?);
+        x.expand(&broadcast(&x.shape(), &requested)?)
     })
     .host(&[1]),
     one("Flatten", flatten),
@@ -30,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Unsqueeze", unsqueeze).host(&[1]),
 ];
 
-/// A place between axes, of which a negative one counts from the end.
+/// Converts a position between two axes, where a negative one counts from the end.
 fn boundary(given: i64, rank: usize) -> usize {
     (if given < 0 { given + rank as i64 } else { given }).clamp(0, rank as i64) as usize
 }
@@ -65,23 +65,24 @@ fn flatten<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     call.x()?.reshape(&[outer, inner].map(|part| part.iter().product()))
 }
 
-/// An extent of -1 takes what is left, and one of zero keeps the input's unless `allowzero` is set.
+/// Lowers `Reshape`. An extent of -1 is inferred, and one of zero keeps the input's unless `allowzero`
+/// is set.
 fn reshape<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (x, asked) = (call.x()?, call.required_list("shape", 1)?);
-    let (own, keeps_zero) = (x.shape(), call.flag("allowzero")?);
-    let refusal = || invalid!("{own:?} cannot be reshaped to {asked:?}");
-    let open = asked.iter().position(|&extent| extent == -1);
+    let (x, requested) = (call.x()?, call.required_list("shape", 1)?);
+    let (dims, keeps_zero) = (x.shape(), call.flag("allowzero")?);
+    let error = || invalid!("{dims:?} cannot be reshaped to {requested:?}");
+    let inferred = requested.iter().position(|&extent| extent == -1);
     let extent = |(axis, &extent): (usize, &i64)| match extent {
-        _ if Some(axis) == open => Some(1),
-        0 if !keeps_zero => own.get(axis).copied(),
+        _ if Some(axis) == inferred => Some(1),
+        0 if !keeps_zero => dims.get(axis).copied(),
         _ => extent.try_into().ok(),
     };
-    let shape: Option<Vec<_>> = asked.iter().enumerate().map(extent).collect();
-    let mut shape = shape.ok_or_else(refusal)?;
-    if let Some(open) = open {
+    let shape: Option<Vec<_>> = requested.iter().enumerate().map(extent).collect();
+    let mut shape = shape.ok_or_else(error)?;
+    if let Some(inferred) = inferred {
         let others = element_count(&shape)?;
-        require!(others > 0 && x.len().is_multiple_of(others), "{}", refusal().into_text());
-        shape[open] = x.len() / others;
+        require!(others > 0 && x.len().is_multiple_of(others), "{}", error().into_text());
+        shape[inferred] = x.len() / others;
     }
     x.reshape(&shape)
 }
@@ -92,7 +93,10 @@ fn squeeze<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         Some(given) => call::axes(&given, shape.len())?,
         None => (0..shape.len()).filter(|&axis| shape[axis] == 1).collect(),
     };
-    require!(axes.iter().all(|&axis| shape[axis] == 1), "{shape:?} is not 1 along {axes:?}");
+    require!(
+        axes.iter().all(|&axis| shape[axis] == 1),
+        "the axes {axes:?} of {shape:?} do not all have an extent of 1"
+    );
     let kept = (0..shape.len()).filter(|axis| !axes.contains(axis));
     call.x()?.reshape(&Vec::from_iter(kept.map(|axis| shape[axis])))
 }

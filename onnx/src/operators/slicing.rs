@@ -1,4 +1,4 @@
-//! Operators that cut tensors up, join them, and repeat or surround their elements.
+//! Operators that slice, split, join, gather, tile and pad tensors.
 
 use super::call::{self, Call};
 use super::operator::{Operator, many, one};
@@ -74,7 +74,8 @@ fn tile<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     Ok(x)
 }
 
-/// The index within an axis of this extent that one beyond it repeats.
+/// Maps an index outside an axis to the index inside it whose element it repeats, given the axis's
+/// extent.
 type Border = fn(i64, i64) -> i64;
 
 const BORDERS: [(&str, Option<Border>); 4] = [
@@ -90,7 +91,7 @@ const BORDERS: [(&str, Option<Border>); 4] = [
     ),
 ];
 
-/// A negative width crops.
+/// Lowers `Pad`. A negative width crops the tensor.
 fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (mut x, pads) = (call.x()?, call.required_list("pads", 1)?);
     let axes = call::axes_or_all(call.list("axes", 3)?.as_deref(), x.rank())?;

@@ -34,18 +34,13 @@ impl Padding {
     }
 }
 
-/// An attribute of `count` values that are at least `least`, which is also their default.
-pub(super) fn per_axis(
-    call: &Call<'_>,
-    name: &str,
-    count: usize,
-    least: i64,
-) -> Result<Vec<usize>> {
+/// An attribute of `count` values that are at least `min`, which is also their default.
+pub(super) fn per_axis(call: &Call<'_>, name: &str, count: usize, min: i64) -> Result<Vec<usize>> {
     let given = call.ints(name)?.filter(|given| !given.is_empty());
-    let values = given.map_or(vec![least; count], <[i64]>::to_vec);
+    let values = given.map_or(vec![min; count], <[i64]>::to_vec);
     require!(
-        values.len() == count && values.iter().all(|value| (least..=MAX_VALUE).contains(value)),
-        "its {name} is {values:?}, but {count} value(s) between {least} and {MAX_VALUE} are needed"
+        values.len() == count && values.iter().all(|value| (min..=MAX_VALUE).contains(value)),
+        "its {name} is {values:?}, but {count} value(s) between {min} and {MAX_VALUE} are needed"
     );
     Ok(values.into_iter().map(|value| value as usize).collect())
 }
@@ -65,11 +60,11 @@ impl Window {
         })
     }
 
-    /// How many elements so many `taps` reach over.
+    /// The number of input elements that a kernel with this many `taps` spans.
     pub(super) fn span(&self, axis: usize, taps: usize) -> Result<usize> {
         require!(
             (1..=MAX_VALUE as usize).contains(&taps),
-            "its kernel has {taps} taps along an axis"
+            "its kernel has {taps} taps along an axis, but must have 1 to {MAX_VALUE}"
         );
         Ok((taps - 1) * self.dilation[axis] + 1)
     }
@@ -81,7 +76,7 @@ impl Window {
         kernel: &[usize],
     ) -> Result<(Self, Vec<usize>)> {
         let (mut window, padding) = (Self::of(call, kernel.len())?, Padding::of(call)?);
-        let (rounds_up, mut places) = (rounds_up(call)?, Vec::new());
+        let (rounds_up, mut output_dims) = (rounds_up(call)?, Vec::new());
         for (axis, (&extent, &taps)) in extents.iter().zip(kernel).enumerate() {
             let (span, stride) = (window.span(axis, taps)?, window.stride[axis]);
             if let Padding::Same { .. } = padding {
@@ -94,19 +89,19 @@ impl Window {
             let room = (padded + if rounds_up { stride - 1 } else { 0 }).checked_sub(span);
             let room = room.ok_or_else(|| {
                 invalid!(
-                    "the kernel {kernel:?} reaches over {span} elements, but the input {extents:?} \
+                    "the kernel {kernel:?} spans {span} elements, but the input {extents:?} \
                           has {padded} with its padding"
                 )
             })?;
             // Rounding up adds no window that starts past the input.
-            let most = if rounds_up {
+            let max_count = if rounds_up {
                 (window.before[axis] + extent).div_ceil(stride)
             } else {
                 usize::MAX
             };
-            places.push((room / stride + 1).min(most));
+            output_dims.push((room / stride + 1).min(max_count));
         }
-        Ok((window, places))
+        Ok((window, output_dims))
     }
 }
 

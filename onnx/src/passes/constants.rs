@@ -4,13 +4,13 @@
 //! would be one more kernel to compile and use once. Filters stay on the device: they are large, and
 //! a few kernels prepare them all.
 
-use crate::ir::{Host, Op, Program};
+use crate::ir::{HostEvaluator, Op, Program};
 
 /// Once the pass has made this many elements, it leaves the remaining steps to the device.
 const MAX_ELEMENTS: usize = 1 << 24;
 
 pub(super) fn evaluate(program: &mut Program) {
-    let (host, mut elements) = (Host::default(), 0);
+    let (host, mut elements) = (HostEvaluator::default(), 0);
     for id in 0..program.steps.len() {
         let step = &program.steps[id];
         let is_vector = step.shape.iter().filter(|&&extent| extent != 1).count() <= 1;
@@ -20,7 +20,7 @@ pub(super) fn evaluate(program: &mut Program) {
             && step.element.is_float()
             && (is_vector || is_fill)
             && elements < MAX_ELEMENTS
-            && let Some(inputs) = Host::inputs(step, &program.steps)
+            && let Some(inputs) = HostEvaluator::inputs(step, &program.steps)
             && let Some(array) = host.evaluate(step, &inputs)
         {
             elements += array.len();

@@ -115,11 +115,11 @@ fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
     let (fused, mut step) = (program.steps[id].clone(), program.steps[layer].clone());
     let Op::Fused(formula) = fused.op else { unreachable!("only fused steps are absorbed") };
     let mut terms = step.epilogue.take().map_or(vec![Term::Accumulator], |earlier| earlier.terms);
-    let (accumulator, mut places) = (terms.len() - 1, Vec::<usize>::new());
+    let (accumulator, mut new_indices) = (terms.len() - 1, Vec::<usize>::new());
     for term in formula.terms {
         terms.push(match term {
             Term::Operand(index) if index == position => {
-                places.push(accumulator);
+                new_indices.push(accumulator);
                 continue;
             }
             Term::Operand(index) => {
@@ -133,12 +133,13 @@ fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
                 step.inputs.push(operand);
                 Term::Operand(step.inputs.len() - 1)
             }
-            Term::Call(function, arguments) => {
-                Term::Call(function, arguments.iter().map(|&earlier| places[earlier]).collect())
-            }
+            Term::Call(function, arguments) => Term::Call(
+                function,
+                arguments.iter().map(|&earlier| new_indices[earlier]).collect(),
+            ),
             other => other,
         });
-        places.push(terms.len() - 1);
+        new_indices.push(terms.len() - 1);
     }
     step.epilogue = Some(Formula { terms });
     step.nodes.extend(fused.nodes);
@@ -151,17 +152,17 @@ fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
     }
 }
 
-/// A tensor of the shape `own` broadcasts to `from`. Returns the shape in which it broadcasts alike
+/// A tensor of the shape `dims` broadcasts to `from`. Returns the shape in which it broadcasts alike
 /// to `to`, which merges axes of `from`, unless that merges a broadcast axis with a full one.
-fn regrouped(own: &[usize], from: &[usize], to: &[usize]) -> Option<Vec<usize>> {
-    let own = own.iter().rev().chain(std::iter::repeat(&1));
-    let mut axes = from.iter().rev().zip(own);
+fn regrouped(dims: &[usize], from: &[usize], to: &[usize]) -> Option<Vec<usize>> {
+    let dims = dims.iter().rev().chain(std::iter::repeat(&1));
+    let mut axes = from.iter().rev().zip(dims);
     let mut shape = vec![1; to.len()];
     for (part, &extent) in shape.iter_mut().zip(to).rev() {
         let mut whole = 1;
         while whole < extent {
-            let (full, own) = axes.next()?;
-            (whole, *part) = (whole * full, *part * own);
+            let (full, dims) = axes.next()?;
+            (whole, *part) = (whole * full, *part * dims);
         }
         if whole != extent || ![1, extent].contains(part) {
             return None;
@@ -176,7 +177,7 @@ mod tests {
 
     #[test]
     fn an_operand_is_regrouped_unless_it_varies_along_part_of_an_axis() {
-        let for_rows = |own: &[usize]| regrouped(own, &[2, 3, 4], &[6, 4, 1]);
+        let for_rows = |dims: &[usize]| regrouped(dims, &[2, 3, 4], &[6, 4, 1]);
         assert_eq!(for_rows(&[4]), Some(vec![1, 4, 1]));
         assert_eq!(for_rows(&[2, 3, 1]), Some(vec![6, 1, 1]));
         assert_eq!(for_rows(&[2, 3, 4]), Some(vec![6, 4, 1]));

@@ -17,7 +17,8 @@ pub(super) fn fold(program: &mut Program) {
         depths.push(deepest + usize::from(matches!(op, Op::Conv(_))));
         let Op::Apply(function) = op else { continue };
         let commutes = matches!(function, Function::Add | Function::Multiply);
-        // Of two convolutions, the later one takes the sum, and the other then overlaps with its branch.
+        // If both terms are convolutions, the deeper one takes the sum as its residual. The other can
+        // then run in parallel with that branch.
         let mut sides = if commutes { vec![0, 1] } else { vec![0] };
         sides.sort_by_key(|&side| std::cmp::Reverse(depths[inputs[side]]));
         let mut absorb = |side: usize| {
@@ -79,9 +80,9 @@ fn extended(
             let scale = as_vector(program, scale, vector);
             let mut shape = vec![1; step.shape.len()];
             shape[usize::from(!is_plain)] = step.shape[1];
-            let spread =
+            let per_filter =
                 program.add(id, Op::Reshape, &[scale], program.steps[scale].element, &shape);
-            inputs[FILTER] = scaled_filter(program, function, inputs[FILTER], spread);
+            inputs[FILTER] = scaled_filter(program, function, inputs[FILTER], per_filter);
             if settings.has_bias {
                 inputs[BIAS] = applied(program, function, inputs[BIAS], scale);
             }

@@ -7,8 +7,8 @@ use gpulanes::ops::Expr;
 use crate::element::ElementType;
 use crate::ir::{Formula, Function, Id, Op, Program, Step, Term};
 
-/// A step adds itself and up to three numbers to an expression. The rest is for the tensors, and for
-/// wrapping an integer.
+/// The most steps in one group. Each adds itself and up to three numbers to the expression, which must
+/// also have room for its tensors and for wrapping an integer result.
 const MAX_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
 
 #[derive(Default)]
@@ -73,7 +73,7 @@ pub(super) fn is_wide(step: &Step) -> bool {
     step.element == ElementType::F64 || step.element.is_integer()
 }
 
-/// Whether `reader` gets the same from `step` without that being stored in its own type.
+/// Whether `reader` computes the same result if `step` is not first stored in its own type.
 fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool {
     let source = program.steps[step.inputs[0]].element;
     let rounds = matches!(step.op, Op::Apply(Function::Convert))
@@ -89,13 +89,13 @@ fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool 
 /// The group's formula and operands in the order of their first use, so that groups which are alike
 /// share a kernel.
 fn formula(program: &Program, group: &Group) -> (Formula, Vec<Id>) {
-    let (mut terms, mut operands, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    let (mut terms, mut operands, mut indices) = (Vec::new(), Vec::new(), HashMap::new());
     for &member in group.members.iter().rev() {
         let Step { op: Op::Apply(function), inputs, .. } = &program.steps[member] else {
             unreachable!("only such steps are grouped, each once");
         };
-        let mut place_of = |&input: &Id| {
-            *places.entry(input).or_insert_with(|| {
+        let mut index_of = |&input: &Id| {
+            *indices.entry(input).or_insert_with(|| {
                 terms.push(match as_number(&program.steps[input]) {
                     Some(number) => Term::Number(number),
                     None => {
@@ -106,8 +106,8 @@ fn formula(program: &Program, group: &Group) -> (Formula, Vec<Id>) {
                 terms.len() - 1
             })
         };
-        let arguments = inputs.iter().map(&mut place_of).collect();
-        places.insert(member, terms.len());
+        let arguments = inputs.iter().map(&mut index_of).collect();
+        indices.insert(member, terms.len());
         terms.push(Term::Call(*function, arguments));
     }
     (Formula { terms }, operands)

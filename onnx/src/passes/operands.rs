@@ -1,4 +1,4 @@
-//! Gives each convolution its operands as the fastest kernels want them.
+//! Converts each convolution's operands to the form that the fastest kernels need.
 
 use gpulanes::Layout;
 
@@ -12,7 +12,7 @@ pub(super) fn prepare(program: &mut Program) {
         {
             pad_channels(program, id);
         }
-        // A copy of its own is dense, aligned and free to have the convolution's layout.
+        // A private copy of a weight is dense and aligned, and can have the convolution's layout.
         for index in 1..2 + usize::from(conv.has_bias) {
             let weight = program.steps[id].inputs[index];
             let shape = program.steps[weight].shape.clone();
@@ -22,7 +22,8 @@ pub(super) fn prepare(program: &mut Program) {
     }
 }
 
-/// Tensor cores take 8 channels at a time, so an image of three gets zeros, and so does its filter.
+/// Pads an image of three channels and its filter with zeros, because tensor cores take 8 channels at a
+/// time.
 fn pad_channels(program: &mut Program, id: Id) {
     let Step { op: Op::Conv(mut conv), mut inputs, .. } = program.steps[id].clone() else { return };
     let ([_, 3, _, width], &[.., taps]) =
@@ -31,18 +32,19 @@ fn pad_channels(program: &mut Program, id: Id) {
         return;
     };
     let (width, Window { stride, dilation, before, after }) = (*width, &mut conv.window);
-    // At a stride of two, each pair of pixels can count as one, and then needs few zeros.
+    // At a stride of two, two neighbouring pixels can be treated as one pixel of six channels, which
+    // needs less padding.
     let pairs = (stride[1], dilation[1], width % 2) == (2, 1, 0);
     if pairs {
-        let (lead, places) = (before[1] % 2, program.steps[id].shape[3]);
+        let (lead, output_width) = (before[1] % 2, program.steps[id].shape[3]);
         let paired_taps = (lead + taps).div_ceil(2);
         let Step { element, mut shape, .. } = program.steps[inputs[1]].clone();
         shape[3] = 2 * paired_taps;
         let widths = vec![[0, 0], [0, 0], [0, 0], [lead, shape[3] - lead - taps]];
         inputs[1] = program.add(id, Op::Pad(widths, 0.0), &[inputs[1]], element, &shape);
         (stride[1], before[1]) = (1, before[1].div_ceil(2));
-        // The last window reaches into the last pair at least.
-        after[1] = places + paired_taps - 1 - before[1] - width / 2;
+        // The last window covers at least part of the last pair, so this cannot underflow.
+        after[1] = output_width + paired_taps - 1 - before[1] - width / 2;
     }
     for operand in &mut inputs[..2] {
         *operand = with_eight_channels(program, id, *operand, 1 + usize::from(pairs));

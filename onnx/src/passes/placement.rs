@@ -1,4 +1,4 @@
-//! Where each step writes: in which layout, and whether straight into its part of a concatenation.
+//! Decides each step's output layout, and whether it writes directly into its part of a concatenation.
 
 use gpulanes::Layout;
 
@@ -28,8 +28,8 @@ pub(crate) fn placements(program: &Program) -> Vec<Placement> {
     placements
 }
 
-/// A convolution's layout spreads both ways, through every step that keeps the axes. So nothing is
-/// transposed between two convolutions.
+/// Propagates each convolution's layout forwards and backwards through every step that keeps the axes,
+/// so that nothing is transposed between two convolutions.
 fn layouts(program: &Program) -> Vec<Layout> {
     let mut layouts = vec![None; program.steps.len()];
     let linked = |step: &'_ Step| -> Vec<Id> {

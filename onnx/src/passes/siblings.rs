@@ -7,9 +7,10 @@ use gpulanes::Layout;
 
 use crate::ir::{Conv, Id, Op, Program, Step};
 
-/// A slice of channels is used where it lies only if it starts and ends at such a multiple of bytes.
+/// A kernel can use a slice of channels without a copy only if it starts and ends at a multiple of this
+/// many bytes.
 const ALIGNMENT: usize = 16;
-/// Bounds the search among one input's readers.
+/// An input with more readers than this is skipped, because the search for siblings is quadratic.
 const MAX_READERS: usize = 64;
 
 pub(super) fn merge(program: &mut Program) {
@@ -56,7 +57,7 @@ fn concat_starting_with(program: &Program, id: Id, readers: &[Vec<Option<Id>>]) 
     readers[id].iter().flatten().copied().find(|&reader| starts_with_it(&program.steps[reader]))
 }
 
-/// Adds the one convolution, and makes each of `group` a slice of it.
+/// Adds the merged convolution, and turns each member of `group` into a slice of it.
 fn merged(program: &mut Program, group: &[Id]) -> Id {
     let Step { op, mut inputs, element, mut shape, epilogue, .. } = program.steps[group[0]].clone();
     shape[1] = group.iter().map(|&id| program.steps[id].shape[1]).sum();
@@ -76,8 +77,8 @@ fn merged(program: &mut Program, group: &[Id]) -> Id {
     merged
 }
 
-/// The first part of `concat` is the end of `merged`. Joining all of `merged` instead lets that be
-/// written in place, and the old result is the end of the new one.
+/// Makes `concat`, whose first part is the last slice of `merged`, join all of `merged` instead. The
+/// convolution can then write in place, and the old result becomes a slice of the new one.
 fn widen(program: &mut Program, concat: Id, merged: Id) {
     let Step { op, mut inputs, element, mut shape, .. } = program.steps[concat].clone();
     let extra = program.steps[merged].shape[1] - program.steps[inputs[0]].shape[1];

@@ -36,14 +36,14 @@ fn main() -> Result<()> {
     };
     let rt = rt.build()?;
     for case in &arguments.cases {
-        let (verdict, detail) = match arguments.run(&rt, case) {
+        let (status, detail) = match arguments.run(&rt, case) {
             Ok(error) => ("passed", json!(error)),
             Err(error) => match error.downcast_ref() {
                 Some(Error::Unsupported { items, .. }) => ("refused", json!(items)),
                 _ => ("failed", json!(format!("{error:#}"))),
             },
         };
-        println!("{}", json!({"case": case, "verdict": verdict, "detail": detail}));
+        println!("{}", json!({"case": case, "status": status, "detail": detail}));
     }
     rt.shutdown(None)?;
     ensure!(simulator.races().is_empty(), "{:?}", simulator.races());

@@ -7,7 +7,7 @@ use gpulanes_onnx::{Array, Dimension, Model, Port};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::inputs::{self, InputFile, Named};
+use crate::inputs::{self, InputFile, NamedInput};
 
 const MAX_RANDOM_ELEMENTS: usize = 1 << 30;
 
@@ -33,7 +33,7 @@ pub fn read_or_generate(
     model: &Model,
     files: &[InputFile],
     shapes: &[Shape],
-) -> Result<Vec<Named>> {
+) -> Result<Vec<NamedInput>> {
     let (mut inputs, mut rng) = (inputs::read(model, files)?, StdRng::seed_from_u64(0));
     let is_given = |name: &str| inputs.iter().any(|(given, _)| given == name);
     let missing = Vec::from_iter(model.inputs().iter().filter(|port| !is_given(port.name())));

@@ -19,8 +19,8 @@ use self::profile::Profile;
 use self::report::{Check, Report, Run};
 use self::timing::Requests;
 use crate::Common;
-use crate::engines::Precision;
-use crate::inputs::{InputFile, Named};
+use crate::compute::Precision;
+use crate::inputs::{InputFile, NamedInput};
 
 /// All rounds of a profile are kept until their medians are taken.
 const MAX_PROFILE_ROUNDS: usize = 100;
@@ -56,7 +56,7 @@ impl Options {
 }
 
 pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()> {
-    let (engines, own, in_flight) = (&options.engines, &options.model, options.in_flight());
+    let (compute, flags, in_flight) = (&options.compute, &options.model, options.in_flight());
     let trace_file = super::open_trace_file(options)?;
     let (device, kind) = super::print_device(common, options)?;
     let lane_counts =
@@ -65,21 +65,21 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
     let (mut runs, mut reference, mut last_trace) = (Vec::<Run>::new(), None, None);
     let mut profile = None;
     for lanes in lane_counts {
-        let runtime = engines.runtime(common).device(kind).lanes(lanes).build()?;
-        let model = engines.model().single_chain(own.single_chain).load(&runtime, path)?;
-        let inputs = inputs::read_or_generate(&model, &own.inputs, &own.shapes)?;
-        engines.with_progress(&runtime, None, || model.run(inputs.iter().cloned()).wait())?;
-        let requests = Requests::new(&runtime, &model, &inputs, engines.dtype.dtype())?;
+        let runtime = compute.runtime(common).device(kind).lanes(lanes).build()?;
+        let model = compute.model().single_chain(flags.single_chain).load(&runtime, path)?;
+        let inputs = inputs::read_or_generate(&model, &flags.inputs, &flags.shapes)?;
+        compute.with_progress(&runtime, None, || model.run(inputs.iter().cloned()).wait())?;
+        let requests = Requests::new(&runtime, &model, &inputs, compute.dtype.dtype())?;
         let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
         if options.check && reference.is_none() {
             reference = Some(on_cpu(path, &inputs)?);
         }
         let against = |expected: &[Array]| {
-            compare(&model.run(inputs.iter().cloned()).wait()?, expected, engines.dtype)
+            compare(&model.run(inputs.iter().cloned()).wait()?, expected, compute.dtype)
         };
         let check = reference.as_deref().map(against).transpose()?;
         last_trace = trace_file.as_ref().map(|_| requests.trace(in_flight)).transpose()?;
-        if own.profile && profile.is_none() {
+        if flags.profile && profile.is_none() {
             let rounds = (0..options.rounds.min(MAX_PROFILE_ROUNDS)).map(|_| requests.profile());
             profile = Some(Profile::new(&rounds.collect::<Result<Vec<_>>>()?));
         }
@@ -94,7 +94,7 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
     }
 
     let (dtype, tune, rounds, single_chain) =
-        (engines.dtype, engines.tune, options.rounds, own.single_chain);
+        (compute.dtype, compute.tune, options.rounds, flags.single_chain);
     let report = Report { device, dtype, rounds, tune, in_flight, single_chain, runs, profile };
     let out = &mut io::stdout().lock();
     match common.json {
@@ -109,7 +109,7 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
     }
 }
 
-fn on_cpu(path: &Path, inputs: &[Named]) -> Result<Vec<Array>> {
+fn on_cpu(path: &Path, inputs: &[NamedInput]) -> Result<Vec<Array>> {
     let runtime = Runtime::builder().device(DeviceKind::Cpu).build()?;
     Ok(Model::load(&runtime, path)?.run(inputs.iter().cloned()).wait()?)
 }
@@ -121,7 +121,7 @@ fn compare(found: &[Array], expected: &[Array], precision: Precision) -> Result<
             [found, expected].map(|it| it.cast(ElementType::F64).to_vec::<f64>());
         let (found, expected) = (found?, expected?);
         let finite = expected.iter().filter(|value| value.is_finite());
-        let largest = finite.fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let largest = finite.fold(f64::MIN_POSITIVE, |max, value| max.max(value.abs()));
         let differs = |(a, b): &(f64, f64)| a != b && !(a.is_nan() && b.is_nan());
         // `min` turns NaN into its other operand.
         let errors = found.into_iter().zip(expected).filter(differs);

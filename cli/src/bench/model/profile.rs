@@ -1,4 +1,5 @@
-//! `--profile`: where a model's time goes, by kernel and by node. The names of the fields are public.
+//! `--profile`: where a model's time goes, by kernel and by node. The field names are part of
+//! the JSON output.
 
 use std::collections::HashMap;
 use std::hash::Hash;

@@ -1,4 +1,4 @@
-//! A model's results, as a table or as JSON. The names of the fields are public.
+//! A model's results, as a table or as JSON. The field names are part of the JSON output.
 
 use std::io::{self, Write};
 
@@ -7,14 +7,14 @@ use serde_json::Value;
 
 use super::profile::Profile;
 use super::timing::Timing;
-use crate::engines::{Goal, Precision};
+use crate::compute::{Precision, TuningObjective};
 
 #[derive(Serialize)]
 pub struct Report {
     pub device: Value,
     pub dtype: Precision,
     pub rounds: usize,
-    pub tune: Option<Goal>,
+    pub tune: Option<TuningObjective>,
     pub in_flight: usize,
     pub single_chain: bool,
     pub runs: Vec<Run>,

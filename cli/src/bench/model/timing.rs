@@ -9,7 +9,7 @@ use gpulanes_onnx::{ElementType, Input, Model, ProfiledTask};
 use serde::Serialize;
 
 use crate::bench::measure::median;
-use crate::inputs::Named;
+use crate::inputs::NamedInput;
 
 /// A round repeats its requests for about this long.
 const ROUND_TIME: Duration = Duration::from_millis(50);
@@ -23,7 +23,7 @@ pub struct Timing {
 }
 
 #[derive(Clone, Copy)]
-enum DataPlace {
+enum DataLocation {
     OnDevice,
     FromHost,
 }
@@ -31,7 +31,7 @@ enum DataPlace {
 pub struct Requests<'a> {
     runtime: &'a Runtime,
     model: &'a Model,
-    on_host: &'a [Named],
+    on_host: &'a [NamedInput],
     on_device: Vec<(&'a str, Input)>,
 }
 
@@ -40,10 +40,10 @@ impl<'a> Requests<'a> {
     pub fn new(
         runtime: &'a Runtime,
         model: &'a Model,
-        on_host: &'a [Named],
+        on_host: &'a [NamedInput],
         float: DType,
     ) -> Result<Self> {
-        let moved = |(name, array): &'a Named| {
+        let moved = |(name, array): &'a NamedInput| {
             let name = name.as_str();
             let stays = model.inputs().iter().any(|it| it.name() == name && it.is_needed_on_host());
             if stays {
@@ -62,12 +62,12 @@ impl<'a> Requests<'a> {
 
     /// Times requests with inputs and outputs on the device, and then on the host.
     pub fn measure(&self, in_flight: usize, rounds: usize) -> Result<[Timing; 2]> {
-        let timing = |place| -> Result<_> {
-            let latency_us = self.microseconds(place, 1, rounds)?;
-            let many = (in_flight > 1).then(|| self.microseconds(place, in_flight, rounds));
+        let timing = |location| -> Result<_> {
+            let latency_us = self.microseconds(location, 1, rounds)?;
+            let many = (in_flight > 1).then(|| self.microseconds(location, in_flight, rounds));
             Ok(Timing { latency_us, us_per_run: many.unwrap_or(Ok(latency_us))? })
         };
-        Ok([timing(DataPlace::OnDevice)?, timing(DataPlace::FromHost)?])
+        Ok([timing(DataLocation::OnDevice)?, timing(DataLocation::FromHost)?])
     }
 
     /// Profiles the graph that the requests with inputs on the device replay.
@@ -77,28 +77,28 @@ impl<'a> Requests<'a> {
 
     pub fn trace(&self, in_flight: usize) -> Result<Trace> {
         let tracing = self.runtime.trace()?;
-        self.round(DataPlace::FromHost, in_flight, 4)?;
+        self.round(DataLocation::FromHost, in_flight, 4)?;
         Ok(tracing.finish())
     }
 
-    fn microseconds(&self, place: DataPlace, clients: usize, rounds: usize) -> Result<f64> {
+    fn microseconds(&self, location: DataLocation, clients: usize, rounds: usize) -> Result<f64> {
         let instances = || self.runtime.stats().graph_instances;
         // The first rounds make the graph's instances, and find how many requests fill a round.
         let (mut repeats, mut settled) = (1, 0);
         while settled < 2 {
             let before = instances();
-            let each = self.round(place, clients, repeats)? * clients as f64;
+            let each = self.round(location, clients, repeats)? * clients as f64;
             repeats = (ROUND_TIME.as_secs_f64() / each).ceil() as usize;
             settled = if instances() > before { 0 } else { settled + 1 };
         }
-        Ok(1e6 * median((0..rounds).map(|_| self.round(place, clients, repeats)))?)
+        Ok(1e6 * median((0..rounds).map(|_| self.round(location, clients, repeats)))?)
     }
 
     /// The seconds for each request.
-    fn round(&self, place: DataPlace, clients: usize, repeats: usize) -> Result<f64> {
+    fn round(&self, location: DataLocation, clients: usize, repeats: usize) -> Result<f64> {
         let client = |_| async {
             for _ in 0..repeats {
-                self.request(place).await?;
+                self.request(location).await?;
             }
             anyhow::Ok(())
         };
@@ -107,14 +107,14 @@ impl<'a> Requests<'a> {
         Ok(start.elapsed().as_secs_f64() / (clients * repeats) as f64)
     }
 
-    async fn request(&self, place: DataPlace) -> Result<()> {
-        match place {
-            DataPlace::OnDevice => {
+    async fn request(&self, location: DataLocation) -> Result<()> {
+        match location {
+            DataLocation::OnDevice => {
                 for output in self.model.run_on_device(self.on_device.iter().cloned()).await? {
                     output.ready().await?;
                 }
             }
-            DataPlace::FromHost => {
+            DataLocation::FromHost => {
                 self.model.run(self.on_host.iter().map(|(name, array)| (name, array))).await?;
             }
         }

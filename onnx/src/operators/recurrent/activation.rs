@@ -21,11 +21,12 @@ pub(super) enum Activation {
 }
 
 impl Activation {
-    /// The node's activations: as many as `usual` has, for each direction. An activation with
+    /// The node's activations. Each direction has as many as there are `defaults`. An activation with
     /// parameters takes the next alpha and beta from the node's lists.
-    pub(super) fn list(call: &Call<'_>, usual: &[Self], directions: usize) -> Result<Vec<Self>> {
-        let (Some(names), count) = (call.strings("activations")?, usual.len() * directions) else {
-            return Ok(usual.repeat(directions));
+    pub(super) fn list(call: &Call<'_>, defaults: &[Self], directions: usize) -> Result<Vec<Self>> {
+        let (Some(names), count) = (call.strings("activations")?, defaults.len() * directions)
+        else {
+            return Ok(defaults.repeat(directions));
         };
         require!(names.len() >= count, "it names {} activation(s), but needs {count}", names.len());
         let parameters = |name| -> Result<_> {
@@ -47,7 +48,7 @@ impl Activation {
                 "affine" => Self::Affine(alpha(1.0), beta(0.0)),
                 "scaledtanh" => Self::ScaledTanh(alpha(1.0), beta(1.0)),
                 "hardsigmoid" => Self::HardSigmoid(alpha(0.2), beta(0.5)),
-                _ => return Err(unsupported!("the activation {name:?}")),
+                _ => return Err(unsupported!("the activation {name:?} is not supported")),
             })
         };
         names[..count].iter().map(named).collect()

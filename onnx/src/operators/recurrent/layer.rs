@@ -6,7 +6,7 @@ use crate::error::{Result, invalid, require};
 use crate::ir::Value;
 use crate::operators::call::{self, Call};
 
-/// The host keeps a length for each sequence.
+/// The batch is limited because the host keeps a length for each sequence.
 const MAX_SEQUENCES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +25,7 @@ impl Kind {
         }
     }
 
-    pub(super) fn usual_activations(self) -> &'static [Activation] {
+    pub(super) fn default_activations(self) -> &'static [Activation] {
         match self {
             Self::Plain => &[Activation::Tanh],
             Self::Gru => &[Activation::Sigmoid, Activation::Tanh],
@@ -34,7 +34,7 @@ impl Kind {
     }
 }
 
-/// A node's operands with their shapes checked, time first, and zeros for those that it lacks.
+/// A node's operands, with their shapes checked and the time axis first. Missing operands are zeros.
 pub(super) struct Layer<'a> {
     pub(super) kind: Kind,
     pub(super) steps: usize,
@@ -42,15 +42,16 @@ pub(super) struct Layer<'a> {
     pub(super) hidden: usize,
     /// For each direction, whether it runs backwards.
     pub(super) backwards: &'static [bool],
-    /// `[steps, batch, features]`.
+    /// The input, as `[steps, batch, features]`.
     pub(super) x: Value<'a>,
-    /// `[directions, gates × hidden, features]` and `[directions, gates × hidden, hidden]`.
+    /// The input weights, as `[directions, gates × hidden, features]`, and the recurrent weights, as
+    /// `[directions, gates × hidden, hidden]`.
     pub(super) matrices: [Value<'a>; 2],
-    /// `[directions, 2 × gates × hidden]`.
+    /// The input biases and then the recurrent ones, as `[directions, 2 × gates × hidden]`.
     pub(super) biases: Value<'a>,
     /// The hidden state and any cell state: `[directions, batch, hidden]`.
     pub(super) initial: Vec<Value<'a>>,
-    /// `[directions, 3 × hidden]`.
+    /// An LSTM's peephole weights, as `[directions, 3 × hidden]`.
     pub(super) peepholes: Option<Value<'a>>,
     pub(super) lengths: Vec<usize>,
     /// The activations of each direction in turn.
@@ -88,7 +89,7 @@ impl<'a> Layer<'a> {
         let initial = (states.take(1 + usize::from(kind == Kind::Lstm)))
             .map(|(index, name)| operand(index, name, &state_shape)?.permute(&order));
 
-        require!(batch <= MAX_SEQUENCES, "its batch is {batch}, and the most is {MAX_SEQUENCES}");
+        require!(batch <= MAX_SEQUENCES, "its batch is {batch}, and the limit is {MAX_SEQUENCES}");
         call.builder.count_host_work(batch)?;
         let lengths = match call.list("sequence_lens", 4)? {
             Some(given) => call::extents("sequence_lens", &given)?,
@@ -116,7 +117,7 @@ impl<'a> Layer<'a> {
                 .map(|_| operand(7, "P", &[directions, 3 * hidden]))
                 .transpose()?,
             lengths,
-            activations: Activation::list(call, kind.usual_activations(), directions)?,
+            activations: Activation::list(call, kind.default_activations(), directions)?,
             clip: call.float("clip", f32::INFINITY)?,
             couples_gates: call.flag("input_forget")?,
             linear_before_reset: call.flag("linear_before_reset")?,

@@ -24,7 +24,7 @@ fn run<'a>(call: &Call<'a>, kind: Kind) -> Result<Vec<Value<'a>>> {
         Some(cell) => native::run(&layer, cell)?,
         None => unrolled::run(&layer)?,
     };
-    // The standard is silent on a sequence of no steps. ONNX Runtime ends it in a state of zero.
+    // The standard does not define the final state of an empty sequence. ONNX Runtime makes it zero.
     if layer.lengths.contains(&0) {
         let has_run = layer.runs_at(0)?;
         states.iter_mut().for_each(|state| *state = has_run.select(*state, 0.0));

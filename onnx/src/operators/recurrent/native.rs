@@ -1,4 +1,4 @@
-//! A layer as one task of the runtime.
+//! Runs a recurrent layer as one task, by the runtime's RNN op.
 
 use gpulanes::ops::{Cell, RnnSpec};
 
@@ -9,13 +9,14 @@ use crate::ir::Value;
 
 /// The runtime's cell that has the layer's equations, if one does.
 pub(super) fn cell(layer: &Layer<'_>) -> Option<Cell> {
-    let all_are = |each: &[Activation]| layer.activations.chunks(each.len()).all(|own| own == each);
-    let is_usual = all_are(layer.kind.usual_activations());
+    let all_are =
+        |each: &[Activation]| layer.activations.chunks(each.len()).all(|actual| actual == each);
+    let has_defaults = all_are(layer.kind.default_activations());
     match layer.kind {
         _ if layer.clip < f64::INFINITY || layer.peepholes.is_some() || layer.couples_gates => None,
-        Kind::Lstm if is_usual => Some(Cell::Lstm),
-        Kind::Gru if is_usual && layer.linear_before_reset => Some(Cell::Gru),
-        Kind::Plain if is_usual => Some(Cell::Tanh),
+        Kind::Lstm if has_defaults => Some(Cell::Lstm),
+        Kind::Gru if has_defaults && layer.linear_before_reset => Some(Cell::Gru),
+        Kind::Plain if has_defaults => Some(Cell::Tanh),
         Kind::Plain if all_are(&[Activation::Relu]) => Some(Cell::Relu),
         _ => None,
     }
@@ -36,7 +37,7 @@ pub(super) fn run<'a>(layer: &Layer<'a>, cell: Cell) -> Result<Results<'a>> {
 
 /// The weights and biases as one list, in the order of [`RnnWeights`](gpulanes::ops::RnnWeights).
 fn flat_weights<'a>(layer: &Layer<'a>) -> Result<Value<'a>> {
-    // Where ONNX keeps each of the runtime's gates.
+    // This lists the index in ONNX's order of each of the runtime's gates.
     let gates: &[usize] = match layer.kind {
         Kind::Plain => &[0],
         Kind::Gru => &[1, 0, 2],

@@ -1,4 +1,5 @@
-//! A layer as products and arithmetic for each step, in any of the forms that ONNX allows.
+//! Unrolls a recurrent layer into matrix products and arithmetic for each time step. This handles every
+//! form that ONNX allows.
 
 use super::activation::Activation;
 use super::layer::{Kind, Layer, Results};
@@ -14,7 +15,8 @@ pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
     let directions = layer.backwards.len();
     require!(
         steps * directions <= MAX_STEPS,
-        "with its settings it is unrolled, and {steps} steps are too many for that"
+        "its settings require unrolling, which allows {MAX_STEPS} steps over all directions, but it \
+         has {steps} steps in each of {directions}"
     );
     if steps == 0 {
         let output =
@@ -27,7 +29,7 @@ pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
     for (index, &backwards) in layer.backwards.iter().enumerate() {
         let direction = Direction::of(layer, index)?;
         let mut states =
-            layer.initial.iter().map(|&it| own(it, index)).collect::<Result<Vec<_>>>()?;
+            layer.initial.iter().map(|&it| for_direction(it, index)).collect::<Result<Vec<_>>>()?;
         for step in (0..steps).map(|step| if backwards { steps - 1 - step } else { step }) {
             let mut next = direction.step(step, &states)?;
             let mut output = next[0];
@@ -48,15 +50,15 @@ pub(super) fn run<'a>(layer: &Layer<'a>) -> Result<Results<'a>> {
 }
 
 /// One direction's part of an operand.
-fn own(operand: Value<'_>, direction: usize) -> Result<Value<'_>> {
+fn for_direction(operand: Value<'_>, direction: usize) -> Result<Value<'_>> {
     operand.narrow(0, direction, 1)?.reshape(&operand.shape()[1..])
 }
 
 struct Direction<'l, 'a> {
     layer: &'l Layer<'a>,
-    /// What the input gives every gate at every step: `[steps × batch, gates × hidden]`.
+    /// The input's contribution to every gate at every step, as `[steps × batch, gates × hidden]`.
     from_input: Value<'a>,
-    /// `[hidden, gates × hidden]`.
+    /// The transposed recurrent weights, as `[hidden, gates × hidden]`.
     recurrent: Value<'a>,
     recurrent_bias: Value<'a>,
     peepholes: Option<Value<'a>>,
@@ -65,19 +67,20 @@ struct Direction<'l, 'a> {
 
 impl<'l, 'a> Direction<'l, 'a> {
     fn of(layer: &'l Layer<'a>, index: usize) -> Result<Self> {
-        let (rows, biases) = (layer.kind.gates() * layer.hidden, own(layer.biases, index)?);
+        let (rows, biases) =
+            (layer.kind.gates() * layer.hidden, for_direction(layer.biases, index)?);
         let all_steps = layer.x.reshape(&[layer.steps * layer.batch, layer.x.shape()[2]])?;
-        let from_input =
-            all_steps.linear(own(layer.matrices[0], index)?, biases.narrow(0, 0, rows)?)?;
-        let each = layer.kind.usual_activations().len();
+        let from_input = all_steps
+            .linear(for_direction(layer.matrices[0], index)?, biases.narrow(0, 0, rows)?)?;
+        let each = layer.kind.default_activations().len();
         Ok(Self {
             layer,
             from_input,
-            recurrent: own(layer.matrices[1], index)?
+            recurrent: for_direction(layer.matrices[1], index)?
                 .typed(from_input.element())
                 .permute(&[1, 0])?,
             recurrent_bias: biases.narrow(0, rows, rows)?,
-            peepholes: layer.peepholes.map(|all| own(all, index)).transpose()?,
+            peepholes: layer.peepholes.map(|all| for_direction(all, index)).transpose()?,
             activations: &layer.activations[index * each..][..each],
         })
     }
@@ -98,19 +101,19 @@ impl<'l, 'a> Direction<'l, 'a> {
             Kind::Plain => vec![self.activated(0, sum(0)?)],
             Kind::Gru => {
                 let (update, reset) = (self.activated(0, sum(0)?), self.activated(0, sum(1)?));
-                let remembered = match is_reset_first {
+                let from_hidden = match is_reset_first {
                     true => {
                         (reset * hidden).product(self.gate(self.recurrent, 2)?, 1.0)?
                             + self.gate(self.recurrent_bias, 2)?
                     }
                     false => reset * recurrent(2)?,
                 };
-                let candidate = self.activated(1, self.gate(from_input, 2)? + remembered);
+                let candidate = self.activated(1, self.gate(from_input, 2)? + from_hidden);
                 vec![(1.0 - update) * candidate + update * hidden]
             }
             Kind::Lstm => {
                 // The gates are input, output, forget and cell.
-                let peeping = |gate, cell: Value<'a>| -> Result<_> {
+                let with_peephole = |gate, cell: Value<'a>| -> Result<_> {
                     Ok(self.activated(
                         0,
                         match self.peepholes {
@@ -119,10 +122,11 @@ impl<'l, 'a> Direction<'l, 'a> {
                         },
                     ))
                 };
-                let input = peeping(0, states[1])?;
-                let forget = if layer.couples_gates { 1.0 - input } else { peeping(2, states[1])? };
+                let input = with_peephole(0, states[1])?;
+                let forget =
+                    if layer.couples_gates { 1.0 - input } else { with_peephole(2, states[1])? };
                 let cell = forget * states[1] + input * self.activated(1, sum(3)?);
-                vec![peeping(1, cell)? * self.activations[2].of(cell), cell]
+                vec![with_peephole(1, cell)? * self.activations[2].of(cell), cell]
             }
         })
     }

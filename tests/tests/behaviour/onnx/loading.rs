@@ -24,7 +24,7 @@ fn run(rt: &Runtime, model: Vec<u8>) -> Result<Vec<Array>, Error> {
 }
 
 #[test]
-fn every_truncation_is_named() {
+fn every_truncated_file_is_reported_as_truncated() {
     let (rt, whole) = (cpu(), two_outputs());
     for len in 1..whole.len() {
         refused(Model::builder().parse(&rt, whole[..len].to_vec()), "truncated");
@@ -38,7 +38,7 @@ fn every_truncation_is_named() {
 }
 
 #[test]
-fn damage_never_reaches_a_panic() {
+fn a_corrupted_model_never_causes_a_panic() {
     let graph = (Graph::default().input("x", FLOAT, "1 2 4 4").output("y"))
         .floats("w", &[2, 2, 1, 1], [0.5; 4])
         .ints("shape", &[2, 0, -1])
@@ -67,7 +67,7 @@ fn damage_never_reaches_a_panic() {
 }
 
 #[test]
-fn a_broken_graph_is_named() {
+fn an_invalid_graph_is_refused_with_the_cause() {
     let rt = cpu();
     let cases = [
         (
@@ -146,7 +146,7 @@ fn a_long_model_needs_no_deep_stack_and_no_order() {
 }
 
 #[test]
-fn all_that_is_unsupported_is_listed_at_once() {
+fn one_error_lists_all_unsupported_features() {
     let graph = from_x().input("words", 8, "1").node("a = Det x").node("b = Cast a to=17");
     let graph = graph.node("y = Einsum b").node("dead = NonZero x");
     let Err(Error::Unsupported { items, .. }) = Model::builder().parse(&cpu(), graph.model(99))
@@ -154,11 +154,11 @@ fn all_that_is_unsupported_is_listed_at_once() {
         panic!("it is unsupported");
     };
     let expected = [
-        "opset 99: 6 to 27 are known",
-        "the Det node that makes \"a\": the operator",
-        "the Cast node that makes \"b\": the type float8",
-        "the Einsum node that makes \"y\": the operator",
-        "input \"words\": the type string",
+        "opset 99: only 6 to 27 are supported",
+        "the Det node that makes \"a\": the operator is not supported",
+        "the Cast node that makes \"b\": the type float8 is not supported",
+        "the Einsum node that makes \"y\": the operator is not supported",
+        "input \"words\": the type string is not supported",
     ];
     assert_eq!(items, expected);
 }
@@ -190,7 +190,7 @@ fn external_weights_stay_inside_the_models_folder() {
         refused(load(location, "0"), "is outside the model's folder");
     }
     refused(load("parts/w", "8"), "it takes 8 bytes from 8 on, but parts/w has only 12");
-    refused(load("parts", "0"), "no regular file");
+    refused(load("parts", "0"), "not a regular file");
     refused(load("gone", "0"), "cannot read its file gone");
     refused(Model::builder().parse(&rt, model("parts/w", "0")), "must be loaded from a path");
 }

@@ -1,4 +1,4 @@
-//! The optimiser, by the number of tasks that it leaves.
+//! Tests the optimiser by counting the tasks that it leaves.
 
 use gpulanes::{DType, DeviceKind, Runtime};
 use gpulanes_onnx::Model;
@@ -19,7 +19,7 @@ fn tasks(dtype: DType, nodes: &[&str]) -> usize {
 }
 
 #[test]
-fn a_convolution_takes_its_norm_its_residual_and_its_relu() {
+fn a_batch_norm_a_residual_and_a_relu_fold_into_a_convolution() {
     let nodes = ["a = Conv x w c", "b = BatchNormalization a c c c c", "d = Add x b", "y = Relu d"];
     assert_eq!([DType::F32, DType::F16].map(|dtype| tasks(dtype, &nodes)), [1, 3]);
 }

@@ -1,4 +1,4 @@
-//! Calls of a model: their checks, their graphs, and many at once.
+//! Runs of a model: the checks of their inputs, their cached graphs, and concurrent runs.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use super::{ones, refused};
 on_every_device!(
     many_tasks_share_one_model,
     graphs_are_bounded_and_share_the_weights,
-    wrong_inputs_are_named,
+    wrong_inputs_are_refused_with_the_cause,
     tensors_stay_on_the_device,
     a_scope_cancels_only_its_own_runs,
     older_graphs_are_evicted_for_memory,
@@ -26,7 +26,7 @@ fn many_tasks_share_one_model(fixture: &Fixture) {
     let start = |index: usize| {
         let rows = 1 + index % 3;
         let x = Array::new([index as f32, 1.0].repeat(rows), [rows, 2]).unwrap();
-        // A dropped run harms no other.
+        // Dropping one run does not affect the others.
         executor.spawn(model.run([("x", &x)])).abort();
         executor.spawn(model.run([("x", x)]))
     };
@@ -61,7 +61,7 @@ fn graphs_are_bounded_and_share_the_weights(fixture: &Fixture) {
     gpulanes_tests::wait_until(|| rt.stats().live_bytes == 0);
 }
 
-fn wrong_inputs_are_named(fixture: &Fixture) {
+fn wrong_inputs_are_refused_with_the_cause(fixture: &Fixture) {
     let graph =
         Graph::default().input("a", FLOAT, "n 2").input("b", FLOAT, "n 1").input("to", INT64, "1");
     let graph = graph.node("c = Add a b").node("y = Reshape c to").output("y");

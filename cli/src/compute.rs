@@ -1,4 +1,4 @@
-//! The flags that choose a precision and how engines are picked.
+//! The flags that choose a precision and whether algorithms are tuned.
 
 use std::path::PathBuf;
 
@@ -12,26 +12,26 @@ use crate::Common;
 use crate::progress;
 
 #[derive(Args)]
-pub struct Engines {
+pub struct ComputeOptions {
     /// What to compute in; tf32 is f32 that may use tensor cores
     #[arg(long, default_value = "f32")]
     pub dtype: Precision,
-    /// Choose engines by timing them
+    /// Choose algorithms by timing them
     #[arg(long, value_name = "OBJECTIVE")]
-    pub tune: Option<Goal>,
+    pub tune: Option<TuningObjective>,
     /// Where tuning choices are kept [default: in the user's cache folder]
     #[arg(long, value_name = "FILE", requires = "tune")]
     tuning_cache: Option<PathBuf>,
 }
 
-impl Engines {
+impl ComputeOptions {
     pub fn runtime(&self, common: &Common) -> RuntimeBuilder {
         let builder = common.runtime().tf32(self.dtype == Precision::Tf32);
         let builder = self.tuning_cache.iter().fold(builder, RuntimeBuilder::tuning_cache);
         match self.tune {
             None => builder,
-            Some(Goal::Latency) => builder.tune(Objective::Latency),
-            Some(Goal::Throughput) => builder.tune(Objective::Throughput),
+            Some(TuningObjective::Latency) => builder.tune(Objective::Latency),
+            Some(TuningObjective::Throughput) => builder.tune(Objective::Throughput),
         }
     }
 
@@ -56,7 +56,7 @@ impl Engines {
 
 #[derive(Clone, Copy, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Goal {
+pub enum TuningObjective {
     Latency,
     Throughput,
 }
@@ -79,12 +79,13 @@ impl Precision {
         }
     }
 
-    /// Of convolutions. Tensor cores want the channels innermost.
+    /// The layout of convolutions. Tensor cores need the channels innermost.
     pub fn layout(self) -> Layout {
         if self == Self::F32 { Layout::RowMajor } else { Layout::ChannelsLast }
     }
 
-    /// A few roundings of a value near one. TF32 would miss that of `F32`.
+    /// The error that `--check` allows, which is a few roundings of a value near one. The tolerance for
+    /// `F32` is tight enough to reveal a use of TF32.
     pub fn tolerance(self) -> f64 {
         match self {
             Self::F32 => 2e-5,
