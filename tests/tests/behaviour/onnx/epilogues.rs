@@ -108,8 +108,8 @@ fn a_result_with_another_reader_is_not_computed_twice() {
 
 #[test]
 fn a_gate_stays_fused_with_the_larger_tensor_that_it_scales() {
-    let nodes = "a = Conv x filter; g = HardSigmoid a; y = Mul g x";
-    assert_eq!(tasks(DType::F32, IMAGE, nodes), ["Conv", "HardSigmoid Mul"]);
+    let nodes = "a = Conv x filter; g = Sigmoid a; y = Mul g x";
+    assert_eq!(tasks(DType::F32, IMAGE, nodes), ["Conv", "Sigmoid Mul"]);
 }
 
 #[test]
