@@ -7,7 +7,7 @@ use crate::backend::{Backend, GpuDevice};
 use crate::background::{CacheStats, Deferred, ThreadPool};
 use crate::error::DeviceError;
 use crate::graph::Replayers;
-use crate::kernel::{Kernel, KernelCache, Source};
+use crate::kernel::{Kernel, KernelCache, KernelSlot, Source};
 use crate::ops::map_reduce::MapReduce;
 use crate::plan::{Plan, PlanConfig, PlanSlot, Planner, Problem};
 use crate::scheduler::{
@@ -97,13 +97,13 @@ impl Device {
         self.services.kernels.iter().for_each(|it| drop(passes.poll_kernels(it, Waker::noop())));
     }
 
-    /// The kernel of a user's `source`. If it is missing, it starts to compile.
-    pub fn compile(&self, source: &Source) -> Result<Kernel, SubmitError> {
+    /// A new kernel from a user's `source`. The first call with a `slot` starts to compile it.
+    pub fn compile(&self, source: &Source, slot: &mut KernelSlot) -> Result<Kernel, SubmitError> {
         let kernels = self.services.kernels.as_ref().ok_or_else(|| {
             let problem = "CUDA kernels need a GPU, and this is the CPU device";
             SubmitError::PlanFailed(DeviceError::Unsupported(problem.into()))
         })?;
-        ready(kernels.poll(source, &self.services.waker))
+        ready(kernels.poll_unshared(source, slot, &self.services.waker))
     }
 
     /// Blocks while the device's clock is read. It fails with [`DeviceError::Closed`] after shutdown.

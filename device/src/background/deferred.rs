@@ -100,6 +100,14 @@ impl<T> Inner<T> {
     }
 }
 
+impl<T> Drop for Inner<T> {
+    /// Whoever polled holds no handle, so a cache may evict a value that is still awaited. The waker then
+    /// makes that caller ask again.
+    fn drop(&mut self) {
+        self.state.get_mut().wakers.drain(..).for_each(Waker::wake);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
@@ -128,6 +136,14 @@ mod tests {
         assert!(woken.try_recv().is_ok());
         drop(open);
         pool.close();
+    }
+
+    #[test]
+    fn dropping_a_value_that_was_never_computed_wakes_the_pollers() {
+        let (value, (report, woken)) = (Deferred::new(|| Ok(7)), mpsc::channel());
+        assert!(value.poll(&Arc::new(Report(report)).into()).is_pending());
+        drop(value);
+        assert!(woken.try_recv().is_ok());
     }
 
     #[test]

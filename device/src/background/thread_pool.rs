@@ -98,6 +98,11 @@ impl ThreadPool {
         self.0.state.lock().unfinished
     }
 
+    /// Whether it refuses jobs.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.state.lock().is_closed
+    }
+
     /// Refuses the queued jobs and all later ones. Running jobs go on.
     pub(crate) fn refuse_jobs(&self) {
         let mut state = self.0.state.lock();

@@ -22,6 +22,10 @@ pub struct KernelCache {
     loader: Arc<Loader>,
 }
 
+/// A submitter's hold on a user's kernel that is being compiled.
+#[derive(Clone, Default)]
+pub struct KernelSlot(Option<Deferred<Kernel>>);
+
 struct Loader {
     /// Weak, because handles on a device outlive its shutdown and must not keep its context.
     gpu: Weak<Gpu>,
@@ -68,6 +72,25 @@ impl KernelCache {
                 kernel.poll(waker)
             }
         }
+    }
+
+    /// A kernel of its own for a user's `source`, which `slot` holds while it is compiled. If it is not
+    /// ready, `waker` is woken afterwards.
+    ///
+    /// Only the compiled code is cached, on disk. The source may have global variables, which two
+    /// callers must not share.
+    pub(crate) fn poll_unshared(
+        &self,
+        source: &Source,
+        slot: &mut KernelSlot,
+        waker: &Waker,
+    ) -> Poll<Result<Kernel, DeviceError>> {
+        let kernel = slot.0.get_or_insert_with(|| {
+            let (source, loader) = (source.clone(), self.loader.clone());
+            Deferred::new(move || loader.load(source))
+        });
+        kernel.start_on(&self.loader.pool);
+        kernel.poll(waker)
     }
 
     /// Fails the compilations that have not started, and all later ones.
@@ -119,7 +142,11 @@ impl Loader {
             let (acquire, release) = &self.permits;
             acquire.send(()).expect("the loader holds the receiver");
             let start = Instant::now();
-            let image = self.compiler.compile(&source.text, options(source));
+            // Many threads may be waiting for a permit, and shutdown has to wait for them all.
+            let image = match self.pool.is_closed() {
+                true => Err(DeviceError::Closed),
+                false => self.compiler.compile(&source.text, options(source)),
+            };
             release.recv().expect("this thread's message is in the channel");
             tracing::debug!(kernel = source.name, time = ?start.elapsed(), "compiled");
             register_exit_handler();

@@ -24,7 +24,7 @@ mod source;
 #[cfg(test)]
 pub(crate) mod testing;
 
-pub use cache::KernelCache;
+pub use cache::{KernelCache, KernelSlot};
 pub use launch::{Argument, Kernel, LaunchStream, argument};
 pub(crate) use source::number_word;
 pub use source::{KernelSpec, Source};

@@ -70,7 +70,7 @@ impl PartialEq for Epilogue {
     fn eq(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
             (Storage::Shared(own), Storage::Shared(other)) => own.equals(other),
-            // `new` never makes a copy of a static one.
+            // A static epilogue equals only itself.
             _ => std::ptr::eq::<Parts>(&**self, &**other),
         }
     }
@@ -87,7 +87,8 @@ impl Epilogue {
         Self(Storage::Static(&IDENTITY))
     }
 
-    /// `max(result, 0)`.
+    /// `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN into zero, so
+    /// an expression that merely says the same is not taken for this.
     pub fn relu() -> Self {
         Self(Storage::Static(&RELU))
     }
@@ -95,8 +96,10 @@ impl Epilogue {
     /// In `expression`, variable 0 is the result and variable `1 + i` is `tensors[i]`.
     pub fn new(expression: Expr<usize>, tensors: Vec<(DType, TensorDesc)>) -> Self {
         let parts = Parts::new(expression, tensors);
-        let known = [Self::identity(), Self::relu()].into_iter().find(|known| known.equals(&parts));
-        known.unwrap_or_else(|| Self(Storage::Shared(Arc::new(parts))))
+        match IDENTITY.equals(&parts) {
+            true => Self::identity(),
+            false => Self(Storage::Shared(Arc::new(parts))),
+        }
     }
 
     pub(super) fn is_identity(&self) -> bool {

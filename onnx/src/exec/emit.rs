@@ -209,7 +209,13 @@ impl<'a> Emitter<'a> {
         }
         let task = configured!(scope.conv(&x, &tensors[1]));
         let task = conv.residual().into_iter().fold(task, |task, at| task.residual(&tensors[at]));
-        placed!(self, scope, id, with_epilogue!(task, self.program.steps[id], tensors))
+        let step = &self.program.steps[id];
+        // Only a ReLU that is asked for by name can run inside cuDNN's kernel.
+        let task = match step.epilogue == Some(Formula::epilogue(Function::Relu)) {
+            true => task.relu(),
+            false => with_epilogue!(task, step, tensors),
+        };
+        placed!(self, scope, id, task)
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes_device::kernel::{LaunchConfig, Source};
+use gpulanes_device::kernel::{KernelSlot, LaunchConfig, Source};
 use gpulanes_device::ops::user::{self, Argument, UserKernel};
 use gpulanes_device::{Access, LaneKind};
 use smallvec::SmallVec;
@@ -57,6 +57,7 @@ impl Scope {
         Compile {
             scope: self.clone(),
             source: Arc::new(Source::verbatim(name.into(), source.into())),
+            slot: KernelSlot::default(),
         }
     }
 
@@ -88,6 +89,7 @@ impl Scope {
 pub struct Compile {
     scope: Scope,
     source: Arc<Source>,
+    slot: KernelSlot,
 }
 
 impl Compile {
@@ -102,7 +104,7 @@ impl Work for Compile {
     }
 
     fn attempt(&mut self, _: Caller) -> Result<Kernel, AttemptError> {
-        let compiled = Arc::new(self.scope.device().compile(&self.source)?.into());
+        let compiled = Arc::new(self.scope.device().compile(&self.source, &mut self.slot)?.into());
         Ok(Kernel { core: self.scope.core.clone(), compiled })
     }
 }

@@ -16,6 +16,8 @@ on_every_device!(
     it_follows_the_order_of_the_calls,
     it_applies_where_there_is_nothing_to_multiply,
     integers_keep_their_precision,
+    the_bias_is_added_before_anything_is_rounded,
+    a_maximum_keeps_nan,
     mistakes_are_refused,
 );
 
@@ -162,6 +164,31 @@ fn integers_keep_their_precision(fixture: &Fixture) {
     let conv = rt.conv(&ones([1, 8, 2, 2]), &ones([8, 8, 1, 1]));
     let y = conv.epilogue(|y| y + Expr::from(&large) % 16.0).submit().unwrap();
     assert_eq!(read(&y), [11.0; 32]);
+}
+
+/// Each product is 2048.25, which `f16` would round to 2048.
+fn the_bias_is_added_before_anything_is_rounded(fixture: &Fixture) {
+    // Under this cap the convolution is cuDNN's, and the epilogue a kernel of its own.
+    let rt = fixture.runtime(Runtime::builder().max_compute_capability(7, 5));
+    let full = |shape: &[usize], value| rt.full(DType::F16, shape, value).submit().unwrap();
+    let row = (0..64).map(|index| [2048.0, 0.25].get(index).copied().unwrap_or(0.0));
+    let (values, bias) = (Vec::from_iter(row).repeat(64), full(&[64], -2048.0));
+    let w = Placement::ROW_MAJOR.place(&rt, DType::F16, &[64, 64], &values).tensor;
+    let linear = rt.linear(&full(&[8, 64], 1.0), &w).bias(&bias).epilogue(|y| y * 2.0);
+    assert_eq!(read(&linear.submit().unwrap()), [0.5; 8 * 64]);
+    let x = LAST.place(&rt, DType::F16, &[1, 64, 8, 8], &[1.0; 64 * 64]).tensor;
+    let conv = rt.conv(&x, &w.reshape([64, 64, 1, 1]).unwrap()).bias(&bias).epilogue(|y| y * 2.0);
+    assert_eq!(read(&conv.submit().unwrap()), [0.5; 64 * 64]);
+}
+
+fn a_maximum_keeps_nan(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
+    for (dtype, groups) in [(DType::F32, 1), (DType::F32, 16), (DType::F16, 1), (DType::F16, 16)] {
+        let full = |shape: &[usize], value| rt.full(dtype, shape, value).submit().unwrap();
+        let conv = rt.conv(&full(&[1, 16, 8, 8], f32::NAN), &full(&[16, 16 / groups, 3, 3], 1.0));
+        let y = conv.groups(groups).bias(&full(&[16], 1.0)).epilogue(|y| y.max(0.0));
+        assert!(read(&y.submit().unwrap()).iter().all(|value| value.is_nan()), "{dtype} {groups}");
+    }
 }
 
 fn mistakes_are_refused(fixture: &Fixture) {

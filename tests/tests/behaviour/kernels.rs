@@ -73,3 +73,19 @@ fn a_kernel_runs_eagerly_and_in_a_graph_on_cuda() {
         );
     });
 }
+
+#[test]
+fn each_compiled_kernel_has_its_own_global_variables() {
+    Fixture::run(Kind::Cuda, |fixture| {
+        let rt = fixture.with_lanes(1);
+        let source = r#"__device__ float count; extern "C" __global__ void next(float *x) { *x = ++count; }"#;
+        let [first, second] = [(); 2].map(|()| rt.compile(source, "next").submit().unwrap());
+        let counts = [&first, &first, &second].map(|kernel| {
+            let x = rt.empty(DType::F32, [1]).submit().unwrap();
+            // SAFETY: the one thread writes the one element.
+            unsafe { rt.launch(kernel, [1; 3], [1; 3]) }.overwrites(&x).submit().unwrap();
+            read(&x)[0]
+        });
+        assert_eq!(counts, [1.0, 2.0, 1.0]);
+    });
+}

@@ -64,12 +64,15 @@ impl Tuner {
         }
         let for_trials = shorter.as_ref().unwrap_or(problem);
         let key = TuningKey::new(for_trials, &listed, self.settings.objective, target);
-        let pool = scheduler.pool_stats();
-        let spare = pool.limit - pool.live;
+        // Trials take time, in which other tasks may take memory.
+        let spare = || {
+            let pool = scheduler.pool_stats();
+            pool.limit - pool.live
+        };
         // Returns `None` if the named candidate cannot run the problem in the memory that is left.
         let adopt = |name: &str| {
             let Some(candidate) = listed.iter().find(|it| it.name == name) else { return Ok(None) };
-            match unless_fatal(name, candidate.build())?.ok().filter(|it| it.scratch <= spare) {
+            match unless_fatal(name, candidate.build())?.ok().filter(|it| it.scratch <= spare()) {
                 Some(plan) if candidate.needs_graph => Ok(Some(Plan {
                     launch_bound: plan.launch_bound,
                     for_graphs: Some(Arc::new(plan)),
@@ -85,7 +88,7 @@ impl Tuner {
 
         let shorter_listed = shorter.as_ref().map(|it| candidates(it, target)).transpose()?;
         let start = Instant::now();
-        let plans = build_all(shorter_listed.as_ref().unwrap_or(&listed))?;
+        let plans = build_all(shorter_listed.as_ref().unwrap_or(&listed), scheduler)?;
         if plans.len() < 2 {
             return by_estimate(problem, target);
         }
@@ -100,7 +103,7 @@ impl Tuner {
         }
         // Unlike the default plan, a candidate has nothing to fall back on if the library refuses it at
         // launch. So an untimed one is taken only when the first is too large.
-        let fitting = plans.iter().position(|(_, plan)| plan.scratch <= spare);
+        let fitting = plans.iter().position(|(_, plan)| plan.scratch <= spare());
         let name = winner.or(fitting.filter(|&index| index > 0).map(|index| plans[index].0));
         name.map(adopt).transpose()?.flatten().map_or_else(|| by_estimate(problem, target), Ok)
     }
@@ -118,10 +121,16 @@ impl Tuner {
 }
 
 /// The name and the plan of each candidate that can be built.
-fn build_all<'a>(candidates: &'a [Candidate<'_>]) -> Result<Vec<(&'a str, Plan)>, DeviceError> {
+fn build_all<'a>(
+    candidates: &'a [Candidate<'_>],
+    scheduler: &SchedulerHandle,
+) -> Result<Vec<(&'a str, Plan)>, DeviceError> {
     candidates.iter().for_each(|candidate| (candidate.prefetch)());
     let mut plans = Vec::new();
     for candidate in candidates {
+        if scheduler.is_closing() {
+            return Err(DeviceError::Closed);
+        }
         let plan = unless_fatal(&candidate.name, candidate.build())?;
         plans.extend(plan.map(|plan| (&*candidate.name, plan)));
     }

@@ -85,7 +85,7 @@ impl Conv {
     /// overlap it.
     ///
     /// A GPU runs the epilogue inside the convolution's kernel where it can, and otherwise as one more
-    /// kernel, for which the product is first rounded to the output's dtype. Each new set of numbers
+    /// kernel, for which the sum is first rounded to the output's dtype. Each new set of numbers
     /// needs a new plan, so put what changes from call to call into a tensor.
     pub fn epilogue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
         self.extras.epilogue = self.extras.epilogue.then(function);

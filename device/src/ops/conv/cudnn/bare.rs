@@ -28,6 +28,7 @@ impl BareConv {
     ) -> Result<Self, DeviceError> {
         let route = Route::choose(conv, Target { gpu, memory_limit: usize::MAX })?;
         if route.staging.own_epilogue
+            || conv.epilogue.as_floor().is_none()
             || conv.x.geometry.dims[0] > MAX_BATCH
             || route.scratch() > route.choice.workspace.min(workspace.len())
         {

@@ -22,7 +22,7 @@ use crate::ops::conv::{Conv, FilterCopy, Pass};
 use crate::ops::epilogue::EpiloguePass;
 use crate::ops::scratch::present;
 use crate::plan::Target;
-use crate::tensor::{Access, Geometry, Operand, View};
+use crate::tensor::{Access, Geometry, Operand, TensorDesc, View};
 
 /// A task's scratch block holds the stand-ins, then the workspace, and then the filter's copy.
 #[derive(Clone)]
@@ -177,7 +177,7 @@ impl Launch for Route {
                 self.multiply(conv, lane, operands, scratch, stand_in.unwrap_or(result.address))
             }?;
         }
-        if !staging.own_epilogue && stand_in.is_none() {
+        if !staging.own_epilogue && stand_in.is_none() && self.epilogue.is_none() {
             return Ok(());
         }
 
@@ -232,10 +232,11 @@ fn epilogue_pass(
     }
     let result = conv.in_task_order()[2].geometry;
     let product = staging.staged_product(conv, 0).map_or(result, |product| product.geometry);
+    let own = |term: Option<TensorDesc>| term.filter(|_| staging.own_epilogue);
     let terms = [
         conv.has_product().then_some(product),
-        conv.residual.map(|residual| residual.geometry),
-        conv.bias.map(|bias| along_channels(bias.geometry, &result)),
+        own(conv.residual).map(|residual| residual.geometry),
+        own(conv.bias).map(|bias| along_channels(bias.geometry, &result)),
     ];
     let terms = Vec::from_iter(terms.into_iter().flatten());
     EpiloguePass::new(gpu, &conv.epilogue, conv.dtype, &terms, result, conv.accumulate).map(Some)

@@ -9,7 +9,7 @@ use crate::tensor::{DType, Geometry, TensorDesc, View};
 /// One way to present a convolution to cuDNN.
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
-    /// cuDNN applies the bias, the residual and the ReLU.
+    /// cuDNN adds the bias and the residual, and applies the epilogue if that is ReLU.
     fused: bool,
     /// Channel slices of channels-last tensors are used where they are.
     slices: bool,
@@ -35,10 +35,7 @@ impl Attempt {
     pub(super) fn all_for(conv: &Conv) -> impl Iterator<Item = Self> {
         // Fused values pass through `f32`, and only forward engines are known to respect gaps.
         let plain_only = conv.pass != Pass::Forward || conv.dtype == DType::F64;
-        let can_fuse = conv.epilogue.as_floor().is_some();
-        (ATTEMPTS.into_iter()).filter(move |attempt| {
-            (!plain_only || attempt.is_plain()) && (can_fuse || !attempt.fused)
-        })
+        ATTEMPTS.into_iter().filter(move |attempt| !plain_only || attempt.is_plain())
     }
 
     pub(super) fn is_plain(self) -> bool {

@@ -67,7 +67,9 @@ fn suggested(
 /// A task's scratch block holds the stand-in, and then the workspace.
 struct CublasLaunch {
     call: Call,
-    /// Adds the bias and applies the epilogue, unless that is the identity.
+    /// The sums start from the bias. Otherwise the epilogue's kernel adds any bias.
+    starts_from_bias: bool,
+    /// `None` for the identity.
     epilogue: Option<EpiloguePass>,
     /// Where the product goes if the epilogue reads `c`.
     stand_in: Option<StandIn>,
@@ -80,13 +82,17 @@ impl CublasLaunch {
         let dense = Geometry::contiguous(&result.dims);
         let stand_in = product.in_place.then(|| scratch.stand_in(product.dtype, dense));
         let sums = if product.in_place { dense } else { result };
-        let terms =
-            Vec::from_iter([sums].into_iter().chain(product.bias.map(|bias| bias.geometry)));
+        // In 16 bits, rounding the product before the bias is added could lose all digits of the sum.
+        let starts_from_bias =
+            product.bias.is_some() && (product.epilogue.is_identity() || product.dtype.size() == 2);
+        let bias = product.bias.filter(|_| !starts_from_bias).map(|bias| bias.geometry);
+        let terms = Vec::from_iter([sums].into_iter().chain(bias));
         let epilogue = (!product.epilogue.is_identity()).then(|| {
             EpiloguePass::new(gpu, &product.epilogue, product.dtype, &terms, result, false)
         });
         Ok(Self {
             call,
+            starts_from_bias,
             epilogue: epilogue.transpose()?,
             stand_in,
             workspace_offset: scratch.bytes,
@@ -120,8 +126,7 @@ impl Launch for CublasLaunch {
         }
         let scratch = operands.get(output + 1).map_or(0, |scratch| scratch.address);
         let sums = self.stand_in.as_ref().map_or(operands[output].view, |it| it.at(scratch));
-        // Without an epilogue, the sums start from the bias, so that they are rounded only once.
-        if bias.is_some() && self.epilogue.is_none() {
+        if self.starts_from_bias {
             let start = Sum { accumulate: factors.beta != 0.0, ..Sum::PLAIN };
             // SAFETY: the caller's promise, and the bias broadcasts along the rows.
             unsafe { lane.sum(start, bias, &sums) }?;
@@ -141,7 +146,8 @@ impl Launch for CublasLaunch {
             }
         }
         let Some(epilogue) = &self.epilogue else { return Ok(()) };
-        let terms = [sums.address].into_iter().chain(bias.map(|bias| bias.address));
+        let bias = bias.filter(|_| !self.starts_from_bias).map(|bias| bias.address);
+        let terms = [sums.address].into_iter().chain(bias);
         // SAFETY: the caller's promise. Each input is the result itself or apart from it.
         unsafe { epilogue.issue(lane, terms, operands, output) }
     }
