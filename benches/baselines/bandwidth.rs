@@ -1,4 +1,5 @@
-//! Large element-wise ops and reductions, beside the driver's copy on the device.
+//! Measures the bandwidth of large element-wise ops and reductions against the driver's
+//! device-to-device copy.
 #![allow(unsafe_code, reason = "the baseline calls the driver")]
 
 use anyhow::Result;
@@ -11,13 +12,15 @@ use crate::{contest, on_gpu, queued};
 const BYTES: usize = 1 << 30;
 const COUNT: usize = 8;
 
-/// A name, the tensors' worth of bytes that it moves, and what submits it.
+/// An op's name, the bytes that it moves as a multiple of one tensor's size, and a function that
+/// submits it.
 type Row<'a> = (&'a str, f64, &'a dyn Fn() -> Result<Tensor, Error>);
 
 pub fn run() -> Result<()> {
     let rt = &on_gpu(1).build()?;
     let generator = rt.upload([1i64, 0], [2])?;
-    // SAFETY: it copies its first operand to its second, and both are dense and this long.
+    // SAFETY: the op copies its first operand to its second, and both are dense and have `BYTES`
+    // bytes.
     let copy = unsafe {
         CustomOp::new("copy").on_cuda(|task| {
             let [from, to] =

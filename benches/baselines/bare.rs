@@ -1,4 +1,4 @@
-//! Streams and memory without the dispatcher.
+//! Streams and memory that the baselines use directly, without the scheduler.
 #![allow(unsafe_code, reason = "the baselines call the driver themselves")]
 
 use std::sync::Barrier;
@@ -26,7 +26,7 @@ pub struct Bare {
 }
 
 impl Bare {
-    /// Also attaches the calling thread.
+    /// Opens the GPU with `compute` lanes, and attaches the calling thread to it.
     pub fn new(compute: usize) -> Result<Self> {
         let gpu = GpuDevice::open(0, GpuSettings { plan_limit: 64, ..GpuSettings::default() })?;
         let mut lanes = gpu.open_lanes(Lanes { compute, reserved: 0 })?;
@@ -37,7 +37,7 @@ impl Bare {
         Ok(Self { lanes, memory, used: 0, gpu })
     }
 
-    /// The address of `bytes` that stay mapped for as long as `self` lives.
+    /// Allocates `bytes` that stay mapped for as long as `self` lives, and returns their address.
     pub fn take(&mut self, bytes: usize) -> usize {
         let address = self.memory.base() + self.used;
         self.used += bytes.next_multiple_of(256);
@@ -52,13 +52,14 @@ impl Bare {
         Ok(address)
     }
 
-    /// The name and the plan of each of the problem's candidates that can be built.
+    /// Returns the name and the plan of each of the problem's candidates that can be built.
     pub fn plans(&self, problem: &impl Problem) -> Result<Vec<(String, Plan)>> {
         let listed = candidates(problem, Target { gpu: &self.gpu, memory_limit: usize::MAX })?;
         Ok(listed.iter().filter_map(|it| Some((it.name.clone(), it.build().ok()?))).collect())
     }
 
-    /// The operands of each of `branches` runs of an `f16` problem, which share random inputs.
+    /// Returns the operands of each of `branches` runs of an `f16` problem, which share random
+    /// inputs.
     pub fn operands(
         &mut self,
         problem: &impl Problem,
@@ -125,7 +126,8 @@ impl Bare {
         }
     }
 
-    /// The microseconds for each of `count` launches, shared out between a thread for each lane.
+    /// Divides `count` launches among one thread for each lane, and returns the microseconds per
+    /// launch.
     pub fn time<S: Send>(
         &mut self,
         states: &mut [S],
@@ -157,19 +159,19 @@ impl Bare {
     }
 }
 
-/// It is dropped before the [`Bare`] that made it.
+/// A graph that was captured by hand. It must be dropped before the [`Bare`] that made it.
 pub struct BareGraph {
     executable: sys::CUgraphExec,
     launches: usize,
 }
 
 impl BareGraph {
-    /// The microseconds for each captured launch.
+    /// Returns the microseconds per captured launch.
     pub fn time(&self, bare: &Bare, replays: usize) -> Result<f64> {
         let lane = &bare.lanes[0];
         let total = microseconds(|| {
             for _ in 0..replays {
-                // SAFETY: its memory and plans are `bare`'s, and the work finishes below.
+                // SAFETY: `bare` owns the graph's memory and plans, and the work finishes below.
                 unsafe { sys::cuGraphLaunch(self.executable, lane.raw_stream().cast()) }
                     .result()?;
             }
@@ -181,7 +183,7 @@ impl BareGraph {
 
 impl Drop for BareGraph {
     fn drop(&mut self) {
-        // SAFETY: it is ours.
+        // SAFETY: this value owns the executable graph.
         unsafe { sys::cuGraphExecDestroy(self.executable) }.result().expect("the graph is freed");
     }
 }

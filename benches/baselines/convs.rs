@@ -1,4 +1,4 @@
-//! Small fused convolutions, beside a bare loop over cuDNN's plans for them.
+//! Times small fused convolutions against a bare loop over cuDNN's plans for them.
 //!
 //! The bare loop binds its addresses once and reuses one output for each thread. The runtime gives
 //! every convolution a new tensor.
@@ -21,9 +21,10 @@ pub const SHAPES: [Shape; 3] = [
     Shape { channels: 512, side: 14, filters: 128, taps: 1 },
     Shape { channels: 512, side: 7, filters: 512, taps: 3 },
 ];
-/// One that is as small for the CPU device.
+/// A convolution that is small for the CPU device, as those of [`SHAPES`] are for a GPU.
 pub const TINY: Shape = Shape { channels: 8, side: 8, filters: 8, taps: 3 };
-/// One that has blocks for every multiprocessor, and takes the GPU longer than a submit takes the host.
+/// A convolution that has blocks for every multiprocessor, and takes the GPU longer than a submit
+/// takes the host.
 pub const CARD_FILLING: Shape = Shape { channels: 256, side: 56, filters: 256, taps: 3 };
 const COUNT: usize = 8000;
 
@@ -36,7 +37,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// The input, the filter and the bias.
+    /// Returns the shape and data of the input, the filter and the bias.
     fn inputs(self) -> [(Vec<usize>, Vec<f16>); 3] {
         let Self { channels, side, filters, taps } = self;
         [vec![1, channels, side, side], vec![filters, channels, taps, taps], vec![filters]].map(
@@ -81,7 +82,7 @@ impl Shape {
         }
     }
 
-    /// A plan for each lane, with an output of its own.
+    /// Builds a plan for each lane, with an output of its own.
     fn plans(self, bare: &mut Bare) -> Result<Vec<BareConv>> {
         const WORKSPACE: usize = 4 << 20;
         let (conv, lanes) = (self.describe(), bare.lanes.len());

@@ -1,4 +1,5 @@
-//! The longest that a single-threaded executor is held while slow things happen behind its futures.
+//! Measures the longest time for which one poll blocks a single-threaded executor while the runtime
+//! does slow work.
 
 use std::pin::pin;
 use std::time::{Duration, Instant};

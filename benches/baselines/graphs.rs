@@ -1,4 +1,4 @@
-//! Replayed graphs, beside graphs that are captured by hand across streams.
+//! Times replayed graphs against graphs that are captured by hand across streams.
 #![allow(unsafe_code, reason = "the baselines launch plans themselves")]
 
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use crate::{ROUNDS, contest, convs, on_gpu, queued};
 const BRANCHES: usize = 16;
 const REPLAYS: usize = 20;
 
-/// A runtime that tunes for throughput, with no choice from an earlier run.
+/// Builds a runtime that tunes for throughput, with no choice from an earlier run.
 fn tuned(folder: &tempfile::TempDir) -> Result<Runtime> {
     Ok(on_gpu(BRANCHES)
         .tune(Objective::Throughput)
@@ -21,7 +21,7 @@ fn tuned(folder: &tempfile::TempDir) -> Result<Runtime> {
         .build()?)
 }
 
-/// Chains that each overwrite an output of their own, as the bare graphs do.
+/// Records chains that each overwrite an output of their own, as the bare graphs do.
 fn record(
     runtime: &Runtime,
     depth: usize,
@@ -35,13 +35,13 @@ fn record(
     Ok(recording.finish([]).submit()?)
 }
 
-/// The microseconds for each task.
+/// Returns the microseconds per task of the graph.
 fn replay(runtime: &Runtime, graph: &Graph) -> Result<f64> {
     let each = queued(runtime, REPLAYS, |_| Ok(runtime.replay(graph, []).submit().map(drop)?))?;
     Ok(each / graph.tasks() as f64)
 }
 
-/// The fastest of the problem's candidates, as a bare graph.
+/// Returns the fastest of the problem's candidates, as a bare graph.
 fn best_by_hand(
     bare: &mut Bare,
     problem: &impl Problem,
@@ -49,7 +49,7 @@ fn best_by_hand(
 ) -> Result<(String, BareGraph)> {
     let mut graphs = Vec::new();
     for (name, planned) in bare.plans(problem)? {
-        // Two persistent kernels at once could hang the card, so those form one chain.
+        // Two persistent kernels at once could hang the GPU, so those form one chain.
         let (branches, depth) =
             if planned.exclusive { (1, BRANCHES * depth) } else { (BRANCHES, depth) };
         let operands = bare.operands(problem, planned.scratch, branches)?;

@@ -1,4 +1,4 @@
-//! Empty kernels with declared data, beside bare launches.
+//! Times empty kernels with declared operands against bare launches.
 #![allow(unsafe_code, reason = "launches a kernel")]
 
 use std::ffi::c_void;

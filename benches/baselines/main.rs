@@ -1,4 +1,4 @@
-//! The public API, driven by one thread, beside bare driver and cuDNN calls in the same run.
+//! Times the public API, driven by one thread, against bare driver and cuDNN calls in the same run.
 //!
 //! Arguments choose sections by name. Those in [`ON_ANY_DEVICE`] need no GPU.
 
@@ -24,7 +24,7 @@ use rand::{RngExt, SeedableRng};
 const ROUNDS: usize = 7;
 const ON_ANY_DEVICE: [&str; 6] =
     ["million", "urgent", "clients", "scaling", "graph-scaling", "soak"];
-/// It takes minutes, so it runs only when it is named.
+/// The soak test takes minutes, so it runs only when it is named.
 const SOAK: &str = "soak";
 
 type Section = fn() -> Result<()>;
@@ -85,8 +85,8 @@ fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
-/// The median of each contender. They take turns, so that a drift of the host's speed hits all
-/// alike, and their first turn is a warm-up.
+/// Returns the median result of each variant. The variants run in turns, so that a drift in the
+/// host's speed affects all alike, and the first round is a warm-up.
 fn contest<const N: usize>(
     rounds: usize,
     mut contenders: [&mut dyn FnMut() -> Result<f64>; N],
@@ -100,7 +100,7 @@ fn contest<const N: usize>(
     Ok(samples.map(|mut samples| median(samples.split_off(1))))
 }
 
-/// The microseconds for each of `count` tasks that `submit` queues.
+/// Calls `submit` `count` times, waits for the tasks, and returns the microseconds per task.
 fn queued(runtime: &Runtime, count: usize, submit: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     let total = microseconds(|| {
         (0..count).try_for_each(submit)?;

@@ -1,4 +1,4 @@
-//! Host memory over a million tasks, and processor time once they are done.
+//! Measures host memory over a million tasks, and processor time once they are done.
 #![allow(unsafe_code, reason = "asks the system for this process's usage")]
 
 use std::thread::sleep;
@@ -42,7 +42,7 @@ pub fn resident_mebibytes() -> Result<f64> {
 
 fn processor_time() -> Result<Duration> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: writes one `timespec`.
+    // SAFETY: the call writes one `timespec`.
     let status = unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
     ensure!(status == 0, std::io::Error::last_os_error());
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))

@@ -1,4 +1,5 @@
-//! Eager LSTM calls: the persistent algorithms and the graph cache, beside plain standard calls.
+//! Times eager LSTM calls with the persistent algorithms and the graph cache against plain calls of
+//! the standard algorithm.
 #![allow(unsafe_code, reason = "the baseline launches a plan itself")]
 
 use std::cell::Cell as Counter;
@@ -15,13 +16,13 @@ use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
 
 const CALLS: usize = 128;
 
-/// Hidden size, batch and steps.
+/// An LSTM's hidden size, batch and steps.
 #[derive(Clone, Copy)]
 pub struct Lstm([usize; 3]);
 
 impl Lstm {
     pub const SMALL: [Self; 3] = [Self([128, 1, 50]), Self([256, 4, 50]), Self([512, 4, 25])];
-    /// On both sides of where each algorithm is chosen.
+    /// These shapes lie on both sides of the thresholds at which each algorithm is chosen.
     const BORDERS: [Self; 5] = [
         Self([256, 4, 2]),
         Self([256, 4, 4]),
@@ -30,7 +31,7 @@ impl Lstm {
         Self([128, 128, 50]),
     ];
 
-    /// What makes a call, on random data.
+    /// Uploads random data, and returns a function that builds a call on it.
     pub fn upload(self, scope: &Scope) -> Result<impl Fn(&Scope) -> ops::Rnn + use<>> {
         let [hidden, batch, steps] = self.0;
         let spec = RnnSpec::new(Cell::Lstm, hidden, hidden);
@@ -96,7 +97,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Unequal lengths, which only the standard algorithm takes.
+/// Times sequences of unequal lengths, which only the standard algorithm takes.
 pub fn ragged() -> Result<()> {
     let (runtime, plain, mut bare) =
         (on_gpu(1).build()?, on_gpu(1).rnn_graph_limit(0).build()?, Bare::new(1)?);

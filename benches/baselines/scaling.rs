@@ -1,4 +1,4 @@
-//! What ten times the tasks, tensors or graph nodes cost.
+//! Measures how the time grows with ten times as many tasks, tensors or graph nodes.
 
 use anyhow::Result;
 use gpulanes::{DType, Runtime, Scope, Tensor, Token};
@@ -87,7 +87,7 @@ fn mixed(scope: &Scope, count: usize) -> Result<Vec<Tensor>> {
     Ok(vec![last])
 }
 
-/// Records, instantiates and replays.
+/// Records a graph, instantiates it and replays it once.
 fn graph(rt: &Runtime, record: impl FnOnce(&Scope) -> Result<Vec<Tensor>>) -> Result<()> {
     let recording = rt.record();
     let ends = record(&recording)?;

@@ -1,4 +1,5 @@
-//! Small convolutions under load: an urgent one's latency, and many async clients' throughput.
+//! Measures small convolutions under load: the latency of an urgent one, and the throughput of many
+//! async clients.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -13,12 +14,14 @@ use crate::convs::{CARD_FILLING, SHAPES, Shape, TINY};
 use crate::{ROUNDS, contest, microseconds, queued};
 
 const BACKLOG: usize = 1000;
-/// A sample begins with this many more, since the lanes go on taking tasks while it lasts.
+/// A sample begins with this many tasks above the backlog, since the lanes go on taking tasks while
+/// it lasts.
 const MARGIN: usize = 50;
 /// Blocked submitters are woken in batches, so the queue needs some room above the backlog.
 const CAPACITY: usize = 1400;
 const SAMPLES: usize = 1000;
-/// A row takes fewer samples if they would last longer, as they do behind the whole queue.
+/// A row of the report stops sampling after this long. That happens when each sample waits behind
+/// the whole queue.
 const LONGEST_ROW: Duration = Duration::from_secs(2);
 const CLIENTS: usize = 256;
 const CALLS_PER_CLIENT: usize = 100;
@@ -35,7 +38,8 @@ struct Latencies {
     backlog: usize,
 }
 
-/// Each sample waits for `backlog` tasks to be queued, for as long as the row has time.
+/// Measures the latency of `conv`. Each sample first waits until `backlog` tasks are queued, or the
+/// row's time is up.
 fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
     let (mut times, mut backlogs, start) = (Vec::new(), Vec::new(), Instant::now());
     let has_time = || start.elapsed() < LONGEST_ROW;
@@ -127,7 +131,7 @@ pub fn clients() -> Result<()> {
             let total = microseconds(|| {
                 let clients =
                     Vec::from_iter((0..CLIENTS).map(|_| executor.spawn(client(conv.clone()))));
-                // Whether the clients or the lanes set the pace.
+                // The queue's length shows whether the clients or the lanes are the bottleneck.
                 thread::sleep(Duration::from_millis(20));
                 queued_tasks = rt.stats().queued_tasks;
                 clients.into_iter().try_for_each(|client| Ok(executor.block_on(client)??))

@@ -1,5 +1,5 @@
-//! Ten million mixed tasks from sixteen threads under a tight memory limit. It fails on a wrong result,
-//! an unexpected error or memory that grows.
+//! Runs ten million mixed tasks from sixteen threads under a tight memory limit. It fails on a
+//! wrong result, an unexpected error or memory that grows.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -31,7 +31,7 @@ struct Model {
     matrix: Tensor,
     lstm: RnnWeights,
     block: Graph,
-    /// The elements of the one large tensor that each request makes.
+    /// The number of elements in the one large tensor that each request makes.
     ballast: usize,
 }
 
@@ -60,7 +60,8 @@ impl Model {
         })
     }
 
-    /// The result depends on every task, and passes through the far end of the large tensor.
+    /// Submits one request. The result depends on every task, and passes through the far end of the
+    /// large tensor.
     fn request(&self, scope: &Scope, input: u64) -> Result<Reading<f32>, Error> {
         let len = IMAGE.iter().product();
         let x = scope.upload(random(input, len), IMAGE)?;
@@ -126,7 +127,7 @@ fn client(
     Ok(())
 }
 
-/// Reports until the tasks have run or a client has failed.
+/// Prints progress until the tasks have run or a client has failed.
 fn watch(rt: &Runtime, progress: &Progress) -> Result<()> {
     let gpu = (rt.device_kind() != DeviceKind::Cpu).then(|| CudaContext::new(0)).transpose()?;
     let (start, mut first, mut reports) = (Instant::now(), None, 0);
@@ -162,8 +163,8 @@ pub fn run() -> Result<()> {
     let expected = (0..INPUTS).map(|input| reference.request(&cpu, input)?.wait());
     let expected = expected.collect::<Result<Vec<_>, _>>()?;
 
-    // The limit holds one large tensor for each thread and half as much again, while the requests in
-    // flight would like five.
+    // The limit holds one large tensor for each thread and half as much again, while the requests
+    // in flight could use five for each thread.
     let on_cpu = Runtime::builder().lanes(1).build()?.device_kind() == DeviceKind::Cpu;
     let large = if on_cpu { 128 << 10 } else { 4 << 20 };
     let limit = large * THREADS as usize * 3 / 2;

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-/// This user's cache folder for gpulanes, which need not exist yet.
+/// Returns this user's cache folder for gpulanes, which need not exist yet.
 pub(crate) fn cache() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let caches = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?;

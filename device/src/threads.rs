@@ -24,7 +24,8 @@ thread_local! {
     static IS_RUNTIME_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A thread of the runtime was about to wait for work that may need that very thread.
+/// The error for a thread of the runtime that was about to wait for work that may need that same
+/// thread.
 #[derive(Clone, Copy, Debug)]
 pub struct WouldDeadlock;
 
@@ -49,12 +50,12 @@ pub fn may_block() -> Result<(), WouldDeadlock> {
     Ok(())
 }
 
-/// Whether `threads` can spin at once and leave cores for the rest of the program.
+/// Returns whether `threads` can spin at once and leave cores for the rest of the program.
 pub(crate) fn has_cores_for(threads: usize) -> bool {
     *CORES >= threads + 2
 }
 
-/// Whether `threads` that yield while they spin still get a core soon.
+/// Returns whether `threads` that yield while they spin still get a core soon.
 pub(crate) fn has_shared_cores_for(threads: usize) -> bool {
     has_cores_for(threads / 2)
 }
@@ -80,7 +81,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, WouldDeadlock> 
     Ok(drive(future))
 }
 
-/// Like [`block_on`], but without the check. The caller must be a thread that no task depends on.
+/// Runs `future` to its end like [`block_on`], but without checking the thread. No task may depend
+/// on the calling thread.
 pub(crate) fn drive<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     let signal = Arc::new(ThreadWaker { woken: AtomicBool::new(false), thread: thread::current() });

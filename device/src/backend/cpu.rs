@@ -9,7 +9,8 @@ use crate::error::DeviceError;
 use crate::memory::Memory;
 use crate::tensor::{Operand, View};
 
-/// A multiple of the page size of every system that Rust runs on.
+/// The unit in which memory is mapped. It is a multiple of the page size of every system that Rust
+/// runs on.
 const PAGE: usize = 64 << 10;
 
 /// The host's cores and memory as a [`Backend`].
@@ -42,7 +43,8 @@ impl Backend for CpuDevice {
     }
 }
 
-/// Work is finished before an event is recorded after it, so events need no state.
+/// A lane of the CPU device. Its work has finished before an event is recorded after it, so events
+/// need no state.
 #[derive(Default)]
 struct CpuStream {
     stamps: VecDeque<Instant>,

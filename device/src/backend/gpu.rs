@@ -20,7 +20,7 @@ use crate::memory::Memory;
 pub struct GpuSettings<'a> {
     /// Libraries in this folder are preferred.
     pub library_folder: Option<&'a Path>,
-    /// How many plans each lane keeps. It always keeps its latest.
+    /// The number of plans that each lane keeps. A lane always keeps its latest plan.
     pub plan_limit: usize,
     /// Algorithms treat the GPU as if its compute capability were at most this.
     pub max_capability: Option<(u32, u32)>,
@@ -30,9 +30,9 @@ pub struct GpuSettings<'a> {
     pub is_tuned: bool,
 }
 
-/// One GPU. It makes the lanes, each a stream with its own cuBLAS and cuDNN handle.
+/// One GPU. It creates the lanes, each a stream with its own cuBLAS and cuDNN handle.
 pub struct GpuDevice {
-    /// Made with the lanes.
+    /// The resources of background threads, which are created together with the lanes.
     background: OnceLock<Background>,
     kernels: Arc<KernelCache>,
     gpu: Arc<Gpu>,
@@ -43,10 +43,10 @@ pub struct GpuDevice {
     free_at_start: usize,
 }
 
-/// What background threads use.
+/// The lanes and library handles that background threads use.
 struct Background {
     capture_lane: Mutex<GpuLane>,
-    /// Apart from the capture lane, so that no graph waits for a trial.
+    /// The tuner's lane. It is separate from the capture lane, so that no graph waits for a trial.
     trial_lane: Option<Mutex<GpuLane>>,
     handles: PlanningHandles,
     /// The device memory that making all lanes and handles took.
@@ -74,7 +74,7 @@ impl GpuDevice {
         Ok(device)
     }
 
-    /// Its kernels.
+    /// Returns the GPU's kernel cache.
     pub fn kernels(&self) -> &Arc<KernelCache> {
         &self.kernels
     }
@@ -85,7 +85,8 @@ impl GpuDevice {
         self.capability
     }
 
-    /// Its name and size. Algorithms ask [`GpuDevice::capability`] what it can do.
+    /// Returns the GPU's name and size. Algorithms ask [`GpuDevice::capability`] what the GPU can
+    /// do.
     pub(crate) fn info(&self) -> &GpuInfo {
         self.gpu.info()
     }
@@ -94,13 +95,14 @@ impl GpuDevice {
         self.gpu.libraries
     }
 
-    /// Makes the lanes, in the order of their numbers. It is called once.
+    /// Creates the lanes, in the order of their numbers. This may be called only once.
     pub fn open_lanes(&self, lanes: Lanes) -> Result<Vec<GpuLane>, DeviceError> {
         let context = self.gpu.context();
         let free_before = context.free_memory()?;
         let count = lanes.total() + 1 + usize::from(self.is_tuned);
-        // The driver deals its hardware queues out to streams in turn. Making ours before cuDNN makes
-        // its internal ones gives each lane a queue of its own, for as many as there are.
+        // The driver assigns its hardware queues to streams round-robin. Creating our streams
+        // before cuDNN creates its internal ones gives each lane a queue of its own, as long as
+        // there are enough queues.
         let streams = (0..count).map(|lane| match lanes.role(lane) {
             Role::Reserved => driver::Stream::urgent(context),
             Role::Compute | Role::Copy => driver::Stream::new(context),
@@ -146,7 +148,7 @@ impl GpuDevice {
         &self.background().handles
     }
 
-    /// Lends the lane on which graphs are captured, with its context current.
+    /// Runs `body` on the lane on which graphs are captured, with its context current.
     pub(crate) fn with_capture_lane<T>(
         &self,
         body: impl FnOnce(&mut GpuLane) -> Result<T, DeviceError>,
@@ -155,8 +157,9 @@ impl GpuDevice {
         cuda::call(self.gpu.context(), || body(&mut lane))
     }
 
-    /// Lends the lane on which the tuner captures and runs its trials, with its context current.
-    /// Trials thereby take turns, and do not disturb each other's times.
+    /// Runs `body` on the lane on which the tuner captures and runs its trials, with its context
+    /// current. The lane's lock lets one trial run at a time, so trials do not disturb each other's
+    /// times.
     pub(crate) fn with_trial_lane<T>(
         &self,
         body: impl FnOnce(&mut GpuLane) -> Result<T, DeviceError>,
@@ -183,7 +186,8 @@ impl Backend for GpuDevice {
         self.info().name.clone()
     }
 
-    /// The rest is for the libraries, which load kernels and keep workspaces outside the pool.
+    /// A fifth of the free memory is left for the libraries, which load kernels and keep workspaces
+    /// outside the pool.
     fn default_memory_limit(&self) -> usize {
         self.free_at_start / 5 * 4
     }

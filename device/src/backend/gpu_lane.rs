@@ -1,4 +1,4 @@
-//! A lane of a GPU as a [`Stream`], and as ops see it.
+//! A lane of a GPU. The scheduler drives it as a [`Stream`], and ops enqueue their work on it.
 
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::tensor::{Operand, View};
 
 /// A stream with its library handles and the built-in kernels. Only one thread uses it at a time.
 pub struct GpuLane {
-    /// Dropping it waits for the stream, so it comes before the kernels.
+    /// Dropping the lane waits for its stream, so this field is declared before the kernels.
     lane: cuda::Lane,
     builtins: Arc<Builtins>,
     allows_dependent_launch: bool,
@@ -73,7 +73,7 @@ impl GpuLane {
         unsafe { self.builtins.copy(self.into(), from, to, None) }
     }
 
-    /// Enqueues a copy of only these elements, counted in row-major order.
+    /// Enqueues a copy of only the given `elements`, counted in row-major order.
     ///
     /// # Safety
     /// As for [`GpuLane::copy`], but only these elements need to exist.

@@ -18,7 +18,7 @@ pub use crate::memory::Memory;
 use crate::sync::{AtomicU64, Ordering};
 use crate::tensor::{DType, Geometry, Operand, View};
 
-/// With this many bytes of workspace, no cuBLAS routine fails for want of more.
+/// With this many bytes of workspace, no cuBLAS routine fails for lack of workspace.
 pub const MIN_BLAS_WORKSPACE: usize = 16 << 10;
 
 /// How many lanes a device has. They are numbered in the order of [`Role`].
@@ -30,34 +30,36 @@ pub struct Lanes {
     pub reserved: usize,
 }
 
-/// What a lane takes.
+/// The kind of work that a lane runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Kernels.
+    /// The lane runs kernels of any priority.
     Compute,
-    /// Urgent kernels, on a stream of the highest priority.
+    /// The lane runs only urgent kernels, on a stream of the highest priority.
     Reserved,
-    /// Transfers.
+    /// The lane runs transfers to and from the host.
     Copy,
 }
 
 impl Lanes {
-    /// The lanes for transfers to and from the host. With two, a huge one holds up no other.
+    /// The number of lanes for transfers to and from the host. With two, one huge transfer does not
+    /// block the others.
     pub const COPY: usize = 2;
-    /// The most lanes that run kernels: the scheduler keeps a bit for each lane in one word.
+    /// The maximum number of lanes that run kernels: the scheduler keeps a bit for each lane in one
+    /// word.
     pub const MAX_COMPUTE: usize = u64::BITS as usize - Self::COPY;
 
-    /// The lanes that run kernels.
+    /// Returns the number of lanes that run kernels.
     pub fn for_kernels(self) -> usize {
         self.compute + self.reserved
     }
 
-    /// The lanes of all roles together.
+    /// Returns the number of lanes of all roles together.
     pub fn total(self) -> usize {
         self.for_kernels() + Self::COPY
     }
 
-    /// The lanes of one role.
+    /// Returns the number of lanes that have `role`.
     pub fn of(self, role: Role) -> usize {
         match role {
             Role::Compute => self.compute,
@@ -66,7 +68,7 @@ impl Lanes {
         }
     }
 
-    /// What the lane with this number takes.
+    /// Returns the role of the lane with this number.
     pub fn role(self, lane: usize) -> Role {
         match lane {
             _ if lane < self.compute => Role::Compute,
@@ -78,16 +80,16 @@ impl Lanes {
 
 /// A device as the scheduler sees it. It is dropped after its streams and its memory.
 pub trait Backend: Send + Sync + 'static {
-    /// A name for people.
+    /// Returns the device's name as it is shown to users.
     fn name(&self) -> String;
 
-    /// The pool's limit where the user sets none.
+    /// Returns the pool's memory limit for when the user sets none.
     fn default_memory_limit(&self) -> usize;
 
     /// The unit in which memory is mapped.
     fn page_size(&self) -> usize;
 
-    /// Reserves `bytes` of addresses, with nothing behind them.
+    /// Reserves `bytes` of address space, without mapping any memory.
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Memory>, DeviceError>;
 
     /// Makes a stream for each lane.
@@ -98,12 +100,13 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
-    /// Relates the device's clock to the host's, before [`Stream::stamp`] is used. It may wait.
+    /// Calibrates the device's clock against the host's. It must be called before
+    /// [`Stream::stamp`], and may block.
     fn set_clock(&self) -> Result<(), DeviceError> {
         Ok(())
     }
 
-    /// The GPU, if this is one.
+    /// Returns this device as a GPU, if it is one.
     fn as_gpu(&self) -> Option<&GpuDevice> {
         None
     }
@@ -116,13 +119,13 @@ pub enum Progress {
     Issued,
     /// The task is on the stream up to this point. Record an event, then resume from there.
     Until(usize),
-    /// Nothing more fits until one of this lane's events has been seen to finish.
+    /// The lane has no room for more of the task until one of its events has been seen to finish.
     Starved,
 }
 
 /// An in-order queue of work, driven by one worker. No method waits for the device.
 pub trait Stream: Send {
-    /// Readies the calling thread to drive this stream.
+    /// Prepares the calling thread to drive this stream.
     fn attach(&mut self) -> Result<(), DeviceError> {
         Ok(())
     }
@@ -146,29 +149,31 @@ pub trait Stream: Send {
     /// As for [`Stream::launch`], with `view` written.
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError>;
 
-    /// Has the device note the time at which it gets to this point.
+    /// Enqueues a timestamp: the device records the time at which it reaches this point of the
+    /// stream.
     fn stamp(&mut self) -> Result<(), DeviceError>;
 
-    /// The oldest time noted and not yet taken. An event after it has been seen to finish.
+    /// Removes and returns the oldest timestamp. An event after it must have been seen to finish.
     fn take_stamp(&mut self) -> Result<Instant, DeviceError>;
 
-    /// Makes this lane's `event` stand for all that is on the stream now.
+    /// Records this lane's `event` after all the work that is on the stream now.
     fn record(&mut self, event: usize) -> Result<(), DeviceError>;
 
     /// Makes later work on this stream wait for the latest record of another lane's `event`.
     fn wait(&mut self, lane: usize, event: usize) -> Result<(), DeviceError>;
 
-    /// Whether the work before this lane's `event` has finished. Events are asked about in the
-    /// order of their recording, each until it first says yes.
+    /// Returns whether the work before this lane's `event` has finished. Events are polled in the
+    /// order in which they were recorded, each until this first returns `true`.
     fn is_finished(&mut self, event: usize) -> Result<bool, DeviceError>;
 }
 
 /// The body of a task. Built-in and custom ops both implement it.
 pub trait Op: Any + Send + Sync {
-    /// A name for errors.
+    /// Returns the op's name for error messages.
     fn name(&self) -> &str;
 
-    /// The algorithm that it runs on a GPU, for profiles, if it is one of several.
+    /// Returns the name of the algorithm that the op runs on a GPU, if it has several. Profiles
+    /// show it.
     fn algorithm(&self) -> Option<String> {
         None
     }
@@ -192,25 +197,29 @@ pub trait Op: Any + Send + Sync {
         0
     }
 
-    /// Whether its GPU work uses no stream but the lane's, so that it can share a capture with what
-    /// follows. A wrong yes costs a graph needless edges, and a wrong no costs time to capture it.
+    /// Returns whether the op's GPU work uses only the lane's stream, so that it can share a stream
+    /// capture with the ops that follow. A wrong `true` adds needless edges to a graph, and a wrong
+    /// `false` makes the capture slower.
     fn keeps_to_its_stream(&self) -> bool {
         false
     }
 
-    /// Whether it may be dropped late, and even under the admission lock. A submitter then does that, so the count
-    /// of an op that many tasks share stays in one core's cache.
+    /// Returns whether the op may be dropped late, and even under the admission lock. A submitting
+    /// thread then drops it, so the reference count of an op that many tasks share stays in one
+    /// core's cache.
     fn is_inert(&self) -> bool {
         false
     }
 
-    /// Where to keep measurements, for an op that is submitted without a cost.
+    /// Returns where the scheduler keeps the measured cost of an op that is submitted without a
+    /// cost.
     fn timing(&self) -> Option<&Timing> {
         None
     }
 }
 
-/// A rough time on a current GPU. The scheduler only needs to tell short tasks from long ones.
+/// Estimates a task's time on a current GPU. The scheduler only needs to tell short tasks from long
+/// ones.
 pub(crate) fn estimate_cost(flops: f64, bytes: usize, dtype: DType) -> Duration {
     const LAUNCH: f64 = 3e-6;
     const BYTES_PER_SECOND: f64 = 1e12;
@@ -222,7 +231,7 @@ pub(crate) fn estimate_cost(flops: f64, bytes: usize, dtype: DType) -> Duration 
     Duration::from_secs_f64(seconds.min(3600.0))
 }
 
-/// The same for a copy or a sum that writes `output`.
+/// Estimates the time of a copy or a sum that writes `output`.
 pub fn elementwise_cost(dtype: DType, output: &Geometry) -> Duration {
     estimate_cost(0.0, 3 * output.len() * dtype.size(), dtype)
 }

@@ -3,7 +3,7 @@
 use super::{Binary, Expr, Node, Tuple, Unary};
 
 impl<V: PartialEq> Expr<V> {
-    /// Its value, unless it has a variable or is too large.
+    /// Returns the expression's value, unless it has a variable or is too large.
     pub fn to_number(&self) -> Option<f64> {
         let is_constant = !self.is_too_large() && self.variables().next().is_none();
         is_constant.then(|| evaluate(&self.nodes, 1, true, |_| Vec::new())[self.nodes.len() - 1][0])
@@ -11,7 +11,7 @@ impl<V: PartialEq> Expr<V> {
 }
 
 impl<V> Tuple<V> {
-    /// The `len` values of each expression. `load` returns the `len` values of a variable.
+    /// Returns the `len` values of each expression. `load` returns the `len` values of a variable.
     ///
     /// Unless the computation `is_wide`, numbers are rounded to `f32` as they are on a GPU, so that a
     /// comparison with a number comes out the same on both devices.
@@ -31,17 +31,17 @@ impl<V> Tuple<V> {
     }
 }
 
-/// `number` in the precision of a computation.
+/// Rounds `number` to `f32`, unless the computation `is_wide`, which means that it is in `f64`.
 pub(crate) fn rounded(number: f64, is_wide: bool) -> f64 {
     if is_wide { number } else { (number as f32).into() }
 }
 
-/// The greater of two numbers, or NaN if either is NaN.
+/// Returns the greater of two numbers, or NaN if either is NaN.
 pub(crate) fn maximum(a: f64, b: f64) -> f64 {
     if a > b || a.is_nan() { a } else { b }
 }
 
-/// The values of every node.
+/// Returns the values of every node.
 fn evaluate<V>(
     nodes: &[Node<V>],
     len: usize,

@@ -12,7 +12,7 @@ mod print;
 pub(crate) use interpret::{maximum, rounded};
 pub use node::{Binary, Node, Unary};
 
-/// The most distinct variables, numbers and operations in one expression.
+/// The maximum number of distinct variables, numbers and operations in one expression.
 pub const MAX_NODES: usize = 256;
 
 /// Arithmetic on variables of the type `V`. A part that occurs twice is stored and computed once.
@@ -39,12 +39,13 @@ impl<V: PartialEq> Expr<V> {
         Self { nodes }
     }
 
-    /// Whether it has more than [`MAX_NODES`] nodes. Such an expression is incomplete and must be refused.
+    /// Returns whether the expression has more than [`MAX_NODES`] nodes. Such an expression is
+    /// incomplete and must be refused.
     pub fn is_too_large(&self) -> bool {
         self.nodes.len() > MAX_NODES
     }
 
-    /// Its distinct variables, in the order of their first use.
+    /// Returns the expression's distinct variables, in the order of their first use.
     pub fn variables(&self) -> impl Iterator<Item = &V> {
         variables(&self.nodes)
     }
@@ -84,7 +85,8 @@ impl<V: PartialEq> Expr<V> {
         (self, numbers)
     }
 
-    /// The names of its distinct operations, in the order in which they are computed.
+    /// Returns the names of the expression's distinct operations, in the order in which they are
+    /// computed.
     pub(crate) fn operation_names(&self) -> Vec<&'static str> {
         let mut names = Vec::new();
         for name in self.nodes.iter().filter_map(Node::operation_name) {
@@ -158,7 +160,7 @@ fn merge<V: PartialEq>(nodes: &mut Vec<Node<V>>, other: Expr<V>, limit: usize) -
     indices[indices.len() - 1]
 }
 
-/// The index of `node` among `nodes`, to which it is added unless it is there already.
+/// Returns the index of `node` among `nodes`, to which it is added unless it is there already.
 fn intern<V: PartialEq>(nodes: &mut Vec<Node<V>>, node: Node<V>) -> usize {
     nodes.iter().position(|known| *known == node).unwrap_or_else(|| {
         nodes.push(node);

@@ -21,7 +21,8 @@ pub enum Unary {
 }
 
 impl Unary {
-    /// Its name in CUDA C. The prelude of every kernel defines those that C lacks.
+    /// Returns the function's name in CUDA C. The prelude of every kernel defines the functions
+    /// that C lacks.
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Negate => "neg",
@@ -93,7 +94,7 @@ pub enum Node<V, A = usize> {
 }
 
 impl<V, A> Node<V, A> {
-    /// The same operation on other arguments.
+    /// Returns the same operation on other arguments.
     pub fn map_arguments<B>(self, mut replace: impl FnMut(A) -> B) -> Node<V, B> {
         match self {
             Self::Variable(variable) => Node::Variable(variable),
@@ -106,7 +107,7 @@ impl<V, A> Node<V, A> {
 }
 
 impl<V> Node<V> {
-    /// The same node for any other type of variable, or the variable if the node is one.
+    /// Returns the same node for any other type of variable, or the variable if the node is one.
     pub(super) fn as_operation<W>(&self) -> Result<Node<W>, &V> {
         match *self {
             Self::Variable(ref variable) => Err(variable),
@@ -117,7 +118,7 @@ impl<V> Node<V> {
         }
     }
 
-    /// A short word for use in a kernel's name, unless the node is a variable or a number.
+    /// Returns a short word for use in a kernel's name, unless the node is a variable or a number.
     pub(super) fn operation_name(&self) -> Option<&'static str> {
         match *self {
             Self::Variable(_) | Self::Number(_) => None,

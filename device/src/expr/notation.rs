@@ -22,7 +22,7 @@ macro_rules! methods {
                 Self::apply(Node::Binary(Binary::$two, self.clone(), other.into()))
             })*
 
-            /// `yes` where this is not zero, and `no` elsewhere.
+            /// Returns an expression that is `yes` where this one is not zero, and `no` elsewhere.
             pub(crate) fn select(&self, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
                 Self::apply(Node::Select([self.clone(), yes.into(), no.into()]))
             }

@@ -3,7 +3,8 @@
 use super::{Binary, Node, Tuple};
 
 impl<V> Tuple<V> {
-    /// Statements that compute the expressions in the type `real`, which the kernel defines.
+    /// Returns statements that compute the expressions in the type `real`, which the kernel
+    /// defines.
     ///
     /// `variable` returns the C expression for a variable. `destination(i)` returns where the `i`th
     /// result is stored, or `None` to discard it.

@@ -1,4 +1,5 @@
-//! An instance's memory, and the count of those that are on their way back to the pool.
+//! The memory of a graph instance, and a count of the evicted arenas that the pool has yet to get
+//! back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -7,8 +8,8 @@ use gpulanes_pool::BlockId;
 
 use crate::scheduler::{Lease, SchedulerHandle};
 
-/// The arenas that have been evicted while a submitter or a capture still has a handle on them.
-/// A request for memory that does not fit waits for those.
+/// The number of arenas that have been evicted while a submitter or a capture still holds them. A
+/// request for memory that does not fit waits until they are released.
 #[derive(Default)]
 pub(super) struct PendingReleases(AtomicUsize);
 
@@ -18,10 +19,11 @@ impl PendingReleases {
     }
 }
 
-/// The block of one instance.
+/// The block of pool memory that belongs to one graph instance.
 pub struct Arena {
     lease: Lease,
-    /// Dropped after the lease.
+    /// This field is declared after the lease, so that submitters are woken only once the memory is
+    /// released.
     release_guard: ReleaseGuard,
 }
 
@@ -56,7 +58,7 @@ impl Arena {
         self.lease.address()
     }
 
-    /// Notes that its replayer has evicted it.
+    /// Counts the arena as a pending release, because its replayer has evicted it.
     pub(super) fn mark_evicted(&self) {
         if !self.release_guard.is_counted.swap(true, Ordering::SeqCst) {
             self.release_guard.pending_releases.0.fetch_add(1, Ordering::SeqCst);

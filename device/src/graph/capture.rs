@@ -16,7 +16,7 @@ pub(crate) struct BoundTask<'a> {
     pub(crate) operands: Vec<Operand>,
     /// The address and length of the workspace for the lane's cuBLAS handle.
     pub(crate) blas_workspace: Option<(usize, usize)>,
-    /// The earlier tasks that it must follow.
+    /// The indices of the earlier tasks that this task must follow.
     pub(crate) after: Vec<usize>,
     /// See [`Job::exclusive`](crate::Job::exclusive).
     pub(crate) exclusive: bool,
@@ -24,7 +24,7 @@ pub(crate) struct BoundTask<'a> {
 }
 
 impl BoundTask<'_> {
-    /// Adds to `error` which task it is about, unless it is about the device.
+    /// Adds the task's name and location to `error`, unless the error is about the whole device.
     pub(super) fn annotate(&self, error: DeviceError) -> DeviceError {
         match error {
             DeviceError::Fatal { .. } | DeviceError::Step { .. } => error,
@@ -54,12 +54,12 @@ impl BoundTask<'_> {
 pub(crate) struct CapturedGraph {
     pub(crate) graph: Graph,
     plans: Vec<LanePlan>,
-    /// It has a persistent kernel.
+    /// The graph has a persistent kernel.
     exclusive: bool,
 }
 
 impl CapturedGraph {
-    /// With `poison`, the graph fills fresh operands with NaN before their tasks.
+    /// Captures `tasks`. With `poison`, the graph fills fresh operands with NaN before their tasks.
     ///
     /// # Safety
     /// `lane` is a capture or trial lane, and its context is current. Each task has the operands that
@@ -71,7 +71,7 @@ impl CapturedGraph {
     ) -> Result<Self, DeviceError> {
         let (stream, start) = (lane.stream().clone(), Instant::now());
         let mut graph = Graph::new(&stream.context)?;
-        // By task: the nodes that follow all of its work.
+        // For each task, this holds the graph nodes that follow all of the task's work.
         let mut ends = Vec::<Vec<Node>>::new();
         let mut last_exclusive = None;
         let mut add = |capture: &Capture<'_>, task: &BoundTask<'_>| {
@@ -91,7 +91,8 @@ impl CapturedGraph {
         };
         let mut runs = tasks.split_inclusive(|task| !task.op.keeps_to_its_stream());
         let outcome = runs.try_for_each(|run| {
-            // Only the last task of a run may use other streams, so an error at the capture's end is its.
+            // Only the last task of a run may use other streams, so an error at the capture's end
+            // belongs to that task.
             (graph.capture(&stream, |capture| run.iter().try_for_each(|task| add(capture, task))))
                 .map_err(|error| run[run.len() - 1].annotate(error))
         });

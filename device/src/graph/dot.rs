@@ -1,4 +1,4 @@
-//! A program in Graphviz's language.
+//! Writes a program in Graphviz's DOT language.
 
 use std::fmt::{self, Write};
 

@@ -1,4 +1,5 @@
-//! Which edges a program needs, and where its intermediates lie (rule 1).
+//! Removes a program's redundant edges, and assigns each intermediate an offset in the arena (graph
+//! rule 1).
 
 use std::cmp::Reverse;
 
@@ -6,15 +7,16 @@ use fixedbitset::FixedBitSet;
 use gpulanes_pool::ALIGNMENT;
 use smallvec::SmallVec;
 
-/// At this many slots, the arena so far is closed to the smaller intermediates that remain. That bounds
-/// the cost of placing each.
+/// Once there are this many slots, the remaining intermediates, which are smaller, are placed after
+/// all of them. That bounds the cost of placing each intermediate.
 const MAX_SLOTS: usize = if cfg!(test) { 7 } else { 512 };
-/// How many of an intermediate's users another is compared with.
+/// When the ends of a live range are computed, each user is compared with at most this many other
+/// users.
 const LOOK_BACK: usize = if cfg!(test) { 1 } else { 8 };
 
 type Users = SmallVec<[usize; 2]>;
 
-/// Removes each edge that others imply, and returns all that each step follows.
+/// Removes each edge that other edges imply, and returns the set of ancestors of each step.
 pub(super) fn reduce<'a>(edges: impl Iterator<Item = &'a mut Vec<usize>>) -> Vec<FixedBitSet> {
     let mut ancestors = Vec::<FixedBitSet>::new();
     for after in edges {
@@ -34,14 +36,14 @@ pub(super) fn reduce<'a>(edges: impl Iterator<Item = &'a mut Vec<usize>>) -> Vec
     ancestors
 }
 
-/// When an intermediate is in use.
+/// The size of an intermediate, and the steps that use it.
 #[derive(Debug)]
 pub(super) struct LiveRange {
     bytes: usize,
     pub(super) users: Vec<usize>,
-    /// It is written before the first step.
+    /// The intermediate is written before the first step.
     pub(super) is_input: bool,
-    /// It is read after the last.
+    /// The intermediate is read after the last step.
     pub(super) is_output: bool,
 }
 
@@ -53,9 +55,10 @@ impl LiveRange {
 
 /// The two ends of a [`LiveRange`].
 struct Ends {
-    /// Users that all others follow, earliest first. `None` for an input.
+    /// The first users, earliest first: every other user follows one of them. This is `None` for an
+    /// input.
     first: Option<Users>,
-    /// Users that all others precede. `None` for an output.
+    /// The last users: every other user precedes one of them. This is `None` for an output.
     last: Option<Users>,
 }
 
@@ -71,7 +74,7 @@ impl Ends {
         }
     }
 
-    /// Sorts ranges that follow each other.
+    /// Returns a key that sorts live ranges which follow each other into their order.
     fn rank(&self) -> Option<usize> {
         self.first.as_ref().map(|first| first.first().copied().unwrap_or(usize::MAX))
     }
@@ -83,7 +86,8 @@ impl Ends {
     }
 }
 
-/// Leaves out users that lie behind one that is kept. Keeping a needless one only costs time later.
+/// Drops the users that lie behind one that is kept. Keeping a redundant user is harmless, and only
+/// costs time later.
 fn outermost<'a>(
     users: impl Iterator<Item = &'a usize>,
     is_behind: impl Fn(usize, usize) -> bool,
@@ -96,7 +100,8 @@ fn outermost<'a>(
     })
 }
 
-/// A range of the arena, and the intermediates that have exactly that range, one after the other.
+/// A byte range of the arena, and the intermediates that occupy exactly that range, one after the
+/// other.
 struct Slot<'a> {
     bytes: (usize, usize),
     tenants: Vec<&'a Ends>,
@@ -107,7 +112,7 @@ impl Slot<'_> {
         self.tenants.partition_point(|tenant| tenant.rank() < range.rank())
     }
 
-    /// The tenants are in order, so only the two around `range` can be in its way.
+    /// The occupants are in order, so only the two on either side of `range` can conflict with it.
     fn is_vacant_during(&self, range: &Ends, ancestors: &[FixedBitSet]) -> bool {
         let (before, after) = self.tenants.split_at(self.position_of(range));
         before.last().is_none_or(|tenant| tenant.precede(range, ancestors))
@@ -115,8 +120,8 @@ impl Slot<'_> {
     }
 }
 
-/// The offset of each intermediate, and the bytes of the arena. The largest go first, each into the
-/// lowest gap among those that are in use at the same time.
+/// Returns the offset of each intermediate, and the size of the arena. The largest intermediates
+/// are placed first, each in the lowest gap between those that are live at the same time.
 pub(super) fn place(ranges: &[LiveRange], ancestors: &[FixedBitSet]) -> (Vec<usize>, usize) {
     let ends: Vec<_> = ranges.iter().map(|range| Ends::of(range, ancestors)).collect();
     let is_used = |range: &LiveRange| range.is_input || range.is_output || !range.users.is_empty();
@@ -124,7 +129,7 @@ pub(super) fn place(ranges: &[LiveRange], ancestors: &[FixedBitSet]) -> (Vec<usi
     order.retain(|&index| ranges[index].bytes > 0);
     order.sort_by_key(|&index| Reverse(ranges[index].bytes));
 
-    // Sums saturate, and the pool then refuses the arena.
+    // Offsets saturate instead of overflowing, and the pool then refuses the arena as too large.
     let (mut offsets, mut arena_bytes, mut floor) = (vec![0; ranges.len()], 0usize, 0);
     let mut slots = Vec::<Slot>::new();
     for index in order {

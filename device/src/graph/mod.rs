@@ -1,16 +1,16 @@
 //! Recorded tasks, replayed as one task. On a GPU that is one CUDA graph.
 //!
-//! A [`Script`] is what was recorded. A [`Program`] is a script with its needless edges removed and
-//! its intermediates laid out in one block of memory, the *arena*. An *instance* is an arena, and on a
-//! GPU also the CUDA graph that uses that arena's addresses. A [`Replayer`] keeps the instances of a
-//! program, so that several replays can run at once.
+//! A [`Script`] is what was recorded. A [`Program`] is a script with its redundant edges removed
+//! and its intermediates laid out in one block of memory, the *arena*. An *instance* is an arena,
+//! and on a GPU also the CUDA graph that uses that arena's addresses. A [`Replayer`] keeps the
+//! instances of a program, so that several replays can run at once.
 //!
 //! # Rules
 //!
 //! 1. Two intermediates share bytes only if every user of one precedes every user of the other. So
-//!    the layout adds no edge.
-//! 2. An instance runs one replay at a time. The worker chooses it at issue, so a replay that waits
-//!    on the host holds up no other.
+//!    the memory layout never adds an edge to the graph.
+//! 2. An instance runs one replay at a time. The worker chooses the instance when it issues the
+//!    replay, so a replay that is still waiting on the host blocks no other.
 //! 3. A replay holds the arena of every instance that it may choose, as any task holds its blocks.
 //! 4. Only a replayer's first instance can be required. The others are a cache, and are evicted
 //!    before a request for memory fails.

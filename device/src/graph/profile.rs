@@ -11,36 +11,38 @@ use crate::cpu::Host;
 use crate::error::{DeviceError, catch_panic};
 use crate::tensor::{Access, Operand};
 
-/// Where one recorded task's time goes.
+/// The time and the kernels of one recorded task.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TaskProfile {
-    /// The name of its op.
+    /// The name of the task's op.
     pub op: String,
-    /// The algorithm that runs it on a GPU, if its op has several.
+    /// The algorithm that runs the task on a GPU, if its op has several.
     pub algorithm: Option<String>,
-    /// The kernels that it launches, in order. There are none on the CPU.
+    /// The kernels that the task launches, in order. There are none on the CPU.
     pub kernels: Vec<String>,
-    /// How long it takes with the device to itself.
+    /// How long the task takes with the device to itself.
     pub time: Duration,
 }
 
-/// Its operands are the program's inputs, the memory that the program uses by address, and scratch
-/// memory for the arena. It writes only the arena, and blocks its lane's worker while it runs.
+/// The op that profiles a program. Its operands are the program's inputs, the memory that the
+/// program uses by address, and scratch memory for the arena. It writes only the arena, and blocks
+/// its lane's worker while it runs.
 pub struct Profiler {
     pub(super) program: Arc<Program>,
-    /// Weak, because the caller keeps this op, perhaps beyond the device's shutdown.
+    /// This is a weak reference, because the caller keeps this op, perhaps beyond the device's
+    /// shutdown.
     pub(super) backend: Weak<dyn Backend>,
     pub(super) results: OnceLock<Vec<TaskProfile>>,
 }
 
 impl Profiler {
-    /// The bytes of its scratch memory.
+    /// Returns the number of bytes of scratch memory that the op needs.
     pub fn scratch(&self) -> usize {
         self.program.arena_bytes().max(1)
     }
 
-    /// A profile for each step, once the op has succeeded.
+    /// Returns a profile for each step, once the op has succeeded.
     pub fn results(&self) -> Option<&[TaskProfile]> {
         self.results.get().map(Vec::as_slice)
     }
@@ -127,8 +129,8 @@ unsafe fn profile_on_gpu(
     Ok(TaskProfile { op: task.op.name().into(), algorithm: task.op.algorithm(), kernels, time })
 }
 
-/// Whether running it again leaves the same values. Later steps may rely on those, such as on an
-/// index that must stay in range.
+/// Returns whether running `task` again leaves the same values. Later steps may rely on those
+/// values, for example on an index that must stay in range.
 fn is_repeatable(task: &BoundTask<'_>) -> bool {
     let is_read = |address| {
         task.operands.iter().any(|other| other.access == Access::Read && other.address == address)

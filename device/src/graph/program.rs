@@ -1,4 +1,5 @@
-//! What was recorded, and the same with its edges reduced and its memory laid out.
+//! A recording of tasks, and the program that results from reducing its edges and laying out its
+//! memory.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -9,15 +10,17 @@ use super::layout;
 use crate::backend::{Op, elementwise_cost};
 use crate::tensor::{Access, Operand, View};
 
-/// The most steps of a program. Laying one out takes a bit for each pair of them.
+/// The maximum number of steps in a program. Laying a program out takes one bit for each pair of
+/// steps.
 pub const MAX_STEPS: usize = 16_384;
-/// About how many small steps a GPU runs at once.
+/// The approximate number of small steps that a GPU runs at once.
 const OVERLAP: u32 = 8;
 
 /// Elements that a recorded task uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Region {
-    /// The intermediate from whose start the view's address counts. Without one, it is a real address.
+    /// The intermediate that the view's address is an offset into. If this is `None`, the address
+    /// is absolute.
     pub buffer: Option<usize>,
     /// The elements.
     pub view: View,
@@ -37,17 +40,17 @@ pub struct Argument {
 /// A recorded task.
 #[derive(Clone)]
 pub struct Step {
-    /// Its body, which runs on a compute lane.
+    /// The task's op, which runs on a compute lane.
     pub op: Arc<dyn Op>,
-    /// Its operands.
+    /// The task's operands.
     pub arguments: Vec<Argument>,
-    /// Earlier steps that it must follow.
+    /// The indices of the earlier steps that this step must follow.
     pub after: Vec<usize>,
     /// See [`Job::cost`](crate::Job::cost).
     pub cost: Option<Duration>,
     /// See [`Job::exclusive`](crate::Job::exclusive).
     pub exclusive: bool,
-    /// Where it was submitted.
+    /// The source location at which the task was submitted.
     pub location: &'static Location<'static>,
 }
 
@@ -56,20 +59,20 @@ pub struct Step {
 pub struct OperandCopy {
     /// The operand's index.
     pub operand: usize,
-    /// Elements of the same shape and dtype.
+    /// The program's side of the copy, which has the operand's shape and dtype.
     pub region: Region,
 }
 
 /// Recorded tasks, in the order of their submission.
 #[derive(Clone, Default)]
 pub struct Script {
-    /// At most [`MAX_STEPS`].
+    /// The tasks, of which there are at most [`MAX_STEPS`].
     pub steps: Vec<Step>,
     /// The bytes of each intermediate.
     pub buffers: Vec<usize>,
-    /// Copied in before the first step.
+    /// The operands that are copied in before the first step.
     pub inputs: Vec<OperandCopy>,
-    /// Copied out after the last.
+    /// The operands that are copied out after the last step.
     pub outputs: Vec<OperandCopy>,
 }
 
@@ -80,7 +83,7 @@ impl Script {
         self.buffers.len() - 1
     }
 
-    /// An intermediate for one step alone, unless it needs no `bytes`.
+    /// Adds an intermediate as the scratch memory of one step. Returns `None` if `bytes` is zero.
     pub fn add_scratch(&mut self, bytes: usize) -> Option<Argument> {
         (bytes > 0).then(|| {
             let region =
@@ -92,11 +95,11 @@ impl Script {
 
 /// A script that is ready to run on any arena.
 pub struct Program {
-    /// No edge of a step is implied by others.
+    /// The script with its edges reduced, so that no edge is implied by others.
     pub(super) script: Script,
     /// Where each intermediate starts in an arena.
     offsets: Vec<usize>,
-    /// By step: the intermediate that cuBLAS gets as its workspace.
+    /// For each step, the intermediate that cuBLAS gets as its workspace.
     blas_workspaces: Vec<Option<usize>>,
     arena_bytes: usize,
     pub(super) cost: Option<Duration>,
@@ -137,23 +140,23 @@ impl Program {
         Self { script, offsets, blas_workspaces, arena_bytes, cost, exclusive }
     }
 
-    /// How many steps it has.
+    /// Returns the number of steps.
     pub fn steps(&self) -> usize {
         self.script.steps.len()
     }
 
-    /// The memory of one instance.
+    /// Returns the size of one instance's memory.
     pub fn arena_bytes(&self) -> usize {
         self.arena_bytes
     }
 
-    /// Where `region` is, given the arena at `arena`.
+    /// Returns the address and layout of `region` in the arena that starts at `arena`.
     fn locate(&self, region: &Region, arena: usize) -> View {
         let start = region.buffer.map_or(0, |buffer| arena + self.offsets[buffer]);
         View { address: start + region.view.address, ..region.view }
     }
 
-    /// The step with this index, on the arena at `arena`.
+    /// Binds the step with this index to the arena that starts at `arena`.
     pub(super) fn bind(&self, index: usize, arena: usize) -> BoundTask<'_> {
         let Step { ref op, ref arguments, ref after, exclusive, location, .. } =
             self.script.steps[index];
@@ -173,7 +176,7 @@ impl Program {
         }
     }
 
-    /// The source and destination of each copy from a replay's `operands` into the arena.
+    /// Returns the source and destination of each copy from a replay's `operands` into the arena.
     pub(super) fn input_copies(
         &self,
         operands: &[Operand],
@@ -183,7 +186,7 @@ impl Program {
             .map(move |copy| (operands[copy.operand].view, self.locate(&copy.region, arena)))
     }
 
-    /// The same for the copies out of the arena.
+    /// Returns the source and destination of each copy from the arena to a replay's `operands`.
     pub(super) fn output_copies(
         &self,
         operands: &[Operand],
@@ -194,8 +197,8 @@ impl Program {
     }
 }
 
-/// The cost of a replay: its copies, and then its longest path, or its whole work spread over the GPU
-/// if that is more.
+/// Estimates the cost of a replay. It is the cost of the copies, plus either the longest path or
+/// the total work spread over the GPU, whichever is greater.
 fn cost(Script { steps, inputs, outputs, .. }: &Script) -> Option<Duration> {
     let (mut ends, mut whole) = (Vec::<Duration>::new(), Duration::ZERO);
     for step in steps {

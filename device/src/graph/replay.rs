@@ -1,4 +1,4 @@
-//! The op that runs a program on one of its instances (rule 2).
+//! The op that runs a program on one of its instances (graph rule 2).
 
 use std::collections::BinaryHeap;
 use std::sync::Arc;
@@ -14,17 +14,17 @@ use crate::cuda::GpuMutex;
 use crate::error::{DeviceError, catch_panic};
 use crate::tensor::{Access, Operand, View};
 
-/// What an instance has on a GPU.
+/// The parts of an instance that exist only on a GPU.
 struct OnGpu {
     graph: ExecutableGraph,
-    /// Keeps its replays from overlapping on the device.
+    /// This keeps the instance's replays from overlapping on the device.
     mutex: GpuMutex,
     last_lane: Option<usize>,
 }
 
 pub(super) struct Instance {
     arena: usize,
-    /// Locked while a replay is issued, which on the CPU is while it runs.
+    /// This is locked while a replay is issued, which on the CPU means for as long as it runs.
     state: Mutex<Option<OnGpu>>,
     capture_thread: ThreadPool,
 }
@@ -74,11 +74,13 @@ pub(super) unsafe fn copy_on_cpu(from: View, to: View) {
     unsafe { Host::new(&operands) }.copy(0, 1);
 }
 
-/// The operands are those that the program copies in and out, and all memory that it uses by address.
+/// The op of a replay. Its operands are those that the program copies in and out, and all memory
+/// that it uses by address.
 pub(super) struct Replay {
     pub(super) name: &'static str,
     pub(super) program: Arc<Program>,
-    /// Newest first, since replays that were submitted earlier cannot choose those.
+    /// The instances, newest first, because replays that were submitted earlier cannot choose the
+    /// newer ones.
     pub(super) instances: Vec<Arc<Instance>>,
     pub(super) poison: bool,
     pub(super) timing: Timing,
@@ -95,13 +97,14 @@ impl Replay {
         })
     }
 
-    /// Only when memory is too short for an instance each do replays have to share one.
+    /// Waits for an instance that is in use. Replays have to share one only if there is too little
+    /// memory for one each.
     fn lock_shared(&self, lane: usize) -> Locked<'_> {
         let instance = &self.instances[lane % self.instances.len()];
         (instance.arena, instance.state.lock())
     }
 
-    /// Copies in, runs the steps, and copies out.
+    /// Copies the inputs in, runs the steps, and copies the outputs out.
     fn with_copies(
         &self,
         arena: usize,
@@ -114,11 +117,13 @@ impl Replay {
         self.program.output_copies(operands, arena).try_for_each(|(from, to)| copy(from, to))
     }
 
-    /// Runs the latest step that is ready, again and again. That finishes a branch while its data
-    /// is in the cache, and would show up a missing edge where the order of submission hides it.
+    /// Runs all steps, always choosing the latest one that is ready. That finishes a branch while
+    /// its data is in the cache, and exposes a missing edge that the order of submission would
+    /// hide.
     ///
     /// # Safety
-    /// This thread has the arena, and the memory that the program uses by address, as a task would.
+    /// This thread has access to the arena, and to the memory that the program uses by address, as
+    /// a task would.
     unsafe fn run_steps(&self, arena: usize) -> Result<(), DeviceError> {
         let steps = &self.program.script.steps;
         let mut blockers: Vec<_> = steps.iter().map(|step| step.after.len()).collect();
@@ -154,11 +159,13 @@ impl Op for Replay {
     fn run_on_cpu(&self, host: Host<'_>) -> Result<(), DeviceError> {
         let (arena, _locked) = self.try_lock(|_| true).unwrap_or_else(|| self.lock_shared(0));
         let copy = |from, to| {
-            // SAFETY: each is this task's operand or lies in the arena, which the lock makes ours.
+            // SAFETY: each view is this task's operand or lies in the arena, which the lock
+            // reserves for this thread.
             unsafe { copy_on_cpu(from, to) };
             Ok(())
         };
-        // SAFETY: as above. What the program uses by address is among this task's operands.
+        // SAFETY: the lock reserves the arena for this thread. The memory that the program uses by
+        // address is among this task's operands.
         self.with_copies(arena, host.operands(), copy, || unsafe { self.run_steps(arena) })
     }
 

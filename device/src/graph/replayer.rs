@@ -1,4 +1,5 @@
-//! Makes a program's instances as replays need them, and evicts them when memory is short (rule 4).
+//! Creates a program's instances as replays need them, and evicts them when memory is short (graph
+//! rule 4).
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
@@ -17,23 +18,26 @@ use crate::error::{DeviceError, log_panic};
 use crate::scheduler::{Edges, Scheduler, SubmitError, WaitReason};
 use crate::threads::may_block;
 
-/// After an instance could not be made or kept, this many replays pass before another is tried.
+/// After an instance could not be created or has been evicted, this many replays pass before
+/// another is tried.
 const PAUSE: usize = 256;
 
 /// Whether a replayer must have an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstancePolicy {
-    /// It keeps one instance for good, and a replay waits for a new one unless that could take long.
+    /// The replayer always keeps one instance, and a replay waits for a new instance unless that
+    /// could take long.
     Required,
-    /// Its owner has another way to do the work. It may have no instance, and nobody waits for one.
+    /// The replayer's owner has another way to do the work. There may be no instance, and no
+    /// submitter waits for one.
     Optional,
 }
 
-/// What one replay is submitted with.
+/// The op and the resources that one replay is submitted with.
 pub struct ReplayBody {
-    /// Its body.
+    /// The op that runs the replay.
     pub op: Arc<dyn Op>,
-    /// The blocks that it must hold (rule 3).
+    /// The arenas that the task must hold (graph rule 3).
     pub arenas: Arc<[Arc<Arena>]>,
     /// See [`Job::cost`](crate::Job::cost).
     pub cost: Option<Duration>,
@@ -49,11 +53,12 @@ struct PendingInstance {
 
 struct State {
     op: Arc<Replay>,
-    /// In the order of the op's instances.
+    /// The arena of each of the op's instances, in the same order.
     arenas: Arc<[Arc<Arena>]>,
-    /// The ops before `op`. Every pending replay holds one handle on one of them all.
+    /// The ops that `op` has replaced. Every pending replay holds one reference, either to `op` or
+    /// to one of these.
     former_ops: Vec<Weak<Replay>>,
-    /// In the order in which the capture thread gets to them.
+    /// The instances that are being created, in the order in which the capture thread gets to them.
     capturing: VecDeque<PendingInstance>,
     /// How many more replays must pass before another instance is tried.
     pause: usize,
@@ -81,12 +86,13 @@ pub struct Replayer {
     program: Arc<Program>,
     policy: InstancePolicy,
     max_instances: usize,
-    /// Taken before the admission lock, never after.
+    /// This lock is taken before the admission lock, never after it.
     state: Mutex<State>,
 }
 
 impl Replayer {
-    /// One with no instance yet. Errors call its replays `name`. At most `overlap` can run at once.
+    /// Creates a replayer that has no instance yet. Error messages call its replays `name`. At most
+    /// `overlap` replays can run at once.
     ///
     /// # Safety
     /// Each step has the operands that its op asks for, inside their buffers, and an edge for every
@@ -129,20 +135,22 @@ impl Replayer {
         replayer
     }
 
-    /// Its program.
+    /// Returns the program that is replayed.
     pub fn program(&self) -> &Program {
         &self.program
     }
 
-    /// An op that times each of its steps.
+    /// Returns an op that times each of the program's steps.
     pub fn profiler(&self) -> Profiler {
         let (program, backend) = (self.program.clone(), self.capturer.backend.clone());
         Profiler { program, backend, results: OnceLock::new() }
     }
 
-    /// What to submit a replay with. If every instance has a replay pending, it starts on another.
+    /// Returns what a replay is submitted with. If every instance has a replay pending, this starts
+    /// creating another instance.
     pub fn replay_body(&self) -> Result<ReplayBody, SubmitError> {
-        // Declared before the guard, since dropping an arena can run a waker.
+        // This is declared before the lock guard so that it is dropped after it, since dropping an
+        // arena can run a waker.
         let mut spent = Vec::new();
         let mut state = self.state.lock();
         let needs_one = self.policy == InstancePolicy::Required && state.arenas.is_empty();
@@ -158,7 +166,9 @@ impl Replayer {
         if state.arenas.is_empty() {
             return Err(SubmitError::WouldBlock(WaitReason::Plan));
         }
-        // Behind long work it would keep an instance from replays that did not wait for their own.
+        // A replay that is queued behind long work would keep its instance from the replays that
+        // did not wait for one of their own. It is therefore marked exclusive while instances may
+        // be shared.
         let may_be_shared =
             self.policy == InstancePolicy::Optional && state.arenas.len() < self.max_instances;
         Ok(ReplayBody {
@@ -169,8 +179,8 @@ impl Replayer {
         })
     }
 
-    /// Whether a replay should wait for a spare instance rather than share one. It never waits
-    /// behind the captures of other graphs.
+    /// Returns whether a replay should wait for a spare instance rather than share one. A replay
+    /// never waits behind the captures of other graphs.
     fn is_worth_a_wait(&self, state: &State) -> bool {
         self.policy == InstancePolicy::Required
             && state.pending() >= state.arenas.len()
@@ -178,8 +188,9 @@ impl Replayer {
             && may_block().is_ok()
     }
 
-    /// Starts making an instance if every one, finished or not, has a replay pending. Adopts those that
-    /// are finished, and succeeds if no other is under way.
+    /// Starts creating an instance if every instance, finished or not, has a replay pending. It
+    /// then adopts the instances that are finished, and succeeds if no other is still being
+    /// created.
     fn grow(
         &self,
         state: &mut State,
@@ -218,7 +229,7 @@ impl Replayer {
 
     fn start_instance(&self, is_needed: bool) -> Result<PendingInstance, SubmitError> {
         let bytes = self.program.arena_bytes();
-        // With no edges to follow, it gets a block that no task is using.
+        // The allocation has no edges to follow, so it gets a block that no task is using.
         let lease = match is_needed {
             true => {
                 self.scheduler.admission(&[bytes])?.allocate(&[bytes], &Edges::default())?.remove(0)
@@ -236,7 +247,8 @@ impl Replayer {
         let outcome = Deferred::new(move || {
             let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
             let gpu = backend.as_gpu().expect("the device is a GPU");
-            // SAFETY: `new` was promised the operands, and this job holds the arena's lease.
+            // SAFETY: the caller of `new` guaranteed the operands, and this job holds the arena's
+            // lease.
             unsafe { Instance::on_gpu(&program, held.address(), poison, gpu, thread) }.map(Arc::new)
         });
         outcome.start_on(&self.capturer.thread);
@@ -276,14 +288,14 @@ pub struct Replayers {
     capturer: Capturer,
 }
 
-/// What all replayers of a device make their instances with.
+/// The thread and the handles with which all replayers of a device create their instances.
 #[derive(Clone)]
 struct Capturer {
-    /// It is one thread, because captures take turns anyway.
+    /// The pool has one thread, because only one capture can run at a time anyway.
     thread: ThreadPool,
-    /// Weak, because a graph may outlive its device's shutdown.
+    /// This is a weak reference, because a graph may outlive its device's shutdown.
     backend: Weak<dyn Backend>,
-    /// Wakes blocked submitters.
+    /// This wakes the submitters that are blocked.
     waker: Waker,
     pending_releases: Arc<PendingReleases>,
 }
@@ -319,7 +331,8 @@ impl Replayers {
         self.capturer.pending_releases.any()
     }
 
-    /// Evicts every instance, and waits for the capture in progress. The device is closing.
+    /// Evicts every instance, and waits for the capture in progress. This is called when the device
+    /// closes.
     pub(crate) fn stop(&self) {
         log_panic(|| self.alive().iter().for_each(|replayer| replayer.evict(0)));
         self.capturer.thread.close();

@@ -11,10 +11,11 @@ use crate::error::DeviceError;
 
 /// Each branch repeats its task for about this long.
 const BRANCH_TIME: Duration = Duration::from_micros(300);
-/// The branches together have at most this much work, in case they cannot overlap.
+/// The branches together have at most this much work, which bounds the time if they cannot overlap.
 const MAX_WORK: Duration = Duration::from_millis(3);
 const MAX_REPEATS: usize = 24;
-/// Capturing and instantiating take the host several microseconds for each node.
+/// The limit on a graph's nodes. Capturing and instantiating take the host several microseconds for
+/// each node.
 const MAX_NODES: usize = 160;
 
 /// A task's time in a graph of its own, and how many nodes it makes.
@@ -33,8 +34,8 @@ impl SingleRun {
         Ok(Self { time: unsafe { time_graph(graph, 2, lane) }?, nodes })
     }
 
-    /// Independent chains, each of which repeats one of the `branches`. Those are the measured task
-    /// on different outputs.
+    /// Returns independent chains, each of which repeats one of the `branches`. The branches are
+    /// copies of the measured task with different outputs.
     pub(crate) fn repeated<'a>(&self, branches: &[BoundTask<'a>]) -> Vec<BoundTask<'a>> {
         let by_time = BRANCH_TIME.min(MAX_WORK / branches.len() as u32).div_duration_f64(self.time);
         let by_nodes = MAX_NODES / (branches.len() * self.nodes.max(1));
@@ -50,7 +51,8 @@ impl SingleRun {
     }
 }
 
-/// The shortest of `runs` launches on `lane`, after one to warm up. The stream is empty afterwards.
+/// Returns the shortest time of `runs` launches on `lane`, after one launch to warm up. The stream
+/// is empty afterwards.
 ///
 /// # Safety
 /// The lane's context is current, and the graph's tasks may use their operands until this returns.

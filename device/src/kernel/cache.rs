@@ -13,7 +13,8 @@ use crate::background::{Cache, Deferred, Lookup, ThreadPool};
 use crate::cuda::{Compiler, Function, Gpu, Options, register_exit_handler};
 use crate::error::DeviceError;
 
-/// Users' expressions can make any number of kernels. An evicted one lives on while an op holds it.
+/// The cache needs a limit, because users' expressions can make any number of kernels. An evicted
+/// kernel stays loaded while an op holds it.
 const MAX_KERNELS: usize = 4096;
 
 /// The kernels of one GPU.
@@ -27,12 +28,14 @@ pub struct KernelCache {
 pub struct KernelSlot(Option<Deferred<Kernel>>);
 
 struct Loader {
-    /// Weak, because handles on a device outlive its shutdown and must not keep its context.
+    /// This is a weak reference, because handles on a device outlive its shutdown and must not keep
+    /// its context.
     gpu: Weak<Gpu>,
     compiler: Compiler,
     pool: ThreadPool,
-    /// Holds a message for each compilation in progress. Threads outside the pool compile too, and this
-    /// keeps all of them together to one compilation for each core.
+    /// This channel is a semaphore, with a message for each compilation in progress. Threads
+    /// outside the pool compile too, and it limits all of them together to one compilation for each
+    /// core.
     permits: (Sender<()>, Receiver<()>),
 }
 
@@ -44,7 +47,8 @@ impl KernelCache {
         Self { kernels: Cache::new(MAX_KERNELS), loader }
     }
 
-    /// The kernel for `spec`. It blocks while that is compiled, so a submitter must not call it.
+    /// Returns the kernel for `spec`. This blocks while the kernel is compiled, so a submitter must
+    /// not call it.
     pub fn get(&self, spec: &impl KernelSpec) -> Result<Kernel, DeviceError> {
         match self.lookup(spec) {
             Lookup::Ready(outcome) => outcome,
@@ -59,7 +63,8 @@ impl KernelCache {
         drop(self.poll(spec, Waker::noop()));
     }
 
-    /// The kernel for `spec`, if it is ready. If not, it is compiled and `waker` is woken afterwards.
+    /// Returns the kernel for `spec`, if it is ready. If not, it is compiled and `waker` is woken
+    /// afterwards.
     pub(crate) fn poll(
         &self,
         spec: &impl KernelSpec,

@@ -11,8 +11,9 @@ use crate::error::DeviceError;
 /// little-endian) and then the image. A file that does not match is compiled again and replaced.
 const CACHE_FOLDER: &str = "kernels-v1";
 
-/// The image that is stored under `key`, or else the one that `compile` makes, which is then stored.
-/// The key must cover all that the image depends on. A cache that cannot be written is not an error.
+/// Returns the image that is stored under `key`, or else the one that `compile` makes, which is
+/// then stored. The key must cover everything that the image depends on. A cache that cannot be
+/// written is not an error.
 pub(crate) fn get_or_compile(
     key: impl Hash,
     compile: impl FnOnce() -> Result<Vec<u8>, DeviceError>,
@@ -29,7 +30,7 @@ pub(crate) fn get_or_compile(
     Ok(image)
 }
 
-/// The hash may differ between Rust releases, which only costs a compilation.
+/// Hashes `value`. The hash may differ between Rust releases, which only costs a recompilation.
 fn checksum(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -42,7 +43,7 @@ fn read(path: &Path) -> Option<Vec<u8>> {
     (u64::from_le_bytes(*sum) == checksum(image)).then(|| image.to_vec())
 }
 
-/// The file appears whole or not at all, so processes may share the folder.
+/// Writes the file atomically, so that processes may share the folder.
 fn write(path: &Path, image: &[u8]) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;

@@ -17,14 +17,15 @@ pub struct Kernel(Arc<Loaded>);
 
 struct Loaded {
     name: String,
-    /// Only dropping takes it.
+    /// This is `None` only while the kernel is being dropped.
     function: Option<Function>,
     parameter_sizes: Option<Vec<usize>>,
     unloader: ThreadPool,
 }
 
 impl Drop for Loaded {
-    /// Unloading can wait for the GPU, which no submitter or worker may.
+    /// Unloading can wait for the GPU. Submitters and workers must not block, so a background
+    /// thread does it.
     fn drop(&mut self) {
         self.unloader.drop_later(self.function.take());
     }
@@ -35,7 +36,7 @@ impl Drop for Loaded {
 pub struct LaunchStream {
     /// The `CUstream`.
     pub raw: *mut c_void,
-    /// Whether [`LaunchConfig::dependent`] takes effect here.
+    /// Whether [`LaunchConfig::dependent`] takes effect on this stream.
     pub allows_dependent_launch: bool,
 }
 
@@ -53,7 +54,8 @@ pub struct Argument<'a> {
     borrow: PhantomData<&'a ()>,
 }
 
-/// `value` as an argument. A slice is passed as a struct with those bytes, not as a pointer.
+/// Passes `value` as a kernel argument. A slice is passed as a struct with those bytes, not as a
+/// pointer.
 pub fn argument<T: ?Sized>(value: &T) -> Argument<'_> {
     let start = ptr::from_ref(value).cast_mut().cast();
     Argument { start, size: size_of_val(value), borrow: PhantomData }
@@ -69,13 +71,13 @@ impl Kernel {
         Ok(Self(Arc::new(Loaded { name, function: Some(function), parameter_sizes, unloader })))
     }
 
-    /// The name of its function.
+    /// Returns the name of the kernel's function.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Fails unless arguments of these `sizes` fit its parameters. A driver before CUDA 12.4 cannot
-    /// tell, and then anything passes.
+    /// Fails unless arguments of these `sizes` fit the kernel's parameters. A driver before CUDA
+    /// 12.4 cannot report the parameters' sizes, and then any arguments pass.
     pub fn check_arguments(
         &self,
         sizes: impl Iterator<Item = usize> + Clone,
@@ -89,7 +91,7 @@ impl Kernel {
         }
     }
 
-    /// Enqueues it. A grid without blocks enqueues nothing.
+    /// Enqueues the kernel. A grid without blocks enqueues nothing.
     ///
     /// # Safety
     /// The GPU's context is current, `stream` is one of its streams, and the arguments have the types

@@ -1,4 +1,4 @@
-//! The one way from CUDA C to a kernel that can be launched.
+//! Compiles CUDA C into kernels that can be launched. Every kernel goes through this module.
 //!
 //! An op describes a kernel with a [`KernelSpec`], which holds the constants that its code depends on.
 //! The device's [`KernelCache`] compiles each spec once, on a pool of threads, and keeps the result in
@@ -12,8 +12,8 @@
 //! | dependent launch | [`LaunchConfig::dependent`], and a call to `wait_for_predecessors` |
 //! | tensor maps | a [`TensorMap`] as an argument |
 //!
-//! Compiling is the cost of a cold start. So a spec should hold only what makes the kernel faster, and
-//! extents, strides and numbers should be arguments.
+//! Compiling is the main cost of a cold start. So a spec should hold only what makes the kernel
+//! faster, and extents, strides and numbers should be arguments.
 #![allow(unsafe_code, reason = "launches kernels")]
 
 pub(crate) mod builtin;

@@ -1,13 +1,13 @@
-// The start of every kernel of ours. No kernel includes a header, because NVRTC from a wheel finds none.
-// The kernel layer defines KERNEL, which is the name that the kernel's function must have.
+// Every built-in kernel starts with this file. No kernel includes a header, because NVRTC from a wheel finds
+// none. The kernel layer defines KERNEL, which is the name that the kernel's function must have.
 
 typedef unsigned long long u64;
 
-// Unless all is inlined and unrolled, packets end up in local memory.
+// Unless everything is inlined and unrolled, packets end up in local memory.
 #define INLINE __device__ __forceinline__
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
-// Each dtype, and the type in which it is computed.
+// Each dtype has a struct, whose `Wide` is the type in which it is computed.
 struct f32 {
     typedef float Wide;
     float bits;
@@ -26,7 +26,7 @@ struct f16 {
     __device__ void set(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
 };
 
-// Rounded by hand, since cards before Ampere have no instruction for it.
+// This rounds with integer arithmetic, since GPUs before Ampere have no instruction for the conversion.
 struct bf16 {
     typedef float Wide;
     unsigned short bits;
@@ -51,7 +51,7 @@ struct i64 {
     __device__ void set(double value) { bits = value != value ? 0 : __double2ll_rz(value); }
 };
 
-// What one thread moves at once.
+// A packet is the group of elements that one thread loads or stores at once.
 template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Packet {
     T elements[WIDTH];
 };
@@ -67,7 +67,7 @@ __device__ u64 divide(u64 &index, u64 extent) {
     return whole - index * extent;
 }
 
-// The functions that printed expressions use and C lacks. The maximum is NaN if either argument is.
+// Printed expressions use these functions, which C lacks. The maximum is NaN if either argument is NaN.
 template <typename T> INLINE T neg(T a) { return -a; }
 template <typename T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 

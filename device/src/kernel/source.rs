@@ -4,7 +4,8 @@ use std::hash::Hash;
 
 /// Everything that a kernel's code depends on. Equal specs share one compiled kernel.
 pub trait KernelSpec: Clone + Eq + Hash + Send + 'static {
-    /// Writes the code. It is called on a background thread, and only if the kernel is not in memory.
+    /// Generates the kernel's source. This is called on a background thread, and only if the kernel
+    /// is not in memory.
     fn source(&self) -> Source;
 }
 
@@ -13,7 +14,8 @@ pub trait KernelSpec: Clone + Eq + Hash + Send + 'static {
 pub struct Source {
     pub(super) name: String,
     pub(super) text: String,
-    /// Our own code uses none of NVRTC's optional built-ins, and compiles faster without them.
+    /// The code is part of this crate. It therefore uses none of NVRTC's optional built-ins, and
+    /// compiles faster without them.
     pub(super) is_ours: bool,
     pub(super) arch_specific: bool,
     pub(super) shared_memory: usize,
@@ -21,17 +23,18 @@ pub struct Source {
 }
 
 impl Source {
-    /// A kernel of ours. `code` follows `prelude.cuh`, and defines an `extern "C" __global__` function
-    /// called `KERNEL`.
+    /// Creates the source of a built-in kernel. `code` follows `prelude.cuh`, and defines an
+    /// `extern "C" __global__` function called `KERNEL`.
     ///
-    /// That macro stands for `name`, which profilers show. It is a C identifier, and never a user's text.
+    /// That macro stands for `name`, which profilers show. The name must be a C identifier, and
+    /// must never be a user's text.
     pub fn new(name: String, code: &str) -> Self {
         debug_assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
         let text = format!("#define KERNEL {name}\n{}{code}", include_str!("prelude.cuh"));
         Self { is_ours: true, ..Self::verbatim(name, text) }
     }
 
-    /// A user's source, which is compiled as it is and has a kernel called `name`.
+    /// Wraps a user's source, which is compiled as it is and has a kernel called `name`.
     pub fn verbatim(name: String, text: String) -> Self {
         Self {
             name,
@@ -43,7 +46,7 @@ impl Source {
         }
     }
 
-    /// The name of its function.
+    /// Returns the name of the kernel's function.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -70,8 +73,8 @@ impl KernelSpec for Source {
     }
 }
 
-/// `number` as a `Number` of `prelude.cuh`, for a kernel that computes in `f64` if it `is_wide`, and
-/// otherwise in `f32`.
+/// Encodes `number` as a `Number` of `prelude.cuh`, for a kernel that computes in `f64` if it
+/// `is_wide`, and otherwise in `f32`.
 pub(crate) fn number_word(number: f64, is_wide: bool) -> usize {
     if is_wide { number.to_bits() as usize } else { (number as f32).to_bits() as usize }
 }

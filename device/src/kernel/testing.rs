@@ -3,17 +3,17 @@
 use super::source::KernelSpec;
 use crate::cuda::Compiler;
 
-/// Turing, Ampere, Ada, Hopper and Blackwell.
+/// The compute capabilities of Turing, Ampere, Ada, Hopper and Blackwell.
 const CAPABILITIES: [(u32, u32); 5] = [(7, 5), (8, 0), (8, 9), (9, 0), (12, 0)];
 
-/// Compiles each spec for every architecture from the compute capability beside it on. Without NVRTC,
-/// it says that it was skipped.
+/// Compiles each spec for every architecture that has at least the compute capability paired with
+/// it. Without NVRTC, this prints that the test was skipped.
 pub(crate) fn assert_compiles<S: KernelSpec>(specs: impl IntoIterator<Item = (S, (u32, u32))>) {
     let sources = Vec::from_iter(specs.into_iter().map(|(spec, since)| (spec.source(), since)));
     let compile_for = |capability| {
         let Some(compiler) = Compiler::for_test(capability) else { return };
         for (source, since) in &sources {
-            // Code for one architecture compiles for no later one.
+            // Architecture-specific code does not compile for later architectures.
             if capability == *since || (capability > *since && !source.arch_specific) {
                 let image = compiler.compile(&source.text, super::cache::options(source));
                 let image = image.unwrap_or_else(|error| {

@@ -12,9 +12,9 @@ use crate::tensor::Operand;
 /// the inputs broadcast to the output's shape.
 #[derive(Clone, Copy, Debug)]
 pub struct SumOp {
-    /// What errors call it.
+    /// The op's name in error messages.
     pub name: &'static str,
-    /// What else it does.
+    /// The options of the sum.
     pub sum: Sum,
 }
 

@@ -1,8 +1,8 @@
 //! What a convolution or a matrix product does to each result before it writes it.
 //!
-//! An epilogue is data: an expression over the result and further tensors. An algorithm of ours pastes
-//! it into its kernel. A library applies it where one of its own means the same, and otherwise an
-//! [`EpiloguePass`] follows the library's call.
+//! An epilogue is data: an expression over the result and further tensors. A built-in algorithm
+//! pastes it into its kernel. A library applies it if one of the library's own epilogues is
+//! equivalent, and otherwise an [`EpiloguePass`] follows the library's call.
 
 use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
@@ -37,7 +37,8 @@ enum Storage {
 pub struct Parts {
     /// Variable 0 is the result, and the others are the tensors.
     expression: Expr<usize>,
-    /// They broadcast to the result's shape, and are among the task's operands in this order.
+    /// The further tensors. They broadcast to the result's shape, and are among the task's operands
+    /// in this order.
     pub(super) tensors: Vec<(DType, TensorDesc)>,
     /// The expression without its numbers, which is all that a kernel's code depends on.
     pub(super) formula: Formula,
@@ -79,21 +80,23 @@ impl PartialEq for Epilogue {
 impl Eq for Epilogue {}
 
 impl Epilogue {
-    /// The most tensors. A pass also needs inputs for the product, the residual and the bias.
+    /// The maximum number of tensors. An [`EpiloguePass`] also needs inputs for the product, the
+    /// residual and the bias.
     pub const MAX_TENSORS: usize = Formula::MAX_INPUTS - 3;
 
-    /// Writes the result as it is.
+    /// Returns the epilogue that leaves the result as it is.
     pub fn identity() -> Self {
         Self(Storage::Static(&IDENTITY))
     }
 
-    /// `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN into zero, so
+    /// Returns `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN into zero, so
     /// an expression that merely says the same is not taken for this.
     pub fn relu() -> Self {
         Self(Storage::Static(&RELU))
     }
 
-    /// In `expression`, variable 0 is the result and variable `1 + i` is `tensors[i]`.
+    /// Creates an epilogue. In `expression`, variable 0 is the result and variable `1 + i` is
+    /// `tensors[i]`.
     pub fn new(expression: Expr<usize>, tensors: Vec<(DType, TensorDesc)>) -> Self {
         let parts = Parts::new(expression, tensors);
         match IDENTITY.equals(&parts) {
@@ -110,12 +113,13 @@ impl Epilogue {
         *self == Self::relu()
     }
 
-    /// The floor with which the built-in sum kernel means the same, if there is one.
+    /// Returns the floor that makes the built-in sum kernel equivalent to this epilogue, if there
+    /// is one.
     pub(super) fn as_floor(&self) -> Option<f64> {
         (self.is_identity().then_some(f64::NEG_INFINITY)).or(self.is_relu().then_some(0.0))
     }
 
-    /// Its words in the tuning cache, each after a space.
+    /// Returns the words that describe the epilogue in the tuning cache, each after a space.
     pub(super) fn describe(&self) -> String {
         match self {
             _ if self.is_identity() => String::new(),
@@ -124,18 +128,19 @@ impl Epilogue {
         }
     }
 
-    /// Its tensors, for [`Problem::operands`](crate::plan::Problem::operands).
+    /// Returns the epilogue's tensors, for [`Problem::operands`](crate::plan::Problem::operands).
     pub(super) fn operands(&self) -> impl Iterator<Item = TrialOperand> {
         self.tensors.iter().map(|&(dtype, desc)| TrialOperand { dtype, desc, access: Access::Read })
     }
 
-    /// Whether `f32` would lose digits of one of its tensors.
+    /// Returns whether `f32` would lose digits of one of the epilogue's tensors.
     pub(super) fn reads_wide_tensors(&self) -> bool {
         self.tensors.iter().any(|(dtype, _)| dtype.size() == 8)
     }
 
-    /// Applies it to `values`, which are the elements of a result of the shape `dims` from the `start`th
-    /// on. Its tensors are `host`'s operands from the index `first_tensor` on.
+    /// Applies the epilogue to `values`, which start at the element `start` of a result of the
+    /// shape `dims`. The epilogue's tensors are the operands of `host` that start at the index
+    /// `first_tensor`.
     pub(super) fn apply_on_cpu<T: Real>(
         &self,
         host: &Host<'_>,
@@ -172,16 +177,17 @@ impl Epilogue {
     }
 }
 
-/// An epilogue as a kernel of its own, for after a library's call. It also adds up the terms of the
-/// result: the library's product, and perhaps a residual and a bias.
+/// An epilogue as a kernel of its own, which runs after a library's call. It also adds up the terms
+/// of the result: the library's product, and perhaps a residual and a bias.
 pub(super) struct EpiloguePass {
-    /// `None` if the output is empty.
+    /// This is `None` if the output is empty.
     map: Option<Map>,
     tensors: usize,
 }
 
 impl EpiloguePass {
-    /// Compiles it. The up to three `terms` have the output's `dtype`, and broadcast to its shape.
+    /// Compiles the kernel. The up to three `terms` have the output's `dtype`, and broadcast to its
+    /// shape.
     pub(super) fn new(
         gpu: &GpuDevice,
         epilogue: &Epilogue,
@@ -201,7 +207,8 @@ impl EpiloguePass {
         Ok(Self { map, tensors: epilogue.tensors.len() })
     }
 
-    /// The task's output is `operands[output]`, and the epilogue's tensors come just before it.
+    /// Enqueues the kernel. The task's output is `operands[output]`, and the epilogue's tensors
+    /// come just before it.
     ///
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and the terms are at these addresses. Each

@@ -22,7 +22,8 @@ use crate::tensor::Operand;
 /// Keeps imported memory alive. The buffer and each task on it have a handle.
 pub struct Owner {
     value: Mutex<Option<Box<dyn Send>>>,
-    /// The event after which the memory is the runtime's, until a lane has waited for it.
+    /// The event after which the runtime may use the memory. This becomes `None` once a lane has
+    /// waited for it.
     ready: Mutex<Option<usize>>,
     scheduler: Scheduler,
 }
@@ -45,12 +46,13 @@ impl Owner {
 }
 
 impl Drop for Owner {
-    /// If the import was refused, other code may still be writing the memory.
+    /// If the import was refused, other code may still be writing the memory, so this waits for the
+    /// event first.
     fn drop(&mut self) {
         let (value, ready) = (self.value.get_mut().take(), *self.ready.get_mut());
         let is_gpu = self.scheduler.is_gpu();
         self.scheduler.dispose(move || {
-            // SAFETY: `new` was promised that the event lives as long as the value.
+            // SAFETY: the caller of `new` guaranteed that the event lives as long as the value.
             let wait_on_host =
                 |event| unsafe { foreign::wait_on_host(with_exposed_provenance_mut(event)) };
             match ready.map_or(Ok(()), wait_on_host) {
@@ -101,7 +103,7 @@ pub struct Export(Mutex<Option<oneshot::Sender<Option<ExportedEvent>>>>);
 pub struct EventReceiver(Option<oneshot::Receiver<Option<ExportedEvent>>>);
 
 impl Export {
-    /// An op for one task, with the receiver of its event.
+    /// Creates an op for one task, with the receiver of its event.
     pub fn new() -> (Self, EventReceiver) {
         let (sender, receiver) = oneshot::channel();
         (Self(Mutex::new(Some(sender))), EventReceiver(Some(receiver)))
@@ -115,8 +117,8 @@ impl Export {
 }
 
 impl EventReceiver {
-    /// Gives, once, an event that follows the task, or `None` on a device where it has finished. It
-    /// stays pending if the task does not run.
+    /// Yields an event that follows the task, or `None` on a device where the task has already
+    /// finished. It yields only once, and stays pending if the task does not run.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<ExportedEvent>> {
         let Some(Poll::Ready(received)) = self.0.as_mut().map(|from| Pin::new(from).poll(context))
         else {

@@ -23,27 +23,27 @@ use crate::tensor::DType;
 pub struct Numerics {
     /// `f32` products may be computed with 10 bits of mantissa.
     pub tf32: bool,
-    /// Results must repeat bit for bit.
+    /// Results must be reproducible bit for bit.
     pub deterministic: bool,
 }
 
-/// The most of a library's engines that the tuner times for one problem.
+/// The maximum number of a library's engines that the tuner times for one problem.
 const MAX_CANDIDATES: usize = 16;
 
 impl Numerics {
-    /// The workspace that an engine may ask for: `limit`, and no more than an eighth of the pool unless
-    /// the choice must not depend on memory.
+    /// Returns the workspace that an engine may ask for: `limit`, and no more than an eighth of the
+    /// pool unless the choice must not depend on memory.
     fn workspace_limit(self, limit: usize, memory_limit: usize) -> usize {
         if self.deterministic { limit } else { limit.min(memory_limit / 8) }
     }
 
-    /// The words for `dtype` under these numerics in the tuning cache.
+    /// Returns the words for `dtype` under these numerics in the tuning cache.
     fn describe(self, dtype: DType) -> String {
         format!("{dtype}{}", flags([(dtype == DType::F32 && self.tf32, "tf32")]))
     }
 }
 
-/// The words whose flags are set, each after a space.
+/// Returns the words whose flags are set, each after a space.
 fn flags<const N: usize>(flags: [(bool, &str); N]) -> String {
     flags.into_iter().filter(|flag| flag.0).flat_map(|flag| [" ", flag.1]).collect()
 }

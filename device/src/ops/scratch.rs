@@ -1,4 +1,5 @@
-//! Divides a task's scratch block between a library's workspace and copies of awkward operands.
+//! Divides a task's scratch block between a library's workspace and copies of operands that the
+//! library cannot use where they are.
 
 use gpulanes_pool::ALIGNMENT;
 
@@ -12,20 +13,20 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    /// Sets `bytes` aside and returns their offset.
+    /// Reserves `bytes` and returns their offset.
     pub(super) fn reserve(&mut self, bytes: usize) -> usize {
         let offset = self.bytes;
         self.bytes += bytes.next_multiple_of(ALIGNMENT);
         offset
     }
 
-    /// Sets room aside for a dense tensor.
+    /// Reserves room for a dense tensor.
     pub(super) fn stand_in(&mut self, dtype: DType, geometry: Geometry) -> StandIn {
         StandIn(View { address: self.reserve(geometry.len() * dtype.size()), dtype, geometry })
     }
 }
 
-/// A place in scratch memory for an operand that a library cannot use where it is.
+/// A buffer in scratch memory, which replaces an operand that a library cannot use where it is.
 #[derive(Clone)]
 pub(super) struct StandIn(View);
 
@@ -34,13 +35,14 @@ impl StandIn {
         &self.0.geometry
     }
 
-    /// Its place in the scratch block at `scratch`.
+    /// Returns the temporary's view in the scratch block that starts at `scratch`.
     pub(super) fn at(&self, scratch: usize) -> View {
         View { address: scratch + self.0.address, ..self.0 }
     }
 }
 
-/// The address at which a library finds `input`, after a copy to its stand-in if it has one.
+/// Copies `input` to its temporary if it has one, and returns the address that the library should
+/// read.
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu). `scratch` is the task's scratch block.

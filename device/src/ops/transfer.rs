@@ -16,7 +16,7 @@ use crate::cuda::staging::{PIECE, Sink};
 use crate::error::DeviceError;
 use crate::tensor::{Geometry, Operand, View};
 
-/// The time of a transfer in either direction.
+/// Estimates the time of a transfer in either direction.
 pub fn cost(bytes: usize) -> Duration {
     const BYTES_PER_MICROSECOND: u64 = 10_000;
     Duration::from_micros(5 + bytes as u64 / BYTES_PER_MICROSECOND)
@@ -29,13 +29,13 @@ pub struct Upload<T, D> {
 }
 
 impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
-    /// `T` is a byte, or has the size of the operand's dtype.
+    /// Creates the op. `T` must be a byte, or have the size of the operand's dtype.
     pub fn new(data: D) -> Self {
         let element = PhantomData;
         Self { data, element }
     }
 
-    /// `as_ref` is a user's code, so its length is checked at every use.
+    /// Returns the data. `as_ref` is a user's code, so the length is checked at every use.
     fn bytes_for(&self, view: &View) -> Result<&[u8], DeviceError> {
         let bytes: &[u8] = cast_slice(self.data.as_ref());
         let (found, needed) = (bytes.len(), view.bytes());
@@ -77,11 +77,12 @@ impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
 /// Reads its operand into a vector.
 pub struct Download<T>(Arc<Received<T>>);
 
-/// What a [`Download`] has read. It is whole once the task has succeeded.
+/// What a [`Download`] has read. It is complete once the task has succeeded.
 pub struct Received<T>(Mutex<Vec<T>>);
 
 impl<T: Pod> Download<T> {
-    /// `T` is a byte, or has the size of the operand's dtype.
+    /// Creates the op and the receiver of its data. `T` must be a byte, or have the size of the
+    /// operand's dtype.
     pub fn new() -> (Self, Arc<Received<T>>) {
         let received = Arc::new(Received(Mutex::new(Vec::new())));
         (Self(received.clone()), received)
@@ -141,8 +142,8 @@ impl<T: Pod + Send> Op for Download<T> {
     }
 }
 
-/// The ops that move a view from one device to another through the host. The task of the second
-/// starts only when that of the first has succeeded.
+/// Returns the ops that move a view from one device to another through the host. The task of the
+/// second starts only when that of the first has succeeded.
 pub fn between_devices() -> [Arc<dyn Op>; 2] {
     let (download, received) = Download::<u8>::new();
     [Arc::new(download), Arc::new(Upload::new(Parcel { received, bytes: OnceLock::new() }))]
@@ -162,7 +163,7 @@ impl AsRef<[u8]> for Parcel {
 /// The part of a transfer that one launch moves.
 struct Piece<'a> {
     view: &'a View,
-    /// Counted in the host's copy.
+    /// The piece's range within the host's copy.
     bytes: Range<usize>,
 }
 
@@ -172,7 +173,7 @@ impl<'a> Piece<'a> {
         Self { view, bytes }
     }
 
-    /// The host's whole copy, placed so that this piece of it lies at `address`.
+    /// Returns a view of the host's whole copy, placed so that this piece of it lies at `address`.
     fn staged_at(&self, address: usize) -> View {
         View {
             address: address.wrapping_sub(self.bytes.start),

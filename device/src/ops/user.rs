@@ -28,12 +28,12 @@ impl From<Kernel> for UserKernel {
 pub enum Argument {
     /// The address of the operand with this index.
     Pointer(usize),
-    /// A number, in as many of the first bytes as the second field says.
+    /// A number as its bytes and its size. Only the first bytes, up to that size, are used.
     Number([u8; 8], usize),
 }
 
 impl Argument {
-    /// The bytes of the parameter that it is for.
+    /// Returns the size in bytes of the parameter that the argument is for.
     pub fn size(&self) -> usize {
         match *self {
             Self::Pointer(_) => size_of::<u64>(),
@@ -47,9 +47,9 @@ impl Argument {
 pub struct Launch {
     /// The kernel.
     pub kernel: Arc<UserKernel>,
-    /// Its grid, block and shared memory.
+    /// The launch's grid, block and shared memory.
     pub config: LaunchConfig,
-    /// One for each parameter.
+    /// An argument for each of the kernel's parameters.
     pub arguments: Vec<Argument>,
 }
 
@@ -81,7 +81,8 @@ impl Op for Launch {
         let arguments: SmallVec<[_; 8]> = (words.iter().zip(&self.arguments))
             .map(|(word, given)| argument(&bytemuck::bytes_of(word)[..given.size()]))
             .collect();
-        // SAFETY: the caller's promise and the author's. The task keeps this op until it has finished.
+        // SAFETY: the caller meets this function's contract, and the kernel's author has vouched
+        // for the kernel. The task keeps this op until it has finished.
         unsafe { self.kernel.code.launch(&*lane, self.config, &arguments) }?;
         Ok(Progress::Issued)
     }

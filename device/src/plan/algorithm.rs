@@ -1,4 +1,4 @@
-//! What a planned op and each of its algorithms implement.
+//! The traits that a planned op and each of its algorithms implement.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -10,27 +10,31 @@ use crate::tensor::{Access, DType, TensorDesc};
 
 /// An op with everything that its plan depends on. It is the key of the plan cache.
 pub trait Problem: Clone + Eq + Hash + Send + Sync + 'static {
-    /// The ways to run it on a GPU. A library's comes last, and supports every problem.
+    /// The algorithms that can run the problem on a GPU. The library's entries come last, and
+    /// together they support every problem.
     const ALGORITHMS: &'static [&'static dyn Algorithm<Self>];
 
-    /// That library. A tuned choice holds only for the version that it was made with.
+    /// The name of that library. A tuned choice is valid only for the library version that it was
+    /// made with.
     const LIBRARY: &'static str;
 
-    /// The plan for the CPU device.
+    /// Returns the plan for the CPU device.
     fn on_cpu(&self) -> Plan;
 
-    /// The operands of a task, without its scratch memory.
+    /// Returns the operands of a task, without its scratch memory.
     fn operands(&self) -> Vec<TrialOperand>;
 
-    /// Whether its algorithm may be chosen by timing. Times depend on the load and algorithms differ in
-    /// their rounding, so results that must repeat rule this out.
+    /// Returns whether the algorithm may be chosen by timing. Times depend on the load and
+    /// algorithms differ in their rounding, so a problem whose results must be reproducible is not
+    /// tunable.
     fn is_tunable(&self) -> bool;
 
-    /// The op, its dtype, and whatever else but its operands the candidates depend on. These words are
-    /// part of the tuning cache's format.
+    /// Describes the op, its dtype, and everything else that the candidates depend on, except for
+    /// the operands. This text is part of the tuning cache's format.
     fn settings(&self, memory_limit: usize) -> String;
 
-    /// A problem that is quicker to time and whose candidates rank the same, if there is one.
+    /// Returns a problem that is quicker to time and whose candidates rank the same, if there is
+    /// one.
     fn for_trials(&self) -> Option<Self> {
         None
     }
@@ -39,11 +43,11 @@ pub trait Problem: Clone + Eq + Hash + Send + Sync + 'static {
 /// An operand of a [`Problem`], which the tuner has to provide.
 #[derive(Clone, Copy, Debug)]
 pub struct TrialOperand {
-    /// The type of its elements.
+    /// The type of the operand's elements.
     pub dtype: DType,
-    /// Its layout.
+    /// The operand's layout.
     pub desc: TensorDesc,
-    /// Whether it is read or updated.
+    /// Whether the operand is read or updated.
     pub access: Access,
 }
 
@@ -52,26 +56,29 @@ pub struct TrialOperand {
 pub struct Target<'a> {
     /// The GPU.
     pub gpu: &'a GpuDevice,
-    /// The limit of its pool, which bounds a workspace.
+    /// The limit of the GPU's memory pool, which bounds the size of a workspace.
     pub memory_limit: usize,
 }
 
-/// One way to run problems of the type `P` on a GPU: a kernel of ours, or a library.
+/// One way to run problems of the type `P` on a GPU: a built-in kernel, or a library.
 pub trait Algorithm<P>: Sync {
-    /// A short name for profiles and logs.
+    /// Returns a short name for profiles and logs.
     fn name(&self) -> &'static str;
 
-    /// Whether it can run `problem` on this GPU. The other methods are called only if so.
+    /// Returns whether the algorithm can run `problem` on this GPU. The other methods are called
+    /// only if it can.
     fn supports(&self, problem: &P, gpu: &GpuDevice) -> bool;
 
-    /// Roughly how long a task takes with the GPU to itself. It is compared only with the estimates of
-    /// the other algorithms.
+    /// Estimates how long a task takes with the GPU to itself. The result is compared only with the
+    /// estimates of the other algorithms.
     fn estimate(&self, problem: &P, gpu: &GpuDevice) -> Duration;
 
-    /// Its best plan without timing. This runs on a background thread, and may compile kernels.
+    /// Builds the algorithm's best plan without timing. This runs on a background thread, and may
+    /// compile kernels.
     fn build(&self, problem: &P, target: Target<'_>) -> Result<Plan, DeviceError>;
 
-    /// The variants for the tuner to time, the most promising first. Listing them compiles nothing.
+    /// Returns the variants for the tuner to time, the most promising first. Listing them compiles
+    /// nothing.
     fn candidates<'a>(
         &'a self,
         problem: &'a P,
@@ -83,12 +90,13 @@ pub trait Algorithm<P>: Sync {
 
 /// One variant of an algorithm, such as a tiling or one of a library's engines.
 pub struct Candidate<'a> {
-    /// The tuning cache stores this. It tells the candidate from all others of its problem, in any
-    /// process that has the same GPU and library.
+    /// The name that the tuning cache stores. It distinguishes the candidate from all others of its
+    /// problem, in any process that has the same GPU and library.
     pub name: String,
-    /// It makes so many launches that its time in a graph says nothing of its time outside one.
+    /// The candidate makes so many launches that its time in a graph says nothing of its time
+    /// outside one.
     pub(crate) needs_graph: bool,
-    /// Starts slow work that `build` would wait for, so that all candidates compile at once.
+    /// This starts slow work that `build` would wait for, so that all candidates compile at once.
     pub(crate) prefetch: Box<dyn Fn() + 'a>,
     build: Box<dyn Fn() -> Result<Plan, DeviceError> + 'a>,
 }
@@ -102,12 +110,13 @@ impl<'a> Candidate<'a> {
         Self { name, needs_graph: false, prefetch: Box::new(|| ()), build }
     }
 
-    /// See the field `prefetch`.
+    /// Sets the function that starts the candidate's slow work, such as compiling, before it is
+    /// built.
     pub(crate) fn with_prefetch(self, prefetch: impl Fn() + 'a) -> Self {
         Self { prefetch: Box::new(prefetch), ..self }
     }
 
-    /// Makes its plan.
+    /// Builds the candidate's plan.
     pub fn build(&self) -> Result<Plan, DeviceError> {
         (self.build)()
     }
@@ -118,25 +127,28 @@ impl<'a> Candidate<'a> {
 pub struct Plan {
     /// The op.
     pub op: Arc<dyn Op>,
-    /// The bytes of its last operand. If zero, it has no such operand.
+    /// The size in bytes of the op's scratch memory, which is its last operand. If this is zero,
+    /// the op has no such operand.
     pub scratch: usize,
     /// See [`Job::cost`](crate::Job::cost).
     pub cost: Duration,
     /// See [`Job::exclusive`](crate::Job::exclusive).
     pub exclusive: bool,
-    /// Issuing it takes the host longer than running it takes a GPU, so a graph of it pays.
+    /// Issuing the op takes the host longer than running it takes a GPU, so replaying it from a
+    /// graph is faster.
     pub launch_bound: bool,
     /// A plan for the same problem that is faster, but only inside a graph.
     pub for_graphs: Option<Arc<Plan>>,
 }
 
 impl Plan {
-    /// The plan of an op that may run beside any other, and that a graph does not speed up much.
+    /// Creates the plan of an op that may run beside any other, and that a graph does not speed up
+    /// much.
     pub(crate) fn new(op: Arc<dyn Op>, scratch: usize, cost: Duration) -> Self {
         Self { op, scratch, cost, exclusive: false, launch_bound: false, for_graphs: None }
     }
 
-    /// The plan to record.
+    /// Returns the plan to use while a graph is recorded.
     pub fn recorded(&self) -> &Self {
         self.for_graphs.as_deref().unwrap_or(self)
     }

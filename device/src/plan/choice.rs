@@ -9,7 +9,7 @@ use crate::error::DeviceError;
 /// The tuner leaves out an algorithm whose estimate is more than this many times the best.
 const MAX_ESTIMATE_RATIO: u32 = 4;
 
-/// The algorithms that support `problem`, with their estimates, best first.
+/// Returns the algorithms that support `problem`, with their estimates, best first.
 fn ranked<P: Problem>(problem: &P, gpu: &GpuDevice) -> Vec<(Duration, &'static dyn Algorithm<P>)> {
     let supported = P::ALGORITHMS.iter().filter(|algorithm| algorithm.supports(problem, gpu));
     let mut ranked = Vec::from_iter(supported.map(|&it| (it.estimate(problem, gpu), it)));
@@ -17,7 +17,8 @@ fn ranked<P: Problem>(problem: &P, gpu: &GpuDevice) -> Vec<(Duration, &'static d
     ranked
 }
 
-/// The plan of the algorithm with the best estimate. If that cannot be built, the next one is tried.
+/// Builds the plan of the algorithm with the best estimate. If that cannot be built, the next one
+/// is tried.
 pub(super) fn by_estimate<P: Problem>(
     problem: &P,
     target: Target<'_>,
@@ -32,7 +33,7 @@ pub(super) fn by_estimate<P: Problem>(
     Err(failure)
 }
 
-/// The candidates that are worth timing. The first is the choice without timing.
+/// Returns the candidates that are worth timing. The first is the choice without timing.
 pub fn candidates<'a, P: Problem>(
     problem: &'a P,
     target: Target<'a>,

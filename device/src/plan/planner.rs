@@ -16,20 +16,22 @@ use crate::background::{Cache, CacheStats, Deferred, Lookup, ThreadPool};
 use crate::error::DeviceError;
 use crate::scheduler::SchedulerHandle;
 
-/// The plans that each of the two pools makes at once. Their threads mostly wait for the compiler, a
-/// library handle or a turn at the tuner's trials, so there are more of them than cores.
+/// The number of plans that each of the two thread pools makes at once. Their threads mostly wait
+/// for the compiler, a library handle or the tuner's trial lane, so there are more of them than
+/// cores.
 const MAX_THREADS: usize = 64;
 
 /// How a device chooses and keeps its plans.
 #[derive(Clone, Debug)]
 pub struct PlanConfig {
-    /// The most plans that are kept.
+    /// The maximum number of plans that are cached.
     pub limit: usize,
     /// If set, algorithms are chosen by timing them.
     pub tuning: Option<Tuning>,
 }
 
-/// A submitter's hold on the plan that it waits for, which the cache might otherwise evict meanwhile.
+/// A submitter's reference to the plan that it waits for, which the cache might otherwise evict
+/// meanwhile.
 #[derive(Clone, Default)]
 pub struct PlanSlot(Option<Arc<HeldPlan>>);
 
@@ -44,22 +46,23 @@ impl fmt::Debug for PlanSlot {
 
 pub(crate) struct Planner {
     plans: CachePadded<Cache<Plan>>,
-    /// Makes the plans that a submitter waits for.
+    /// These threads make the plans that a submitter is waiting for.
     demanded: ThreadPool,
-    /// Makes the plans that will be wanted soon. A long queue here holds up no submitter.
+    /// These threads make the plans that will be needed soon. A long queue here blocks no
+    /// submitter.
     prefetched: ThreadPool,
     maker: Arc<PlanMaker>,
 }
 
 struct PlanMaker {
-    /// Weak, because handles on a device outlive its shutdown.
+    /// This is a weak reference, because handles on a device outlive its shutdown.
     backend: Weak<dyn Backend>,
     scheduler: SchedulerHandle,
     tuner: Option<Tuner>,
     pending: AtomicUsize,
 }
 
-/// Counts a plan as pending for as long as it lives.
+/// A guard that counts a plan as pending for as long as the guard lives.
 struct PendingPlan(Arc<PlanMaker>);
 
 impl Drop for PendingPlan {
@@ -83,7 +86,8 @@ impl Planner {
         }
     }
 
-    /// The plan for `problem`, if it is ready. If not, it is made and `waker` is woken afterwards.
+    /// Returns the plan for `problem`, if it is ready. If not, it is made and `waker` is woken
+    /// afterwards.
     pub(crate) fn poll<P: Problem>(
         &self,
         problem: &P,
@@ -114,17 +118,17 @@ impl Planner {
         self.plans.stats()
     }
 
-    /// How many plans are being made, or wait for a thread.
+    /// Returns how many plans are being made, or wait for a thread.
     pub(crate) fn pending(&self) -> usize {
         self.maker.pending.load(Ordering::Relaxed)
     }
 
-    /// How many candidates the tuner has timed.
+    /// Returns how many candidates the tuner has timed.
     pub(crate) fn trials(&self) -> usize {
         self.maker.tuner.as_ref().map_or(0, Tuner::trials)
     }
 
-    /// Fails the plans that have not been started, waits for the others, and drops all.
+    /// Fails the plans that have not been started, waits for the others, and empties the cache.
     pub(crate) fn stop(&self) {
         self.prefetched.refuse_jobs();
         self.demanded.close();

@@ -265,7 +265,7 @@ struct Task<'a> {
     /// The factors, each with its name in error messages.
     factors: [(&'static str, &'a Tensor); 2],
     bias: Option<&'a Tensor>,
-    /// The factors of the product and of what the output holds.
+    /// The scale factors alpha and beta, for the product and for what the output holds.
     scales: (f64, f64),
     epilogue: &'a Epilogue,
     target: &'a Target,
@@ -280,7 +280,8 @@ impl Task<'_> {
     ) -> Result<Tensor, AttemptError> {
         let Self { op, scope, factors: [(_, a), (_, b)], scales: (alpha, beta), target, .. } =
             *self;
-        // cuBLAS would add the output before the epilogue, so there the epilogue adds it instead.
+        // cuBLAS would add the output before the epilogue, so if there is an epilogue, the epilogue
+        // adds the output instead.
         let (epilogue, beta) = match &target.given {
             Some(given) if beta != 0.0 && !self.epilogue.is_identity() => {
                 (self.epilogue.check_accumulating(op, given, beta)?, 0.0)

@@ -144,7 +144,7 @@ impl Launch {
         self
     }
 
-    /// The bytes of dynamic shared memory for each block, up to 48 KiB.
+    /// Sets the bytes of dynamic shared memory for each block, up to 48 KiB.
     pub fn shared_memory(mut self, bytes: u32) -> Self {
         self.op.config.shared_memory = bytes;
         self

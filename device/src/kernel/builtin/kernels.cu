@@ -1,17 +1,18 @@
-// Sums and copies, which are loaded with the device. mod.rs defines these before this file:
+// The kernels for sums and copies, which are loaded when a device opens. mod.rs defines these names before
+// this file:
 //
 //   IS_COPY    whether the kernel copies or sums
 //   T          the type of an element. For a copy, any type of the right size
 //   WIDTH      the elements that a thread sums at once
 
-// Axes from innermost to outermost, for N views. `Axes` in mod.rs has the same layout.
+// The axes of N views, from innermost to outermost. `Axes` in mod.rs has the same layout.
 template <int N> struct Axes {
     u64 rank;
     u64 extents[8];
     u64 strides[8][N];
 };
 
-// `Terms` in mod.rs has the same layout.
+// The operands and settings of a sum. `Terms` in mod.rs has the same layout.
 struct Terms {
     void *views[4]; // The output, then the inputs.
     Number start, floor;

@@ -12,12 +12,12 @@ use crate::error::DeviceError;
 use crate::tensor::{DType, MAX_RANK, View, Walk};
 
 const THREADS: usize = 256;
-/// This many blocks fill any card. Beyond that, each thread loops.
+/// This many blocks fill any GPU. Beyond that, each thread loops.
 const MAX_BLOCKS: usize = 1 << 16;
 /// The bytes of the widest access that a thread can make.
 const PACKET: usize = 16;
 
-/// In the order of their discriminants.
+/// All dtypes, in the order of their discriminants.
 const DTYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F64, DType::I64];
 const COPY_SIZES: [usize; 4] = [2, 4, 8, PACKET];
 
@@ -28,7 +28,7 @@ enum Spec {
 }
 
 impl Spec {
-    /// In the order of their [`Spec::index`].
+    /// Returns every spec, in the order of [`Spec::index`].
     fn all() -> impl Iterator<Item = Self> {
         let sums =
             DTYPES.map(|dtype| [false, true].map(|in_packets| Self::Sum { dtype, in_packets }));
@@ -66,10 +66,10 @@ impl KernelSpec for Spec {
     }
 }
 
-/// What is done besides adding up to three inputs, which happens in `f32` at least.
+/// The options of a sum of up to three inputs. The sum is computed in at least `f32` precision.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum {
-    /// A further term.
+    /// A constant that is added to the inputs.
     pub constant: Option<f64>,
     /// A sum below this is raised to it, so zero makes a ReLU. NaN stays NaN.
     pub floor: f64,
@@ -81,7 +81,8 @@ impl Sum {
     /// Writes the sum of the inputs, or zero if there are none.
     pub const PLAIN: Self = Self { constant: None, floor: f64::NEG_INFINITY, accumulate: false };
 
-    /// What the inputs are added to. Negative zero changes nothing, not even the sign of a zero.
+    /// Returns the initial value that the inputs are added to. Adding to negative zero changes
+    /// nothing, not even the sign of a zero.
     pub(crate) fn start(&self, inputs: usize) -> f64 {
         self.constant.unwrap_or(if inputs == 0 { 0.0 } else { -0.0 })
     }
@@ -91,7 +92,7 @@ impl Sum {
 pub(crate) struct Builtins(Vec<Kernel>);
 
 impl Builtins {
-    /// Starts compiling them, so that this overlaps with the rest of opening a device.
+    /// Starts compiling the kernels, so that this overlaps with the rest of opening a device.
     pub(crate) fn prefetch(cache: &KernelCache) {
         Spec::all().for_each(|spec| cache.prefetch(&spec));
     }
@@ -111,7 +112,8 @@ impl Builtins {
         inputs: impl IntoIterator<Item = &'a View>,
         output: &View,
     ) -> Result<(), DeviceError> {
-        // Absent inputs look like the output, so that they constrain neither axes nor packets.
+        // Absent inputs get the output's layout, so that they prevent neither merging axes nor
+        // using packets.
         let (mut geometries, mut views) = ([output.geometry; 4], [output.address; 4]);
         let mut count = 0;
         for input in inputs {
@@ -181,7 +183,7 @@ impl Builtins {
     }
 }
 
-/// A walk as the kernels take it, innermost axis first.
+/// The axes of a [`Walk`] in the layout that the kernels take, innermost axis first.
 #[repr(C)]
 struct Axes<const N: usize> {
     rank: usize,
@@ -199,7 +201,8 @@ impl<const N: usize> Axes<N> {
         axes
     }
 
-    /// Recounts the axes in packets if every view consists of whole, aligned ones.
+    /// Converts the extents and strides from elements to packets, if every view consists of whole,
+    /// aligned packets. Returns whether it did.
     fn pack(&mut self, addresses: [usize; N], dtype: DType) -> bool {
         let width = PACKET / dtype.size();
         let [inner, outer @ ..] = &mut self.strides;

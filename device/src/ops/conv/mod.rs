@@ -20,7 +20,7 @@ use super::{Epilogue, Numerics};
 use crate::plan::{Algorithm, Plan, Problem, TrialOperand, listed};
 use crate::tensor::{Access, DType, Operand, TensorDesc};
 
-/// The most elements that an operand may span. cuDNN's engines index with 32 bits.
+/// The maximum number of elements that an operand may span. cuDNN's engines index with 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 /// The largest batch of a filter gradient, and of any one call: some of cuDNN's engines silently leave
 /// out the images beyond 16 bits. The other passes make several calls.
@@ -39,33 +39,33 @@ pub struct Conv {
     pub pass: Pass,
     /// The type of all operands.
     pub dtype: DType,
-    /// `[N, C, spatial…]`, with one to three spatial axes.
+    /// The input, which is `[N, C, spatial…]` with one to three spatial axes.
     pub x: TensorDesc,
-    /// `[K, C / groups, spatial…]`.
+    /// The filter, which is `[K, C / groups, spatial…]`.
     pub w: TensorDesc,
     /// One value for each channel of the result.
     pub bias: Option<TensorDesc>,
-    /// Shaped like the result.
+    /// A tensor of the result's shape, which is added to the product.
     pub residual: Option<TensorDesc>,
-    /// `[N, K, spatial…]`.
+    /// The output, which is `[N, K, spatial…]`.
     pub y: TensorDesc,
     /// How the filter moves.
     pub window: Window,
-    /// Divides both `C` and `K`.
+    /// The number of groups, which divides both `C` and `K`.
     pub groups: usize,
-    /// What is done to each sum.
+    /// The function that is applied to each sum.
     pub epilogue: Epilogue,
     /// The result is added to what its operand holds.
     pub accumulate: bool,
     /// The result is the residual, or a tensor of the epilogue.
     pub in_place: bool,
-    /// The most workspace that an engine may ask for, if not the usual amount.
+    /// The largest workspace that an engine may ask for, or `None` for the default.
     pub max_workspace: Option<usize>,
-    /// What engines are acceptable.
+    /// The requirements on precision and determinism, which limit the choice of engines.
     pub numerics: Numerics,
 }
 
-/// Where each optional operand is among a task's.
+/// The index of each optional operand among a task's operands.
 struct Positions {
     bias: Option<usize>,
     residual: Option<usize>,
@@ -81,7 +81,8 @@ impl Positions {
     }
 }
 
-/// Every warm submit hashes one. Few share their pass and shapes, so the rest is left to equality.
+/// Every submit hashes its convolution to look up the plan. Few convolutions share their pass and
+/// shapes, so only those are hashed, and equality compares the rest.
 impl Hash for Conv {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let extents =
@@ -150,7 +151,7 @@ impl Conv {
         self.pass.task_order([&self.x, &self.w, &self.y])
     }
 
-    /// Whether there is anything to multiply.
+    /// Returns whether there is anything to multiply.
     fn has_product(&self) -> bool {
         self.in_task_order().iter().all(|operand| !operand.geometry.is_empty())
     }

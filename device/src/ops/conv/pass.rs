@@ -1,20 +1,20 @@
-//! The products that share one convolution's shapes.
+//! The forward and backward passes, which share one convolution's shapes.
 
 /// Which of the three tensors of `y = x ⋆ w` is computed from the other two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
-    /// `y`, from `x` and `w`.
+    /// Computes `y` from `x` and `w`.
     Forward,
-    /// The gradient of `x`, from that of `y` and from `w`.
+    /// Computes the gradient of `x` from the gradient of `y` and from `w`.
     BackwardData,
-    /// The same sums as [`Pass::BackwardData`], as a layer of their own.
+    /// Computes the same sums as [`Pass::BackwardData`], as a layer of their own.
     Transposed,
-    /// The gradient of `w`, from `x` and the gradient of `y`.
+    /// Computes the gradient of `w`, from `x` and the gradient of `y`.
     BackwardFilter,
 }
 
 impl Pass {
-    /// What errors, traces and the tuning cache call it.
+    /// Returns the pass's name in errors, traces and the tuning cache.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Forward => "conv",

@@ -10,9 +10,10 @@ use crate::error::DeviceError;
 use crate::plan::Plan;
 use crate::tensor::{DType, Operand};
 
-/// What an algorithm builds: all that running one convolution on a GPU needs, except for addresses.
+/// What an algorithm builds: everything that is needed to run one convolution on a GPU, except for
+/// addresses.
 pub(super) trait Launch: Send + Sync + 'static {
-    /// The algorithm and its variant, for profiles.
+    /// Names the algorithm and its variant, for profiles.
     fn algorithm(&self) -> String;
 
     /// See [`Plan::scratch`].
@@ -20,7 +21,7 @@ pub(super) trait Launch: Send + Sync + 'static {
         0
     }
 
-    /// The copy of the filter that it makes in every task that does not bring one.
+    /// Returns the copy of the filter that the launch makes in every task that does not supply one.
     fn filter_copy(&self) -> Option<FilterCopy> {
         None
     }
@@ -36,7 +37,8 @@ pub(super) trait Launch: Send + Sync + 'static {
 }
 
 impl FilterCopy {
-    /// What the plan of a [`Conv`] could use. `None` if it uses the filter where it is.
+    /// Returns the filter copy that the plan of a [`Conv`] could use, or `None` if the plan uses
+    /// the filter where it is.
     pub fn wanted_by(plan: &Plan) -> Option<Self> {
         let op: &ConvOp =
             (&*plan.op as &dyn Any).downcast_ref().expect("it is a convolution's plan");
@@ -45,7 +47,7 @@ impl FilterCopy {
 }
 
 impl Conv {
-    /// The plan that runs this convolution by `launch`.
+    /// Returns the plan that runs this convolution with `launch`.
     pub(super) fn gpu_plan(&self, launch: impl Launch) -> Plan {
         self.plan(launch.scratch(), launch.filter_copy(), Some(Box::new(launch)))
     }
@@ -66,11 +68,12 @@ impl Conv {
     }
 }
 
-/// Aligned so that it shares no cache line with its `Arc`'s count, which every submit changes.
+/// The op of a planned convolution. It is aligned so that it shares no cache line with the
+/// reference count of its `Arc`, which every submit changes.
 #[repr(align(128))]
 struct ConvOp {
     conv: Conv,
-    /// `None` on the CPU device.
+    /// This is `None` on the CPU device.
     launch: Option<Box<dyn Launch>>,
     filter_copy: Option<FilterCopy>,
 }

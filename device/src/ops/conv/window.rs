@@ -1,11 +1,11 @@
-//! Where a filter is applied.
+//! The padding, stride and dilation of a convolution.
 
 /// How the filter moves. Each array has an entry for each spatial axis, and is neutral beyond them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
-    /// Zeros before the input.
+    /// The number of zeros before the input.
     pub before: [usize; 3],
-    /// Zeros after it.
+    /// The number of zeros after the input.
     pub after: [usize; 3],
     /// The step between outputs.
     pub stride: [usize; 3],
@@ -22,12 +22,13 @@ impl Default for Window {
 }
 
 impl Window {
-    /// How many elements a filter of `taps` reaches over, along a spatial axis. There is a tap at least.
+    /// Returns how many elements a filter of `taps` spans along a spatial axis. `taps` must be at
+    /// least one.
     pub fn reach(&self, axis: usize, taps: usize) -> usize {
         (taps - 1).saturating_mul(self.dilation[axis]).saturating_add(1)
     }
 
-    /// In how many places the filter fits along a spatial axis, if in any.
+    /// Returns the output's extent along a spatial axis, or `None` if the filter does not fit.
     pub fn places(&self, axis: usize, extent: usize, taps: usize) -> Option<usize> {
         let padded = self.before[axis] + extent + self.after[axis];
         Some(padded.checked_sub(self.reach(axis, taps))? / self.stride[axis] + 1)

@@ -5,7 +5,7 @@ use crate::tensor::Geometry;
 /// The largest extent or stride of a matrix, and the largest batch.
 pub const MAX_EXTENT: usize = i32::MAX as usize;
 
-/// Whether the rows or the columns have no gaps, and no number exceeds [`MAX_EXTENT`].
+/// Returns whether the rows or the columns have no gaps, and no number exceeds [`MAX_EXTENT`].
 pub fn is_blas_layout(geometry: &Geometry) -> bool {
     let matrices = Matrices::of(geometry);
     let pitch = matrices.column_pitch().or(matrices.transposed().column_pitch());
@@ -14,13 +14,13 @@ pub fn is_blas_layout(geometry: &Geometry) -> bool {
         || pitch.is_some_and(|pitch| numbers(pitch).iter().all(|&n| n <= MAX_EXTENT))
 }
 
-/// A geometry of rank one to three, by name. Rank one is a single row.
+/// A geometry of rank one to three, with its axes named. Rank one is a single row.
 #[derive(Clone, Copy)]
 pub(super) struct Matrices {
     pub(super) batch: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
-    /// Zero for a batch of one, which is then repeated.
+    /// This is zero for a batch of one, whose matrix is then repeated.
     pub(super) batch_stride: usize,
     row_stride: usize,
     column_stride: usize,
@@ -50,7 +50,7 @@ impl Matrices {
         }
     }
 
-    /// The leading dimension, if it is column-major.
+    /// Returns the leading dimension, if the matrices are column-major.
     pub(super) fn column_pitch(&self) -> Option<usize> {
         let pitch = if self.columns > 1 { self.column_stride } else { self.rows };
         (self.rows <= 1 || self.row_stride == 1).then_some(pitch.max(self.rows).max(1))

@@ -20,24 +20,25 @@ use crate::tensor::{Access, DType, Geometry, TensorDesc};
 /// nothing else.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Product {
-    /// What errors and traces call it.
+    /// The op's name in errors and traces.
     pub name: &'static str,
     /// The type of all operands but the epilogue's.
     pub dtype: DType,
-    /// `a`, `b` and `c`. Each is a row, a matrix or a batch of matrices for which [`is_blas_layout`]
-    /// holds. A batch of one serves every product.
+    /// The layouts of `a`, `b` and `c`. Each is a row, a matrix or a batch of matrices for which
+    /// [`is_blas_layout`] holds. A batch of one serves every product.
     pub operands: [TensorDesc; 3],
     /// A value for each column, which is added to every row.
     pub bias: Option<TensorDesc>,
-    /// What is done to each sum.
+    /// The function that is applied to each sum.
     pub epilogue: Epilogue,
     /// `c` is a tensor of the epilogue.
     pub in_place: bool,
-    /// What arithmetic is acceptable.
+    /// The requirements on precision and determinism.
     pub numerics: Numerics,
 }
 
-/// Every warm submit hashes one. Few share their shapes, so the rest is left to equality.
+/// Every submit hashes its product to look up the plan. Few products share their shapes, so only
+/// those are hashed, and equality compares the rest.
 impl Hash for Product {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.operands[..2].iter().for_each(|operand| operand.geometry.dims.hash(hasher));
@@ -73,14 +74,16 @@ impl Problem for Product {
         )
     }
 
-    /// The bias and the epilogue take the same time after each of cuBLAS's algorithms.
+    /// Trials leave out the bias and the epilogue, which take the same time after each of cuBLAS's
+    /// algorithms.
     fn for_trials(&self) -> Option<Self> {
         (self.bias.is_some() || !self.epilogue.is_identity()).then(|| self.bare())
     }
 }
 
 impl Product {
-    /// Just the multiplication. If `c` is still needed afterwards, the product has a dense place of its own.
+    /// Returns only the multiplication, without bias or epilogue. If the epilogue reads `c`, the
+    /// product goes to a dense temporary instead.
     fn bare(&self) -> Self {
         let [a, b, c] = self.operands;
         let dense = TensorDesc { geometry: Geometry::contiguous(&c.geometry.dims), aligned: true };

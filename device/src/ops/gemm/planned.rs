@@ -12,9 +12,10 @@ use crate::tensor::{DType, Operand};
 
 const UNSCALED: Factors = Factors { alpha: 1.0, beta: 0.0 };
 
-/// What an algorithm builds: all that running one product on a GPU needs, except for addresses.
+/// What an algorithm builds: everything that is needed to run one product on a GPU, except for
+/// addresses.
 pub(super) trait Launch: Send + Sync + 'static {
-    /// The algorithm and its variant, for profiles.
+    /// Names the algorithm and its variant, for profiles.
     fn algorithm(&self) -> String;
 
     /// See [`Plan::scratch`].
@@ -38,8 +39,8 @@ pub(super) trait Launch: Send + Sync + 'static {
     ) -> Result<(), DeviceError>;
 }
 
-/// Makes a [`Product`]'s plan compute `alpha·a·b + beta·c` in place of `a·b`. The factors are no part of
-/// the problem, because they may change with every task.
+/// Makes a [`Product`]'s plan compute `alpha·a·b + beta·c` in place of `a·b`. The factors are not
+/// part of the problem, because they may change with every task.
 ///
 /// If `beta` is zero, `c` is not read. It must be zero with an epilogue, which can read `c` itself, and
 /// zero or one with a bias.
@@ -53,7 +54,7 @@ pub fn scale(plan: &mut Plan, alpha: f64, beta: f64) {
 }
 
 impl Product {
-    /// The plan that runs this product by `launch`.
+    /// Returns the plan that runs this product with `launch`.
     pub(super) fn gpu_plan(&self, launch: impl Launch) -> Plan {
         self.plan(launch.scratch(), Some(Box::new(launch)))
     }
@@ -72,7 +73,7 @@ impl Product {
 
 struct Built {
     product: Product,
-    /// `None` on the CPU device.
+    /// This is `None` on the CPU device.
     launch: Option<Box<dyn Launch>>,
 }
 

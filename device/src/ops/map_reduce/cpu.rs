@@ -14,8 +14,9 @@ const PIECE: usize = 1024;
 /// The increment of the SplitMix64 generator. `template.cu` has it too.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// The inputs along all axes, the inputs along the kept ones, and the outputs; and how many of those
-/// are inputs. What is not in memory is empty.
+/// Returns the views that [`run`] needs, and how many of them are inputs. They are the inputs along
+/// all axes, the inputs along the kept axes, and then the outputs. An operand that is not in memory
+/// gets an empty view.
 pub(super) fn views(sweep: &Sweep, operands: &[Operand]) -> (Vec<View>, usize) {
     let nothing = View { address: 0, dtype: DType::F64, geometry: Geometry::contiguous(&[0]) };
     let along = |with_reduced| {
@@ -30,7 +31,7 @@ pub(super) fn views(sweep: &Sweep, operands: &[Operand]) -> (Vec<View>, usize) {
     (along(true).take(inputs).chain(along(false)).collect(), 2 * inputs)
 }
 
-/// `host` has the operands that [`views`] gave.
+/// Runs the pass. `host` must have the operands that [`views`] returned.
 pub(super) fn run(sweep: &Sweep, mut host: Host<'_>) {
     for piece in pieces(0..sweep.count(false)) {
         let totals = fold(sweep, &host, piece.clone());
@@ -50,7 +51,7 @@ fn pieces(all: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     all.clone().step_by(PIECE).map(move |start| start..all.end.min(start + PIECE))
 }
 
-/// Each term's total for each of the outputs `kept`.
+/// Returns each term's total for each output in the range `kept`.
 fn fold(sweep: &Sweep, host: &Host<'_>, kept: Range<usize>) -> Vec<Vec<f64>> {
     let (formula, each) = (&sweep.formula, sweep.count(true));
     let neutral = match formula.fold {
@@ -96,8 +97,8 @@ fn mix(mut bits: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-/// The values of the `expressions` over one piece. With `totals`, the piece counts along the kept axes
-/// alone.
+/// Returns the values of the `expressions` over one piece. With `totals`, the piece counts along
+/// the kept axes alone.
 fn evaluate(
     sweep: &Sweep,
     host: &Host<'_>,
@@ -130,7 +131,7 @@ fn evaluate(
     })
 }
 
-/// Random bits for each of `positions`.
+/// Returns random bits for each of `positions`.
 fn draw(host: &Host<'_>, positions: Vec<f64>) -> Vec<u64> {
     let [seed, counter] = [0, 1].map(|input| {
         let mut bytes = [0; 8];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::expr::{Expr, Tuple};
 
-/// The most inputs and outputs of a formula together.
+/// The maximum number of inputs and outputs of a formula together.
 pub(super) const MAX_OPERANDS: usize = 16;
 
 /// What a variable of a formula stands for.
@@ -16,10 +16,10 @@ pub(crate) enum Variable {
     Input(usize),
     /// The number with this index, which a kernel gets as a parameter.
     Number(usize),
-    /// What the term with this index was reduced to.
+    /// The result of reducing the term with this index.
     Total(usize),
-    /// One of two independent multiples of 2⁻²⁴ below one. Inputs 0 and 1 are a generator's
-    /// seed and counter, and input 2 is each element's position.
+    /// One of two independent uniform random numbers, which are multiples of 2⁻²⁴ below one. Inputs
+    /// 0 and 1 are a generator's seed and counter, and input 2 is each element's position.
     Uniform(u32),
 }
 
@@ -29,36 +29,37 @@ pub(super) enum Fold {
     Sum,
     Product,
     Max,
-    /// Of two terms, the pair whose first is greatest or NaN, and among those whose second is least.
+    /// Reduces pairs of terms to the pair whose first term is the greatest or NaN. The smallest
+    /// second term breaks a tie.
     ArgMax,
 }
 
 /// What a [`Formula`] is made of.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Parts {
-    /// A C identifier, which becomes part of the name of its kernels.
+    /// A C identifier, which becomes part of the name of the formula's kernels.
     pub(crate) name: String,
     pub(super) inputs: usize,
     pub(crate) numbers: usize,
     pub(super) fold: Fold,
-    /// What is reduced. It is empty if nothing is.
+    /// The expressions that are reduced. This is empty if the formula has no reduction.
     pub(super) terms: Tuple<Variable>,
     pub(crate) outputs: Tuple<Variable>,
     /// An integer input may be too large for `f32`.
     pub(super) reads_large_integers: bool,
 }
 
-/// Outputs from inputs, perhaps by way of a reduction. [`formulas`](super::formulas) has those of the
-/// built-in ops.
+/// Expressions that compute outputs from inputs, optionally through a reduction.
+/// [`formulas`](super::formulas) has those of the built-in ops.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Formula {
-    /// The hash of the parts, because every submit looks its kernel up by its formula.
+    /// The hash of the parts. It is stored because every submit looks its kernel up by its formula.
     hash: u64,
     parts: Arc<Parts>,
 }
 
 impl Formula {
-    /// The most inputs of [`Formula::of_expression`].
+    /// The maximum number of inputs of [`Formula::of_expression`].
     pub const MAX_INPUTS: usize = MAX_OPERANDS - 1;
 
     pub(super) fn new(parts: Parts) -> Self {
@@ -67,8 +68,8 @@ impl Formula {
         Self { hash: hasher.finish(), parts: Arc::new(parts) }
     }
 
-    /// The formula whose one output is `expression`, and the numbers that it takes as parameters. Each
-    /// variable is the index of one of the `inputs`.
+    /// Returns the formula whose one output is `expression`, and the numbers that it takes as
+    /// parameters. Each variable is the index of one of the `inputs`.
     pub fn of_expression(inputs: usize, expression: &Expr<usize>) -> (Self, Vec<f64>) {
         assert!(inputs <= Self::MAX_INPUTS && expression.variables().all(|&input| input < inputs));
         let (output, numbers) = (expression.substitute(|&it| Expr::variable(Variable::Input(it))))
@@ -86,7 +87,7 @@ impl Formula {
         (Self::new(parts), numbers)
     }
 
-    /// Whether it has a reduction.
+    /// Returns whether the formula has a reduction.
     pub(super) fn reduces(&self) -> bool {
         self.terms.len() > 0
     }

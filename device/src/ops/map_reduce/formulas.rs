@@ -1,5 +1,5 @@
-//! The formulas of the built-in ops. The names in brackets are a formula's inputs, in order, and those
-//! after a fold its totals.
+//! The formulas of the built-in ops. The names in brackets are a formula's inputs, in order, and
+//! those after a fold are its totals.
 //!
 //! They are computed in `f64` if an operand has that dtype or an output is a large integer, and otherwise
 //! in `f32` at least.
@@ -90,7 +90,7 @@ formulas! {
     LOG_SOFTMAX [x, most, sum] => [x - most - sum.ln()];
     SOFTMAX_BACKWARD [y, dy, dot] => [y * (dy - dot)];
     LOG_SOFTMAX_BACKWARD [y, dy, sum] => [dy - y.exp() * sum];
-    /// A label that is no class makes the loss and the sum NaN.
+    /// A label that is out of range makes the loss and the sum NaN.
     CROSS_ENTROPY [x, most, class, label, classes]
         Sum [sum = (x - most).exp(), picked = class.equals(label).select(x - most, 0.0)]
         => [sum.ln() - picked, sum.clone()]
@@ -98,8 +98,8 @@ formulas! {
     CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
         => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
 
-    /// The sums are taken around the median of three of the values, so that a large mean cancels no
-    /// digits and no one outlier does either.
+    /// The sums are taken around the median of three of the values, so that a large mean does not
+    /// cause cancellation, and neither does a single outlier.
     BATCH_STATISTICS [x, a, b, c, count, epsilon, momentum, running_mean, running_variance]
         Sum [sum = x - median(a, b, c), squares = (x - median(a, b, c)) * (x - median(a, b, c))]
         => {
@@ -138,7 +138,8 @@ formulas! {
         let velocity = momentum * velocity + gradient + decay.select(decay * weight, 0.0);
         [weight - rate * &velocity, velocity]
     };
-    /// It gets one less each beta and the logarithm of each, since a beta in `f32` has too few digits.
+    /// The inputs include `1 - beta` and `ln(beta)` for each beta, since a beta in `f32` has too
+    /// few digits.
     ADAM [weight, gradient, rate, decay, mean, square, step, rest_1, rest_2, log_1, log_2, epsilon] => {
         let gradient = &(gradient + decay.select(decay * weight, 0.0));
         let (mean, square) = (mean + rest_1 * (gradient - mean), square + rest_2 * (gradient * gradient - square));

@@ -1,4 +1,4 @@
-// Picks elements of type T by index, a thread for each.
+// Picks elements of type T by index, with one thread for each output.
 
 // `Frame` in gather.rs has the same layout.
 struct Frame {

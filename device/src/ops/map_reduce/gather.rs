@@ -27,7 +27,8 @@ struct Frame {
     accumulate: usize,
     count: usize,
     rank: usize,
-    /// Innermost first: an extent, and the strides of the output, the source and the indices.
+    /// The axes, innermost first. Each has an extent, and the strides of the output, the source and
+    /// the indices.
     axes: [[usize; 4]; MAX_RANK],
 }
 
@@ -36,7 +37,7 @@ impl Gather {
         [self.x, self.indices, self.output.place]
     }
 
-    /// `host` has [`Gather::places`] as its operands.
+    /// Runs the pass on the CPU. `host` must have [`Gather::places`] as its operands.
     pub(super) fn run(&self, mut host: Host<'_>) {
         let (dims, len) = (&self.x.geometry().dims, self.output.place.geometry().len());
         let (extent, inner) = (dims[self.axis], dims[self.axis + 1..].iter().product::<usize>());

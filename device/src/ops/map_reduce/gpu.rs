@@ -1,4 +1,5 @@
-//! Launches a formula's kernel. How work is divided depends on shapes alone, so results repeat.
+//! Launches a formula's kernel. How work is divided depends on shapes alone, so results are
+//! reproducible.
 
 use smallvec::SmallVec;
 
@@ -11,26 +12,27 @@ use crate::kernel::{Kernel, LaunchConfig, argument, number_word};
 use crate::tensor::{MAX_RANK, View};
 
 pub(super) const THREADS: usize = 256;
-/// Beyond this many, each block loops.
+/// A grid has at most this many blocks. Beyond that, each block loops.
 pub(super) const MAX_BLOCKS: usize = 1 << 20;
-/// A reduction with fewer blocks than this is split if each thread has this many loads. In a large
-/// one each keeps as many, and in a small one, where only latency counts, a single load.
+/// A reduction with fewer blocks than this is split if each thread has at least `MIN_LOADS` loads.
+/// After the split, each thread of a large reduction still has that many. In a small reduction only
+/// latency counts, so each thread has a single load.
 const ENOUGH_BLOCKS: usize = 2048;
 const MIN_LOADS: usize = 8;
-/// As `Phase` in `template.cu`.
+/// These are the values of `Phase` in `template.cu`.
 const WHOLE: usize = 0;
 const PARTS: usize = 1;
 const JOIN: usize = 2;
-/// The positions of `lanes` and `phase` in its `Frame`.
+/// The positions of `lanes` and `phase` in the `Params` of `template.cu`.
 const LANES_WORD: usize = 5;
 const PHASE_WORD: usize = 7;
 
-/// How a sweep's threads are arranged.
+/// The arrangement of the threads that run a loop nest.
 pub(super) struct Grid {
     width: usize,
     inner_is_reduced: bool,
     inner_len: usize,
-    /// Packets along the inner axes, and elements along the outer ones.
+    /// The number of packets along the inner axes, and of elements along the outer axes.
     counts: [usize; 2],
     lanes: usize,
     parts: usize,
@@ -86,7 +88,8 @@ impl Grid {
         if self.inner_is_reduced { (outer, inner) } else { (inner, outer) }
     }
 
-    /// The threads of a block that share a total. The same sum turns a team back into lanes.
+    /// Returns the number of a block's threads that share a total. The function is its own inverse,
+    /// so it also converts a team's size to lanes.
     fn team(&self, lanes: usize) -> usize {
         if self.inner_is_reduced { lanes } else { THREADS / lanes }
     }
@@ -96,7 +99,7 @@ impl Grid {
     }
 }
 
-/// The words of the template's `Frame`.
+/// Returns the words of the template's `Frame`.
 fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> SmallVec<[usize; 192]> {
     let along = |reduced| sweep.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
     let mut axes: SmallVec<[Axis; MAX_RANK + 1]> = along(grid.inner_is_reduced).collect();
@@ -151,8 +154,8 @@ fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> Small
 }
 
 /// # Safety
-/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is the sweep's. `address` says
-/// where each of its places is.
+/// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is the loop nest's. `address`
+/// says where each of its places is.
 pub(super) unsafe fn issue(
     sweep: &Sweep,
     kernel: &Kernel,
@@ -164,7 +167,7 @@ pub(super) unsafe fn issue(
     let mut launch = |phase, lanes, parts| {
         (words[PHASE_WORD], words[LANES_WORD]) = (phase, lanes);
         let config = LaunchConfig::linear(grid.blocks(lanes, parts), THREADS).dependent();
-        // SAFETY: the caller's promise, and the frame reaches exactly the places' elements.
+        // SAFETY: the caller's promise, and the parameters describe exactly the places' elements.
         unsafe { kernel.launch(lane, config, &[argument(&words[..])]) }
     };
     if grid.parts == 1 {

@@ -17,8 +17,8 @@ pub(crate) struct Map {
 }
 
 impl Map {
-    /// Compiles `expression`, whose variables are indices of `inputs`. Those broadcast to the output's
-    /// shape. It returns `None` if the output is empty.
+    /// Compiles `expression`, whose variables are indices of `inputs`. The inputs broadcast to the
+    /// output's shape. It returns `None` if the output is empty.
     pub(crate) fn new(
         gpu: &GpuDevice,
         expression: &Expr<usize>,

@@ -38,14 +38,14 @@ use crate::tensor::{Access, DType, Geometry, Operand, View};
 /// Elements of one of the task's operands.
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
-    /// `None` for the scratch memory.
+    /// The operand's index, or `None` for the scratch memory.
     operand: Option<usize>,
-    /// Its address counts from the operand's.
+    /// The elements. The view's address is an offset from the operand's address.
     view: View,
 }
 
 impl Place {
-    /// All of the operand with this index.
+    /// Returns the whole of the operand with this index.
     pub fn operand(index: usize, dtype: DType, geometry: Geometry) -> Self {
         Self { operand: Some(index), view: View { address: 0, dtype, geometry } }
     }
@@ -55,7 +55,7 @@ impl Place {
         self.view.dtype
     }
 
-    /// Their extents and strides.
+    /// Returns the extents and strides of the elements.
     pub fn geometry(&self) -> &Geometry {
         &self.view.geometry
     }
@@ -65,14 +65,15 @@ impl Place {
         Self { view: self.view.narrow(axis, start, len), ..*self }
     }
 
-    /// The same elements with an axis of extent one before `axis`.
+    /// Returns the same elements with an axis of extent one before `axis`.
     pub fn with_axis(mut self, axis: usize) -> Self {
         self.view.geometry.dims.insert(axis, 1);
         self.view.geometry.strides.insert(axis, 0);
         self
     }
 
-    /// With a new last axis of `len` neighbours along `axis`, which shrinks to make room for them.
+    /// Returns sliding windows of `len` elements along `axis`. The windows form a new last axis,
+    /// and `axis` shrinks by `len - 1`.
     pub fn windows(mut self, axis: usize, len: usize) -> Self {
         let Geometry { dims, strides } = &mut self.view.geometry;
         dims[axis] -= len - 1;
@@ -81,7 +82,7 @@ impl Place {
         self
     }
 
-    /// As an output that is overwritten.
+    /// Returns these elements as an output that is overwritten.
     pub fn sink(self) -> Sink {
         Sink { place: self, accumulate: false }
     }
@@ -118,9 +119,9 @@ impl From<f64> for Source {
 /// An output of a pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Sink {
-    /// Where it goes.
+    /// The elements that are written.
     pub place: Place,
-    /// It is added to what is there.
+    /// The output is added to what the elements hold.
     pub accumulate: bool,
 }
 
@@ -133,23 +134,24 @@ enum Pass {
     Gather(Gather),
 }
 
-/// The passes of one task. Whoever adds one has checked its shapes, and that of each place against its
-/// operand.
+/// The passes of one task. The caller that adds a pass must have checked the pass's shapes, and the
+/// shape of each place against its operand.
 pub struct MapReduce {
     name: &'static str,
-    /// With their kernels, on a GPU.
+    /// The passes, each with its kernel if it runs on a GPU.
     passes: Vec<(Pass, Option<Kernel>)>,
     scratch: usize,
     cost: Duration,
 }
 
 impl MapReduce {
-    /// Errors call it `name`.
+    /// Creates an op without passes. Error messages call it `name`.
     pub fn new(name: &'static str) -> Self {
         Self { name, passes: Vec::new(), scratch: 0, cost: Duration::ZERO }
     }
 
-    /// Room for a dense tensor in the task's scratch memory. Sizes saturate, and the pool refuses that.
+    /// Reserves a dense tensor in the task's scratch memory. Sizes saturate instead of overflowing,
+    /// and the pool then refuses the task.
     pub fn temporary(&mut self, dtype: DType, geometry: Geometry) -> Place {
         let address = self.scratch.min(isize::MAX as usize);
         self.scratch = self
@@ -169,7 +171,8 @@ impl MapReduce {
         self.reduce(formula, dims, &[], inputs, outputs);
     }
 
-    /// [`MapReduce::map`] for what [`Formula::of_expression`] returned.
+    /// Works like [`MapReduce::map`], for the formula and numbers that [`Formula::of_expression`]
+    /// returned.
     pub fn map_expression(
         &mut self,
         (formula, numbers): &(Formula, Vec<f64>),
@@ -180,8 +183,8 @@ impl MapReduce {
         self.push_sweep(Sweep::new(formula, numbers, dims, &[], inputs, &[Some(output)]), dims);
     }
 
-    /// Folds `formula`'s terms over `axes` of `dims`. Its outputs, and the inputs that they use, have
-    /// an extent of one along those.
+    /// Folds `formula`'s terms over `axes` of `dims`. Its outputs, and the inputs that they use,
+    /// have an extent of one along those axes.
     pub fn reduce(
         &mut self,
         formula: &Formula,
@@ -214,7 +217,8 @@ impl MapReduce {
         self.push(Pass::Increment(counter), 1);
     }
 
-    /// Pools `x` into `output`. Given the gradient of that, it writes the gradient of `x` instead.
+    /// Pools `x` into `output`. Given the gradient of the pooled result, it writes the gradient of
+    /// `x` instead.
     pub fn pool(&mut self, pooling: Pooling, x: Place, gradient: Option<Place>, output: Sink) {
         let work = output.place.geometry().len().saturating_mul(pooling.taps());
         let winners = gradient
@@ -223,12 +227,12 @@ impl MapReduce {
         self.push(Pass::Pool(Pool { pooling, x, gradient, winners, output }), work);
     }
 
-    /// Picks from `x` along `axis`. The output has the axes of `indices` in that one's place.
+    /// Picks from `x` along `axis`. The output has the axes of `indices` in place of `axis`.
     pub fn gather(&mut self, x: Place, axis: usize, indices: Place, output: Sink) {
         self.push(Pass::Gather(Gather { x, axis, indices, output }), output.place.geometry().len());
     }
 
-    /// Gets the kernel of each pass from `kernels`. All that are missing start to compile.
+    /// Gets the kernel of each pass from `kernels`. All missing kernels start to compile.
     pub(crate) fn poll_kernels(
         &mut self,
         kernels: &KernelCache,
@@ -251,13 +255,15 @@ impl MapReduce {
         outcome
     }
 
-    /// The op. It can run on a GPU only if it has got its kernels from [`Device`](crate::Device).
+    /// Returns the op's plan. It can run on a GPU only if [`Device`](crate::Device) has supplied
+    /// its kernels.
     pub fn into_plan(self) -> Plan {
         let Self { scratch, cost, .. } = self;
         Plan::new(Arc::new(self), scratch, cost)
     }
 
-    /// A pass with no `elements` has nothing to write, unless it is a sweep.
+    /// Adds `pass`. A pass with no `elements` has nothing to write and is dropped, unless it is a
+    /// loop nest, whose reduction over nothing still has outputs.
     fn push(&mut self, pass: Pass, elements: usize) {
         if elements == 0 && !matches!(pass, Pass::Sweep(_)) {
             return;
@@ -268,7 +274,7 @@ impl MapReduce {
     }
 }
 
-/// Access to `views` on the host, of which the first `inputs` are only read.
+/// Runs `body` with access to `views` on the host, of which the first `inputs` are only read.
 ///
 /// # Safety
 /// The views lie within what `_host` may read, and those after the inputs within what it may write.

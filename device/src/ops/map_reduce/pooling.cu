@@ -1,6 +1,6 @@
-// Pooling of elements of type T, a thread for each element or packet that is written.
-// Offsets are counted in the type Index, which has 32 bits where that is enough. IS_BACKWARD says which
-// of the jobs the kernel has code for.
+// Pools elements of type T, with one thread for each element or packet that is written. Offsets are counted
+// in the type Index, which has 32 bits where that is enough. IS_BACKWARD says which of the jobs the kernel
+// has code for.
 
 typedef T::Wide real;
 constexpr int WIDTH = 16 / sizeof(T);
@@ -9,7 +9,7 @@ enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
 enum Job { FORWARD, BACKWARD, FIND_WINNERS, FORWARD_IN_PACKETS };
 enum Operand { INPUT, POOLED, OUTPUT };
 
-// A 64-bit number of the host's, which fits an Index.
+// A 64-bit number from the host, whose value fits an Index.
 struct Word {
     u64 bits;
     __device__ operator Index() const { return bits; }
@@ -43,7 +43,7 @@ __device__ const T *&winner(const Frame &frame, const Index (&at)[5], Index d, I
     return frame.winners[(((at[0] * dims[1] + at[1]) * dims[2] + d) * dims[3] + h) * dims[4] + w];
 }
 
-// The taps that lie inside the input.
+// The taps of one window that lie inside the input.
 struct Window {
     Index start[3], len[3];
     real counted;
@@ -69,7 +69,7 @@ struct Window {
         return element(frame, INPUT, at, start[0] + d * steps[0], start[1] + h * steps[1], start[2] + w * steps[2]);
     }
 
-    // The average, or the greatest element and where that is.
+    // Returns the average or the maximum. For the maximum, `best` is set to its address.
     __device__ real yield(const Frame &frame, const Index (&at)[5], const T *&best) const {
         real result = neutral(frame);
         best = nullptr;
@@ -90,7 +90,8 @@ struct Window {
         return frame.statistic == MAX ? result : result / counted;
     }
 
-    // The same values for a packet of channels. The loads of a 3 × 3 window are all in flight at once.
+    // Computes the average or the maximum for a packet of channels. The loads of a 3 × 3 window are all in
+    // flight at once.
     __device__ void yield(const Frame &frame, const Index (&at)[5], real (&results)[WIDTH]) const {
         constexpr int BURST = 9;
         EACH(i, WIDTH) results[i] = neutral(frame);
@@ -118,7 +119,7 @@ struct Window {
         return frame.statistic == MAX ? -__int_as_float(0x7f800000) : 0;
     }
 
-    // Whether `at`, which lies within its reach, is one of its taps.
+    // Returns whether `at`, which lies within the window's span, is one of the window's taps.
     __device__ bool has(const Frame &frame, const Index (&at)[5]) const {
         bool is_tap = true;
         EACH(axis, 3) {
@@ -130,7 +131,7 @@ struct Window {
 };
 
 __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
-    // The windows that reach over this element.
+    // These are the windows that span this element.
     Index start[3], end[3];
     for (int axis = 0; axis < 3; axis++) {
         Index last = at[2 + axis] + frame.before[axis];

@@ -1,4 +1,5 @@
-//! Max and average pooling. Backwards, each input gathers from its windows, so sums have one order.
+//! Max and average pooling. In the backward pass, each input element gathers from its windows, so
+//! the order of each sum is fixed.
 
 use std::iter::StepBy;
 use std::ops::Range;
@@ -13,33 +14,33 @@ use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::ops::elementwise::add;
 use crate::tensor::{Geometry, Operand, View};
 
-/// Few, so that a small tensor still spreads over the multiprocessors.
+/// Blocks are small, so that a small tensor still spreads over the multiprocessors.
 const THREADS: usize = 128;
 
-/// What a window yields. `pooling.cu` has the same numbers.
+/// The value that is computed from each window. `pooling.cu` has the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Statistic {
-    /// Its first greatest element, or its last NaN.
+    /// The window's first greatest element, or its last NaN.
     Max,
-    /// Its sum over the number of its elements, padding included.
+    /// The window's sum divided by the number of its elements, padding included.
     Average,
-    /// The same without the padding.
+    /// The window's sum divided by the number of its elements, padding excluded.
     AverageInside,
 }
 
-/// Windows over three spatial axes, of which the outer ones may be neutral. Each starts before
-/// the input's end, but a dilated one may miss all its elements.
+/// Windows over three spatial axes, of which the outer ones may be neutral. Each window starts
+/// before the input's end, but a dilated window may contain no element of the input.
 #[derive(Clone, Copy, Debug)]
 pub struct Pooling {
-    /// What each yields.
+    /// The value that is computed from each window.
     pub statistic: Statistic,
-    /// Their extents.
+    /// The extents of a window.
     pub window: [usize; 3],
-    /// The step between them.
+    /// The step between windows.
     pub stride: [usize; 3],
-    /// The step between the taps of one.
+    /// The step between the taps of one window.
     pub dilation: [usize; 3],
-    /// How far the first starts before the input.
+    /// How far the first window starts before the input.
     pub before: [usize; 3],
     /// How much padding follows the input.
     pub after: [usize; 3],
@@ -50,12 +51,14 @@ impl Pooling {
         self.window.iter().fold(1, |taps, &extent| extent.saturating_mul(taps))
     }
 
-    /// Whether a GPU should find each maximum once, rather than again for each element of its window.
+    /// Returns whether a GPU should find each maximum once, rather than again for each element of
+    /// its window.
     pub(super) fn needs_winners(&self) -> bool {
         self.statistic == Statistic::Max && self.taps() > 4
     }
 
-    /// The input indices of one window along `axis`, and how many count for an average.
+    /// Returns the input indices of one window along `axis`, and how many taps count for an
+    /// average.
     fn span(&self, axis: usize, output: usize, extent: usize) -> (StepBy<Range<usize>>, usize) {
         let (first, before, step) =
             (output * self.stride[axis], self.before[axis], self.dilation[axis]);
@@ -75,12 +78,12 @@ pub(super) struct Pool {
     pub(super) pooling: Pooling,
     pub(super) x: Place,
     pub(super) gradient: Option<Place>,
-    /// Backwards: room for the address of each window's maximum.
+    /// In the backward pass, this holds the address of each window's maximum.
     pub(super) winners: Option<Place>,
     pub(super) output: Sink,
 }
 
-/// Extents and strides of `[N, C, depth, height, width]`.
+/// Returns the extents and strides as `[N, C, depth, height, width]`.
 fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
     [(dims, 1), (strides, 0)].map(|(values, neutral)| {
         let mut lifted = [values[0], values[1], neutral, neutral, neutral];
@@ -89,7 +92,7 @@ fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
     })
 }
 
-/// As in `pooling.cu`.
+/// This has the same values as `Job` in `pooling.cu`.
 enum Job {
     Forward,
     Backward,
@@ -117,7 +120,7 @@ impl Pool {
         Spec::Pool { dtype, is_small: self.is_small(), is_backward }
     }
 
-    /// Whether every offset, and any sum of a few, fits 32 bits.
+    /// Returns whether every offset, and any sum of a few, fits 32 bits.
     fn is_small(&self) -> bool {
         let Pooling { window, stride, dilation, .. } = self.pooling;
         let reach = [0, 1, 2].map(|axis| window[axis] * dilation[axis]);
@@ -125,12 +128,12 @@ impl Pool {
         [spans, reach, stride].as_flattened().iter().all(|&number| number < 1 << 29)
     }
 
-    /// The input, something that has the pooled shape, and what is written.
+    /// Returns the input, a tensor that has the pooled shape, and the tensor that is written.
     pub(super) fn places(&self) -> [Place; 3] {
         [self.x, self.gradient.unwrap_or(self.output.place), self.output.place]
     }
 
-    /// `host` has [`Pool::places`] as its operands.
+    /// Runs the pass on the CPU. `host` must have [`Pool::places`] as its operands.
     pub(super) fn run(&self, mut host: Host<'_>) {
         let [input, pooled] = [0, 1].map(|index| lifted(&host.operands()[index].geometry)[0]);
         let [input_len, pooled_len] =
@@ -209,7 +212,7 @@ impl Pool {
             (frame.job, frame.count) = (job as usize, count);
             let config =
                 LaunchConfig::linear(frame.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
-            // SAFETY: the caller's promise, and the frame describes the places.
+            // SAFETY: the caller's promise, and the parameters describe the places.
             unsafe { kernel.launch(lane, config.dependent(), &[argument(&frame)]) }
         };
         let [_, pooled, written] = views.map(|view| view.geometry.len());

@@ -7,17 +7,17 @@ use crate::expr::Tuple;
 use crate::kernel::{KernelSpec, Source};
 use crate::tensor::DType;
 
-/// How a sweep's kernel gets at one operand.
+/// How a loop nest's kernel accesses one operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Memory(DType),
     Constant,
     Position,
-    /// An output that nobody wants.
+    /// An output that the caller did not ask for.
     Absent,
 }
 
-/// All that a kernel's code depends on. Shapes, strides and numbers are its arguments.
+/// Everything that a kernel's code depends on. Shapes, strides and numbers are its arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Spec {
     Sweep {
@@ -36,14 +36,14 @@ pub(super) enum Spec {
     Increment,
 }
 
-/// The elements that a thread takes at once: 16 bytes of the narrowest operand, or 32 in a reduction,
-/// whose loads have no stores to overlap with.
+/// Returns the number of elements that a thread processes at once: 16 bytes of the narrowest
+/// operand, or 32 in a reduction, whose loads have no stores to overlap with.
 pub(super) fn width(sweep: &Sweep) -> usize {
     let narrowest = sweep.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min);
     match (sweep.formula.reduces(), sweep.is_wide()) {
         (false, _) => 16 / narrowest,
         (true, false) => 32 / narrowest,
-        // More would not fit in shared memory.
+        // More elements would not fit in shared memory.
         (true, true) => 32 / narrowest.max(4),
     }
 }
@@ -120,7 +120,7 @@ impl KernelSpec for Spec {
     }
 }
 
-/// The two functions that the template declares.
+/// Generates the two functions that the template declares.
 fn functions(formula: &Formula, kinds: &[Kind]) -> String {
     let terms = compute(&formula.terms, kinds, |term| Some(format!("results[i].of[{term}]")));
     let wanted = (formula.inputs..formula.inputs + formula.outputs.len())
@@ -178,7 +178,7 @@ mod tests {
     use crate::expr::{Binary, Expr, Node, Unary};
     use crate::kernel::testing::assert_compiles;
 
-    /// A formula with a number, and with the functions that no built-in formula has.
+    /// Returns a formula with a number, and with the functions that no built-in formula has.
     fn other_functions() -> Formula {
         use Unary::{Abs, Atan, Erf, Floor, LogOnePlus, RoundToEven, Sin};
         let remainder = Expr::apply(Node::Binary(Binary::Remainder, Expr::variable(0), 3.0.into()));

@@ -12,7 +12,7 @@ use crate::tensor::{DType, Dims, Geometry};
 pub(super) struct Axis {
     pub(super) extent: usize,
     pub(super) is_reduced: bool,
-    /// Of the inputs, and then of the outputs.
+    /// The strides of the inputs, and then of the outputs.
     pub(super) strides: [usize; MAX_OPERANDS],
 }
 
@@ -22,14 +22,15 @@ pub(super) struct Sweep {
     pub(super) numbers: Vec<f64>,
     pub(super) inputs: Vec<Source>,
     pub(super) outputs: SmallVec<[Option<Sink>; 1]>,
-    /// Innermost first in the memory of the operand that matters most, and none of extent one.
+    /// The axes, innermost first in the memory of the leading operand: the first input of a
+    /// reduction, and otherwise the first output. Axes of extent one are left out.
     pub(super) axes: SmallVec<[Axis; 2]>,
-    /// Where a GPU's blocks leave their parts of a reduction.
+    /// The memory in which a GPU's blocks store the partial results of a reduction.
     pub(super) partials: Option<Place>,
 }
 
 impl Sweep {
-    /// `None` if it has nothing to write.
+    /// Returns `None` if there is nothing to write.
     pub(super) fn new(
         formula: &Formula,
         numbers: &[f64],
@@ -100,7 +101,7 @@ impl Sweep {
         })
     }
 
-    /// The inputs and then the outputs, where they are in memory.
+    /// Returns the inputs and then the outputs, with `None` for each that is not in memory.
     pub(super) fn places(&self) -> impl Iterator<Item = Option<&Place>> {
         let inputs = self.inputs.iter().map(|input| match input {
             Source::Memory(place) => Some(place),
@@ -109,7 +110,8 @@ impl Sweep {
         inputs.chain(self.outputs.iter().map(|output| output.as_ref().map(|sink| &sink.place)))
     }
 
-    /// Whether `f32` would lose digits of an operand. What a built-in op reads of integers is small.
+    /// Returns whether `f32` would lose digits of an operand. The integers that built-in ops read
+    /// are small enough for `f32`.
     pub(super) fn is_wide(&self) -> bool {
         let is_small_index =
             self.formula.fold == Fold::ArgMax && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
@@ -121,17 +123,18 @@ impl Sweep {
             || (writes_integers && !is_small_index)
     }
 
-    /// Whether the innermost axis is reduced.
+    /// Returns whether the innermost axis is reduced.
     pub(super) fn is_along_rows(&self) -> bool {
         self.axes.first().is_some_and(|axis| axis.is_reduced)
     }
 
-    /// How many elements lie along the axes that are reduced, or along the others.
+    /// Returns how many elements lie along the axes that are reduced, or along the others.
     pub(super) fn count(&self, reduced: bool) -> usize {
         self.axes.iter().filter(|axis| axis.is_reduced == reduced).map(|axis| axis.extent).product()
     }
 
-    /// One operand along the kept axes and then, if asked, the reduced ones.
+    /// Returns the geometry of one operand along the kept axes, followed by the reduced axes if
+    /// `with_reduced` is set.
     pub(super) fn geometry(&self, operand: usize, with_reduced: bool) -> Geometry {
         let along = |reduced| self.axes.iter().rev().filter(move |axis| axis.is_reduced == reduced);
         let (mut dims, mut strides) = (Dims::new(), Dims::new());

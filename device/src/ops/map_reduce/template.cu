@@ -8,7 +8,7 @@
 //   ALONG_ROWS whether the inner axes are the reduced ones
 
 constexpr int THREADS = 256;
-// The totals that a thread keeps.
+// The number of totals that a thread keeps.
 constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 
@@ -19,17 +19,17 @@ enum Phase { WHOLE, PARTS, JOIN };
 // reduced. The rest are of the other kind. Axis 0 counts packets.
 struct Frame {
     u64 split, rank, inner_len, inner_count, outer_count;
-    // The threads of a block along the inner axes, and the blocks that share one total.
+    // `lanes` counts a block's threads along the inner axes, and `parts` the blocks that share one total.
     u64 lanes, parts, phase, partials;
-    // A bit for each operand.
+    // Each of these masks has a bit for each operand.
     u64 packed, accumulates;
-    // An address, or the bits of a constant.
+    // Each operand is an address, or the bits of a constant.
     u64 operands[OPERANDS];
     struct {
         u64 extent;
         u64 strides[OPERANDS];
     } axes[9];
-    // The last is padding, because an array cannot be empty.
+    // The last number is padding, because an array cannot be empty.
     Number numbers[NUMBERS + 1];
 };
 
@@ -46,7 +46,7 @@ struct Totals {
 struct Constant;
 struct Position;
 
-// The formula.
+// source.rs generates these two functions from the formula.
 INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]);
 INLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]);
 
@@ -56,7 +56,7 @@ INLINE u64 mix(u64 bits) {
     return bits ^ bits >> 31;
 }
 
-// SplitMix64, as in cpu.rs.
+// This is the SplitMix64 generator, as in cpu.rs.
 INLINE real uniform(const Frame &frame, const Cursor &at, int element, int which) {
     constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
     constexpr int COUNTER = 1 % OPERANDS, POSITION = 2 % OPERANDS;
@@ -132,7 +132,7 @@ INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
 }
 
 #if TERMS > 0
-// Within a packet, `next` is known to come later.
+// Merges `next` into `into`. `is_later` says that `next` is known to come later, as it does within a packet.
 INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     if (FOLD == SUM) {
         for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
@@ -160,7 +160,8 @@ INLINE void add_packet(const Frame &frame, Cursor at, int len, Totals (&totals)[
 INLINE void reduce(const Frame &frame) {
     __shared__ Totals shared[LIVE][THREADS];
     const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
-    // The threads that share a total: how many, which of them this is, and how far apart they are.
+    // A team is the threads that share a total. These give its size, this thread's index in it, and the
+    // distance between its threads.
     const unsigned team = ALONG_ROWS ? lanes : rows, member = ALONG_ROWS ? x : y, gap = ALONG_ROWS ? 1 : lanes;
     const unsigned parts = frame.phase == PARTS ? frame.parts : 1, part = blockIdx.x % parts;
     const u64 kept_count = ALONG_ROWS ? frame.outer_count : frame.inner_count;
@@ -186,7 +187,8 @@ INLINE void reduce(const Frame &frame) {
                 continue;
             }
             const Cursor at = moved(frame, base, ALONG_ROWS, index);
-            // The same twice, so that the usual case has no test for each element.
+            // The call is written twice, so that the usual case of a whole packet has no test for each
+            // element.
             if (at.len == WIDTH) add_packet(frame, at, WIDTH, totals);
             else add_packet(frame, at, at.len, totals);
         }

@@ -9,7 +9,7 @@ __device__ u64 scramble(u64 key, u64 index) {
 }
 
 #ifdef DRAWS_KEY
-// For one thread. The state is the seed and the number of runs so far.
+// This kernel runs on one thread. The state is the seed and the number of runs so far.
 extern "C" __global__ void KERNEL(u64 *state, u64 *key) {
     *key = scramble(scramble(state[0], 0), state[1]++);
 }

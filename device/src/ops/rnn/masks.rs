@@ -1,5 +1,5 @@
-//! Dropout between layers. A mask depends only on the seed, the runs since, the layer and the index,
-//! so every device draws the same.
+//! Dropout between layers. A mask depends only on the seed, the number of runs since seeding, the
+//! layer and the index, so every device draws the same masks.
 //!
 //! cuDNN's own dropout is not used: its state is tied to a descriptor by address, and the call that
 //! seeds it does not promise to return without waiting for the device.
@@ -12,7 +12,7 @@ use crate::tensor::{DType, View};
 const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 16;
 
-/// The number at `index` in the SplitMix64 sequence that starts from `key`.
+/// Returns the number at `index` in the SplitMix64 sequence that starts from `key`.
 fn scramble(key: u64, index: u64) -> u64 {
     let bits = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -20,17 +20,17 @@ fn scramble(key: u64, index: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-/// Counts a run in a state of seed and runs, and returns the key of that run's masks.
+/// Increments the run counter of a dropout state, and returns the key of that run's masks.
 pub(super) fn draw_key([seed, runs]: &mut [u64; 2]) -> u64 {
     let key = scramble(scramble(*seed, 0), *runs);
     *runs = runs.wrapping_add(1);
     key
 }
 
-/// A chance of being dropped.
+/// The probability that a value is dropped, and the scale of the values that are kept.
 #[derive(Clone, Copy)]
 pub(super) struct Odds {
-    /// Out of 2^63, so that certainty fits.
+    /// The probability as a fraction of 2^63, so that a probability of one fits.
     threshold: u64,
     scale: f64,
 }
@@ -40,7 +40,7 @@ impl Odds {
         Self { threshold: (chance * (1u64 << 63) as f64) as u64, scale: 1.0 / (1.0 - chance) }
     }
 
-    /// What each value of the input of `layer` is multiplied by.
+    /// Returns the factor for each value of the input of `layer`.
     pub(super) fn factors(self, key: u64, layer: usize) -> impl Iterator<Item = f64> {
         let key = scramble(key, layer as u64);
         let is_dropped = move |index| scramble(key, index) >> 1 < self.threshold;
@@ -78,7 +78,7 @@ impl MaskKernels {
         Ok(Self { mask: kernels.get(&Spec::Mask(dtype))?, draw_key: kernels.get(&Spec::DrawKey)? })
     }
 
-    /// [`draw_key`] on the device.
+    /// Enqueues the equivalent of [`draw_key`] on the device.
     ///
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with two words at `state` and one at `key`.

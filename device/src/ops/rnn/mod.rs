@@ -1,4 +1,4 @@
-//! Recurrent networks: inference here, and the three tasks of [`training`].
+//! Recurrent networks. This module has inference, and [`training`] has the three tasks of training.
 
 mod cpu;
 mod cudnn;
@@ -18,31 +18,32 @@ use crate::tensor::{Access, DType, Dims, Geometry, TensorDesc, View, dims_of};
 
 /// The longest sequence that cuDNN takes.
 pub const MAX_STEPS: usize = u16::MAX as usize;
-/// This many steps are enough to tell algorithms apart.
+/// The tuner times at most this many steps, which are enough to tell algorithms apart.
 const TRIAL_STEPS: usize = 64;
 
-/// What an operand is to a recurrent network. A task's operands come in this order.
+/// The role of an operand in a recurrent network. A task's operands come in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// `[steps, batch, input]`, or `[positions, input]` if packed.
+    /// The input, which is `[steps, batch, input]`, or `[positions, input]` if packed.
     Input,
-    /// Flat, as [`Network`] lays them out.
+    /// The weights in one flat tensor, as [`Network`] lays them out.
     Weights,
-    /// `[layers × directions, batch, emitted]`. Zero if absent.
+    /// The initial hidden state, which is `[layers × directions, batch, state_size]`. It is zero if
+    /// absent.
     InitialHidden,
-    /// `[layers × directions, batch, hidden]`, and only for an LSTM.
+    /// An LSTM's initial cell state, which is `[layers × directions, batch, hidden]`.
     InitialCell,
-    /// Like the input with `directions × emitted` features, and zero past each sequence's end. It may
-    /// be absent only in training.
+    /// The output, which is shaped like the input with `directions × state_size` features, and is
+    /// zero past each sequence's end. It may be absent only in training.
     Output,
-    /// The state after each sequence's last step.
+    /// The hidden state after each sequence's last step.
     FinalHidden,
-    /// Only for an LSTM.
+    /// An LSTM's cell state after each sequence's last step.
     FinalCell,
 }
 
 impl Role {
-    /// All, in order.
+    /// All roles, in order.
     pub const ALL: [Self; 7] = [
         Self::Input,
         Self::Weights,
@@ -52,7 +53,7 @@ impl Role {
         Self::FinalHidden,
         Self::FinalCell,
     ];
-    /// Those that a run writes.
+    /// The roles that a run writes.
     pub const RESULTS: [Self; 3] = [Self::Output, Self::FinalHidden, Self::FinalCell];
     /// The initial and final role of each state.
     const STATES: [(Self, Self); 2] =
@@ -62,16 +63,16 @@ impl Role {
 /// Whether a role has an operand, and whether a library can use it where it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Presence {
-    /// It has none.
+    /// The role has no operand.
     Absent,
-    /// Contiguous and aligned.
+    /// The operand is contiguous and aligned.
     Plain,
-    /// Anything else.
+    /// The operand is strided or unaligned, so a library needs a copy of it.
     Awkward,
 }
 
 impl Presence {
-    /// That of an operand.
+    /// Classifies an operand that is present.
     pub fn of(view: &View) -> Self {
         if view.geometry.is_contiguous() && view.is_aligned() { Self::Plain } else { Self::Awkward }
     }
@@ -80,12 +81,12 @@ impl Presence {
 /// What a run is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
-    /// Its results alone.
+    /// Only the run's results are needed.
     Inference,
-    /// Backward passes follow, and it has further operands. See [`training`].
+    /// Backward passes follow, and the run has further operands. See [`training`].
     Training {
-        /// The chance, above zero, that a value is dropped between two layers, of which there are
-        /// several.
+        /// The probability that a value is dropped between two layers. If it is set, it is above
+        /// zero and the network has several layers.
         dropout: Option<Exact>,
     },
 }
@@ -98,7 +99,7 @@ pub struct Rnn {
     pub network: Network,
     /// The type of all operands.
     pub dtype: DType,
-    /// At most [`MAX_STEPS`].
+    /// The number of steps, which is at most [`MAX_STEPS`].
     pub steps: usize,
     /// The number of sequences.
     pub batch: usize,
@@ -106,15 +107,15 @@ pub struct Rnn {
     pub lengths: Option<Arc<[usize]>>,
     /// The sequences are longest first, none is empty, and a step holds only those that reach it.
     pub packed: bool,
-    /// By [`Role`].
+    /// The presence of the operand in each [`Role`].
     pub operands: [Presence; 7],
     /// Whether each of [`Role::RESULTS`] is added to its operand.
     pub accumulate: [bool; 3],
-    /// What it is for.
+    /// Whether the run is for inference or for training.
     pub purpose: Purpose,
     /// Kernels that keep the weights on the chip may be used.
     pub persistent: bool,
-    /// What arithmetic is acceptable.
+    /// The requirements on precision and determinism.
     pub numerics: Numerics,
 }
 
@@ -139,7 +140,8 @@ impl Problem for Rnn {
         Role::ALL.into_iter().filter(|&role| self.position(role).is_some()).map(operand).collect()
     }
 
-    /// The time of the forward pass alone would not say which algorithm trains fastest.
+    /// Training is not tuned, because the time of the forward pass alone would not say which
+    /// algorithm trains fastest.
     fn is_tunable(&self) -> bool {
         !self.numerics.deterministic && self.purpose == Purpose::Inference && !self.is_idle()
     }
@@ -177,7 +179,7 @@ impl Problem for Rnn {
 }
 
 impl Rnn {
-    /// The shape of the operand in `role`.
+    /// Returns the shape of the operand in `role`.
     pub fn dims(&self, role: Role) -> Dims {
         let Self { network, steps, batch, .. } = *self;
         let sequences = |features| match self.packed {
@@ -194,12 +196,12 @@ impl Rnn {
         }
     }
 
-    /// Whether the result in `role` is added to its operand.
+    /// Returns whether the result in `role` is added to its operand.
     pub fn accumulates(&self, role: Role) -> bool {
         role >= Role::Output && self.accumulate[role as usize - Role::Output as usize]
     }
 
-    /// The vectors in the input, padding included.
+    /// Returns the number of vectors in the input, padding included.
     fn positions(&self) -> usize {
         match &self.lengths {
             Some(lengths) if self.packed => lengths.iter().sum(),
@@ -211,7 +213,7 @@ impl Rnn {
         self.lengths.is_some() && !self.packed
     }
 
-    /// Whether no sequence has a step.
+    /// Returns whether no sequence has a step.
     fn is_idle(&self) -> bool {
         (0..self.batch).all(|sequence| self.length(sequence) == 0)
     }
@@ -227,7 +229,7 @@ impl Rnn {
         }
     }
 
-    /// Where the operand in `role` is among a task's.
+    /// Returns the index of the operand in `role` among a task's operands.
     fn position(&self, role: Role) -> Option<usize> {
         let is_present = |presence: &&Presence| **presence != Presence::Absent;
         let earlier = self.operands[..role as usize].iter().filter(is_present);

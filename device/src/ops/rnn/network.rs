@@ -19,7 +19,7 @@ pub enum Cell {
 }
 
 impl Cell {
-    /// How many gates it has.
+    /// Returns the cell's number of gates.
     pub const fn gates(self) -> usize {
         match self {
             Self::Lstm => 4,
@@ -50,12 +50,12 @@ pub enum Part {
 pub struct Exact(u64);
 
 impl Exact {
-    /// Holds `value`.
+    /// Wraps `value`.
     pub fn new(value: f64) -> Self {
         Self(value.to_bits())
     }
 
-    /// The number.
+    /// Returns the number.
     pub fn get(self) -> f64 {
         f64::from_bits(self.0)
     }
@@ -76,32 +76,32 @@ impl fmt::Debug for Exact {
 pub struct Network {
     /// The cell of every layer.
     pub cell: Cell,
-    /// The features of the first layer's input.
+    /// The number of features of the first layer's input.
     pub input: usize,
-    /// The features of each state.
+    /// The number of features of each state.
     pub hidden: usize,
     /// How many layers there are.
     pub layers: usize,
     /// Each layer also runs backwards.
     pub bidirectional: bool,
-    /// The features, fewer than `hidden`, to which an LSTM projects its hidden state.
+    /// The number of features to which an LSTM projects its hidden state. It is less than `hidden`.
     pub projection: Option<usize>,
-    /// The least and the greatest value of an LSTM's cell state, wherever a step reads it.
+    /// The minimum and the maximum of an LSTM's cell state, wherever a step reads it.
     pub clip: Option<[Exact; 2]>,
 }
 
 impl Network {
-    /// One or two.
+    /// Returns the number of directions, which is one or two.
     pub fn directions(&self) -> usize {
         1 + usize::from(self.bidirectional)
     }
 
-    /// The features of the hidden state, which is also what a pass outputs.
+    /// Returns the number of features of the hidden state, which is also what a pass outputs.
     pub fn emitted(&self) -> usize {
         self.projection.unwrap_or(self.hidden)
     }
 
-    /// The features of a layer's output.
+    /// Returns the number of features of a layer's output.
     pub fn output(&self) -> usize {
         self.directions() * self.emitted()
     }
@@ -111,7 +111,7 @@ impl Network {
         self.matrices_before(self.passes()) + self.passes() * 2 * self.rows()
     }
 
-    /// The columns of a part. A bias has one.
+    /// Returns the number of columns of a part. A bias has one.
     pub fn columns(&self, pass: usize, part: Part) -> usize {
         match part {
             Part::InputMatrix if pass < self.directions() => self.input,
@@ -122,8 +122,8 @@ impl Network {
         }
     }
 
-    /// Where a part of all of a pass's gates lies, gate after gate. Without a projection, its matrix
-    /// is empty.
+    /// Returns the range of the weights that holds `part` for all of a pass's gates, gate after
+    /// gate. The range of the projection matrix is empty if there is no projection.
     pub fn range(&self, pass: usize, part: Part) -> Range<usize> {
         let start = match part {
             Part::InputMatrix => self.matrices_before(pass),
@@ -139,13 +139,13 @@ impl Network {
         start..start + rows * self.columns(pass, part)
     }
 
-    /// One of its layers, as a network.
+    /// Returns one of the layers as a network of its own.
     pub(super) fn layer(&self, layer: usize) -> Self {
         let input = self.columns(layer * self.directions(), Part::InputMatrix);
         Self { input, layers: 1, ..*self }
     }
 
-    /// Where the matrices and where the biases of `layers` lie.
+    /// Returns the ranges of the weights that hold the matrices and the biases of `layers`.
     pub(super) fn stretches(&self, layers: Range<usize>) -> [Range<usize>; 2] {
         [Part::InputMatrix, Part::InputBias].map(|part| {
             let start = |layer| self.range(layer * self.directions(), part).start;
@@ -157,7 +157,7 @@ impl Network {
         self.layers * self.directions()
     }
 
-    /// The rows of each part but the projection, over all gates.
+    /// Returns the number of rows of each part but the projection, over all gates.
     pub(super) fn rows(&self) -> usize {
         self.cell.gates() * self.hidden
     }

@@ -2,7 +2,7 @@
 
 use super::{Purpose, Rnn, Role};
 
-/// Whether the backward tasks read the forward task's operand in `role` again.
+/// Returns whether the backward tasks read the forward task's operand in `role` again.
 pub fn retains(rnn: &Rnn, role: Role) -> bool {
     role <= Role::Output && rnn.position(role).is_some() && !rnn.accumulates(role)
 }

@@ -13,16 +13,17 @@ use crate::tensor::Operand;
 
 /// Steps cannot overlap, and each takes a GPU at least this long.
 const STEP: Duration = Duration::from_micros(2);
-/// The host's time for a call, and for each step of the standard algorithm besides. The first is
-/// generous, since a cost's estimate is.
+/// The host's time for a call, and its extra time for each step of the standard algorithm. The time
+/// for a call is overestimated, because the cost that it is compared with is too.
 const CALL_LAUNCH: Duration = Duration::from_micros(80);
 const STEP_LAUNCH: Duration = Duration::from_micros(14);
-/// A graph has a few nodes for each step of each pass. Beyond this many it takes too much memory.
+/// A graph has a few nodes for each step of each pass. Beyond this many steps it takes too much
+/// memory.
 const MAX_GRAPHED_STEPS: u32 = 512;
 
-/// What an algorithm builds: all that one run on a GPU needs, except for addresses.
+/// What an algorithm builds: everything that is needed for one run on a GPU, except for addresses.
 pub(super) trait Launch: Send + Sync + 'static {
-    /// The algorithm and its variant, for profiles.
+    /// Names the algorithm and its variant, for profiles.
     fn algorithm(&self) -> String;
 
     /// See [`Plan::scratch`].
@@ -42,7 +43,7 @@ pub(super) trait Launch: Send + Sync + 'static {
 }
 
 impl Rnn {
-    /// The plan that runs this network by `launch`.
+    /// Returns the plan that runs this network with `launch`.
     pub(super) fn gpu_plan(&self, launch: impl Launch) -> Plan {
         self.plan(Some(Box::new(launch)))
     }
@@ -87,7 +88,7 @@ impl Rnn {
 
 struct RnnOp {
     rnn: Rnn,
-    /// `None` on the CPU device.
+    /// This is `None` on the CPU device.
     launch: Option<Box<dyn Launch>>,
 }
 

@@ -13,8 +13,9 @@ use super::key::TuningKey;
 
 pub(super) const DEFAULT_FILE_NAME: &str = "tuning-v1.json";
 const VERSION: u64 = 1;
-/// Beyond this many, the oldest choices are forgotten. A full file of 16,384 from a release without
-/// checksums of candidates still has room for a new entry beside each of its own.
+/// Beyond this many entries, the oldest choices are forgotten. Releases that stored no checksum of
+/// the candidates kept up to 16,384 entries, and such a file still has room for a new entry beside
+/// each old one.
 const MAX_ENTRIES: usize = 65_536;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ struct Entry {
 #[derive(Serialize, Deserialize)]
 struct Contents {
     version: u64,
-    /// Oldest first.
+    /// The choices, oldest first.
     choices: Vec<Entry>,
 }
 
@@ -42,7 +43,7 @@ enum CacheError {
 }
 
 pub(super) struct Cache {
-    /// `None` once it has turned out that choices cannot be saved.
+    /// The file's path. This becomes `None` if it turns out that choices cannot be saved.
     path: Option<PathBuf>,
     entries: Vec<Entry>,
 }
@@ -116,7 +117,7 @@ fn read(path: &Path) -> Result<Vec<Entry>, CacheError> {
     }
 }
 
-/// Adds `entry` to the file, and returns all that is in it now.
+/// Adds `entry` to the file, and returns all the entries that the file now has.
 fn save(path: &Path, entry: &Entry) -> Result<Vec<Entry>, CacheError> {
     let path = &std::path::absolute(path)?;
     let beside = |ending: &str| {
@@ -125,7 +126,7 @@ fn save(path: &Path, entry: &Entry) -> Result<Vec<Entry>, CacheError> {
         PathBuf::from(name)
     };
     let folder = path.parent().ok_or(io::Error::from(ErrorKind::IsADirectory))?;
-    // Nothing is made beside what is no cache of this version.
+    // If the path names something other than a cache of this version, no file is created beside it.
     if let Err(error @ (CacheError::Version(_) | CacheError::Io(_))) = read(path) {
         return Err(error);
     }
@@ -133,13 +134,14 @@ fn save(path: &Path, entry: &Entry) -> Result<Vec<Entry>, CacheError> {
     let lock = File::options().create(true).append(true).open(beside(".lock"))?;
     lock.lock()?;
     let mut choices = match read(path) {
-        // It may be some other file that was named by mistake.
+        // The damaged file is kept under another name, because it may be an unrelated file that was
+        // named by mistake.
         Err(CacheError::Damaged(_)) => fs::rename(path, beside(".damaged")).map(|()| Vec::new())?,
         outcome => outcome?,
     };
     add(&mut choices, entry.clone());
     let contents = Contents { version: VERSION, choices };
-    // The lock makes this name ours.
+    // No other process writes to this name while this one holds the lock.
     let mut file = File::create(beside(".new"))?;
     file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
     file.sync_data()?;

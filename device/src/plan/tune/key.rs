@@ -1,4 +1,5 @@
-//! What a tuned choice is filed under. All text here is part of the tuning cache's format.
+//! The key under which a tuned choice is stored. All text here is part of the tuning cache's
+//! format.
 
 use std::hash::Hasher;
 
@@ -42,7 +43,7 @@ impl TuningKey {
     }
 }
 
-/// The 64-bit FNV-1a hash of the sorted names, each followed by a newline.
+/// Returns the 64-bit FNV-1a hash of the sorted names, each followed by a newline.
 fn checksum<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let (mut names, mut hasher) = (Vec::from_iter(names), FnvHasher::default());
     names.sort_unstable();
@@ -53,7 +54,7 @@ fn checksum<'a>(names: impl Iterator<Item = &'a str>) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-/// The problem's settings, and then the extents and strides of each operand.
+/// Returns the problem's settings, and then the extents and strides of each operand.
 pub(crate) fn describe(problem: &impl Problem, memory_limit: usize) -> String {
     let operands = problem.operands().into_iter().map(|TrialOperand { desc, .. }| {
         let alignment = if desc.aligned { "" } else { " unaligned" };
@@ -66,12 +67,12 @@ pub(crate) fn describe(problem: &impl Problem, memory_limit: usize) -> String {
     [problem.settings(memory_limit)].into_iter().chain(operands).collect()
 }
 
-/// The numbers with commas between them.
+/// Joins the numbers with commas.
 pub(crate) fn listed(numbers: &[usize]) -> String {
     numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
-/// The library's name with the version that is loaded.
+/// Returns the library's name with the version that is loaded.
 pub(super) fn library_version(gpu: &GpuDevice, name: &str) -> String {
     let found = gpu.libraries().report().into_iter().find(|library| library.0 == name);
     let version = found.and_then(|library| library.1.ok()).map(|found| found.version.clone());

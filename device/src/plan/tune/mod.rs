@@ -27,17 +27,18 @@ use crate::scheduler::SchedulerHandle;
 /// The tuner's settings.
 #[derive(Clone, Debug)]
 pub struct Tuning {
-    /// What it chooses for.
+    /// What the tuner optimises for.
     pub objective: Objective,
-    /// Where its choices are kept, if not in the user's cache folder.
+    /// The file in which choices are kept. If this is `None`, they are kept in the user's cache
+    /// folder.
     pub cache: Option<PathBuf>,
 }
 
-/// Many threads use it at once. They list and build their candidates in parallel, and take turns only
-/// for the trials.
+/// Chooses plans by timing. Many threads use it at once: they list and build their candidates in
+/// parallel, and only the trials run one at a time.
 pub(super) struct Tuner {
     settings: Tuning,
-    /// Read when the first problem is tuned.
+    /// The cache file is read when the first problem is tuned.
     cache: OnceLock<Mutex<Cache>>,
     trials: AtomicUsize,
 }
@@ -47,7 +48,7 @@ impl Tuner {
         Self { settings, cache: OnceLock::new(), trials: AtomicUsize::new(0) }
     }
 
-    /// How many candidates it has timed.
+    /// Returns how many candidates have been timed.
     pub(super) fn trials(&self) -> usize {
         self.trials.load(Ordering::Relaxed)
     }
@@ -69,7 +70,7 @@ impl Tuner {
             let pool = scheduler.pool_stats();
             pool.limit - pool.live
         };
-        // Returns `None` if the named candidate cannot run the problem in the memory that is left.
+        // This returns `None` if the named candidate cannot run the problem in the memory that is left.
         let adopt = |name: &str| {
             let Some(candidate) = listed.iter().find(|it| it.name == name) else { return Ok(None) };
             match unless_fatal(name, candidate.build())?.ok().filter(|it| it.scratch <= spare()) {
@@ -102,7 +103,7 @@ impl Tuner {
             self.cache(target.gpu).put(key, winner);
         }
         // Unlike the default plan, a candidate has nothing to fall back on if the library refuses it at
-        // launch. So an untimed one is taken only when the first is too large.
+        // launch. So an untimed candidate is used only when the first needs too much memory.
         let fitting = plans.iter().position(|(_, plan)| plan.scratch <= spare());
         let name = winner.or(fitting.filter(|&index| index > 0).map(|index| plans[index].0));
         name.map(adopt).transpose()?.flatten().map_or_else(|| by_estimate(problem, target), Ok)

@@ -1,7 +1,8 @@
 //! Times a problem's candidates, on memory that is borrowed from the pool.
 //!
-//! Each candidate first runs once by itself. That is cheap, and enough to drop one that is far behind,
-//! such as an engine that launches a kernel for each group. The others then get a full trial.
+//! Each candidate first runs once by itself. That is cheap, and enough to drop one that is far
+//! slower than the best, such as an engine that launches a kernel for each group. The others then
+//! get a full trial.
 #![allow(unsafe_code, reason = "launches trials on borrowed memory")]
 
 use std::panic::Location;
@@ -28,7 +29,7 @@ pub enum Objective {
     Throughput,
 }
 
-/// The copies of a task that run at once in a trial for throughput.
+/// The number of copies of a task that run at once in a trial for throughput.
 const MAX_BRANCHES: usize = 16;
 /// A task that fills the GPU by itself gets fewer branches, to stay within this much estimated work.
 const MAX_WORK: Duration = Duration::from_millis(50);
@@ -36,15 +37,17 @@ const MAX_WORK: Duration = Duration::from_millis(50);
 const TIME_BUDGET: Duration = Duration::from_millis(500);
 /// A full trial takes the shortest of this many runs.
 const RUNS: usize = 3;
-/// An earlier candidate, which the estimates prefer, loses only by more than noise.
+/// A candidate must take less than this fraction of the best time so far. An earlier candidate,
+/// which the estimates prefer, therefore does not lose to noise.
 const MARGIN: f64 = 0.98;
-/// Repeated to fill an element, this byte makes a small normal number in every dtype.
+/// Operands are filled with this byte. Repeated over an element, it makes a small normal number in
+/// every dtype.
 const FILLER: u8 = 0x2c;
 
 pub(super) struct TuningResult<'a> {
     /// The name of the fastest candidate, or `None` if no trial could run.
     pub(super) winner: Option<&'a str>,
-    /// Memory kept no candidate from its full trial, so the choice is worth saving.
+    /// There was enough memory for every candidate's full trial, so the choice is worth saving.
     pub(super) is_final: bool,
     /// How long the trials took.
     pub(super) time: Duration,
@@ -55,7 +58,7 @@ pub(super) struct Benchmark<'a> {
     pub(super) operands: Vec<TrialOperand>,
     pub(super) objective: Objective,
     pub(super) scheduler: &'a SchedulerHandle,
-    /// Counts the candidates that have been timed.
+    /// This counts the candidates that have been timed.
     pub(super) trials: &'a AtomicUsize,
 }
 
@@ -74,7 +77,7 @@ impl Benchmark<'_> {
             }
         };
         let mut layout = TrialLayout { operands: &self.operands, branches: wanted };
-        // Pages are partly used, so not every byte that is free can be had in one block.
+        // Pages are partly used, so not every byte that is free can be allocated in one block.
         let pool = self.scheduler.pool_stats();
         let spare = (pool.limit - pool.live - pool.retired) / 8 * 7;
         while layout.branches > 1 && plans.iter().all(|(_, plan)| layout.bytes(plan) > spare) {
@@ -86,7 +89,7 @@ impl Benchmark<'_> {
         else {
             return Ok(TuningResult { winner: None, is_final: false, time: start.elapsed() });
         };
-        // SAFETY: the block is ours, and outlives the wait for the stream.
+        // SAFETY: the block is borrowed for the trials alone, and outlives the wait for the stream.
         unsafe { lane.set_bytes(block.address(), bytes, FILLER) }.and(lane.synchronize())?;
 
         let (mut best, mut best_single) = (None::<(&str, Duration)>, Duration::MAX);
@@ -117,8 +120,8 @@ impl Benchmark<'_> {
     }
 }
 
-/// The time for each task when the `branches` run at once. It returns `None` if one alone is
-/// hopelessly far behind `best_single`, which it updates. The stream is empty afterwards.
+/// Returns the time per task when the `branches` run at once, or `None` if a single task is far
+/// slower than `best_single`. It updates `best_single`, and leaves the stream empty.
 ///
 /// # Safety
 /// `lane` is the trial lane, and the tasks may use their operands until this returns.
@@ -142,20 +145,23 @@ unsafe fn time(
     Ok(Some(time / tasks.len() as u32))
 }
 
-/// A kernel that is slow alone may use little of the GPU, and then win when many run at once. So the
-/// tolerance grows with the branches, from 1.5 times the best for one to 6 times for sixteen.
+/// Returns whether a candidate is too slow to get a full trial. A kernel that is slow alone may use
+/// little of the GPU, and then win when many run at once. So the tolerance grows with the branches,
+/// from 1.5 times the best for one to 6 times for sixteen.
 fn is_hopeless(single: Duration, best_single: Duration, branches: usize) -> bool {
     single > best_single.mul_f64(1.5 * (branches as f64).sqrt())
 }
 
-/// Where a trial's operands lie: the inputs once, and outputs and scratch memory for each branch.
+/// The memory layout of a trial. All branches share the inputs, and each has its own outputs and
+/// scratch memory.
 struct TrialLayout<'a> {
     operands: &'a [TrialOperand],
     branches: usize,
 }
 
 impl TrialLayout<'_> {
-    /// One more element leaves room to start an unaligned operand at an odd address.
+    /// Returns the bytes to reserve for `operand`. One extra element leaves room to start an
+    /// unaligned operand at an odd address.
     fn room(operand: &TrialOperand) -> usize {
         ((operand.desc.geometry.span() + 1) * operand.dtype.size()).next_multiple_of(ALIGNMENT)
     }
@@ -166,7 +172,7 @@ impl TrialLayout<'_> {
         operands.sum::<usize>() + self.branches * plan.scratch.next_multiple_of(ALIGNMENT)
     }
 
-    /// A task for each branch, in the memory from `free` on.
+    /// Returns a task for each branch, with its operands in the memory that starts at `free`.
     fn bind<'p>(&self, plan: &'p Plan, mut free: usize) -> Vec<BoundTask<'p>> {
         let mut take = |bytes: usize| {
             free += bytes;

@@ -1,4 +1,4 @@
-//! Convolution forward.
+//! The forward pass of a convolution.
 
 use gpulanes_device::ops::conv::Pass;
 use gpulanes_device::plan::PlanSlot;
@@ -27,8 +27,8 @@ impl Scope {
     /// call convolution, and whichever of the rest is asked for.
     ///
     /// `input` is `[N, C, spatial…]` with one to three spatial axes, and `filter` is
-    /// `[K, C / groups, spatial…]`. A new output has the input's layout. Any views work, and those
-    /// are fastest that are dense, start at a multiple of 16 bytes and share one layout.
+    /// `[K, C / groups, spatial…]`. A new output has the input's layout. Any views work, and the
+    /// fastest are those that are dense, start at a multiple of 16 bytes and share one layout.
     pub fn conv(&self, input: &Tensor, filter: &Tensor) -> Conv {
         Conv {
             scope: self.clone(),

@@ -101,8 +101,8 @@ impl Settings {
     }
 }
 
-/// Checks a setting that has a value for each of `rank` spatial axes. `least` is both its minimum
-/// and its default.
+/// Checks a setting that has a value for each of `rank` spatial axes. `min` is both its minimum and
+/// its default.
 #[inline]
 pub(super) fn per_axis(
     op: &str,
@@ -169,9 +169,9 @@ macro_rules! settings_methods {
             self
         }
 
-        /// The most workspace that a cuDNN engine may ask for, in bytes. The default is 128 MiB.
-        /// Outside deterministic mode, it never gets more than an eighth of the pool. Copies of
-        /// operands that cuDNN cannot use where they are do not count.
+        /// Sets the most workspace that a cuDNN engine may ask for, in bytes. The default is 128
+        /// MiB. Outside deterministic mode, it never gets more than an eighth of the pool. Copies
+        /// of operands that cuDNN cannot use where they are do not count.
         pub fn workspace_limit(mut self, bytes: usize) -> Self {
             self.settings.max_workspace = Some(bytes);
             self

@@ -83,7 +83,7 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// A task spec in which the inputs are declared.
+    /// Returns a task spec in which the inputs are declared.
     fn spec<'b>(&'b self, epilogue: &'b Checked) -> TaskSpec<'b> {
         let mut spec = TaskSpec::new(self.scope, self.pass.name());
         for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
@@ -139,7 +139,7 @@ impl<'a> Task<'a> {
 
     fn problem(&self, output: &TensorDesc, epilogue: &Checked) -> conv::Conv {
         let ([first, second], Extras { bias, residual, .. }) = (self.factors, self.extras);
-        // Layouts are large, so they are put in order before they are copied.
+        // `Geometry` values are large, so they are put in order before they are copied.
         let borrowed = |tensor: &'a Tensor| (tensor.geometry(), tensor.0.view.is_aligned());
         let [x, w, y] = self.pass.conv_order([
             borrowed(first),

@@ -14,19 +14,20 @@ use crate::tensor::Geometry;
 
 /// About this many values are unfolded at once, so that they stay in cache.
 const UNFOLDED: usize = 128 << 10;
-/// But never fewer columns than keep the matrix product efficient.
+/// At least this many columns are unfolded at once, which keeps the matrix product efficient.
 const MIN_COLUMNS: usize = 16;
 
 /// The part of one image's work that is a single matrix product.
 struct Tile {
-    /// Where its group starts in the image's `x`, in `w` and in the image's `y`.
+    /// The offsets at which the tile's group starts in the image's `x`, in `w` and in the image's
+    /// `y`.
     x: usize,
     w: usize,
     y: usize,
     outputs: Range<usize>,
 }
 
-/// Computes a pass, one image at a time. There is something to multiply.
+/// The state for computing a pass one image at a time. No operand of the convolution may be empty.
 struct Tiling<T> {
     volume: Volume,
     groups: usize,
@@ -115,7 +116,7 @@ impl<T: Real> Tiling<T> {
     }
 }
 
-/// The host multiplies by row-major filters.
+/// Returns the filter copy that the CPU needs, if any. The CPU multiplies by row-major filters.
 pub(super) fn filter_copy(conv: &Conv) -> Option<FilterCopy> {
     let w = &conv.w.geometry;
     (conv.pass != Pass::BackwardFilter && conv.has_product() && !w.is_contiguous())
@@ -143,7 +144,8 @@ pub(super) fn run<T: Real>(conv: &Conv, host: &mut Host<'_>) {
     }
 
     let filter = conv.positions().filter_copy(host.operands()).unwrap_or(1);
-    // A filter that has to be gathered or converted is kept. A borrowed one would forbid the writes.
+    // A filter that had to be gathered or converted is kept for all images. A borrowed filter is
+    // not, because the borrow would prevent writing the result.
     let converted = match host.load_all::<T>(filter) {
         Cow::Owned(values) => Some(values),
         Cow::Borrowed(_) => None,
@@ -164,8 +166,8 @@ pub(super) fn run<T: Real>(conv: &Conv, host: &mut Host<'_>) {
     }
 }
 
-/// Applies the epilogue to `sums`, and writes them to the result from its `first` element on. With a
-/// bias, they are one image.
+/// Applies the epilogue to `sums`, and writes them to the result from its `first` element on. With
+/// a bias, `sums` must hold exactly one image.
 fn finish<T: Real>(conv: &Conv, host: &mut Host<'_>, first: usize, sums: &mut [T]) {
     let (at, len) = (conv.positions(), sums.len());
     if let Some(residual) = at.residual {

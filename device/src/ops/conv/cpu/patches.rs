@@ -1,11 +1,12 @@
-//! What a filter's taps see of an image, as the rows of a matrix with a column for each output.
+//! Unfolds an image into a matrix (im2col), which has a row for each filter tap and a column for
+//! each output.
 
 use std::ops::Range;
 
 use crate::cpu::Real;
 use crate::ops::conv::{Conv, Window};
 
-/// A convolution's spatial axes, made three by adding outer axes of extent one.
+/// A convolution's spatial axes, extended to three by adding outer axes of extent one.
 pub(super) struct Volume {
     input: [usize; 3],
     filter: [usize; 3],
@@ -35,7 +36,7 @@ impl Volume {
         }
     }
 
-    /// The elements in one channel of the input, the filter and the output.
+    /// Returns the number of elements in one channel of the input, the filter and the output.
     pub(super) fn sizes(&self) -> [usize; 3] {
         [self.input, self.filter, self.output].map(|dims| dims.iter().product())
     }
@@ -61,8 +62,9 @@ impl Volume {
         });
     }
 
-    /// Visits each stretch of a matrix of `len` elements that comes from one line of the input and not
-    /// from padding, with the index in the input of its first element.
+    /// Visits each run of elements, in a matrix of `len` elements, that comes from one line of the
+    /// input and not from padding. `visit` also gets the index in the input of the run's first
+    /// element.
     fn for_each_run(
         &self,
         outputs: Range<usize>,

@@ -18,7 +18,7 @@ pub struct BareConv {
 }
 
 impl BareConv {
-    /// `addresses` are those of the operands.
+    /// Builds the plan. `addresses` holds the address of each operand.
     pub fn new(
         conv: &Conv,
         gpu: &GpuDevice,

@@ -9,12 +9,12 @@ use crate::ops::conv::MAX_BATCH;
 const ALIGNMENT: usize = 8;
 const STEP: usize = 1 << 15;
 
-/// The images in each part.
+/// Returns the number of images in each part.
 pub(super) fn part_size(batch: usize) -> usize {
     if batch <= MAX_BATCH { batch } else { STEP + batch % ALIGNMENT }
 }
 
-/// The first image of each part.
+/// Returns the index of the first image of each part.
 pub(super) fn part_starts(batch: usize) -> impl Iterator<Item = usize> {
     let last = batch - part_size(batch);
     (0..last).step_by(STEP).chain([last])

@@ -36,8 +36,8 @@ pub(super) struct Call {
 }
 
 impl Call {
-    /// The acceptable engines from the first that builds within `max_workspace` on, and the
-    /// workspace of that one.
+    /// Finds the first acceptable engine that builds within `max_workspace`. Returns it, followed
+    /// by the later acceptable engines, and the size of its workspace.
     pub(super) fn choose(
         &self,
         handle: &Handle,
@@ -55,7 +55,8 @@ impl Call {
                 Vec::new()
             });
             engines.retain(|e| self.accepts(e, numerics) && (may_compile || !is_compiled(e)));
-            // Each lane would compile it again, and stall for as long.
+            // Engines that cuDNN compiles at run time go last, because each lane would compile them
+            // again and stall meanwhile.
             engines.sort_by_key(is_compiled);
             if let Ok((first, plan)) = self.build(handle, &engines, max_workspace) {
                 tracing::debug!(call = ?self, engine = ?engines[first], plan.workspace, "planned");
@@ -65,7 +66,8 @@ impl Call {
         Err(refusal)
     }
 
-    /// A plan for the first of `engines` that builds within `max_workspace`, and its index.
+    /// Builds a plan for the first of `engines` that builds within `max_workspace`, and returns it
+    /// with that engine's index.
     pub(super) fn build(
         &self,
         handle: &Handle,
@@ -83,8 +85,8 @@ impl Call {
         Err(refusal)
     }
 
-    /// The bytes from one image to the next in each tensor, in the order of their addresses. A filter
-    /// and a bias serve every image.
+    /// Returns the bytes from one image to the next in each tensor, in the order of their
+    /// addresses. A filter and a bias serve every image.
     pub(super) fn image_steps(&self) -> impl Iterator<Item = usize> {
         let step = |geometry: &Geometry| geometry.strides[0] * self.dtype.size();
         let [first, second, result] = self.pass.task_order([step(&self.x), 0, step(&self.y)]);
@@ -95,7 +97,7 @@ impl Call {
     fn accepts(&self, engine: &Engine, numerics: Numerics) -> bool {
         let has = |note: Note| engine.numerics.iter().any(|known| known.0 == note as u32);
         let strict = self.dtype == DType::F32 && !numerics.tf32;
-        // The transforms lose several bits, and spread one NaN over its whole tile.
+        // FFT and Winograd transforms lose several bits, and spread one NaN over its whole tile.
         !(has(Note::CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS)
             || has(Note::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)
             || has(Note::CUDNN_NUMERICAL_NOTE_FFT)
@@ -136,8 +138,8 @@ impl Call {
         Graph::new(handle, &builder.operations, builder.descriptors)
     }
 
-    /// Extents and strides as cuDNN wants them: at least two spatial axes, and strides that show the
-    /// layout even along axes of extent one.
+    /// Returns extents and strides as cuDNN wants them: at least two spatial axes, and strides that
+    /// show the layout even along axes of extent one.
     fn lifted(&self, geometry: &Geometry) -> (Numbers, Numbers) {
         let Geometry { mut dims, mut strides } = *geometry;
         if dims.len() == 3 {
@@ -172,7 +174,8 @@ pub(super) fn is_compiled(engine: &Engine) -> bool {
     engine.behavior.iter().any(|note| note.0 == compiled)
 }
 
-/// cuDNN's operation for a pass, and its attributes for `x`, `w`, `y`, the settings, alpha and beta.
+/// Returns cuDNN's operation for a pass, and its attributes for `x`, `w`, `y`, the settings, alpha
+/// and beta.
 fn attribute_names(pass: Pass) -> (Kind, [Name; 6]) {
     match pass {
         Pass::Forward => (
@@ -216,7 +219,7 @@ struct Builder<'a> {
     handle: &'a Handle,
     descriptors: DescriptorList,
     operations: Vec<DescriptorRef>,
-    /// How many tensors in memory there are so far.
+    /// The number of tensors so far that are in memory, as opposed to virtual.
     real: usize,
     /// How many pointwise operations are still to come.
     steps_left: usize,
@@ -243,7 +246,8 @@ impl Builder<'_> {
         self.descriptors.add(tensor)
     }
 
-    /// The next operation's output: the result for the last, and otherwise a value in registers.
+    /// Creates the next operation's output: the result for the last operation, and otherwise a
+    /// value in registers.
     fn output(&mut self) -> Result<DescriptorRef, DeviceError> {
         let call = self.call;
         if self.steps_left == 0 {

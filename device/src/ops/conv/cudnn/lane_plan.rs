@@ -6,22 +6,24 @@ use crate::cuda::cudnn::backend::{Engine, Plan};
 use crate::cuda::{Calls, PlanId};
 use crate::error::DeviceError;
 
-/// What all lanes build their plans from.
+/// The call and the engines from which every lane builds its own plan.
 #[derive(Clone)]
 pub(super) struct Choice {
     pub(super) id: PlanId,
     pub(super) call: Call,
-    /// The first that works is used. It is empty if there is nothing to multiply.
+    /// The engines to try, of which the first that works is used. This is empty if there is nothing
+    /// to multiply.
     pub(super) engines: Vec<Engine>,
     pub(super) workspace: usize,
 }
 
 /// One lane's plan for a [`Choice`].
 pub(super) struct LanePlan {
-    /// This differs from the choice's, because a plan that is built again needs new bindings.
+    /// This id differs from that of the choice, because a plan that is built again needs new
+    /// bindings.
     id: PlanId,
     pub(super) plan: Plan,
-    /// Its place among the choice's engines.
+    /// The index of the plan's engine among the choice's engines.
     engine: usize,
     has_run: bool,
 }
@@ -50,7 +52,7 @@ impl LanePlan {
             let bindings = calls.bindings.get(handle.api, self.id, addresses, workspace)?;
             // SAFETY: the caller's promise.
             match unsafe { self.plan.execute(handle, bindings) } {
-                // Some engines only find out now that they cannot run the call.
+                // Some engines report only at launch that they cannot run the call.
                 Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {
                     *self = Self::build(choice, handle, self.engine + 1).or(Err(error))?;
                 }

@@ -1,4 +1,4 @@
-//! Convolution by cuDNN, which runs every convolution and so is the last resort.
+//! Convolution by cuDNN, which supports every convolution and so is the fallback.
 
 mod bare;
 mod batches;
@@ -31,8 +31,9 @@ impl Algorithm<Conv> for Cudnn {
         true
     }
 
-    /// Its large tiles take long to start, but then run near the peak of the tensor cores. It copies a
-    /// slice of channels before and after its kernel, and any epilogue but ReLU is one more kernel.
+    /// cuDNN's large tiles take long to start, but then run near the peak of the tensor cores. It
+    /// copies a slice of channels before and after its kernel, and any epilogue but ReLU is one
+    /// more kernel.
     fn estimate(&self, conv: &Conv, _: &GpuDevice) -> Duration {
         let has_gaps = [&conv.x, &conv.y].iter().any(|operand| !operand.geometry.is_dense());
         let copies = if has_gaps { 8e-6 } else { 0.0 };
@@ -44,8 +45,8 @@ impl Algorithm<Conv> for Cudnn {
         Ok(conv.gpu_plan(Route::choose(conv, target)?))
     }
 
-    /// The engines that cuDNN's heuristics suggest. Those that it compiles at run time would stall each
-    /// lane in turn, so they are listed only where there are no others.
+    /// Returns the engines that cuDNN's heuristics suggest. Those that it compiles at run time
+    /// would stall each lane in turn, so they are listed only where there are no others.
     fn candidates<'a>(
         &'a self,
         conv: &'a Conv,

@@ -1,7 +1,8 @@
-//! The cheapest route from a task's operands to a call that cuDNN can run.
+//! Finds the cheapest way to run a convolution with cuDNN, and enqueues it.
 //!
-//! The best route is one fused call on the operands where they are. Failing that, awkward operands
-//! get stand-ins in scratch memory, and then the epilogue becomes a kernel of ours.
+//! The best way is one fused call on the operands where they are. Failing that, operands that cuDNN
+//! cannot use are copied to temporaries in scratch memory. Failing that too, a built-in kernel
+//! applies the epilogue.
 
 use std::sync::Arc;
 
@@ -24,7 +25,8 @@ use crate::ops::scratch::present;
 use crate::plan::Target;
 use crate::tensor::{Access, Geometry, Operand, TensorDesc, View};
 
-/// A task's scratch block holds the stand-ins, then the workspace, and then the filter's copy.
+/// A cuDNN call with the copies and the epilogue around it. A task's scratch block holds the
+/// stand-ins, then the workspace, and then the filter's copy.
 #[derive(Clone)]
 pub(super) struct Route {
     pub(super) staging: Staging,
@@ -45,7 +47,8 @@ impl Route {
         Ok(Self { staging, choice, epilogue })
     }
 
-    /// This route with just one of its engines. It fails if cuDNN cannot build that engine's plan.
+    /// Returns this launch with just one of its engines. It fails if cuDNN cannot build that
+    /// engine's plan.
     pub(super) fn with_engine(
         &self,
         conv: &Conv,
@@ -94,7 +97,7 @@ impl Route {
         Ok(())
     }
 
-    /// Makes the copies that the call needs, and returns where it finds each of its inputs.
+    /// Makes the copies that the call needs, and returns the address of each of the call's inputs.
     ///
     /// # Safety
     /// As for [`Launch::issue`]. `scratch` is the task's scratch block.
@@ -202,7 +205,8 @@ impl Launch for Route {
     }
 }
 
-/// The first attempt for which cuDNN has an engine, its acceptable engines, and the workspace.
+/// Returns the first strategy for which cuDNN has an engine, its acceptable engines, and the
+/// workspace.
 fn first_that_works(
     conv: &Conv,
     Target { gpu, memory_limit }: Target<'_>,
@@ -242,7 +246,7 @@ fn epilogue_pass(
     EpiloguePass::new(gpu, &conv.epilogue, conv.dtype, &terms, result, conv.accumulate).map(Some)
 }
 
-/// The bias with an axis of extent one for each spatial axis of `y`, so that it broadcasts.
+/// Returns the bias with an axis of extent one for each spatial axis of `y`, so that it broadcasts.
 fn along_channels(mut bias: Geometry, y: &Geometry) -> Geometry {
     bias.dims.resize(y.dims.len() - 1, 1);
     bias.strides.resize(y.dims.len() - 1, 0);

@@ -1,4 +1,5 @@
-//! What has to be copied, and where to, before cuDNN can run a convolution as one call.
+//! Decides which operands must be copied, and where to, before cuDNN can run a convolution as one
+//! call.
 
 use super::batches;
 use super::call::Call;
@@ -6,14 +7,15 @@ use crate::ops::conv::{Conv, Pass, Window};
 use crate::ops::scratch::{Scratch, StandIn};
 use crate::tensor::{DType, Geometry, TensorDesc, View};
 
-/// One way to present a convolution to cuDNN.
+/// One way to pass a convolution to cuDNN.
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
     /// cuDNN adds the bias and the residual, and applies the epilogue if that is ReLU.
     fused: bool,
     /// Channel slices of channels-last tensors are used where they are.
     slices: bool,
-    /// The layout is not the input's.
+    /// The call uses the other layout than the input has: channels-last instead of channels-first,
+    /// or the reverse.
     transposed: bool,
 }
 
@@ -31,7 +33,7 @@ const ATTEMPTS: [Attempt; 5] = {
 };
 
 impl Attempt {
-    /// Those that suit `conv`, best first. The last two always do.
+    /// Returns the strategies that suit `conv`, best first. The last two suit every convolution.
     pub(super) fn all_for(conv: &Conv) -> impl Iterator<Item = Self> {
         // Fused values pass through `f32`, and only forward engines are known to respect gaps.
         let plain_only = conv.pass != Pass::Forward || conv.dtype == DType::F64;
@@ -46,11 +48,11 @@ impl Attempt {
 /// A call, and the stand-ins of the operands that it cannot use where they are.
 #[derive(Clone)]
 pub(super) struct Staging {
-    /// For one part of the batch.
+    /// The call for one part of the batch.
     pub(super) call: Call,
     pub(super) x: Option<StandIn>,
     pub(super) y: Option<StandIn>,
-    /// Of a filter's gradient.
+    /// The temporary for a filter's gradient.
     pub(super) w: Option<StandIn>,
     pub(super) bias: Option<StandIn>,
     pub(super) residual: Option<StandIn>,
@@ -59,9 +61,9 @@ pub(super) struct Staging {
     pub(super) copies_filter: bool,
     /// Where `x` starts along each spatial axis, if its stand-in has zeros around it.
     pub(super) margins: Option<[usize; 3]>,
-    /// A kernel of ours applies the bias, the residual and the epilogue.
+    /// A built-in kernel applies the bias, the residual and the epilogue.
     pub(super) own_epilogue: bool,
-    /// The room that the stand-ins take.
+    /// The number of bytes that the temporaries take.
     pub(super) bytes: usize,
 }
 
@@ -131,7 +133,8 @@ impl Staging {
         }
     }
 
-    /// For a convolution with nothing to multiply, which is all epilogue.
+    /// Returns the staging of a convolution that has nothing to multiply, so that only its epilogue
+    /// runs.
     pub(super) fn without_product(conv: &Conv) -> Self {
         Self {
             x: None,
@@ -145,8 +148,8 @@ impl Staging {
         }
     }
 
-    /// Where the call leaves its product, if that is not in the result. Of a stand-in with margins, this
-    /// is only the interior.
+    /// Returns where the call writes its product, if that is not the result itself. For a temporary
+    /// with margins, this is only the interior.
     pub(super) fn staged_product(&self, conv: &Conv, scratch: usize) -> Option<View> {
         let stand_in = self.staged_output(conv, scratch)?;
         Some(match conv.pass {
@@ -155,13 +158,13 @@ impl Staging {
         })
     }
 
-    /// The stand-in that the call writes, if it has one.
+    /// Returns the stand-in that the call writes, if it has one.
     pub(super) fn staged_output(&self, conv: &Conv, scratch: usize) -> Option<View> {
         let [.., stand_in] = conv.pass.task_order([&self.x, &self.w, &self.y]);
         stand_in.as_ref().map(|stand_in| stand_in.at(scratch))
     }
 
-    /// The part of the stand-in of `x` that is not margin.
+    /// Returns the part of the stand-in of `x` that is not margin.
     pub(super) fn interior(&self, conv: &Conv, stand_in: View) -> View {
         let extents = conv.x.geometry.dims.iter().enumerate().skip(2);
         (extents.zip(self.margins.into_iter().flatten()))
@@ -169,8 +172,8 @@ impl Staging {
     }
 }
 
-/// A window that pads both sides alike, which is all that most engines can do, and `x` enlarged by
-/// the zeros that this window lacks.
+/// Returns a window that pads both sides equally, which is all that most engines support, and `x`
+/// enlarged by the zeros that this window lacks.
 fn evened(conv: &Conv) -> (Window, TensorDesc) {
     let (mut window, mut dims) =
         (Window { after: conv.window.before, ..conv.window }, conv.x.geometry.dims);
@@ -186,7 +189,8 @@ fn evened(conv: &Conv) -> (Window, TensorDesc) {
     (window, TensorDesc { geometry: Geometry::contiguous(&dims), aligned: true })
 }
 
-/// Whether these are some of the channels of a channels-last tensor, with every pixel aligned.
+/// Returns whether `geometry` is a slice of the channels of a channels-last tensor, with every
+/// pixel aligned.
 fn is_slice(geometry: &Geometry, conv: &Conv) -> bool {
     let mut whole = geometry.dims;
     whole[1] = geometry.strides[whole.len() - 1];

@@ -12,7 +12,7 @@
 //
 // Operands go straight from the cache to registers. A sum does not care about the order of its terms,
 // so each thread loads a chunk of 8 channels and hands it to two products as if it were their fragment.
-// Filters are dealt out so that each thread ends with 8 neighbouring channels of a pixel: a unit.
+// Filters are assigned so that each thread ends with 8 neighbouring channels of a pixel: a *unit*.
 
 constexpr int CHUNK = 8, CHUNKS_PER_STEP = 4;
 constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 8, UNITS = ROWS * COLUMNS / 4;
@@ -21,7 +21,7 @@ constexpr int PARTS = WARPS_DEEP * BLOCKS_DEEP, OWN_UNITS = (UNITS + PARTS - 1) 
 
 typedef Packet<T, CHUNK> Chunk;
 
-// These have the same layouts in launch.rs.
+// The following structs have the same layouts in launch.rs.
 struct Divisor {
     unsigned value, multiplier, shift;
 
@@ -85,13 +85,13 @@ INLINE void multiply_add(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
 
 // One thread's share of a warp's tile.
 struct Product {
-    // By row: where the first tap is. Coordinates in the padding wrap around, and so are too large.
+    // For each row, these locate the first tap. Coordinates in the padding wrap around, and so are too large.
     unsigned offsets[ROWS], tops[ROWS], lefts[ROWS];
-    // By column: where its filter starts.
+    // For each column, this is the offset at which its filter starts.
     unsigned filters[COLUMNS];
     float sums[ROWS / 2][COLUMNS][4] = {};
 
-    // Rows and columns past the end repeat the last, and are never stored.
+    // Rows and columns past the end repeat the last one, and are never stored.
     INLINE Product(const Frame &frame, unsigned first_row, unsigned first_column, unsigned quad) {
         EACH(i, ROWS) {
             Pixel corner(frame, min(first_row + 8 * i + quad, frame.pixels - 1));
@@ -129,7 +129,7 @@ struct Product {
         }
     }
 
-    // Half of the channels of one unit.
+    // Returns half of the channels of one unit.
     INLINE float4 half_of(int unit, int half) const {
         const int row = unit % ROWS, at = row % 2 * 2, column = unit / ROWS * 4 + 2 * half;
         const float *first = sums[row / 2][column], *second = sums[row / 2][column + 1];
@@ -249,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         }
         return;
     }
-    // Parts are added in one fixed order, so results repeat.
+    // Partial sums are added in one fixed order, so results are reproducible.
     __shared__ float4 parts[PARTS > 1 ? WARPS : 1][PARTS > 1 ? UNITS : 1][2][32];
     EACH(unit, UNITS) EACH(half, 2) parts[warp][unit][half][lane] = product.half_of(unit, half);
     barrier();

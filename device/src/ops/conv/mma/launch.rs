@@ -11,7 +11,7 @@ use crate::ops::conv::Conv;
 use crate::ops::conv::planned::Launch;
 use crate::tensor::{Geometry, Operand, TensorDesc};
 
-/// The words of a `Tensor` in `kernel.cu`.
+/// The number of words in a `Tensor` in `kernel.cu`.
 const TENSOR_WORDS: usize = 6;
 
 /// Division by a multiplication, for dividends below 2³¹. `kernel.cu` has these layouts too.
@@ -38,7 +38,7 @@ impl Divisor {
 #[repr(C)]
 struct Image {
     start: usize,
-    /// Between images, rows and pixels.
+    /// The strides between images, rows and pixels.
     strides: [u32; 3],
 }
 
@@ -68,14 +68,15 @@ pub(super) struct MmaLaunch {
     tiling: Tiling,
     kernel: Kernel,
     config: LaunchConfig,
-    /// Its addresses are still zero, and so are those in `epilogue`.
+    /// The kernel's parameters. The addresses here and in `epilogue` are zero until a task fills
+    /// them in.
     frame: Frame,
     /// The words of the `Epilogue` in `kernel.cu`.
     epilogue: Vec<usize>,
 }
 
 impl MmaLaunch {
-    /// The algorithm supports `conv`, and `tiling` suits it.
+    /// Compiles the kernel. The algorithm must support `conv`, and `tiling` must suit it.
     pub(super) fn new(conv: &Conv, gpu: &GpuDevice, tiling: Tiling) -> Result<Self, DeviceError> {
         let kernel = gpu.kernels().get(&Spec::new(conv, tiling))?;
         let (Conv { x, w, y, window, .. }, extents) = (conv, Extents::of(conv));
@@ -131,16 +132,17 @@ impl Launch for MmaLaunch {
         for (index, tensor) in operands[at.tensors..at.result].iter().enumerate() {
             epilogue[index * TENSOR_WORDS] = tensor.address;
         }
-        // SAFETY: the caller's promise. The kernel checks each coordinate against the frame's extents,
-        // and waits for its predecessors. Of an input that is also the result, each element is read by
-        // the thread that then writes it.
+        // SAFETY: the caller's promise. The kernel checks each coordinate against the extents in
+        // its parameters, and waits for its predecessors. Of an input that is also the result, each
+        // element is read by the thread that then writes it.
         unsafe {
             self.kernel.launch(&*lane, self.config, &[argument(&frame), argument(&*epilogue)])
         }
     }
 }
 
-/// The epilogue's tensors and then its numbers. C has no empty arrays, so each list has a spare entry.
+/// Encodes the epilogue's tensors and then its numbers. C has no empty arrays, so each list has a
+/// spare entry.
 fn epilogue(conv: &Conv) -> Vec<usize> {
     let mut words = Vec::new();
     for (_, TensorDesc { geometry, aligned }) in &conv.epilogue.tensors {
@@ -155,7 +157,7 @@ fn epilogue(conv: &Conv) -> Vec<usize> {
     words
 }
 
-/// Height and width, from the one or two of `values`.
+/// Returns a height and a width from one or two `values`. With one value, the height is `neutral`.
 fn lifted(values: &[usize], neutral: usize) -> [usize; 2] {
     [if values.len() == 2 { values[0] } else { neutral }, values[values.len() - 1]]
 }

@@ -1,8 +1,8 @@
-//! Our own kernel for small forward convolutions in 16 bits and channels-last.
+//! The built-in tensor-core kernel for small forward convolutions in 16 bits and channels-last.
 //!
 //! At a batch of one, cuDNN's tiles are too large to fill a GPU, and it copies a slice of channels
-//! before and after its kernel. This one divides the depth of the sum as well, and takes any strides
-//! and padding as they are.
+//! before and after its kernel. This kernel divides the depth of the sum as well, and takes any
+//! strides and padding as they are.
 
 mod launch;
 mod spec;
@@ -20,7 +20,8 @@ use crate::error::DeviceError;
 use crate::plan::{Algorithm, Candidate, Plan, Target};
 use crate::tensor::{DType, Geometry, TensorDesc};
 
-/// No coordinate and no count, nor a small multiple of one, then overflows 32 bits.
+/// With extents up to this limit, no coordinate or count overflows 32 bits, and neither does a
+/// small multiple of one.
 const MAX_EXTENT: usize = 1 << 28;
 /// The kernel has up to 64 copies of the epilogue, so a longer one would take too long to compile.
 const MAX_EPILOGUE_NODES: usize = 48;
@@ -36,7 +37,8 @@ impl Algorithm<Conv> for Mma {
         is_eligible(conv) && can_apply_epilogue(conv) && !tilings(conv, gpu).is_empty()
     }
 
-    /// It starts quickly, but without staging in shared memory it reaches only a part of the peak.
+    /// The kernel starts quickly, but without staging in shared memory it reaches only a part of
+    /// the peak.
     fn estimate(&self, conv: &Conv, _: &GpuDevice) -> Duration {
         Duration::from_secs_f64(2e-6 + conv.flops() / 1e14)
     }
@@ -59,7 +61,7 @@ impl Algorithm<Conv> for Mma {
     }
 }
 
-/// The tilings that can run `conv` on this GPU, the most promising first.
+/// Returns the tilings that can run `conv` on this GPU, the most promising first.
 fn tilings(conv: &Conv, gpu: &GpuDevice) -> Vec<Tiling> {
     let (extents, mut tilings) = (Extents::of(conv), Tiling::ALL.to_vec());
     tilings.retain(|tiling| gpu.capability() >= tiling.min_capability() && tiling.suits(extents));

@@ -28,8 +28,8 @@ impl Spec {
     }
 }
 
-/// The formula that the kernel applies, and its numbers. The identity and ReLU are both a maximum with a
-/// number, so that they share their kernels.
+/// Returns the formula that the kernel applies, and its numbers. The identity and ReLU are both a
+/// maximum with a number, so that they share their kernels.
 pub(super) fn formula(epilogue: &Epilogue) -> (Formula, Vec<f64>) {
     match epilogue.as_floor() {
         Some(floor) => {

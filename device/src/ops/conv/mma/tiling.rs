@@ -5,7 +5,7 @@ use std::fmt;
 use crate::kernel::LaunchConfig;
 use crate::ops::conv::Conv;
 
-/// The channels that a thread loads at once.
+/// The number of channels that a thread loads at once.
 pub(super) const CHUNK: usize = 8;
 /// The part of the depth that a warp takes at once.
 const STEP: usize = 32;
@@ -15,7 +15,7 @@ const STEP: usize = 32;
 pub struct Tiling {
     /// The rows and columns of one warp.
     warp: [usize; 2],
-    /// Down, across and deep.
+    /// The number of a block's warps along the rows, the columns and the depth.
     warps: [usize; 3],
     blocks_deep: usize,
     stages: usize,
@@ -41,7 +41,7 @@ const fn tiling(warp: [usize; 2], warps: [usize; 3], blocks_deep: usize, stages:
 }
 
 impl Tiling {
-    /// Each has a kernel of its own.
+    /// All tilings. Each is compiled as a separate kernel.
     pub const ALL: &[Self] = &[
         tiling([16, 32], [2, 2, 1], 1, 2),
         tiling([16, 32], [2, 1, 2], 1, 2),
@@ -56,7 +56,7 @@ impl Tiling {
         tiling([64, 64], [1, 1, 2], 1, 1),
     ];
 
-    /// Clusters of blocks came with Hopper.
+    /// Returns the compute capability that the tiling needs. Clusters of blocks need Hopper.
     pub(super) fn min_capability(self) -> (u32, u32) {
         if self.blocks_deep > 1 { (9, 0) } else { (8, 0) }
     }
@@ -79,14 +79,15 @@ impl Tiling {
         LaunchConfig { cluster: self.blocks_deep as u32, ..plain.dependent() }
     }
 
-    /// Whether each warp that shares the depth gets a step of it.
+    /// Returns whether each warp that shares the depth gets a step of it.
     pub(super) fn suits(self, extents: Extents) -> bool {
         self.warps[2] * self.blocks_deep <= extents.depth.div_ceil(STEP)
     }
 
-    /// Roughly how long it takes with the GPU to itself: the busiest multiprocessor's loads and results,
-    /// the steps that follow each other, and a cluster's barriers. The weights are a fit to the times
-    /// of a hundred layers of image classifiers on Hopper.
+    /// Estimates how long the tiling takes with the GPU to itself, from the busiest
+    /// multiprocessor's loads and results, the steps that follow each other, and a cluster's
+    /// barriers. The weights are a fit to the times of a hundred layers of image classifiers on
+    /// Hopper.
     pub(super) fn microseconds(self, extents: Extents, multiprocessors: usize) -> f64 {
         let [rows, columns] = self.warp;
         let warps = self.blocks(extents).div_ceil(multiprocessors) * self.threads() / 32;
@@ -96,7 +97,7 @@ impl Tiling {
         start + loads as f64 / 2000.0 + results as f64 / 6000.0 + steps as f64 / 5.0
     }
 
-    /// Its definitions for `kernel.cu`.
+    /// Returns the tiling's definitions for `kernel.cu`.
     pub(super) fn constants(self) -> String {
         let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, stages } = self;
         format!(
@@ -106,14 +107,14 @@ impl Tiling {
         )
     }
 
-    /// Its part of the kernel's name.
+    /// Returns the tiling's part of the kernel's name.
     pub(super) fn identifier(self) -> String {
         let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } = self;
         format!("{rows}x{columns}_{down}x{across}x{deep}x{blocks_deep}")
     }
 }
 
-/// What the tuning cache calls it.
+/// Writes the name that the tuning cache stores for the tiling.
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } = self;

@@ -18,14 +18,17 @@ use crate::tensor::DType;
 #[derive(Clone)]
 pub(super) struct Call {
     problem: Problem,
-    /// A row-major product is the column-major product of the transposes, in reverse.
+    /// The factors are swapped, because a row-major product is the column-major product of the
+    /// transposes, in reverse.
     reversed: bool,
-    /// Without one, cuBLAS chooses at each call and uses its handle's workspace.
+    /// The cuBLASLt algorithm. Without one, cuBLAS chooses at each call and uses its handle's
+    /// workspace.
     choice: Option<(Arc<Matmul>, Suggestion)>,
 }
 
 impl Call {
-    /// For an empty product, and whatever else cuBLASLt has no suggestion for.
+    /// Returns a call that leaves the choice of algorithm to cuBLAS. It is used for an empty
+    /// product, and whenever cuBLASLt suggests no algorithm.
     pub(super) fn plain(product: &Product) -> Self {
         let [a, b, c] = product
             .operands
@@ -58,7 +61,7 @@ impl Call {
         Self { problem, reversed, choice: None }
     }
 
-    /// A call for each of up to `count` algorithms, best first.
+    /// Returns a call for each of up to `count` algorithms, best first.
     pub(super) fn suggested(
         product: &Product,
         gpu: &GpuDevice,
@@ -83,7 +86,7 @@ impl Call {
         })
     }
 
-    /// What the tuning cache calls it.
+    /// Returns the name that the tuning cache stores for the call.
     pub(super) fn name(&self) -> Result<String, DeviceError> {
         let settings = self.choice.as_ref().map(|(matmul, choice)| matmul.settings(choice));
         let numbers = settings.transpose()?.into_iter().flatten();
@@ -149,7 +152,7 @@ fn in_memory(matrices: Matrices, aligned: bool, dtype: DType) -> Matrix {
         operation,
         rows: stored.rows,
         columns: stored.columns,
-        // Only an empty operand is column-major neither way, and it is never touched.
+        // Only an empty operand is neither column-major nor row-major, and it is never accessed.
         pitch: stored.column_pitch().unwrap_or(stored.rows.max(1)),
         batch_stride: stored.batch_stride,
         alignment: if all_aligned { 16 } else { dtype.size() as u32 },

@@ -1,4 +1,4 @@
-//! Matrix products by cuBLAS, which runs every product and so is the last resort.
+//! Matrix products by cuBLAS, which supports every product and so is the fallback.
 
 mod call;
 
@@ -64,14 +64,15 @@ fn suggested(
     )
 }
 
-/// A task's scratch block holds the stand-in, and then the workspace.
+/// A cuBLAS call with its epilogue. A task's scratch block holds the stand-in, and then the
+/// workspace.
 struct CublasLaunch {
     call: Call,
     /// The sums start from the bias. Otherwise the epilogue's kernel adds any bias.
     starts_from_bias: bool,
-    /// `None` for the identity.
+    /// The kernel that applies the epilogue, or `None` for the identity.
     epilogue: Option<EpiloguePass>,
-    /// Where the product goes if the epilogue reads `c`.
+    /// The temporary that receives the product if the epilogue reads `c`.
     stand_in: Option<StandIn>,
     workspace_offset: usize,
 }

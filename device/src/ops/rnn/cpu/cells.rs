@@ -23,8 +23,8 @@ fn tanh_slope<T: Real>(result: T) -> T {
     T::one() - result * result
 }
 
-/// A cell state as it is used, and whether that depends on `value`. As in cuDNN, a state is clipped
-/// wherever it is read and never where it is stored. NaN stays NaN.
+/// Returns a cell state after clipping, and whether the result depends on `value`. As in cuDNN, a
+/// state is clipped wherever it is read and never where it is stored. NaN stays NaN.
 fn clip<T: Real>(network: &Network, value: T) -> (T, bool) {
     match network.clip.map(|bounds| bounds.map(|bound| T::of(bound.get()))) {
         Some([least, _]) if value < least => (least, false),
@@ -39,8 +39,9 @@ fn by_gate<T, const N: usize>(values: &mut [T]) -> [&mut [T]; N] {
 }
 
 impl<T: Real> Step<'_, T> {
-    /// The gates hold the input's half of their sums, and `recurrent` is the other. It advances `cell`
-    /// and writes the new hidden state, before any projection, to `hidden`.
+    /// Runs one step. The gates hold the input's half of their sums, and `recurrent` is the other
+    /// half. This updates `cell` and writes the new hidden state, before any projection, to
+    /// `hidden`.
     pub(super) fn forward(self, recurrent: &[T], cell: &mut [T], hidden: &mut [T]) {
         let Self { network, gates, previous, carried } = self;
         let summed = if network.cell == Cell::Gru { 2 * network.hidden } else { gates.len() };
@@ -80,9 +81,10 @@ impl<T: Real> Step<'_, T> {
         }
     }
 
-    /// `hidden` is the gradient of what [`Step::forward`] wrote there. It takes the gradient `cell` a
-    /// step back, and writes those of the `recurrent` sums and of the previous hidden state where that
-    /// reaches the new one `directly`.
+    /// Runs one step backwards. `hidden` is the gradient of what [`Step::forward`] wrote there.
+    /// This propagates the gradient `cell` one step back, and writes the gradient of the
+    /// `recurrent` sums. `directly` receives the gradient of the previous hidden state along the
+    /// path that bypasses the gates.
     pub(super) fn backward(
         self,
         hidden: &[T],

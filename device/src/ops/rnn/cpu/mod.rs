@@ -33,7 +33,7 @@ pub(super) fn backward_weights(rnn: &Rnn, places: &Places, host: &mut Host<'_>) 
     }
 }
 
-/// The numbers in the reserve space.
+/// Returns the number of elements in the reserve space.
 pub(super) fn reserve_len(rnn: &Rnn) -> usize {
     reserve::start(rnn, rnn.network.layers)
 }
@@ -113,7 +113,7 @@ fn backward_weights_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>)
     store_gradient(host, places, Role::Weights, gradient);
 }
 
-/// The first position of each step, and then the number of positions.
+/// Returns the first position of each step, and then the number of positions.
 fn step_starts(rnn: &Rnn) -> Vec<usize> {
     let mut starts = vec![0];
     for step in 0..rnn.steps {
@@ -126,7 +126,8 @@ fn step_starts(rnn: &Rnn) -> Vec<usize> {
     starts
 }
 
-/// Padding takes part in the products over all positions, where a NaN would reach the gradient.
+/// Sets the padding to zero. Padding takes part in the products over all positions, where a NaN
+/// would reach the gradient.
 fn clear_padding<T: Real>(rnn: &Rnn, input: &mut [T]) {
     if rnn.is_padded() {
         for (position, vector) in input.chunks_mut(rnn.network.input).enumerate() {
@@ -137,7 +138,7 @@ fn clear_padding<T: Real>(rnn: &Rnn, input: &mut [T]) {
     }
 }
 
-/// An empty mask changes nothing.
+/// Multiplies `values` by `mask`. An empty mask changes nothing.
 fn multiply<T: Real>(values: &mut [T], mask: &[T]) {
     values.iter_mut().zip(mask).for_each(|(value, &factor)| *value *= factor);
 }

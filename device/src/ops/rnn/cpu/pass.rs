@@ -20,7 +20,8 @@ fn row<T>(matrix: &mut [T], index: usize, width: usize) -> &mut [T] {
 }
 
 impl<T: Real> Pass<'_, T> {
-    /// Advances its share of the network's hidden and cell `states`, and writes its share of `output`.
+    /// Updates this pass's part of the network's hidden and cell `states`, and writes its part of
+    /// `output`.
     pub(super) fn forward(
         &self,
         input: &[T],
@@ -66,7 +67,8 @@ impl<T: Real> Pass<'_, T> {
         }
     }
 
-    /// All are gradients. It takes its share of the `states` back to the start, and adds to `input`.
+    /// Propagates this pass's part of the `states` back to the first step, and adds to `input`.
+    /// `output`, `states` and `input` all hold gradients.
     pub(super) fn backward_data(
         &self,
         output: &[T],
@@ -129,18 +131,19 @@ impl<T: Real> Pass<'_, T> {
         self.index % self.rnn.network.directions()
     }
 
-    /// In the order of the forward pass.
+    /// Returns the steps in the order of the forward pass.
     fn steps(&self) -> impl DoubleEndedIterator<Item = usize> {
         let (steps, is_reversed) = (self.rnn.steps, self.direction() == 1);
         (0..steps).map(move |turn| if is_reversed { steps - 1 - turn } else { turn })
     }
 
-    /// How many sequences have a position in `step`, if only of padding.
+    /// Returns how many sequences have a position in `step`, including positions that are only
+    /// padding.
     fn held(&self, step: usize) -> usize {
         self.starts[step + 1] - self.starts[step]
     }
 
-    /// Each sequence that reaches `step`, with its position.
+    /// Returns each sequence that reaches `step`, with its position.
     fn running(&self, step: usize) -> impl Iterator<Item = (usize, usize)> {
         let positions = (self.starts[step]..self.starts[step + 1]).enumerate();
         positions.filter(move |&(sequence, _)| step < self.rnn.length(sequence))
@@ -181,7 +184,8 @@ impl<T: Real> Pass<'_, T> {
     }
 }
 
-/// Adds one pass's share to `gradient`, from a trace that [`Pass::backward_data`] has been over.
+/// Adds one pass's contribution to `gradient`. [`Pass::backward_data`] must already have run on
+/// `trace`.
 pub(super) fn backward_weights<T: Real>(
     rnn: &Rnn,
     pass: usize,

@@ -1,8 +1,9 @@
-//! What the host keeps of a forward pass: the numbers of each layer in turn.
+//! The layout of the reserve space on the CPU. It holds what the forward pass saves for the
+//! backward pass, layer by layer.
 
 use crate::ops::rnn::{Cell, Rnn};
 
-/// What one pass keeps. Each matrix has a row for each position.
+/// The activations that one pass saves. Each matrix has a row for each position.
 pub(super) struct Trace<'a, T> {
     /// The gates' values. The backward pass replaces them with the gradients of their sums.
     pub(super) gates: &'a mut [T],
@@ -11,24 +12,24 @@ pub(super) struct Trace<'a, T> {
     /// An LSTM's cell state before the step. For a GRU, the recurrent half of the new gate's sum,
     /// which the backward pass replaces with its gradient.
     pub(super) carried: &'a mut [T],
-    /// With a projection, its input.
+    /// The input of the projection, if there is one.
     pub(super) unprojected: &'a mut [T],
-    /// With a projection, the gradient of its output.
+    /// The gradient of the projection's output, if there is a projection.
     pub(super) projected: &'a mut [T],
 }
 
-/// What one layer keeps.
+/// The values that one layer saves.
 pub(super) struct Layer<'a, T> {
-    /// After dropout, and with zeros for padding.
+    /// The layer's input after dropout, with zeros for padding.
     pub(super) input: &'a mut [T],
-    /// What dropout multiplied the input by. Empty if there is none.
+    /// The factors that dropout multiplied the input by. This is empty without dropout.
     pub(super) mask: &'a mut [T],
-    /// Each with the number of its pass.
+    /// The activations of each direction, with the number of its pass.
     pub(super) traces: Vec<(usize, Trace<'a, T>)>,
 }
 
 impl<'a, T> Layer<'a, T> {
-    /// Divides the first [`len`] of `numbers`.
+    /// Splits the first [`len`] elements of `numbers` into the layer's matrices.
     pub(super) fn over(rnn: &Rnn, layer: usize, mut numbers: &'a mut [T]) -> Self {
         let mut take = |width: usize| {
             numbers.split_off_mut(..width * rnn.positions()).expect("the reserve holds the layer")
@@ -55,13 +56,13 @@ fn trace_widths(Rnn { network, .. }: &Rnn) -> [usize; 5] {
     [network.rows(), network.emitted(), carried, unprojected, projected]
 }
 
-/// The numbers that a layer keeps.
+/// Returns the number of elements that a layer saves.
 pub(super) fn len(rnn: &Rnn, layer: usize) -> usize {
     let traces = rnn.network.directions() * trace_widths(rnn).iter().sum::<usize>();
     rnn.positions() * (layer_widths(rnn, layer).iter().sum::<usize>() + traces)
 }
 
-/// The numbers that the layers before this one keep.
+/// Returns the number of elements that the layers before this one save.
 pub(super) fn start(rnn: &Rnn, layer: usize) -> usize {
     layer.checked_sub(1).map_or(0, |later| len(rnn, 0) + later * len(rnn, 1))
 }

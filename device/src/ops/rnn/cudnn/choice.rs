@@ -11,21 +11,21 @@ use crate::error::DeviceError;
 use crate::ops::rnn::{Cell, Network, Purpose, Rnn};
 use crate::tensor::DType;
 
-/// With fewer steps, loading the weights onto the chip does not pay.
+/// With fewer steps, loading the weights onto the chip costs more than it saves.
 const MIN_PERSISTENT_STEPS: usize = 4;
-/// With more sequences, the standard algorithm's large products win.
+/// With more sequences, the standard algorithm's large products are faster.
 const MAX_RESIDENT_SEQUENCES: usize = 16;
 /// Only the 16-bit LSTM's resident kernel uses tensor cores. The others take each sequence in turn,
-/// and lose beyond this hidden size or this many multiplications a step.
+/// and are slower beyond this hidden size or this many multiplications a step.
 const MAX_SCALAR_HIDDEN: usize = 1024;
 const MAX_SCALAR_PRODUCTS: usize = 12 << 20;
 
-/// Whether `algorithm` keeps the weights on the chip, and so needs no launch for each step.
+/// Returns whether `algorithm` keeps the weights on the chip, and so needs no launch for each step.
 pub(super) fn is_persistent(algorithm: Algorithm) -> bool {
     algorithm != STANDARD
 }
 
-/// What profiles and the tuning cache call `algorithm`.
+/// Returns the name of `algorithm` in profiles and in the tuning cache.
 pub(super) fn name(algorithm: Algorithm) -> &'static str {
     match algorithm {
         RESIDENT => "persistent static",
@@ -34,7 +34,7 @@ pub(super) fn name(algorithm: Algorithm) -> &'static str {
     }
 }
 
-/// The algorithms that may run `rnn`.
+/// Returns the algorithms that may run `rnn`.
 pub(super) fn permitted(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
     let Network { cell, projection, clip, .. } = rnn.network;
     let may_persist = rnn.persistent
@@ -50,7 +50,8 @@ pub(super) fn permitted(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
         (Cell::Tanh | Cell::Relu, false) => 256,
     };
     let choices = [
-        // No limit is documented within which the resident kernel's backward pass is sure to fit.
+        // The resident kernel is not used for training, because cuDNN documents no limit within
+        // which its backward pass is sure to fit.
         (may_persist && infers).then_some(RESIDENT),
         (may_persist && rnn.network.hidden <= max_small).then_some(SMALL),
         Some(STANDARD),
@@ -58,7 +59,7 @@ pub(super) fn permitted(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
     choices.into_iter().flatten()
 }
 
-/// Whether `algorithm` can be expected to beat those after it.
+/// Returns whether `algorithm` can be expected to beat those after it.
 pub(super) fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     let Network { cell, hidden, .. } = rnn.network;
     let keeps_up = || {
@@ -74,12 +75,12 @@ pub(super) fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     }
 }
 
-/// The algorithms to try, in order of preference.
+/// Returns the algorithms to try, in order of preference.
 pub(in crate::ops::rnn) fn promising(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
     permitted(rnn).filter(|&algorithm| is_promising(rnn, algorithm))
 }
 
-/// Those of `algorithms` that cuDNN does not refuse outright.
+/// Returns those of `algorithms` that cuDNN does not refuse outright.
 pub(in crate::ops::rnn) fn accepted(
     handle: &Handle,
     rnn: &Rnn,

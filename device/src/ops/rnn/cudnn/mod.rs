@@ -1,4 +1,4 @@
-//! Inference of recurrent networks by cuDNN, which runs every network and so is the last resort.
+//! Inference of recurrent networks by cuDNN, which supports every network and so is the fallback.
 
 pub(super) mod choice;
 pub(super) mod route;

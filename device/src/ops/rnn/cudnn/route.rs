@@ -18,17 +18,18 @@ use crate::tensor::{Geometry, Operand, View};
 
 pub(super) struct Route {
     id: PlanId,
-    /// In order of preference. Empty if no sequence has a step.
+    /// The algorithms, in order of preference. This is empty if no sequence has a step.
     algorithms: Vec<Algorithm>,
-    /// By role.
+    /// The temporary of each role that needs one.
     stand_ins: [Option<StandIn>; 7],
-    /// The stand-ins. The workspace follows them.
+    /// The scratch memory that the temporaries take. The workspace follows them.
     scratch: Scratch,
     workspace: usize,
 }
 
 impl Route {
-    /// The route with those of `algorithms` that cuDNN accepts. It fails if there are none.
+    /// Creates the launch with those of `algorithms` that cuDNN accepts. It fails if there are
+    /// none.
     pub(super) fn new(
         rnn: &Rnn,
         gpu: &GpuDevice,
@@ -139,15 +140,16 @@ pub(in crate::ops::rnn) unsafe fn deliver(
     }
 }
 
-/// What an empty sequence yields, or `None` for zeros, and where to if anywhere.
+/// The source of an empty sequence's result, or `None` for zeros, and the destination if there is
+/// one.
 pub(in crate::ops::rnn) type Bypass = (Option<View>, Option<View>);
 
-/// The bypass to each of [`Role::RESULTS`], given the views by role.
+/// Returns the bypass to each of [`Role::RESULTS`], given the views by role.
 pub(in crate::ops::rnn) fn bypasses([_, _, h0, c0, y, hn, cn]: [Option<View>; 7]) -> [Bypass; 3] {
     [(None, y), (h0, hn), (c0, cn)]
 }
 
-/// Writes the results where no sequence has a step.
+/// Writes the results of a run in which no sequence has a step.
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views by role.
@@ -186,10 +188,10 @@ pub(in crate::ops::rnn) unsafe fn bypass_empty_sequences<const N: usize>(
     Ok(())
 }
 
-/// One lane's descriptors for a route.
+/// One lane's descriptors for a launch.
 struct LanePlan {
     setup: Setup,
-    /// Its place among the route's algorithms.
+    /// The index of the plan's algorithm among the launch's algorithms.
     choice: usize,
 }
 
@@ -224,7 +226,7 @@ impl LanePlan {
                 _ => enqueue(),
             };
             match outcome {
-                // Only now does cuDNN say whether the weights fit on the chip.
+                // cuDNN reports only at launch whether the weights fit on the chip.
                 Err(DeviceError::Unsupported(why)) if self.choice + 1 < route.algorithms.len() => {
                     tracing::debug!(?rnn, why, "a persistent algorithm was refused");
                     *self = Self::build(route, rnn, calls.cudnn, self.choice + 1)?;

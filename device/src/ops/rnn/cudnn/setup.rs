@@ -15,7 +15,7 @@ use crate::error::DeviceError;
 use crate::ops::rnn::{Cell, Part, Purpose, Rnn, Role};
 use crate::tensor::DType;
 
-/// Zero in every dtype, for the output past a sequence's end.
+/// The value of the output past a sequence's end. These bits are zero in every dtype.
 static PADDING: u64 = 0;
 /// The first cuDNN whose RNNs take `bf16`.
 const BF16_SINCE: Version = Version::new(9, 11);
@@ -44,7 +44,8 @@ pub(in crate::ops::rnn) struct Setup {
 }
 
 impl Setup {
-    /// Every number of `rnn` fits an `i32`, and it has at least one step and one sequence.
+    /// Creates the descriptors. Every number in `rnn` must fit an `i32`, and it must have at least
+    /// one step and one sequence.
     pub(in crate::ops::rnn) fn new(
         handle: &Handle,
         rnn: &Rnn,
@@ -77,7 +78,7 @@ impl Setup {
             reserve: 0,
         };
         let (network, input, mode) = (setup.rnn.raw, setup.input.raw, setup.mode);
-        // SAFETY: both only write sizes.
+        // SAFETY: both calls only write sizes.
         unsafe {
             cudnn!(api, cudnnGetRNNWeightSpaceSize(handle.raw, network, &mut setup.weight_bytes))?;
             cudnn!(
@@ -95,8 +96,8 @@ impl Setup {
         Ok(setup)
     }
 
-    /// Checks that cuDNN looks for each weight where [`Network`](crate::ops::rnn::Network) puts it. It does
-    /// not promise to.
+    /// Checks that cuDNN looks for each weight where [`Network`](crate::ops::rnn::Network) puts it.
+    /// cuDNN does not document its layout.
     pub(in crate::ops::rnn) fn check_weights(
         &self,
         handle: &Handle,
@@ -120,7 +121,8 @@ impl Setup {
             (0..network.passes()).flat_map(|pass| (0..matrices).map(move |id| (pass, id)))
         {
             let (mut matrix, mut bias) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: it writes two descriptors, and two addresses that it computes without reading them.
+            // SAFETY: the call writes two descriptors, and two addresses that it computes without
+            // reading them.
             #[rustfmt::skip]
             unsafe {
                 cudnn!(api, cudnnGetRNNWeightParams(
@@ -145,11 +147,12 @@ impl Setup {
         Ok(())
     }
 
-    /// `values` are addresses by [`Role`], and zero for an absent state.
+    /// Enqueues the forward pass. `values` has an address for each [`Role`], which is zero for an
+    /// absent state.
     ///
     /// # Safety
-    /// They hold contiguous tensors as described, and both spaces are large enough. The work may use
-    /// them all until it has finished.
+    /// The addresses hold contiguous tensors as described, and both spaces are large enough. The
+    /// work may use them all until it has finished.
     pub(in crate::ops::rnn) unsafe fn forward(
         &self,
         handle: &Handle,
@@ -170,7 +173,8 @@ impl Setup {
         Ok(())
     }
 
-    /// `gradients` are by [`Role`] too. Those of the input and the output are needed.
+    /// Enqueues the backward pass for data. `gradients` has an address for each [`Role`], and those
+    /// of the input and the output are required.
     ///
     /// # Safety
     /// As for [`Setup::forward`], which has filled the reserve space from these `values`.
@@ -265,7 +269,8 @@ fn describe_network(
 }
 
 fn describe_sequences(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descriptor, DeviceError> {
-    // With equal lengths the two are the same bytes, but only this one may be persistent.
+    // With equal lengths both layouts have the same bytes, but only the packed one allows a
+    // persistent algorithm.
     let layout = match rnn.is_padded() {
         false => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED,
         true => cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED,
@@ -274,7 +279,7 @@ fn describe_sequences(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descript
     let lengths: Vec<_> = (0..rnn.batch).map(|index| rnn.length(index).max(1) as i32).collect();
     let features = if role == Role::Input { rnn.network.input } else { rnn.network.output() };
     let descriptor = Descriptor::rnn_data(handle.api)?;
-    // SAFETY: it reads a length for each sequence, and one element of padding.
+    // SAFETY: the call reads a length for each sequence, and one element of padding.
     #[rustfmt::skip]
     unsafe {
         cudnn!(handle.api, cudnnSetRNNDataDescriptor(
@@ -289,7 +294,7 @@ fn describe_state(handle: &Handle, rnn: &Rnn, role: Role) -> Result<Descriptor, 
     let dims = [0, 1, 2].map(|axis| rnn.dims(role)[axis] as i32);
     let strides = [dims[1] * dims[2], dims[2], 1];
     let (dtype, descriptor) = (data_type(rnn.dtype), Descriptor::tensor(handle.api)?);
-    // SAFETY: it reads three extents and three strides.
+    // SAFETY: the call reads three extents and three strides.
     unsafe {
         cudnn!(
             handle.api,

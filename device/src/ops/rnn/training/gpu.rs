@@ -10,8 +10,9 @@ use crate::ops::rnn::cudnn::setup::Spaces;
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::tensor::{Access, Geometry, Operand, View};
 
-/// One of the three tasks. Its unsafe methods ask what [`Op::issue_on_gpu`](crate::Op::issue_on_gpu)
-/// does, and every view that they make is part of an operand.
+/// One of the three training tasks. Its unsafe methods have the contract of
+/// [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and every view that they make is part of an
+/// operand.
 pub(super) struct Task<'a> {
     pub(super) route: &'a Route,
     pub(super) rnn: &'a Rnn,
@@ -36,7 +37,8 @@ impl Task<'_> {
                 let land = |view| self.landing(stage, role, view, self.rnn.accumulates(role));
                 seen[role as usize] = given[role as usize].map(land);
             }
-            // SAFETY: the caller's promise, and each view that is seen is plain.
+            // SAFETY: the caller's promise, and each view that cuDNN gets is contiguous and
+            // aligned.
             unsafe {
                 stage.forward(lane, seen, self.spaces(stage))?;
                 bypass_empty_sequences(lane, self.rnn, bypasses(seen))?;
@@ -79,7 +81,8 @@ impl Task<'_> {
             }
             match below.zip(input) {
                 Some((from, to)) => self.mask(lane, stage.layers.start, [from, to]),
-                // The step that is run for an empty sequence has no gradient, but 0 × NaN is NaN.
+                // An empty sequence's input is set to zero. The step that is run for an empty
+                // sequence has no gradient, but 0 × NaN is NaN.
                 None => bypass_empty_sequences(lane, self.rnn, [(None, input)]),
             }
         }
@@ -104,11 +107,12 @@ impl Task<'_> {
             };
             let dx = *seen[Role::Input as usize].get_or_insert_with(unwanted);
             let ([_, _, dh0, dc0, ..], [.., dhn, dcn]) = (seen, given);
-            // SAFETY: the caller's promise, and each view that is seen is plain. What `between` held
-            // has been masked into a stand-in.
+            // SAFETY: the caller's promise, and each view that cuDNN gets is contiguous and
+            // aligned. What `between` held has been masked into a stand-in.
             unsafe {
                 if self.rnn.is_padded() {
-                    // cuDNN promises padding only in the forward pass's output.
+                    // cuDNN fills the padding only in the forward pass's output, so the gradient is
+                    // cleared first.
                     deliver(lane, None, &dx, false)?;
                 }
                 stage.backward_data(
@@ -141,8 +145,8 @@ impl Task<'_> {
         Ok(())
     }
 
-    /// The gradients of the results of `stage`, as cuDNN can use them. `between` is what the stage
-    /// after it wrote, if there is one.
+    /// Returns the gradients of the results of `stage`, as cuDNN can use them. `between` is what
+    /// the stage after it wrote, if there is one.
     ///
     /// # Safety
     /// As for [`Task::backward_data`].
@@ -187,7 +191,7 @@ impl Task<'_> {
         for stage in &self.route.stages {
             let (values, spaces) = (self.values(stage), self.spaces(stage));
             if in_place {
-                // SAFETY: the caller's promise, and the gradient is plain.
+                // SAFETY: the caller's promise, and the gradient is contiguous and aligned.
                 return unsafe { stage.backward_weights(lane, values, all, spaces) };
             }
             let own = self.stand_in(stage, Role::Weights);
@@ -228,7 +232,7 @@ impl Task<'_> {
         Spaces { work: self.scratch(), reserve: self.reserve() + stage.reserve }
     }
 
-    /// Whether the gradient of `role` is added to its operand.
+    /// Returns whether the gradient of `role` is added to its operand.
     fn accumulates(&self, role: Role) -> bool {
         let index = self.places.gradients[role as usize];
         index.is_some_and(|index| self.operands[index].access == Access::Update)
@@ -238,7 +242,8 @@ impl Task<'_> {
         places.map(|index| index.map(|index| self.operands[index].view))
     }
 
-    /// What concerns `stage` of the operands at `places`. The weights stay whole.
+    /// Returns the parts of the operands at `indices` that belong to `stage`. The weights stay
+    /// whole.
     fn shares(&self, stage: &Stage, places: [Option<usize>; 7]) -> Views {
         let views = self.views(places);
         Role::ALL.map(|role| match (role, views[role as usize]) {
@@ -253,7 +258,7 @@ impl Task<'_> {
         stage.kept.each_ref().map(|kept| kept.as_ref().map(|kept| kept.at(self.reserve())))
     }
 
-    /// Where each call of `stage` finds its inputs and its output.
+    /// Returns where each call of `stage` finds its inputs and its output.
     fn values(&self, stage: &Stage) -> Views {
         let (given, kept) = (self.shares(stage, self.places.values), self.kept(stage));
         Role::ALL.map(|role| {
@@ -270,7 +275,8 @@ impl Task<'_> {
         self.in_scratch(stage, role, self.route.stand_ins[role as usize])
     }
 
-    /// Where cuDNN writes what is meant for `target`.
+    /// Returns the view that cuDNN writes for `target`, which is either `target` itself or a
+    /// temporary.
     fn landing(&self, stage: &Stage, role: Role, target: View, accumulate: bool) -> View {
         match Presence::of(&target) == Presence::Plain && !accumulate {
             true => target,
@@ -279,7 +285,7 @@ impl Task<'_> {
     }
 }
 
-/// Delivers `from` to `to` if both exist and are not the same.
+/// Writes or adds `from` to `to` if both exist and are not the same.
 ///
 /// # Safety
 /// As for [`deliver`].

@@ -5,8 +5,9 @@
 //! | forward | those of [`Rnn`], the reserve space, and with dropout its state |
 //! | backward | those that the run [`retains`], the reserve space, and the gradients by [`Role`] |
 //!
-//! A dropout state is two contiguous `i64`: the seed and the runs since. A gradient has the shape of
-//! its role, and is added to its operand if that is declared [`Access::Update`](crate::Access::Update).
+//! A dropout state is two contiguous `i64`: the seed and the number of runs since seeding. A
+//! gradient has the shape of its role, and is added to its operand if that is declared
+//! [`Access::Update`](crate::Access::Update).
 
 mod gpu;
 mod route;
@@ -57,7 +58,8 @@ impl Algorithm<Rnn> for CudnnTraining {
     }
 }
 
-/// The forward task's op, from which the backward tasks get theirs without further planning.
+/// The forward task's op. The ops of the backward tasks are derived from it without further
+/// planning.
 pub struct Forward {
     rnn: Rnn,
     route: Option<Route>,
@@ -71,12 +73,12 @@ impl Forward {
         op.downcast().expect("a run for training is planned as a forward task")
     }
 
-    /// The run.
+    /// Returns the description of the run.
     pub fn rnn(&self) -> &Rnn {
         &self.rnn
     }
 
-    /// The dtype and the number of elements of the reserve space.
+    /// Returns the dtype and the number of elements of the reserve space.
     pub fn reserve(&self) -> (DType, Geometry) {
         let dtype = if self.rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 };
         let len = match &self.route {
@@ -86,14 +88,16 @@ impl Forward {
         (dtype, Geometry::contiguous(&[len]))
     }
 
-    /// The task that takes gradients from the results to the input and the initial states.
-    /// `gradients` says by role which have an operand; that of the weights has none.
+    /// Returns the plan of the task that propagates gradients from the results to the input and the
+    /// initial states. `gradients` says which roles have a gradient operand, and the weights must
+    /// have none.
     pub fn backward_data(self: &Arc<Self>, gradients: [bool; 7]) -> Plan {
         let scratch = self.route.as_ref().map_or(0, |route| route.data_scratch);
         self.backward(Goal::Data, gradients, scratch)
     }
 
-    /// The task that follows that one, and has only the weights' `gradient`.
+    /// Returns the plan of the task that computes the weights' `gradient`. It follows the task of
+    /// [`Forward::backward_data`], and has no other gradient operand.
     pub fn backward_weights(self: &Arc<Self>, gradient: Presence) -> Plan {
         let scratch = self.route.as_ref().map_or(0, |route| route.weights_scratch(gradient));
         self.backward(Goal::Weights, Role::ALL.map(|role| role == Role::Weights), scratch)

@@ -7,14 +7,15 @@ use crate::ops::rnn::masks::{MaskKernels, Odds};
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::ops::scratch::Scratch;
 
-/// With dropout, the reserve starts with the key of the masks. Scratch memory starts with cuDNN's
-/// workspace.
+/// The memory layout of the training tasks. With dropout, the reserve starts with the key of the
+/// masks. Scratch memory starts with cuDNN's workspace.
 #[derive(Default)]
 pub(super) struct Route {
-    /// Empty if no sequence has a step.
+    /// This is empty if no sequence has a step.
     pub(super) stages: Vec<Stage>,
     pub(super) masks: Option<(MaskKernels, Odds)>,
-    /// By role: the offset in scratch memory of a stage's final state, or of its gradient of anything.
+    /// For each role, the offset in scratch memory of the temporary for a stage's final state or
+    /// for a gradient.
     pub(super) stand_ins: [usize; 7],
     /// The offset in scratch memory of the gradient of a later stage's input.
     pub(super) between: usize,
@@ -44,7 +45,7 @@ impl Route {
     fn divide_scratch(&mut self) {
         let (mut scratch, first) = (Scratch::default(), &self.stages[0].rnn);
         let bytes = |role| first.dims(role).iter().product::<usize>() * first.dtype.size();
-        // Never empty, so that every task of a stage has scratch memory.
+        // The workspace is never empty, so that every task of a stage has scratch memory.
         scratch.reserve(self.stages.iter().map(|stage| stage.workspace).fold(1, usize::max));
         self.stand_ins[Role::Weights as usize] = scratch.bytes;
         for role in [Role::FinalHidden, Role::FinalCell] {

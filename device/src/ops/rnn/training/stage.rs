@@ -1,9 +1,10 @@
 //! The layers that one cuDNN call trains: all of them, or one if dropout comes between.
 //!
-//! A reserve space suits only the algorithm that filled it, and cuDNN may refuse an algorithm as late
-//! as at launch. It then does so for every run of this shape, so the stage remembers it: the forward
-//! and the backward passes each keep to the first algorithm that they were not refused. Should those
-//! differ, the backward pass first fills the reserve space again with its own.
+//! A reserve space suits only the algorithm that filled it, and cuDNN may refuse an algorithm as
+//! late as at launch. It then does so for every run of this shape, so the stage remembers it: the
+//! forward and the backward passes each keep using the first algorithm that cuDNN accepted for
+//! them. If those differ, the backward pass first fills the reserve space again with its own
+//! algorithm.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,20 +21,20 @@ use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::ops::scratch::{Scratch, StandIn};
 use crate::tensor::{Geometry, View};
 
-/// Views by role.
+/// An optional view for each role.
 pub(super) type Views = [Option<View>; 7];
 
 pub(super) struct Stage {
     pub(super) layers: Range<usize>,
     /// These layers as a network of their own.
     pub(super) rnn: Rnn,
-    /// By role: the place in the tape's reserve of what every call needs, but has no operand that
-    /// cuDNN can use where it is.
+    /// For each role, a temporary in the tape's reserve space. It exists if every call needs the
+    /// value, but the task has no operand for it that cuDNN can use where it is.
     pub(super) kept: [Option<StandIn>; 7],
-    /// The offset in the tape's reserve of cuDNN's own.
+    /// The offset of cuDNN's own reserve space within that of the tape.
     pub(super) reserve: usize,
     pub(super) workspace: usize,
-    /// In order of preference. None synchronises across blocks.
+    /// The algorithms, in order of preference. None of them synchronises across blocks.
     algorithms: Vec<(PlanId, Algorithm)>,
     forward_choice: AtomicUsize,
     backward_choice: AtomicUsize,
@@ -44,7 +45,7 @@ fn addresses(views: Views) -> [usize; 7] {
 }
 
 impl Stage {
-    /// It sets its share of the tape's `reserve` aside.
+    /// Creates the stage, and allocates its part of the tape's `reserve`.
     pub(super) fn new(
         handle: &Handle,
         whole: &Rnn,
@@ -86,13 +87,14 @@ impl Stage {
         })
     }
 
-    /// Its share of one of the whole network's states.
+    /// Returns the stage's part of one of the whole network's states.
     pub(super) fn share(&self, state: View) -> View {
         let directions = self.rnn.network.directions();
         state.narrow(0, self.layers.start * directions, self.layers.len() * directions)
     }
 
-    /// Its matrices and its biases, each as a view of `all` weights of the network and of its `own`.
+    /// Returns the stage's matrices and its biases, each both as a view of `all` weights of the
+    /// network and as a view of the stage's `own` weights.
     pub(super) fn weights(&self, whole: &Rnn, all: View, own: View) -> [[View; 2]; 2] {
         let mut done = 0;
         whole.network.stretches(self.layers.clone()).map(|stretch| {
@@ -119,8 +121,8 @@ impl Stage {
     }
 
     /// # Safety
-    /// As for [`Setup::backward_data`], after [`Stage::forward`]. It may write `spare`, which is like
-    /// the output and is no value's memory. `values` has no final state.
+    /// As for [`Setup::backward_data`], after [`Stage::forward`]. This may write `spare`, which has
+    /// the output's shape and overlaps none of the `values`. `values` has no final state.
     pub(super) unsafe fn backward_data(
         &self,
         lane: &mut GpuLane,
