@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use gpulanes::ops::CustomOp;
 use gpulanes::{DType, Error, Tensor};
 
-use crate::{contest, on_gpu, queued};
+use crate::{compare, on_gpu, time_per_task};
 
 const BYTES: usize = 1 << 30;
 const COUNT: usize = 8;
@@ -49,10 +49,10 @@ pub fn run() -> Result<()> {
             ("argmax of each row", 1.0, &|| rt.argmax(x, [1]).submit()),
         ];
         for (name, tensors, submit) in rows {
-            let [ours, copy] = contest(
+            let [ours, copy] = compare(
                 3,
-                [&mut || queued(rt, COUNT, |_| Ok(submit().map(drop)?)), &mut || {
-                    queued(rt, COUNT, |_| {
+                [&mut || time_per_task(rt, COUNT, |_| Ok(submit().map(drop)?)), &mut || {
+                    time_per_task(rt, COUNT, |_| {
                         Ok(rt.custom(&copy).reads(x).overwrites(z).submit().map(drop)?)
                     })
                 }],

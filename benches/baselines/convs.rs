@@ -14,7 +14,7 @@ use gpulanes_device::ops::{Epilogue, Numerics};
 use gpulanes_device::{Geometry, TensorDesc};
 
 use crate::bare::Bare;
-use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
+use crate::{ROUNDS, compare, on_gpu, random_halves, time_per_task};
 
 pub const SHAPES: [Shape; 3] = [
     Shape { channels: 96, side: 28, filters: 128, taps: 3 },
@@ -25,7 +25,7 @@ pub const SHAPES: [Shape; 3] = [
 pub const TINY: Shape = Shape { channels: 8, side: 8, filters: 8, taps: 3 };
 /// A convolution that has blocks for every multiprocessor, and takes the GPU longer than a submit
 /// takes the host.
-pub const CARD_FILLING: Shape = Shape { channels: 256, side: 56, filters: 256, taps: 3 };
+pub const GPU_FILLING: Shape = Shape { channels: 256, side: 56, filters: 256, taps: 3 };
 const COUNT: usize = 8000;
 
 #[derive(Clone, Copy)]
@@ -116,9 +116,11 @@ pub fn run() -> Result<()> {
         for shape in SHAPES {
             let (inputs, mut plans) = (shape.upload(&runtime)?, shape.plans(&mut bare)?);
             let submit = |_| Ok(shape.on(&runtime, &inputs).submit().map(drop)?);
-            let [ours, bare] = contest(
+            let [ours, bare] = compare(
                 ROUNDS,
-                [&mut || queued(&runtime, COUNT, submit), &mut || bare_loop(&mut bare, &mut plans)],
+                [&mut || time_per_task(&runtime, COUNT, submit), &mut || {
+                    bare_loop(&mut bare, &mut plans)
+                }],
             )?;
             println!("{shape:<28}{lanes:>5}  {ours:>11.2}  {bare:>7.2}  {:>5.2}", ours / bare);
         }

@@ -8,7 +8,7 @@ use gpulanes_device::plan::Problem;
 use crate::bare::{Bare, BareGraph};
 use crate::launches::{CHAINS, EmptyKernel, chain_heads};
 use crate::rnns::Lstm;
-use crate::{ROUNDS, contest, convs, on_gpu, queued};
+use crate::{ROUNDS, compare, convs, on_gpu, time_per_task};
 
 const BRANCHES: usize = 16;
 const REPLAYS: usize = 20;
@@ -37,7 +37,8 @@ fn record(
 
 /// Returns the microseconds per task of the graph.
 fn replay(runtime: &Runtime, graph: &Graph) -> Result<f64> {
-    let each = queued(runtime, REPLAYS, |_| Ok(runtime.replay(graph, []).submit().map(drop)?))?;
+    let each =
+        time_per_task(runtime, REPLAYS, |_| Ok(runtime.replay(graph, []).submit().map(drop)?))?;
     Ok(each / graph.tasks() as f64)
 }
 
@@ -59,7 +60,7 @@ fn best_by_hand(
         });
         // cuDNN refuses some algorithms only when they are launched.
         if let Ok(graph) = graph {
-            graphs.push((contest(3, [&mut || graph.time(bare, 3)])?[0], name, graph));
+            graphs.push((compare(3, [&mut || graph.time(bare, 3)])?[0], name, graph));
         }
     }
     let (_, name, graph) =
@@ -84,7 +85,7 @@ pub fn convs() -> Result<()> {
         });
         let (tuned, untuned) = (tuned?, untuned?);
         let (_, best) = best_by_hand(&mut bare, &shape.describe(), DEPTH)?;
-        let [tuned, best, untuned] = contest(
+        let [tuned, best, untuned] = compare(
             ROUNDS,
             [&mut || replay(&runtimes[0], &tuned), &mut || best.time(&bare, REPLAYS), &mut || {
                 replay(&runtimes[1], &untuned)
@@ -107,10 +108,10 @@ pub fn rnns() -> Result<()> {
             Ok(output.into_iter().fold(call(scope), |rnn, y| rnn.overwrite(y)).submit()?.output)
         })?;
         let (name, best) = best_by_hand(&mut bare, &lstm.describe(None), DEPTH)?;
-        let [eager, replayed, best] = contest(
+        let [eager, replayed, best] = compare(
             ROUNDS,
             [
-                &mut || queued(&runtime, 640, |_| Ok(call(&runtime).submit().map(drop)?)),
+                &mut || time_per_task(&runtime, 640, |_| Ok(call(&runtime).submit().map(drop)?)),
                 &mut || replay(&runtime, &graph),
                 &mut || best.time(&bare, REPLAYS),
             ],
@@ -137,7 +138,7 @@ pub fn empty_kernels() -> Result<()> {
         Ok(kernel.launch(lane.raw_stream(), std::ptr::null_mut())?)
     })?;
     let [ours, bare] =
-        contest(ROUNDS, [&mut || replay(&runtime, &graph), &mut || by_hand.time(&bare, REPLAYS)])?;
+        compare(ROUNDS, [&mut || replay(&runtime, &graph), &mut || by_hand.time(&bare, REPLAYS)])?;
     println!(
         "1,024 in {CHAINS} branches: {ours:.3} µs a kernel, by hand {bare:.3} µs: ratio {:.2}",
         ours / bare

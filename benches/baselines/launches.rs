@@ -12,7 +12,7 @@ use gpulanes_device::kernel::{Kernel, LaunchConfig, Source, argument};
 use gpulanes_device::{DeviceError, GpuDevice};
 
 use crate::bare::Bare;
-use crate::{ROUNDS, contest, median, microseconds, on_gpu, queued};
+use crate::{ROUNDS, compare, median, microseconds, on_gpu, time_per_task};
 
 pub const CHAINS: usize = 8;
 
@@ -60,7 +60,8 @@ pub fn chains() -> Result<()> {
             Ok(kernel.launch(lane.raw_stream(), std::ptr::null_mut())?)
         })
     };
-    let [ours, bare] = contest(ROUNDS, [&mut || queued(&runtime, COUNT, submit), &mut bare_loop])?;
+    let [ours, bare] =
+        compare(ROUNDS, [&mut || time_per_task(&runtime, COUNT, submit), &mut bare_loop])?;
     println!(
         "{CHAINS} chains: {ours:.2} µs a task, bare loop {bare:.2} µs: {:.2} times as fast",
         bare / ours
@@ -85,7 +86,7 @@ pub fn latency() -> Result<()> {
             };
             (0..count).map(once).collect::<Result<_>>().map(median)
         };
-        let [ours, bare] = contest(ROUNDS, [&mut || sample(&ours), &mut || sample(&bare)])?;
+        let [ours, bare] = compare(ROUNDS, [&mut || sample(&ours), &mut || sample(&bare)])?;
         println!(
             "{name}: {ours:.1} µs, bare launch and sync {bare:.1} µs: ratio {:.2}",
             ours / bare

@@ -87,21 +87,25 @@ fn median(mut samples: Vec<f64>) -> f64 {
 
 /// Returns the median result of each variant. The variants run in turns, so that a drift in the
 /// host's speed affects all alike, and the first round is a warm-up.
-fn contest<const N: usize>(
+fn compare<const N: usize>(
     rounds: usize,
-    mut contenders: [&mut dyn FnMut() -> Result<f64>; N],
+    mut variants: [&mut dyn FnMut() -> Result<f64>; N],
 ) -> Result<[f64; N]> {
     let mut samples = [(); N].map(|()| Vec::new());
     for _ in 0..=rounds {
-        for (contender, samples) in contenders.iter_mut().zip(&mut samples) {
-            samples.push(contender()?);
+        for (variant, samples) in variants.iter_mut().zip(&mut samples) {
+            samples.push(variant()?);
         }
     }
     Ok(samples.map(|mut samples| median(samples.split_off(1))))
 }
 
 /// Calls `submit` `count` times, waits for the tasks, and returns the microseconds per task.
-fn queued(runtime: &Runtime, count: usize, submit: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+fn time_per_task(
+    runtime: &Runtime,
+    count: usize,
+    submit: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
     let total = microseconds(|| {
         (0..count).try_for_each(submit)?;
         Ok(runtime.flush().wait()?)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpulanes::{DType, Runtime};
 
-use crate::queued;
+use crate::time_per_task;
 
 const QUARTER: usize = 250_000;
 const IDLE: Duration = Duration::from_secs(2);
@@ -20,10 +20,10 @@ pub fn run() -> Result<()> {
         sums[index % 8] = runtime.add(&sums[index % 8], &weight).submit()?;
         Ok(())
     };
-    queued(&runtime, 10_000, &mut submit)?;
+    time_per_task(&runtime, 10_000, &mut submit)?;
     println!("after the warm-up: {:.1} MiB resident", resident_mebibytes()?);
     for quarter in 1..=4 {
-        let each = queued(&runtime, QUARTER, &mut submit)?;
+        let each = time_per_task(&runtime, QUARTER, &mut submit)?;
         let (done, resident) = (quarter * QUARTER, resident_mebibytes()?);
         println!("after {done:>7} adds: {resident:.1} MiB resident, {each:.2} µs a task");
     }

@@ -12,7 +12,7 @@ use gpulanes_device::ops::Numerics;
 use gpulanes_device::ops::rnn::{Network, Presence, Purpose, Rnn};
 
 use crate::bare::Bare;
-use crate::{ROUNDS, contest, on_gpu, queued, random_halves};
+use crate::{ROUNDS, compare, on_gpu, random_halves, time_per_task};
 
 const CALLS: usize = 128;
 
@@ -23,7 +23,7 @@ pub struct Lstm([usize; 3]);
 impl Lstm {
     pub const SMALL: [Self; 3] = [Self([128, 1, 50]), Self([256, 4, 50]), Self([512, 4, 25])];
     /// These shapes lie on both sides of the thresholds at which each algorithm is chosen.
-    const BORDERS: [Self; 5] = [
+    const NEAR_THRESHOLDS: [Self; 5] = [
         Self([256, 4, 2]),
         Self([256, 4, 4]),
         Self([256, 16, 50]),
@@ -80,13 +80,15 @@ pub fn run() -> Result<()> {
         let plain = || on_gpu(lanes).rnn_graph_limit(0);
         let runtimes =
             [on_gpu(lanes).build()?, plain().build()?, plain().persistent_rnns(false).build()?];
-        for lstm in Lstm::SMALL.into_iter().chain(Lstm::BORDERS) {
+        for lstm in Lstm::SMALL.into_iter().chain(Lstm::NEAR_THRESHOLDS) {
             let [default, eager, standard] = runtimes.each_ref().map(|runtime| -> Result<f64> {
                 let call = lstm.upload(runtime)?;
-                Ok(contest(
+                Ok(compare(
                     ROUNDS,
                     [&mut || {
-                        queued(runtime, CALLS / 2, |_| Ok(call(runtime).submit().map(drop)?))
+                        time_per_task(runtime, CALLS / 2, |_| {
+                            Ok(call(runtime).submit().map(drop)?)
+                        })
                     }],
                 )?[0])
             });
@@ -118,11 +120,11 @@ pub fn ragged() -> Result<()> {
             let number = drawn.replace(drawn.get() + 1);
             [1 + number % steps, steps, 1 + number / steps % steps, 1 + number / steps / steps]
         };
-        let [ours, bare, never, uncached] = contest(
+        let [ours, bare, never, uncached] = compare(
             ROUNDS,
             [
                 &mut || {
-                    queued(&runtime, CALLS, |_| {
+                    time_per_task(&runtime, CALLS, |_| {
                         Ok(call(&runtime).lengths(lengths).submit().map(drop)?)
                     })
                 },
@@ -133,12 +135,12 @@ pub fn ragged() -> Result<()> {
                     })
                 },
                 &mut || {
-                    queued(&runtime, CALLS, |_| {
+                    time_per_task(&runtime, CALLS, |_| {
                         Ok(call(&runtime).lengths(new_lengths()).submit().map(drop)?)
                     })
                 },
                 &mut || {
-                    queued(&plain, CALLS, |_| {
+                    time_per_task(&plain, CALLS, |_| {
                         Ok(plain_call(&plain).lengths(new_lengths()).submit().map(drop)?)
                     })
                 },

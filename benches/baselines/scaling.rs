@@ -3,7 +3,7 @@
 use anyhow::Result;
 use gpulanes::{DType, Runtime, Scope, Tensor, Token};
 
-use crate::{ROUNDS, contest, microseconds};
+use crate::{ROUNDS, compare, microseconds};
 
 type Work = fn(&Runtime, usize) -> Result<()>;
 
@@ -31,7 +31,7 @@ fn run(rows: &[(&str, usize, Work)]) -> Result<()> {
     for &(name, count, work) in rows {
         let time =
             |count| microseconds(|| work(&rt, count).and_then(|()| Ok(rt.flush().wait()?)));
-        let [few, many] = contest(ROUNDS, [&mut || time(count), &mut || time(10 * count)])?;
+        let [few, many] = compare(ROUNDS, [&mut || time(count), &mut || time(10 * count)])?;
         let [few_ms, many_ms] = [few / 1e3, many / 1e3];
         println!(
             "{count} {name}: {few_ms:.1} ms, ten times as many {many_ms:.1} ms: ratio {:.1}",

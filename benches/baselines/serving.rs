@@ -10,8 +10,8 @@ use gpulanes::ops::Conv;
 use gpulanes::{DeviceKind, Priority, Runtime, Scope};
 use tokio::runtime::Builder;
 
-use crate::convs::{CARD_FILLING, SHAPES, Shape, TINY};
-use crate::{ROUNDS, contest, microseconds, queued};
+use crate::convs::{GPU_FILLING, SHAPES, Shape, TINY};
+use crate::{ROUNDS, compare, microseconds, time_per_task};
 
 const BACKLOG: usize = 1000;
 /// A sample begins with this many tasks above the backlog, since the lanes go on taking tasks while
@@ -22,7 +22,7 @@ const CAPACITY: usize = 1400;
 const SAMPLES: usize = 1000;
 /// A row of the report stops sampling after this long. That happens when each sample waits behind
 /// the whole queue.
-const LONGEST_ROW: Duration = Duration::from_secs(2);
+const MAX_ROW_TIME: Duration = Duration::from_secs(2);
 const CLIENTS: usize = 256;
 const CALLS_PER_CLIENT: usize = 100;
 
@@ -42,7 +42,7 @@ struct Latencies {
 /// row's time is up.
 fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Result<Latencies> {
     let (mut times, mut backlogs, start) = (Vec::new(), Vec::new(), Instant::now());
-    let has_time = || start.elapsed() < LONGEST_ROW;
+    let has_time = || start.elapsed() < MAX_ROW_TIME;
     while times.len() < SAMPLES && has_time() {
         thread::sleep(pause);
         while scope.stats().queued_tasks < backlog && has_time() {
@@ -59,19 +59,19 @@ fn latencies(scope: &Scope, conv: Conv, pause: Duration, backlog: usize) -> Resu
 }
 
 /// Runs `body` while another thread keeps the queue full of `conv`.
-fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let is_over = AtomicBool::new(false);
-    let flood = || -> Result<()> {
-        while !is_over.load(Ordering::Relaxed) {
+fn under_load<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_done = AtomicBool::new(false);
+    let background = || -> Result<()> {
+        while !is_done.load(Ordering::Relaxed) {
             conv.clone().submit()?;
         }
         Ok(())
     };
     let outcome = thread::scope(|threads| {
-        let flooder = threads.spawn(flood);
+        let load_thread = threads.spawn(background);
         let outcome = body();
-        is_over.store(true, Ordering::Relaxed);
-        flooder.join().expect("it does not panic").and(outcome)
+        is_done.store(true, Ordering::Relaxed);
+        load_thread.join().expect("it does not panic").and(outcome)
     });
     rt.flush().wait()?;
     outcome
@@ -81,14 +81,14 @@ fn flooded<T>(rt: &Runtime, conv: &Conv, body: impl FnOnce() -> Result<T>) -> Re
 /// because the GPU is full.
 pub fn urgent() -> Result<()> {
     urgent_among(2, None)?;
-    urgent_among(4, Some(CARD_FILLING))
+    urgent_among(4, Some(GPU_FILLING))
 }
 
 fn urgent_among(lanes: usize, other: Option<Shape>) -> Result<()> {
     let rt = Runtime::builder().lanes(lanes).urgent_lanes(1).queue_capacity(CAPACITY).build()?;
     let (shape, urgent) = (small_shape(&rt), rt.with_priority(Priority::Urgent));
     let load = other.filter(|_| rt.device_kind() != DeviceKind::Cpu).unwrap_or(shape);
-    let (operands, flood) = (shape.upload(&rt)?, load.on(&rt, &load.upload(&rt)?));
+    let (operands, background) = (shape.upload(&rt)?, load.on(&rt, &load.upload(&rt)?));
     let measure = |scope: &Scope, pause, backlog| {
         latencies(scope, shape.on(scope, &operands), pause, backlog)
     };
@@ -98,7 +98,7 @@ fn urgent_among(lanes: usize, other: Option<Shape>) -> Result<()> {
         let idle = measure(&urgent, pause, 0)?;
         let behind_backlog = |scope| measure(scope, pause, BACKLOG + MARGIN);
         let both = || Ok([behind_backlog(&urgent)?, behind_backlog(&rt)?]);
-        let [loaded, normal] = flooded(&rt, &flood, both)?;
+        let [loaded, normal] = under_load(&rt, &background, both)?;
         println!("{shape} among {load} on {lanes} lanes, {name}:");
         for (name, row) in [("idle", &idle), ("urgent", &loaded), ("normal", &normal)] {
             let Latencies { median, p99, samples, backlog } = row;
@@ -138,8 +138,9 @@ pub fn clients() -> Result<()> {
             })?;
             Ok(total / COUNT as f64)
         };
-        let mut plain_loop = || queued(&rt, COUNT, |_| Ok(conv.clone().submit().map(drop)?));
-        let [clients, plain] = contest(ROUNDS, [&mut with_clients, &mut plain_loop])?;
+        let mut plain_loop =
+            || time_per_task(&rt, COUNT, |_| Ok(conv.clone().submit().map(drop)?));
+        let [clients, plain] = compare(ROUNDS, [&mut with_clients, &mut plain_loop])?;
         print!("{CLIENTS} clients that await each result, on {threads} thread(s): ");
         print!("{clients:.2} µs a task with {queued_tasks} queued, a plain loop {plain:.2} µs: ");
         println!("{:.0}% of its throughput", 100.0 * plain / clients);

@@ -32,7 +32,7 @@ struct Model {
     lstm: RnnWeights,
     block: Graph,
     /// The number of elements in the one large tensor that each request makes.
-    ballast: usize,
+    large_len: usize,
 }
 
 fn random(seed: u64, len: usize) -> Vec<f32> {
@@ -41,7 +41,7 @@ fn random(seed: u64, len: usize) -> Vec<f32> {
 }
 
 impl Model {
-    fn new(rt: &Runtime, ballast: usize) -> Result<Self> {
+    fn new(rt: &Runtime, large_len: usize) -> Result<Self> {
         let spec = RnnSpec::new(Cell::Lstm, 8, 8);
         let weights = |shape: &[usize]| {
             let len = shape.iter().product();
@@ -56,7 +56,7 @@ impl Model {
             matrix: weights(&[8, 8])?,
             lstm: RnnWeights::new(spec, &weights(&[spec.weight_count()?])?)?,
             filter,
-            ballast,
+            large_len,
         })
     }
 
@@ -68,20 +68,20 @@ impl Model {
         let maps = scope.conv(&x, &self.filter).padding([1, 1]).submit()?;
         let replayed = scope.replay(&self.block, [&x]).submit()?.remove(0);
         let rows = scope.add(&maps, &replayed).submit()?.reshape([16, 8])?;
-        let parked = {
-            let large = scope.full(DType::F32, [self.ballast], 0.5).submit()?;
-            let end = large.narrow(0, self.ballast - len, len)?.reshape([16, 8])?;
+        let rectified = {
+            let large = scope.full(DType::F32, [self.large_len], 0.5).submit()?;
+            let end = large.narrow(0, self.large_len - len, len)?.reshape([16, 8])?;
             scope.gemm(&rows, &self.matrix).accumulate(&end).submit()?;
             scope.relu(&end).submit()?
         };
-        let states = scope.rnn(&parked.reshape([2, 8, 8])?, &self.lstm).submit()?.output;
+        let states = scope.rnn(&rectified.reshape([2, 8, 8])?, &self.lstm).submit()?.output;
         scope.prepare_read(&scope.sum(&states, [1]).submit()?).submit()
     }
 }
 
 #[derive(Default)]
 struct Progress {
-    is_over: AtomicBool,
+    is_done: AtomicBool,
     checked: AtomicU64,
 }
 
@@ -93,7 +93,7 @@ fn client(
     seed: u64,
 ) -> Result<()> {
     let (mut rng, mut in_flight) = (StdRng::seed_from_u64(seed), VecDeque::new());
-    while !progress.is_over.load(Ordering::Relaxed) {
+    while !progress.is_done.load(Ordering::Relaxed) {
         let (input, kind) = (rng.random_range(0..INPUTS), rng.random_range(0..16));
         let scope = match kind {
             0 => rt.with_priority(Priority::Urgent),
@@ -108,11 +108,11 @@ fn client(
         }
         in_flight.push_back((input, (1..=3).contains(&kind), reading));
         if in_flight.len() > IN_FLIGHT_PER_THREAD
-            && let Some((input, may_be_called_off, reading)) = in_flight.pop_front()
+            && let Some((input, may_be_cancelled, reading)) = in_flight.pop_front()
         {
             let found = match reading.and_then(Reading::wait) {
                 Err(Error::Cancelled { .. } | Error::DeadlineExceeded { .. })
-                    if may_be_called_off =>
+                    if may_be_cancelled =>
                 {
                     continue;
                 }
@@ -131,7 +131,7 @@ fn client(
 fn watch(rt: &Runtime, progress: &Progress) -> Result<()> {
     let gpu = (rt.device_kind() != DeviceKind::Cpu).then(|| CudaContext::new(0)).transpose()?;
     let (start, mut first, mut reports) = (Instant::now(), None, 0);
-    while reports < REPORTS && !progress.is_over.load(Ordering::Relaxed) {
+    while reports < REPORTS && !progress.is_done.load(Ordering::Relaxed) {
         thread::sleep(Duration::from_millis(100));
         let stats = rt.stats();
         let lanes = stats.lanes.iter().chain(&stats.urgent_lanes).chain(&stats.copy_lanes);
@@ -170,14 +170,14 @@ pub fn run() -> Result<()> {
     let limit = large * THREADS as usize * 3 / 2;
     let rt = Runtime::builder().lanes(8).urgent_lanes(1).memory_limit(limit).build()?;
     let (model, progress) = (Model::new(&rt, large / 4)?, Progress::default());
-    let and_end = |outcome: Result<()>| {
-        progress.is_over.store(true, Ordering::Relaxed);
+    let mark_done = |outcome: Result<()>| {
+        progress.is_done.store(true, Ordering::Relaxed);
         outcome
     };
-    let client = |seed| and_end(client(&rt, &model, &expected, &progress, seed));
+    let client = |seed| mark_done(client(&rt, &model, &expected, &progress, seed));
     thread::scope(|threads| {
         let clients = Vec::from_iter((0..THREADS).map(|seed| threads.spawn(move || client(seed))));
-        let watched = and_end(watch(&rt, &progress));
+        let watched = mark_done(watch(&rt, &progress));
         clients.into_iter().try_for_each(|it| it.join().expect("it does not panic")).and(watched)
     })?;
     drop(model);

@@ -221,5 +221,5 @@ class Benchmark:
         flags = [f"--rounds={options.rounds}", *["--single-chain"] * options.single_chain]
         report = self.programs[who].bench(network, load, prepared, flags, options.timeout)
         self.results.setup["device"] = report["device"]["name"]
-        route = report["runs"][0]["from_host" if options.from_host else "on_device"]
-        return float(route["us_per_run"]) / load.batch
+        timing = report["runs"][0]["from_host" if options.from_host else "on_device"]
+        return float(timing["us_per_run"]) / load.batch

@@ -113,8 +113,8 @@ def run_ours(options: argparse.Namespace, flags: str) -> list[dict[str, Any]]:
 
 def print_row(name: str, eager: float, graph: float, ours: list[float]) -> None:
     columns = "".join(f"{each:>12.2f} {eager / each:>6.2f}x" for each in ours)
-    verdict = "  LOSES" if min(ours) > eager else ""
-    print(f"{name:<42}{eager:>12.2f}{graph:>10.2f}{columns}{verdict}", flush=True)
+    note = "  LOSES" if min(ours) > eager else ""
+    print(f"{name:<42}{eager:>12.2f}{graph:>10.2f}{columns}{note}", flush=True)
 
 
 def main() -> None:

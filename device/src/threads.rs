@@ -78,12 +78,12 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, WouldDeadlock> 
             Poll::Pending => Err(error),
         };
     }
-    Ok(drive(future))
+    Ok(block_on_unchecked(future))
 }
 
 /// Runs `future` to its end like [`block_on`], but without checking the thread. No task may depend
 /// on the calling thread.
-pub(crate) fn drive<T>(future: impl Future<Output = T>) -> T {
+pub(crate) fn block_on_unchecked<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     let signal = Arc::new(ThreadWaker { woken: AtomicBool::new(false), thread: thread::current() });
     let waker = Waker::from(signal.clone());

@@ -48,7 +48,7 @@ pub enum Error {
         found: DType,
     },
     /// A number is beyond what the op supports.
-    #[error("{op}: {what} is {value}, and the most is {limit}")]
+    #[error("{op}: {what} is {value}, and the limit is {limit}")]
     #[non_exhaustive]
     TooLarge {
         /// The name of the op or method that was called.

@@ -57,13 +57,14 @@ impl Stream for CpuStream {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise, and this device's addresses are the host's.
+        // SAFETY: the caller meets this function's contract, and this device's addresses are the
+        // host's.
         op.run_on_cpu(unsafe { Host::new(operands) })?;
         Ok(Progress::Issued)
     }
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { poison(view) };
         Ok(())
     }

@@ -129,7 +129,7 @@ impl GpuDevice {
         });
         let for_workers = all.by_ref().take(lanes.total()).collect();
         let background = Background {
-            capture_lane: Mutex::new(all.next().expect("it was opened above")),
+            capture_lane: Mutex::new(all.next().expect("the capture lane was opened above")),
             trial_lane: all.next().map(Mutex::new),
             handles,
             library_bytes: free_before.saturating_sub(context.free_memory()?),
@@ -164,7 +164,7 @@ impl GpuDevice {
         &self,
         body: impl FnOnce(&mut GpuLane) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
-        let lane = self.background().trial_lane.as_ref().expect("a tuned device has one");
+        let lane = self.background().trial_lane.as_ref().expect("a tuned device has a trial lane");
         let mut lane = lane.lock();
         cuda::call(self.gpu.context(), || body(&mut lane))
     }

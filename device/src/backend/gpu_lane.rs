@@ -60,7 +60,8 @@ impl GpuLane {
         inputs: impl IntoIterator<Item = &'a View>,
         output: &View,
     ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        // SAFETY: the caller meets this function's contract. The lane keeps the kernels until its
+        // stream is empty.
         unsafe { self.builtins.sum(self.into(), sum, inputs, output) }
     }
 
@@ -69,7 +70,8 @@ impl GpuLane {
     /// # Safety
     /// As for [`Op::issue_on_gpu`], with these views as the operands.
     pub(crate) unsafe fn copy(&self, from: &View, to: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        // SAFETY: the caller meets this function's contract. The lane keeps the kernels until its
+        // stream is empty.
         unsafe { self.builtins.copy(self.into(), from, to, None) }
     }
 
@@ -83,7 +85,8 @@ impl GpuLane {
         to: &View,
         elements: Range<usize>,
     ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise. The lane keeps the kernels until its stream is empty.
+        // SAFETY: the caller meets this function's contract. The lane keeps the kernels until its
+        // stream is empty.
         unsafe { self.builtins.copy(self.into(), from, to, Some(elements)) }
     }
 }
@@ -99,7 +102,7 @@ impl Stream for GpuLane {
         operands: &[Operand],
         resume: usize,
     ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         let outcome = unsafe { op.issue_on_gpu(self, operands, resume) };
         self.launches += 1;
         if self.launches.is_power_of_two() {
@@ -110,7 +113,7 @@ impl Stream for GpuLane {
     }
 
     unsafe fn poison(&mut self, view: &View) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { self.set_bytes(view.address, view.bytes(), 0xff) }
     }
 

@@ -120,7 +120,7 @@ pub enum Progress {
     /// The task is on the stream up to this point. Record an event, then resume from there.
     Until(usize),
     /// The lane has no room for more of the task until one of its events has been seen to finish.
-    Starved,
+    Blocked,
 }
 
 /// An in-order queue of work, driven by one worker. No method waits for the device.
@@ -200,14 +200,14 @@ pub trait Op: Any + Send + Sync {
     /// Returns whether the op's GPU work uses only the lane's stream, so that it can share a stream
     /// capture with the ops that follow. A wrong `true` adds needless edges to a graph, and a wrong
     /// `false` makes the capture slower.
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         false
     }
 
     /// Returns whether the op may be dropped late, and even under the admission lock. A submitting
     /// thread then drops it, so the reference count of an op that many tasks share stays in one
     /// core's cache.
-    fn is_inert(&self) -> bool {
+    fn allows_deferred_drop(&self) -> bool {
         false
     }
 

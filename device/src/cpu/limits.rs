@@ -70,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn a_version_2_limit_is_the_least_on_the_way_to_the_root() {
+    fn a_version_2_limit_is_the_smallest_on_the_path_to_the_root() {
         assert_eq!(limit_with("0::/\n", &[("memory.max", "4096\n")]), Some(4096));
         assert_eq!(limit_with("0::/\n", &[("memory.max", "max\n")]), None);
         let nested = [

@@ -39,7 +39,8 @@ impl BoundTask<'_> {
     /// # Safety
     /// The task has the operands that its op asks for, and the lane's stream is capturing.
     unsafe fn issue(&self, poison: bool, lane: &mut GpuLane) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise, and nothing runs until the graph is launched.
+        // SAFETY: the caller meets this function's contract, and nothing runs until the graph is
+        // launched.
         unsafe {
             lane.cublas()?.set_workspace(self.blas_workspace)?;
             for operand in self.operands.iter().filter(|operand| poison && operand.fresh) {
@@ -80,7 +81,7 @@ impl CapturedGraph {
             let mut after: Vec<_> = earlier.flat_map(|earlier| &ends[earlier]).copied().collect();
             after.sort_unstable();
             after.dedup();
-            // SAFETY: the caller's promise, and the stream is capturing.
+            // SAFETY: the caller meets this function's contract, and the stream is capturing.
             let outcome = capture.add(&mut after, || unsafe { task.issue(poison, lane) });
             // A task that may be exclusive can have fallen back to an algorithm that is not.
             if lane.take_captured_exclusive() {
@@ -89,7 +90,7 @@ impl CapturedGraph {
             ends.push(outcome.map_err(|error| task.annotate(error))?);
             Ok(())
         };
-        let mut runs = tasks.split_inclusive(|task| !task.op.keeps_to_its_stream());
+        let mut runs = tasks.split_inclusive(|task| !task.op.is_single_stream());
         let outcome = runs.try_for_each(|run| {
             // Only the last task of a run may use other streams, so an error at the capture's end
             // belongs to that task.
@@ -120,7 +121,7 @@ impl ExecutableGraph {
     /// As for [`Stream::launch`], with the operands of every task. No other launch of this graph
     /// overlaps this one, and `self` and the tasks' ops live until it has finished.
     pub(crate) unsafe fn launch(&self, lane: &Lane) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         let enqueue = || unsafe { self.executable.launch(lane.stream()) };
         if self.exclusive { lane.exclusively(enqueue) } else { enqueue() }
     }

@@ -104,19 +104,19 @@ fn outermost<'a>(
 /// other.
 struct Slot<'a> {
     bytes: (usize, usize),
-    tenants: Vec<&'a Ends>,
+    occupants: Vec<&'a Ends>,
 }
 
 impl Slot<'_> {
     fn position_of(&self, range: &Ends) -> usize {
-        self.tenants.partition_point(|tenant| tenant.rank() < range.rank())
+        self.occupants.partition_point(|occupant| occupant.rank() < range.rank())
     }
 
     /// The occupants are in order, so only the two on either side of `range` can conflict with it.
     fn is_vacant_during(&self, range: &Ends, ancestors: &[FixedBitSet]) -> bool {
-        let (before, after) = self.tenants.split_at(self.position_of(range));
-        before.last().is_none_or(|tenant| tenant.precede(range, ancestors))
-            && after.first().is_none_or(|tenant| range.precede(tenant, ancestors))
+        let (before, after) = self.occupants.split_at(self.position_of(range));
+        before.last().is_none_or(|occupant| occupant.precede(range, ancestors))
+            && after.first().is_none_or(|occupant| range.precede(occupant, ancestors))
     }
 }
 
@@ -150,9 +150,9 @@ pub(super) fn place(ranges: &[LiveRange], ancestors: &[FixedBitSet]) -> (Vec<usi
         match slots.binary_search_by_key(&bytes, |slot| slot.bytes) {
             Ok(known) => {
                 let position = slots[known].position_of(range);
-                slots[known].tenants.insert(position, range);
+                slots[known].occupants.insert(position, range);
             }
-            Err(at) => slots.insert(at, Slot { bytes, tenants: vec![range] }),
+            Err(at) => slots.insert(at, Slot { bytes, occupants: vec![range] }),
         }
         (offsets[index], arena_bytes) = (offset, arena_bytes.max(bytes.1));
     }

@@ -109,14 +109,15 @@ unsafe fn profile_on_gpu(
     gpu: &GpuDevice,
     lane: &GpuLane,
 ) -> Result<TaskProfile, DeviceError> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's contract.
     let capture = |tasks: &[BoundTask<'_>]| unsafe {
         gpu.with_capture_lane(|capture_lane| CapturedGraph::new(tasks, false, capture_lane))
     };
     let alone = std::slice::from_ref(task);
     let graph = capture(alone)?;
     let kernels = graph.graph.kernel_names()?;
-    // SAFETY: the caller's promise. Each timing waits for the stream before its graph is dropped.
+    // SAFETY: the caller meets this function's contract. Each timing waits for the stream before
+    // its graph is dropped.
     let time = unsafe {
         if is_repeatable(task) {
             let repeated = SingleRun::of(graph, lane)?.repeated(alone);

@@ -15,7 +15,7 @@ use crate::error::{DeviceError, catch_panic};
 use crate::tensor::{Access, Operand, View};
 
 /// The parts of an instance that exist only on a GPU.
-struct OnGpu {
+struct GpuState {
     graph: ExecutableGraph,
     /// This keeps the instance's replays from overlapping on the device.
     mutex: GpuMutex,
@@ -25,7 +25,7 @@ struct OnGpu {
 pub(super) struct Instance {
     arena: usize,
     /// This is locked while a replay is issued, which on the CPU means for as long as it runs.
-    state: Mutex<Option<OnGpu>>,
+    state: Mutex<Option<GpuState>>,
     capture_thread: ThreadPool,
 }
 
@@ -45,9 +45,9 @@ impl Instance {
     ) -> Result<Self, DeviceError> {
         let tasks = Vec::from_iter((0..program.steps()).map(|step| program.bind(step, arena)));
         let on_gpu = gpu.with_capture_lane(|lane| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             let graph = unsafe { CapturedGraph::new(&tasks, poison, lane) }?.instantiate()?;
-            Ok(OnGpu { graph, mutex: GpuMutex::new(&lane.stream().context)?, last_lane: None })
+            Ok(GpuState { graph, mutex: GpuMutex::new(&lane.stream().context)?, last_lane: None })
         })?;
         Ok(Self { arena, state: Mutex::new(Some(on_gpu)), capture_thread })
     }
@@ -70,7 +70,7 @@ pub(super) unsafe fn copy_on_cpu(from: View, to: View) {
         access,
         fresh: false,
     });
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's contract.
     unsafe { Host::new(&operands) }.copy(0, 1);
 }
 
@@ -87,11 +87,11 @@ pub(super) struct Replay {
 }
 
 /// The address of an instance's arena, and the lock on that instance.
-type Locked<'a> = (usize, MutexGuard<'a, Option<OnGpu>>);
+type Locked<'a> = (usize, MutexGuard<'a, Option<GpuState>>);
 
 impl Replay {
     /// Locks the first instance that no other worker has locked, and that `suits`.
-    fn try_lock(&self, suits: impl Fn(&Option<OnGpu>) -> bool) -> Option<Locked<'_>> {
+    fn try_lock(&self, suits: impl Fn(&Option<GpuState>) -> bool) -> Option<Locked<'_>> {
         self.instances.iter().find_map(|instance| {
             Some((instance.arena, instance.state.try_lock().filter(|state| suits(state))?))
         })
@@ -136,10 +136,10 @@ impl Replay {
         while let Some(index) = ready.pop() {
             let task = self.program.bind(index, arena);
             for operand in task.operands.iter().filter(|operand| self.poison && operand.fresh) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller meets this function's contract.
                 unsafe { cpu::poison(operand) };
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             let host = unsafe { Host::new(&task.operands) };
             catch_panic(|| task.op.run_on_cpu(host)).map_err(|error| task.annotate(error))?;
             for &successor in &successors[index] {
@@ -182,8 +182,8 @@ impl Op for Replay {
         .unwrap_or_else(|| self.lock_shared(lane.index()));
         let gpu = state.as_mut().expect("a GPU's instances are captured");
         gpu.last_lane = own;
-        // SAFETY: the caller's promise covers the operands, and the mutex the arena and the
-        // graph. The task keeps this op, and with it the instance, until it has completed.
+        // SAFETY: the caller's contract covers the operands, and the mutex protects the arena and
+        // the graph. The task keeps this op, and with it the instance, until it has completed.
         gpu.mutex.run(lane.stream(), || unsafe {
             self.with_copies(
                 arena,

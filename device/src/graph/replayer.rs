@@ -20,7 +20,7 @@ use crate::threads::may_block;
 
 /// After an instance could not be created or has been evicted, this many replays pass before
 /// another is tried.
-const PAUSE: usize = 256;
+const BACKOFF_REPLAYS: usize = 256;
 
 /// Whether a replayer must have an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,25 +57,25 @@ struct State {
     arenas: Arc<[Arc<Arena>]>,
     /// The ops that `op` has replaced. Every pending replay holds one reference, either to `op` or
     /// to one of these.
-    former_ops: Vec<Weak<Replay>>,
+    replaced_ops: Vec<Weak<Replay>>,
     /// The instances that are being created, in the order in which the capture thread gets to them.
     capturing: VecDeque<PendingInstance>,
     /// How many more replays must pass before another instance is tried.
-    pause: usize,
+    backoff: usize,
 }
 
 impl State {
     fn pending(&self) -> usize {
         Arc::strong_count(&self.op) - 1
-            + self.former_ops.iter().map(Weak::strong_count).sum::<usize>()
+            + self.replaced_ops.iter().map(Weak::strong_count).sum::<usize>()
     }
 
     fn set_instances(&mut self, instances: Vec<Arc<Instance>>) {
         let Replay { name, ref program, poison, .. } = *self.op;
         let op =
             Replay { name, program: program.clone(), instances, poison, timing: Timing::default() };
-        self.former_ops.retain(|op| op.strong_count() > 0);
-        self.former_ops.push(Arc::downgrade(&std::mem::replace(&mut self.op, Arc::new(op))));
+        self.replaced_ops.retain(|op| op.strong_count() > 0);
+        self.replaced_ops.push(Arc::downgrade(&std::mem::replace(&mut self.op, Arc::new(op))));
     }
 }
 
@@ -126,9 +126,9 @@ impl Replayer {
             state: Mutex::new(State {
                 op: Arc::new(op),
                 arenas: Arc::default(),
-                former_ops: Vec::new(),
+                replaced_ops: Vec::new(),
                 capturing: VecDeque::new(),
-                pause: 0,
+                backoff: 0,
             }),
         });
         replayers.add(&replayer);
@@ -151,17 +151,17 @@ impl Replayer {
     pub fn replay_body(&self) -> Result<ReplayBody, SubmitError> {
         // This is declared before the lock guard so that it is dropped after it, since dropping an
         // arena can run a waker.
-        let mut spent = Vec::new();
+        let mut finished = Vec::new();
         let mut state = self.state.lock();
         let needs_one = self.policy == InstancePolicy::Required && state.arenas.is_empty();
-        match self.grow(&mut state, needs_one, &mut spent) {
+        match self.grow(&mut state, needs_one, &mut finished) {
             Ok(()) => {}
             Err(refusal) if needs_one => return Err(refusal),
-            Err(refusal @ SubmitError::WouldBlock(_)) if self.is_worth_a_wait(&state) => {
+            Err(refusal @ SubmitError::WouldBlock(_)) if self.should_wait(&state) => {
                 return Err(refusal);
             }
             Err(SubmitError::WouldBlock(_)) => {}
-            Err(_) => state.pause = PAUSE,
+            Err(_) => state.backoff = BACKOFF_REPLAYS,
         }
         if state.arenas.is_empty() {
             return Err(SubmitError::WouldBlock(WaitReason::Plan));
@@ -181,7 +181,7 @@ impl Replayer {
 
     /// Returns whether a replay should wait for a spare instance rather than share one. A replay
     /// never waits behind the captures of other graphs.
-    fn is_worth_a_wait(&self, state: &State) -> bool {
+    fn should_wait(&self, state: &State) -> bool {
         self.policy == InstancePolicy::Required
             && state.pending() >= state.arenas.len()
             && self.capturer.thread.unfinished() <= state.capturing.len()
@@ -195,13 +195,13 @@ impl Replayer {
         &self,
         state: &mut State,
         needs_one: bool,
-        spent: &mut Vec<PendingInstance>,
+        finished: &mut Vec<PendingInstance>,
     ) -> Result<(), SubmitError> {
-        state.pause = state.pause.saturating_sub(1);
+        state.backoff = state.backoff.saturating_sub(1);
         let count = state.arenas.len() + state.capturing.len();
         let wants_another = match needs_one {
             true => count == 0,
-            false => state.pause == 0 && count < self.max_instances && state.pending() >= count,
+            false => state.backoff == 0 && count < self.max_instances && state.pending() >= count,
         };
         if wants_another {
             state.capturing.push_back(self.start_instance(needs_one)?);
@@ -210,7 +210,7 @@ impl Replayer {
             state.capturing.front().map(|instance| instance.outcome.poll(&self.capturer.waker))
         {
             let arena = state.capturing[0].arena.clone();
-            spent.extend(state.capturing.pop_front());
+            finished.extend(state.capturing.pop_front());
             let instance = outcome.map_err(|error| {
                 tracing::debug!(%error, "a graph could not be instantiated");
                 arena.mark_evicted();
@@ -266,7 +266,7 @@ impl Replayer {
             state.arenas = arenas[spare..].into();
             state.set_instances(op.instances[spare..].to_vec());
         }
-        state.pause = PAUSE;
+        state.backoff = BACKOFF_REPLAYS;
         arenas[..spare]
             .iter()
             .chain(capturing.iter().map(|instance| &instance.arena))

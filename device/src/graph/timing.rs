@@ -30,7 +30,7 @@ impl SingleRun {
     /// As for [`time_graph`].
     pub(crate) unsafe fn of(graph: CapturedGraph, lane: &Lane) -> Result<Self, DeviceError> {
         let nodes = graph.graph.nodes()?.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         Ok(Self { time: unsafe { time_graph(graph, 2, lane) }?, nodes })
     }
 
@@ -62,6 +62,7 @@ pub(crate) unsafe fn time_graph(
     lane: &Lane,
 ) -> Result<Duration, DeviceError> {
     let graph = graph.instantiate()?;
-    // SAFETY: the caller's promise. The launches follow each other on one stream, and `time` waits for them.
+    // SAFETY: the caller meets this function's contract. The launches follow each other on one
+    // stream, and `time` waits for them.
     lane.time(runs, || unsafe { graph.launch(lane) })
 }

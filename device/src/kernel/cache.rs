@@ -142,7 +142,7 @@ impl Loader {
     }
 
     fn image(&self, source: &Source) -> Result<Vec<u8>, DeviceError> {
-        let key = (&source.text, source.arch_specific, source.is_ours, self.compiler.identity());
+        let key = (&source.text, source.arch_specific, source.is_builtin, self.compiler.identity());
         disk_cache::get_or_compile(key, || {
             let (acquire, release) = &self.permits;
             acquire.send(()).expect("the loader holds the receiver");
@@ -161,5 +161,5 @@ impl Loader {
 }
 
 pub(super) fn options(source: &Source) -> Options {
-    Options { arch_specific: source.arch_specific, minimal: source.is_ours }
+    Options { arch_specific: source.arch_specific, minimal: source.is_builtin }
 }

@@ -112,8 +112,9 @@ impl Kernel {
         }
         config.dependent &= stream.allows_dependent_launch;
         let mut starts: SmallVec<[_; 8]> = arguments.iter().map(|it| it.start).collect();
-        let function = function.as_ref().expect("only dropping takes it");
-        // SAFETY: the caller's promise. The driver only reads the arguments.
+        let function =
+            function.as_ref().expect("the function is present until the kernel is dropped");
+        // SAFETY: the caller meets this function's contract. The driver only reads the arguments.
         unsafe { function.launch(stream.raw, &config, &mut starts) }
     }
 }

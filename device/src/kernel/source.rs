@@ -16,7 +16,7 @@ pub struct Source {
     pub(super) text: String,
     /// The code is part of this crate. It therefore uses none of NVRTC's optional built-ins, and
     /// compiles faster without them.
-    pub(super) is_ours: bool,
+    pub(super) is_builtin: bool,
     pub(super) arch_specific: bool,
     pub(super) shared_memory: usize,
     pub(super) large_clusters: bool,
@@ -31,7 +31,7 @@ impl Source {
     pub fn new(name: String, code: &str) -> Self {
         debug_assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
         let text = format!("#define KERNEL {name}\n{}{code}", include_str!("prelude.cuh"));
-        Self { is_ours: true, ..Self::verbatim(name, text) }
+        Self { is_builtin: true, ..Self::verbatim(name, text) }
     }
 
     /// Wraps a user's source, which is compiled as it is and has a kernel called `name`.
@@ -39,7 +39,7 @@ impl Source {
         Self {
             name,
             text,
-            is_ours: false,
+            is_builtin: false,
             arch_specific: false,
             shared_memory: 0,
             large_clusters: false,

@@ -42,7 +42,7 @@ impl SumOp {
 }
 
 impl Op for SumOp {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         true
     }
 
@@ -65,7 +65,7 @@ impl Op for SumOp {
         _: usize,
     ) -> Result<Progress, DeviceError> {
         let (inputs, output) = operands.split_at(operands.len() - 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { lane.sum(self.sum, inputs.iter().map(|input| &input.view), &output[0]) }?;
         Ok(Progress::Issued)
     }
@@ -76,7 +76,7 @@ impl Op for SumOp {
 pub struct CopyOp;
 
 impl Op for CopyOp {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         true
     }
 
@@ -95,7 +95,7 @@ impl Op for CopyOp {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { lane.copy(&operands[0], &operands[1]) }?;
         Ok(Progress::Issued)
     }

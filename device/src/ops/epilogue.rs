@@ -89,8 +89,8 @@ impl Epilogue {
         Self(Storage::Static(&IDENTITY))
     }
 
-    /// Returns `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN into zero, so
-    /// an expression that merely says the same is not taken for this.
+    /// Returns `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN
+    /// into zero, so an expression that merely computes the same is not treated as this epilogue.
     pub fn relu() -> Self {
         Self(Storage::Static(&RELU))
     }
@@ -169,7 +169,7 @@ impl Epilogue {
                 }
                 Variable::Number(index) => vec![rounded(self.numbers[index], is_wide); len],
                 Variable::Total(_) | Variable::Uniform(_) => {
-                    unreachable!("an epilogue has neither")
+                    unreachable!("an epilogue has no totals or random numbers")
                 }
             });
             piece.iter_mut().zip(&results[0]).for_each(|(value, &result)| *value = T::of(result));
@@ -212,7 +212,7 @@ impl EpiloguePass {
     ///
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and the terms are at these addresses. Each
-    /// input is the output itself or apart from it.
+    /// input is the output itself or disjoint from it.
     pub(super) unsafe fn issue(
         &self,
         lane: &GpuLane,
@@ -222,7 +222,7 @@ impl EpiloguePass {
     ) -> Result<(), DeviceError> {
         let rest = operands[output - self.tensors..=output].iter().map(|operand| operand.address);
         let addresses: SmallVec<[_; 8]> = terms.into_iter().chain(rest).collect();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         self.map.as_ref().map_or(Ok(()), |map| unsafe { map.issue(lane, &addresses) })
     }
 }

@@ -173,7 +173,7 @@ impl Op for WithOwners {
         operands: &[Operand],
         resume: usize,
     ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { self.op.issue_on_gpu(lane, operands, resume) }
     }
 

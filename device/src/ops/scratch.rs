@@ -21,16 +21,16 @@ impl Scratch {
     }
 
     /// Reserves room for a dense tensor.
-    pub(super) fn stand_in(&mut self, dtype: DType, geometry: Geometry) -> StandIn {
-        StandIn(View { address: self.reserve(geometry.len() * dtype.size()), dtype, geometry })
+    pub(super) fn temporary(&mut self, dtype: DType, geometry: Geometry) -> Temporary {
+        Temporary(View { address: self.reserve(geometry.len() * dtype.size()), dtype, geometry })
     }
 }
 
 /// A buffer in scratch memory, which replaces an operand that a library cannot use where it is.
 #[derive(Clone)]
-pub(super) struct StandIn(View);
+pub(super) struct Temporary(View);
 
-impl StandIn {
+impl Temporary {
     pub(super) fn geometry(&self) -> &Geometry {
         &self.0.geometry
     }
@@ -46,16 +46,16 @@ impl StandIn {
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu). `scratch` is the task's scratch block.
-pub(super) unsafe fn present(
+pub(super) unsafe fn prepare_input(
     lane: &GpuLane,
     input: &View,
-    stand_in: Option<&StandIn>,
+    temporary: Option<&Temporary>,
     scratch: usize,
 ) -> Result<usize, DeviceError> {
-    let Some(copy) = stand_in.map(|stand_in| stand_in.at(scratch)) else {
+    let Some(copy) = temporary.map(|temporary| temporary.at(scratch)) else {
         return Ok(input.address);
     };
-    // SAFETY: the caller's promise, and the stand-in has the input's shape.
+    // SAFETY: the caller meets this function's contract, and the temporary has the input's shape.
     unsafe { lane.copy(input, &copy) }?;
     Ok(copy.address)
 }

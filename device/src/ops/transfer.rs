@@ -67,9 +67,10 @@ impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
         }
         let bytes = &self.bytes_for(piece.view)?[piece.bytes.clone()];
         let Some(staged) = lane.staging()?.send(bytes) else {
-            return Ok(Progress::Starved);
+            return Ok(Progress::Blocked);
         };
-        // SAFETY: the caller's promise, and the staging memory holds the piece.
+        // SAFETY: the caller meets this function's contract, and the staging memory holds the
+        // piece.
         unsafe { piece.issue(lane, &piece.staged_at(staged), piece.view) }
     }
 }
@@ -135,9 +136,10 @@ impl<T: Pod + Send> Op for Download<T> {
             self.0.reserve(piece.view.bytes() / size_of::<T>())?;
         }
         let Some(staged) = lane.staging()?.receive(piece.bytes.len(), self.0.clone()) else {
-            return Ok(Progress::Starved);
+            return Ok(Progress::Blocked);
         };
-        // SAFETY: the caller's promise, and the staging memory has room for the piece.
+        // SAFETY: the caller meets this function's contract, and the staging memory has room for
+        // the piece.
         unsafe { piece.issue(lane, piece.view, &piece.staged_at(staged)) }
     }
 }
@@ -146,15 +148,18 @@ impl<T: Pod + Send> Op for Download<T> {
 /// second starts only when that of the first has succeeded.
 pub fn between_devices() -> [Arc<dyn Op>; 2] {
     let (download, received) = Download::<u8>::new();
-    [Arc::new(download), Arc::new(Upload::new(Parcel { received, bytes: OnceLock::new() }))]
+    [
+        Arc::new(download),
+        Arc::new(Upload::new(DownloadedBytes { received, bytes: OnceLock::new() })),
+    ]
 }
 
-struct Parcel {
+struct DownloadedBytes {
     received: Arc<Received<u8>>,
     bytes: OnceLock<Vec<u8>>,
 }
 
-impl AsRef<[u8]> for Parcel {
+impl AsRef<[u8]> for DownloadedBytes {
     fn as_ref(&self) -> &[u8] {
         self.bytes.get_or_init(|| self.received.take())
     }
@@ -193,11 +198,12 @@ impl<'a> Piece<'a> {
         let Range { start, end } = self.bytes;
         if self.view.geometry.is_contiguous() {
             let [from, to] = [from, to].map(|view| view.address.wrapping_add(start));
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             unsafe { lane.copy_bytes(from, to, end - start) }?;
         } else {
             let size = self.view.dtype.size();
-            // SAFETY: the caller's promise. Kernels reach staging memory by its host address.
+            // SAFETY: the caller meets this function's contract. Kernels reach staging memory by
+            // its host address.
             unsafe { lane.copy_range(from, to, start / size..end / size) }?;
         }
         Ok(match end == self.view.bytes() {

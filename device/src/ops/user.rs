@@ -54,7 +54,7 @@ pub struct Launch {
 }
 
 impl Op for Launch {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         true
     }
 

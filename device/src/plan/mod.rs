@@ -17,7 +17,7 @@ pub use algorithm::{Algorithm, Candidate, Plan, Problem, Target, TrialOperand};
 pub use choice::candidates;
 pub(crate) use planner::Planner;
 pub use planner::{PlanConfig, PlanSlot};
+pub(crate) use tune::comma_separated;
 #[cfg(test)]
 pub(crate) use tune::describe;
-pub(crate) use tune::listed;
 pub use tune::{Objective, Tuning};

@@ -68,7 +68,7 @@ impl SchedulerHandle {
     /// It blocks while pages are mapped. It does not wait for tasks to give up their blocks, because
     /// the submitters that wait for this background work would wait that long too.
     pub(crate) fn borrow_block(&self, bytes: usize) -> Option<BorrowedBlock<'_>> {
-        threads::drive(self.status.retry.until(|| {
+        threads::block_on_unchecked(self.status.retry.until(|| {
             let mut state = self.admission.lock();
             if state.closed || self.status.lost().is_some() {
                 return Poll::Ready(None);

@@ -5,7 +5,7 @@ use crate::sync::Arc;
 use crate::sync::handshake::ArrayQueue;
 
 /// A complete task's op, if dropping it has no side effects and is therefore left to a submitter.
-/// See [`Op::is_inert`].
+/// See [`Op::allows_deferred_drop`].
 pub(super) type InertOp = Option<Arc<dyn Op>>;
 
 /// Each item is a complete task's slot in the admission state, with its op. The task's memory is

@@ -75,8 +75,8 @@ impl Service {
         let range = map.range();
         let mut outcome = self.call(|memory| memory.map(range.clone())).map(|()| range.len());
         if matches!(outcome, Err(DeviceError::OutOfMemory { .. })) && needed < range.len() {
-            let least = range.start..range.start + needed;
-            outcome = self.call(|memory| memory.map(least)).map(|()| needed);
+            let needed_range = range.start..range.start + needed;
+            outcome = self.call(|memory| memory.map(needed_range)).map(|()| needed);
         }
         let mut state = self.admission.lock();
         state.pool.finish_mapping(map, *outcome.as_ref().unwrap_or(&0));
@@ -129,10 +129,12 @@ impl Drop for Service {
     fn drop(&mut self) {
         self.admission.lock().closed = true;
         self.status.retry.notify();
-        threads::drive(self.status.retry.until(|| match self.admission.lock().pending() {
-            0 => Poll::Ready(()),
-            _ => Poll::Pending,
-        }));
+        threads::block_on_unchecked(self.status.retry.until(
+            || match self.admission.lock().pending() {
+                0 => Poll::Ready(()),
+                _ => Poll::Pending,
+            },
+        ));
         self.status.stop();
         log_panic(|| self.hooks.iter().for_each(|hooks| hooks.stop()));
         for thread in self.workers.drain(..) {

@@ -338,7 +338,7 @@ impl<'a> Timeline<'a> {
                     self.record();
                     self.poll();
                 }
-                Progress::Starved => {
+                Progress::Blocked => {
                     self.close_batch();
                     self.await_completion();
                 }
@@ -463,7 +463,7 @@ impl<'a> Timeline<'a> {
             // Because of this order, a waiter finds the op's data dropped and the task's memory
             // returned.
             let mut op = Some(op);
-            log_panic(|| drop(op.take_if(|op| !op.is_inert())));
+            log_panic(|| drop(op.take_if(|op| !op.allows_deferred_drop())));
             self.finished.push(task.id().slot, op);
             for waker in task.set_complete() {
                 log_panic(|| waker.wake());

@@ -97,7 +97,7 @@ fn run(
     println!("{mode}: {:.1}% right on held-out data, {each:.0} µs a step", 100.0 * accuracy);
     ensure!(
         accuracy >= MIN_ACCURACY,
-        "the model did not learn: {:.0}% is the least",
+        "the model did not learn: {:.0}% is the minimum",
         100.0 * MIN_ACCURACY
     );
     Ok(each)

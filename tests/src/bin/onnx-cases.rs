@@ -91,7 +91,7 @@ impl Arguments {
             [found, expected].map(|it| it.cast(ElementType::F64).to_vec::<f64>());
         let (found, expected) = (found?, expected?);
         let finite = expected.iter().filter(|value| value.is_finite());
-        let largest = finite.fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let largest = finite.fold(f64::MIN_POSITIVE, |max, value| max.max(value.abs()));
         let relative = if element == ElementType::BF16 { 1.0 / 64.0 } else { 1e-3 };
         let mut worst = 0f64;
         for (index, (&found, &expected)) in found.iter().zip(&expected).enumerate() {

@@ -29,7 +29,7 @@ fn errors_name_the_limit(fixture: &Fixture) {
     let run = |expression: Expr| rt.evaluate(expression, DType::F32, [2]).submit();
     let sum = |terms: usize| ones[..terms].iter().fold(Expr::from(0.0), |sum, one| sum + one);
     assert_eq!(read(&run(sum(15)).unwrap()), [15.0; 2]);
-    refused(run(sum(16)), "the number of tensors is 16, and the most is 15");
+    refused(run(sum(16)), "the number of tensors is 16, and the limit is 15");
 
     // Written out as a tree, this expression would have 2²⁵⁵ leaves.
     let squared = |times| (0..times).fold(Expr::from(&ones[0]), |x, _| x.clone() * x);

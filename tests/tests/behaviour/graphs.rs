@@ -264,7 +264,7 @@ fn what_cannot_be_recorded_is_refused_by_name(fixture: &Fixture) {
     refused(recording.finish(&huge).submit(), "out of memory");
     let recording = rt.record();
     let overflow = (0..=1 << 14).try_for_each(|_| recording.copy(&weights).submit().map(drop));
-    refused(overflow, "the number of recorded tasks is 16385, and the most is 16384");
+    refused(overflow, "the number of recorded tasks is 16385, and the limit is 16384");
     assert_eq!(
         read(&rt.replay(&graph, [&matrix(&rt, [1, 2], 2.0)]).submit().unwrap()[0]),
         [4.0; 2]

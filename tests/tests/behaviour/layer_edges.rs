@@ -58,8 +58,8 @@ fn large_reductions_agree_with_plain_loops(fixture: &Fixture) {
                 1e-3,
                 case,
             );
-            let (most, places): (Vec<f32>, Vec<i64>) = best.into_iter().unzip();
-            assert!(read(&rt.max(&x, axes).submit().unwrap()) == most, "{case:?}");
+            let (maxima, places): (Vec<f32>, Vec<i64>) = best.into_iter().unzip();
+            assert!(read(&rt.max(&x, axes).submit().unwrap()) == maxima, "{case:?}");
             assert!(
                 rt.argmax(&x, axes).submit().unwrap().read::<i64>().wait().unwrap() == places,
                 "{case:?}"
@@ -350,7 +350,7 @@ fn invalid_layer_calls_are_explained(fixture: &Fixture) {
         (rt.pool(&x, &Pooling::max([HUGE]).stride([0])), "between 1 and"),
         (rt.pool_backward(&x, &x, &Pooling::max([2])), "but [2, 3, 2] is needed"),
         (rt.lrn(&x, Lrn::new(0)), "the size is 0"),
-        (rt.lrn(&ones(DType::F32, &[1; 8]), Lrn::new(1)), "rank is 8, and the most is 7"),
+        (rt.lrn(&ones(DType::F32, &[1; 8]), Lrn::new(1)), "rank is 8, and the limit is 7"),
         (rt.concat([], 0), "nothing to join"),
         (rt.concat([&x, &row], 1), "input 1 is [3], but [2, 3, 4] is needed"),
         (rt.concat([&x], 3), "[2, 3, 4] has no axis 3"),

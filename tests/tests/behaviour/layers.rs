@@ -248,7 +248,7 @@ impl Case {
         let compare = |(index, (found, expected)): (usize, (&Tensor, &Array))| {
             let offset = if index == 0 && mode == Mode::Accumulate { earlier } else { 0.0 };
             let allowed = tolerance(dtype)
-                * expected.values.iter().fold(1f32, |most, value| most.max(value.abs()));
+                * expected.values.iter().fold(1f32, |max, value| max.max(value.abs()));
             let is_close =
                 |(found, expected): &(f32, &f32)| (found - offset - *expected).abs() <= allowed;
             assert_eq!(found.shape(), expected.shape, "{}", self.op);

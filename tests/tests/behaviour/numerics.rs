@@ -87,7 +87,7 @@ fn tf32_is_used_when_asked_for_on_cuda() {
     Fixture::run(Kind::Cuda, |fixture| {
         let (found, expected) = product(&fixture.runtime(Runtime::builder().tf32(true)), 1024);
         assert_close(&found, &expected, 1e-3, "gemm");
-        let largest = expected.iter().fold(0f32, |most, value| most.max(value.abs()));
+        let largest = expected.iter().fold(0f32, |max, value| max.max(value.abs()));
         assert!(found.iter().zip(&expected).any(|(a, b)| (a - b).abs() > 10.0 * STRICT * largest));
     });
 }

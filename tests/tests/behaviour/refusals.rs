@@ -33,7 +33,7 @@ fn invalid_calls_are_explained_and_affect_nothing(fixture: &Fixture) {
         "is f16, but f32 is needed",
     );
     refused(matrix.read::<f16>().wait(), "is f32, but f16 is needed");
-    refused(rt.empty(DType::F32, [1; 9]).submit(), "is 9, and the most is 8");
+    refused(rt.empty(DType::F32, [1; 9]).submit(), "is 9, and the limit is 8");
     refused(rt.empty(DType::F32, [0, HUGE, HUGE]).submit(), "the size of [0, ");
     refused(rt.empty(DType::F32, [1 << 50]).submit(), "out of memory");
     refused(rt.copy(&rt.empty(DType::F32, [1]).submit().unwrap()).submit(), "never written");

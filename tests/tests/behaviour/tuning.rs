@@ -1,4 +1,4 @@
-//! Tuning changes how fast results come, and nothing else. Only a GPU has candidates to time.
+//! Tuning must change only the speed, and not the results. Only a GPU has candidates to time.
 
 use gpulanes::ops::{Cell, RnnSpec, RnnWeights};
 use gpulanes::{DType, Layout, Objective, Runtime, RuntimeBuilder};
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 on_every_device!(
     tuned_ops_agree_and_their_choices_are_kept,
-    deterministic_mode_keeps_to_the_heuristics,
+    deterministic_mode_does_not_tune,
     trials_fit_the_memory_and_leave_the_output_alone,
     without_memory_for_trials_the_heuristics_choose,
     a_depthwise_convolution_is_tuned,
@@ -20,11 +20,11 @@ fn tuned(objective: Objective, folder: &TempDir) -> RuntimeBuilder {
     Runtime::builder().lanes(2).tune(objective).tuning_cache(folder.path().join("cache.json"))
 }
 
-/// One op of each family, with awkward operands among them.
+/// Runs one op of each family. Some of the operands are strided or misaligned.
 fn results(rt: &Runtime, dtype: DType) -> Vec<Vec<f32>> {
     let rng = &mut StdRng::seed_from_u64(0);
     let mut new = |placement: Placement, shape: &[usize], scale: f32| {
-        // A third has bits that TF32 would lose.
+        // Dividing by three gives the values bits that TF32 would lose.
         let values = Vec::from_iter(random(rng, shape, scale).iter().map(|value| value / 3.0));
         placement.place(rt, dtype, shape, &values).tensor
     };
@@ -73,7 +73,7 @@ fn tuned_ops_agree_and_their_choices_are_kept(fixture: &Fixture) {
     assert_eq!(plain.stats().tuning_trials, 0);
 }
 
-fn deterministic_mode_keeps_to_the_heuristics(fixture: &Fixture) {
+fn deterministic_mode_does_not_tune(fixture: &Fixture) {
     let folder = tempfile::tempdir().unwrap();
     let [plain, asked] = [Runtime::builder(), tuned(Objective::Throughput, &folder)]
         .map(|builder| fixture.runtime(builder.deterministic(true)));
@@ -95,7 +95,7 @@ fn trials_fit_the_memory_and_leave_the_output_alone(fixture: &Fixture) {
         full(&[side, side], 5.0),
     );
     rt.flush().wait().unwrap();
-    let _ballast = rt
+    let _filler = rt
         .empty(DType::F16, [(limit - fixture.mebibytes(32) - rt.stats().live_bytes) / 2])
         .submit()
         .unwrap();
@@ -104,7 +104,10 @@ fn trials_fit_the_memory_and_leave_the_output_alone(fixture: &Fixture) {
         read(&rt.conv(&x, &w).accumulate(&y).submit().unwrap()).iter().all(|&value| value == 75.0)
     );
     assert_eq!(rt.stats().tuning_trials > 0, fixture.kind == Kind::Cuda);
-    assert!(!folder.path().join("cache.json").exists(), "a cramped trial is not saved");
+    assert!(
+        !folder.path().join("cache.json").exists(),
+        "a choice that was made with too little memory is not saved"
+    );
     assert!(
         read(&rt.gemm(&a, &a).transpose_b().accumulate(&c).submit().unwrap())
             .iter()
@@ -146,7 +149,7 @@ fn a_depthwise_convolution_is_tuned(fixture: &Fixture) {
 }
 
 #[test]
-fn a_choice_holds_only_for_the_candidates_that_it_was_made_among() {
+fn a_saved_choice_is_valid_only_for_the_same_candidates() {
     Fixture::run(Kind::Cuda, |fixture| {
         if gpulanes_device::cuda::gpus().unwrap()[0].capability < (8, 0) {
             return gpulanes_tests::skip("the tensor-core kernel needs compute capability 8.0");

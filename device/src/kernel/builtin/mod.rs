@@ -104,7 +104,8 @@ impl Builtins {
     /// Sums up to three `inputs`, which have the output's dtype and broadcast to its shape.
     ///
     /// # Safety
-    /// As for [`Kernel::launch`], with these views. Each input is the output itself or apart from it.
+    /// As for [`Kernel::launch`], with these views. Each input is the output itself or disjoint
+    /// from it.
     pub(crate) unsafe fn sum<'a>(
         &self,
         stream: LaunchStream,
@@ -133,7 +134,8 @@ impl Builtins {
         let spec = Spec::Sum { dtype: output.dtype, in_packets: axes.pack(views, output.dtype) };
         let threads = axes.count();
         let arguments = [argument(&terms), argument(&axes), argument(&threads)];
-        // SAFETY: the caller's promise, and the axes reach exactly the views' elements.
+        // SAFETY: the caller meets this function's contract, and the axes reach exactly the views'
+        // elements.
         unsafe { self.launch(stream, spec, threads, &arguments) }
     }
 
@@ -164,7 +166,8 @@ impl Builtins {
             argument(&range.start),
             argument(&range.end),
         ];
-        // SAFETY: the caller's promise, and the axes reach exactly the views' elements.
+        // SAFETY: the caller meets this function's contract, and the axes reach exactly the views'
+        // elements.
         unsafe { self.launch(stream, spec, range.len(), &arguments) }
     }
 
@@ -178,7 +181,8 @@ impl Builtins {
         arguments: &[Argument<'_>],
     ) -> Result<(), DeviceError> {
         let config = LaunchConfig::linear(threads.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
-        // SAFETY: the caller's promise. Both kernels wait for their predecessors.
+        // SAFETY: the caller meets this function's contract. Both kernels wait for their
+        // predecessors.
         unsafe { self.0[spec.index()].launch(stream, config.dependent(), arguments) }
     }
 }
@@ -238,7 +242,7 @@ mod tests {
     use crate::kernel::testing::assert_compiles;
 
     #[test]
-    fn every_kernel_compiles_and_knows_its_index() {
+    fn every_kernel_compiles_and_has_the_right_index() {
         for (index, spec) in Spec::all().enumerate() {
             assert_eq!(spec.index(), index, "{spec:?}");
         }

@@ -17,7 +17,7 @@ pub use pass::Pass;
 pub use window::Window;
 
 use super::{Epilogue, Numerics};
-use crate::plan::{Algorithm, Plan, Problem, TrialOperand, listed};
+use crate::plan::{Algorithm, Plan, Problem, TrialOperand, comma_separated};
 use crate::tensor::{Access, DType, Operand, TensorDesc};
 
 /// The maximum number of elements that an operand may span. cuDNN's engines index with 32 bits.
@@ -116,10 +116,11 @@ impl Problem for Conv {
     fn settings(&self, memory_limit: usize) -> String {
         let Window { before, after, stride, dilation, flipped } = &self.window;
         let padding = match before == after {
-            true => listed(before),
-            false => format!("{} and {}", listed(before), listed(after)),
+            true => comma_separated(before),
+            false => format!("{} and {}", comma_separated(before), comma_separated(after)),
         };
-        let (name, stride, dilation) = (self.pass.name(), listed(stride), listed(dilation));
+        let (name, stride, dilation) =
+            (self.pass.name(), comma_separated(stride), comma_separated(dilation));
         let terms = super::flags([
             (*flipped, "flipped"),
             (self.bias.is_some(), "bias"),
@@ -175,7 +176,7 @@ mod tests {
     use crate::tensor::Geometry;
 
     #[test]
-    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+    fn the_description_matches_what_tuning_caches_have_stored() {
         let numerics = Numerics { tf32: true, deterministic: false };
         let desc = |dims: &[usize]| TensorDesc {
             geometry: Geometry::channels_last(dims),

@@ -41,7 +41,7 @@ impl FilterCopy {
     /// the filter where it is.
     pub fn wanted_by(plan: &Plan) -> Option<Self> {
         let op: &ConvOp =
-            (&*plan.op as &dyn Any).downcast_ref().expect("it is a convolution's plan");
+            (&*plan.op as &dyn Any).downcast_ref().expect("the plan is for a convolution");
         op.filter_copy
     }
 }
@@ -79,12 +79,12 @@ struct ConvOp {
 }
 
 impl Op for ConvOp {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         // cuDNN spreads groups and gradients over streams of its own.
         self.conv.pass == Pass::Forward && self.conv.groups == 1
     }
 
-    fn is_inert(&self) -> bool {
+    fn allows_deferred_drop(&self) -> bool {
         true
     }
 
@@ -111,7 +111,7 @@ impl Op for ConvOp {
         _: usize,
     ) -> Result<Progress, DeviceError> {
         let launch = self.launch.as_ref().expect("a plan for a GPU has a launch");
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { launch.issue(&self.conv, lane, operands) }?;
         Ok(Progress::Issued)
     }

@@ -24,13 +24,13 @@ impl Default for Window {
 impl Window {
     /// Returns how many elements a filter of `taps` spans along a spatial axis. `taps` must be at
     /// least one.
-    pub fn reach(&self, axis: usize, taps: usize) -> usize {
+    pub fn dilated_extent(&self, axis: usize, taps: usize) -> usize {
         (taps - 1).saturating_mul(self.dilation[axis]).saturating_add(1)
     }
 
     /// Returns the output's extent along a spatial axis, or `None` if the filter does not fit.
-    pub fn places(&self, axis: usize, extent: usize, taps: usize) -> Option<usize> {
+    pub fn output_extent(&self, axis: usize, extent: usize, taps: usize) -> Option<usize> {
         let padded = self.before[axis] + extent + self.after[axis];
-        Some(padded.checked_sub(self.reach(axis, taps))? / self.stride[axis] + 1)
+        Some(padded.checked_sub(self.dilated_extent(axis, taps))? / self.stride[axis] + 1)
     }
 }

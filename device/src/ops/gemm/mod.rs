@@ -77,14 +77,14 @@ impl Problem for Product {
     /// Trials leave out the bias and the epilogue, which take the same time after each of cuBLAS's
     /// algorithms.
     fn for_trials(&self) -> Option<Self> {
-        (self.bias.is_some() || !self.epilogue.is_identity()).then(|| self.bare())
+        (self.bias.is_some() || !self.epilogue.is_identity()).then(|| self.without_epilogue())
     }
 }
 
 impl Product {
     /// Returns only the multiplication, without bias or epilogue. If the epilogue reads `c`, the
     /// product goes to a dense temporary instead.
-    fn bare(&self) -> Self {
+    fn without_epilogue(&self) -> Self {
         let [a, b, c] = self.operands;
         let dense = TensorDesc { geometry: Geometry::contiguous(&c.geometry.dims), aligned: true };
         Self {
@@ -129,7 +129,7 @@ mod tests {
     use crate::plan::describe;
 
     #[test]
-    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+    fn the_description_matches_what_tuning_caches_have_stored() {
         let numerics = Numerics { tf32: true, deterministic: false };
         let desc = |dims: &[usize]| TensorDesc {
             geometry: Geometry::channels_last(dims),

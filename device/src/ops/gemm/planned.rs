@@ -47,7 +47,8 @@ pub(super) trait Launch: Send + Sync + 'static {
 pub fn scale(plan: &mut Plan, alpha: f64, beta: f64) {
     let factors = Factors { alpha, beta };
     if factors != UNSCALED {
-        let op: &GemmOp = (&*plan.op as &dyn Any).downcast_ref().expect("it is a product's plan");
+        let op: &GemmOp =
+            (&*plan.op as &dyn Any).downcast_ref().expect("the plan is for a matrix product");
         assert!(beta == 0.0 || op.built.product.epilogue.is_identity());
         plan.op = Arc::new(GemmOp { built: op.built.clone(), factors });
     }
@@ -83,11 +84,11 @@ struct GemmOp {
 }
 
 impl Op for GemmOp {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         true
     }
 
-    fn is_inert(&self) -> bool {
+    fn allows_deferred_drop(&self) -> bool {
         true
     }
 
@@ -115,7 +116,7 @@ impl Op for GemmOp {
         _: usize,
     ) -> Result<Progress, DeviceError> {
         let launch = self.built.launch.as_ref().expect("a plan for a GPU has a launch");
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { launch.issue(&self.built.product, self.factors, lane, operands) }?;
         Ok(Progress::Issued)
     }

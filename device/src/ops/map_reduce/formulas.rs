@@ -81,22 +81,22 @@ formulas! {
 
     SUM [x, divisor] Sum [sum = x] => [sum / divisor];
     PRODUCT [x] Product [product = x] => [product];
-    MAX [x] Max [most = x] => [most];
-    ARGMAX [x, position] ArgMax [_most = x, at = position] => [at];
+    MAX [x] Max [max = x] => [max];
+    ARGMAX [x, position] ArgMax [_max = x, at = position] => [at];
     DOT [a, b] Sum [sum = a * b] => [sum];
 
-    SUM_OF_EXP [x, most] Sum [sum = (x - most).exp()] => [sum];
-    SOFTMAX [x, most, sum] => [(x - most).exp() / sum];
-    LOG_SOFTMAX [x, most, sum] => [x - most - sum.ln()];
+    SUM_OF_EXP [x, max] Sum [sum = (x - max).exp()] => [sum];
+    SOFTMAX [x, max, sum] => [(x - max).exp() / sum];
+    LOG_SOFTMAX [x, max, sum] => [x - max - sum.ln()];
     SOFTMAX_BACKWARD [y, dy, dot] => [y * (dy - dot)];
     LOG_SOFTMAX_BACKWARD [y, dy, sum] => [dy - y.exp() * sum];
     /// A label that is out of range makes the loss and the sum NaN.
-    CROSS_ENTROPY [x, most, class, label, classes]
-        Sum [sum = (x - most).exp(), picked = class.equals(label).select(x - most, 0.0)]
+    CROSS_ENTROPY [x, max, class, label, classes]
+        Sum [sum = (x - max).exp(), picked = class.equals(label).select(x - max, 0.0)]
         => [sum.ln() - picked, sum.clone()]
             .map(|value| label.less(0.0).select(0.0, label.less(classes)).select(value, f64::NAN));
-    CROSS_ENTROPY_BACKWARD [x, most, sum, class, label, gradient, rows]
-        => [((x - most).exp() / sum - class.equals(label)) * gradient / rows];
+    CROSS_ENTROPY_BACKWARD [x, max, sum, class, label, gradient, rows]
+        => [((x - max).exp() / sum - class.equals(label)) * gradient / rows];
 
     /// The sums are taken around the median of three of the values, so that a large mean does not
     /// cause cancellation, and neither does a single outlier.
@@ -110,8 +110,8 @@ formulas! {
             let running = [blend(running_mean, mean), blend(running_variance, &(spread / (count - 1.0)))];
             [mean, inverse_deviation, mean, inverse_deviation, &running[0], &running[1]].map(Expr::clone)
         };
-    NORMALIZE [x, mean, inverse_deviation, scale, bias, least]
-        => [((x - mean) * inverse_deviation * scale + bias).max(least)];
+    NORMALIZE [x, mean, inverse_deviation, scale, bias, floor]
+        => [((x - mean) * inverse_deviation * scale + bias).max(floor)];
     NORMALIZE_BY_VARIANCE [x, mean, variance, scale, bias, epsilon]
         => [(x - mean) * (scale / (variance + epsilon).sqrt()) + bias];
     NORMALIZE_SUMS [x, dy, mean, inverse_deviation]

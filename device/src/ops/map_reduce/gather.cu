@@ -1,7 +1,7 @@
 // Picks elements of type T by index, with one thread for each output.
 
-// `Frame` in gather.rs has the same layout.
-struct Frame {
+// `Params` in gather.rs has the same layout.
+struct Params {
     const T *source;
     const long long *indices;
     T *output;
@@ -11,25 +11,25 @@ struct Frame {
     } axes[8];
 };
 
-extern "C" __global__ void KERNEL(const __grid_constant__ Frame frame) {
+extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
     wait_for_predecessors();
-    for (u64 index = first_index(); index < frame.count; index += index_step()) {
+    for (u64 index = first_index(); index < params.count; index += index_step()) {
         u64 rest = index, output = 0, source = 0, indices = 0;
-        for (int axis = 0; axis < frame.rank; axis++) {
-            u64 position = divide(rest, frame.axes[axis].extent);
-            output += position * frame.axes[axis].output;
-            source += position * frame.axes[axis].source;
-            indices += position * frame.axes[axis].indices;
+        for (int axis = 0; axis < params.rank; axis++) {
+            u64 position = divide(rest, params.axes[axis].extent);
+            output += position * params.axes[axis].output;
+            source += position * params.axes[axis].source;
+            indices += position * params.axes[axis].indices;
         }
-        long long given = frame.indices[indices];
-        u64 picked = given < 0 ? given + frame.extent : given;
+        long long given = params.indices[indices];
+        u64 picked = given < 0 ? given + params.extent : given;
         T value;
-        if (picked < frame.extent) {
-            value = frame.source[source + picked * frame.stride];
+        if (picked < params.extent) {
+            value = params.source[source + picked * params.stride];
         } else {
             value.set(__int_as_float(0x7fc00000));
         }
-        if (frame.accumulate) value.set(value.get() + frame.output[output].get());
-        frame.output[output] = value;
+        if (params.accumulate) value.set(value.get() + params.output[output].get());
+        params.output[output] = value;
     }
 }

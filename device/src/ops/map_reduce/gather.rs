@@ -18,9 +18,9 @@ pub(super) struct Gather {
     pub(super) output: Sink,
 }
 
-/// `Frame` in `gather.cu` has the same layout.
+/// `Params` in `gather.cu` has the same layout.
 #[repr(C)]
-struct Frame {
+struct Params {
     addresses: [usize; 3],
     extent: usize,
     stride: usize,
@@ -85,7 +85,7 @@ impl Gather {
         let (of_x, of_indices) =
             (Geometry { dims, strides: of_x }, Geometry { dims, strides: of_indices });
         let walk = Walk::physical([&output.geometry, &of_x, &of_indices]);
-        let mut frame = Frame {
+        let mut params = Params {
             addresses: views.map(|view| view.address),
             extent: x.dims()[self.axis],
             stride: x.geometry.strides[self.axis],
@@ -94,11 +94,12 @@ impl Gather {
             rank: walk.axes.len(),
             axes: Default::default(),
         };
-        for (words, axis) in frame.axes.iter_mut().zip(walk.axes.iter().rev()) {
+        for (words, axis) in params.axes.iter_mut().zip(walk.axes.iter().rev()) {
             *words = [axis.extent, axis.strides[0], axis.strides[1], axis.strides[2]];
         }
-        let config = LaunchConfig::linear(frame.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
-        // SAFETY: the caller's promise. The kernel checks each index against the extent.
-        unsafe { kernel.launch(lane, config.dependent(), &[argument(&frame)]) }
+        let config = LaunchConfig::linear(params.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
+        // SAFETY: the caller meets this function's contract. The kernel checks each index against
+        // the extent.
+        unsafe { kernel.launch(lane, config.dependent(), &[argument(&params)]) }
     }
 }

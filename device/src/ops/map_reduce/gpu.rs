@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::formula::MAX_OPERANDS;
-use super::sweep::{Axis, Sweep};
+use super::loop_nest::{Axis, LoopNest};
 use super::{Place, Source, source};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
@@ -40,13 +40,13 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    pub(super) fn of(sweep: &Sweep) -> Self {
-        let width = source::width(sweep);
+    pub(super) fn of(nest: &LoopNest) -> Self {
+        let width = source::width(nest);
         let (inner_len, inner_is_reduced) =
-            (sweep.axes.first().map_or(1, |axis| axis.extent), sweep.is_along_rows());
-        let packets = sweep.count(inner_is_reduced).checked_div(inner_len).unwrap_or(0)
+            (nest.axes.first().map_or(1, |axis| axis.extent), nest.is_along_rows());
+        let packets = nest.count(inner_is_reduced).checked_div(inner_len).unwrap_or(0)
             * inner_len.div_ceil(width);
-        let counts = [packets, sweep.count(!inner_is_reduced)];
+        let counts = [packets, nest.count(!inner_is_reduced)];
         let mut grid = Self {
             width,
             inner_is_reduced,
@@ -56,7 +56,7 @@ impl Grid {
             parts: 1,
             partial_bytes: 0,
         };
-        if !sweep.formula.reduces() {
+        if !nest.formula.reduces() {
             return grid;
         }
 
@@ -73,12 +73,12 @@ impl Grid {
         };
         let team = grid.team(grid.lanes);
         let loads = reduced / team;
-        let most_parts = if is_large || loads < MIN_LOADS { loads / MIN_LOADS } else { loads };
-        grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team)).min(most_parts).max(1);
+        let max_parts = if is_large || loads < MIN_LOADS { loads / MIN_LOADS } else { loads };
+        grid.parts = (ENOUGH_BLOCKS / kept.div_ceil(THREADS / team)).min(max_parts).max(1);
         if grid.parts > 1 {
             let live = if inner_is_reduced { 1 } else { width };
             grid.partial_bytes =
-                kept * grid.parts * live * sweep.formula.terms.len() * size_of::<f64>();
+                kept * grid.parts * live * nest.formula.terms.len() * size_of::<f64>();
         }
         grid
     }
@@ -99,9 +99,13 @@ impl Grid {
     }
 }
 
-/// Returns the words of the template's `Frame`.
-fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> SmallVec<[usize; 192]> {
-    let along = |reduced| sweep.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
+/// Returns the words of the template's `Params`.
+fn encode_params(
+    nest: &LoopNest,
+    grid: &Grid,
+    address: impl Fn(&Place) -> usize,
+) -> SmallVec<[usize; 192]> {
+    let along = |reduced| nest.axes.iter().filter(move |axis| axis.is_reduced == reduced).copied();
     let mut axes: SmallVec<[Axis; MAX_RANK + 1]> = along(grid.inner_is_reduced).collect();
     if axes.is_empty() {
         axes.push(Axis { extent: 1, is_reduced: false, strides: [0; MAX_OPERANDS] });
@@ -112,11 +116,11 @@ fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> Small
 
     let (mut packed, mut accumulates, mut addresses) =
         (0, 0, SmallVec::<[usize; MAX_OPERANDS]>::new());
-    for (index, place) in sweep.places().enumerate() {
+    for (index, place) in nest.places().enumerate() {
         addresses.push(
             match (
                 place.map(|place| View { address: address(place), ..place.view }),
-                sweep.inputs.get(index),
+                nest.inputs.get(index),
             ) {
                 (Some(view), _) => {
                     let is_aligned =
@@ -133,11 +137,11 @@ fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> Small
             },
         );
     }
-    for (index, sink) in (sweep.inputs.len()..).zip(&sweep.outputs) {
+    for (index, sink) in (nest.inputs.len()..).zip(&nest.outputs) {
         accumulates |= usize::from(sink.is_some_and(|sink| sink.accumulate)) << index;
     }
 
-    let partials = sweep.partials.as_ref().map_or(0, address);
+    let partials = nest.partials.as_ref().map_or(0, address);
     let mut words = SmallVec::new();
     words.extend([split, axes.len(), grid.inner_len, grid.counts[0], grid.counts[1]]);
     words.extend([grid.lanes, grid.parts, WHOLE, partials, packed, accumulates]);
@@ -148,7 +152,7 @@ fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> Small
         words.extend_from_slice(&axis.strides[..addresses.len()]);
     }
     words.resize(len, 0);
-    words.extend(sweep.numbers.iter().map(|&number| number_word(number, sweep.is_wide())));
+    words.extend(nest.numbers.iter().map(|&number| number_word(number, nest.is_wide())));
     words.push(0);
     words
 }
@@ -157,17 +161,18 @@ fn frame(sweep: &Sweep, grid: &Grid, address: impl Fn(&Place) -> usize) -> Small
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is the loop nest's. `address`
 /// says where each of its places is.
 pub(super) unsafe fn issue(
-    sweep: &Sweep,
+    nest: &LoopNest,
     kernel: &Kernel,
     lane: &GpuLane,
     address: impl Fn(&Place) -> usize,
 ) -> Result<(), DeviceError> {
-    let grid = Grid::of(sweep);
-    let mut words = frame(sweep, &grid, address);
+    let grid = Grid::of(nest);
+    let mut words = encode_params(nest, &grid, address);
     let mut launch = |phase, lanes, parts| {
         (words[PHASE_WORD], words[LANES_WORD]) = (phase, lanes);
         let config = LaunchConfig::linear(grid.blocks(lanes, parts), THREADS).dependent();
-        // SAFETY: the caller's promise, and the parameters describe exactly the places' elements.
+        // SAFETY: the caller meets this function's contract, and the parameters describe exactly
+        // the places' elements.
         unsafe { kernel.launch(lane, config, &[argument(&words[..])]) }
     };
     if grid.parts == 1 {

@@ -1,8 +1,8 @@
 //! One element-wise pass that another op runs as part of its own task, on a GPU.
 
 use super::formula::Formula;
+use super::loop_nest::LoopNest;
 use super::source::Spec;
-use super::sweep::Sweep;
 use super::{Place, Sink, Source, gpu};
 use crate::backend::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
@@ -12,7 +12,7 @@ use crate::tensor::{DType, Geometry};
 
 /// An expression with its kernel, for operands of fixed layouts.
 pub(crate) struct Map {
-    sweep: Sweep,
+    nest: LoopNest,
     kernel: Kernel,
 }
 
@@ -31,22 +31,20 @@ impl Map {
             |(index, &(dtype, geometry))| Source::from(Place::operand(index, dtype, geometry));
         let sources = Vec::from_iter(inputs.iter().enumerate().map(source));
         let sink = Sink { place: Place::operand(inputs.len(), dtype, output), accumulate };
-        let sweep = Sweep::new(&formula, &numbers, &output.dims, &[], &sources, &[Some(sink)]);
-        sweep
-            .map(|sweep| Ok(Self { kernel: gpu.kernels().get(&Spec::of(&sweep))?, sweep }))
-            .transpose()
+        let nest = LoopNest::new(&formula, &numbers, &output.dims, &[], &sources, &[Some(sink)]);
+        nest.map(|nest| Ok(Self { kernel: gpu.kernels().get(&Spec::of(&nest))?, nest })).transpose()
     }
 
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with the inputs and then the output at
-    /// `addresses`. Each input is the output itself or apart from it.
+    /// `addresses`. Each input is the output itself or disjoint from it.
     pub(crate) unsafe fn issue(
         &self,
         lane: &GpuLane,
         addresses: &[usize],
     ) -> Result<(), DeviceError> {
         let address = |place: &Place| addresses[place.operand.expect("a map has no temporaries")];
-        // SAFETY: the caller's promise.
-        unsafe { gpu::issue(&self.sweep, &self.kernel, lane, address) }
+        // SAFETY: the caller meets this function's contract.
+        unsafe { gpu::issue(&self.nest, &self.kernel, lane, address) }
     }
 }

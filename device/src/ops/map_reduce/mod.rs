@@ -9,10 +9,10 @@ mod formula;
 pub mod formulas;
 mod gather;
 mod gpu;
+mod loop_nest;
 mod map;
 mod pooling;
 mod source;
-mod sweep;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -23,11 +23,11 @@ use gpulanes_pool::ALIGNMENT;
 pub use self::formula::Formula;
 pub(crate) use self::formula::Variable;
 use self::gather::Gather;
+use self::loop_nest::LoopNest;
 pub(crate) use self::map::Map;
 use self::pooling::Pool;
 pub use self::pooling::{Pooling, Statistic};
 use self::source::Spec;
-use self::sweep::Sweep;
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
 use crate::error::DeviceError;
@@ -127,7 +127,7 @@ pub struct Sink {
 
 #[allow(clippy::large_enum_variant, reason = "a task has a few, in a vector")]
 enum Pass {
-    Sweep(Sweep),
+    LoopNest(LoopNest),
     Copy(Place, Place),
     Increment(Place),
     Pool(Pool),
@@ -180,7 +180,10 @@ impl MapReduce {
         inputs: &[Source],
         output: Sink,
     ) {
-        self.push_sweep(Sweep::new(formula, numbers, dims, &[], inputs, &[Some(output)]), dims);
+        self.push_loop_nest(
+            LoopNest::new(formula, numbers, dims, &[], inputs, &[Some(output)]),
+            dims,
+        );
     }
 
     /// Folds `formula`'s terms over `axes` of `dims`. Its outputs, and the inputs that they use,
@@ -193,15 +196,15 @@ impl MapReduce {
         inputs: &[Source],
         outputs: &[Option<Sink>],
     ) {
-        self.push_sweep(Sweep::new(formula, &[], dims, axes, inputs, outputs), dims);
+        self.push_loop_nest(LoopNest::new(formula, &[], dims, axes, inputs, outputs), dims);
     }
 
-    fn push_sweep(&mut self, sweep: Option<Sweep>, dims: &[usize]) {
-        let Some(mut sweep) = sweep else { return };
-        let partials = gpu::Grid::of(&sweep).partial_bytes;
-        sweep.partials = (partials > 0)
+    fn push_loop_nest(&mut self, nest: Option<LoopNest>, dims: &[usize]) {
+        let Some(mut nest) = nest else { return };
+        let partials = gpu::Grid::of(&nest).partial_bytes;
+        nest.partials = (partials > 0)
             .then(|| self.temporary(DType::F16, View::of_bytes(0, partials).geometry));
-        self.push(Pass::Sweep(sweep), dims.iter().product());
+        self.push(Pass::LoopNest(nest), dims.iter().product());
     }
 
     /// Copies between places of one shape and dtype, bit for bit unless it accumulates.
@@ -221,10 +224,10 @@ impl MapReduce {
     /// `x` instead.
     pub fn pool(&mut self, pooling: Pooling, x: Place, gradient: Option<Place>, output: Sink) {
         let work = output.place.geometry().len().saturating_mul(pooling.taps());
-        let winners = gradient
-            .filter(|_| pooling.needs_winners())
+        let argmaxes = gradient
+            .filter(|_| pooling.needs_argmaxes())
             .map(|gradient| self.temporary(DType::I64, Geometry::contiguous(gradient.view.dims())));
-        self.push(Pass::Pool(Pool { pooling, x, gradient, winners, output }), work);
+        self.push(Pass::Pool(Pool { pooling, x, gradient, argmaxes, output }), work);
     }
 
     /// Picks from `x` along `axis`. The output has the axes of `indices` in place of `axis`.
@@ -241,7 +244,7 @@ impl MapReduce {
         let mut outcome = Poll::Ready(Ok(()));
         for (pass, kernel) in &mut self.passes {
             let spec = match pass {
-                Pass::Sweep(sweep) => Spec::of(sweep),
+                Pass::LoopNest(nest) => Spec::of(nest),
                 Pass::Pool(pool) => pool.spec(),
                 Pass::Gather(gather) => Spec::Gather(gather.x.dtype()),
                 Pass::Increment(_) => Spec::Increment,
@@ -265,7 +268,7 @@ impl MapReduce {
     /// Adds `pass`. A pass with no `elements` has nothing to write and is dropped, unless it is a
     /// loop nest, whose reduction over nothing still has outputs.
     fn push(&mut self, pass: Pass, elements: usize) {
-        if elements == 0 && !matches!(pass, Pass::Sweep(_)) {
+        if elements == 0 && !matches!(pass, Pass::LoopNest(_)) {
             return;
         }
         self.cost =
@@ -290,12 +293,12 @@ unsafe fn on_host<T>(
         fresh: false,
     };
     let operands: Vec<_> = views.into_iter().enumerate().map(operand).collect();
-    // SAFETY: the caller's promise, and `_host` is borrowed meanwhile.
+    // SAFETY: the caller meets this function's contract, and `_host` is borrowed meanwhile.
     body(unsafe { Host::new(&operands) })
 }
 
 impl Op for MapReduce {
-    fn keeps_to_its_stream(&self) -> bool {
+    fn is_single_stream(&self) -> bool {
         true
     }
 
@@ -310,9 +313,9 @@ impl Op for MapReduce {
             // SAFETY: each place lies within its operand, and that of an output is declared written.
             unsafe {
                 match pass {
-                    Pass::Sweep(sweep) => {
-                        let (views, inputs) = cpu::views(sweep, operands);
-                        on_host(&mut host, views, inputs, |host| cpu::run(sweep, host));
+                    Pass::LoopNest(nest) => {
+                        let (views, inputs) = cpu::views(nest, operands);
+                        on_host(&mut host, views, inputs, |host| cpu::run(nest, host));
                     }
                     Pass::Copy(from, to) => {
                         on_host(&mut host, [from, to].map(locate), 1, |mut host| host.copy(0, 1))
@@ -352,11 +355,12 @@ impl Op for MapReduce {
     ) -> Result<Progress, DeviceError> {
         for (pass, kernel) in &self.passes {
             let kernel = || kernel.as_ref().expect("a GPU's plan has its kernels");
-            // SAFETY: the caller's promise, and each place lies within its operand.
+            // SAFETY: the caller meets this function's contract, and each place lies within its
+            // operand.
             unsafe {
                 match pass {
-                    Pass::Sweep(sweep) => {
-                        gpu::issue(sweep, kernel(), lane, |place| place.locate(operands).address)
+                    Pass::LoopNest(nest) => {
+                        gpu::issue(nest, kernel(), lane, |place| place.locate(operands).address)
                     }
                     Pass::Copy(from, to) => lane.copy(&from.locate(operands), &to.locate(operands)),
                     Pass::Increment(counter) => kernel().launch(

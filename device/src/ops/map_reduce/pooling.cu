@@ -6,7 +6,7 @@ typedef T::Wide real;
 constexpr int WIDTH = 16 / sizeof(T);
 typedef Packet<T, WIDTH> Channels;
 enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
-enum Job { FORWARD, BACKWARD, FIND_WINNERS, FORWARD_IN_PACKETS };
+enum Job { FORWARD, BACKWARD, FIND_ARGMAXES, FORWARD_IN_PACKETS };
 enum Operand { INPUT, POOLED, OUTPUT };
 
 // A 64-bit number from the host, whose value fits an Index.
@@ -15,10 +15,10 @@ struct Word {
     __device__ operator Index() const { return bits; }
 };
 
-// `Frame` in pooling.rs has the same layout. Axes are [N, C, depth, height, width].
-struct Frame {
+// `Params` in pooling.rs has the same layout. Axes are [N, C, depth, height, width].
+struct Params {
     T *views[3];
-    const T **winners;
+    const T **argmaxes;
     struct {
         Word dims[5], strides[5];
     } of[3];
@@ -32,15 +32,15 @@ __device__ unsigned divide(unsigned &index, unsigned extent) {
     return whole - index * extent;
 }
 
-__device__ T &element(const Frame &frame, Operand operand, const Index (&at)[5], Index d, Index h, Index w) {
-    const Word(&strides)[5] = frame.of[operand].strides;
+__device__ T &element(const Params &params, Operand operand, const Index (&at)[5], Index d, Index h, Index w) {
+    const Word(&strides)[5] = params.of[operand].strides;
     Index plane = at[0] * strides[0] + at[1] * strides[1];
-    return frame.views[operand][plane + d * strides[2] + h * strides[3] + w * strides[4]];
+    return params.views[operand][plane + d * strides[2] + h * strides[3] + w * strides[4]];
 }
 
-__device__ const T *&winner(const Frame &frame, const Index (&at)[5], Index d, Index h, Index w) {
-    const Word(&dims)[5] = frame.of[POOLED].dims;
-    return frame.winners[(((at[0] * dims[1] + at[1]) * dims[2] + d) * dims[3] + h) * dims[4] + w];
+__device__ const T *&argmax(const Params &params, const Index (&at)[5], Index d, Index h, Index w) {
+    const Word(&dims)[5] = params.of[POOLED].dims;
+    return params.argmaxes[(((at[0] * dims[1] + at[1]) * dims[2] + d) * dims[3] + h) * dims[4] + w];
 }
 
 // The taps of one window that lie inside the input.
@@ -48,37 +48,37 @@ struct Window {
     Index start[3], len[3];
     real counted;
 
-    __device__ Window(const Frame &frame, Index d, Index h, Index w) : counted(1) {
+    __device__ Window(const Params &params, Index d, Index h, Index w) : counted(1) {
         const Index position[3] = {d, h, w};
         EACH(axis, 3) {
-            const Index first = position[axis] * frame.stride[axis], step = frame.dilation[axis];
-            const Index before = frame.before[axis], end = before + frame.of[INPUT].dims[2 + axis];
+            const Index first = position[axis] * params.stride[axis], step = params.dilation[axis];
+            const Index before = params.before[axis], end = before + params.of[INPUT].dims[2 + axis];
             auto taps_below = [&](Index limit) {
                 Index taps = limit - min(limit, first) + step - 1;
                 divide(taps, step);
-                return min(taps, (Index)frame.window[axis]);
+                return min(taps, (Index)params.window[axis]);
             };
             start[axis] = first + taps_below(before) * step - before;
             len[axis] = taps_below(end) - taps_below(before);
-            counted *= frame.statistic == AVERAGE ? taps_below(end + frame.after[axis]) : len[axis];
+            counted *= params.statistic == AVERAGE ? taps_below(end + params.after[axis]) : len[axis];
         }
     }
 
-    __device__ const T &tap(const Frame &frame, const Index (&at)[5], Index d, Index h, Index w) const {
-        const Word(&steps)[3] = frame.dilation;
-        return element(frame, INPUT, at, start[0] + d * steps[0], start[1] + h * steps[1], start[2] + w * steps[2]);
+    __device__ const T &tap(const Params &params, const Index (&at)[5], Index d, Index h, Index w) const {
+        const Word(&steps)[3] = params.dilation;
+        return element(params, INPUT, at, start[0] + d * steps[0], start[1] + h * steps[1], start[2] + w * steps[2]);
     }
 
     // Returns the average or the maximum. For the maximum, `best` is set to its address.
-    __device__ real yield(const Frame &frame, const Index (&at)[5], const T *&best) const {
-        real result = neutral(frame);
+    __device__ real pool(const Params &params, const Index (&at)[5], const T *&best) const {
+        real result = neutral(params);
         best = nullptr;
         for (Index d = 0; d < len[0]; d++) {
             for (Index h = 0; h < len[1]; h++) {
                 for (Index w = 0; w < len[2]; w++) {
-                    const T &next = tap(frame, at, d, h, w);
+                    const T &next = tap(params, at, d, h, w);
                     real value = next.get();
-                    if (frame.statistic != MAX) {
+                    if (params.statistic != MAX) {
                         result += value;
                     } else if (!best || value > result || value != value) {
                         result = value;
@@ -87,19 +87,19 @@ struct Window {
                 }
             }
         }
-        return frame.statistic == MAX ? result : result / counted;
+        return params.statistic == MAX ? result : result / counted;
     }
 
     // Computes the average or the maximum for a packet of channels. The loads of a 3 × 3 window are all in
     // flight at once.
-    __device__ void yield(const Frame &frame, const Index (&at)[5], real (&results)[WIDTH]) const {
+    __device__ void pool(const Params &params, const Index (&at)[5], real (&results)[WIDTH]) const {
         constexpr int BURST = 9;
-        EACH(i, WIDTH) results[i] = neutral(frame);
+        EACH(i, WIDTH) results[i] = neutral(params);
         Index d = 0, h = 0, w = 0;
         for (Index left = len[0] * len[1] * len[2]; left > 0; left -= min(left, (Index)BURST)) {
             Channels taps[BURST];
             EACH(next, BURST) {
-                if (next < left) *(uint4 *)&taps[next] = *(const uint4 *)&tap(frame, at, d, h, w);
+                if (next < left) *(uint4 *)&taps[next] = *(const uint4 *)&tap(params, at, d, h, w);
                 if (++w == len[2]) w = 0, h++;
                 if (h == len[1]) h = 0, d++;
             }
@@ -108,55 +108,55 @@ struct Window {
                 EACH(i, WIDTH) {
                     real value = taps[next].elements[i].get();
                     real greater = value > results[i] || value != value ? value : results[i];
-                    results[i] = frame.statistic == MAX ? greater : results[i] + value;
+                    results[i] = params.statistic == MAX ? greater : results[i] + value;
                 }
             }
         }
-        if (frame.statistic != MAX) EACH(i, WIDTH) results[i] /= counted;
+        if (params.statistic != MAX) EACH(i, WIDTH) results[i] /= counted;
     }
 
-    static __device__ real neutral(const Frame &frame) {
-        return frame.statistic == MAX ? -__int_as_float(0x7f800000) : 0;
+    static __device__ real neutral(const Params &params) {
+        return params.statistic == MAX ? -__int_as_float(0x7f800000) : 0;
     }
 
     // Returns whether `at`, which lies within the window's span, is one of the window's taps.
-    __device__ bool has(const Frame &frame, const Index (&at)[5]) const {
+    __device__ bool has(const Params &params, const Index (&at)[5]) const {
         bool is_tap = true;
         EACH(axis, 3) {
             Index distance = at[2 + axis] - start[axis];
-            is_tap &= at[2 + axis] >= start[axis] && divide(distance, (Index)frame.dilation[axis]) == 0;
+            is_tap &= at[2 + axis] >= start[axis] && divide(distance, (Index)params.dilation[axis]) == 0;
         }
         return is_tap;
     }
 };
 
-__device__ real gradient(const Frame &frame, const Index (&at)[5]) {
+__device__ real gradient(const Params &params, const Index (&at)[5]) {
     // These are the windows that span this element.
     Index start[3], end[3];
     for (int axis = 0; axis < 3; axis++) {
-        Index last = at[2 + axis] + frame.before[axis];
-        Index first = last - min(last, (frame.window[axis] - 1) * frame.dilation[axis]);
-        first += frame.stride[axis] - 1;
-        divide(first, (Index)frame.stride[axis]);
-        divide(last, (Index)frame.stride[axis]);
+        Index last = at[2 + axis] + params.before[axis];
+        Index first = last - min(last, (params.window[axis] - 1) * params.dilation[axis]);
+        first += params.stride[axis] - 1;
+        divide(first, (Index)params.stride[axis]);
+        divide(last, (Index)params.stride[axis]);
         start[axis] = first;
-        end[axis] = min(last + 1, (Index)frame.of[POOLED].dims[2 + axis]);
+        end[axis] = min(last + 1, (Index)params.of[POOLED].dims[2 + axis]);
     }
-    const T *own = &element(frame, INPUT, at, at[2], at[3], at[4]), *best;
+    const T *own = &element(params, INPUT, at, at[2], at[3], at[4]), *best;
     real sum = 0;
     for (Index d = start[0]; d < end[0]; d++) {
         for (Index h = start[1]; h < end[1]; h++) {
             for (Index w = start[2]; w < end[2]; w++) {
-                Window window(frame, d, h, w);
-                real incoming = element(frame, POOLED, at, d, h, w).get();
-                if (frame.statistic == MAX) {
-                    if (frame.winners) {
-                        best = winner(frame, at, d, h, w);
+                Window window(params, d, h, w);
+                real incoming = element(params, POOLED, at, d, h, w).get();
+                if (params.statistic == MAX) {
+                    if (params.argmaxes) {
+                        best = argmax(params, at, d, h, w);
                     } else {
-                        window.yield(frame, at, best);
+                        window.pool(params, at, best);
                     }
                     sum += best == own ? incoming : 0;
-                } else if (window.has(frame, at)) {
+                } else if (window.has(params, at)) {
                     sum += incoming / window.counted;
                 }
             }
@@ -165,12 +165,12 @@ __device__ real gradient(const Frame &frame, const Index (&at)[5]) {
     return sum;
 }
 
-__device__ void pool_packet(const Frame &frame, const Index (&at)[5]) {
+__device__ void pool_packet(const Params &params, const Index (&at)[5]) {
     real results[WIDTH];
-    Window(frame, at[2], at[3], at[4]).yield(frame, at, results);
-    uint4 &output = *(uint4 *)&element(frame, OUTPUT, at, at[2], at[3], at[4]);
+    Window(params, at[2], at[3], at[4]).pool(params, at, results);
+    uint4 &output = *(uint4 *)&element(params, OUTPUT, at, at[2], at[3], at[4]);
     Channels packet;
-    if (frame.accumulate) {
+    if (params.accumulate) {
         *(uint4 *)&packet = output;
         EACH(i, WIDTH) results[i] += packet.elements[i].get();
     }
@@ -178,28 +178,28 @@ __device__ void pool_packet(const Frame &frame, const Index (&at)[5]) {
     output = *(uint4 *)&packet;
 }
 
-extern "C" __global__ void KERNEL(const __grid_constant__ Frame frame) {
+extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
     wait_for_predecessors();
-    for (u64 index = first_index(); index < frame.count; index += index_step()) {
-        const Word(&dims)[5] = frame.of[frame.job == FIND_WINNERS ? POOLED : OUTPUT].dims;
-        Index at[5], rest = frame.job == FORWARD_IN_PACKETS ? index * WIDTH : index;
-        if (frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
+    for (u64 index = first_index(); index < params.count; index += index_step()) {
+        const Word(&dims)[5] = params.of[params.job == FIND_ARGMAXES ? POOLED : OUTPUT].dims;
+        Index at[5], rest = params.job == FORWARD_IN_PACKETS ? index * WIDTH : index;
+        if (params.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, (Index)dims[axis]);
-        if (!frame.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
+        if (!params.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         at[0] = rest;
-        if (!IS_BACKWARD && frame.job == FORWARD_IN_PACKETS) {
-            pool_packet(frame, at);
+        if (!IS_BACKWARD && params.job == FORWARD_IN_PACKETS) {
+            pool_packet(params, at);
             continue;
         }
 
         const T *best;
-        real result = IS_BACKWARD && frame.job == BACKWARD ? gradient(frame, at)
-                                                           : Window(frame, at[2], at[3], at[4]).yield(frame, at, best);
-        if (IS_BACKWARD && frame.job == FIND_WINNERS) {
-            winner(frame, at, at[2], at[3], at[4]) = best;
+        real result = IS_BACKWARD && params.job == BACKWARD ? gradient(params, at)
+                                                           : Window(params, at[2], at[3], at[4]).pool(params, at, best);
+        if (IS_BACKWARD && params.job == FIND_ARGMAXES) {
+            argmax(params, at, at[2], at[3], at[4]) = best;
             continue;
         }
-        T &output = element(frame, OUTPUT, at, at[2], at[3], at[4]);
-        output.set(frame.accumulate ? result + output.get() : result);
+        T &output = element(params, OUTPUT, at, at[2], at[3], at[4]);
+        output.set(params.accumulate ? result + output.get() : result);
     }
 }

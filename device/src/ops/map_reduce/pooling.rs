@@ -53,7 +53,7 @@ impl Pooling {
 
     /// Returns whether a GPU should find each maximum once, rather than again for each element of
     /// its window.
-    pub(super) fn needs_winners(&self) -> bool {
+    pub(super) fn needs_argmaxes(&self) -> bool {
         self.statistic == Statistic::Max && self.taps() > 4
     }
 
@@ -79,16 +79,16 @@ pub(super) struct Pool {
     pub(super) x: Place,
     pub(super) gradient: Option<Place>,
     /// In the backward pass, this holds the address of each window's maximum.
-    pub(super) winners: Option<Place>,
+    pub(super) argmaxes: Option<Place>,
     pub(super) output: Sink,
 }
 
 /// Returns the extents and strides as `[N, C, depth, height, width]`.
-fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
+fn as_5d(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
     [(dims, 1), (strides, 0)].map(|(values, neutral)| {
-        let mut lifted = [values[0], values[1], neutral, neutral, neutral];
-        lifted[7 - values.len()..].copy_from_slice(&values[2..]);
-        lifted
+        let mut as_5d = [values[0], values[1], neutral, neutral, neutral];
+        as_5d[7 - values.len()..].copy_from_slice(&values[2..]);
+        as_5d
     })
 }
 
@@ -96,15 +96,15 @@ fn lifted(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
 enum Job {
     Forward,
     Backward,
-    FindWinners,
+    FindArgmaxes,
     ForwardInPackets,
 }
 
-/// `Frame` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
+/// `Params` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
 #[repr(C)]
-struct Frame {
+struct Params {
     addresses: [usize; 3],
-    winners: usize,
+    argmaxes: usize,
     geometries: [[[usize; 5]; 2]; 3],
     window: [[usize; 3]; 5],
     statistic: usize,
@@ -135,7 +135,7 @@ impl Pool {
 
     /// Runs the pass on the CPU. `host` must have [`Pool::places`] as its operands.
     pub(super) fn run(&self, mut host: Host<'_>) {
-        let [input, pooled] = [0, 1].map(|index| lifted(&host.operands()[index].geometry)[0]);
+        let [input, pooled] = [0, 1].map(|index| as_5d(&host.operands()[index].geometry)[0]);
         let [input_len, pooled_len] =
             [input, pooled].map(|dims| dims[2..].iter().product::<usize>());
         let len = if self.gradient.is_some() { input_len } else { pooled_len };
@@ -164,7 +164,7 @@ impl Pool {
                         Statistic::AverageInside => f64::NAN,
                     };
                 }
-                let mut route = |tap: usize, share: f64| match &gradient {
+                let mut add_tap = |tap: usize, share: f64| match &gradient {
                     Some(gradient) => results[tap] += gradient[index] * share,
                     None => results[index] += x[tap] * share,
                 };
@@ -176,8 +176,8 @@ impl Pool {
                             },
                         )
                         .into_iter()
-                        .for_each(|tap| route(tap, 1.0)),
-                    _ => taps.for_each(|tap| route(tap, 1.0 / (a as f64 * b as f64 * c as f64))),
+                        .for_each(|tap| add_tap(tap, 1.0)),
+                    _ => taps.for_each(|tap| add_tap(tap, 1.0 / (a as f64 * b as f64 * c as f64))),
                 }
             }
             if self.output.accumulate {
@@ -197,10 +197,10 @@ impl Pool {
     ) -> Result<(), DeviceError> {
         let (views, Pooling { statistic, window, stride, dilation, before, after }) =
             (self.places().map(|place| place.locate(operands)), self.pooling);
-        let mut frame = Frame {
-            winners: self.winners.map_or(0, |winners| winners.locate(operands).address),
+        let mut params = Params {
+            argmaxes: self.argmaxes.map_or(0, |argmaxes| argmaxes.locate(operands).address),
             addresses: views.map(|view| view.address),
-            geometries: views.map(|view| lifted(&view.geometry)),
+            geometries: views.map(|view| as_5d(&view.geometry)),
             window: [window, stride, dilation, before, after],
             statistic: statistic as usize,
             job: 0,
@@ -209,15 +209,16 @@ impl Pool {
             count: 0,
         };
         let mut launch = |job: Job, count: usize| {
-            (frame.job, frame.count) = (job as usize, count);
+            (params.job, params.count) = (job as usize, count);
             let config =
-                LaunchConfig::linear(frame.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
-            // SAFETY: the caller's promise, and the parameters describe the places.
-            unsafe { kernel.launch(lane, config.dependent(), &[argument(&frame)]) }
+                LaunchConfig::linear(params.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
+            // SAFETY: the caller meets this function's contract, and the parameters describe the
+            // places.
+            unsafe { kernel.launch(lane, config.dependent(), &[argument(&params)]) }
         };
         let [_, pooled, written] = views.map(|view| view.geometry.len());
-        if self.winners.is_some() {
-            launch(Job::FindWinners, pooled)?;
+        if self.argmaxes.is_some() {
+            launch(Job::FindArgmaxes, pooled)?;
         }
         let width = 16 / self.x.dtype().size();
         let has_packets =

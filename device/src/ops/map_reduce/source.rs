@@ -2,7 +2,7 @@
 
 use super::Source as Input;
 use super::formula::{Fold, Formula, MAX_OPERANDS, Variable};
-use super::sweep::Sweep;
+use super::loop_nest::LoopNest;
 use crate::expr::Tuple;
 use crate::kernel::{KernelSpec, Source};
 use crate::tensor::DType;
@@ -20,7 +20,7 @@ pub(super) enum Kind {
 /// Everything that a kernel's code depends on. Shapes, strides and numbers are its arguments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Spec {
-    Sweep {
+    LoopNest {
         formula: Formula,
         kinds: [Kind; MAX_OPERANDS],
         is_wide: bool,
@@ -38,9 +38,9 @@ pub(super) enum Spec {
 
 /// Returns the number of elements that a thread processes at once: 16 bytes of the narrowest
 /// operand, or 32 in a reduction, whose loads have no stores to overlap with.
-pub(super) fn width(sweep: &Sweep) -> usize {
-    let narrowest = sweep.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min);
-    match (sweep.formula.reduces(), sweep.is_wide()) {
+pub(super) fn width(nest: &LoopNest) -> usize {
+    let narrowest = nest.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min);
+    match (nest.formula.reduces(), nest.is_wide()) {
         (false, _) => 16 / narrowest,
         (true, false) => 32 / narrowest,
         // More elements would not fit in shared memory.
@@ -49,22 +49,22 @@ pub(super) fn width(sweep: &Sweep) -> usize {
 }
 
 impl Spec {
-    pub(super) fn of(sweep: &Sweep) -> Self {
+    pub(super) fn of(nest: &LoopNest) -> Self {
         let mut kinds = [Kind::Absent; MAX_OPERANDS];
-        for (index, place) in sweep.places().enumerate() {
-            kinds[index] = match (place, sweep.inputs.get(index)) {
+        for (index, place) in nest.places().enumerate() {
+            kinds[index] = match (place, nest.inputs.get(index)) {
                 (Some(place), _) => Kind::Memory(place.dtype()),
                 (None, Some(Input::Position(_))) => Kind::Position,
                 (None, Some(_)) => Kind::Constant,
                 (None, None) => Kind::Absent,
             };
         }
-        Self::Sweep {
-            formula: sweep.formula.clone(),
+        Self::LoopNest {
+            formula: nest.formula.clone(),
             kinds,
-            is_wide: sweep.is_wide(),
-            along_rows: sweep.is_along_rows(),
-            width: width(sweep),
+            is_wide: nest.is_wide(),
+            along_rows: nest.is_along_rows(),
+            width: width(nest),
         }
     }
 }
@@ -89,7 +89,7 @@ impl KernelSpec for Spec {
                 let code = format!("typedef {dtype} T;\n{}", include_str!("gather.cu"));
                 Source::new(format!("gather_{dtype}"), &code)
             }
-            Self::Sweep { ref formula, kinds, is_wide, along_rows, width } => {
+            Self::LoopNest { ref formula, kinds, is_wide, along_rows, width } => {
                 let fold = match formula.fold {
                     Fold::Sum => "SUM",
                     Fold::Product => "PRODUCT",
@@ -126,15 +126,16 @@ fn functions(formula: &Formula, kinds: &[Kind]) -> String {
     let wanted = (formula.inputs..formula.inputs + formula.outputs.len())
         .filter(|&operand| kinds[operand] != Kind::Absent);
     let declare = |operand| format!("real y{operand}[WIDTH];\n");
-    let store =
-        |operand| format!("{}::store(frame, at, {operand}, y{operand});\n", access(kinds[operand]));
+    let store = |operand| {
+        format!("{}::store(params, at, {operand}, y{operand});\n", access(kinds[operand]))
+    };
     let outputs = compute(&formula.outputs, kinds, |output| {
         let operand = formula.inputs + output;
         (kinds[operand] != Kind::Absent).then(|| format!("y{operand}[i]"))
     });
     format!(
-        "INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]) {{\n{terms}}}\n\
-         INLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]) {{\n\
+        "INLINE void terms(const Params &params, const Cursor &at, Totals (&results)[WIDTH]) {{\n{terms}}}\n\
+         INLINE void outputs(const Params &params, const Cursor &at, const Totals (&totals)[WIDTH]) {{\n\
          {}{outputs}{}}}\n",
         String::from_iter(wanted.clone().map(declare)),
         String::from_iter(wanted.map(store)),
@@ -149,16 +150,16 @@ fn compute(
 ) -> String {
     let loads = expressions.variables().filter_map(|variable| match *variable {
         Variable::Input(input) => Some(format!(
-            "real x{input}[WIDTH];\n{}::load(frame, at, {input}, x{input});\n",
+            "real x{input}[WIDTH];\n{}::load(params, at, {input}, x{input});\n",
             access(kinds[input])
         )),
         _ => None,
     });
     let variable = |variable: &Variable| match *variable {
         Variable::Input(index) => format!("x{index}[i]"),
-        Variable::Number(index) => format!("frame.numbers[{index}].as<real>()"),
+        Variable::Number(index) => format!("params.numbers[{index}].as<real>()"),
         Variable::Total(index) => format!("totals[i].of[{index}]"),
-        Variable::Uniform(which) => format!("uniform(frame, at, i, {which})"),
+        Variable::Uniform(which) => format!("uniform(params, at, i, {which})"),
     };
     let body = expressions.to_cuda(variable, destination);
     format!("{}EACH(i, WIDTH) {{\n{body}}}\n", String::from_iter(loads))
@@ -193,10 +194,10 @@ mod tests {
         let settings = [(DType::F16, false, 8), (DType::F32, false, 4), (DType::F64, true, 2)];
         let others = other_functions();
         let formulas = [&others; 3].into_iter().chain(formulas::all());
-        let sweep = |(formula, (dtype, is_wide, width)): (&Formula, _)| {
+        let nest = |(formula, (dtype, is_wide, width)): (&Formula, _)| {
             assert!(formula.inputs + formula.outputs.len() <= MAX_OPERANDS);
             assert!(formula.terms.len() <= 2);
-            Spec::Sweep {
+            Spec::LoopNest {
                 formula: formula.clone(),
                 kinds: [Kind::Memory(dtype); MAX_OPERANDS],
                 is_wide,
@@ -204,7 +205,7 @@ mod tests {
                 width: if formula.reduces() { 2 * width } else { width },
             }
         };
-        let specs = formulas.zip(settings.into_iter().cycle()).map(sweep).chain([
+        let specs = formulas.zip(settings.into_iter().cycle()).map(nest).chain([
             Spec::Pool { dtype: DType::BF16, is_small: true, is_backward: false },
             Spec::Pool { dtype: DType::F64, is_small: false, is_backward: true },
             Spec::Gather(DType::I64),

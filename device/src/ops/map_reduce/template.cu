@@ -15,9 +15,9 @@ constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 enum Fold { SUM, PRODUCT, MAX, ARG_MAX };
 enum Phase { WHOLE, PARTS, JOIN };
 
-// `frame` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
+// `encode_params` in gpu.rs writes these words. The axes before `split` are the inner ones: all kept, or all
 // reduced. The rest are of the other kind. Axis 0 counts packets.
-struct Frame {
+struct Params {
     u64 split, rank, inner_len, inner_count, outer_count;
     // `lanes` counts a block's threads along the inner axes, and `parts` the blocks that share one total.
     u64 lanes, parts, phase, partials;
@@ -47,8 +47,8 @@ struct Constant;
 struct Position;
 
 // source.rs generates these two functions from the formula.
-INLINE void terms(const Frame &frame, const Cursor &at, Totals (&results)[WIDTH]);
-INLINE void outputs(const Frame &frame, const Cursor &at, const Totals (&totals)[WIDTH]);
+INLINE void terms(const Params &params, const Cursor &at, Totals (&results)[WIDTH]);
+INLINE void outputs(const Params &params, const Cursor &at, const Totals (&totals)[WIDTH]);
 
 INLINE u64 mix(u64 bits) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -57,19 +57,19 @@ INLINE u64 mix(u64 bits) {
 }
 
 // This is the SplitMix64 generator, as in cpu.rs.
-INLINE real uniform(const Frame &frame, const Cursor &at, int element, int which) {
-    constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
+INLINE real uniform(const Params &params, const Cursor &at, int element, int which) {
+    constexpr u64 GOLDEN_GAMMA = 0x9e3779b97f4a7c15ull;
     constexpr int COUNTER = 1 % OPERANDS, POSITION = 2 % OPERANDS;
-    u64 key = mix(mix(*(const u64 *)frame.operands[0]) + *(const u64 *)frame.operands[COUNTER] * GOLDEN);
-    u64 position = at.offsets[POSITION] + element * frame.axes[0].strides[POSITION];
-    return (unsigned)(mix(key + (position + 1) * GOLDEN) >> (40 - 24 * which) & 0xffffff) / (real)(1 << 24);
+    u64 key = mix(mix(*(const u64 *)params.operands[0]) + *(const u64 *)params.operands[COUNTER] * GOLDEN_GAMMA);
+    u64 position = at.offsets[POSITION] + element * params.axes[0].strides[POSITION];
+    return (unsigned)(mix(key + (position + 1) * GOLDEN_GAMMA) >> (40 - 24 * which) & 0xffffff) / (real)(1 << 24);
 }
 
 template <typename T> struct Access {
-    static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
-        const T *start = (const T *)frame.operands[operand] + at.offsets[operand];
-        u64 step = frame.axes[0].strides[operand];
-        if (frame.packed >> operand & 1 && at.len == WIDTH) {
+    static INLINE void load(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        const T *start = (const T *)params.operands[operand] + at.offsets[operand];
+        u64 step = params.axes[0].strides[operand];
+        if (params.packed >> operand & 1 && at.len == WIDTH) {
             Packet<T, WIDTH> packet;
             for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)&packet)[i] = ((const uint4 *)start)[i];
             EACH(i, WIDTH) values[i] = packet.elements[i].get();
@@ -81,53 +81,53 @@ template <typename T> struct Access {
         }
     }
 
-    static INLINE void store(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
-        if (frame.accumulates >> operand & 1) {
+    static INLINE void store(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        if (params.accumulates >> operand & 1) {
             real earlier[WIDTH];
-            load(frame, at, operand, earlier);
+            load(params, at, operand, earlier);
             EACH(i, WIDTH) values[i] += earlier[i];
         }
-        T *start = (T *)frame.operands[operand] + at.offsets[operand];
-        if (frame.packed >> operand & 1 && at.len == WIDTH) {
+        T *start = (T *)params.operands[operand] + at.offsets[operand];
+        if (params.packed >> operand & 1 && at.len == WIDTH) {
             Packet<T, WIDTH> packet;
             EACH(i, WIDTH) packet.elements[i].set(values[i]);
             for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)start)[i] = ((const uint4 *)&packet)[i];
         } else {
             EACH(i, WIDTH) {
-                if (i < at.len) start[i * frame.axes[0].strides[operand]].set(values[i]);
+                if (i < at.len) start[i * params.axes[0].strides[operand]].set(values[i]);
             }
         }
     }
 };
 
 template <> struct Access<Constant> {
-    static INLINE void load(const Frame &frame, const Cursor &, int operand, real (&values)[WIDTH]) {
-        EACH(i, WIDTH) values[i] = __longlong_as_double(frame.operands[operand]);
+    static INLINE void load(const Params &params, const Cursor &, int operand, real (&values)[WIDTH]) {
+        EACH(i, WIDTH) values[i] = __longlong_as_double(params.operands[operand]);
     }
 };
 
 template <> struct Access<Position> {
-    static INLINE void load(const Frame &frame, const Cursor &at, int operand, real (&values)[WIDTH]) {
-        real first = at.offsets[operand], step = frame.axes[0].strides[operand];
+    static INLINE void load(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
+        real first = at.offsets[operand], step = params.axes[0].strides[operand];
         EACH(i, WIDTH) values[i] = first + i * step;
     }
 };
 
 // Moves to `index` along the inner axes, or along the outer ones. Axis 0 stays out of the loop, so the
 // compiler knows that a row has one output, and keeps no registers for a packet of them.
-INLINE Cursor moved(const Frame &frame, Cursor at, bool inner, u64 index) {
-    const int end = inner ? frame.split : frame.rank;
-    auto take = [&](int axis) { return axis + 1 < end ? divide(index, frame.axes[axis].extent) : index; };
+INLINE Cursor moved(const Params &params, Cursor at, bool inner, u64 index) {
+    const int end = inner ? params.split : params.rank;
+    auto take = [&](int axis) { return axis + 1 < end ? divide(index, params.axes[axis].extent) : index; };
     auto advance = [&](int axis, u64 position) {
-        EACH(operand, OPERANDS) at.offsets[operand] += position * frame.axes[axis].strides[operand];
+        EACH(operand, OPERANDS) at.offsets[operand] += position * params.axes[axis].strides[operand];
     };
     if (inner) {
         const u64 position = take(0) * WIDTH;
-        at.len = min((u64)WIDTH, frame.inner_len - position);
+        at.len = min((u64)WIDTH, params.inner_len - position);
         advance(0, position);
     }
 #pragma unroll 1
-    for (int axis = inner ? 1 : frame.split; axis < end; axis++) advance(axis, take(axis));
+    for (int axis = inner ? 1 : params.split; axis < end; axis++) advance(axis, take(axis));
     return at;
 }
 
@@ -148,30 +148,31 @@ INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     }
 }
 
-INLINE void add_packet(const Frame &frame, Cursor at, int len, Totals (&totals)[WIDTH]) {
+INLINE void add_packet(const Params &params, Cursor at, int len, Totals (&totals)[WIDTH]) {
     Totals next[WIDTH];
     at.len = len;
-    terms(frame, at, next);
+    terms(params, at, next);
     // A packet is folded first, which keeps a long sum's rounding small.
     EACH(i, WIDTH) if (i >= LIVE && i < len) merge(next[0], next[i], true);
     EACH(i, LIVE) if (i < len) merge(totals[i], next[i]);
 }
 
-INLINE void reduce(const Frame &frame) {
+INLINE void reduce(const Params &params) {
     __shared__ Totals shared[LIVE][THREADS];
-    const unsigned lanes = frame.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
+    const unsigned lanes = params.lanes, rows = THREADS / lanes, x = threadIdx.x % lanes, y = threadIdx.x / lanes;
     // A team is the threads that share a total. These give its size, this thread's index in it, and the
     // distance between its threads.
     const unsigned team = ALONG_ROWS ? lanes : rows, member = ALONG_ROWS ? x : y, gap = ALONG_ROWS ? 1 : lanes;
-    const unsigned parts = frame.phase == PARTS ? frame.parts : 1, part = blockIdx.x % parts;
-    const u64 kept_count = ALONG_ROWS ? frame.outer_count : frame.inner_count;
-    const u64 reduced_count = frame.phase == JOIN ? frame.parts : ALONG_ROWS ? frame.inner_count : frame.outer_count;
+    const unsigned parts = params.phase == PARTS ? params.parts : 1, part = blockIdx.x % parts;
+    const u64 kept_count = ALONG_ROWS ? params.outer_count : params.inner_count;
+    const u64 reduced_count =
+        params.phase == JOIN ? params.parts : ALONG_ROWS ? params.inner_count : params.outer_count;
     const int teams = THREADS / team;
-    Totals *partials = (Totals *)frame.partials;
+    Totals *partials = (Totals *)params.partials;
 
     for (u64 tile = blockIdx.x / parts; tile * teams < kept_count; tile += gridDim.x / parts) {
         const u64 kept = tile * teams + (ALONG_ROWS ? y : x);
-        const Cursor base = moved(frame, Cursor{{}, 1}, !ALONG_ROWS, kept < kept_count ? kept : 0);
+        const Cursor base = moved(params, Cursor{{}, 1}, !ALONG_ROWS, kept < kept_count ? kept : 0);
         const real infinity = __int_as_float(0x7f800000);
         Totals totals[WIDTH];
         EACH(i, WIDTH) {
@@ -182,15 +183,15 @@ INLINE void reduce(const Frame &frame) {
 
         const u64 end = kept < kept_count ? reduced_count : 0;
         for (u64 index = part * team + member; index < end; index += parts * team) {
-            if (frame.phase == JOIN) {
-                EACH(i, LIVE) merge(totals[i], partials[(kept * frame.parts + index) * LIVE + i]);
+            if (params.phase == JOIN) {
+                EACH(i, LIVE) merge(totals[i], partials[(kept * params.parts + index) * LIVE + i]);
                 continue;
             }
-            const Cursor at = moved(frame, base, ALONG_ROWS, index);
+            const Cursor at = moved(params, base, ALONG_ROWS, index);
             // The call is written twice, so that the usual case of a whole packet has no test for each
             // element.
-            if (at.len == WIDTH) add_packet(frame, at, WIDTH, totals);
-            else add_packet(frame, at, at.len, totals);
+            if (at.len == WIDTH) add_packet(params, at, WIDTH, totals);
+            else add_packet(params, at, at.len, totals);
         }
 
         for (unsigned half = team / 2; half > 0; half /= 2) {
@@ -202,22 +203,22 @@ INLINE void reduce(const Frame &frame) {
         __syncthreads();
 
         if (member > 0 || kept >= kept_count) continue;
-        if (frame.phase == PARTS) {
+        if (params.phase == PARTS) {
             EACH(i, LIVE) partials[(kept * parts + part) * LIVE + i] = totals[i];
         } else {
-            outputs(frame, base, totals);
+            outputs(params, base, totals);
         }
     }
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Frame frame) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Params params) {
     wait_for_predecessors();
 #if TERMS > 0
-    reduce(frame);
+    reduce(params);
 #else
-    for (u64 index = first_index(); index < frame.inner_count; index += index_step()) {
-        outputs(frame, moved(frame, Cursor{}, true, index), {});
+    for (u64 index = first_index(); index < params.inner_count; index += index_step()) {
+        outputs(params, moved(params, Cursor{}, true, index), {});
     }
 #endif
 }

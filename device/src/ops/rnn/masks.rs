@@ -13,7 +13,7 @@ const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 16;
 
 /// Returns the number at `index` in the SplitMix64 sequence that starts from `key`.
-fn scramble(key: u64, index: u64) -> u64 {
+fn splitmix64(key: u64, index: u64) -> u64 {
     let bits = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -22,28 +22,31 @@ fn scramble(key: u64, index: u64) -> u64 {
 
 /// Increments the run counter of a dropout state, and returns the key of that run's masks.
 pub(super) fn draw_key([seed, runs]: &mut [u64; 2]) -> u64 {
-    let key = scramble(scramble(*seed, 0), *runs);
+    let key = splitmix64(splitmix64(*seed, 0), *runs);
     *runs = runs.wrapping_add(1);
     key
 }
 
 /// The probability that a value is dropped, and the scale of the values that are kept.
 #[derive(Clone, Copy)]
-pub(super) struct Odds {
+pub(super) struct DropRate {
     /// The probability as a fraction of 2^63, so that a probability of one fits.
     threshold: u64,
     scale: f64,
 }
 
-impl Odds {
-    pub(super) fn new(chance: f64) -> Self {
-        Self { threshold: (chance * (1u64 << 63) as f64) as u64, scale: 1.0 / (1.0 - chance) }
+impl DropRate {
+    pub(super) fn new(probability: f64) -> Self {
+        Self {
+            threshold: (probability * (1u64 << 63) as f64) as u64,
+            scale: 1.0 / (1.0 - probability),
+        }
     }
 
     /// Returns the factor for each value of the input of `layer`.
     pub(super) fn factors(self, key: u64, layer: usize) -> impl Iterator<Item = f64> {
-        let key = scramble(key, layer as u64);
-        let is_dropped = move |index| scramble(key, index) >> 1 < self.threshold;
+        let key = splitmix64(key, layer as u64);
+        let is_dropped = move |index| splitmix64(key, index) >> 1 < self.threshold;
         (0..).map(move |index| if is_dropped(index) { 0.0 } else { self.scale })
     }
 }
@@ -89,11 +92,11 @@ impl MaskKernels {
         key: usize,
     ) -> Result<(), DeviceError> {
         let arguments = &[argument(&state), argument(&key)];
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { self.draw_key.launch(lane, LaunchConfig::linear(1, 1), arguments) }
     }
 
-    /// Multiplies `from` by the [`Odds::factors`] of the key at the address `key`.
+    /// Multiplies `from` by the [`DropRate::factors`] of the key at the address `key`.
     ///
     /// # Safety
     /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu). Both views are contiguous, of one shape
@@ -101,7 +104,7 @@ impl MaskKernels {
     pub(super) unsafe fn mask(
         &self,
         lane: &GpuLane,
-        odds: Odds,
+        rate: DropRate,
         key: usize,
         layer: usize,
         [from, to]: [View; 2],
@@ -113,11 +116,11 @@ impl MaskKernels {
             argument(&count),
             argument(&key),
             argument(&layer),
-            argument(&odds.threshold),
-            argument(&odds.scale),
+            argument(&rate.threshold),
+            argument(&rate.scale),
         ];
         let blocks = count.div_ceil(THREADS).min(MAX_BLOCKS);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { self.mask.launch(lane, LaunchConfig::linear(blocks, THREADS), arguments) }
     }
 }

@@ -4,16 +4,16 @@ mod cpu;
 mod cudnn;
 mod masks;
 mod network;
-mod places;
+mod operand_indices;
 mod planned;
 pub mod training;
 
 use std::sync::Arc;
 
-pub use network::{Cell, Exact, Network, Part};
+pub use network::{Cell, FloatBits, Network, Part};
 
 use super::Numerics;
-use crate::plan::{Algorithm, Plan, Problem, TrialOperand, listed};
+use crate::plan::{Algorithm, Plan, Problem, TrialOperand, comma_separated};
 use crate::tensor::{Access, DType, Dims, Geometry, TensorDesc, View, dims_of};
 
 /// The longest sequence that cuDNN takes.
@@ -68,13 +68,17 @@ pub enum Presence {
     /// The operand is contiguous and aligned.
     Plain,
     /// The operand is strided or unaligned, so a library needs a copy of it.
-    Awkward,
+    NeedsCopy,
 }
 
 impl Presence {
     /// Classifies an operand that is present.
     pub fn of(view: &View) -> Self {
-        if view.geometry.is_contiguous() && view.is_aligned() { Self::Plain } else { Self::Awkward }
+        if view.geometry.is_contiguous() && view.is_aligned() {
+            Self::Plain
+        } else {
+            Self::NeedsCopy
+        }
     }
 }
 
@@ -87,7 +91,7 @@ pub enum Purpose {
     Training {
         /// The probability that a value is dropped between two layers. If it is set, it is above
         /// zero and the network has several layers.
-        dropout: Option<Exact>,
+        dropout: Option<FloatBits>,
     },
 }
 
@@ -143,7 +147,7 @@ impl Problem for Rnn {
     /// Training is not tuned, because the time of the forward pass alone would not say which
     /// algorithm trains fastest.
     fn is_tunable(&self) -> bool {
-        !self.numerics.deterministic && self.purpose == Purpose::Inference && !self.is_idle()
+        !self.numerics.deterministic && self.purpose == Purpose::Inference && !self.has_no_steps()
     }
 
     fn settings(&self, _: usize) -> String {
@@ -154,7 +158,7 @@ impl Problem for Rnn {
             Cell::Relu => "relu",
         };
         let (layers, directions) = (self.network.layers, self.network.directions());
-        let roles = listed(&self.operands.map(|presence| presence as usize));
+        let roles = comma_separated(&self.operands.map(|presence| presence as usize));
         let flags = super::flags([
             (self.lengths.is_some(), "ragged"),
             (self.accumulate[0], "accumulate"),
@@ -191,7 +195,7 @@ impl Rnn {
             Role::Input => sequences(network.input),
             Role::Weights => dims_of(&[network.weights()]),
             Role::Output => sequences(network.output()),
-            Role::InitialHidden | Role::FinalHidden => state(network.emitted()),
+            Role::InitialHidden | Role::FinalHidden => state(network.state_size()),
             Role::InitialCell | Role::FinalCell => state(network.hidden),
         }
     }
@@ -214,7 +218,7 @@ impl Rnn {
     }
 
     /// Returns whether no sequence has a step.
-    fn is_idle(&self) -> bool {
+    fn has_no_steps(&self) -> bool {
         (0..self.batch).all(|sequence| self.length(sequence) == 0)
     }
 
@@ -224,7 +228,7 @@ impl Rnn {
 
     fn dropout(&self) -> Option<f64> {
         match self.purpose {
-            Purpose::Training { dropout } => dropout.map(Exact::get),
+            Purpose::Training { dropout } => dropout.map(FloatBits::get),
             Purpose::Inference => None,
         }
     }
@@ -247,7 +251,7 @@ mod tests {
     use crate::plan::describe;
 
     #[test]
-    fn its_description_keeps_the_words_that_tuning_caches_have_stored() {
+    fn the_description_matches_what_tuning_caches_have_stored() {
         let numerics = Numerics { tf32: true, deterministic: false };
         let [plain, absent] = [Presence::Plain, Presence::Absent];
         let rnn = Rnn {

@@ -47,9 +47,9 @@ pub enum Part {
 
 /// A number that can be part of a plan's key, because it is compared bit for bit.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Exact(u64);
+pub struct FloatBits(u64);
 
-impl Exact {
+impl FloatBits {
     /// Wraps `value`.
     pub fn new(value: f64) -> Self {
         Self(value.to_bits())
@@ -61,7 +61,7 @@ impl Exact {
     }
 }
 
-impl fmt::Debug for Exact {
+impl fmt::Debug for FloatBits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.get().fmt(f)
     }
@@ -87,7 +87,7 @@ pub struct Network {
     /// The number of features to which an LSTM projects its hidden state. It is less than `hidden`.
     pub projection: Option<usize>,
     /// The minimum and the maximum of an LSTM's cell state, wherever a step reads it.
-    pub clip: Option<[Exact; 2]>,
+    pub clip: Option<[FloatBits; 2]>,
 }
 
 impl Network {
@@ -97,13 +97,13 @@ impl Network {
     }
 
     /// Returns the number of features of the hidden state, which is also what a pass outputs.
-    pub fn emitted(&self) -> usize {
+    pub fn state_size(&self) -> usize {
         self.projection.unwrap_or(self.hidden)
     }
 
     /// Returns the number of features of a layer's output.
     pub fn output(&self) -> usize {
-        self.directions() * self.emitted()
+        self.directions() * self.state_size()
     }
 
     /// The number of weights.
@@ -116,7 +116,7 @@ impl Network {
         match part {
             Part::InputMatrix if pass < self.directions() => self.input,
             Part::InputMatrix => self.output(),
-            Part::RecurrentMatrix => self.emitted(),
+            Part::RecurrentMatrix => self.state_size(),
             Part::ProjectionMatrix => self.hidden,
             Part::InputBias | Part::RecurrentBias => 1,
         }
@@ -146,7 +146,7 @@ impl Network {
     }
 
     /// Returns the ranges of the weights that hold the matrices and the biases of `layers`.
-    pub(super) fn stretches(&self, layers: Range<usize>) -> [Range<usize>; 2] {
+    pub(super) fn layer_ranges(&self, layers: Range<usize>) -> [Range<usize>; 2] {
         [Part::InputMatrix, Part::InputBias].map(|part| {
             let start = |layer| self.range(layer * self.directions(), part).start;
             start(layers.start)..start(layers.end)
@@ -165,7 +165,7 @@ impl Network {
     fn matrices_before(&self, pass: usize) -> usize {
         let first_layer = pass.min(self.directions());
         let inputs = first_layer * self.input + (pass - first_layer) * self.output();
-        self.rows() * (inputs + pass * self.emitted())
+        self.rows() * (inputs + pass * self.state_size())
             + pass * self.projection.unwrap_or(0) * self.hidden
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::places::Places;
+use super::operand_indices::OperandIndices;
 use super::{Rnn, cpu};
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
@@ -102,7 +102,7 @@ impl Op for RnnOp {
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::forward(&self.rnn, &Places::of_forward(&self.rnn), &mut host);
+        cpu::forward(&self.rnn, &OperandIndices::of_forward(&self.rnn), &mut host);
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl Op for RnnOp {
         _: usize,
     ) -> Result<Progress, DeviceError> {
         let launch = self.launch.as_ref().expect("a plan for a GPU has a launch");
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { launch.issue(&self.rnn, lane, operands) }?;
         Ok(Progress::Issued)
     }

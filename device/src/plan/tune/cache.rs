@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_opens_and_answers_only_its_own_key() {
+    fn version_1_opens_and_matches_only_an_equal_key() {
         let (_folder, path) = with_file(
             r#"{"version": 1, "choices": [{"gpu": "H100", "library": "cuDNN 9.14.0",
                 "objective": "latency", "problem": "conv", "candidates": "0123", "choice": "engine 3"}]}"#,
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn writers_at_once_lose_nothing_and_readers_see_whole_files() {
+    fn concurrent_writers_lose_nothing_and_readers_see_whole_files() {
         let folder = tempfile::tempdir().unwrap();
         let path = &folder.path().join("new/cache.json");
         thread::scope(|scope| {

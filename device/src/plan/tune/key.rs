@@ -60,15 +60,15 @@ pub(crate) fn describe(problem: &impl Problem, memory_limit: usize) -> String {
         let alignment = if desc.aligned { "" } else { " unaligned" };
         format!(
             "; {} by {}{alignment}",
-            listed(&desc.geometry.dims),
-            listed(&desc.geometry.strides)
+            comma_separated(&desc.geometry.dims),
+            comma_separated(&desc.geometry.strides)
         )
     });
     [problem.settings(memory_limit)].into_iter().chain(operands).collect()
 }
 
 /// Joins the numbers with commas.
-pub(crate) fn listed(numbers: &[usize]) -> String {
+pub(crate) fn comma_separated(numbers: &[usize]) -> String {
     numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 

@@ -12,9 +12,9 @@ use std::time::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
 use self::cache::{Cache, DEFAULT_FILE_NAME};
+pub(crate) use self::key::comma_separated;
 #[cfg(test)]
 pub(crate) use self::key::describe;
-pub(crate) use self::key::listed;
 use self::key::{TuningKey, library_version};
 pub use self::trial::Objective;
 use self::trial::{Benchmark, TuningResult};
@@ -121,7 +121,7 @@ impl Tuner {
     }
 }
 
-/// The name and the plan of each candidate that can be built.
+/// Returns the name and the plan of each candidate that can be built.
 fn build_all<'a>(
     candidates: &'a [Candidate<'_>],
     scheduler: &SchedulerHandle,

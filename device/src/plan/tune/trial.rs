@@ -39,10 +39,10 @@ const TIME_BUDGET: Duration = Duration::from_millis(500);
 const RUNS: usize = 3;
 /// A candidate must take less than this fraction of the best time so far. An earlier candidate,
 /// which the estimates prefer, therefore does not lose to noise.
-const MARGIN: f64 = 0.98;
+const WIN_RATIO: f64 = 0.98;
 /// Operands are filled with this byte. Repeated over an element, it makes a small normal number in
 /// every dtype.
-const FILLER: u8 = 0x2c;
+const FILL_BYTE: u8 = 0x2c;
 
 pub(super) struct TuningResult<'a> {
     /// The name of the fastest candidate, or `None` if no trial could run.
@@ -90,7 +90,7 @@ impl Benchmark<'_> {
             return Ok(TuningResult { winner: None, is_final: false, time: start.elapsed() });
         };
         // SAFETY: the block is borrowed for the trials alone, and outlives the wait for the stream.
-        unsafe { lane.set_bytes(block.address(), bytes, FILLER) }.and(lane.synchronize())?;
+        unsafe { lane.set_bytes(block.address(), bytes, FILL_BYTE) }.and(lane.synchronize())?;
 
         let (mut best, mut best_single) = (None::<(&str, Duration)>, Duration::MAX);
         // The first trial also loads kernels, and so does not count against the budget.
@@ -109,7 +109,8 @@ impl Benchmark<'_> {
             self.trials.fetch_add(1, Ordering::Relaxed);
             tracing::trace!(name, ?time, elapsed = ?start.elapsed(), "timed");
             deadline.get_or_insert_with(|| Instant::now() + TIME_BUDGET);
-            let wins = |time: &Duration| best.is_none_or(|(_, best)| *time < best.mul_f64(MARGIN));
+            let wins =
+                |time: &Duration| best.is_none_or(|(_, best)| *time < best.mul_f64(WIN_RATIO));
             best = time.filter(wins).map(|time| (*name, time)).or(best);
         }
         Ok(TuningResult {
@@ -130,17 +131,17 @@ unsafe fn time(
     best_single: &mut Duration,
     lane: &mut GpuLane,
 ) -> Result<Option<Duration>, DeviceError> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's contract.
     let single = unsafe { SingleRun::of(CapturedGraph::new(&branches[..1], false, lane)?, lane) }?;
     *best_single = single.time.min(*best_single);
-    if is_hopeless(single.time, *best_single, branches.len()) {
+    if is_too_slow(single.time, *best_single, branches.len()) {
         return Ok(None);
     }
     let tasks = single.repeated(branches);
     if tasks.len() == 1 {
         return Ok(Some(single.time));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's contract.
     let time = unsafe { time_graph(CapturedGraph::new(&tasks, false, lane)?, RUNS, lane) }?;
     Ok(Some(time / tasks.len() as u32))
 }
@@ -148,7 +149,7 @@ unsafe fn time(
 /// Returns whether a candidate is too slow to get a full trial. A kernel that is slow alone may use
 /// little of the GPU, and then win when many run at once. So the tolerance grows with the branches,
 /// from 1.5 times the best for one to 6 times for sixteen.
-fn is_hopeless(single: Duration, best_single: Duration, branches: usize) -> bool {
+fn is_too_slow(single: Duration, best_single: Duration, branches: usize) -> bool {
     single > best_single.mul_f64(1.5 * (branches as f64).sqrt())
 }
 
@@ -162,13 +163,13 @@ struct TrialLayout<'a> {
 impl TrialLayout<'_> {
     /// Returns the bytes to reserve for `operand`. One extra element leaves room to start an
     /// unaligned operand at an odd address.
-    fn room(operand: &TrialOperand) -> usize {
+    fn operand_bytes(operand: &TrialOperand) -> usize {
         ((operand.desc.geometry.span() + 1) * operand.dtype.size()).next_multiple_of(ALIGNMENT)
     }
 
     fn bytes(&self, plan: &Plan) -> usize {
         let copies = |access| if access == Access::Read { 1 } else { self.branches };
-        let operands = self.operands.iter().map(|it| copies(it.access) * Self::room(it));
+        let operands = self.operands.iter().map(|it| copies(it.access) * Self::operand_bytes(it));
         operands.sum::<usize>() + self.branches * plan.scratch.next_multiple_of(ALIGNMENT)
     }
 
@@ -186,7 +187,9 @@ impl TrialLayout<'_> {
             {
                 let address = match tasks.first() {
                     Some(first) if access == Access::Read => first.operands[index].address,
-                    _ => take(Self::room(it)) + if desc.aligned { 0 } else { dtype.size() },
+                    _ => {
+                        take(Self::operand_bytes(it)) + if desc.aligned { 0 } else { dtype.size() }
+                    }
                 };
                 let view = View { address, dtype, geometry: desc.geometry };
                 operands.push(Operand { view, access, fresh: false });

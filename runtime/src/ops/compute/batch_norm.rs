@@ -245,11 +245,11 @@ impl Work for BatchNorm {
         ];
         let sinks = [&sinks[..], &running.map(|place| place.map(Place::sink))].concat();
         task.passes.reduce(&f::BATCH_STATISTICS, dims(&x), &channels.other_axes, &inputs, &sinks);
-        let least = if self.relu { 0.0 } else { f64::NEG_INFINITY };
+        let floor = if self.relu { 0.0 } else { f64::NEG_INFINITY };
         task.passes.map(
             &f::NORMALIZE,
             dims(&x),
-            &[x.into(), mean, inverse_deviation, scale, bias, least.into()],
+            &[x.into(), mean, inverse_deviation, scale, bias, floor.into()],
             &[Some(y)],
         );
         let [output, mean, inverse_deviation] = task.admit(caller)?;

@@ -46,15 +46,15 @@ impl Settings {
         let window = self.window(op, x, w, (channels, rule))?;
         let mut shape = dims_of(&[x[0], w[0]]);
         for (axis, (&extent, &taps)) in x[2..].iter().zip(&w[2..]).enumerate() {
-            shape.push(match window.places(axis, extent, taps) {
-                Some(places) => places,
+            shape.push(match window.output_extent(axis, extent, taps) {
+                Some(outputs) => outputs,
                 None if extent == 0 => 0,
                 None => {
                     let problem = format_args!(
-                        "along axis {}, the filter {w:?} reaches over {} elements, but the input \
+                        "along axis {}, the filter {w:?} spans {} elements, but the input \
                          {x:?} has {} with its padding",
                         axis + 2,
-                        window.reach(axis, taps),
+                        window.dilated_extent(axis, taps),
                         window.before[axis] + extent + window.after[axis],
                     );
                     return Err(Error::shape(op, problem));
@@ -109,13 +109,13 @@ pub(super) fn per_axis(
     name: &str,
     given: &Option<Unchecked>,
     rank: usize,
-    least: usize,
+    min: usize,
 ) -> Result<[usize; 3], Error> {
-    let mut values = [least; 3];
+    let mut values = [min; 3];
     let Some(given) = given else { return Ok(values) };
-    if given.len() != rank || !given.iter().all(|value| (least..=MAX_ELEMENTS).contains(value)) {
+    if given.len() != rank || !given.iter().all(|value| (min..=MAX_ELEMENTS).contains(value)) {
         let problem = format_args!(
-            "the {name} is {given:?}, but {rank} value(s) between {least} and {MAX_ELEMENTS} are needed"
+            "the {name} is {given:?}, but {rank} value(s) between {min} and {MAX_ELEMENTS} are needed"
         );
         return Err(Error::setting(op, problem));
     }

@@ -83,7 +83,7 @@ impl ConvTranspose {
                 continue;
             };
             let spread = steps as u128 * window.stride[axis] as u128
-                + window.reach(axis, taps) as u128
+                + window.dilated_extent(axis, taps) as u128
                 + extra[axis] as u128;
             let cropped = window.before[axis] + window.after[axis];
             let Some(extent) = spread.checked_sub(cropped as u128) else {

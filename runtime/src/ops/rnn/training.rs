@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpulanes_device::Access;
 use gpulanes_device::ops::rnn::training::Forward;
-use gpulanes_device::ops::rnn::{Exact, Purpose};
+use gpulanes_device::ops::rnn::{FloatBits, Purpose};
 
 use super::tape::Record;
 use super::{Rnn, RnnDropout, RnnTape};
@@ -70,7 +70,7 @@ impl Work for RnnTraining {
         let Self { run, dropout } = self;
         let dropout = dropout.as_ref().filter(|_| run.weights.spec().0.layers > 1);
         let state = dropout.and_then(|dropout| dropout.state.as_ref());
-        let probability = state.and(dropout).map(|dropout| Exact::new(dropout.probability));
+        let probability = state.and(dropout).map(|dropout| FloatBits::new(dropout.probability));
         let rnn = run.describe(OP, Purpose::Training { dropout: probability })?;
         let shapes = run.results.resolve(OP, &rnn)?;
         let planned = run.scope.plan(&rnn, &mut run.plan)?;

@@ -1,6 +1,6 @@
 //! A recurrent network's shape, and its weights by layer and gate.
 
-use gpulanes_device::ops::rnn::{Cell, Exact, Network, Part};
+use gpulanes_device::ops::rnn::{Cell, FloatBits, Network, Part};
 
 use crate::error::{check_at_most, check_float};
 use crate::{Error, Tensor};
@@ -50,8 +50,8 @@ impl RnnSpec {
     /// Clips an LSTM's cell state to these bounds wherever a step reads it, the initial one included.
     /// The final cell state is returned unclipped, as cuDNN does; a run that starts from it clips it.
     /// The bounds are `f32` because cuDNN rounds them to that even in an `f64` network.
-    pub fn clip_cell(mut self, least: f32, most: f32) -> Self {
-        self.0.clip = Some([least, most].map(|bound| Exact::new(bound.into())));
+    pub fn clip_cell(mut self, min: f32, max: f32) -> Self {
+        self.0.clip = Some([min, max].map(|bound| FloatBits::new(bound.into())));
         self
     }
 
@@ -68,11 +68,11 @@ impl RnnSpec {
             }
         }
         self.check_lstm_settings()?;
-        let (emitted, projection) = (self.0.emitted(), self.0.projection.unwrap_or(0));
-        let [gates, input, hidden, layers, directions, emitted, projection] =
-            [cell.gates(), input, hidden, layers, self.0.directions(), emitted, projection]
+        let (state_size, projection) = (self.0.state_size(), self.0.projection.unwrap_or(0));
+        let [gates, input, hidden, layers, directions, state_size, projection] =
+            [cell.gates(), input, hidden, layers, self.0.directions(), state_size, projection]
                 .map(|n| n as u128);
-        let columns = input + (layers - 1) * directions * emitted + layers * (emitted + 2);
+        let columns = input + (layers - 1) * directions * state_size + layers * (state_size + 2);
         let count = directions * hidden * (gates * columns + layers * projection);
         check_at_most(OP, "the number of weights", count, MAX_ELEMENTS)?;
         Ok(self.0.weights())
@@ -88,8 +88,8 @@ impl RnnSpec {
                 "the projection has {features} features, but needs at least 1 and fewer than the \
                  hidden size {hidden}"
             ),
-            (_, Some([least, most])) if (least..=most).is_empty() => {
-                format!("the cell state cannot be clipped to between {least} and {most}")
+            (_, Some([min, max])) if (min..=max).is_empty() => {
+                format!("the cell state cannot be clipped to between {min} and {max}")
             }
             _ => return Ok(()),
         };

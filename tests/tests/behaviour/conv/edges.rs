@@ -87,7 +87,7 @@ fn a_batch_beyond_16_bits_is_right_or_refused(fixture: &Fixture) {
         failures.compare(dx, x.shape(), &expected, ("dx", case));
 
         let dw = |x, dy| rt.conv_backward_filter(x, dy, w.shape()).groups(groups).submit();
-        refused(dw(&x, &dy), "the batch is 65537, and the most is 65535");
+        refused(dw(&x, &dy), "the batch is 65537, and the limit is 65535");
         // Only the last images contribute, so a pass that stops before them gives a wrong result.
         let [x_part, dy_part] = [&x, &dy].map(|batch| batch.narrow(0, 0, 65_535).unwrap());
         rt.fill(&dy_part, 0.0).submit().unwrap();
@@ -203,7 +203,7 @@ fn mistakes_are_refused_with_their_values(fixture: &Fixture) {
         "is [1, 6, 3], but input [1, 4, 6] and filter [6, 4, 3] give [1, 6, 4]",
     );
     refused(data(&[]).submit(), "input [], filter [6, 4, 3]");
-    refused(data(&[1; 9]).submit(), "is 9, and the most is 8");
+    refused(data(&[1; 9]).submit(), "is 9, and the limit is 8");
     refused(data(&[1, 4, HUGE]).padding([1]).submit(), "the size of [1, 4, ");
     refused(data(&[1, 4, 1 << 29]).stride([(1 << 28) - 2]).submit(), "spans is 2147483648");
     refused(data(x.shape()).overwrite(&dy).submit(), "the output is [1, 6, 3], but [1, 4, 5]");

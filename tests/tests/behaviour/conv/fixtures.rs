@@ -79,8 +79,8 @@ fn variants(line: usize) -> impl Iterator<Item = Variant> {
     FLOATS.into_iter().zip(line..).flat_map(|(dtype, turn)| {
         let [row_major, channels_last] =
             [Layout::RowMajor, Layout::ChannelsLast].map(Placement::Whole);
-        let awkward = (Placement::ALL[turn / 2 % 6], Placement::ALL[2 + turn % 4]);
-        let placements = [(row_major, row_major), (channels_last, channels_last), awkward];
+        let irregular = (Placement::ALL[turn / 2 % 6], Placement::ALL[2 + turn % 4]);
+        let placements = [(row_major, row_major), (channels_last, channels_last), irregular];
         placements.into_iter().zip(turn..).map(move |((filter, others), turn)| {
             let mode = [Mode::New, Mode::Overwrite, Mode::Accumulate][turn % 3];
             Variant { dtype, filter, others, mode }

@@ -54,7 +54,7 @@ impl Failures {
             Err(error) => Some(error.to_string()),
             Ok(found) if found.shape() != shape => Some(format!("{found:?} is not {shape:?}")),
             Ok(found) => {
-                let largest = expected.iter().fold(1f32, |most, value| most.max(value.abs()));
+                let largest = expected.iter().fold(1f32, |max, value| max.max(value.abs()));
                 let allowed = largest * tolerance(found.dtype());
                 let is_close = |found: f32, expected: f32| (found - expected).abs() <= allowed;
                 (read(&found).into_iter().zip(expected).enumerate())

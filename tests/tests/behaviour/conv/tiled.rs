@@ -1,4 +1,4 @@
-//! The GPU's own kernel for small convolutions, in each of its tilings, against the CPU.
+//! Checks each tiling of the built-in GPU kernel for small convolutions against the CPU.
 
 use std::fs;
 
@@ -16,8 +16,9 @@ on_every_device!(dependent_kernels_in_a_graph_see_whole_results);
 const WHOLE: Placement = Placement::Whole(Layout::ChannelsLast);
 const SLICE: Placement = Placement::Channels(Layout::ChannelsLast);
 
-/// No extent is a multiple of a tile, and each depth is enough for every tiling.
-fn awkward_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
+/// Runs convolutions in which no extent is a multiple of a tile, and whose depth is enough for
+/// every tiling.
+fn irregular_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
     let rng = &mut StdRng::seed_from_u64(0);
     let mut new = |placement: Placement, shape: &[usize], scale| {
         placement.place(rt, dtype, shape, &random(rng, shape, scale))
@@ -31,7 +32,8 @@ fn awkward_results(rt: &Runtime, dtype: DType) -> Vec<f32> {
     let other = new(SLICE, &[3, 72, 5, 8], 1.0);
     conv().residual(&plain).overwrite(&other.tensor).submit().unwrap();
 
-    // The epilogue's tensors are in chunks, repeated along the channels, in `f32`, and the output itself.
+    // The epilogue reads one tensor of each kind: loaded in chunks, repeated along the channels, in
+    // `f32`, and the output itself.
     let (gate, rows) =
         (new(SLICE, &[3, 72, 5, 8], 1.0), new(Placement::ROW_MAJOR, &[5, 1], 1.0).tensor);
     let gain =
@@ -56,10 +58,10 @@ fn every_tiling_agrees_with_the_cpu() {
                 .runtime(Runtime::builder().lanes(1).tune(Objective::Latency).tuning_cache(&cache))
         };
         let cpu = Runtime::builder().device(DeviceKind::Cpu).build().unwrap();
-        let expected = dtypes.map(|dtype| awkward_results(&cpu, dtype));
+        let expected = dtypes.map(|dtype| irregular_results(&cpu, dtype));
         let check = |rt: &Runtime, case: &str| {
             for (dtype, expected) in dtypes.into_iter().zip(&expected) {
-                let found = awkward_results(rt, dtype);
+                let found = irregular_results(rt, dtype);
                 assert_close(&found, expected, 2.0 * tolerance(dtype), (case, dtype));
             }
         };
@@ -81,12 +83,12 @@ fn every_tiling_agrees_with_the_cpu() {
             check(&rt, &name);
             taken += usize::from(rt.stats().tuning_trials == 0);
         }
-        // Before Hopper, the one with a cluster is not offered.
+        // Before Hopper, the tiling with a cluster is not offered.
         assert!(taken + 1 >= Tiling::ALL.len(), "only {taken} tilings ran");
     });
 }
 
-/// Kernels in a graph may start early, and its memory passes from layer to layer.
+/// Kernels in a graph may start early, and the graph reuses its memory from layer to layer.
 fn dependent_kernels_in_a_graph_see_whole_results(fixture: &Fixture) {
     let (rt, rng) = (&fixture.with_lanes(2), &mut StdRng::seed_from_u64(0));
     let (shape, depth) = ([1, 32, fixture.scale(5, 40), 9], fixture.scale(3, 40));

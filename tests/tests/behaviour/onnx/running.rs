@@ -137,7 +137,7 @@ fn older_graphs_are_evicted_for_memory(fixture: &Fixture) {
     }
     let kept = model.graphs();
     assert!((2..=3).contains(&kept));
-    let hopeless = Array::new([fixture.mebibytes(64) as i64 / 4], [1]).unwrap();
-    refused(model.run([("x", ones(&[1])), ("n", hopeless)]).wait(), "out of memory");
+    let too_large = Array::new([fixture.mebibytes(64) as i64 / 4], [1]).unwrap();
+    refused(model.run([("x", ones(&[1])), ("n", too_large)]).wait(), "out of memory");
     assert_eq!(model.graphs(), kept);
 }

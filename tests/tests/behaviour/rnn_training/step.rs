@@ -101,16 +101,16 @@ impl Shape {
 
     pub fn dims(&self, name: &str) -> Vec<usize> {
         let (directions, batch) = (1 + usize::from(self.bidirectional), self.lengths.len());
-        let emitted = self.projection.unwrap_or(self.hidden);
+        let state_size = self.projection.unwrap_or(self.hidden);
         let sequences = |features| match self.packed {
             true => vec![self.lengths.iter().sum(), features],
             false => vec![self.steps, batch, features],
         };
         match name.trim_start_matches('d') {
             "x" => sequences(self.input),
-            "y" => sequences(directions * emitted),
+            "y" => sequences(directions * state_size),
             "w" => vec![self.spec().weight_count().unwrap()],
-            "h0" | "hn" => vec![self.layers * directions, batch, emitted],
+            "h0" | "hn" => vec![self.layers * directions, batch, state_size],
             _ => vec![self.layers * directions, batch, self.hidden],
         }
     }
@@ -281,7 +281,7 @@ impl Mismatches {
             assert_eq!(found.len(), expected[name].len(), "{name} of {shape:?}");
             let unit =
                 if variant.dtype == DType::F64 { 1e-9 } else { tolerance(variant.dtype).into() };
-            let allowed = unit * expected[name].iter().fold(1f64, |most, v| most.max(v.abs()));
+            let allowed = unit * expected[name].iter().fold(1f64, |max, v| max.max(v.abs()));
             let errors = found.iter().zip(&expected[name]).map(|(a, b)| (a - b).abs());
             let worst = errors.max_by(f64::total_cmp)?;
             (worst.is_nan() || worst > allowed).then(|| format!("{name} by {worst:.1e}"))

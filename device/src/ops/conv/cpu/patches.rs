@@ -17,20 +17,20 @@ pub(super) struct Volume {
 impl Volume {
     pub(super) fn of(conv: &Conv) -> Self {
         let rank = conv.x.geometry.dims.len() - 2;
-        let lift = |values: &[usize], neutral| {
-            let mut lifted = [neutral; 3];
-            lifted[3 - rank..].copy_from_slice(&values[..rank]);
-            lifted
+        let as_3d = |values: &[usize], neutral| {
+            let mut extended = [neutral; 3];
+            extended[3 - rank..].copy_from_slice(&values[..rank]);
+            extended
         };
         Self {
-            input: lift(&conv.x.geometry.dims[2..], 1),
-            filter: lift(&conv.w.geometry.dims[2..], 1),
-            output: lift(&conv.y.geometry.dims[2..], 1),
+            input: as_3d(&conv.x.geometry.dims[2..], 1),
+            filter: as_3d(&conv.w.geometry.dims[2..], 1),
+            output: as_3d(&conv.y.geometry.dims[2..], 1),
             window: Window {
-                before: lift(&conv.window.before, 0),
-                after: lift(&conv.window.after, 0),
-                stride: lift(&conv.window.stride, 1),
-                dilation: lift(&conv.window.dilation, 1),
+                before: as_3d(&conv.window.before, 0),
+                after: as_3d(&conv.window.after, 0),
+                stride: as_3d(&conv.window.stride, 1),
+                dilation: as_3d(&conv.window.dilation, 1),
                 flipped: conv.window.flipped,
             },
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::lane_plan::LanePlan;
-use super::route::Route;
+use super::launch::CudnnLaunch;
 use crate::backend::{GpuDevice, GpuLane};
 use crate::cuda::cudnn::bindings::Bindings;
 use crate::error::DeviceError;
@@ -26,17 +26,19 @@ impl BareConv {
         addresses: &[usize],
         workspace: Range<usize>,
     ) -> Result<Self, DeviceError> {
-        let route = Route::choose(conv, Target { gpu, memory_limit: usize::MAX })?;
-        if route.staging.own_epilogue
+        let launch = CudnnLaunch::choose(conv, Target { gpu, memory_limit: usize::MAX })?;
+        if launch.staging.own_epilogue
             || conv.epilogue.as_floor().is_none()
             || conv.x.geometry.dims[0] > MAX_BATCH
-            || route.scratch() > route.choice.workspace.min(workspace.len())
+            || launch.scratch() > launch.choice.workspace.min(workspace.len())
         {
-            let problem = format!("this is no single cuDNN call within its workspace: {conv:?}");
+            let problem = format!(
+                "this convolution is not a single cuDNN call within the workspace: {conv:?}"
+            );
             return Err(DeviceError::Unsupported(problem));
         }
         let bindings = Bindings::new(lane.cudnn()?.api, addresses, workspace.start)?;
-        Ok(Self { bindings, plan: LanePlan::build(&route.choice, lane.cudnn()?, 0)? })
+        Ok(Self { bindings, plan: LanePlan::build(&launch.choice, lane.cudnn()?, 0)? })
     }
 
     /// Makes the one cuDNN call.
@@ -45,7 +47,7 @@ impl BareConv {
     /// `lane` is the one that this was made for, and is attached to this thread. The addresses stay
     /// mapped, and `self` lives, until the work has finished.
     pub unsafe fn launch(&self, lane: &GpuLane) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe { self.plan.plan.execute(lane.cudnn()?, &self.bindings) }
     }
 }

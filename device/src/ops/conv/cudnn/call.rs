@@ -140,7 +140,7 @@ impl Call {
 
     /// Returns extents and strides as cuDNN wants them: at least two spatial axes, and strides that
     /// show the layout even along axes of extent one.
-    fn lifted(&self, geometry: &Geometry) -> (Numbers, Numbers) {
+    fn cudnn_layout(&self, geometry: &Geometry) -> (Numbers, Numbers) {
         let Geometry { mut dims, mut strides } = *geometry;
         if dims.len() == 3 {
             dims.insert(2, 1);
@@ -231,7 +231,7 @@ impl Builder<'_> {
     }
 
     fn tensor(&self, geometry: &Geometry, id: i64) -> Result<Descriptor, DeviceError> {
-        let (dims, strides) = self.call.lifted(geometry);
+        let (dims, strides) = self.call.cudnn_layout(geometry);
         self.create(Kind::CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .set(Name::CUDNN_ATTR_TENSOR_DIMENSIONS, &dims)?
             .set(Name::CUDNN_ATTR_TENSOR_STRIDES, &strides)?

@@ -50,7 +50,7 @@ impl LanePlan {
         let handle = calls.cudnn;
         loop {
             let bindings = calls.bindings.get(handle.api, self.id, addresses, workspace)?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             match unsafe { self.plan.execute(handle, bindings) } {
                 // Some engines report only at launch that they cannot run the call.
                 Err(error @ DeviceError::Unsupported(_)) if !self.has_run => {

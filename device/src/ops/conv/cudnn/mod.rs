@@ -4,7 +4,7 @@ mod bare;
 mod batches;
 mod call;
 mod lane_plan;
-mod route;
+mod launch;
 mod staging;
 
 use std::collections::HashSet;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use self::bare::BareConv;
 use self::call::is_compiled;
-use self::route::Route;
+use self::launch::CudnnLaunch;
 use super::Conv;
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
@@ -42,7 +42,7 @@ impl Algorithm<Conv> for Cudnn {
     }
 
     fn build(&self, conv: &Conv, target: Target<'_>) -> Result<Plan, DeviceError> {
-        Ok(conv.gpu_plan(Route::choose(conv, target)?))
+        Ok(conv.gpu_plan(CudnnLaunch::choose(conv, target)?))
     }
 
     /// Returns the engines that cuDNN's heuristics suggest. Those that it compiles at run time
@@ -52,15 +52,15 @@ impl Algorithm<Conv> for Cudnn {
         conv: &'a Conv,
         target: Target<'a>,
     ) -> Result<Vec<Candidate<'a>>, DeviceError> {
-        let (route, mut names) = (Arc::new(Route::choose(conv, target)?), HashSet::new());
-        let engines = &route.choice.engines;
+        let (launch, mut names) = (Arc::new(CudnnLaunch::choose(conv, target)?), HashSet::new());
+        let engines = &launch.choice.engines;
         let wanted = (engines.iter()).filter(|engine| {
             is_compiled(engine) == is_compiled(&engines[0]) && names.insert(engine.to_string())
         });
         let candidates = wanted.take(MAX_CANDIDATES).map(|engine| {
-            let (route, engine) = (route.clone(), engine.clone());
+            let (launch, engine) = (launch.clone(), engine.clone());
             Candidate::new(engine.to_string(), move || {
-                Ok(conv.gpu_plan(route.with_engine(conv, &engine, target)?))
+                Ok(conv.gpu_plan(launch.with_engine(conv, &engine, target)?))
             })
         });
         Ok(candidates.collect())

@@ -38,7 +38,7 @@ struct Image {
     unsigned image_stride, row_stride, pixel_stride;
 };
 
-struct Frame {
+struct Params {
     Image x, y, residual;
     const T *filter, *bias;
     Divisor blocks_across, output_width, output_height, chunks_per_tap, filter_width;
@@ -58,9 +58,9 @@ struct Epilogue {
 struct Pixel {
     unsigned image, row, column;
 
-    INLINE Pixel(const Frame &frame, unsigned index) : image(index) {
-        column = frame.output_width.split(image);
-        row = frame.output_height.split(image);
+    INLINE Pixel(const Params &params, unsigned index) : image(index) {
+        column = params.output_width.split(image);
+        row = params.output_height.split(image);
     }
 
     template <typename Layout> INLINE unsigned offset(const Layout &in) const {
@@ -92,29 +92,29 @@ struct Product {
     float sums[ROWS / 2][COLUMNS][4] = {};
 
     // Rows and columns past the end repeat the last one, and are never stored.
-    INLINE Product(const Frame &frame, unsigned first_row, unsigned first_column, unsigned quad) {
+    INLINE Product(const Params &params, unsigned first_row, unsigned first_column, unsigned quad) {
         EACH(i, ROWS) {
-            Pixel corner(frame, min(first_row + 8 * i + quad, frame.pixels - 1));
-            tops[i] = corner.row = corner.row * frame.stride[0] - frame.before[0];
-            lefts[i] = corner.column = corner.column * frame.stride[1] - frame.before[1];
-            offsets[i] = corner.offset(frame.x);
+            Pixel corner(params, min(first_row + 8 * i + quad, params.pixels - 1));
+            tops[i] = corner.row = corner.row * params.stride[0] - params.before[0];
+            lefts[i] = corner.column = corner.column * params.stride[1] - params.before[1];
+            offsets[i] = corner.offset(params.x);
         }
         EACH(j, COLUMNS) {
             unsigned filter = first_column + j / 4 * 32 + quad / 2 * 8 + j % 4 * 2 + quad % 2;
-            filters[j] = min(filter, frame.filters - 1) * frame.chunks * CHUNK;
+            filters[j] = min(filter, params.filters - 1) * params.chunks * CHUNK;
         }
     }
 
-    INLINE void load(const Frame &frame, unsigned chunk, Stage &stage) const {
-        const bool exists = chunk < frame.chunks;
+    INLINE void load(const Params &params, unsigned chunk, Stage &stage) const {
+        const bool exists = chunk < params.chunks;
         unsigned tap = chunk;
-        const unsigned channel = frame.chunks_per_tap.split(tap) * CHUNK;
-        const unsigned right = frame.filter_width.split(tap) * frame.dilation[1], down = tap * frame.dilation[0];
-        const unsigned offset = down * frame.x.row_stride + right * frame.x.pixel_stride + channel;
-        EACH(j, COLUMNS) stage.filters[j] = load_if(exists, frame.filter, filters[j] + chunk * CHUNK);
+        const unsigned channel = params.chunks_per_tap.split(tap) * CHUNK;
+        const unsigned right = params.filter_width.split(tap) * params.dilation[1], down = tap * params.dilation[0];
+        const unsigned offset = down * params.x.row_stride + right * params.x.pixel_stride + channel;
+        EACH(j, COLUMNS) stage.filters[j] = load_if(exists, params.filter, filters[j] + chunk * CHUNK);
         EACH(i, ROWS) {
-            bool is_inside = exists & tops[i] + down < frame.height & lefts[i] + right < frame.width;
-            stage.pixels[i] = load_if(is_inside, frame.x.start, offsets[i] + offset);
+            bool is_inside = exists & tops[i] + down < params.height & lefts[i] + right < params.width;
+            stage.pixels[i] = load_if(is_inside, params.x.start, offsets[i] + offset);
         }
     }
 
@@ -163,12 +163,14 @@ struct Output {
 #define DECLARE(index, E) Unit<E> tensor_##index;
     EACH_TENSOR(DECLARE)
 
-    INLINE void prepare(const Frame &frame, const Epilogue &epilogue, unsigned row, unsigned channel, bool is_own) {
-        const bool exists = is_own & row < frame.pixels & channel < frame.filters;
-        const Pixel pixel(frame, row);
-        address = exists ? frame.y.start + pixel.offset(frame.y) + channel : nullptr;
-        bias = load_if(exists && frame.bias, frame.bias, channel);
-        residual = load_if(exists && frame.residual.start, frame.residual.start, pixel.offset(frame.residual) + channel);
+    INLINE void prepare(const Params &params, const Epilogue &epilogue, unsigned row, unsigned channel,
+                        bool is_own) {
+        const bool exists = is_own & row < params.pixels & channel < params.filters;
+        const Pixel pixel(params, row);
+        address = exists ? params.y.start + pixel.offset(params.y) + channel : nullptr;
+        bias = load_if(exists && params.bias, params.bias, channel);
+        residual = load_if(exists && params.residual.start, params.residual.start,
+                           pixel.offset(params.residual) + channel);
 #define LOAD(index, E) tensor_##index.load(epilogue.tensors[index], pixel, channel, exists);
         EACH_TENSOR(LOAD)
     }
@@ -199,45 +201,45 @@ INLINE const float4 *in_block(const float4 *own, int) { return own; }
 #endif
 
 // Brings the filters to the L2 cache, which is coherent, so this may happen while they are written.
-INLINE void prefetch_filters(const Frame &frame) {
-    const unsigned lines = ((u64)frame.filters * frame.chunks + 7) / 8;
+INLINE void prefetch_filters(const Params &params) {
+    const unsigned lines = ((u64)params.filters * params.chunks + 7) / 8;
     for (unsigned line = blockIdx.x * blockDim.x + threadIdx.x; line < lines; line += gridDim.x * blockDim.x) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)frame.filter + 128ull * line));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)params.filter + 128ull * line));
     }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    KERNEL(const __grid_constant__ Frame frame, const __grid_constant__ Epilogue epilogue) {
+    KERNEL(const __grid_constant__ Params params, const __grid_constant__ Epilogue epilogue) {
     const unsigned lane = threadIdx.x % 32, quad = lane / 4, warp = threadIdx.x / 32, tile = warp % TILES;
     const unsigned part = warp / TILES * BLOCKS_DEEP + blockIdx.x % BLOCKS_DEEP;
     unsigned down = blockIdx.x / BLOCKS_DEEP;
-    const unsigned across = frame.blocks_across.split(down);
+    const unsigned across = params.blocks_across.split(down);
     const unsigned first_row = (down * WARPS_DOWN + tile % WARPS_DOWN) * WARP_ROWS;
     const unsigned first_column = (across * WARPS_ACROSS + tile / WARPS_DOWN) * WARP_COLUMNS;
-    prefetch_filters(frame);
-    Product product(frame, first_row, first_column, quad);
+    prefetch_filters(params);
+    Product product(params, first_row, first_column, quad);
     wait_for_predecessors();
 
     constexpr unsigned STEP = PARTS * CHUNKS_PER_STEP;
     Stage stages[STAGES];
-    EACH(i, STAGES) product.load(frame, part * CHUNKS_PER_STEP + i * STEP + lane % 4, stages[i]);
+    EACH(i, STAGES) product.load(params, part * CHUNKS_PER_STEP + i * STEP + lane % 4, stages[i]);
     Output outputs[OWN_UNITS];
     auto prepare = [&](int own) {
         const unsigned unit = own * PARTS + (PARTS > 1 ? part : 0);
         const unsigned channel = first_column + unit / ROWS * 32 + lane % 4 * CHUNK;
-        outputs[own].prepare(frame, epilogue, first_row + unit % ROWS * 8 + quad, channel, unit < UNITS);
+        outputs[own].prepare(params, epilogue, first_row + unit % ROWS * 8 + quad, channel, unit < UNITS);
     };
     // Where registers allow, the inputs of the epilogue arrive during the product. Otherwise they arrive
     // together after it, or a unit at a time if there are very many.
     constexpr bool IS_PREPARED_FIRST = OWN_UNITS <= 2 && OWN_UNITS * TENSORS <= 4;
     constexpr bool IS_PREPARED_LAST = OWN_UNITS * TENSORS > 8;
     if (IS_PREPARED_FIRST) EACH(own, OWN_UNITS) prepare(own);
-    for (unsigned first = part * CHUNKS_PER_STEP; first < frame.chunks; first += STAGES * STEP) {
+    for (unsigned first = part * CHUNKS_PER_STEP; first < params.chunks; first += STAGES * STEP) {
         EACH(i, STAGES) {
-            if (first + i * STEP >= frame.chunks) break;
+            if (first + i * STEP >= params.chunks) break;
             product.add(stages[i]);
             const unsigned next = first + (STAGES + i) * STEP;
-            if (next < frame.chunks) product.load(frame, next + lane % 4, stages[i]);
+            if (next < params.chunks) product.load(params, next + lane % 4, stages[i]);
         }
     }
     if (!IS_PREPARED_FIRST && !IS_PREPARED_LAST) EACH(own, OWN_UNITS) prepare(own);

@@ -44,7 +44,7 @@ struct Image {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Frame {
+struct Params {
     x: Image,
     y: Image,
     residual: Image,
@@ -70,7 +70,7 @@ pub(super) struct MmaLaunch {
     config: LaunchConfig,
     /// The kernel's parameters. The addresses here and in `epilogue` are zero until a task fills
     /// them in.
-    frame: Frame,
+    params: Params,
     /// The words of the `Epilogue` in `kernel.cu`.
     epilogue: Vec<usize>,
 }
@@ -82,15 +82,15 @@ impl MmaLaunch {
         let (Conv { x, w, y, window, .. }, extents) = (conv, Extents::of(conv));
         let image = |operand: &TensorDesc| {
             let (strides, [row, pixel]) =
-                (operand.geometry.strides, lifted(&operand.geometry.strides[2..], 0));
+                (operand.geometry.strides, as_2d(&operand.geometry.strides[2..], 0));
             Image { start: 0, strides: [strides[0], row, pixel].map(|stride| stride as u32) }
         };
         let [input, filter, output] =
-            [x, w, y].map(|operand| lifted(&operand.geometry.dims[2..], 1));
+            [x, w, y].map(|operand| as_2d(&operand.geometry.dims[2..], 1));
         let setting = |values: [usize; 3], neutral| {
-            lifted(&values[..x.geometry.dims.len() - 2], neutral).map(|value| value as u32)
+            as_2d(&values[..x.geometry.dims.len() - 2], neutral).map(|value| value as u32)
         };
-        let frame = Frame {
+        let params = Params {
             x: image(x),
             y: image(y),
             residual: conv.residual.as_ref().map(image).unwrap_or_default(),
@@ -109,7 +109,13 @@ impl MmaLaunch {
             dilation: setting(window.dilation, 1),
             before: setting(window.before, 0),
         };
-        Ok(Self { tiling, kernel, config: tiling.config(extents), frame, epilogue: epilogue(conv) })
+        Ok(Self {
+            tiling,
+            kernel,
+            config: tiling.config(extents),
+            params,
+            epilogue: epilogue(conv),
+        })
     }
 }
 
@@ -124,19 +130,19 @@ impl Launch for MmaLaunch {
         lane: &mut GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError> {
-        let (at, mut frame) = (conv.positions(), self.frame);
-        [frame.x.start, frame.filter, frame.bias, frame.residual.start, frame.y.start] =
+        let (at, mut params) = (conv.positions(), self.params);
+        [params.x.start, params.filter, params.bias, params.residual.start, params.y.start] =
             [Some(0), Some(1), at.bias, at.residual, Some(at.result)]
                 .map(|position| position.map_or(0, |position| operands[position].address));
         let mut epilogue = SmallVec::<[_; 32]>::from_slice(&self.epilogue);
         for (index, tensor) in operands[at.tensors..at.result].iter().enumerate() {
             epilogue[index * TENSOR_WORDS] = tensor.address;
         }
-        // SAFETY: the caller's promise. The kernel checks each coordinate against the extents in
-        // its parameters, and waits for its predecessors. Of an input that is also the result, each
-        // element is read by the thread that then writes it.
+        // SAFETY: the caller meets this function's contract. The kernel checks each coordinate
+        // against the extents in its parameters, and waits for its predecessors. Of an input that
+        // is also the result, each element is read by the thread that then writes it.
         unsafe {
-            self.kernel.launch(&*lane, self.config, &[argument(&frame), argument(&*epilogue)])
+            self.kernel.launch(&*lane, self.config, &[argument(&params), argument(&*epilogue)])
         }
     }
 }
@@ -147,7 +153,7 @@ fn epilogue(conv: &Conv) -> Vec<usize> {
     let mut words = Vec::new();
     for (_, TensorDesc { geometry, aligned }) in &conv.epilogue.tensors {
         let geometry: Geometry = geometry.broadcast(&conv.y.geometry.dims);
-        let (strides, [row, pixel]) = (geometry.strides, lifted(&geometry.strides[2..], 0));
+        let (strides, [row, pixel]) = (geometry.strides, as_2d(&geometry.strides[2..], 0));
         let has_chunks = *aligned && geometry.has_channel_packets(CHUNK);
         words.extend([0, strides[0], row, pixel, strides[1], has_chunks.into()]);
     }
@@ -158,7 +164,7 @@ fn epilogue(conv: &Conv) -> Vec<usize> {
 }
 
 /// Returns a height and a width from one or two `values`. With one value, the height is `neutral`.
-fn lifted(values: &[usize], neutral: usize) -> [usize; 2] {
+fn as_2d(values: &[usize], neutral: usize) -> [usize; 2] {
     [if values.len() == 2 { values[0] } else { neutral }, values[values.len() - 1]]
 }
 

@@ -47,7 +47,9 @@ impl KernelSpec for Spec {
             Variable::Input(0) => "value".into(),
             Variable::Input(input) => format!("tensor_{}.get(i)", input - 1),
             Variable::Number(index) => format!("epilogue.numbers[{index}].as<real>()"),
-            Variable::Total(_) | Variable::Uniform(_) => unreachable!("an epilogue has neither"),
+            Variable::Total(_) | Variable::Uniform(_) => {
+                unreachable!("an epilogue has no totals or random numbers")
+            }
         };
         let statements = formula.outputs.to_cuda(variable, |_| Some("value".into()));
         let each_tensor =

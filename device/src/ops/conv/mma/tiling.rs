@@ -7,7 +7,7 @@ use crate::ops::conv::Conv;
 
 /// The number of channels that a thread loads at once.
 pub(super) const CHUNK: usize = 8;
-/// The part of the depth that a warp takes at once.
+/// The part of the depth that a warp processes in one step.
 const STEP: usize = 32;
 
 /// The constants of `kernel.cu`.

@@ -116,7 +116,7 @@ impl Call {
         let (handle, [alpha, beta]) =
             (lane.cublas()?, [alpha, beta].map(|value| self.problem.scalar(value)));
         if let Some((matmul, suggestion)) = &self.choice {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             return unsafe {
                 matmul.run((handle, lane.raw_stream()), suggestion, [alpha, beta], addresses)
             };
@@ -125,8 +125,8 @@ impl Call {
         let Problem { matrices: [left, right, out], batch, dtype, compute } = self.problem;
         let [left_at, right_at, out_at, _] = addresses.map(pointer);
         let terms = if left.operation == CUBLAS_OP_N { left.columns } else { left.rows };
-        // SAFETY: the caller's promise. The numbers describe exactly the three views, and fit their C
-        // types because each view has a BLAS layout.
+        // SAFETY: the caller meets this function's contract. The numbers describe exactly the three
+        // views, and fit their C types because each view has a BLAS layout.
         #[rustfmt::skip]
         unsafe {
             cublas!(handle.api, cublasGemmStridedBatchedEx(

@@ -12,7 +12,7 @@ use crate::error::DeviceError;
 use crate::kernel::builtin::Sum;
 use crate::ops::MAX_CANDIDATES;
 use crate::ops::epilogue::EpiloguePass;
-use crate::ops::scratch::{Scratch, StandIn};
+use crate::ops::scratch::{Scratch, Temporary};
 use crate::plan::{Algorithm, Candidate, Plan, Target};
 use crate::tensor::{Geometry, Operand};
 
@@ -32,8 +32,9 @@ impl Algorithm<Product> for Cublas {
     }
 
     fn build(&self, product: &Product, target: Target<'_>) -> Result<Plan, DeviceError> {
-        let call =
-            suggested(product, target, 1)?.pop().unwrap_or_else(|| Call::plain(&product.bare()));
+        let call = suggested(product, target, 1)?
+            .pop()
+            .unwrap_or_else(|| Call::plain(&product.without_epilogue()));
         Ok(product.gpu_plan(CublasLaunch::new(product, call, target.gpu)?))
     }
 
@@ -57,14 +58,14 @@ fn suggested(
     count: usize,
 ) -> Result<Vec<Call>, DeviceError> {
     Call::suggested(
-        &product.bare(),
+        &product.without_epilogue(),
         target.gpu,
         product.workspace_limit(target.memory_limit),
         count,
     )
 }
 
-/// A cuBLAS call with its epilogue. A task's scratch block holds the stand-in, and then the
+/// A cuBLAS call with its epilogue. A task's scratch block holds the temporary, and then the
 /// workspace.
 struct CublasLaunch {
     call: Call,
@@ -73,7 +74,7 @@ struct CublasLaunch {
     /// The kernel that applies the epilogue, or `None` for the identity.
     epilogue: Option<EpiloguePass>,
     /// The temporary that receives the product if the epilogue reads `c`.
-    stand_in: Option<StandIn>,
+    temporary: Option<Temporary>,
     workspace_offset: usize,
 }
 
@@ -81,7 +82,7 @@ impl CublasLaunch {
     fn new(product: &Product, call: Call, gpu: &GpuDevice) -> Result<Self, DeviceError> {
         let (mut scratch, result) = (Scratch::default(), product.operands[2].geometry);
         let dense = Geometry::contiguous(&result.dims);
-        let stand_in = product.in_place.then(|| scratch.stand_in(product.dtype, dense));
+        let temporary = product.in_place.then(|| scratch.temporary(product.dtype, dense));
         let sums = if product.in_place { dense } else { result };
         // In 16 bits, rounding the product before the bias is added could lose all digits of the sum.
         let starts_from_bias =
@@ -95,7 +96,7 @@ impl CublasLaunch {
             call,
             starts_from_bias,
             epilogue: epilogue.transpose()?,
-            stand_in,
+            temporary,
             workspace_offset: scratch.bytes,
         })
     }
@@ -126,15 +127,17 @@ impl Launch for CublasLaunch {
             return Ok(());
         }
         let scratch = operands.get(output + 1).map_or(0, |scratch| scratch.address);
-        let sums = self.stand_in.as_ref().map_or(operands[output].view, |it| it.at(scratch));
+        let sums = self.temporary.as_ref().map_or(operands[output].view, |it| it.at(scratch));
         if self.starts_from_bias {
             let start = Sum { accumulate: factors.beta != 0.0, ..Sum::PLAIN };
-            // SAFETY: the caller's promise, and the bias broadcasts along the rows.
+            // SAFETY: the caller meets this function's contract, and the bias broadcasts along the
+            // rows.
             unsafe { lane.sum(start, bias, &sums) }?;
             factors.beta = 1.0;
         }
         let [a, b] = [0, 1].map(|index| operands[index].address);
-        // SAFETY: the caller's promise. The stand-in and the workspace lie in the task's scratch block.
+        // SAFETY: the caller meets this function's contract. The temporary and the workspace lie in
+        // the task's scratch block.
         unsafe {
             if operands[0].geometry.is_empty() && factors.beta == 0.0 {
                 lane.sum(Sum::PLAIN, [], &sums)?;
@@ -149,7 +152,8 @@ impl Launch for CublasLaunch {
         let Some(epilogue) = &self.epilogue else { return Ok(()) };
         let bias = bias.filter(|_| !self.starts_from_bias).map(|bias| bias.address);
         let terms = [sums.address].into_iter().chain(bias);
-        // SAFETY: the caller's promise. Each input is the result itself or apart from it.
+        // SAFETY: the caller meets this function's contract. Each input is the result itself or
+        // disjoint from it.
         unsafe { epilogue.issue(lane, terms, operands, output) }
     }
 }

@@ -3,7 +3,7 @@
 use crate::cpu::Real;
 use crate::ops::rnn::{Cell, Network};
 
-/// One position's rows of a [`Trace`](super::reserve::Trace).
+/// One position's rows of a [`Activations`](super::reserve::Activations).
 pub(super) struct Step<'a, T> {
     pub(super) network: &'a Network,
     pub(super) gates: &'a mut [T],
@@ -27,8 +27,8 @@ fn tanh_slope<T: Real>(result: T) -> T {
 /// state is clipped wherever it is read and never where it is stored. NaN stays NaN.
 fn clip<T: Real>(network: &Network, value: T) -> (T, bool) {
     match network.clip.map(|bounds| bounds.map(|bound| T::of(bound.get()))) {
-        Some([least, _]) if value < least => (least, false),
-        Some([_, most]) if value > most => (most, false),
+        Some([min, _]) if value < min => (min, false),
+        Some([_, max]) if value > max => (max, false),
         _ => (value, true),
     }
 }

@@ -6,30 +6,30 @@ mod reserve;
 
 use self::pass::Pass;
 use self::reserve::Layer;
-use super::masks::{self, Odds};
-use super::places::Places;
+use super::masks::{self, DropRate};
+use super::operand_indices::OperandIndices;
 use super::{Rnn, Role};
 use crate::cpu::{Host, Real};
 use crate::tensor::{Access, DType};
 
-pub(super) fn forward(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+pub(super) fn forward(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
     match rnn.dtype {
-        DType::F64 => forward_in::<f64>(rnn, places, host),
-        _ => forward_in::<f32>(rnn, places, host),
+        DType::F64 => forward_in::<f64>(rnn, indices, host),
+        _ => forward_in::<f32>(rnn, indices, host),
     }
 }
 
-pub(super) fn backward_data(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+pub(super) fn backward_data(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
     match rnn.dtype {
-        DType::F64 => backward_data_in::<f64>(rnn, places, host),
-        _ => backward_data_in::<f32>(rnn, places, host),
+        DType::F64 => backward_data_in::<f64>(rnn, indices, host),
+        _ => backward_data_in::<f32>(rnn, indices, host),
     }
 }
 
-pub(super) fn backward_weights(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+pub(super) fn backward_weights(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
     match rnn.dtype {
-        DType::F64 => backward_weights_in::<f64>(rnn, places, host),
-        _ => backward_weights_in::<f32>(rnn, places, host),
+        DType::F64 => backward_weights_in::<f64>(rnn, indices, host),
+        _ => backward_weights_in::<f32>(rnn, indices, host),
     }
 }
 
@@ -38,56 +38,56 @@ pub(super) fn reserve_len(rnn: &Rnn) -> usize {
     reserve::start(rnn, rnn.network.layers)
 }
 
-fn forward_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
-    let masks = rnn.dropout().zip(places.dropout).map(|(chance, index)| {
+fn forward_in<T: Real>(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
+    let masks = rnn.dropout().zip(indices.dropout).map(|(probability, index)| {
         let mut state = [0u64; 2];
         host.gather(index, 0, bytemuck::cast_slice_mut(&mut state));
         let key = masks::draw_key(&mut state);
         host.scatter(index, 0, bytemuck::cast_slice(&state));
-        (Odds::new(chance), key)
+        (DropRate::new(probability), key)
     });
     let [mut sequence, mut hidden, mut cell] =
         [Role::Input, Role::InitialHidden, Role::InitialCell]
-            .map(|role| load_or_zero::<T>(rnn, host, role, &places.values));
+            .map(|role| load_or_zero::<T>(rnn, host, role, &indices.values));
     let (weights, starts) = (host.load_all(Role::Weights as usize), step_starts(rnn));
     clear_padding(rnn, &mut sequence);
     let mut reserve = Vec::new();
     for layer in 0..rnn.network.layers {
         let mut numbers = vec![T::zero(); reserve::len(rnn, layer)];
-        let Layer { input, mask, traces } = Layer::over(rnn, layer, &mut numbers);
-        if let Some((odds, key)) = masks {
-            mask.iter_mut().zip(odds.factors(key, layer)).for_each(|(to, from)| *to = T::of(from));
+        let Layer { input, mask, activations } = Layer::over(rnn, layer, &mut numbers);
+        if let Some((rate, key)) = masks {
+            mask.iter_mut().zip(rate.factors(key, layer)).for_each(|(to, from)| *to = T::of(from));
         }
         multiply(&mut sequence, mask);
         input.copy_from_slice(&sequence);
         sequence = vec![T::zero(); rnn.positions() * rnn.network.output()];
-        for (index, trace) in traces {
+        for (index, saved) in activations {
             let pass = Pass { rnn, starts: &starts, weights: &weights, index };
-            pass.forward(input, trace, [&mut hidden, &mut cell], &mut sequence);
+            pass.forward(input, saved, [&mut hidden, &mut cell], &mut sequence);
         }
-        reserve.extend(places.reserve.map(|index| (index, reserve::start(rnn, layer), numbers)));
+        reserve.extend(indices.reserve.map(|index| (index, reserve::start(rnn, layer), numbers)));
     }
     reserve.iter().for_each(|(index, start, numbers)| host.write(*index, *start, numbers));
     for (role, values) in Role::RESULTS.into_iter().zip([sequence, hidden, cell]) {
-        if let Some(index) = places.values[role as usize] {
+        if let Some(index) = indices.values[role as usize] {
             store(host, index, values, rnn.accumulates(role));
         }
     }
 }
 
-fn backward_data_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
+fn backward_data_in<T: Real>(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
     let [mut sequence, mut hidden, mut cell] =
-        Role::RESULTS.map(|role| load_or_zero::<T>(rnn, host, role, &places.gradients));
+        Role::RESULTS.map(|role| load_or_zero::<T>(rnn, host, role, &indices.gradients));
     let (weights, starts) = (host.load_all(Role::Weights as usize), step_starts(rnn));
-    let reserve_index = places.reserve.expect("training has a reserve space");
+    let reserve_index = indices.reserve.expect("training has a reserve space");
     let mut reserve = host.load_all(reserve_index).into_owned();
     for layer in (0..rnn.network.layers).rev() {
-        let Layer { input, mask, traces } =
+        let Layer { input, mask, activations } =
             Layer::over(rnn, layer, &mut reserve[reserve::start(rnn, layer)..]);
         let mut below = vec![T::zero(); input.len()];
-        for (index, trace) in traces {
+        for (index, saved) in activations {
             let pass = Pass { rnn, starts: &starts, weights: &weights, index };
-            pass.backward_data(&sequence, trace, [&mut hidden, &mut cell], &mut below);
+            pass.backward_data(&sequence, saved, [&mut hidden, &mut cell], &mut below);
         }
         multiply(&mut below, mask);
         sequence = below;
@@ -95,33 +95,33 @@ fn backward_data_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
     host.write(reserve_index, 0, &reserve);
     let roles = [Role::Input, Role::InitialHidden, Role::InitialCell];
     for (role, values) in roles.into_iter().zip([sequence, hidden, cell]) {
-        store_gradient(host, places, role, values);
+        store_gradient(host, indices, role, values);
     }
 }
 
-fn backward_weights_in<T: Real>(rnn: &Rnn, places: &Places, host: &mut Host<'_>) {
-    let reserve_index = places.reserve.expect("training has a reserve space");
+fn backward_weights_in<T: Real>(rnn: &Rnn, indices: &OperandIndices, host: &mut Host<'_>) {
+    let reserve_index = indices.reserve.expect("training has a reserve space");
     let mut reserve = host.load_all(reserve_index).into_owned();
     let mut gradient = vec![T::zero(); rnn.network.weights()];
     for layer in 0..rnn.network.layers {
-        let Layer { input, traces, .. } =
+        let Layer { input, activations, .. } =
             Layer::over(rnn, layer, &mut reserve[reserve::start(rnn, layer)..]);
-        for (index, trace) in traces {
-            pass::backward_weights(rnn, index, input, trace, &mut gradient);
+        for (index, saved) in activations {
+            pass::backward_weights(rnn, index, input, saved, &mut gradient);
         }
     }
-    store_gradient(host, places, Role::Weights, gradient);
+    store_gradient(host, indices, Role::Weights, gradient);
 }
 
 /// Returns the first position of each step, and then the number of positions.
 fn step_starts(rnn: &Rnn) -> Vec<usize> {
     let mut starts = vec![0];
     for step in 0..rnn.steps {
-        let held = match &rnn.lengths {
+        let step_batch = match &rnn.lengths {
             Some(lengths) if rnn.packed => lengths.partition_point(|&length| length > step),
             _ => rnn.batch,
         };
-        starts.push(starts[step] + held);
+        starts.push(starts[step] + step_batch);
     }
     starts
 }
@@ -151,9 +151,9 @@ fn load_or_zero<T: Real>(
     rnn: &Rnn,
     host: &Host<'_>,
     role: Role,
-    places: &[Option<usize>; 7],
+    indices: &[Option<usize>; 7],
 ) -> Vec<T> {
-    match places[role as usize] {
+    match indices[role as usize] {
         Some(index) => host.load_all(index).into_owned(),
         None => vec![T::zero(); rnn.dims(role).iter().product()],
     }
@@ -166,8 +166,13 @@ fn store<T: Real>(host: &mut Host<'_>, index: usize, mut values: Vec<T>, accumul
     host.write(index, 0, &values);
 }
 
-fn store_gradient<T: Real>(host: &mut Host<'_>, places: &Places, role: Role, values: Vec<T>) {
-    if let Some(index) = places.gradients[role as usize] {
+fn store_gradient<T: Real>(
+    host: &mut Host<'_>,
+    indices: &OperandIndices,
+    role: Role,
+    values: Vec<T>,
+) {
+    if let Some(index) = indices.gradients[role as usize] {
         store(host, index, values, host.operands()[index].access == Access::Update);
     }
 }

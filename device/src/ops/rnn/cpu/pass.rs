@@ -2,7 +2,7 @@
 
 use super::add;
 use super::cells::Step;
-use super::reserve::Trace;
+use super::reserve::Activations;
 use crate::cpu::Real;
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::ops::rnn::{Cell, Part, Rnn};
@@ -25,44 +25,44 @@ impl<T: Real> Pass<'_, T> {
     pub(super) fn forward(
         &self,
         input: &[T],
-        mut trace: Trace<'_, T>,
+        mut saved: Activations<'_, T>,
         states: [&mut [T]; 2],
         output: &mut [T],
     ) {
         let Rnn { network, batch, .. } = self.rnn;
-        let (width, emitted, rows) = (network.hidden, network.emitted(), network.rows());
-        let [hidden, cell] = self.share(states);
-        self.affine(input, Part::InputMatrix, Part::InputBias, trace.gates);
+        let (width, state_size, rows) = (network.hidden, network.state_size(), network.rows());
+        let [hidden, cell] = self.state_slices(states);
+        self.affine(input, Part::InputMatrix, Part::InputBias, saved.gates);
         let mut recurrent = vec![T::zero(); batch * rows];
         let mut fresh = vec![T::zero(); batch * width];
         let mut projected = vec![T::zero(); batch * network.projection.unwrap_or(0)];
         for step in self.steps() {
-            let held = self.held(step);
-            let sums = &mut recurrent[..held * rows];
+            let step_batch = self.step_batch(step);
+            let sums = &mut recurrent[..step_batch * rows];
             self.affine(hidden, Part::RecurrentMatrix, Part::RecurrentBias, sums);
             for (sequence, position) in self.running(step) {
                 let fresh = row(&mut fresh, sequence, width);
-                row(trace.previous, position, emitted)
-                    .copy_from_slice(row(hidden, sequence, emitted));
-                self.step(&mut trace, position).forward(
+                row(saved.previous, position, state_size)
+                    .copy_from_slice(row(hidden, sequence, state_size));
+                self.step(&mut saved, position).forward(
                     row(sums, sequence, rows),
                     row(cell, sequence, width),
                     fresh,
                 );
                 if network.projection.is_some() {
-                    row(trace.unprojected, position, width).copy_from_slice(fresh);
+                    row(saved.unprojected, position, width).copy_from_slice(fresh);
                 }
             }
             if network.projection.is_some() {
                 let matrix = self.matrix(Part::ProjectionMatrix).transposed();
-                let vectors = Matrix::new(&fresh, held, width);
-                matmul(T::one(), vectors, matrix, T::zero(), &mut projected, emitted);
+                let vectors = Matrix::new(&fresh, step_batch, width);
+                matmul(T::one(), vectors, matrix, T::zero(), &mut projected, state_size);
             }
             let results = if network.projection.is_some() { &mut projected } else { &mut fresh };
             for (sequence, position) in self.running(step) {
-                let result = row(results, sequence, emitted);
-                row(hidden, sequence, emitted).copy_from_slice(result);
-                row(output, self.output_row(position), emitted).copy_from_slice(result);
+                let result = row(results, sequence, state_size);
+                row(hidden, sequence, state_size).copy_from_slice(result);
+                row(output, self.output_row(position), state_size).copy_from_slice(result);
             }
         }
     }
@@ -72,29 +72,29 @@ impl<T: Real> Pass<'_, T> {
     pub(super) fn backward_data(
         &self,
         output: &[T],
-        mut trace: Trace<'_, T>,
+        mut saved: Activations<'_, T>,
         states: [&mut [T]; 2],
         input: &mut [T],
     ) {
         let Rnn { network, batch, .. } = self.rnn;
-        let (width, emitted, rows) = (network.hidden, network.emitted(), network.rows());
-        let [hidden, cell] = self.share(states);
+        let (width, state_size, rows) = (network.hidden, network.state_size(), network.rows());
+        let [hidden, cell] = self.state_slices(states);
         let mut recurrent = vec![T::zero(); batch * rows];
         let mut fresh = vec![T::zero(); batch * width];
         for step in self.steps().rev() {
-            let held = self.held(step);
+            let step_batch = self.step_batch(step);
             for (sequence, position) in self.running(step) {
-                let hidden = row(hidden, sequence, emitted);
-                add(hidden, &output[self.output_row(position) * emitted..]);
+                let hidden = row(hidden, sequence, state_size);
+                add(hidden, &output[self.output_row(position) * state_size..]);
                 if network.projection.is_some() {
-                    row(trace.projected, position, emitted).copy_from_slice(hidden);
+                    row(saved.projected, position, state_size).copy_from_slice(hidden);
                 }
             }
             if network.projection.is_some() {
                 let matrix = self.matrix(Part::ProjectionMatrix);
                 matmul(
                     T::one(),
-                    Matrix::new(hidden, held, emitted),
+                    Matrix::new(hidden, step_batch, state_size),
                     matrix,
                     T::zero(),
                     &mut fresh,
@@ -103,26 +103,26 @@ impl<T: Real> Pass<'_, T> {
             } else {
                 fresh.copy_from_slice(hidden);
             }
-            for sequence in 0..held {
+            for sequence in 0..step_batch {
                 let (position, sums) =
                     (self.starts[step] + sequence, row(&mut recurrent, sequence, rows));
                 if step < self.rnn.length(sequence) {
-                    self.step(&mut trace, position).backward(
+                    self.step(&mut saved, position).backward(
                         row(&mut fresh, sequence, width),
                         row(cell, sequence, width),
                         sums,
-                        row(hidden, sequence, emitted),
+                        row(hidden, sequence, state_size),
                     );
                 } else {
                     sums.fill(T::zero());
-                    row(trace.gates, position, rows).fill(T::zero());
+                    row(saved.gates, position, rows).fill(T::zero());
                 }
             }
             let (sums, matrix) =
-                (Matrix::new(&recurrent, held, rows), self.matrix(Part::RecurrentMatrix));
-            matmul(T::one(), sums, matrix, T::one(), hidden, emitted);
+                (Matrix::new(&recurrent, step_batch, rows), self.matrix(Part::RecurrentMatrix));
+            matmul(T::one(), sums, matrix, T::one(), hidden, state_size);
         }
-        let sums = Matrix::new(trace.gates, self.rnn.positions(), rows);
+        let sums = Matrix::new(saved.gates, self.rnn.positions(), rows);
         let features = network.columns(self.index, Part::InputMatrix);
         matmul(T::one(), sums, self.matrix(Part::InputMatrix), T::one(), input, features);
     }
@@ -139,7 +139,7 @@ impl<T: Real> Pass<'_, T> {
 
     /// Returns how many sequences have a position in `step`, including positions that are only
     /// padding.
-    fn held(&self, step: usize) -> usize {
+    fn step_batch(&self, step: usize) -> usize {
         self.starts[step + 1] - self.starts[step]
     }
 
@@ -153,18 +153,18 @@ impl<T: Real> Pass<'_, T> {
         position * self.rnn.network.directions() + self.direction()
     }
 
-    fn share<'s>(&self, states: [&'s mut [T]; 2]) -> [&'s mut [T]; 2] {
+    fn state_slices<'s>(&self, states: [&'s mut [T]; 2]) -> [&'s mut [T]; 2] {
         states.map(|state| row(state, self.index, state.len() / self.rnn.network.passes()))
     }
 
-    fn step<'t>(&'t self, trace: &'t mut Trace<'_, T>, position: usize) -> Step<'t, T> {
+    fn step<'t>(&'t self, saved: &'t mut Activations<'_, T>, position: usize) -> Step<'t, T> {
         let network = &self.rnn.network;
-        let carried = if trace.carried.is_empty() { 0 } else { network.hidden };
+        let carried = if saved.carried.is_empty() { 0 } else { network.hidden };
         Step {
             network,
-            gates: row(trace.gates, position, network.rows()),
-            previous: row(trace.previous, position, network.emitted()),
-            carried: row(trace.carried, position, carried),
+            gates: row(saved.gates, position, network.rows()),
+            previous: row(saved.previous, position, network.state_size()),
+            carried: row(saved.carried, position, carried),
         }
     }
 
@@ -185,16 +185,16 @@ impl<T: Real> Pass<'_, T> {
 }
 
 /// Adds one pass's contribution to `gradient`. [`Pass::backward_data`] must already have run on
-/// `trace`.
+/// `saved`.
 pub(super) fn backward_weights<T: Real>(
     rnn: &Rnn,
     pass: usize,
     input: &[T],
-    trace: Trace<'_, T>,
+    saved: Activations<'_, T>,
     gradient: &mut [T],
 ) {
     let (network, positions) = (&rnn.network, rnn.positions());
-    let mut add_share = |matrix: Part, bias: Option<Part>, sums: &[T], vectors: &[T]| {
+    let mut add_gradient = |matrix: Part, bias: Option<Part>, sums: &[T], vectors: &[T]| {
         let (range, columns) = (network.range(pass, matrix), network.columns(pass, matrix));
         let rows = range.len() / columns;
         let (by, vectors) =
@@ -205,15 +205,15 @@ pub(super) fn backward_weights<T: Real>(
             sums.chunks(rows).for_each(|sums| add(bias, sums));
         }
     };
-    add_share(Part::InputMatrix, Some(Part::InputBias), trace.gates, input);
+    add_gradient(Part::InputMatrix, Some(Part::InputBias), saved.gates, input);
     if network.cell == Cell::Gru {
-        let carried = trace.carried.chunks(network.hidden);
-        for (gates, carried) in trace.gates.chunks_mut(network.rows()).zip(carried) {
+        let carried = saved.carried.chunks(network.hidden);
+        for (gates, carried) in saved.gates.chunks_mut(network.rows()).zip(carried) {
             gates[2 * network.hidden..].copy_from_slice(carried);
         }
     }
-    add_share(Part::RecurrentMatrix, Some(Part::RecurrentBias), trace.gates, trace.previous);
+    add_gradient(Part::RecurrentMatrix, Some(Part::RecurrentBias), saved.gates, saved.previous);
     if network.projection.is_some() {
-        add_share(Part::ProjectionMatrix, None, trace.projected, trace.unprojected);
+        add_gradient(Part::ProjectionMatrix, None, saved.projected, saved.unprojected);
     }
 }

@@ -4,7 +4,7 @@
 use crate::ops::rnn::{Cell, Rnn};
 
 /// The activations that one pass saves. Each matrix has a row for each position.
-pub(super) struct Trace<'a, T> {
+pub(super) struct Activations<'a, T> {
     /// The gates' values. The backward pass replaces them with the gradients of their sums.
     pub(super) gates: &'a mut [T],
     /// The hidden state before the step.
@@ -25,7 +25,7 @@ pub(super) struct Layer<'a, T> {
     /// The factors that dropout multiplied the input by. This is empty without dropout.
     pub(super) mask: &'a mut [T],
     /// The activations of each direction, with the number of its pass.
-    pub(super) traces: Vec<(usize, Trace<'a, T>)>,
+    pub(super) activations: Vec<(usize, Activations<'a, T>)>,
 }
 
 impl<'a, T> Layer<'a, T> {
@@ -36,12 +36,12 @@ impl<'a, T> Layer<'a, T> {
         };
         let [input, mask] = layer_widths(rnn, layer).map(&mut take);
         let directions = rnn.network.directions();
-        let traces = (layer * directions..(layer + 1) * directions).map(|pass| {
+        let activations = (layer * directions..(layer + 1) * directions).map(|pass| {
             let [gates, previous, carried, unprojected, projected] =
-                trace_widths(rnn).map(&mut take);
-            (pass, Trace { gates, previous, carried, unprojected, projected })
+                activation_widths(rnn).map(&mut take);
+            (pass, Activations { gates, previous, carried, unprojected, projected })
         });
-        Self { input, mask, traces: traces.collect() }
+        Self { input, mask, activations: activations.collect() }
     }
 }
 
@@ -50,16 +50,16 @@ fn layer_widths(rnn: &Rnn, layer: usize) -> [usize; 2] {
     [input, if layer > 0 && rnn.dropout().is_some() { input } else { 0 }]
 }
 
-fn trace_widths(Rnn { network, .. }: &Rnn) -> [usize; 5] {
+fn activation_widths(Rnn { network, .. }: &Rnn) -> [usize; 5] {
     let carried = if matches!(network.cell, Cell::Lstm | Cell::Gru) { network.hidden } else { 0 };
     let [unprojected, projected] = network.projection.map_or([0; 2], |to| [network.hidden, to]);
-    [network.rows(), network.emitted(), carried, unprojected, projected]
+    [network.rows(), network.state_size(), carried, unprojected, projected]
 }
 
 /// Returns the number of elements that a layer saves.
 pub(super) fn len(rnn: &Rnn, layer: usize) -> usize {
-    let traces = rnn.network.directions() * trace_widths(rnn).iter().sum::<usize>();
-    rnn.positions() * (layer_widths(rnn, layer).iter().sum::<usize>() + traces)
+    let activations = rnn.network.directions() * activation_widths(rnn).iter().sum::<usize>();
+    rnn.positions() * (layer_widths(rnn, layer).iter().sum::<usize>() + activations)
 }
 
 /// Returns the number of elements that the layers before this one save.

@@ -62,7 +62,7 @@ pub(super) fn permitted(rnn: &Rnn) -> impl Iterator<Item = Algorithm> {
 /// Returns whether `algorithm` can be expected to beat those after it.
 pub(super) fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     let Network { cell, hidden, .. } = rnn.network;
-    let keeps_up = || {
+    let is_fast_enough = || {
         (cell == Cell::Lstm && rnn.dtype != DType::F32)
             || (hidden <= MAX_SCALAR_HIDDEN
                 && rnn.batch * cell.gates() * hidden * hidden <= MAX_SCALAR_PRODUCTS)
@@ -70,7 +70,7 @@ pub(super) fn is_promising(rnn: &Rnn, algorithm: Algorithm) -> bool {
     match algorithm {
         STANDARD => true,
         _ if rnn.steps < MIN_PERSISTENT_STEPS => false,
-        RESIDENT => rnn.batch <= MAX_RESIDENT_SEQUENCES && keeps_up(),
+        RESIDENT => rnn.batch <= MAX_RESIDENT_SEQUENCES && is_fast_enough(),
         _ => true,
     }
 }

@@ -1,12 +1,12 @@
 //! Inference of recurrent networks by cuDNN, which supports every network and so is the fallback.
 
 pub(super) mod choice;
-pub(super) mod route;
+pub(super) mod launch;
 pub(super) mod setup;
 
 use std::time::Duration;
 
-use self::route::Route;
+use self::launch::CudnnLaunch;
 use super::{Purpose, Rnn};
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
@@ -28,7 +28,7 @@ impl Algorithm<Rnn> for Cudnn {
     }
 
     fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
-        Ok(rnn.gpu_plan(Route::new(rnn, gpu, choice::promising(rnn))?))
+        Ok(rnn.gpu_plan(CudnnLaunch::new(rnn, gpu, choice::promising(rnn))?))
     }
 
     fn candidates<'a>(
@@ -39,7 +39,7 @@ impl Algorithm<Rnn> for Cudnn {
         let mut algorithms = Vec::from_iter(choice::permitted(rnn));
         algorithms.sort_by_key(|&algorithm| !choice::is_promising(rnn, algorithm));
         let candidate = |algorithm| {
-            let build = move || Ok(rnn.gpu_plan(Route::new(rnn, gpu, [algorithm])?));
+            let build = move || Ok(rnn.gpu_plan(CudnnLaunch::new(rnn, gpu, [algorithm])?));
             let mut candidate = Candidate::new(choice::name(algorithm), build);
             candidate.needs_graph = !choice::is_persistent(algorithm);
             candidate

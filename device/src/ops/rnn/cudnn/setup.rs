@@ -160,7 +160,7 @@ impl Setup {
         spaces: Spaces,
     ) -> Result<(), DeviceError> {
         let [x, weights, h0, c0, y, hn, cn] = values.map(pointer);
-        // SAFETY: the caller's promise. cuDNN uploads the lengths.
+        // SAFETY: the caller meets this function's contract. cuDNN uploads the lengths.
         #[rustfmt::skip]
         unsafe {
             cudnn!(handle.api, cudnnRNNForward(
@@ -187,7 +187,7 @@ impl Setup {
     ) -> Result<(), DeviceError> {
         let [_, weights, h0, c0, y, ..] = values.map(pointer);
         let [dx, _, dh0, dc0, dy, dhn, dcn] = gradients.map(pointer);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         #[rustfmt::skip]
         unsafe {
             cudnn!(handle.api, cudnnRNNBackwardData_v8(
@@ -212,7 +212,7 @@ impl Setup {
         spaces: Spaces,
     ) -> Result<(), DeviceError> {
         let [x, _, h0, _, y, ..] = values.map(pointer);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         #[rustfmt::skip]
         unsafe {
             cudnn!(handle.api, cudnnRNNBackwardWeights_v8(
@@ -248,8 +248,8 @@ fn describe_network(
         (DType::F16 | DType::BF16, _) => cudnnMathType_t::CUDNN_TENSOR_OP_MATH,
     };
     let precision = data_type(if rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 });
-    let [input, hidden, emitted, layers] =
-        [network.input, network.hidden, network.emitted(), network.layers].map(|n| n as i32);
+    let [input, hidden, state_size, layers] =
+        [network.input, network.hidden, network.state_size(), network.layers].map(|n| n as i32);
     let descriptor = Descriptor::rnn(handle.api)?;
     // SAFETY: both descriptors are alive. A projection as wide as the state means none.
     #[rustfmt::skip]
@@ -257,13 +257,13 @@ fn describe_network(
         cudnn!(handle.api, cudnnSetRNNDescriptor_v8(
             descriptor.raw, algorithm, cell, cudnnRNNBiasMode_t::CUDNN_RNN_DOUBLE_BIAS, directions,
             cudnnRNNInputMode_t::CUDNN_LINEAR_INPUT, data_type(rnn.dtype),
-            precision, math, input, hidden, emitted, layers, dropout.raw, rnn.is_padded().into(),
+            precision, math, input, hidden, state_size, layers, dropout.raw, rnn.is_padded().into(),
         ))?;
     };
-    if let Some([least, most]) = network.clip {
+    if let Some([min, max]) = network.clip {
         let (raw, mode) = (descriptor.raw, CUDNN_RNN_CLIP_MINMAX);
         // SAFETY: the descriptor is alive.
-        unsafe { cudnn!(handle.api, cudnnRNNSetClip_v9(raw, mode, least.get(), most.get())) }?;
+        unsafe { cudnn!(handle.api, cudnnRNNSetClip_v9(raw, mode, min.get(), max.get())) }?;
     }
     Ok(descriptor)
 }

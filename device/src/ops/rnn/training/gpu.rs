@@ -1,11 +1,13 @@
 //! Training on a GPU: the copies, masks and sums around each stage's call.
 
-use super::Places;
-use super::route::Route;
+use super::OperandIndices;
+use super::layout::TrainingLayout;
 use super::stage::{Stage, Views};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::ops::rnn::cudnn::route::{bypass_empty_sequences, bypasses, deliver, run_no_step};
+use crate::ops::rnn::cudnn::launch::{
+    bypass_empty_sequences, bypasses, run_without_steps, write_result,
+};
 use crate::ops::rnn::cudnn::setup::Spaces;
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::tensor::{Access, Geometry, Operand, View};
@@ -14,9 +16,9 @@ use crate::tensor::{Access, Geometry, Operand, View};
 /// [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and every view that they make is part of an
 /// operand.
 pub(super) struct Task<'a> {
-    pub(super) route: &'a Route,
+    pub(super) layout: &'a TrainingLayout,
     pub(super) rnn: &'a Rnn,
-    pub(super) places: &'a Places,
+    pub(super) indices: &'a OperandIndices,
     pub(super) operands: &'a [Operand],
 }
 
@@ -24,33 +26,40 @@ impl Task<'_> {
     /// # Safety
     /// This is the forward task. See [`Task`].
     pub(super) unsafe fn forward(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
-        if let (Some((kernels, _)), Some(state)) = (&self.route.masks, self.places.dropout) {
-            // SAFETY: the caller's promise.
+        if let (Some((kernels, _)), Some(state)) = (&self.layout.masks, self.indices.dropout) {
+            // SAFETY: the caller meets this function's contract.
             unsafe { kernels.draw_key(lane, self.operands[state].address, self.reserve()) }?;
         }
         let mut below = None;
-        for stage in &self.route.stages {
-            let (given, mut seen) = (self.shares(stage, self.places.values), self.values(stage));
-            // SAFETY: the caller's promise.
-            unsafe { self.keep_inputs(lane, stage, below) }?;
+        for stage in &self.layout.stages {
+            let (given, mut effective) =
+                (self.stage_operands(stage, self.indices.values), self.values(stage));
+            // SAFETY: the caller meets this function's contract.
+            unsafe { self.save_inputs(lane, stage, below) }?;
             for (_, role) in Role::STATES {
-                let land = |view| self.landing(stage, role, view, self.rnn.accumulates(role));
-                seen[role as usize] = given[role as usize].map(land);
+                let destination =
+                    |view| self.destination(stage, role, view, self.rnn.accumulates(role));
+                effective[role as usize] = given[role as usize].map(destination);
             }
-            // SAFETY: the caller's promise, and each view that cuDNN gets is contiguous and
-            // aligned.
+            // SAFETY: the caller meets this function's contract, and each view that cuDNN gets is
+            // contiguous and aligned.
             unsafe {
-                stage.forward(lane, seen, self.spaces(stage))?;
-                bypass_empty_sequences(lane, self.rnn, bypasses(seen))?;
+                stage.forward(lane, effective, self.spaces(stage))?;
+                bypass_empty_sequences(lane, self.rnn, bypasses(effective))?;
                 for (role, accumulate) in Role::RESULTS.into_iter().zip(self.rnn.accumulate) {
-                    settle(lane, seen[role as usize], given[role as usize], accumulate)?;
+                    write_if_distinct(
+                        lane,
+                        effective[role as usize],
+                        given[role as usize],
+                        accumulate,
+                    )?;
                 }
             }
-            below = seen[Role::Output as usize];
+            below = effective[Role::Output as usize];
         }
-        if self.route.stages.is_empty() {
-            // SAFETY: the caller's promise.
-            unsafe { run_no_step(lane, self.rnn, self.views(self.places.values)) }?;
+        if self.layout.stages.is_empty() {
+            // SAFETY: the caller meets this function's contract.
+            unsafe { run_without_steps(lane, self.rnn, self.views(self.indices.values)) }?;
         }
         Ok(())
     }
@@ -59,24 +68,24 @@ impl Task<'_> {
     ///
     /// # Safety
     /// As for [`Task::forward`].
-    unsafe fn keep_inputs(
+    unsafe fn save_inputs(
         &self,
         lane: &GpuLane,
         stage: &Stage,
         below: Option<View>,
     ) -> Result<(), DeviceError> {
-        let (given, kept) = (self.shares(stage, self.places.values), self.kept(stage));
+        let (given, kept) = (self.stage_operands(stage, self.indices.values), self.kept(stage));
         let input = kept[Role::Input as usize];
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         unsafe {
             for role in [Role::Input, Role::InitialHidden, Role::InitialCell] {
-                settle(lane, given[role as usize], kept[role as usize], false)?;
+                write_if_distinct(lane, given[role as usize], kept[role as usize], false)?;
             }
             if let Some((all, own)) =
                 given[Role::Weights as usize].zip(kept[Role::Weights as usize])
             {
                 for [from, to] in stage.weights(self.rnn, all, own) {
-                    deliver(lane, Some(&from), &to, false)?;
+                    write_result(lane, Some(&from), &to, false)?;
                 }
             }
             match below.zip(input) {
@@ -92,53 +101,54 @@ impl Task<'_> {
     /// This is the backward task for data. See [`Task`].
     pub(super) unsafe fn backward_data(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
         const SOURCES: [Role; 3] = [Role::Input, Role::InitialHidden, Role::InitialCell];
-        for stage in self.route.stages.iter().rev() {
-            let given = self.shares(stage, self.places.gradients);
-            let between = self.in_scratch(stage, Role::Output, self.route.between);
-            // SAFETY: the caller's promise.
-            let mut seen = unsafe { self.present_gradients(lane, stage, between) }?;
+        for stage in self.layout.stages.iter().rev() {
+            let given = self.stage_operands(stage, self.indices.gradients);
+            let between = self.in_scratch(stage, Role::Output, self.layout.between);
+            // SAFETY: the caller meets this function's contract.
+            let mut effective = unsafe { self.prepare_gradients(lane, stage, between) }?;
             for role in SOURCES {
-                let land = |view| self.landing(stage, role, view, self.accumulates(role));
-                seen[role as usize] = given[role as usize].map(land);
+                let destination =
+                    |view| self.destination(stage, role, view, self.accumulates(role));
+                effective[role as usize] = given[role as usize].map(destination);
             }
             let unwanted = || match stage.layers.start {
-                0 => self.stand_in(stage, Role::Input),
+                0 => self.temporary(stage, Role::Input),
                 _ => between,
             };
-            let dx = *seen[Role::Input as usize].get_or_insert_with(unwanted);
-            let ([_, _, dh0, dc0, ..], [.., dhn, dcn]) = (seen, given);
-            // SAFETY: the caller's promise, and each view that cuDNN gets is contiguous and
-            // aligned. What `between` held has been masked into a stand-in.
+            let dx = *effective[Role::Input as usize].get_or_insert_with(unwanted);
+            let ([_, _, dh0, dc0, ..], [.., dhn, dcn]) = (effective, given);
+            // SAFETY: the caller meets this function's contract, and each view that cuDNN gets is
+            // contiguous and aligned. What `between` held has been masked into a temporary.
             unsafe {
                 if self.rnn.is_padded() {
                     // cuDNN fills the padding only in the forward pass's output, so the gradient is
                     // cleared first.
-                    deliver(lane, None, &dx, false)?;
+                    write_result(lane, None, &dx, false)?;
                 }
                 stage.backward_data(
                     lane,
-                    [self.values(stage), seen],
+                    [self.values(stage), effective],
                     between,
                     self.spaces(stage),
                 )?;
                 bypass_empty_sequences(lane, self.rnn, [(dhn, dh0), (dcn, dc0)])?;
                 for role in SOURCES {
-                    settle(
+                    write_if_distinct(
                         lane,
-                        seen[role as usize],
+                        effective[role as usize],
                         given[role as usize],
                         self.accumulates(role),
                     )?;
                 }
             }
         }
-        if self.route.stages.is_empty() {
-            let [dx, _, dh0, dc0, _, dhn, dcn] = self.views(self.places.gradients);
+        if self.layout.stages.is_empty() {
+            let [dx, _, dh0, dc0, _, dhn, dcn] = self.views(self.indices.gradients);
             for (role, (from, to)) in SOURCES.into_iter().zip([(None, dx), (dhn, dh0), (dcn, dc0)])
             {
                 if let Some(to) = to {
-                    // SAFETY: the caller's promise.
-                    unsafe { deliver(lane, from.as_ref(), &to, self.accumulates(role)) }?;
+                    // SAFETY: the caller meets this function's contract.
+                    unsafe { write_result(lane, from.as_ref(), &to, self.accumulates(role)) }?;
                 }
             }
         }
@@ -150,57 +160,60 @@ impl Task<'_> {
     ///
     /// # Safety
     /// As for [`Task::backward_data`].
-    unsafe fn present_gradients(
+    unsafe fn prepare_gradients(
         &self,
         lane: &GpuLane,
         stage: &Stage,
         between: View,
     ) -> Result<Views, DeviceError> {
-        let (given, mut seen) = (self.shares(stage, self.places.gradients), [None; 7]);
+        let (given, mut effective) =
+            (self.stage_operands(stage, self.indices.gradients), [None; 7]);
         let has_empty = self.rnn.empty_sequences().next().is_some();
         for role in Role::RESULTS {
-            let (given, copy) = (given[role as usize], self.stand_in(stage, role));
-            seen[role as usize] = match given {
+            let (given, copy) = (given[role as usize], self.temporary(stage, role));
+            effective[role as usize] = match given {
                 Some(view) if Presence::of(&view) == Presence::Plain && !has_empty => given,
                 None if role != Role::Output => None,
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller meets this function's contract.
                 _ => unsafe {
                     match role == Role::Output && stage.layers.end < self.rnn.network.layers {
                         true => self.mask(lane, stage.layers.end, [between, copy])?,
-                        false => deliver(lane, given.as_ref(), &copy, false)?,
+                        false => write_result(lane, given.as_ref(), &copy, false)?,
                     }
                     bypass_empty_sequences(lane, self.rnn, [(None, Some(copy))])?;
                     Some(copy)
                 },
             };
         }
-        Ok(seen)
+        Ok(effective)
     }
 
     /// # Safety
     /// This is the backward task for weights. See [`Task`].
     pub(super) unsafe fn backward_weights(&self, lane: &mut GpuLane) -> Result<(), DeviceError> {
-        let all = self.views(self.places.gradients)[Role::Weights as usize];
+        let all = self.views(self.indices.gradients)[Role::Weights as usize];
         let (all, accumulate) =
-            (all.expect("it is the only result"), self.accumulates(Role::Weights));
-        let in_place = self.route.sums_in_place(Presence::of(&all));
-        if in_place || self.route.stages.is_empty() {
-            // SAFETY: the caller's promise.
-            unsafe { deliver(lane, None, &all, accumulate) }?;
+            (all.expect("the weights have a gradient operand"), self.accumulates(Role::Weights));
+        let in_place = self.layout.sums_in_place(Presence::of(&all));
+        if in_place || self.layout.stages.is_empty() {
+            // SAFETY: the caller meets this function's contract.
+            unsafe { write_result(lane, None, &all, accumulate) }?;
         }
-        for stage in &self.route.stages {
+        for stage in &self.layout.stages {
             let (values, spaces) = (self.values(stage), self.spaces(stage));
             if in_place {
-                // SAFETY: the caller's promise, and the gradient is contiguous and aligned.
+                // SAFETY: the caller meets this function's contract, and the gradient is contiguous
+                // and aligned.
                 return unsafe { stage.backward_weights(lane, values, all, spaces) };
             }
-            let own = self.stand_in(stage, Role::Weights);
-            // SAFETY: the caller's promise, and `weights_scratch` has made room for the stand-in.
+            let own = self.temporary(stage, Role::Weights);
+            // SAFETY: the caller meets this function's contract, and `weights_scratch` has made
+            // room for the temporary.
             unsafe {
-                deliver(lane, None, &own, false)?;
+                write_result(lane, None, &own, false)?;
                 stage.backward_weights(lane, values, own, spaces)?;
                 for [to, from] in stage.weights(self.rnn, all, own) {
-                    deliver(lane, Some(&from), &to, accumulate)?;
+                    write_result(lane, Some(&from), &to, accumulate)?;
                 }
             }
         }
@@ -215,13 +228,13 @@ impl Task<'_> {
         layer: usize,
         views: [View; 2],
     ) -> Result<(), DeviceError> {
-        let (kernels, odds) = self.route.masks.as_ref().expect("only dropout separates stages");
-        // SAFETY: the caller's promise.
-        unsafe { kernels.mask(lane, *odds, self.reserve(), layer, views) }
+        let (kernels, rate) = self.layout.masks.as_ref().expect("only dropout separates stages");
+        // SAFETY: the caller meets this function's contract.
+        unsafe { kernels.mask(lane, *rate, self.reserve(), layer, views) }
     }
 
     fn reserve(&self) -> usize {
-        self.operands[self.places.reserve.expect("training has a reserve space")].address
+        self.operands[self.indices.reserve.expect("training has a reserve space")].address
     }
 
     fn scratch(&self) -> usize {
@@ -234,23 +247,23 @@ impl Task<'_> {
 
     /// Returns whether the gradient of `role` is added to its operand.
     fn accumulates(&self, role: Role) -> bool {
-        let index = self.places.gradients[role as usize];
+        let index = self.indices.gradients[role as usize];
         index.is_some_and(|index| self.operands[index].access == Access::Update)
     }
 
-    fn views(&self, places: [Option<usize>; 7]) -> Views {
-        places.map(|index| index.map(|index| self.operands[index].view))
+    fn views(&self, indices: [Option<usize>; 7]) -> Views {
+        indices.map(|index| index.map(|index| self.operands[index].view))
     }
 
     /// Returns the parts of the operands at `indices` that belong to `stage`. The weights stay
     /// whole.
-    fn shares(&self, stage: &Stage, places: [Option<usize>; 7]) -> Views {
-        let views = self.views(places);
+    fn stage_operands(&self, stage: &Stage, indices: [Option<usize>; 7]) -> Views {
+        let views = self.views(indices);
         Role::ALL.map(|role| match (role, views[role as usize]) {
             (Role::Input, view) => view.filter(|_| stage.layers.start == 0),
             (Role::Output, view) => view.filter(|_| stage.layers.end == self.rnn.network.layers),
             (Role::Weights, view) => view,
-            (_, state) => state.map(|state| stage.share(state)),
+            (_, state) => state.map(|state| stage.state_slice(state)),
         })
     }
 
@@ -260,7 +273,7 @@ impl Task<'_> {
 
     /// Returns where each call of `stage` finds its inputs and its output.
     fn values(&self, stage: &Stage) -> Views {
-        let (given, kept) = (self.shares(stage, self.places.values), self.kept(stage));
+        let (given, kept) = (self.stage_operands(stage, self.indices.values), self.kept(stage));
         Role::ALL.map(|role| {
             kept[role as usize].or(given[role as usize]).filter(|_| role <= Role::Output)
         })
@@ -271,16 +284,16 @@ impl Task<'_> {
         View { address: self.scratch() + offset, dtype: self.rnn.dtype, geometry }
     }
 
-    fn stand_in(&self, stage: &Stage, role: Role) -> View {
-        self.in_scratch(stage, role, self.route.stand_ins[role as usize])
+    fn temporary(&self, stage: &Stage, role: Role) -> View {
+        self.in_scratch(stage, role, self.layout.temporaries[role as usize])
     }
 
     /// Returns the view that cuDNN writes for `target`, which is either `target` itself or a
     /// temporary.
-    fn landing(&self, stage: &Stage, role: Role, target: View, accumulate: bool) -> View {
+    fn destination(&self, stage: &Stage, role: Role, target: View, accumulate: bool) -> View {
         match Presence::of(&target) == Presence::Plain && !accumulate {
             true => target,
-            false => self.stand_in(stage, role),
+            false => self.temporary(stage, role),
         }
     }
 }
@@ -288,16 +301,16 @@ impl Task<'_> {
 /// Writes or adds `from` to `to` if both exist and are not the same.
 ///
 /// # Safety
-/// As for [`deliver`].
-unsafe fn settle(
+/// As for [`write_result`].
+unsafe fn write_if_distinct(
     lane: &GpuLane,
     from: Option<View>,
     to: Option<View>,
     accumulate: bool,
 ) -> Result<(), DeviceError> {
     match from.zip(to).filter(|(from, to)| from.address != to.address) {
-        // SAFETY: the caller's promise.
-        Some((from, to)) => unsafe { deliver(lane, Some(&from), &to, accumulate) },
+        // SAFETY: the caller meets this function's contract.
+        Some((from, to)) => unsafe { write_result(lane, Some(&from), &to, accumulate) },
         None => Ok(()),
     }
 }

@@ -10,16 +10,16 @@
 //! [`Access::Update`](crate::Access::Update).
 
 mod gpu;
-mod route;
+mod layout;
 mod stage;
 
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::route::Route;
-use super::places::Places;
-pub use super::places::retains;
+use self::layout::TrainingLayout;
+use super::operand_indices::OperandIndices;
+pub use super::operand_indices::retains;
 use super::{Presence, Purpose, Rnn, Role, cpu};
 use crate::backend::{GpuDevice, GpuLane, Op, Progress};
 use crate::cpu::Host;
@@ -28,7 +28,7 @@ use crate::plan::{Algorithm, Plan, Target};
 use crate::tensor::{DType, Geometry, Operand};
 
 pub(super) fn cpu_plan(rnn: &Rnn) -> Plan {
-    Plan::new(Arc::new(Forward { rnn: rnn.clone(), route: None }), 0, rnn.cost())
+    Plan::new(Arc::new(Forward { rnn: rnn.clone(), layout: None }), 0, rnn.cost())
 }
 
 /// Trains any network on a GPU with cuDNN.
@@ -48,10 +48,10 @@ impl Algorithm<Rnn> for CudnnTraining {
     }
 
     fn build(&self, rnn: &Rnn, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
-        let route = Route::new(rnn, gpu)?;
-        let scratch = route.forward_scratch;
+        let layout = TrainingLayout::new(rnn, gpu)?;
+        let scratch = layout.forward_scratch;
         Ok(Plan::new(
-            Arc::new(Forward { rnn: rnn.clone(), route: Some(route) }),
+            Arc::new(Forward { rnn: rnn.clone(), layout: Some(layout) }),
             scratch,
             rnn.cost(),
         ))
@@ -62,7 +62,7 @@ impl Algorithm<Rnn> for CudnnTraining {
 /// planning.
 pub struct Forward {
     rnn: Rnn,
-    route: Option<Route>,
+    layout: Option<TrainingLayout>,
 }
 
 impl Forward {
@@ -81,8 +81,8 @@ impl Forward {
     /// Returns the dtype and the number of elements of the reserve space.
     pub fn reserve(&self) -> (DType, Geometry) {
         let dtype = if self.rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 };
-        let len = match &self.route {
-            Some(route) => route.reserve.div_ceil(dtype.size()),
+        let len = match &self.layout {
+            Some(layout) => layout.reserve.div_ceil(dtype.size()),
             None => cpu::reserve_len(&self.rnn),
         };
         (dtype, Geometry::contiguous(&[len]))
@@ -92,29 +92,34 @@ impl Forward {
     /// initial states. `gradients` says which roles have a gradient operand, and the weights must
     /// have none.
     pub fn backward_data(self: &Arc<Self>, gradients: [bool; 7]) -> Plan {
-        let scratch = self.route.as_ref().map_or(0, |route| route.data_scratch);
-        self.backward(Goal::Data, gradients, scratch)
+        let scratch = self.layout.as_ref().map_or(0, |layout| layout.data_scratch);
+        self.backward(BackwardPass::Data, gradients, scratch)
     }
 
     /// Returns the plan of the task that computes the weights' `gradient`. It follows the task of
     /// [`Forward::backward_data`], and has no other gradient operand.
     pub fn backward_weights(self: &Arc<Self>, gradient: Presence) -> Plan {
-        let scratch = self.route.as_ref().map_or(0, |route| route.weights_scratch(gradient));
-        self.backward(Goal::Weights, Role::ALL.map(|role| role == Role::Weights), scratch)
+        let scratch = self.layout.as_ref().map_or(0, |layout| layout.weights_scratch(gradient));
+        self.backward(BackwardPass::Weights, Role::ALL.map(|role| role == Role::Weights), scratch)
     }
 
-    fn backward(self: &Arc<Self>, goal: Goal, gradients: [bool; 7], scratch: usize) -> Plan {
-        let places = Places::of_backward(&self.rnn, gradients);
+    fn backward(
+        self: &Arc<Self>,
+        pass: BackwardPass,
+        gradients: [bool; 7],
+        scratch: usize,
+    ) -> Plan {
+        let indices = OperandIndices::of_backward(&self.rnn, gradients);
         Plan::new(
-            Arc::new(Backward { forward: self.clone(), goal, places }),
+            Arc::new(Backward { forward: self.clone(), pass, indices }),
             scratch,
             self.rnn.cost(),
         )
     }
 
-    fn task<'a>(&'a self, places: &'a Places, operands: &'a [Operand]) -> gpu::Task<'a> {
-        let route = self.route.as_ref().expect("a GPU's planner gives a route");
-        gpu::Task { route, rnn: &self.rnn, places, operands }
+    fn task<'a>(&'a self, indices: &'a OperandIndices, operands: &'a [Operand]) -> gpu::Task<'a> {
+        let layout = self.layout.as_ref().expect("a plan for a GPU has a layout");
+        gpu::Task { layout, rnn: &self.rnn, indices, operands }
     }
 }
 
@@ -124,7 +129,7 @@ impl Op for Forward {
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        cpu::forward(&self.rnn, &Places::of_forward(&self.rnn), &mut host);
+        cpu::forward(&self.rnn, &OperandIndices::of_forward(&self.rnn), &mut host);
         Ok(())
     }
 
@@ -134,36 +139,38 @@ impl Op for Forward {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.task(&Places::of_forward(&self.rnn), operands).forward(lane) }?;
+        // SAFETY: the caller meets this function's contract.
+        unsafe { self.task(&OperandIndices::of_forward(&self.rnn), operands).forward(lane) }?;
         Ok(Progress::Issued)
     }
 }
 
 #[derive(Clone, Copy)]
-enum Goal {
+enum BackwardPass {
     Data,
     Weights,
 }
 
 struct Backward {
     forward: Arc<Forward>,
-    goal: Goal,
-    places: Places,
+    pass: BackwardPass,
+    indices: OperandIndices,
 }
 
 impl Op for Backward {
     fn name(&self) -> &str {
-        match self.goal {
-            Goal::Data => "rnn backward data",
-            Goal::Weights => "rnn backward weights",
+        match self.pass {
+            BackwardPass::Data => "rnn backward data",
+            BackwardPass::Weights => "rnn backward weights",
         }
     }
 
     fn run_on_cpu(&self, mut host: Host<'_>) -> Result<(), DeviceError> {
-        match self.goal {
-            Goal::Data => cpu::backward_data(&self.forward.rnn, &self.places, &mut host),
-            Goal::Weights => cpu::backward_weights(&self.forward.rnn, &self.places, &mut host),
+        match self.pass {
+            BackwardPass::Data => cpu::backward_data(&self.forward.rnn, &self.indices, &mut host),
+            BackwardPass::Weights => {
+                cpu::backward_weights(&self.forward.rnn, &self.indices, &mut host)
+            }
         }
         Ok(())
     }
@@ -174,12 +181,12 @@ impl Op for Backward {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        let task = self.forward.task(&self.places, operands);
-        match self.goal {
-            // SAFETY: the caller's promise.
-            Goal::Data => unsafe { task.backward_data(lane) },
-            // SAFETY: the caller's promise.
-            Goal::Weights => unsafe { task.backward_weights(lane) },
+        let task = self.forward.task(&self.indices, operands);
+        match self.pass {
+            // SAFETY: the caller meets this function's contract.
+            BackwardPass::Data => unsafe { task.backward_data(lane) },
+            // SAFETY: the caller meets this function's contract.
+            BackwardPass::Weights => unsafe { task.backward_weights(lane) },
         }?;
         Ok(Progress::Issued)
     }

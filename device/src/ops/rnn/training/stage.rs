@@ -18,7 +18,7 @@ use crate::error::DeviceError;
 use crate::ops::rnn::cudnn::choice::{accepted, promising};
 use crate::ops::rnn::cudnn::setup::{Setup, Spaces};
 use crate::ops::rnn::{Presence, Rnn, Role};
-use crate::ops::scratch::{Scratch, StandIn};
+use crate::ops::scratch::{Scratch, Temporary};
 use crate::tensor::{Geometry, View};
 
 /// An optional view for each role.
@@ -30,7 +30,7 @@ pub(super) struct Stage {
     pub(super) rnn: Rnn,
     /// For each role, a temporary in the tape's reserve space. It exists if every call needs the
     /// value, but the task has no operand for it that cuDNN can use where it is.
-    pub(super) kept: [Option<StandIn>; 7],
+    pub(super) kept: [Option<Temporary>; 7],
     /// The offset of cuDNN's own reserve space within that of the tape.
     pub(super) reserve: usize,
     pub(super) workspace: usize,
@@ -66,18 +66,18 @@ impl Stage {
                 Role::FinalHidden | Role::FinalCell => false,
                 _ => presence != Presence::Absent && !(is_plain && is_whole),
             };
-            is_kept.then(|| reserve.stand_in(rnn.dtype, Geometry::contiguous(&rnn.dims(role))))
+            is_kept.then(|| reserve.temporary(rnn.dtype, Geometry::contiguous(&rnn.dims(role))))
         });
         let setups = accepted(handle, &rnn, promising(&rnn))?;
-        let most = |size: fn(&Setup) -> usize| {
+        let max_of = |size: fn(&Setup) -> usize| {
             setups.iter().map(|(_, setup)| size(setup)).max().unwrap_or(0)
         };
         Ok(Self {
             layers,
             rnn,
             kept,
-            reserve: reserve.reserve(most(|setup| setup.reserve)),
-            workspace: most(|setup| setup.workspace),
+            reserve: reserve.reserve(max_of(|setup| setup.reserve)),
+            workspace: max_of(|setup| setup.workspace),
             algorithms: setups
                 .iter()
                 .map(|(algorithm, _)| (PlanId::unique(), *algorithm))
@@ -88,7 +88,7 @@ impl Stage {
     }
 
     /// Returns the stage's part of one of the whole network's states.
-    pub(super) fn share(&self, state: View) -> View {
+    pub(super) fn state_slice(&self, state: View) -> View {
         let directions = self.rnn.network.directions();
         state.narrow(0, self.layers.start * directions, self.layers.len() * directions)
     }
@@ -97,10 +97,10 @@ impl Stage {
     /// network and as a view of the stage's `own` weights.
     pub(super) fn weights(&self, whole: &Rnn, all: View, own: View) -> [[View; 2]; 2] {
         let mut done = 0;
-        whole.network.stretches(self.layers.clone()).map(|stretch| {
+        whole.network.layer_ranges(self.layers.clone()).map(|range| {
             let start = done;
-            done += stretch.len();
-            [all.narrow(0, stretch.start, stretch.len()), own.narrow(0, start, stretch.len())]
+            done += range.len();
+            [all.narrow(0, range.start, range.len()), own.narrow(0, start, range.len())]
         })
     }
 
@@ -113,7 +113,7 @@ impl Stage {
         spaces: Spaces,
     ) -> Result<(), DeviceError> {
         self.until_accepted(&self.forward_choice, 0, |choice| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             self.call(lane, choice, |setup, handle| unsafe {
                 setup.forward(handle, addresses(values), spaces)
             })
@@ -134,7 +134,8 @@ impl Stage {
         let mut again = values;
         again[Role::Output as usize] = Some(spare);
         self.until_accepted(&self.backward_choice, filled_by, |choice| {
-            // SAFETY: the caller's promise, and one setup fills and uses the reserve space.
+            // SAFETY: the caller meets this function's contract, and one setup fills and uses the
+            // reserve space.
             self.call(lane, choice, |setup, handle| unsafe {
                 if choice != filled_by {
                     setup.forward(handle, addresses(again), spaces)?;
@@ -153,7 +154,7 @@ impl Stage {
         sum: View,
         spaces: Spaces,
     ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         self.call(lane, self.backward_choice.load(Ordering::Acquire), |setup, handle| unsafe {
             setup.backward_weights(handle, addresses(values), sum.address, spaces)
         })

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::batches;
 use super::lane_plan::{Choice, LanePlan};
-use super::staging::{Attempt, Staging};
+use super::staging::{Staging, Strategy};
 use crate::backend::{GpuDevice, GpuLane};
 use crate::cuda::PlanId;
 use crate::cuda::cudnn::backend::Engine;
@@ -21,24 +21,24 @@ use crate::kernel::builtin::Sum;
 use crate::ops::conv::planned::Launch;
 use crate::ops::conv::{Conv, FilterCopy, Pass};
 use crate::ops::epilogue::EpiloguePass;
-use crate::ops::scratch::present;
+use crate::ops::scratch::prepare_input;
 use crate::plan::Target;
 use crate::tensor::{Access, Geometry, Operand, TensorDesc, View};
 
 /// A cuDNN call with the copies and the epilogue around it. A task's scratch block holds the
-/// stand-ins, then the workspace, and then the filter's copy.
+/// temporaries, then the workspace, and then the filter's copy.
 #[derive(Clone)]
-pub(super) struct Route {
+pub(super) struct CudnnLaunch {
     pub(super) staging: Staging,
     pub(super) choice: Choice,
     /// The kernel of an epilogue that the built-in sum cannot apply.
     epilogue: Option<Arc<EpiloguePass>>,
 }
 
-impl Route {
+impl CudnnLaunch {
     pub(super) fn choose(conv: &Conv, target: Target<'_>) -> Result<Self, DeviceError> {
         let (staging, engines, workspace) = match conv.has_product() {
-            true => first_that_works(conv, target)?,
+            true => first_supported(conv, target)?,
             false => (Staging::without_product(conv), Vec::new(), 0),
         };
         let epilogue = epilogue_pass(conv, &staging, target.gpu)?.map(Arc::new);
@@ -67,7 +67,7 @@ impl Route {
     ///
     /// # Safety
     /// As for [`Launch::issue`]. `scratch` is the task's scratch block, and `output` is the result or its
-    /// stand-in.
+    /// temporary.
     unsafe fn multiply(
         &self,
         conv: &Conv,
@@ -76,8 +76,8 @@ impl Route {
         scratch: usize,
         output: usize,
     ) -> Result<(), DeviceError> {
-        // SAFETY: the caller's promise.
-        let mut addresses = unsafe { self.present_inputs(conv, lane, operands, scratch) }?;
+        // SAFETY: the caller meets this function's contract.
+        let mut addresses = unsafe { self.prepare_inputs(conv, lane, operands, scratch) }?;
         addresses.push(output);
         let (choice, workspace, mut previous) = (&self.choice, scratch + self.staging.bytes, 0);
         for start in batches::part_starts(conv.x.geometry.dims[0]) {
@@ -88,9 +88,9 @@ impl Route {
             lane.with_plan(
                 choice.id,
                 |handle| LanePlan::build(choice, handle, 0),
-                // SAFETY: the addresses hold the call's tensors, since the part lies within the batch,
-                // and the workspace follows the stand-ins in the task's scratch block. The lane keeps
-                // the plan long enough.
+                // SAFETY: the addresses hold the call's tensors, since the part lies within the
+                // batch, and the workspace follows the temporaries in the task's scratch block. The
+                // lane keeps the plan long enough.
                 |plan, calls| unsafe { plan.execute(choice, calls, &addresses, workspace) },
             )?;
         }
@@ -101,7 +101,7 @@ impl Route {
     ///
     /// # Safety
     /// As for [`Launch::issue`]. `scratch` is the task's scratch block.
-    unsafe fn present_inputs(
+    unsafe fn prepare_inputs(
         &self,
         conv: &Conv,
         lane: &GpuLane,
@@ -112,8 +112,8 @@ impl Route {
         let [first, second, _] = conv.pass.task_order([&staging.x, &staging.w, &staging.y]);
         let reads_x = matches!(conv.pass, Pass::Forward | Pass::BackwardFilter);
         let mut addresses = SmallVec::new();
-        // SAFETY: the caller's promise. Each copy goes to a view of its source's shape, in a part of
-        // the scratch block that is set aside for it.
+        // SAFETY: the caller meets this function's contract. Each copy goes to a view of its
+        // source's shape, in a part of the scratch block that is set aside for it.
         unsafe {
             addresses.push(match first {
                 Some(padded) if reads_x && staging.margins.is_some() => {
@@ -122,20 +122,25 @@ impl Route {
                     lane.copy(&operands[0], &staging.interior(conv, padded))?;
                     padded.address
                 }
-                _ => present(lane, &operands[0], first.as_ref(), scratch)?,
+                _ => prepare_input(lane, &operands[0], first.as_ref(), scratch)?,
             });
             addresses.push(match (at.filter_copy(operands), self.filter_copy()) {
-                (Some(brought), _) => operands[brought].address,
+                (Some(supplied), _) => operands[supplied].address,
                 (None, Some(FilterCopy { geometry, scratch: offset })) => {
                     let copy = View { address: scratch + offset, dtype: conv.dtype, geometry };
                     lane.copy(&operands[1], &copy)?;
                     copy.address
                 }
-                (None, None) => present(lane, &operands[1], second.as_ref(), scratch)?,
+                (None, None) => prepare_input(lane, &operands[1], second.as_ref(), scratch)?,
             });
-            for (term, stand_in) in [(at.bias, &staging.bias), (at.residual, &staging.residual)] {
+            for (term, temporary) in [(at.bias, &staging.bias), (at.residual, &staging.residual)] {
                 if let Some(term) = term.filter(|_| !staging.own_epilogue) {
-                    addresses.push(present(lane, &operands[term], stand_in.as_ref(), scratch)?);
+                    addresses.push(prepare_input(
+                        lane,
+                        &operands[term],
+                        temporary.as_ref(),
+                        scratch,
+                    )?);
                 }
             }
         }
@@ -143,7 +148,7 @@ impl Route {
     }
 }
 
-impl Launch for Route {
+impl Launch for CudnnLaunch {
     fn algorithm(&self) -> String {
         self.choice.engines.first().map_or_else(|| "no product".into(), |it| format!("cuDNN {it}"))
     }
@@ -173,14 +178,14 @@ impl Launch for Route {
         let (result, has_product) = (&operands[at.result].view, !self.choice.engines.is_empty());
         let scratch = operands.last().filter(|last| last.access == Access::Scratch);
         let scratch = scratch.map_or(0, |scratch| scratch.address);
-        let stand_in = staging.staged_output(conv, scratch).map(|stand_in| stand_in.address);
+        let temporary = staging.staged_output(conv, scratch).map(|temporary| temporary.address);
         if has_product {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             unsafe {
-                self.multiply(conv, lane, operands, scratch, stand_in.unwrap_or(result.address))
+                self.multiply(conv, lane, operands, scratch, temporary.unwrap_or(result.address))
             }?;
         }
-        if !staging.own_epilogue && stand_in.is_none() && self.epilogue.is_none() {
+        if !staging.own_epilogue && temporary.is_none() && self.epilogue.is_none() {
             return Ok(());
         }
 
@@ -192,36 +197,37 @@ impl Launch for Route {
         let terms = [product, own(at.residual), bias];
         let terms = terms.iter().flatten();
         if let Some(pass) = &self.epilogue {
-            // SAFETY: the caller's promise, and the pass was made for these terms in this order. Each
-            // input is the result itself or apart from it.
+            // SAFETY: the caller meets this function's contract, and the pass was made for these
+            // terms in this order. Each input is the result itself or disjoint from it.
             return unsafe {
                 pass.issue(lane, terms.map(|term| term.address), operands, at.result)
             };
         }
         let floor = conv.epilogue.as_floor().filter(|_| staging.own_epilogue);
         let floor = floor.unwrap_or(Sum::PLAIN.floor);
-        // SAFETY: the caller's promise. Each input is the result itself or apart from it.
+        // SAFETY: the caller meets this function's contract. Each input is the result itself or
+        // disjoint from it.
         unsafe { lane.sum(Sum { floor, accumulate: conv.accumulate, ..Sum::PLAIN }, terms, result) }
     }
 }
 
 /// Returns the first strategy for which cuDNN has an engine, its acceptable engines, and the
 /// workspace.
-fn first_that_works(
+fn first_supported(
     conv: &Conv,
     Target { gpu, memory_limit }: Target<'_>,
 ) -> Result<(Staging, Vec<Engine>, usize), DeviceError> {
     let max_workspace = conv.workspace_limit(memory_limit);
     gpu.handles().with_cudnn(|handle| {
-        let try_attempt = |attempt: Attempt| {
-            let (staging, may_compile) = (Staging::new(conv, attempt), attempt.is_plain());
+        let try_strategy = |strategy: Strategy| {
+            let (staging, may_compile) = (Staging::new(conv, strategy), strategy.is_plain());
             let (engines, workspace) =
                 staging.call.choose(handle, conv.numerics, max_workspace, may_compile)?;
             Ok((staging, engines, workspace))
         };
-        let mut attempts = Attempt::all_for(conv);
-        let best = attempts.next().expect("the plain attempts suit every convolution");
-        attempts.fold(try_attempt(best), |found, next| found.or_else(|_| try_attempt(next)))
+        let mut strategies = Strategy::all_for(conv);
+        let best = strategies.next().expect("the plain strategies suit every convolution");
+        strategies.fold(try_strategy(best), |found, next| found.or_else(|_| try_strategy(next)))
     })
 }
 

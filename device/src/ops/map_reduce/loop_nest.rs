@@ -16,7 +16,7 @@ pub(super) struct Axis {
     pub(super) strides: [usize; MAX_OPERANDS],
 }
 
-pub(super) struct Sweep {
+pub(super) struct LoopNest {
     pub(super) formula: Formula,
     /// The values of the formula's numbers.
     pub(super) numbers: Vec<f64>,
@@ -29,7 +29,7 @@ pub(super) struct Sweep {
     pub(super) partials: Option<Place>,
 }
 
-impl Sweep {
+impl LoopNest {
     /// Returns `None` if there is nothing to write.
     pub(super) fn new(
         formula: &Formula,

@@ -13,21 +13,21 @@ use crate::error::DeviceError;
 use crate::kernel::builtin::Sum;
 use crate::ops::rnn::planned::Launch;
 use crate::ops::rnn::{Presence, Rnn, Role};
-use crate::ops::scratch::{Scratch, StandIn, present};
+use crate::ops::scratch::{Scratch, Temporary, prepare_input};
 use crate::tensor::{Geometry, Operand, View};
 
-pub(super) struct Route {
+pub(super) struct CudnnLaunch {
     id: PlanId,
     /// The algorithms, in order of preference. This is empty if no sequence has a step.
     algorithms: Vec<Algorithm>,
     /// The temporary of each role that needs one.
-    stand_ins: [Option<StandIn>; 7],
+    temporaries: [Option<Temporary>; 7],
     /// The scratch memory that the temporaries take. The workspace follows them.
     scratch: Scratch,
     workspace: usize,
 }
 
-impl Route {
+impl CudnnLaunch {
     /// Creates the launch with those of `algorithms` that cuDNN accepts. It fails if there are
     /// none.
     pub(super) fn new(
@@ -35,37 +35,37 @@ impl Route {
         gpu: &GpuDevice,
         algorithms: impl IntoIterator<Item = Algorithm>,
     ) -> Result<Self, DeviceError> {
-        let mut route = Self {
+        let mut launch = Self {
             id: PlanId::unique(),
             algorithms: Vec::new(),
-            stand_ins: Default::default(),
+            temporaries: Default::default(),
             scratch: Scratch::default(),
             workspace: 0,
         };
-        if rnn.is_idle() {
-            return Ok(route);
+        if rnn.has_no_steps() {
+            return Ok(launch);
         }
-        route.stand_ins = Role::ALL.map(|role| {
+        launch.temporaries = Role::ALL.map(|role| {
             let presence = rnn.operands[role as usize];
             let geometry = Geometry::contiguous(&rnn.dims(role));
-            (presence == Presence::Awkward || rnn.accumulates(role))
-                .then(|| route.scratch.stand_in(rnn.dtype, geometry))
+            (presence == Presence::NeedsCopy || rnn.accumulates(role))
+                .then(|| launch.scratch.temporary(rnn.dtype, geometry))
         });
         gpu.handles().with_cudnn(|handle| {
             for (algorithm, setup) in accepted(handle, rnn, algorithms)? {
-                route.workspace = route.workspace.max(setup.workspace);
-                route.algorithms.push(algorithm);
+                launch.workspace = launch.workspace.max(setup.workspace);
+                launch.algorithms.push(algorithm);
             }
-            if route.algorithms.is_empty() {
+            if launch.algorithms.is_empty() {
                 return Err(DeviceError::Unsupported("cuDNN refuses this algorithm".into()));
             }
-            tracing::debug!(?rnn, ?route.algorithms, route.workspace, "planned");
-            Ok(route)
+            tracing::debug!(?rnn, ?launch.algorithms, launch.workspace, "planned");
+            Ok(launch)
         })
     }
 }
 
-impl Launch for Route {
+impl Launch for CudnnLaunch {
     fn algorithm(&self) -> String {
         let names = Vec::from_iter(self.algorithms.iter().copied().map(choice::name));
         format!("cuDNN {}", names.join(", or else "))
@@ -87,34 +87,35 @@ impl Launch for Route {
     ) -> Result<(), DeviceError> {
         let scratch = operands[operands.len() - 1].address;
         let given = Role::ALL.map(|role| rnn.position(role).map(|index| operands[index].view));
-        let stand_ins = self.stand_ins.each_ref().map(|s| s.as_ref().map(|s| s.at(scratch)));
-        let seen = std::array::from_fn(|role| stand_ins[role].or(given[role]));
+        let temporaries = self.temporaries.each_ref().map(|s| s.as_ref().map(|s| s.at(scratch)));
+        let effective = std::array::from_fn(|role| temporaries[role].or(given[role]));
         if self.algorithms.is_empty() {
-            // SAFETY: the caller's promise.
-            return unsafe { run_no_step(lane, rnn, given) };
+            // SAFETY: the caller meets this function's contract.
+            return unsafe { run_without_steps(lane, rnn, given) };
         }
 
-        for (input, stand_in) in given.iter().zip(&self.stand_ins).take(Role::Output as usize) {
+        for (input, temporary) in given.iter().zip(&self.temporaries).take(Role::Output as usize) {
             if let Some(input) = input {
-                // SAFETY: the caller's promise.
-                unsafe { present(lane, input, stand_in.as_ref(), scratch) }?;
+                // SAFETY: the caller meets this function's contract.
+                unsafe { prepare_input(lane, input, temporary.as_ref(), scratch) }?;
             }
         }
-        let addresses = seen.map(|view| view.map_or(0, |view| view.address));
+        let addresses = effective.map(|view| view.map_or(0, |view| view.address));
         let workspace = scratch + self.scratch.bytes;
         lane.with_plan(
             self.id,
             |handle| LanePlan::build(self, rnn, handle, 0),
-            // SAFETY: each address is a plain operand or a stand-in, and the workspace follows the
-            // stand-ins in the task's scratch block.
+            // SAFETY: each address is a plain operand or a temporary, and the workspace follows the
+            // temporaries in the task's scratch block.
             |plan, calls| unsafe { plan.forward(self, rnn, calls, addresses, workspace) },
         )?;
-        // SAFETY: the caller's promise.
-        unsafe { bypass_empty_sequences(lane, rnn, bypasses(seen)) }?;
+        // SAFETY: the caller meets this function's contract.
+        unsafe { bypass_empty_sequences(lane, rnn, bypasses(effective)) }?;
         for role in Role::RESULTS {
-            if let (Some(result), Some(output)) = (stand_ins[role as usize], given[role as usize]) {
-                // SAFETY: the caller's promise.
-                unsafe { deliver(lane, Some(&result), &output, rnn.accumulates(role)) }?;
+            if let (Some(result), Some(output)) = (temporaries[role as usize], given[role as usize])
+            {
+                // SAFETY: the caller meets this function's contract.
+                unsafe { write_result(lane, Some(&result), &output, rnn.accumulates(role)) }?;
             }
         }
         Ok(())
@@ -125,7 +126,7 @@ impl Launch for Route {
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views of one shape as operands.
-pub(in crate::ops::rnn) unsafe fn deliver(
+pub(in crate::ops::rnn) unsafe fn write_result(
     lane: &GpuLane,
     from: Option<&View>,
     to: &View,
@@ -133,9 +134,9 @@ pub(in crate::ops::rnn) unsafe fn deliver(
 ) -> Result<(), DeviceError> {
     match (from, accumulate) {
         (None, true) => Ok(()),
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         (Some(from), false) => unsafe { lane.copy(from, to) },
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's contract.
         _ => unsafe { lane.sum(Sum { accumulate, ..Sum::PLAIN }, from, to) },
     }
 }
@@ -153,15 +154,15 @@ pub(in crate::ops::rnn) fn bypasses([_, _, h0, c0, y, hn, cn]: [Option<View>; 7]
 ///
 /// # Safety
 /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), with these views by role.
-pub(in crate::ops::rnn) unsafe fn run_no_step(
+pub(in crate::ops::rnn) unsafe fn run_without_steps(
     lane: &GpuLane,
     rnn: &Rnn,
     views: [Option<View>; 7],
 ) -> Result<(), DeviceError> {
     for ((from, to), accumulate) in bypasses(views).into_iter().zip(rnn.accumulate) {
         if let Some(to) = to {
-            // SAFETY: the caller's promise.
-            unsafe { deliver(lane, from.as_ref(), &to, accumulate) }?;
+            // SAFETY: the caller meets this function's contract.
+            unsafe { write_result(lane, from.as_ref(), &to, accumulate) }?;
         }
     }
     Ok(())
@@ -170,7 +171,7 @@ pub(in crate::ops::rnn) unsafe fn run_no_step(
 /// Undoes the step that cuDNN runs for each empty sequence.
 ///
 /// # Safety
-/// As for [`deliver`], with each pair. The second axis of every view is the batch.
+/// As for [`write_result`], with each pair. The second axis of every view is the batch.
 pub(in crate::ops::rnn) unsafe fn bypass_empty_sequences<const N: usize>(
     lane: &GpuLane,
     rnn: &Rnn,
@@ -180,8 +181,8 @@ pub(in crate::ops::rnn) unsafe fn bypass_empty_sequences<const N: usize>(
         let part = |view: View| view.narrow(1, sequence, 1);
         for (from, to) in bypasses {
             if let Some(to) = to {
-                // SAFETY: the caller's promise.
-                unsafe { deliver(lane, from.map(part).as_ref(), &part(to), false) }?;
+                // SAFETY: the caller meets this function's contract.
+                unsafe { write_result(lane, from.map(part).as_ref(), &part(to), false) }?;
             }
         }
     }
@@ -197,13 +198,13 @@ struct LanePlan {
 
 impl LanePlan {
     fn build(
-        route: &Route,
+        launch: &CudnnLaunch,
         rnn: &Rnn,
         handle: &Handle,
         choice: usize,
     ) -> Result<Self, DeviceError> {
-        let setup = Setup::new(handle, rnn, route.algorithms[choice])?;
-        assert!(setup.workspace <= route.workspace, "handles disagree on a workspace");
+        let setup = Setup::new(handle, rnn, launch.algorithms[choice])?;
+        assert!(setup.workspace <= launch.workspace, "handles disagree on a workspace");
         Ok(Self { setup, choice })
     }
 
@@ -211,7 +212,7 @@ impl LanePlan {
     /// As for [`Setup::forward`].
     unsafe fn forward(
         &mut self,
-        route: &Route,
+        launch: &CudnnLaunch,
         rnn: &Rnn,
         calls: Calls<'_>,
         addresses: [usize; 7],
@@ -219,17 +220,17 @@ impl LanePlan {
     ) -> Result<(), DeviceError> {
         let spaces = Spaces { work: workspace, reserve: 0 };
         loop {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's contract.
             let enqueue = || unsafe { self.setup.forward(calls.cudnn, addresses, spaces) };
-            let outcome = match route.algorithms[self.choice] {
+            let outcome = match launch.algorithms[self.choice] {
                 RESIDENT => calls.exclusively(enqueue),
                 _ => enqueue(),
             };
             match outcome {
                 // cuDNN reports only at launch whether the weights fit on the chip.
-                Err(DeviceError::Unsupported(why)) if self.choice + 1 < route.algorithms.len() => {
+                Err(DeviceError::Unsupported(why)) if self.choice + 1 < launch.algorithms.len() => {
                     tracing::debug!(?rnn, why, "a persistent algorithm was refused");
-                    *self = Self::build(route, rnn, calls.cudnn, self.choice + 1)?;
+                    *self = Self::build(launch, rnn, calls.cudnn, self.choice + 1)?;
                 }
                 outcome => return outcome,
             }

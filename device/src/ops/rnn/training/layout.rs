@@ -3,20 +3,20 @@
 use super::stage::Stage;
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
-use crate::ops::rnn::masks::{MaskKernels, Odds};
+use crate::ops::rnn::masks::{DropRate, MaskKernels};
 use crate::ops::rnn::{Presence, Rnn, Role};
 use crate::ops::scratch::Scratch;
 
 /// The memory layout of the training tasks. With dropout, the reserve starts with the key of the
 /// masks. Scratch memory starts with cuDNN's workspace.
 #[derive(Default)]
-pub(super) struct Route {
+pub(super) struct TrainingLayout {
     /// This is empty if no sequence has a step.
     pub(super) stages: Vec<Stage>,
-    pub(super) masks: Option<(MaskKernels, Odds)>,
+    pub(super) masks: Option<(MaskKernels, DropRate)>,
     /// For each role, the offset in scratch memory of the temporary for a stage's final state or
     /// for a gradient.
-    pub(super) stand_ins: [usize; 7],
+    pub(super) temporaries: [usize; 7],
     /// The offset in scratch memory of the gradient of a later stage's input.
     pub(super) between: usize,
     pub(super) reserve: usize,
@@ -24,22 +24,22 @@ pub(super) struct Route {
     pub(super) data_scratch: usize,
 }
 
-impl Route {
+impl TrainingLayout {
     pub(super) fn new(rnn: &Rnn, gpu: &GpuDevice) -> Result<Self, DeviceError> {
-        let (mut route, mut reserve) = (Self::default(), Scratch::default());
-        if let Some(chance) = rnn.dropout() {
-            route.masks = Some((MaskKernels::load(gpu, rnn.dtype)?, Odds::new(chance)));
+        let (mut layout, mut reserve) = (Self::default(), Scratch::default());
+        if let Some(probability) = rnn.dropout() {
+            layout.masks = Some((MaskKernels::load(gpu, rnn.dtype)?, DropRate::new(probability)));
             reserve.reserve(size_of::<u64>());
         }
-        if !rnn.is_idle() {
-            let depth = if route.masks.is_some() { 1 } else { rnn.network.layers };
-            route.stages = gpu.handles().with_cudnn(|handle| {
+        if !rnn.has_no_steps() {
+            let depth = if layout.masks.is_some() { 1 } else { rnn.network.layers };
+            layout.stages = gpu.handles().with_cudnn(|handle| {
                 let stage = |first| Stage::new(handle, rnn, first..first + depth, &mut reserve);
                 (0..rnn.network.layers).step_by(depth).map(stage).collect()
             })?;
-            route.divide_scratch();
+            layout.divide_scratch();
         }
-        Ok(Self { reserve: reserve.bytes, ..route })
+        Ok(Self { reserve: reserve.bytes, ..layout })
     }
 
     fn divide_scratch(&mut self) {
@@ -47,13 +47,13 @@ impl Route {
         let bytes = |role| first.dims(role).iter().product::<usize>() * first.dtype.size();
         // The workspace is never empty, so that every task of a stage has scratch memory.
         scratch.reserve(self.stages.iter().map(|stage| stage.workspace).fold(1, usize::max));
-        self.stand_ins[Role::Weights as usize] = scratch.bytes;
+        self.temporaries[Role::Weights as usize] = scratch.bytes;
         for role in [Role::FinalHidden, Role::FinalCell] {
-            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+            self.temporaries[role as usize] = scratch.reserve(bytes(role));
         }
         self.forward_scratch = scratch.bytes;
         for role in [Role::Input, Role::InitialHidden, Role::InitialCell, Role::Output] {
-            self.stand_ins[role as usize] = scratch.reserve(bytes(role));
+            self.temporaries[role as usize] = scratch.reserve(bytes(role));
         }
         self.between = scratch.reserve(bytes(Role::Output));
         self.data_scratch = scratch.bytes;
@@ -61,9 +61,9 @@ impl Route {
 
     pub(super) fn weights_scratch(&self, gradient: Presence) -> usize {
         let bytes = |stage: &Stage| stage.rnn.network.weights() * stage.rnn.dtype.size();
-        let stand_in =
+        let temporary =
             self.stages.iter().map(bytes).max().filter(|_| !self.sums_in_place(gradient));
-        self.stand_ins[Role::Weights as usize] + stand_in.unwrap_or(0)
+        self.temporaries[Role::Weights as usize] + temporary.unwrap_or(0)
     }
 
     pub(super) fn sums_in_place(&self, gradient: Presence) -> bool {

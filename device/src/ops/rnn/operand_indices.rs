@@ -8,7 +8,7 @@ pub fn retains(rnn: &Rnn, role: Role) -> bool {
 }
 
 /// Indices into a task's operands. An index is `None` if the task has no such operand.
-pub(super) struct Places {
+pub(super) struct OperandIndices {
     /// The values, by role.
     pub(super) values: [Option<usize>; 7],
     /// The gradients, by role.
@@ -17,7 +17,7 @@ pub(super) struct Places {
     pub(super) dropout: Option<usize>,
 }
 
-impl Places {
+impl OperandIndices {
     pub(super) fn of_forward(rnn: &Rnn) -> Self {
         let values = Role::ALL.map(|role| rnn.position(role));
         let reserve = (rnn.purpose != Purpose::Inference).then(|| values.iter().flatten().count());
@@ -26,10 +26,10 @@ impl Places {
     }
 
     pub(super) fn of_backward(rnn: &Rnn, gradients: [bool; 7]) -> Self {
-        let mut indices = 0..;
-        let mut place = |is_present: bool| if is_present { indices.next() } else { None };
-        let values = Role::ALL.map(|role| place(retains(rnn, role)));
-        let reserve = place(true);
-        Self { values, reserve, gradients: gradients.map(place), dropout: None }
+        let mut counter = 0..;
+        let mut next_index = |is_present: bool| if is_present { counter.next() } else { None };
+        let values = Role::ALL.map(|role| next_index(retains(rnn, role)));
+        let reserve = next_index(true);
+        Self { values, reserve, gradients: gradients.map(next_index), dropout: None }
     }
 }
