@@ -119,7 +119,9 @@ impl GpuDevice {
             cuda::Lane::open(&self.gpu, index, stream, events.clone(), purpose, self.plan_limit)
         };
         let opened = streams.into_iter().enumerate().map(open).collect::<Result<Vec<_>, _>>()?;
-        let handles = PlanningHandles::new(&self.gpu)?;
+        // With two handles, one slow plan holds up no other. More are made only for the tuner's many
+        // plans, because cuDNN 9.14 leaks 39 KiB of host memory for each handle that is destroyed.
+        let handles = PlanningHandles::new(&self.gpu, if self.is_tuned { 4 } else { 2 })?;
         let builtins = Arc::new(Builtins::load(&self.kernels)?);
 
         // Only graphs gain from dependent launch: a stream's kernels come no faster than the host's calls.

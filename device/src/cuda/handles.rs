@@ -10,10 +10,6 @@ use super::exit::register_exit_handler;
 use super::{cublas, cudnn};
 use crate::error::{DeviceError, catch_panic};
 
-/// How many threads may use cuDNN for planning at once. The handles are made when the device opens,
-/// because making one later may wait for the whole GPU.
-const CUDNN_HANDLES: usize = 4;
-
 pub(crate) struct PlanningHandles {
     cudnn: Mutex<Vec<cudnn::Handle>>,
     cudnn_returned: Condvar,
@@ -23,9 +19,11 @@ pub(crate) struct PlanningHandles {
 }
 
 impl PlanningHandles {
-    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self, DeviceError> {
+    /// Makes `cudnn_handles` of cuDNN's, which is how many threads can plan with it at once. They are all
+    /// made now, because making one later may wait for the whole GPU.
+    pub(crate) fn new(gpu: &Arc<Gpu>, cudnn_handles: usize) -> Result<Self, DeviceError> {
         let stream = Arc::new(Stream::new(gpu.context())?);
-        let apis = gpu.libraries.cudnn().into_iter().cycle().take(CUDNN_HANDLES);
+        let apis = gpu.libraries.cudnn().into_iter().cycle().take(cudnn_handles);
         let cudnn = apis.map(|api| cudnn::Handle::new(api, stream.clone()));
         Ok(Self {
             cudnn: Mutex::new(cudnn.collect::<Result<_, _>>()?),

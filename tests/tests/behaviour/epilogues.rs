@@ -16,7 +16,7 @@ on_every_device!(
     it_follows_the_order_of_the_calls,
     it_applies_where_there_is_nothing_to_multiply,
     integers_keep_their_precision,
-    the_bias_is_added_before_anything_is_rounded,
+    the_bias_is_added_as_it_is_without_one,
     a_maximum_keeps_nan,
     mistakes_are_refused,
 );
@@ -166,19 +166,25 @@ fn integers_keep_their_precision(fixture: &Fixture) {
     assert_eq!(read(&y), [11.0; 32]);
 }
 
-/// Each product is 2048.25, which `f16` would round to 2048.
-fn the_bias_is_added_before_anything_is_rounded(fixture: &Fixture) {
+/// Each product is 2048.25, which `f16` would round to 2048. So the sum with the bias is 0.25 or 0,
+/// depending on where the library rounds, and an epilogue must not change that.
+fn the_bias_is_added_as_it_is_without_one(fixture: &Fixture) {
     // Under this cap the convolution is cuDNN's, and the epilogue a kernel of its own.
     let rt = fixture.runtime(Runtime::builder().max_compute_capability(7, 5));
     let full = |shape: &[usize], value| rt.full(DType::F16, shape, value).submit().unwrap();
     let row = (0..64).map(|index| [2048.0, 0.25].get(index).copied().unwrap_or(0.0));
     let (values, bias) = (Vec::from_iter(row).repeat(64), full(&[64], -2048.0));
     let w = Placement::ROW_MAJOR.place(&rt, DType::F16, &[64, 64], &values).tensor;
-    let linear = rt.linear(&full(&[8, 64], 1.0), &w).bias(&bias).epilogue(|y| y * 2.0);
-    assert_eq!(read(&linear.submit().unwrap()), [0.5; 8 * 64]);
+    let linear = rt.linear(&full(&[8, 64], 1.0), &w).bias(&bias);
     let x = LAST.place(&rt, DType::F16, &[1, 64, 8, 8], &[1.0; 64 * 64]).tensor;
-    let conv = rt.conv(&x, &w.reshape([64, 64, 1, 1]).unwrap()).bias(&bias).epilogue(|y| y * 2.0);
-    assert_eq!(read(&conv.submit().unwrap()), [0.5; 64 * 64]);
+    let conv = rt.conv(&x, &w.reshape([64, 64, 1, 1]).unwrap()).bias(&bias);
+    for (plain, negated) in [
+        (linear.clone().submit(), linear.epilogue(|y| -y).submit()),
+        (conv.clone().submit(), conv.epilogue(|y| -y).submit()),
+    ] {
+        let expected = Vec::from_iter(read(&plain.unwrap()).iter().map(|value| -value));
+        assert_eq!(read(&negated.unwrap()), expected);
+    }
 }
 
 fn a_maximum_keeps_nan(fixture: &Fixture) {

@@ -68,10 +68,7 @@ fn invalid_calls_are_explained_and_affect_nothing(fixture: &Fixture) {
     refused(conv().padding([1]).submit(), "the padding is [1], but 2 value(s)");
     refused(conv().padding([HUGE, 0]).submit(), "the padding is");
     refused(conv().padding([1 << 20; 2]).submit(), "that the output spans");
-    refused(
-        conv().dilation([1, 3]).submit(),
-        "along axis 3, the filter [6, 2, 3, 3] reaches over 7",
-    );
+    refused(conv().dilation([1, 3]).submit(), "along axis 3, the filter [6, 2, 3, 3] spans 7");
     refused(conv().bias(&matrix).submit(), "the bias is [2, 3], but [6] is needed");
     refused(conv().residual(&x).submit(), "but [1, 6, 3, 3] is needed");
     refused(rt.conv(&x, &ones(&[4, 4, 1, 1])).overwrite(&x).submit(), "overlaps the input");

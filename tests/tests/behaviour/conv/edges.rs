@@ -211,7 +211,7 @@ fn mistakes_are_refused_with_their_values(fixture: &Fixture) {
     let filter = |shape: &[usize]| rt.conv_backward_filter(&x, &dy, shape);
     refused(filter(&[6, 4, 3]).groups(2).submit(), "filter [6, 4, 3] and 2 group(s)");
     refused(filter(&[6, 4, 0]).submit(), "the filter has no taps");
-    refused(filter(&[6, 4, 7]).submit(), "reaches over 7 elements");
+    refused(filter(&[6, 4, 7]).submit(), "spans 7 elements");
     refused(filter(&[HUGE, HUGE, 1]).submit(), "the size of [");
     refused(
         rt.conv_backward_filter(&point, &point, [1; 3]).accumulate(&point).submit(),

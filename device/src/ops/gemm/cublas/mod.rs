@@ -84,7 +84,7 @@ impl CublasLaunch {
         let dense = Geometry::contiguous(&result.dims);
         let temporary = product.in_place.then(|| scratch.temporary(product.dtype, dense));
         let sums = if product.in_place { dense } else { result };
-        // In 16 bits, rounding the product before the bias is added could lose all digits of the sum.
+        // In 16 bits it matters where the sum is rounded, and an epilogue must not change that.
         let starts_from_bias =
             product.bias.is_some() && (product.epilogue.is_identity() || product.dtype.size() == 2);
         let bias = product.bias.filter(|_| !starts_from_bias).map(|bias| bias.geometry);
