@@ -146,7 +146,7 @@ fn watch(rt: &Runtime, progress: &Progress) -> Result<()> {
         };
         let now @ [host, device] = [resident_mebibytes()?, on_device as f64 / f64::from(1 << 20)];
         println!(
-            "{:4} s: {tasks:8} tasks, {} called off, {} results right; host {host:.1} MiB, device {device:.1} MiB",
+            "{:4} s: {tasks:8} tasks, {} cancelled, {} results right; host {host:.1} MiB, device {device:.1} MiB",
             start.elapsed().as_secs(),
             stats.cancelled_tasks,
             progress.checked.load(Ordering::Relaxed),
