@@ -80,7 +80,7 @@ impl PartialEq for Epilogue {
 impl Eq for Epilogue {}
 
 impl Epilogue {
-    /// The maximum number of tensors. An [`EpiloguePass`] also needs inputs for the product, the
+    /// The maximum number of tensors. An `EpiloguePass` also needs inputs for the product, the
     /// residual and the bias.
     pub const MAX_TENSORS: usize = Formula::MAX_INPUTS - 3;
 
