@@ -17,7 +17,8 @@ const SPIN: Duration = Duration::from_micros(200);
 /// How long a thread spins where every core is needed for work.
 pub(crate) const CONTENDED_SPIN: Duration = Duration::from_micros(20);
 
-static CORES: LazyLock<usize> =
+/// The cores that this process may use.
+pub(crate) static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 thread_local! {

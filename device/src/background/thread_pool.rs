@@ -56,9 +56,8 @@ impl ThreadPool {
     pub(crate) fn for_cores(name: &'static str) -> Self {
         /// Each compilation takes tens of megabytes, and few models have more kernels than this.
         const MAX_THREADS: usize = 32;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // With two threads, one slow job does not hold up the rest even on a single core.
-        Self::new(name, cores.clamp(2, MAX_THREADS))
+        Self::new(name, (*threads::CORES).clamp(2, MAX_THREADS))
     }
 
     /// Queues `job`. If the pool is closed or can start no thread, `job` gets that error at once.

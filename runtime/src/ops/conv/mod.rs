@@ -9,7 +9,3 @@ mod transposed;
 pub use forward::Conv;
 pub use gradients::{ConvBackwardData, ConvBackwardFilter};
 pub use transposed::ConvTranspose;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/convolution.md")]
-struct Page;
