@@ -74,6 +74,7 @@ impl Shape {
             y: desc(&[1, self.filters, self.side, self.side]),
             window: Window { before: padding, after: padding, ..Window::default() },
             groups: 1,
+            prologue: Epilogue::identity(),
             epilogue: Epilogue::relu(),
             accumulate: false,
             in_place: false,

@@ -92,6 +92,11 @@ impl Device {
         Ok(passes.into_plan())
     }
 
+    /// The compute capability that kernels may rely on, or `None` on the CPU.
+    pub fn capability(&self) -> Option<(u32, u32)> {
+        self.services.capability
+    }
+
     /// Starts compiling the kernels of `passes`, for a task that will be submitted soon.
     pub fn prefetch_kernels(&self, passes: &mut MapReduce) {
         self.services.kernels.iter().for_each(|it| drop(passes.poll_kernels(it, Waker::noop())));
@@ -143,6 +148,7 @@ struct Services {
     replayers: Replayers,
     /// `None` on the CPU.
     kernels: Option<Arc<KernelCache>>,
+    capability: Option<(u32, u32)>,
     /// Reading the clock needs the backend. On a thread that shutdown joins, that cannot keep the
     /// backend alive for longer than the device.
     clock_thread: ThreadPool,
@@ -168,6 +174,7 @@ impl Services {
             planner: Planner::new(plans, backend.clone(), scheduler),
             replayers: Replayers::new(backend.clone(), waker.clone()),
             kernels: gpu.map(|gpu| gpu.kernels().clone()),
+            capability: gpu.map(GpuDevice::capability),
             clock_thread: ThreadPool::new("gpulanes-clock", 1),
             backend,
             waker,

@@ -11,6 +11,7 @@ mod print;
 
 pub(crate) use interpret::{maximum, rounded};
 pub use node::{Binary, Node, Unary};
+pub(crate) use print::Accuracy;
 
 /// The maximum number of distinct variables, numbers and operations in one expression.
 pub const MAX_NODES: usize = 256;

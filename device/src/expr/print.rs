@@ -1,6 +1,14 @@
 //! Writes expressions as CUDA C.
 
-use super::{Binary, Node, Tuple};
+use super::{Binary, Node, Tuple, Unary};
+
+/// How exact the printed functions have to be.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Accuracy {
+    Full,
+    /// The results are rounded to 16 bits, so the `fast_` functions of `common.cuh` are enough.
+    SixteenBits,
+}
 
 impl<V> Tuple<V> {
     /// Returns statements that compute the expressions in the type `real`, which the kernel
@@ -10,15 +18,78 @@ impl<V> Tuple<V> {
     /// result is stored, or `None` to discard it.
     pub(crate) fn to_cuda(
         &self,
+        accuracy: Accuracy,
         variable: impl Fn(&V) -> String,
         destination: impl Fn(usize) -> Option<String>,
     ) -> String {
-        let nodes = self.nodes.iter().enumerate();
-        let definitions =
-            nodes.map(|(index, node)| format!("real n{index} = {};\n", print(node, &variable)));
+        let must_be_exact = self.feeds_a_step();
+        let definitions = self.nodes.iter().enumerate().map(|(index, node)| {
+            let may_be_fast = accuracy == Accuracy::SixteenBits && !must_be_exact[index];
+            let fast = may_be_fast.then(|| self.print_fast(node)).flatten();
+            format!("real n{index} = {};\n", fast.unwrap_or_else(|| print(node, &variable)))
+        });
         let stores = (self.results.iter().enumerate())
             .filter_map(|(index, node)| Some(format!("{} = n{node};\n", destination(index)?)));
         definitions.chain(stores).collect()
+    }
+
+    /// Returns roughly how many instructions the expressions take in 16 bits.
+    pub(crate) fn instructions(&self) -> usize {
+        let instructions = |node: &Node<V>| match node {
+            Node::Variable(_) | Node::Number(_) | Node::Unary(Unary::Negate | Unary::Abs, _) => 0,
+            Node::Unary(Unary::Exp, _) | Node::Binary(Binary::Divide, ..) => 4,
+            Node::Unary(..) | Node::Binary(Binary::Power | Binary::Remainder, ..) => 12,
+            Node::Binary(..) | Node::Select(_) => 1,
+        };
+        self.nodes.iter().map(instructions).sum()
+    }
+
+    /// Returns for each node whether a discontinuous function depends on it. There the last bit
+    /// can decide the result, as in the floor of 6 / 3.
+    fn feeds_a_step(&self) -> Vec<bool> {
+        let mut feeds = vec![false; self.nodes.len()];
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            let Ok(operation) = node.as_operation::<()>() else { continue };
+            match operation {
+                Node::Unary(Unary::Floor | Unary::RoundToEven, _)
+                | Node::Binary(
+                    Binary::Remainder | Binary::Less | Binary::Equal | Binary::Power,
+                    ..,
+                ) => {}
+                _ if feeds[index] => {}
+                Node::Select([test, ..]) => {
+                    feeds[test] = true;
+                    continue;
+                }
+                _ => continue,
+            }
+            operation.map_arguments(|argument| feeds[argument] = true);
+        }
+        feeds
+    }
+
+    /// Returns the approximate form of `node`, if it has one.
+    fn print_fast(&self, node: &Node<V>) -> Option<String> {
+        Some(match *node {
+            Node::Unary(Unary::Exp, a) => format!("fast_exp(n{a})"),
+            Node::Unary(Unary::Erf, a) => format!("fast_erf(n{a})"),
+            Node::Binary(Binary::Max, a, b) => format!("fast_maximum(n{a}, n{b})"),
+            Node::Binary(Binary::Min, a, b) => format!("-fast_maximum(-n{a}, -n{b})"),
+            Node::Binary(Binary::Divide, a, b) => match self.as_one_plus_exp(b) {
+                Some(exponent) => format!("n{a} * fast_logistic(n{exponent})"),
+                None => format!("n{a} * fast_reciprocal(n{b})"),
+            },
+            _ => return None,
+        })
+    }
+
+    /// Returns `x` if the node is `1 + exp(x)`, the denominator of a sigmoid.
+    fn as_one_plus_exp(&self, node: usize) -> Option<usize> {
+        let Node::Binary(Binary::Add, a, b) = self.nodes[node] else { return None };
+        [(a, b), (b, a)].into_iter().find_map(|(a, b)| match (&self.nodes[a], &self.nodes[b]) {
+            (&Node::Number(one), &Node::Unary(Unary::Exp, x)) if one == 1f64.to_bits() => Some(x),
+            _ => None,
+        })
     }
 }
 
@@ -40,5 +111,29 @@ fn print<V>(node: &Node<V>, variable: impl Fn(&V) -> String) -> String {
             Binary::Equal => format!("n{a} == n{b}"),
         },
         Node::Select([test, yes, no]) => format!("n{test} != 0 ? n{yes} : n{no}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Expr;
+    use super::*;
+
+    fn fast_calls(expression: Expr<char>) -> Vec<String> {
+        let code =
+            Tuple::new([expression]).to_cuda(Accuracy::SixteenBits, char::to_string, |_| None);
+        code.split("fast_")
+            .skip(1)
+            .flat_map(|call| call.split('(').next())
+            .map(Into::into)
+            .collect()
+    }
+
+    #[test]
+    fn what_feeds_a_discontinuous_function_stays_exact() {
+        let x = Expr::variable('x');
+        assert_eq!(fast_calls(&x / (1.0 + x.negated().exp())), ["exp", "logistic"]);
+        assert_eq!(fast_calls((&x / 3.0 + 1.0).less(2.0).select(x.exp(), 0.0)), ["exp"]);
+        assert!(fast_calls(Expr::apply(Node::Unary(Unary::Floor, x / 3.0))).is_empty());
     }
 }

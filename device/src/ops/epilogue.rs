@@ -3,6 +3,8 @@
 //! An epilogue is data: an expression over the result and further tensors. A built-in algorithm
 //! pastes it into its kernel. A library applies it if one of the library's own epilogues is
 //! equivalent, and otherwise an [`EpiloguePass`] follows the library's call.
+//!
+//! A prologue has the same type. It is applied to each element of an op's input instead.
 
 use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
@@ -105,6 +107,10 @@ impl Epilogue {
         }
     }
 
+    pub(super) fn expression(&self) -> &Expr<usize> {
+        &self.expression
+    }
+
     pub(super) fn is_identity(&self) -> bool {
         *self == Self::identity()
     }
@@ -126,6 +132,11 @@ impl Epilogue {
             _ if self.is_relu() => " relu".into(),
             _ => format!(" epilogue {}", self.formula.name),
         }
+    }
+
+    /// Works like [`Epilogue::describe`], for a prologue.
+    pub(super) fn describe_prologue(&self) -> String {
+        if self.is_identity() { String::new() } else { format!(" prologue {}", self.formula.name) }
     }
 
     /// Returns the epilogue's tensors, for [`Problem::operands`](crate::plan::Problem::operands).

@@ -3,12 +3,15 @@
 //! An op trusts its operands: the layer above has checked their shapes, types and overlaps.
 #![allow(unsafe_code, reason = "ops hand device addresses to kernels and libraries")]
 
+pub mod attention;
+mod common;
 pub mod conv;
 pub mod elementwise;
 mod epilogue;
 pub mod gemm;
 pub mod interop;
 pub mod map_reduce;
+mod prologue;
 pub mod rnn;
 mod scratch;
 pub mod transfer;

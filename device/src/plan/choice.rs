@@ -17,9 +17,14 @@ fn ranked<P: Problem>(problem: &P, gpu: &GpuDevice) -> Vec<(Duration, &'static d
     ranked
 }
 
+/// Returns the estimate of the algorithm that [`by_estimate`] tries first.
+pub(crate) fn best_estimate(problem: &impl Problem, gpu: &GpuDevice) -> Duration {
+    ranked(problem, gpu).first().map_or(Duration::ZERO, |(estimate, _)| *estimate)
+}
+
 /// Builds the plan of the algorithm with the best estimate. If that cannot be built, the next one
 /// is tried.
-pub(super) fn by_estimate<P: Problem>(
+pub(crate) fn by_estimate<P: Problem>(
     problem: &P,
     target: Target<'_>,
 ) -> Result<Plan, DeviceError> {

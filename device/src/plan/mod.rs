@@ -15,6 +15,7 @@ mod tune;
 
 pub use algorithm::{Algorithm, Candidate, Plan, Problem, Target, TrialOperand};
 pub use choice::candidates;
+pub(crate) use choice::{best_estimate, by_estimate};
 pub(crate) use planner::Planner;
 pub use planner::{PlanConfig, PlanSlot};
 pub(crate) use tune::comma_separated;

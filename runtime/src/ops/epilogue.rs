@@ -1,4 +1,5 @@
-//! What a convolution or a matrix product does to each result before it writes it.
+//! What a convolution or a matrix product does to each result before it writes it. A prologue,
+//! which is applied to an input, has the same type.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ pub(super) enum Epilogue {
 /// An epilogue that has been checked against an output.
 pub(super) struct Checked {
     pub(super) for_device: device::Epilogue,
-    tensors: Vec<Tensor>,
+    pub(super) tensors: Vec<Tensor>,
 }
 
 impl Epilogue {
@@ -97,6 +98,11 @@ impl Checked {
     /// Declares its tensors, which come just before the output.
     pub(super) fn declare<'a>(&'a self, spec: &mut TaskSpec<'a>) {
         self.tensors.iter().for_each(|it| spec.reads_in_place("a tensor of the epilogue", it));
+    }
+
+    /// Declares the tensors of a prologue, which come before those of the epilogue.
+    pub(super) fn declare_prologue<'a>(&'a self, spec: &mut TaskSpec<'a>) {
+        self.tensors.iter().for_each(|tensor| spec.reads("a tensor of the prologue", tensor));
     }
 
     /// Whether one of its tensors is the given `output`.

@@ -156,6 +156,7 @@ impl Work for Gemm {
             scope: &self.scope,
             factors: [("the first factor", &a), ("the second factor", &b)],
             bias: None,
+            prologue: &Epilogue::Identity,
             scales: (self.alpha, self.effective_beta()?),
             epilogue: &self.epilogue,
             target: &self.target,
@@ -172,6 +173,7 @@ pub struct Linear {
     input: Tensor,
     weight: Tensor,
     bias: Option<Tensor>,
+    prologue: Epilogue,
     epilogue: Epilogue,
     target: Target,
     plan: PlanSlot,
@@ -189,6 +191,7 @@ impl Scope {
             input: input.clone(),
             weight: weight.clone(),
             bias: None,
+            prologue: Epilogue::Identity,
             epilogue: Epilogue::Identity,
             target: Target::default(),
             plan: PlanSlot::default(),
@@ -200,6 +203,13 @@ impl Linear {
     /// Adds `[out]` values to every row of the result.
     pub fn bias(mut self, bias: &Tensor) -> Self {
         self.bias = Some(bias.clone());
+        self
+    }
+
+    /// Applies `function` to each element of the input, as [`Conv::prologue`](super::Conv::prologue)
+    /// does.
+    pub fn prologue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
+        self.prologue = self.prologue.then(function);
         self
     }
 
@@ -250,6 +260,7 @@ impl Work for Linear {
             scope: &self.scope,
             factors: [("the input", input), ("the weight", &transposed)],
             bias: self.bias.as_ref(),
+            prologue: &self.prologue,
             scales: (1.0, self.target.accumulate.into()),
             epilogue: &self.epilogue,
             target: &self.target,
@@ -265,6 +276,7 @@ struct Task<'a> {
     /// The factors, each with its name in error messages.
     factors: [(&'static str, &'a Tensor); 2],
     bias: Option<&'a Tensor>,
+    prologue: &'a Epilogue,
     /// The scale factors alpha and beta, for the product and for what the output holds.
     scales: (f64, f64),
     epilogue: &'a Epilogue,
@@ -288,11 +300,13 @@ impl Task<'_> {
             }
             _ => (self.epilogue.check(op, &output.geometry.dims)?, beta),
         };
+        let prologue = self.prologue.check(op, a.shape())?;
         let product = gemm::Product {
             name: op,
             dtype: a.dtype(),
             operands: [a.0.view.desc(), b.0.view.desc(), *output],
             bias: self.bias.map(|bias| bias.0.view.desc()),
+            prologue: prologue.for_device.clone(),
             epilogue: epilogue.for_device.clone(),
             in_place: epilogue.reads(target.given.as_ref()),
             numerics: scope.core.numerics,
@@ -302,6 +316,7 @@ impl Task<'_> {
         let mut spec = TaskSpec::new(scope, op);
         self.factors.into_iter().for_each(|(name, factor)| spec.reads(name, factor));
         self.bias.into_iter().for_each(|bias| spec.reads("the bias", bias));
+        prologue.declare_prologue(&mut spec);
         epilogue.declare(&mut spec);
         target.admit(&mut spec, a.dtype(), output, Body::planned(plan), caller)
     }

@@ -3,6 +3,7 @@
 //! A builder owns handles on its operands, and checks nothing until it is submitted. Unless an op
 //! says otherwise, all its operands have one dtype, and it computes in `f32` or, given that, in `f64`.
 
+mod attention;
 mod compute;
 mod conv;
 mod custom;
@@ -20,6 +21,7 @@ mod target;
 mod transfer;
 
 pub use crate::graph::{Finish, Replay};
+pub use attention::Attention;
 pub use compute::*;
 pub use conv::*;
 pub use custom::{BodyError, CpuTask, CudaTask, Custom, CustomOp, OperandInfo};

@@ -16,6 +16,7 @@ pub use mma::Tiling;
 pub use pass::Pass;
 pub use window::Window;
 
+use super::prologue::SeparatePrologue;
 use super::{Epilogue, Numerics};
 use crate::plan::{Algorithm, Plan, Problem, TrialOperand, comma_separated};
 use crate::tensor::{Access, DType, Operand, TensorDesc};
@@ -27,12 +28,12 @@ pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 pub const MAX_BATCH: usize = u16::MAX as usize;
 
 /// `result = epilogue(product + residual + bias)`, computed in `f32` at least, where the product is one
-/// [`Pass`] of `y = x ⋆ w`.
+/// [`Pass`] of `y = prologue(x) ⋆ w`.
 ///
-/// The operands are the two factors, the bias and the residual if there are any, the epilogue's tensors,
-/// the result, optionally a [`FilterCopy`], and scratch memory if the plan asks for it. The result may be
-/// the very same view as the residual or as a tensor of the epilogue, and overlaps nothing else. A filter
-/// gradient has no bias and no residual, and its epilogue is the identity.
+/// The operands are the two factors, the bias and the residual if there are any, the prologue's tensors,
+/// the epilogue's tensors, the result, optionally a [`FilterCopy`], and scratch memory if the plan asks
+/// for it. The result may be the very same view as the residual or as a tensor of the epilogue, and
+/// overlaps nothing else. A filter gradient has no bias and no residual, and its epilogue is the identity.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Conv {
     /// What is computed.
@@ -53,6 +54,8 @@ pub struct Conv {
     pub window: Window,
     /// The number of groups, which divides both `C` and `K`.
     pub groups: usize,
+    /// The function that is applied to `x` before it is padded. Only the forward pass has one.
+    pub prologue: Epilogue,
     /// The function that is applied to each sum.
     pub epilogue: Epilogue,
     /// The result is added to what its operand holds.
@@ -69,6 +72,8 @@ pub struct Conv {
 struct Positions {
     bias: Option<usize>,
     residual: Option<usize>,
+    /// The first of the prologue's tensors.
+    prologue: usize,
     /// The first of the epilogue's tensors.
     tensors: usize,
     result: usize,
@@ -94,7 +99,8 @@ impl Hash for Conv {
 }
 
 impl Problem for Conv {
-    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&mma::Mma, &cudnn::Cudnn];
+    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
+        &[&mma::Mma, &SeparatePrologue, &cudnn::Cudnn];
     const LIBRARY: &'static str = "cuDNN";
 
     fn on_cpu(&self) -> Plan {
@@ -106,7 +112,8 @@ impl Problem for Conv {
         let [&first, &second, &result] = self.in_task_order();
         let inputs = [Some(first), Some(second), self.bias, self.residual].into_iter().flatten();
         let inputs = inputs.map(|desc| operand(desc, Access::Read));
-        inputs.chain(self.epilogue.operands()).chain([operand(result, Access::Update)]).collect()
+        let tensors = self.prologue.operands().chain(self.epilogue.operands());
+        inputs.chain(tensors).chain([operand(result, Access::Update)]).collect()
     }
 
     fn is_tunable(&self) -> bool {
@@ -128,9 +135,10 @@ impl Problem for Conv {
         ]);
         let output = super::flags([(self.accumulate, "accumulate"), (self.in_place, "in-place")]);
         format!(
-            "{name} pad {padding} stride {stride} dilation {dilation} groups {}{terms}{}{output} \
+            "{name} pad {padding} stride {stride} dilation {dilation} groups {}{terms}{}{}{output} \
              workspace {}; {}",
             self.groups,
+            self.prologue.describe_prologue(),
             self.epilogue.describe(),
             self.workspace_limit(memory_limit),
             self.numerics.describe(self.dtype),
@@ -159,10 +167,12 @@ impl Conv {
 
     fn positions(&self) -> Positions {
         let after_bias = 2 + usize::from(self.bias.is_some());
-        let tensors = after_bias + usize::from(self.residual.is_some());
+        let prologue = after_bias + usize::from(self.residual.is_some());
+        let tensors = prologue + self.prologue.tensors.len();
         Positions {
             bias: self.bias.as_ref().map(|_| 2),
             residual: self.residual.as_ref().map(|_| after_bias),
+            prologue,
             tensors,
             result: tensors + self.epilogue.tensors.len(),
         }
@@ -192,6 +202,7 @@ mod tests {
             y: desc(&[1, 4, 5]),
             window: Window::default(),
             groups: 1,
+            prologue: Epilogue::identity(),
             epilogue: Epilogue::relu(),
             accumulate: false,
             in_place: false,

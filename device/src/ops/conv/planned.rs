@@ -1,12 +1,15 @@
 //! A convolution as an op, with the launch that an algorithm has built for it.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Conv, FilterCopy, Pass, cpu};
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
 use crate::error::DeviceError;
+use crate::ops::Epilogue;
+use crate::ops::prologue::{self, HasPrologue, SeparateLaunch};
 use crate::plan::Plan;
 use crate::tensor::{DType, Operand};
 
@@ -34,6 +37,49 @@ pub(super) trait Launch: Send + Sync + 'static {
         lane: &mut GpuLane,
         operands: &[Operand],
     ) -> Result<(), DeviceError>;
+}
+
+impl HasPrologue for Conv {
+    fn prologue(&self) -> &Epilogue {
+        &self.prologue
+    }
+
+    fn prologue_operands(&self) -> Range<usize> {
+        self.positions().prologue..self.positions().tensors
+    }
+
+    fn without_prologue(&self) -> Self {
+        let x = prologue::dense(&self.x, self.x.geometry.has_innermost_channels());
+        Self { x, prologue: Epilogue::identity(), ..self.clone() }
+    }
+
+    fn plan_with(&self, launch: SeparateLaunch) -> Plan {
+        self.gpu_plan(launch)
+    }
+}
+
+impl Launch for SeparateLaunch {
+    fn algorithm(&self) -> String {
+        self.name()
+    }
+
+    fn scratch(&self) -> usize {
+        self.scratch_bytes()
+    }
+
+    unsafe fn issue(
+        &self,
+        _: &Conv,
+        lane: &mut GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller meets this function's contract, and the rest gets the operands that its
+        // plan asks for.
+        unsafe {
+            let operands = self.issue_prologue(lane, operands)?;
+            self.rest.op.issue_on_gpu(lane, &operands, 0).map(drop)
+        }
+    }
 }
 
 impl FilterCopy {

@@ -5,6 +5,7 @@ use super::{Factors, Product};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::{Host, Real};
 use crate::ops::elementwise::add;
+use crate::ops::prologue;
 
 pub(super) fn run<T: Real>(op: &Product, Factors { alpha, beta }: Factors, host: &mut Host<'_>) {
     let output = op.output();
@@ -14,11 +15,10 @@ pub(super) fn run<T: Real>(op: &Product, Factors { alpha, beta }: Factors, host:
     }
     let mut product = vec![T::zero(); c.rows * c.columns];
     for item in 0..c.batch {
-        let load = |index, matrices: Matrices| {
-            let len = matrices.rows * matrices.columns;
-            host.load(index, item % matrices.batch * len, len)
-        };
-        let (left, right) = (load(0, a), load(1, b));
+        let [left_len, right_len] = [a, b].map(|matrices| matrices.rows * matrices.columns);
+        let prologue = (&op.prologue, op.first_prologue_tensor());
+        let left = prologue::load_on_cpu(host, prologue, item % a.batch * left_len, left_len);
+        let right = host.load(1, item % b.batch * right_len, right_len);
         if beta != 0.0 {
             host.read(output, item * product.len(), &mut product);
         }

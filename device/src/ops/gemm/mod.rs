@@ -9,15 +9,16 @@ use std::hash::{Hash, Hasher};
 
 pub use self::matrices::{MAX_EXTENT, is_blas_layout};
 pub use self::planned::scale;
+use super::prologue::SeparatePrologue;
 use super::{Epilogue, Numerics};
 use crate::plan::{Algorithm, Plan, Problem, TrialOperand};
 use crate::tensor::{Access, DType, Geometry, TensorDesc};
 
-/// `c = epilogue(a·b + bias)`, computed in `f32` at least. [`scale`] gives its plan two more factors.
+/// `c = epilogue(prologue(a)·b + bias)`, computed in `f32` at least. [`scale`] gives its plan two more factors.
 ///
-/// The operands are `a`, `b`, the bias if there is one, the epilogue's tensors, `c`, and scratch memory
-/// if the plan asks for it. `c` may be the very same view as a tensor of the epilogue, and overlaps
-/// nothing else.
+/// The operands are `a`, `b`, the bias if there is one, the prologue's tensors, the epilogue's tensors,
+/// `c`, and scratch memory if the plan asks for it. `c` may be the very same view as a tensor of the
+/// epilogue, and overlaps nothing else.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Product {
     /// The op's name in errors and traces.
@@ -29,6 +30,8 @@ pub struct Product {
     pub operands: [TensorDesc; 3],
     /// A value for each column, which is added to every row.
     pub bias: Option<TensorDesc>,
+    /// The function that is applied to `a`.
+    pub prologue: Epilogue,
     /// The function that is applied to each sum.
     pub epilogue: Epilogue,
     /// `c` is a tensor of the epilogue.
@@ -46,7 +49,8 @@ impl Hash for Product {
 }
 
 impl Problem for Product {
-    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] = &[&cublas::Cublas];
+    const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
+        &[&SeparatePrologue, &cublas::Cublas];
     const LIBRARY: &'static str = "cuBLAS";
 
     fn on_cpu(&self) -> Plan {
@@ -57,7 +61,8 @@ impl Problem for Product {
         let operand = |desc, access| TrialOperand { dtype: self.dtype, desc, access };
         let [a, b, c] = self.operands;
         let inputs = [a, b].into_iter().chain(self.bias).map(|desc| operand(desc, Access::Read));
-        inputs.chain(self.epilogue.operands()).chain([operand(c, Access::Update)]).collect()
+        let tensors = self.prologue.operands().chain(self.epilogue.operands());
+        inputs.chain(tensors).chain([operand(c, Access::Update)]).collect()
     }
 
     fn is_tunable(&self) -> bool {
@@ -66,18 +71,13 @@ impl Problem for Product {
 
     fn settings(&self, memory_limit: usize) -> String {
         format!(
-            "gemm{}{} workspace {}; {}",
+            "gemm{}{}{} workspace {}; {}",
             super::flags([(self.bias.is_some(), "bias")]),
+            self.prologue.describe_prologue(),
             self.epilogue.describe(),
             self.workspace_limit(memory_limit),
             self.numerics.describe(self.dtype),
         )
-    }
-
-    /// Trials leave out the bias and the epilogue, which take the same time after each of cuBLAS's
-    /// algorithms.
-    fn for_trials(&self) -> Option<Self> {
-        (self.bias.is_some() || !self.epilogue.is_identity()).then(|| self.without_epilogue())
     }
 }
 
@@ -90,6 +90,7 @@ impl Product {
         Self {
             operands: [a, b, if self.in_place { dense } else { c }],
             bias: None,
+            prologue: Epilogue::identity(),
             epilogue: Epilogue::identity(),
             in_place: false,
             ..*self
@@ -105,9 +106,14 @@ impl Product {
         self.numerics.workspace_limit(32 << 20, memory_limit)
     }
 
+    /// The position of the prologue's first tensor among the operands.
+    fn first_prologue_tensor(&self) -> usize {
+        2 + usize::from(self.bias.is_some())
+    }
+
     /// The position of the epilogue's first tensor among the operands.
     fn first_tensor(&self) -> usize {
-        2 + usize::from(self.bias.is_some())
+        self.first_prologue_tensor() + self.prologue.tensors.len()
     }
 
     /// The position of `c` among the operands.
@@ -140,6 +146,7 @@ mod tests {
             dtype: DType::F32,
             operands: [[2, 3], [3, 4], [2, 4]].map(|dims| desc(&dims)),
             bias: None,
+            prologue: Epilogue::identity(),
             epilogue: Epilogue::identity(),
             in_place: false,
             numerics,

@@ -1,12 +1,15 @@
 //! A matrix product as an op, with the launch that an algorithm has built for it.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Factors, Product, cpu};
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
 use crate::error::DeviceError;
+use crate::ops::Epilogue;
+use crate::ops::prologue::{self, HasPrologue, SeparateLaunch};
 use crate::plan::Plan;
 use crate::tensor::{DType, Operand};
 
@@ -47,8 +50,7 @@ pub(super) trait Launch: Send + Sync + 'static {
 pub fn scale(plan: &mut Plan, alpha: f64, beta: f64) {
     let factors = Factors { alpha, beta };
     if factors != UNSCALED {
-        let op: &GemmOp =
-            (&*plan.op as &dyn Any).downcast_ref().expect("the plan is for a matrix product");
+        let op = GemmOp::of(plan);
         assert!(beta == 0.0 || op.built.product.epilogue.is_identity());
         plan.op = Arc::new(GemmOp { built: op.built.clone(), factors });
     }
@@ -72,6 +74,54 @@ impl Product {
     }
 }
 
+impl HasPrologue for Product {
+    fn prologue(&self) -> &Epilogue {
+        &self.prologue
+    }
+
+    fn prologue_operands(&self) -> Range<usize> {
+        self.first_prologue_tensor()..self.first_tensor()
+    }
+
+    fn without_prologue(&self) -> Self {
+        let [a, b, c] = self.operands;
+        let operands = [prologue::dense(&a, false), b, c];
+        Self { operands, prologue: Epilogue::identity(), ..self.clone() }
+    }
+
+    fn plan_with(&self, launch: SeparateLaunch) -> Plan {
+        self.gpu_plan(launch)
+    }
+}
+
+impl Launch for SeparateLaunch {
+    fn algorithm(&self) -> String {
+        self.name()
+    }
+
+    fn scratch(&self) -> usize {
+        self.scratch_bytes()
+    }
+
+    fn recorded_blas_workspace(&self) -> usize {
+        self.rest.op.recorded_blas_workspace()
+    }
+
+    unsafe fn issue(
+        &self,
+        _: &Product,
+        factors: Factors,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller meets this function's contract, and the rest gets the operands that its
+        // plan asks for.
+        unsafe {
+            GemmOp::of(&self.rest).issue(factors, lane, &self.issue_prologue(lane, operands)?)
+        }
+    }
+}
+
 struct Built {
     product: Product,
     /// This is `None` on the CPU device.
@@ -81,6 +131,25 @@ struct Built {
 struct GemmOp {
     built: Arc<Built>,
     factors: Factors,
+}
+
+impl GemmOp {
+    fn of(plan: &Plan) -> &Self {
+        (&*plan.op as &dyn Any).downcast_ref().expect("the plan is for a matrix product")
+    }
+
+    /// # Safety
+    /// As for [`Op::issue_on_gpu`].
+    unsafe fn issue(
+        &self,
+        factors: Factors,
+        lane: &GpuLane,
+        operands: &[Operand],
+    ) -> Result<(), DeviceError> {
+        let launch = self.built.launch.as_ref().expect("a plan for a GPU has a launch");
+        // SAFETY: the caller meets this function's contract.
+        unsafe { launch.issue(&self.built.product, factors, lane, operands) }
+    }
 }
 
 impl Op for GemmOp {
@@ -115,9 +184,8 @@ impl Op for GemmOp {
         operands: &[Operand],
         _: usize,
     ) -> Result<Progress, DeviceError> {
-        let launch = self.built.launch.as_ref().expect("a plan for a GPU has a launch");
         // SAFETY: the caller meets this function's contract.
-        unsafe { launch.issue(&self.built.product, self.factors, lane, operands) }?;
+        unsafe { self.issue(self.factors, lane, operands) }?;
         Ok(Progress::Issued)
     }
 

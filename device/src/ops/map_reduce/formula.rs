@@ -71,17 +71,33 @@ impl Formula {
     /// Returns the formula whose one output is `expression`, and the numbers that it takes as
     /// parameters. Each variable is the index of one of the `inputs`.
     pub fn of_expression(inputs: usize, expression: &Expr<usize>) -> (Self, Vec<f64>) {
+        Self::with_parts(inputs, expression, |output| (Tuple::new([]), Tuple::new([output])))
+    }
+
+    /// Works like [`Formula::of_expression`], for the formula that sums `term`.
+    pub(super) fn of_sum(inputs: usize, term: &Expr<usize>) -> (Self, Vec<f64>) {
+        let total = Tuple::new([Expr::variable(Variable::Total(0))]);
+        Self::with_parts(inputs, term, |term| (Tuple::new([term]), total))
+    }
+
+    /// `arrange` makes the terms and the outputs from the expression without its numbers.
+    fn with_parts(
+        inputs: usize,
+        expression: &Expr<usize>,
+        arrange: impl FnOnce(Expr<Variable>) -> (Tuple<Variable>, Tuple<Variable>),
+    ) -> (Self, Vec<f64>) {
         assert!(inputs <= Self::MAX_INPUTS && expression.variables().all(|&input| input < inputs));
         let (output, numbers) = (expression.substitute(|&it| Expr::variable(Variable::Input(it))))
             .extract_numbers(Variable::Number);
         let operations = output.operation_names();
+        let (terms, outputs) = arrange(output);
         let parts = Parts {
             name: if operations.is_empty() { "identity".into() } else { operations.join("_") },
             inputs,
             numbers: numbers.len(),
             fold: Fold::Sum,
-            terms: Tuple::new([]),
-            outputs: Tuple::new([output]),
+            terms,
+            outputs,
             reads_large_integers: true,
         };
         (Self::new(parts), numbers)

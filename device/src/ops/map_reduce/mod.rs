@@ -11,7 +11,10 @@ mod gather;
 mod gpu;
 mod loop_nest;
 mod map;
+mod place;
 mod pooling;
+mod resample;
+mod rows;
 mod source;
 
 use std::sync::Arc;
@@ -25,8 +28,13 @@ pub(crate) use self::formula::Variable;
 use self::gather::Gather;
 use self::loop_nest::LoopNest;
 pub(crate) use self::map::Map;
+pub use self::place::{Place, Sink, Source};
 use self::pooling::Pool;
 pub use self::pooling::{Pooling, Statistic};
+use self::resample::Resample;
+pub use self::resample::Resampling;
+use self::rows::RowsLaunch;
+pub use self::rows::{Pointwise, RowFunction, Rows};
 use self::source::Spec;
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
@@ -35,96 +43,6 @@ use crate::kernel::{Kernel, KernelCache, LaunchConfig, argument};
 use crate::plan::Plan;
 use crate::tensor::{Access, DType, Geometry, Operand, View};
 
-/// Elements of one of the task's operands.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    /// The operand's index, or `None` for the scratch memory.
-    operand: Option<usize>,
-    /// The elements. The view's address is an offset from the operand's address.
-    view: View,
-}
-
-impl Place {
-    /// Returns the whole of the operand with this index.
-    pub fn operand(index: usize, dtype: DType, geometry: Geometry) -> Self {
-        Self { operand: Some(index), view: View { address: 0, dtype, geometry } }
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.view.dtype
-    }
-
-    /// Returns the extents and strides of the elements.
-    pub fn geometry(&self) -> &Geometry {
-        &self.view.geometry
-    }
-
-    /// See [`View::narrow`].
-    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
-        Self { view: self.view.narrow(axis, start, len), ..*self }
-    }
-
-    /// Returns the same elements with an axis of extent one before `axis`.
-    pub fn with_axis(mut self, axis: usize) -> Self {
-        self.view.geometry.dims.insert(axis, 1);
-        self.view.geometry.strides.insert(axis, 0);
-        self
-    }
-
-    /// Returns sliding windows of `len` elements along `axis`. The windows form a new last axis,
-    /// and `axis` shrinks by `len - 1`.
-    pub fn windows(mut self, axis: usize, len: usize) -> Self {
-        let Geometry { dims, strides } = &mut self.view.geometry;
-        dims[axis] -= len - 1;
-        dims.push(len);
-        strides.push(strides[axis]);
-        self
-    }
-
-    /// Returns these elements as an output that is overwritten.
-    pub fn sink(self) -> Sink {
-        Sink { place: self, accumulate: false }
-    }
-
-    fn locate(&self, operands: &[Operand]) -> View {
-        let start = operands[self.operand.unwrap_or(operands.len() - 1)].address;
-        View { address: start + self.view.address, ..self.view }
-    }
-}
-
-/// An input of a formula. It broadcasts to the pass's shape.
-#[derive(Clone, Copy, Debug)]
-pub enum Source {
-    /// Elements in memory.
-    Memory(Place),
-    /// One number.
-    Constant(f64),
-    /// Each element is its own offset in this geometry.
-    Position(Geometry),
-}
-
-impl From<Place> for Source {
-    fn from(place: Place) -> Self {
-        Self::Memory(place)
-    }
-}
-
-impl From<f64> for Source {
-    fn from(value: f64) -> Self {
-        Self::Constant(value)
-    }
-}
-
-/// An output of a pass.
-#[derive(Clone, Copy, Debug)]
-pub struct Sink {
-    /// The elements that are written.
-    pub place: Place,
-    /// The output is added to what the elements hold.
-    pub accumulate: bool,
-}
-
 #[allow(clippy::large_enum_variant, reason = "a task has a few, in a vector")]
 enum Pass {
     LoopNest(LoopNest),
@@ -132,6 +50,8 @@ enum Pass {
     Increment(Place),
     Pool(Pool),
     Gather(Gather),
+    Resample(Resample),
+    Rows(RowsLaunch),
 }
 
 /// The passes of one task. The caller that adds a pass must have checked the pass's shapes, and the
@@ -140,14 +60,17 @@ pub struct MapReduce {
     name: &'static str,
     /// The passes, each with its kernel if it runs on a GPU.
     passes: Vec<(Pass, Option<Kernel>)>,
+    /// The compute capability that the passes may rely on, or `None` on the CPU.
+    capability: Option<(u32, u32)>,
     scratch: usize,
     cost: Duration,
 }
 
 impl MapReduce {
-    /// Creates an op without passes. Error messages call it `name`.
-    pub fn new(name: &'static str) -> Self {
-        Self { name, passes: Vec::new(), scratch: 0, cost: Duration::ZERO }
+    /// Creates an op without passes. Error messages call it `name`. `capability` is that of the
+    /// [`Device`](crate::Device) which will run it.
+    pub fn new(name: &'static str, capability: Option<(u32, u32)>) -> Self {
+        Self { name, passes: Vec::new(), capability, scratch: 0, cost: Duration::ZERO }
     }
 
     /// Reserves a dense tensor in the task's scratch memory. Sizes saturate instead of overflowing,
@@ -157,7 +80,7 @@ impl MapReduce {
         self.scratch = self
             .scratch
             .saturating_add((geometry.len() * dtype.size()).max(1).next_multiple_of(ALIGNMENT));
-        Place { operand: None, view: View { address, dtype, geometry } }
+        Place { operand: None, view: View { address, dtype, geometry }, is_aligned: true }
     }
 
     /// Applies `formula` at every index of `dims`. The outputs have that shape.
@@ -235,6 +158,19 @@ impl MapReduce {
         self.push(Pass::Gather(Gather { x, axis, indices, output }), output.place.geometry().len());
     }
 
+    /// Resamples `x` by one or two `tables`. No place may span more than `i32::MAX` elements.
+    pub fn resample(&mut self, x: Place, tables: Vec<Resampling>, output: Sink) {
+        self.push(Pass::Resample(Resample { x, tables, output }), output.place.geometry().len());
+    }
+
+    /// Computes a function of rows, in a single kernel where that is possible.
+    pub fn rows(&mut self, rows: &Rows) {
+        match self.capability.and_then(|capability| RowsLaunch::new(rows, capability >= (9, 0))) {
+            Some(launch) => self.push(Pass::Rows(launch), rows.x.geometry().len()),
+            None => rows.add_passes(self),
+        }
+    }
+
     /// Gets the kernel of each pass from `kernels`. All missing kernels start to compile.
     pub(crate) fn poll_kernels(
         &mut self,
@@ -243,14 +179,16 @@ impl MapReduce {
     ) -> Poll<Result<(), DeviceError>> {
         let mut outcome = Poll::Ready(Ok(()));
         for (pass, kernel) in &mut self.passes {
-            let spec = match pass {
-                Pass::LoopNest(nest) => Spec::of(nest),
-                Pass::Pool(pool) => pool.spec(),
-                Pass::Gather(gather) => Spec::Gather(gather.x.dtype()),
-                Pass::Increment(_) => Spec::Increment,
+            let found = match pass {
+                Pass::LoopNest(nest) => kernels.poll(&Spec::of(nest), waker),
+                Pass::Pool(pool) => kernels.poll(&pool.spec(), waker),
+                Pass::Gather(gather) => kernels.poll(&Spec::Gather(gather.x.dtype()), waker),
+                Pass::Increment(_) => kernels.poll(&Spec::Increment, waker),
+                Pass::Resample(resample) => kernels.poll(&resample.spec(), waker),
+                Pass::Rows(rows) => kernels.poll(&rows.spec, waker),
                 Pass::Copy(..) => continue,
             };
-            match kernels.poll(&spec, waker)? {
+            match found? {
                 Poll::Ready(found) => *kernel = Some(found),
                 Poll::Pending => outcome = Poll::Pending,
             }
@@ -341,6 +279,13 @@ impl Op for MapReduce {
                             gather.run(host)
                         })
                     }
+                    Pass::Resample(resample) => {
+                        let inputs = resample.places().count() - 1;
+                        on_host(&mut host, resample.places().map(locate), inputs, |host| {
+                            resample.run(host)
+                        })
+                    }
+                    Pass::Rows(_) => unreachable!("only a GPU's op has this pass"),
                 }
             }
         }
@@ -370,6 +315,8 @@ impl Op for MapReduce {
                     ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Gather(gather) => gather.issue(kernel(), lane, operands),
+                    Pass::Resample(resample) => resample.issue(kernel(), lane, operands),
+                    Pass::Rows(rows) => rows.issue(kernel(), lane, operands),
                 }
             }?;
         }

@@ -3,7 +3,7 @@
 use super::Source as Input;
 use super::formula::{Fold, Formula, MAX_OPERANDS, Variable};
 use super::loop_nest::LoopNest;
-use crate::expr::Tuple;
+use crate::expr::{Accuracy, Tuple};
 use crate::kernel::{KernelSpec, Source};
 use crate::tensor::DType;
 
@@ -161,7 +161,7 @@ fn compute(
         Variable::Total(index) => format!("totals[i].of[{index}]"),
         Variable::Uniform(which) => format!("uniform(params, at, i, {which})"),
     };
-    let body = expressions.to_cuda(variable, destination);
+    let body = expressions.to_cuda(Accuracy::Full, variable, destination);
     format!("{}EACH(i, WIDTH) {{\n{body}}}\n", String::from_iter(loads))
 }
 

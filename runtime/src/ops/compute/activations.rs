@@ -2,7 +2,7 @@
 
 use gpulanes_device::Access;
 use gpulanes_device::ops::map_reduce::formulas as f;
-use gpulanes_device::ops::map_reduce::{Formula, Place, Source};
+use gpulanes_device::ops::map_reduce::{Formula, Place, RowFunction, Rows, Source};
 
 use super::assembly::{Assembly, dims, position};
 use super::{Compute, Term};
@@ -31,12 +31,12 @@ impl Scope {
 
     /// Divides `eˣ` by its sum along `axis`. Large inputs do not overflow.
     pub fn softmax(&self, x: &Tensor, axis: usize) -> Compute {
-        self.normalize_exp("softmax", &f::SOFTMAX, x, axis)
+        self.normalize_exp("softmax", RowFunction::Softmax, x, axis)
     }
 
     /// The logarithm of [`softmax`](Self::softmax).
     pub fn log_softmax(&self, x: &Tensor, axis: usize) -> Compute {
-        self.normalize_exp("log_softmax", &f::LOG_SOFTMAX, x, axis)
+        self.normalize_exp("log_softmax", RowFunction::LogSoftmax, x, axis)
     }
 
     /// The gradient of [`softmax`](Self::softmax)'s input, from its output `y` and the `gradient`
@@ -59,7 +59,7 @@ impl Scope {
     pub fn cross_entropy(&self, logits: &Tensor, labels: &Tensor) -> Compute {
         let (logits, labels) = (logits.clone(), labels.clone());
         Compute::new(self, "cross_entropy", move |task, target| {
-            let rows = Rows::new(task, &logits, &labels)?;
+            let rows = Logits::new(task, &logits, &labels)?;
             let loss = task.output(target, logits.dtype(), &[], Layout::RowMajor)?;
             let losses = rows.reduce(task, 0)?;
             task.passes.reduce(
@@ -83,7 +83,7 @@ impl Scope {
     ) -> Compute {
         let (logits, labels, gradient) = (logits.clone(), labels.clone(), gradient.into());
         Compute::new(self, "cross_entropy_backward", move |task, target| {
-            let rows @ Rows { x, max, class, label } = Rows::new(task, &logits, &labels)?;
+            let rows @ Logits { x, max, class, label } = Logits::new(task, &logits, &labels)?;
             let (gradient, dx) =
                 (task.scalar("the gradient", &gradient)?, task.output_like(target, &x)?);
             let sum = rows.reduce(task, 1)?;
@@ -114,23 +114,16 @@ impl Scope {
     fn normalize_exp(
         &self,
         op: &'static str,
-        formula: &'static Formula,
+        function: RowFunction,
         x: &Tensor,
         axis: usize,
     ) -> Compute {
         let x = x.clone();
         Compute::new(self, op, move |task, target| {
             let x = task.input("the input", &x)?;
-            let (y, max) = (task.output_like(target, &x)?, max_along(task, &x, axis)?);
-            let sum = task.temporary(&x, dims(&max))?;
-            task.passes.reduce(
-                &f::SUM_OF_EXP,
-                dims(&x),
-                &[axis],
-                &[x.into(), max.into()],
-                &[Some(sum.sink())],
-            );
-            task.passes.map(formula, dims(&x), &[x.into(), max.into(), sum.into()], &[Some(y)]);
+            let y = task.output_like(target, &x)?;
+            task.reduced(&x, &[axis])?;
+            task.passes.rows(&Rows::plain(function, x, &[axis], y));
             Ok(())
         })
     }
@@ -173,14 +166,14 @@ fn max_along(task: &mut Assembly<'_>, x: &Place, axis: usize) -> Result<Place, E
 
 /// The values that the forward and backward passes of cross-entropy both need.
 #[derive(Clone, Copy)]
-struct Rows {
+struct Logits {
     x: Place,
     max: Place,
     class: Source,
     label: Place,
 }
 
-impl Rows {
+impl Logits {
     fn new(task: &mut Assembly<'_>, logits: &Tensor, labels: &Tensor) -> Result<Self, Error> {
         let &[rows, classes] = logits.shape() else {
             return Err(Error::shape(

@@ -58,7 +58,7 @@ impl<'a> Assembly<'a> {
             op,
             operands: Vec::with_capacity(6),
             outputs: SmallVec::new(),
-            passes: MapReduce::new(op),
+            passes: MapReduce::new(op, scope.device().capability()),
         }
     }
 
@@ -247,8 +247,11 @@ impl<'a> Assembly<'a> {
         };
         // A task with nothing to write drops its passes, because their temporaries could still be
         // too large.
-        let passes =
-            if self.operands.iter().all(is_empty) { MapReduce::new(self.op) } else { self.passes };
+        let passes = if self.operands.iter().all(is_empty) {
+            MapReduce::new(self.op, None)
+        } else {
+            self.passes
+        };
         let body = Body::planned(self.scope.plan_map_reduce(passes)?);
         let mut new_tensors = spec.admit(body, caller)?.new_tensors.into_iter();
         Ok(std::array::from_fn(|output| match &self.operands[self.outputs[output]?] {
@@ -258,14 +261,14 @@ impl<'a> Assembly<'a> {
     }
 
     fn declare(&mut self, operand: Operand) -> Place {
-        let (dtype, geometry) = match &operand {
+        let (dtype, geometry, is_aligned) = match &operand {
             Operand::InPlace(_, tensor) | Operand::Disjoint(_, tensor, _) => {
-                (tensor.dtype(), *tensor.geometry())
+                (tensor.dtype(), *tensor.geometry(), tensor.0.view.is_aligned())
             }
-            Operand::New(dtype, geometry) => (*dtype, *geometry),
+            Operand::New(dtype, geometry) => (*dtype, *geometry, true),
         };
         self.operands.push(operand);
-        Place::operand(self.operands.len() - 1, dtype, geometry)
+        Place::operand(self.operands.len() - 1, dtype, geometry).aligned(is_aligned)
     }
 }
 

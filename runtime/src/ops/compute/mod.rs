@@ -1,16 +1,18 @@
 //! The ops that are built from map and reduce passes. These are all ops but convolutions, RNNs,
-//! matrix products, transfers, fills, copies and `add`.
+//! matrix products, attention, transfers, fills, copies and `add`.
 
 mod activations;
 mod arithmetic;
 mod assembly;
 mod batch_norm;
 mod evaluate;
+mod norms;
 mod optimizers;
 mod pooling;
 mod random;
 mod rearranging;
 mod reductions;
+mod resample;
 mod response_norm;
 
 use std::fmt;
@@ -18,6 +20,7 @@ use std::sync::Arc;
 
 pub use assembly::Term;
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormGradients, BatchNormOutput};
+pub use norms::Norm;
 pub use optimizers::{Adam, Sgd};
 pub use pooling::Pooling;
 pub use random::{Dropout, DropoutOutput};

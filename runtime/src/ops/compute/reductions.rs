@@ -1,7 +1,7 @@
 //! Sums, means, products and maxima over axes.
 
 use gpulanes_device::ops::map_reduce::formulas as f;
-use gpulanes_device::ops::map_reduce::{Place, Sink};
+use gpulanes_device::ops::map_reduce::{Place, RowFunction, Rows, Sink, Source};
 use gpulanes_device::{Access, Dims};
 
 use super::Compute;
@@ -21,7 +21,7 @@ enum Reduction {
 
 impl Scope {
     /// Sums over `axes`, which stay with an extent of one. The order of the sum depends only on the
-    /// shape and strides.
+    /// shape, the strides and the kind of device.
     pub fn sum(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("sum", Reduction::Sum, x, axes.as_ref())
     }
@@ -93,15 +93,20 @@ impl Scope {
             }
             let dtype = if reduction == Reduction::ArgMax { DType::I64 } else { x.dtype() };
             let to = task.output(target, dtype, &shape, Layout::following(x.geometry()))?;
-            let (formula, second) = match reduction {
-                Reduction::Sum => (&f::SUM, Some(1.0.into())),
-                Reduction::Mean => (&f::SUM, Some((count as f64).into())),
-                Reduction::Product => (&f::PRODUCT, None),
-                Reduction::Max => (&f::MAX, None),
-                Reduction::ArgMax => (&f::ARGMAX, Some(position(x.shape(), &axes))),
-            };
-            let inputs = Vec::from_iter([from.into()].into_iter().chain(second));
-            task.passes.reduce(formula, x.shape(), &axes, &inputs, &[Some(to)]);
+            let (from, rows) =
+                (Source::from(from), |function| Rows::plain(function, from, &axes, to));
+            match reduction {
+                Reduction::Sum => task.passes.rows(&rows(RowFunction::Sum)),
+                Reduction::Mean => task.passes.rows(&rows(RowFunction::Mean)),
+                Reduction::Max => task.passes.rows(&rows(RowFunction::Max)),
+                Reduction::Product => {
+                    task.passes.reduce(&f::PRODUCT, x.shape(), &axes, &[from], &[Some(to)])
+                }
+                Reduction::ArgMax => {
+                    let inputs = [from, position(x.shape(), &axes)];
+                    task.passes.reduce(&f::ARGMAX, x.shape(), &axes, &inputs, &[Some(to)]);
+                }
+            }
             Ok(())
         })
     }

@@ -23,7 +23,7 @@ pub struct Conv {
 }
 
 impl Scope {
-    /// Computes `epilogue(input ⋆ filter + residual + bias)`: the cross-correlation that neural networks
+    /// Computes `epilogue(prologue(input) ⋆ filter + residual + bias)`: the cross-correlation that neural networks
     /// call convolution, and whichever of the rest is asked for.
     ///
     /// `input` is `[N, C, spatial…]` with one to three spatial axes, and `filter` is
@@ -89,6 +89,29 @@ impl Conv {
     /// needs a new plan, so put what changes from call to call into a tensor.
     pub fn epilogue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
         self.extras.epilogue = self.extras.epilogue.then(function);
+        self
+    }
+
+    /// Applies `function` to each element of the input, within the same task. The padding stays zero.
+    ///
+    /// ```
+    /// use gpulanes::Runtime;
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let rt = Runtime::builder().build()?;
+    /// let x = rt.upload([-4f32, 1.0, 4.0], [1, 1, 3])?;
+    /// let w = rt.upload([1f32, 1.0], [1, 1, 2])?;
+    /// let shift = rt.upload([1f32], [1, 1])?;
+    /// let y = rt.conv(&x, &w).padding([1]).prologue(|x| (x + &shift).max(0.0)).submit()?;
+    /// assert_eq!(y.read::<f32>().wait()?, [0.0, 2.0, 7.0, 5.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// The expression may read up to 12 tensors of any dtype that broadcast to the input's shape and
+    /// do not overlap the output. Its result is rounded to the input's dtype. A GPU runs it inside the
+    /// convolution's kernel or as one more kernel, whichever it expects to be faster.
+    pub fn prologue(mut self, function: impl FnOnce(Expr) -> Expr) -> Self {
+        self.extras.prologue = self.extras.prologue.then(function);
         self
     }
 

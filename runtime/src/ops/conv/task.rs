@@ -12,17 +12,22 @@ use crate::ops::target::Target;
 use crate::submit::{AttemptError, Body, Caller, TaskSpec};
 use crate::{Error, Layout, Scope, Tensor};
 
-/// The operations that are applied to the convolution's result before it is written.
+/// The operations that are applied to the convolution's input and to its result.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Extras {
     pub(super) bias: Option<Tensor>,
     pub(super) residual: Option<Tensor>,
+    pub(super) prologue: Epilogue,
     pub(super) epilogue: Epilogue,
 }
 
 impl Extras {
-    pub(super) const NONE: &Self =
-        &Self { bias: None, residual: None, epilogue: Epilogue::Identity };
+    pub(super) const NONE: &Self = &Self {
+        bias: None,
+        residual: None,
+        prologue: Epilogue::Identity,
+        epilogue: Epilogue::Identity,
+    };
 }
 
 /// One attempt to submit a convolution. The shapes of the factors and the result must agree with
@@ -45,8 +50,9 @@ impl<'a> Task<'a> {
         caller: Caller,
     ) -> Result<Tensor, AttemptError> {
         let (output, dtype) = (self.check()?, self.factors[0].dtype());
+        let prologue = self.extras.prologue.check(self.pass.name(), self.factors[0].shape())?;
         let epilogue = self.extras.epilogue.check(self.pass.name(), self.shape)?;
-        let planned = self.scope.plan(&self.problem(&output, &epilogue), plan)?;
+        let planned = self.scope.plan(&self.problem(&output, &prologue, &epilogue), plan)?;
         let wanted_copy =
             FilterCopy::wanted_by(&planned).and_then(|FilterCopy { geometry, scratch }| {
                 Some((LayoutRequest::new(self.scope, &self.factors[1], geometry)?, scratch))
@@ -54,7 +60,7 @@ impl<'a> Task<'a> {
         if let Some((filter, scratch)) = &wanted_copy
             && let Some(copy) = filter.find()
         {
-            let mut spec = self.spec(&epilogue);
+            let mut spec = self.spec(&prologue, &epilogue);
             self.target.declare(&mut spec, dtype, &output);
             filter.declare(&mut spec, &copy);
             match spec.admit(Body { scratch: *scratch, ..Body::planned(planned.clone()) }, caller) {
@@ -68,7 +74,13 @@ impl<'a> Task<'a> {
             }
         }
         let body = Body::planned(planned);
-        let result = self.target.admit(&mut self.spec(&epilogue), dtype, &output, body, caller)?;
+        let result = self.target.admit(
+            &mut self.spec(&prologue, &epilogue),
+            dtype,
+            &output,
+            body,
+            caller,
+        )?;
         if let Some((filter, _)) = wanted_copy {
             filter.note_miss(caller);
         }
@@ -84,7 +96,7 @@ impl<'a> Task<'a> {
     }
 
     /// Returns a task spec in which the inputs are declared.
-    fn spec<'b>(&'b self, epilogue: &'b Checked) -> TaskSpec<'b> {
+    fn spec<'b>(&'b self, prologue: &'b Checked, epilogue: &'b Checked) -> TaskSpec<'b> {
         let mut spec = TaskSpec::new(self.scope, self.pass.name());
         for (name, factor) in self.factor_names().into_iter().zip(self.factors) {
             spec.reads(name, factor);
@@ -95,6 +107,7 @@ impl<'a> Task<'a> {
         if let Some(residual) = &self.extras.residual {
             spec.reads_in_place("the residual", residual);
         }
+        prologue.declare_prologue(&mut spec);
         epilogue.declare(&mut spec);
         spec
     }
@@ -137,7 +150,7 @@ impl<'a> Task<'a> {
         check_at_most(self.pass.name(), what, extents.fold(1, u128::saturating_mul), MAX_ELEMENTS)
     }
 
-    fn problem(&self, output: &TensorDesc, epilogue: &Checked) -> conv::Conv {
+    fn problem(&self, output: &TensorDesc, prologue: &Checked, epilogue: &Checked) -> conv::Conv {
         let ([first, second], Extras { bias, residual, .. }) = (self.factors, self.extras);
         // `Geometry` values are large, so they are put in order before they are copied.
         let borrowed = |tensor: &'a Tensor| (tensor.geometry(), tensor.0.view.is_aligned());
@@ -157,6 +170,7 @@ impl<'a> Task<'a> {
             y: owned(y),
             window: self.window,
             groups: self.settings.groups,
+            prologue: prologue.for_device.clone(),
             epilogue: epilogue.for_device.clone(),
             accumulate: self.target.accumulate,
             in_place: (residual.as_ref().zip(self.target.given.as_ref()))

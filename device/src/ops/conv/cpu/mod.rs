@@ -10,6 +10,7 @@ use super::{Conv, FilterCopy, Pass};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::{Host, Real};
 use crate::ops::elementwise::add;
+use crate::ops::prologue;
 use crate::tensor::Geometry;
 
 /// About this many values are unfolded at once, so that they stay in cache.
@@ -153,7 +154,8 @@ pub(super) fn run<T: Real>(conv: &Conv, host: &mut Host<'_>) {
     let (input_len, mut sums) = (image_len(first), vec![T::zero(); image_len(result)]);
     for image in 0..batch {
         if let Some(tiling) = &mut tiling {
-            let input = host.load(0, image * input_len, input_len);
+            let prologue = (&conv.prologue, conv.positions().prologue);
+            let input = prologue::load_on_cpu(host, prologue, image * input_len, input_len);
             let w = converted.as_deref().map_or_else(|| host.load_all(filter), Into::into);
             match conv.pass {
                 Pass::Forward => tiling.write_output(&input, &w, &mut sums),

@@ -1,4 +1,4 @@
-//! Convolution by cuDNN, which supports every convolution and so is the fallback.
+//! Convolution by cuDNN, which supports every convolution without a prologue and so is the fallback.
 
 mod bare;
 mod batches;
@@ -27,8 +27,8 @@ impl Algorithm<Conv> for Cudnn {
         "cuDNN"
     }
 
-    fn supports(&self, _: &Conv, _: &GpuDevice) -> bool {
-        true
+    fn supports(&self, conv: &Conv, _: &GpuDevice) -> bool {
+        conv.prologue.is_identity()
     }
 
     /// cuDNN's large tiles take long to start, but then run near the peak of the tensor cores. It

@@ -34,7 +34,10 @@ impl Algorithm<Conv> for Mma {
     }
 
     fn supports(&self, conv: &Conv, gpu: &GpuDevice) -> bool {
-        is_eligible(conv) && can_apply_epilogue(conv) && !tilings(conv, gpu).is_empty()
+        conv.prologue.is_identity()
+            && is_eligible(conv)
+            && can_apply_epilogue(conv)
+            && !tilings(conv, gpu).is_empty()
     }
 
     /// The kernel starts quickly, but without staging in shared memory it reaches only a part of

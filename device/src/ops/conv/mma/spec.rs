@@ -51,7 +51,9 @@ impl KernelSpec for Spec {
                 unreachable!("an epilogue has no totals or random numbers")
             }
         };
-        let statements = formula.outputs.to_cuda(variable, |_| Some("value".into()));
+        let statements = formula
+            .outputs
+            .to_cuda(crate::expr::Accuracy::Full, variable, |_| Some("value".into()));
         let each_tensor =
             tensors.iter().enumerate().map(|(at, dtype)| format!(" DO({at}, {dtype})"));
         let code = format!(

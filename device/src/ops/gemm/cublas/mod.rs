@@ -1,4 +1,4 @@
-//! Matrix products by cuBLAS, which supports every product and so is the fallback.
+//! Matrix products by cuBLAS, which supports every product without a prologue and so is the fallback.
 
 mod call;
 
@@ -23,8 +23,8 @@ impl Algorithm<Product> for Cublas {
         "cuBLAS"
     }
 
-    fn supports(&self, _: &Product, _: &GpuDevice) -> bool {
-        true
+    fn supports(&self, product: &Product, _: &GpuDevice) -> bool {
+        product.prologue.is_identity()
     }
 
     fn estimate(&self, product: &Product, _: &GpuDevice) -> Duration {
