@@ -1,7 +1,9 @@
 //! Loads a model with its settings.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use gpulanes::{DType, Layout, Scope};
@@ -30,6 +32,7 @@ impl Model {
 #[must_use]
 pub struct ModelBuilder {
     dtype: DType,
+    pinned: Vec<String>,
     layout: Option<Layout>,
     graph_limit: usize,
     single_chain: bool,
@@ -37,16 +40,32 @@ pub struct ModelBuilder {
 
 impl Default for ModelBuilder {
     fn default() -> Self {
-        Self { dtype: DType::F32, layout: None, graph_limit: 16, single_chain: false }
+        Self {
+            dtype: DType::F32,
+            pinned: Vec::new(),
+            layout: None,
+            graph_limit: 16,
+            single_chain: false,
+        }
     }
 }
 
 impl ModelBuilder {
     /// What the model's `float32` is computed in: `F32`, which is the default, `F16` or `BF16`.
     ///
+    /// Values that could overflow 16 bits, underflow them or need more digits stay in `f32`.
     /// Outputs keep the types that the model declares. An input may have either type.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.dtype = dtype;
+        self
+    }
+
+    /// Keeps the node with this name in `f32`, whatever the [`dtype`](Self::dtype). Call it once for
+    /// each node. A node without a name goes by that of its first output, as in a profile.
+    ///
+    /// Loading fails if no output of the model depends on a node of this name.
+    pub fn keep_f32(mut self, node: impl Into<String>) -> Self {
+        self.pinned.push(node.into());
         self
     }
 
@@ -92,7 +111,7 @@ impl ModelBuilder {
         scope: &Scope,
         read: impl FnOnce() -> Result<file::Graph, Error>,
     ) -> Result<Model, Error> {
-        let Self { dtype, layout, graph_limit, single_chain } = self;
+        let Self { dtype, pinned, layout, graph_limit, single_chain } = self;
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
             return Err(Error::argument(format_args!(
                 "a model runs in f32, f16 or bf16, not {dtype}"
@@ -100,7 +119,22 @@ impl ModelBuilder {
         }
         let graph_limit = NonZeroUsize::new(graph_limit)
             .ok_or_else(|| Error::argument("the graph limit is 0, but a run needs a graph"))?;
-        let settings = Settings { float: ElementType::from(dtype), layout, single_chain };
-        Model::new(scope, Network::new(read()?)?, settings, graph_limit)
+        let network = Network::new(read()?)?;
+        let (float, is_pinned) = (ElementType::from(dtype), pinned_nodes(&network, &pinned)?);
+        let settings = Settings { float, is_pinned, probes_from: None, layout, single_chain };
+        Model::new(scope, network, settings, graph_limit)
+    }
+}
+
+/// Whether each node has one of the `names`. ONNX lets several nodes share a name.
+fn pinned_nodes(network: &Network, names: &[String]) -> Result<Arc<[bool]>, Error> {
+    let nodes = || network.graph.nodes.iter().map(|node| &node.name);
+    let pinned: HashSet<_> = names.iter().collect();
+    let found: HashSet<_> = nodes().filter(|name| pinned.contains(name)).collect();
+    match names.iter().find(|name| !found.contains(name)) {
+        Some(name) => Err(Error::argument(format_args!(
+            "{name:?} cannot be kept in f32, because the model runs no node of that name"
+        ))),
+        None => Ok(nodes().map(|name| pinned.contains(name)).collect()),
     }
 }

@@ -1,5 +1,6 @@
 //! A loaded model, and its runs.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::pin::Pin;
@@ -11,9 +12,9 @@ use gpulanes::{DType, Element, Graph, Scope, Tensor, bf16, f16};
 use crate::array::Array;
 use crate::element::Scalar;
 use crate::error::Error;
-use crate::exec::{Compiled, GraphCache, upload};
+use crate::exec::{Compiled, GraphCache, GraphSpec, upload};
 use crate::ir::Settings;
-use crate::operators::Network;
+use crate::operators::{InputSpec, Network};
 use crate::port::Port;
 use crate::profile::{NodeName, ProfiledTask};
 use crate::signature::{Input, Signature, Source};
@@ -78,16 +79,8 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Run<Vec<Array>> {
         self.start(inputs, async |model, compiled, inputs| {
-            let tensors = model.replay(&compiled, &inputs).await?;
-            let mut reads = Vec::new();
-            for tensor in &tensors {
-                reads.push(model.start_read(tensor).await?);
-            }
-            let mut arrays = Vec::new();
-            for (read, port) in reads.into_iter().zip(model.outputs()) {
-                arrays.push(read.await?.cast(port.element));
-            }
-            Ok(arrays)
+            let arrays = model.read(&model.replay(&compiled, &inputs).await?).await?;
+            Ok(arrays.iter().zip(model.outputs()).map(|(it, port)| it.cast(port.element)).collect())
         })
     }
 
@@ -140,6 +133,61 @@ impl Model {
         })
     }
 
+    /// Finds the first node whose result differs from that in `reference`, which is the same model with
+    /// other settings or on another device. `agree` is given a result of this model and the reference's,
+    /// which have one shape but may differ in their type.
+    ///
+    /// It is meant for finding a fault, and is slow: both models make extra graphs that return their
+    /// nodes' results. Those graphs fuse less, so a difference that only a fused task shows is missed.
+    pub fn first_mismatch(
+        &self,
+        reference: &Self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, Array)>,
+        mut agree: impl FnMut(&Array, &Array) -> bool + Send + 'static,
+    ) -> Run<Option<NodeName>> {
+        let inputs = Vec::from_iter(inputs.into_iter().map(|(it, x)| (it.as_ref().to_owned(), x)));
+        let (model, reference) = (self.clone(), reference.clone());
+        Run(Box::pin(async move {
+            if model.shared.nodes != reference.shared.nodes {
+                return Err(Error::argument("the reference has other nodes than the model"));
+            }
+            let mut first = 0;
+            loop {
+                let found = model.probe(&inputs, first).await?;
+                let expected = reference.probe(&inputs, first).await?;
+                let Some(&last) = found.keys().last().min(expected.keys().last()) else {
+                    return Ok(None);
+                };
+                for (&node, found) in found.range(..=last) {
+                    let mut pairs = found.iter().zip(expected.get(&node).into_iter().flatten());
+                    if pairs.any(|(a, b)| a.shape() == b.shape() && !agree(a, b)) {
+                        return Ok(Some(model.shared.nodes[node].clone()));
+                    }
+                }
+                first = last + 1;
+            }
+        }))
+    }
+
+    /// The results of as many nodes from the node `first` on as one run returns.
+    async fn probe(
+        &self,
+        inputs: &[(String, Array)],
+        first: usize,
+    ) -> Result<BTreeMap<usize, Vec<Array>>, Error> {
+        let sources = inputs.iter().map(|(name, array)| (name, Source::Host(array.clone())));
+        let bound = self.shared.signature.bind(sources)?;
+        let (compiled, inputs) = self.prepare(bound, Some(first)).await?;
+        let mut results = BTreeMap::<_, Vec<_>>::new();
+        if !compiled.probed_nodes.is_empty() {
+            let arrays = self.read(&self.replay(&compiled, &inputs).await?).await?;
+            for (&node, array) in compiled.probed_nodes.iter().zip(arrays) {
+                results.entry(node).or_default().push(array);
+            }
+        }
+        Ok(results)
+    }
+
     /// Checks `inputs`, gets their graph, uploads the inputs that the graph reads, and calls `body`.
     fn start<T, F: Future<Output = Result<T, Error>> + Send>(
         &self,
@@ -149,22 +197,41 @@ impl Model {
         let inputs = inputs.into_iter().map(|(name, input)| (name, input.into().0));
         let (bound, model) = (self.shared.signature.bind(inputs), self.clone());
         Run(Box::pin(async move {
-            let (key, sources) = bound?;
-            let compiled = model.shared.graphs.get(key).await?;
-            let mut tensors = Vec::new();
-            for &position in &compiled.inputs {
-                tensors.push(match &sources[position] {
-                    Source::Host(array) => upload(&model.scope, array).submit_async().await?,
-                    Source::Device(tensor) => tensor.clone(),
-                });
-            }
-            drop(sources);
+            let (compiled, tensors) = model.prepare(bound?, None).await?;
             body(model, compiled, tensors).await
         }))
     }
 
+    async fn prepare(
+        &self,
+        (inputs, sources): (Vec<InputSpec>, Vec<Source>),
+        probes_from: Option<usize>,
+    ) -> Result<(Arc<Compiled>, Vec<Tensor>), Error> {
+        let compiled = self.shared.graphs.get(GraphSpec { inputs, probes_from }).await?;
+        let mut tensors = Vec::new();
+        for &position in &compiled.inputs {
+            tensors.push(match &sources[position] {
+                Source::Host(array) => upload(&self.scope, array).submit_async().await?,
+                Source::Device(tensor) => tensor.clone(),
+            });
+        }
+        Ok((compiled, tensors))
+    }
+
     async fn replay(&self, compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         Ok(self.scope.replay(&compiled.graph, inputs).submit_async().await?)
+    }
+
+    /// Submits all reads before it waits for the first.
+    async fn read(&self, tensors: &[Tensor]) -> Result<Vec<Array>, Error> {
+        let (mut reads, mut arrays) = (Vec::new(), Vec::new());
+        for tensor in tensors {
+            reads.push(self.start_read(tensor).await?);
+        }
+        for read in reads {
+            arrays.push(read.await?);
+        }
+        Ok(arrays)
     }
 
     async fn start_read(&self, tensor: &Tensor) -> Result<Run<Array>, Error> {

@@ -14,6 +14,7 @@ pages!(
     Convolution: "docs/convolution.md",
     Rnns: "docs/rnn.md",
     Onnx: "docs/onnx.md",
+    Precision: "docs/precision.md",
     Graphs: "docs/graphs.md",
     Traces: "docs/traces.md",
 );

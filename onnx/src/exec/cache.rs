@@ -18,7 +18,15 @@ use crate::ir::Settings;
 use crate::operators::{self, InputSpec, Network};
 use crate::passes;
 
-type Key = Arc<[InputSpec]>;
+/// What a graph is made for.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct GraphSpec {
+    pub(crate) inputs: Vec<InputSpec>,
+    /// See [`Settings::probes_from`].
+    pub(crate) probes_from: Option<usize>,
+}
+
+type Key = Arc<GraphSpec>;
 type Slot = SetOnce<Result<Arc<Compiled>, Error>>;
 
 struct Entries {
@@ -59,10 +67,10 @@ impl GraphCache {
         self.entries.lock().ready.len()
     }
 
-    pub(crate) async fn get(&self, key: Vec<InputSpec>) -> Result<Arc<Compiled>, Error> {
+    pub(crate) async fn get(&self, key: GraphSpec) -> Result<Arc<Compiled>, Error> {
         let slot = {
             let mut cache = self.entries.lock();
-            if let Some(compiled) = cache.ready.get(&key[..]) {
+            if let Some(compiled) = cache.ready.get(&key) {
                 return Ok(compiled.clone());
             }
             cache.slot_for(key.into())
@@ -120,12 +128,9 @@ impl Compiler {
         }
     }
 
-    fn compile(
-        &mut self,
-        key: &[InputSpec],
-        cache: &Mutex<Entries>,
-    ) -> Result<Arc<Compiled>, Error> {
-        let program = passes::optimise(operators::lower(&self.network, key, self.settings)?);
+    fn compile(&mut self, key: &GraphSpec, cache: &Mutex<Entries>) -> Result<Arc<Compiled>, Error> {
+        let settings = Settings { probes_from: key.probes_from, ..self.settings.clone() };
+        let program = passes::optimise(operators::lower(&self.network, &key.inputs, settings)?);
         loop {
             match record(&program, &self.scope, &self.network, &mut self.weights) {
                 Err(error @ Error::Runtime(OutOfMemory { requested, live, limit, .. })) => {

@@ -6,6 +6,6 @@ mod emit;
 mod record;
 mod weights;
 
-pub(crate) use self::cache::GraphCache;
+pub(crate) use self::cache::{GraphCache, GraphSpec};
 pub(crate) use self::emit::upload;
 pub(crate) use self::record::Compiled;

@@ -7,6 +7,7 @@ use gpulanes::{Graph, Recording, Scope, Tensor};
 use super::constants::Constants;
 use super::emit::{Emitter, StepError};
 use super::weights::Weights;
+use crate::element::ElementType;
 use crate::error::Error;
 use crate::ir::{Op, Program};
 use crate::operators::Network;
@@ -17,6 +18,8 @@ pub(crate) struct Compiled {
     pub(crate) inputs: Vec<usize>,
     /// For each of the graph's tasks, the indices of the nodes whose work it does, in order.
     pub(crate) task_nodes: Vec<Vec<usize>>,
+    /// If the graph returns probes, the node of each.
+    pub(crate) probed_nodes: Vec<usize>,
     /// The constants that the graph reads, which stay in [`Weights`] while this holds them.
     _weights: Vec<Arc<Tensor>>,
 }
@@ -34,6 +37,7 @@ pub(super) fn record(
         },
         _ => Error::Runtime(error),
     };
+    log_f32_steps(program, network);
     let mut emitter = Emitter::new(program);
     let mut constants = Constants::find(&mut emitter, weights);
     start_compiling(scope, emitter.clone(), constants.clone());
@@ -54,7 +58,20 @@ pub(super) fn record(
         Op::Input(position) => Some(position),
         _ => None,
     });
-    Ok(Compiled { graph, inputs: inputs.collect(), task_nodes, _weights })
+    let probed_nodes = program.probed_nodes.clone();
+    Ok(Compiled { graph, inputs: inputs.collect(), task_nodes, probed_nodes, _weights })
+}
+
+/// Tells a user of a 16-bit run which results are stored in `f32` all the same.
+fn log_f32_steps(program: &Program, network: &Network) {
+    for step in program.steps.iter().filter(|step| !step.is_constant && !step.is_view()) {
+        if let Some(&node) = step.nodes.iter().max()
+            && (step.element == ElementType::F32 && program.settings.float != ElementType::F32)
+        {
+            let node = &network.graph.nodes[node].label;
+            tracing::debug!(%node, shape = ?step.shape, "stored in f32");
+        }
+    }
 }
 
 /// Goes through the whole program in a dry run, so that the runtime makes all its plans and kernels

@@ -46,7 +46,8 @@ impl Builder {
 
     pub(crate) fn finish(&self, outputs: &[Value<'_>]) -> Program {
         let outputs = outputs.iter().map(|output| output.id).collect();
-        Program { steps: self.steps.take(), outputs, settings: self.settings }.sorted_and_pruned()
+        let (steps, settings) = (self.steps.take(), self.settings.clone());
+        Program { steps, outputs, probed_nodes: Vec::new(), settings }.sorted_and_pruned()
     }
 
     pub(crate) fn input(

@@ -47,8 +47,7 @@ impl<'a> Value<'a> {
                 return self.narrow(axis, index.rem_euclid(extent) as usize, 1)?.reshape(&shape);
             }
         }
-        let table = if indices.is_constant() { self } else { self.working() };
-        self.builder.add(Op::Gather(axis), &[table, indices], table.element(), &shape)
+        self.builder.add(Op::Gather(axis), &[self, indices], self.element(), &shape)
     }
 
     /// Gathers `len` slices along `axis`, each from the index that `source` gives.
@@ -144,10 +143,14 @@ impl<'a> Value<'a> {
         // For a few rows of 16-bit floats, a 1×1 convolution is faster than a matrix product, because
         // it is one short kernel that also adds the bias.
         let is_multiple_of_eight = w.iter().all(|extent| extent.is_multiple_of(8));
+        let element = match Self::layer_type(&[self, weight])? {
+            ElementType::F32 => self.builder.settings.float,
+            declared => declared,
+        };
         if x[0] <= MAX_ROWS_AS_CONV
             && is_multiple_of_eight
             && weight.is_constant()
-            && Self::layer_type(&[self, weight])?.size() == 2
+            && element.size() == 2
         {
             let window =
                 Window { stride: vec![1], dilation: vec![1], before: vec![0], after: vec![0] };
@@ -177,7 +180,7 @@ impl<'a> Value<'a> {
 
     fn layer_type(inputs: &[Self]) -> Result<ElementType> {
         match common_type(inputs)? {
-            element if element.is_float() => Ok(inputs[0].builder.settings.working(element)),
+            element if element.is_float() => Ok(element),
             element => Err(unsupported!("operands of the type {element} are not supported")),
         }
     }

@@ -1,24 +1,25 @@
 //! A list of steps, with the means for passes to rewrite it.
 
+use std::sync::Arc;
+
 use gpulanes::Layout;
 
 use super::step::{Id, Op, Step};
 use crate::element::ElementType;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    /// What `float32` is computed in.
+    /// What `float32` is computed in, where the precision pass allows it.
     pub(crate) float: ElementType,
+    /// Whether each node must stay in `f32`.
+    pub(crate) is_pinned: Arc<[bool]>,
+    /// If set, the program returns the results of some nodes, from this one on, in place of its outputs.
+    pub(crate) probes_from: Option<usize>,
     pub(crate) layout: Option<Layout>,
     pub(crate) single_chain: bool,
 }
 
 impl Settings {
-    /// What a layer computes in, given operands of this type.
-    pub(crate) fn working(&self, element: ElementType) -> ElementType {
-        if element == ElementType::F32 { self.float } else { element }
-    }
-
     /// The layout of convolutions in this type. The default for 16-bit types is channels-last, which
     /// tensor cores need.
     pub(crate) fn conv_layout(&self, element: ElementType) -> Layout {
@@ -30,6 +31,8 @@ impl Settings {
 pub(crate) struct Program {
     pub(crate) steps: Vec<Step>,
     pub(crate) outputs: Vec<Id>,
+    /// With [`Settings::probes_from`], the node of each output.
+    pub(crate) probed_nodes: Vec<usize>,
     pub(crate) settings: Settings,
 }
 

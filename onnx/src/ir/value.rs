@@ -40,8 +40,8 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
-/// The widest type among `values`. Weights stay `float32` in a 16-bit run and must not widen the
-/// result, so constants count only if all values are constant, and plain numbers never count.
+/// The widest type among `values`. A widened weight must not widen the result, so constants count
+/// only if all values are constant, and plain numbers never count.
 pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
     let typed = || values.iter().filter(|value| !value.is_number());
     let weight = |value: &&Value<'_>| (!value.is_constant(), value.element().size());
@@ -54,15 +54,6 @@ pub(super) fn common_type(values: &[Value<'_>]) -> Result<ElementType> {
 }
 
 impl<'a> Value<'a> {
-    /// The type that the model most likely declared for this value, before a 16-bit run narrowed it.
-    pub(crate) fn declared_element(self) -> ElementType {
-        if self.element() == self.builder.settings.float {
-            ElementType::F32
-        } else {
-            self.element()
-        }
-    }
-
     fn is_number(self) -> bool {
         matches!(self.builder.step(self.id).op, Op::Number(_))
     }
@@ -124,16 +115,9 @@ impl<'a> Value<'a> {
     /// Changes the type and rounds, as the model's own `Cast` does.
     pub(crate) fn cast(self, element: ElementType) -> Self {
         match element {
-            _ if element == self.element() && self.is_constant() => self,
             ElementType::Bool if element != self.element() => !self.equals(0.0),
-            _ if self.is_constant() => self.changed_by(Function::Convert, element),
-            _ => self.changed_by(Function::Convert, self.builder.settings.working(element)),
+            _ => self.changed_by(Function::Convert, element),
         }
-    }
-
-    /// Converts to the type that layers compute in.
-    pub(crate) fn working(self) -> Self {
-        self.typed(self.builder.settings.working(self.element()))
     }
 
     /// Converts to a float type that is wide enough for sums and squares.

@@ -48,7 +48,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let code = c.optional_int("to")?.ok_or_else(|| invalid!("it has no attribute \"to\""))?;
         Ok(c.x()?.cast(ElementType::from_code(code)?))
     }),
-    one("CastLike", |c| Ok(c.x()?.cast(c.input(1)?.declared_element()))),
+    one("CastLike", |c| Ok(c.x()?.cast(c.input(1)?.element()))),
 ];
 
 /// In opset 6, an `axis` says where the second operand's axes start among the first's.

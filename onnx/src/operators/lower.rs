@@ -33,13 +33,16 @@ pub(crate) fn lower(
     let builder = &Builder::new(settings);
     let mut values: Vec<Option<Outcome<'_>>> = vec![None; network.graph.value_count];
     for (position, InputSpec { element, shape, elements }) in inputs.iter().enumerate() {
-        let input = builder.for_node(None, || match elements {
-            Some(bytes) => Ok(builder.known(Array::checked(*element, bytes.clone(), shape)?)),
-            None => Ok(builder.input(position, *element, shape)?.working()),
+        let port = &network.graph.inputs[position];
+        let input = builder.for_node(None, || {
+            let given = match elements {
+                Some(bytes) => builder.known(Array::checked(*element, bytes.clone(), shape)?),
+                None => builder.input(position, *element, shape)?,
+            };
+            // A `float32` input may be given in 16 bits. The precision pass drops a needless widening.
+            Ok(given.typed(port.element))
         });
-        let locate = |problem: Problem| {
-            Rc::new(Error::input(&network.graph.inputs[position].name, problem.into_text()))
-        };
+        let locate = |problem: Problem| Rc::new(Error::input(&port.name, problem.into_text()));
         values[position] = Some(input.map_err(locate));
     }
     for (value, array) in &network.graph.constants {

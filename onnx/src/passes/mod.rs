@@ -6,6 +6,7 @@ mod folding;
 mod fusion;
 mod operands;
 mod placement;
+mod precision;
 mod siblings;
 
 pub(crate) use self::placement::{Placement, placements};
@@ -13,6 +14,7 @@ use crate::ir::Program;
 
 pub(crate) fn optimise(program: Program) -> Program {
     let passes = [
+        precision::assign,
         folding::fold,
         siblings::merge,
         operands::prepare,

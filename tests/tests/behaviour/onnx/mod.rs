@@ -3,6 +3,7 @@
 mod epilogues;
 mod loading;
 mod passes;
+mod precision;
 mod profiles;
 mod running;
 mod service;
