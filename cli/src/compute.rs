@@ -16,6 +16,9 @@ pub struct ComputeOptions {
     /// What to compute in; tf32 is f32 that may use tensor cores
     #[arg(long, default_value = "f32")]
     pub dtype: Precision,
+    /// Keep this node of a model in f32; repeat the flag for each node
+    #[arg(long, value_name = "NODE", allow_hyphen_values = true)]
+    pub keep_f32: Vec<String>,
     /// Choose algorithms by timing them
     #[arg(long, value_name = "OBJECTIVE")]
     pub tune: Option<TuningObjective>,
@@ -50,6 +53,7 @@ impl ComputeOptions {
 
     pub fn model(&self) -> ModelBuilder {
         let builder = Model::builder().dtype(self.dtype.dtype());
+        let builder = self.keep_f32.iter().fold(builder, ModelBuilder::keep_f32);
         if self.dtype == Precision::Tf32 { builder.layout(self.dtype.layout()) } else { builder }
     }
 }

@@ -55,8 +55,9 @@ pub struct Options {
 impl Options {
     /// What is wrong with the flags as a whole, if anything is.
     pub fn misuse(&self) -> Option<&'static str> {
-        (self.model.is_any_given() && self.model_file().is_none()).then_some(
-            "--in-flight, --input, --shape, --single-chain and --profile need a FILE that ends in .onnx",
+        let needs_model = self.model.is_any_given() || !self.compute.keep_f32.is_empty();
+        (needs_model && self.model_file().is_none()).then_some(
+            "--in-flight, --input, --shape, --keep-f32, --single-chain and --profile need a FILE that ends in .onnx",
         )
     }
 

@@ -5,6 +5,7 @@ mod installations;
 mod limits;
 mod machines;
 mod models;
+mod precision;
 mod stand_ins;
 
 use std::env;

@@ -18,16 +18,16 @@ fn floats(values: &[f32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
-struct Folder(TempDir);
+pub struct Folder(TempDir);
 
 impl Folder {
-    fn with(model: &[u8]) -> Self {
+    pub fn with(model: &[u8]) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         fs::write(folder.path("model.onnx"), model).unwrap();
         folder
     }
 
-    fn path(&self, name: &str) -> String {
+    pub fn path(&self, name: &str) -> String {
         self.0.path().join(name).to_str().unwrap().into()
     }
 
@@ -40,7 +40,7 @@ impl Folder {
         )
     }
 
-    fn bench(&self, flags: &[&str]) -> Outcome {
+    pub fn bench(&self, flags: &[&str]) -> Outcome {
         gpulanes(&[&["bench", &self.path("model.onnx"), "--rounds=1"], flags].concat(), &[])
     }
 }

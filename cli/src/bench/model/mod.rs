@@ -1,5 +1,6 @@
 //! `gpulanes bench MODEL.onnx`: a model's latency and throughput, from the device and from the host.
 
+mod check;
 mod inputs;
 mod profile;
 mod report;
@@ -8,19 +9,17 @@ mod timing;
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use gpulanes::{DeviceKind, Runtime};
-use gpulanes_onnx::{Array, ElementType, Model};
 
+use self::check::Reference;
 use self::inputs::Shape;
 use self::profile::Profile;
-use self::report::{Check, Report, Run};
+use self::report::{Report, Run};
 use self::timing::Requests;
 use crate::Common;
-use crate::compute::Precision;
-use crate::inputs::{InputFile, NamedInput};
+use crate::inputs::InputFile;
 
 /// All rounds of a profile are kept until their medians are taken.
 const MAX_PROFILE_ROUNDS: usize = 100;
@@ -72,12 +71,9 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
         let requests = Requests::new(&runtime, &model, &inputs, compute.dtype.dtype())?;
         let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
         if options.check && reference.is_none() {
-            reference = Some(on_cpu(path, &inputs)?);
+            reference = Some(Reference::new(path, &inputs)?);
         }
-        let against = |expected: &[Array]| {
-            compare(&model.run(inputs.iter().cloned()).wait()?, expected, compute.dtype)
-        };
-        let check = reference.as_deref().map(against).transpose()?;
+        let check = reference.as_ref().map(|it| it.check(&model, compute.dtype)).transpose()?;
         last_trace = trace_file.as_ref().map(|_| requests.trace(in_flight)).transpose()?;
         if flags.profile && profile.is_none() {
             let rounds = (0..options.rounds.min(MAX_PROFILE_ROUNDS)).map(|_| requests.profile());
@@ -101,33 +97,6 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
         true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
         false => report.write_table(out)?,
     }
-    match report.runs.iter().filter_map(|run| run.check).find(|check| !check.passed) {
-        Some(Check { error, tolerance, .. }) => {
-            bail!("the outputs are off by {error:.1e}, where {tolerance:.1e} is allowed")
-        }
-        None => Ok(()),
-    }
-}
-
-fn on_cpu(path: &Path, inputs: &[NamedInput]) -> Result<Vec<Array>> {
-    let runtime = Runtime::builder().device(DeviceKind::Cpu).build()?;
-    Ok(Model::load(&runtime, path)?.run(inputs.iter().cloned()).wait()?)
-}
-
-fn compare(found: &[Array], expected: &[Array], precision: Precision) -> Result<Check> {
-    let mut error = 0f64;
-    for (found, expected) in found.iter().zip(expected) {
-        let [found, expected] =
-            [found, expected].map(|it| it.cast(ElementType::F64).to_vec::<f64>());
-        let (found, expected) = (found?, expected?);
-        let finite = expected.iter().filter(|value| value.is_finite());
-        let largest = finite.fold(f64::MIN_POSITIVE, |max, value| max.max(value.abs()));
-        let differs = |(a, b): &(f64, f64)| a != b && !(a.is_nan() && b.is_nan());
-        // `min` turns NaN into its other operand.
-        let errors = found.into_iter().zip(expected).filter(differs);
-        error = errors.map(|(a, b)| ((a - b).abs() / largest).min(f64::MAX)).fold(error, f64::max);
-    }
-    // Rounding adds up over the layers.
-    let tolerance = 10.0 * precision.tolerance();
-    Ok(Check { passed: error <= tolerance, error, tolerance })
+    let mut checks = report.runs.iter().filter_map(|run| run.check.as_ref());
+    checks.try_for_each(|check| check.require_passed(dtype))
 }

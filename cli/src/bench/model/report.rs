@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::check::Check;
 use super::profile::Profile;
 use super::timing::Timing;
 use crate::compute::{Precision, TuningObjective};
@@ -34,13 +35,6 @@ pub struct Run {
     pub check: Option<Check>,
 }
 
-#[derive(Clone, Copy, Serialize)]
-pub struct Check {
-    pub passed: bool,
-    pub error: f64,
-    pub tolerance: f64,
-}
-
 impl Report {
     pub fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "lanes  data       latency µs  in flight      µs/run      runs/s  speed-up")?;
@@ -59,12 +53,11 @@ impl Report {
                 )?;
                 writeln!(out, "{us_per_run:>10.1}  {rate:>10.1}  {speedup:>7.2}x")?;
             }
-            if let Some(Check { passed, error, .. }) = run.check {
-                writeln!(
-                    out,
-                    "       check: {} ({error:.0e})",
-                    if passed { "ok" } else { "MISMATCH" }
-                )?;
+            if let Some(Check { passed, error, first_mismatch, .. }) = &run.check {
+                let outcome = if *passed { "ok" } else { "MISMATCH" };
+                write!(out, "       check: {outcome} ({error:.0e})")?;
+                first_mismatch.iter().try_for_each(|node| write!(out, ", first at {node}"))?;
+                writeln!(out)?;
             }
         }
         let trials: usize = self.runs.iter().map(|run| run.tuning_trials).sum();
