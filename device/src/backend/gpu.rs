@@ -37,6 +37,8 @@ pub struct GpuDevice {
     kernels: Arc<KernelCache>,
     gpu: Arc<Gpu>,
     capability: (u32, u32),
+    /// The architecture whose own instructions kernels may use.
+    architecture: Option<(u32, u32)>,
     plan_limit: usize,
     dependent_launch: bool,
     is_tuned: bool,
@@ -59,6 +61,7 @@ impl GpuDevice {
         let gpu = Arc::new(Gpu::open(ordinal, settings.library_folder)?);
         let compiler = gpu.libraries.compiler(gpu.info())?;
         let capability = compiler.capability();
+        let architecture = compiler.has_arch_specific().then_some(capability);
         let capability = settings.max_capability.map_or(capability, |cap| capability.min(cap));
         let device = Self {
             background: OnceLock::new(),
@@ -66,6 +69,7 @@ impl GpuDevice {
             kernels: Arc::new(KernelCache::new(&gpu, compiler)),
             gpu,
             capability,
+            architecture: architecture.filter(|&own| own == capability),
             plan_limit: settings.plan_limit,
             dependent_launch: settings.dependent_launch && capability >= (9, 0),
             is_tuned: settings.is_tuned,
@@ -83,6 +87,11 @@ impl GpuDevice {
     /// it, or if the compiler is older than the GPU.
     pub fn capability(&self) -> (u32, u32) {
         self.capability
+    }
+
+    /// Returns whether kernels may use the instructions that only this `architecture` has.
+    pub(crate) fn has_arch_specific(&self, architecture: (u32, u32)) -> bool {
+        self.architecture == Some(architecture)
     }
 
     /// Returns the GPU's name and size. Algorithms ask [`GpuDevice::capability`] what the GPU can

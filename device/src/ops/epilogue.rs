@@ -1,13 +1,13 @@
 //! What a convolution or a matrix product does to each result before it writes it.
 //!
 //! An epilogue is data: an expression over the result and further tensors. A built-in algorithm
-//! pastes it into its kernel. A library applies it if one of the library's own epilogues is
-//! equivalent, and otherwise an [`EpiloguePass`] follows the library's call.
+//! pastes it into its kernel, and an [`EpiloguePass`] follows a library's call.
 //!
 //! A prologue has the same type. It is applied to each element of an op's input instead.
 
 use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -91,8 +91,7 @@ impl Epilogue {
         Self(Storage::Static(&IDENTITY))
     }
 
-    /// Returns `max(result, 0)`, which a library may apply. Some of cuDNN's engines then turn NaN
-    /// into zero, so an expression that merely computes the same is not treated as this epilogue.
+    /// Returns `max(result, 0)`, which needs no kernel to be compiled after a library's call.
     pub fn relu() -> Self {
         Self(Storage::Static(&RELU))
     }
@@ -186,6 +185,11 @@ impl Epilogue {
             piece.iter_mut().zip(&results[0]).for_each(|(value, &result)| *value = T::of(result));
         }
     }
+}
+
+/// Estimates the time of an element-wise kernel that reads and writes this many bytes.
+pub(super) fn pass_time(bytes: usize) -> Duration {
+    Duration::from_secs_f64(2e-6 + bytes as f64 / 1.3e12)
 }
 
 /// An epilogue as a kernel of its own, which runs after a library's call. It also adds up the terms

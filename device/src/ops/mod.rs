@@ -14,6 +14,7 @@ pub mod map_reduce;
 mod prologue;
 pub mod rnn;
 mod scratch;
+pub mod tiled;
 pub mod transfer;
 pub mod user;
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Epilogue;
-use super::epilogue::EpiloguePass;
+use super::epilogue::{EpiloguePass, pass_time};
 use super::scratch::{Scratch, Temporary};
 use crate::backend::{GpuDevice, GpuLane};
 use crate::cpu::{Host, Real};
@@ -44,9 +44,8 @@ impl<P: HasPrologue> Algorithm<P> for SeparatePrologue {
 
     fn estimate(&self, problem: &P, gpu: &GpuDevice) -> Duration {
         let input = problem.operands()[0];
-        let bytes = 2 * input.desc.geometry.len() * input.dtype.size();
-        let pass = Duration::from_secs_f64(1.8e-6 + bytes as f64 / 2.5e12);
-        pass + plan::best_estimate(&problem.without_prologue(), gpu)
+        pass_time(input.desc.geometry.len() * input.dtype.size())
+            + plan::best_estimate(&problem.without_prologue(), gpu)
     }
 
     fn build(&self, problem: &P, target: Target<'_>) -> Result<Plan, DeviceError> {

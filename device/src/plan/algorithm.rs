@@ -96,6 +96,8 @@ pub struct Candidate<'a> {
     /// The candidate makes so many launches that its time in a graph says nothing of its time
     /// outside one.
     pub(crate) needs_graph: bool,
+    /// The tuner times the candidate. It adopts any other only if the tuning cache names it.
+    pub(crate) is_worth_timing: bool,
     /// This starts slow work that `build` would wait for, so that all candidates compile at once.
     pub(crate) prefetch: Box<dyn Fn() + 'a>,
     build: Box<dyn Fn() -> Result<Plan, DeviceError> + 'a>,
@@ -107,13 +109,17 @@ impl<'a> Candidate<'a> {
         build: impl Fn() -> Result<Plan, DeviceError> + 'a,
     ) -> Self {
         let (name, build) = (name.into(), Box::new(build));
-        Self { name, needs_graph: false, prefetch: Box::new(|| ()), build }
+        Self { name, needs_graph: false, is_worth_timing: true, prefetch: Box::new(|| ()), build }
     }
 
     /// Sets the function that starts the candidate's slow work, such as compiling, before it is
     /// built.
     pub(crate) fn with_prefetch(self, prefetch: impl Fn() + 'a) -> Self {
         Self { prefetch: Box::new(prefetch), ..self }
+    }
+
+    pub(crate) fn worth_timing(self, is_worth_timing: bool) -> Self {
+        Self { is_worth_timing, ..self }
     }
 
     /// Builds the candidate's plan.

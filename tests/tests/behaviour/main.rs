@@ -11,6 +11,8 @@ mod expressions;
 mod failures;
 mod fault_sweep;
 mod faulty_device;
+mod fused_ops;
+mod generated;
 mod graph_memory;
 mod graphs;
 mod interop;

@@ -98,6 +98,7 @@ fn a_depthwise_convolution_is_not_a_kernel_for_each_group_on_cuda() {
                 y: desc([1, 2048, 32]),
                 window: Window::default(),
                 groups: 2048,
+                prologue: Epilogue::identity(),
                 epilogue: Epilogue::identity(),
                 accumulate: false,
                 in_place: false,

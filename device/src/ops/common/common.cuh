@@ -117,9 +117,12 @@ template <typename T, int WIDTH, int RUN> struct Channels {
     }
 
     INLINE void store(const Image &image, const Pixel &pixel, unsigned channel, int count) const {
-        T *first = (T *)image.start + (image.offset(pixel) + offset(image, channel));
+        store(image, image.offset(pixel) + offset(image, channel), count);
+    }
+
+    INLINE void store(const Image &image, unsigned first, int count) const {
         EACH(step, ELEMENTS / STEP) {
-            T *to = first + offset(image, step * STEP);
+            T *to = (T *)image.start + first + offset(image, step * STEP);
             const unsigned *from = words + step * BYTES / 4;
             if (step * STEP >= count) continue;
             if constexpr (BYTES == 16) *(uint4 *)to = {from[0], from[1], from[2], from[3]};

@@ -28,8 +28,8 @@ pub(in crate::ops) struct Inline {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) struct InlineSpec {
     formula: Formula,
-    /// The dtype of each tensor, and its [`Layout::run`].
-    tensors: Vec<(DType, usize)>,
+    /// The dtype of each tensor, its [`Layout::run`], and whether it is the same at every pixel.
+    tensors: Vec<(DType, usize, bool)>,
     width: usize,
     is_identity: bool,
 }
@@ -67,6 +67,14 @@ impl Inline {
         Some(Self { formula, numbers: vec![floor], tensors: Vec::new(), is_identity: false })
     }
 
+    pub(in crate::ops) fn is_identity(&self) -> bool {
+        self.is_identity
+    }
+
+    pub(in crate::ops) fn tensors(&self) -> &[Layout] {
+        &self.tensors
+    }
+
     /// Returns roughly how many instructions the expression takes for each element.
     pub(in crate::ops) fn instructions(&self) -> usize {
         self.formula.outputs.instructions()
@@ -74,7 +82,11 @@ impl Inline {
 
     /// Returns the spec for a thread that takes `width` neighbours from a range of `channels`.
     pub(in crate::ops) fn spec(&self, channels: usize, width: usize) -> InlineSpec {
-        let tensors = self.tensors.iter().map(|it| (it.dtype, it.run(channels, width))).collect();
+        let tensors = self
+            .tensors
+            .iter()
+            .map(|it| (it.dtype, it.run(channels, width), it.strides[..3] == [0; 3]))
+            .collect();
         InlineSpec { formula: self.formula.clone(), tensors, width, is_identity: self.is_identity }
     }
 
@@ -114,7 +126,7 @@ impl InlineSpec {
     }
 
     /// Defines the struct `name`, for results that are stored in `dtype`. Its `load` reads the
-    /// tensors at a pixel's channels, and its `apply` computes the `i`th of those channels.
+    /// tensors at a pixel's channels if that pixel `exists`, and its `apply` computes the `i`th of those channels.
     pub(in crate::ops) fn define(&self, name: &str, dtype: DType) -> String {
         let Self { formula, tensors, width, is_identity } = self;
         let variable = |variable: &Variable| match *variable {
@@ -128,20 +140,23 @@ impl InlineSpec {
         let accuracy = if dtype.size() == 2 { Accuracy::SixteenBits } else { Accuracy::Full };
         let statements = formula.outputs.to_cuda(accuracy, variable, |_| Some("value".into()));
         let (mut fields, mut loads) = (String::new(), String::new());
-        for (index, (dtype, run)) in tensors.iter().enumerate() {
+        for (index, (dtype, run, is_uniform)) in tensors.iter().enumerate() {
+            // The compiler merges the loads of several pixels if they are the same expression.
+            let at = if *is_uniform {
+                "Pixel{}, channel, count"
+            } else {
+                "pixel, channel, exists ? count : 0"
+            };
             let tensor = format!("tensor_{index}");
             writeln!(fields, "Channels<{dtype}, {width}, {run}> {tensor};")
-                .and(writeln!(
-                    loads,
-                    "{tensor}.load(params.tensors[{index}], pixel, channel, count);"
-                ))
+                .and(writeln!(loads, "{tensor}.load(params.tensors[{index}], {at});"))
                 .expect("a string takes any text");
         }
         format!(
             "struct {name} {{\ntypedef float real;\n\
              static constexpr bool IS_IDENTITY = {is_identity};\nstatic constexpr int TENSORS = {};\n\
              struct Params {{ Image tensors[TENSORS + 1]; Number numbers[{} + 1]; }};\n{fields}\
-             INLINE void load(const Params &params, const Pixel &pixel, unsigned channel, int count) {{\n{loads}}}\n\
+             INLINE void load(const Params &params, const Pixel &pixel, unsigned channel, int count, bool exists) {{\n{loads}}}\n\
              INLINE real apply(const Params &params, real value, int i) const {{\n{statements}return value;\n}}\n}};\n",
             tensors.len(),
             formula.numbers,

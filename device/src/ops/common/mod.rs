@@ -14,3 +14,13 @@ pub(super) const HEADER: &str = include_str!("common.cuh");
 pub(super) fn constants(values: &[(&str, usize)]) -> String {
     values.iter().map(|(name, value)| format!("constexpr int {name} = {value};\n")).collect()
 }
+
+/// Returns how many of a pixel's `packets`, each of these `bytes`, neighbouring threads take before
+/// they move on to the next row. A narrow slab lets a block reuse more rows, but it should be whole
+/// sectors of the cache.
+pub(super) fn slab(packets: usize, bytes: usize) -> usize {
+    let is_whole =
+        |&slab: &usize| packets.is_multiple_of(slab) && (slab * bytes).is_multiple_of(32);
+    let narrow = (64 / bytes..=128 / bytes).rev().find(is_whole);
+    narrow.or((128 / bytes..=512 / bytes).find(is_whole)).unwrap_or(packets)
+}

@@ -3,7 +3,7 @@
 mod cpu;
 mod cudnn;
 mod filter_copy;
-mod mma;
+mod layer;
 mod pass;
 mod planned;
 mod window;
@@ -12,12 +12,11 @@ use std::hash::{Hash, Hasher};
 
 pub use cudnn::BareConv;
 pub use filter_copy::FilterCopy;
-pub use mma::Tiling;
 pub use pass::Pass;
 pub use window::Window;
 
 use super::prologue::SeparatePrologue;
-use super::{Epilogue, Numerics};
+use super::{Epilogue, Numerics, tiled};
 use crate::plan::{Algorithm, Plan, Problem, TrialOperand, comma_separated};
 use crate::tensor::{Access, DType, Operand, TensorDesc};
 
@@ -100,7 +99,7 @@ impl Hash for Conv {
 
 impl Problem for Conv {
     const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
-        &[&mma::Mma, &SeparatePrologue, &cudnn::Cudnn];
+        &[&tiled::DIRECT, &tiled::MMA, &tiled::WGMMA, &SeparatePrologue, &cudnn::Cudnn];
     const LIBRARY: &'static str = "cuDNN";
 
     fn on_cpu(&self) -> Plan {

@@ -24,6 +24,11 @@ pub(super) trait Launch: Send + Sync + 'static {
         0
     }
 
+    /// See [`Op::is_single_stream`]. cuDNN spreads groups and gradients over streams of its own.
+    fn is_single_stream(&self, conv: &Conv) -> bool {
+        conv.pass == Pass::Forward && conv.groups == 1
+    }
+
     /// Returns the copy of the filter that the launch makes in every task that does not supply one.
     fn filter_copy(&self) -> Option<FilterCopy> {
         None
@@ -65,6 +70,10 @@ impl Launch for SeparateLaunch {
 
     fn scratch(&self) -> usize {
         self.scratch_bytes()
+    }
+
+    fn is_single_stream(&self, _: &Conv) -> bool {
+        self.rest.op.is_single_stream()
     }
 
     unsafe fn issue(
@@ -126,8 +135,7 @@ struct ConvOp {
 
 impl Op for ConvOp {
     fn is_single_stream(&self) -> bool {
-        // cuDNN spreads groups and gradients over streams of its own.
-        self.conv.pass == Pass::Forward && self.conv.groups == 1
+        self.launch.as_ref().is_some_and(|launch| launch.is_single_stream(&self.conv))
     }
 
     fn allows_deferred_drop(&self) -> bool {

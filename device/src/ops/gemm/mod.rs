@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cublas;
+mod layer;
 mod matrices;
 mod planned;
 
@@ -10,7 +11,7 @@ use std::hash::{Hash, Hasher};
 pub use self::matrices::{MAX_EXTENT, is_blas_layout};
 pub use self::planned::scale;
 use super::prologue::SeparatePrologue;
-use super::{Epilogue, Numerics};
+use super::{Epilogue, Numerics, tiled};
 use crate::plan::{Algorithm, Plan, Problem, TrialOperand};
 use crate::tensor::{Access, DType, Geometry, TensorDesc};
 
@@ -50,7 +51,7 @@ impl Hash for Product {
 
 impl Problem for Product {
     const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
-        &[&SeparatePrologue, &cublas::Cublas];
+        &[&tiled::MMA, &tiled::WGMMA, &SeparatePrologue, &cublas::Cublas];
     const LIBRARY: &'static str = "cuBLAS";
 
     fn on_cpu(&self) -> Plan {

@@ -13,6 +13,7 @@ mod loop_nest;
 mod map;
 mod place;
 mod pooling;
+mod pooling_packets;
 mod resample;
 mod rows;
 mod source;
@@ -31,6 +32,7 @@ pub(crate) use self::map::Map;
 pub use self::place::{Place, Sink, Source};
 use self::pooling::Pool;
 pub use self::pooling::{Pooling, Statistic};
+use self::pooling_packets::PacketPool;
 use self::resample::Resample;
 pub use self::resample::Resampling;
 use self::rows::RowsLaunch;
@@ -49,6 +51,7 @@ enum Pass {
     Copy(Place, Place),
     Increment(Place),
     Pool(Pool),
+    PacketPool(PacketPool),
     Gather(Gather),
     Resample(Resample),
     Rows(RowsLaunch),
@@ -150,7 +153,11 @@ impl MapReduce {
         let argmaxes = gradient
             .filter(|_| pooling.needs_argmaxes())
             .map(|gradient| self.temporary(DType::I64, Geometry::contiguous(gradient.view.dims())));
-        self.push(Pass::Pool(Pool { pooling, x, gradient, argmaxes, output }), work);
+        let pool = Pool { pooling, x, gradient, argmaxes, output };
+        match self.capability.is_some() && pool.has_packets() {
+            true => self.push(Pass::PacketPool(PacketPool(pool)), work),
+            false => self.push(Pass::Pool(pool), work),
+        }
     }
 
     /// Picks from `x` along `axis`. The output has the axes of `indices` in place of `axis`.
@@ -182,6 +189,7 @@ impl MapReduce {
             let found = match pass {
                 Pass::LoopNest(nest) => kernels.poll(&Spec::of(nest), waker),
                 Pass::Pool(pool) => kernels.poll(&pool.spec(), waker),
+                Pass::PacketPool(pool) => kernels.poll(&pool.spec(), waker),
                 Pass::Gather(gather) => kernels.poll(&Spec::Gather(gather.x.dtype()), waker),
                 Pass::Increment(_) => kernels.poll(&Spec::Increment, waker),
                 Pass::Resample(resample) => kernels.poll(&resample.spec(), waker),
@@ -285,7 +293,9 @@ impl Op for MapReduce {
                             resample.run(host)
                         })
                     }
-                    Pass::Rows(_) => unreachable!("only a GPU's op has this pass"),
+                    Pass::PacketPool(_) | Pass::Rows(_) => {
+                        unreachable!("only a GPU's op has these passes")
+                    }
                 }
             }
         }
@@ -314,6 +324,7 @@ impl Op for MapReduce {
                         &[argument(&counter.locate(operands).address)],
                     ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
+                    Pass::PacketPool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Gather(gather) => gather.issue(kernel(), lane, operands),
                     Pass::Resample(resample) => resample.issue(kernel(), lane, operands),
                     Pass::Rows(rows) => rows.issue(kernel(), lane, operands),

@@ -1,12 +1,10 @@
-// Pools elements of type T, with one thread for each element or packet that is written. Offsets are counted
+// Pools elements of type T, with one thread for each element that is written. Offsets are counted
 // in the type Index, which has 32 bits where that is enough. IS_BACKWARD says which of the jobs the kernel
 // has code for.
 
 typedef T::Wide real;
-constexpr int WIDTH = 16 / sizeof(T);
-typedef Packet<T, WIDTH> Channels;
 enum Statistic { MAX, AVERAGE, AVERAGE_INSIDE };
-enum Job { FORWARD, BACKWARD, FIND_ARGMAXES, FORWARD_IN_PACKETS };
+enum Job { FORWARD, BACKWARD, FIND_ARGMAXES };
 enum Operand { INPUT, POOLED, OUTPUT };
 
 // A 64-bit number from the host, whose value fits an Index.
@@ -90,31 +88,6 @@ struct Window {
         return params.statistic == MAX ? result : result / counted;
     }
 
-    // Computes the average or the maximum for a packet of channels. The loads of a 3 × 3 window are all in
-    // flight at once.
-    __device__ void pool(const Params &params, const Index (&at)[5], real (&results)[WIDTH]) const {
-        constexpr int BURST = 9;
-        EACH(i, WIDTH) results[i] = neutral(params);
-        Index d = 0, h = 0, w = 0;
-        for (Index left = len[0] * len[1] * len[2]; left > 0; left -= min(left, (Index)BURST)) {
-            Channels taps[BURST];
-            EACH(next, BURST) {
-                if (next < left) *(uint4 *)&taps[next] = *(const uint4 *)&tap(params, at, d, h, w);
-                if (++w == len[2]) w = 0, h++;
-                if (h == len[1]) h = 0, d++;
-            }
-            EACH(next, BURST) {
-                if (next >= left) break;
-                EACH(i, WIDTH) {
-                    real value = taps[next].elements[i].get();
-                    real greater = value > results[i] || value != value ? value : results[i];
-                    results[i] = params.statistic == MAX ? greater : results[i] + value;
-                }
-            }
-        }
-        if (params.statistic != MAX) EACH(i, WIDTH) results[i] /= counted;
-    }
-
     static __device__ real neutral(const Params &params) {
         return params.statistic == MAX ? -__int_as_float(0x7f800000) : 0;
     }
@@ -165,32 +138,15 @@ __device__ real gradient(const Params &params, const Index (&at)[5]) {
     return sum;
 }
 
-__device__ void pool_packet(const Params &params, const Index (&at)[5]) {
-    real results[WIDTH];
-    Window(params, at[2], at[3], at[4]).pool(params, at, results);
-    uint4 &output = *(uint4 *)&element(params, OUTPUT, at, at[2], at[3], at[4]);
-    Channels packet;
-    if (params.accumulate) {
-        *(uint4 *)&packet = output;
-        EACH(i, WIDTH) results[i] += packet.elements[i].get();
-    }
-    EACH(i, WIDTH) packet.elements[i].set(results[i]);
-    output = *(uint4 *)&packet;
-}
-
 extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
     wait_for_predecessors();
     for (u64 index = first_index(); index < params.count; index += index_step()) {
         const Word(&dims)[5] = params.of[params.job == FIND_ARGMAXES ? POOLED : OUTPUT].dims;
-        Index at[5], rest = params.job == FORWARD_IN_PACKETS ? index * WIDTH : index;
+        Index at[5], rest = index;
         if (params.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         for (int axis = 4; axis > 1; axis--) at[axis] = divide(rest, (Index)dims[axis]);
         if (!params.is_channels_last) at[1] = divide(rest, (Index)dims[1]);
         at[0] = rest;
-        if (!IS_BACKWARD && params.job == FORWARD_IN_PACKETS) {
-            pool_packet(params, at);
-            continue;
-        }
 
         const T *best;
         real result = IS_BACKWARD && params.job == BACKWARD ? gradient(params, at)

@@ -12,10 +12,10 @@ use crate::cpu::Host;
 use crate::error::DeviceError;
 use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::ops::elementwise::add;
-use crate::tensor::{Geometry, Operand, View};
+use crate::tensor::{Geometry, Operand};
 
 /// Blocks are small, so that a small tensor still spreads over the multiprocessors.
-const THREADS: usize = 128;
+pub(super) const THREADS: usize = 128;
 
 /// The value that is computed from each window. `pooling.cu` has the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ pub(super) struct Pool {
 }
 
 /// Returns the extents and strides as `[N, C, depth, height, width]`.
-fn as_5d(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
+pub(super) fn as_5d(Geometry { dims, strides }: &Geometry) -> [[usize; 5]; 2] {
     [(dims, 1), (strides, 0)].map(|(values, neutral)| {
         let mut as_5d = [values[0], values[1], neutral, neutral, neutral];
         as_5d[7 - values.len()..].copy_from_slice(&values[2..]);
@@ -97,7 +97,6 @@ enum Job {
     Forward,
     Backward,
     FindArgmaxes,
-    ForwardInPackets,
 }
 
 /// `Params` in `pooling.cu` has the same layout. The views are those of [`Pool::places`].
@@ -121,7 +120,7 @@ impl Pool {
     }
 
     /// Returns whether every offset, and any sum of a few, fits 32 bits.
-    fn is_small(&self) -> bool {
+    pub(super) fn is_small(&self) -> bool {
         let Pooling { window, stride, dilation, .. } = self.pooling;
         let reach = [0, 1, 2].map(|axis| window[axis] * dilation[axis]);
         let spans = self.places().map(|place| place.geometry().span());
@@ -220,12 +219,8 @@ impl Pool {
         if self.argmaxes.is_some() {
             launch(Job::FindArgmaxes, pooled)?;
         }
-        let width = 16 / self.x.dtype().size();
-        let has_packets =
-            |view: &View| view.is_aligned() && view.geometry.has_channel_packets(width);
         match self.gradient {
             Some(_) => launch(Job::Backward, written),
-            None if views.iter().all(has_packets) => launch(Job::ForwardInPackets, written / width),
             None => launch(Job::Forward, written),
         }
     }

@@ -121,12 +121,13 @@ impl Tuner {
     }
 }
 
-/// Returns the name and the plan of each candidate that can be built.
+/// Returns the name and the plan of each candidate that is worth timing and can be built.
 fn build_all<'a>(
     candidates: &'a [Candidate<'_>],
     scheduler: &SchedulerHandle,
 ) -> Result<Vec<(&'a str, Plan)>, DeviceError> {
-    candidates.iter().for_each(|candidate| (candidate.prefetch)());
+    let candidates = candidates.iter().filter(|candidate| candidate.is_worth_timing);
+    candidates.clone().for_each(|candidate| (candidate.prefetch)());
     let mut plans = Vec::new();
     for candidate in candidates {
         if scheduler.is_closing() {

@@ -1,10 +1,10 @@
 //! Convolution, its gradients, transposed convolution and linear layers.
 
 mod cached_filters;
+mod dependent_launch;
 mod edges;
 mod fixtures;
 mod gradients;
-mod tiled;
 
 use std::fmt::Debug;
 

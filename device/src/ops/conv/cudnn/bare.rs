@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::lane_plan::LanePlan;
 use super::launch::CudnnLaunch;
+use super::staging::Strategy;
 use crate::backend::{GpuDevice, GpuLane};
 use crate::cuda::cudnn::bindings::Bindings;
 use crate::error::DeviceError;
@@ -26,7 +27,8 @@ impl BareConv {
         addresses: &[usize],
         workspace: Range<usize>,
     ) -> Result<Self, DeviceError> {
-        let launch = CudnnLaunch::choose(conv, Target { gpu, memory_limit: usize::MAX })?;
+        let target = Target { gpu, memory_limit: usize::MAX };
+        let launch = CudnnLaunch::choose_among(conv, [Strategy::fused()].into_iter(), target)?;
         if launch.staging.own_epilogue
             || conv.epilogue.as_floor().is_none()
             || conv.x.geometry.dims[0] > MAX_BATCH

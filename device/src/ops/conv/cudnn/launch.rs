@@ -37,8 +37,16 @@ pub(super) struct CudnnLaunch {
 
 impl CudnnLaunch {
     pub(super) fn choose(conv: &Conv, target: Target<'_>) -> Result<Self, DeviceError> {
+        Self::choose_among(conv, Strategy::all_for(conv), target)
+    }
+
+    pub(super) fn choose_among(
+        conv: &Conv,
+        strategies: impl Iterator<Item = Strategy>,
+        target: Target<'_>,
+    ) -> Result<Self, DeviceError> {
         let (staging, engines, workspace) = match conv.has_product() {
-            true => first_supported(conv, target)?,
+            true => first_supported(conv, strategies, target)?,
             false => (Staging::without_product(conv), Vec::new(), 0),
         };
         let epilogue = epilogue_pass(conv, &staging, target.gpu)?.map(Arc::new);
@@ -215,6 +223,7 @@ impl Launch for CudnnLaunch {
 /// workspace.
 fn first_supported(
     conv: &Conv,
+    mut strategies: impl Iterator<Item = Strategy>,
     Target { gpu, memory_limit }: Target<'_>,
 ) -> Result<(Staging, Vec<Engine>, usize), DeviceError> {
     let max_workspace = conv.workspace_limit(memory_limit);
@@ -225,7 +234,6 @@ fn first_supported(
                 staging.call.choose(handle, conv.numerics, max_workspace, may_compile)?;
             Ok((staging, engines, workspace))
         };
-        let mut strategies = Strategy::all_for(conv);
         let best = strategies.next().expect("the plain strategies suit every convolution");
         strategies.fold(try_strategy(best), |found, next| found.or_else(|_| try_strategy(next)))
     })

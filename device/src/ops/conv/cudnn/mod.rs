@@ -18,6 +18,7 @@ use super::Conv;
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
 use crate::ops::MAX_CANDIDATES;
+use crate::ops::epilogue::pass_time;
 use crate::plan::{Algorithm, Candidate, Plan, Target};
 
 pub(super) struct Cudnn;
@@ -31,14 +32,26 @@ impl Algorithm<Conv> for Cudnn {
         conv.prologue.is_identity()
     }
 
-    /// cuDNN's large tiles take long to start, but then run near the peak of the tensor cores. It
-    /// copies a slice of channels before and after its kernel, and any epilogue but ReLU is one
-    /// more kernel.
+    /// cuDNN's large tiles take long to start, but then run near the peak of the tensor cores. Its
+    /// kernels for groups are slow. It copies a slice of channels before or after its kernel, and any
+    /// epilogue is one more kernel.
     fn estimate(&self, conv: &Conv, _: &GpuDevice) -> Duration {
-        let has_gaps = [&conv.x, &conv.y].iter().any(|operand| !operand.geometry.is_dense());
-        let copies = if has_gaps { 8e-6 } else { 0.0 };
-        let epilogue = if conv.epilogue.as_floor().is_none() { 2.5e-6 } else { 0.0 };
-        Duration::from_secs_f64(6e-6 + copies + epilogue + conv.flops() / 5e14)
+        let [x, y] = [&conv.x, &conv.y].map(|it| &it.geometry);
+        let [x_bytes, y_bytes] = [x, y].map(|geometry| geometry.len() * conv.dtype.size());
+        let extra = [
+            (!x.is_dense(), x_bytes),
+            (!y.is_dense(), y_bytes),
+            (!conv.epilogue.is_identity(), y_bytes),
+        ];
+        let passes: Duration = extra.iter().filter(|it| it.0).map(|it| pass_time(it.1)).sum();
+        let channels = conv.w.geometry.dims[1].min(conv.w.geometry.dims[0] / conv.groups).max(1);
+        let flops_per_second = match (conv.dtype.size(), conv.groups) {
+            (2, _) if channels < 8 && conv.groups > 1 => 6e11 * channels as f64,
+            (2, _) => 6e14 * (channels as f64 / 128.0).min(1.0),
+            _ => 3e13 * (channels as f64 / 32.0).min(1.0),
+        };
+        let work = (conv.flops() / flops_per_second).max((x_bytes + y_bytes) as f64 / 2.8e12);
+        passes + Duration::from_secs_f64(6e-6 + work)
     }
 
     fn build(&self, conv: &Conv, target: Target<'_>) -> Result<Plan, DeviceError> {

@@ -37,7 +37,15 @@ impl Strategy {
     pub(super) fn all_for(conv: &Conv) -> impl Iterator<Item = Self> {
         // Fused values pass through `f32`, and only forward engines are known to respect gaps.
         let plain_only = conv.pass != Pass::Forward || conv.dtype == DType::F64;
-        STRATEGIES.into_iter().filter(move |strategy| !plain_only || strategy.is_plain())
+        // cuDNN's ReLU turns NaN into zero, so a built-in kernel applies it, and adds the other terms.
+        let may_fuse = !conv.epilogue.is_relu();
+        let suits = move |it: &Self| (!plain_only || it.is_plain()) && (may_fuse || !it.fused);
+        STRATEGIES.into_iter().filter(suits)
+    }
+
+    /// Returns the strategy in which cuDNN does everything, its own ReLU included.
+    pub(super) fn fused() -> Self {
+        STRATEGIES[0]
     }
 
     pub(super) fn is_plain(self) -> bool {

@@ -7,14 +7,14 @@ use std::time::Duration;
 use self::call::Call;
 use super::planned::Launch;
 use super::{Factors, Product};
-use crate::backend::{GpuDevice, GpuLane, MIN_BLAS_WORKSPACE, estimate_cost};
+use crate::backend::{GpuDevice, GpuLane, MIN_BLAS_WORKSPACE};
 use crate::error::DeviceError;
 use crate::kernel::builtin::Sum;
 use crate::ops::MAX_CANDIDATES;
-use crate::ops::epilogue::EpiloguePass;
+use crate::ops::epilogue::{EpiloguePass, pass_time};
 use crate::ops::scratch::{Scratch, Temporary};
 use crate::plan::{Algorithm, Candidate, Plan, Target};
-use crate::tensor::{Geometry, Operand};
+use crate::tensor::{Geometry, Operand, TensorDesc};
 
 pub(super) struct Cublas;
 
@@ -27,8 +27,18 @@ impl Algorithm<Product> for Cublas {
         product.prologue.is_identity()
     }
 
+    /// The bias and the epilogue are each one more kernel. Without whole packets, cuBLAS uses kernels
+    /// for older GPUs.
     fn estimate(&self, product: &Product, _: &GpuDevice) -> Duration {
-        estimate_cost(product.flops(), 0, product.dtype)
+        let bytes = product.operands.map(|operand| operand.geometry.len() * product.dtype.size());
+        let passes = u32::from(product.bias.is_some()) + u32::from(!product.epilogue.is_identity());
+        let is_whole = |it: &TensorDesc| {
+            it.aligned && it.geometry.strides.iter().all(|&stride| stride == 1 || stride % 8 == 0)
+        };
+        let flops_per_second = if product.operands.iter().all(is_whole) { 6.5e14 } else { 1.2e14 };
+        let work =
+            (product.flops() / flops_per_second).max(bytes.iter().sum::<usize>() as f64 / 3.3e12);
+        passes * pass_time(bytes[2]) + Duration::from_secs_f64(3e-6 + work)
     }
 
     fn build(&self, product: &Product, target: Target<'_>) -> Result<Plan, DeviceError> {

@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
             const Position at = row.moved(params, true, first + n * step);
             const int count = first + n * step < end ? WIDTH : 0;
             packets[n].load(params.x, at.pixel(), at.channel(), count);
-            inputs[n].load(prologue, at.pixel(), at.channel(), count);
+            inputs[n].load(prologue, at.pixel(), at.channel(), count, true);
         }
         EACH(n, BATCH) EACH(i, WIDTH) values[n][i] = inputs[n].apply(prologue, packets[n].get(i), i);
     };
@@ -124,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
     Epilogue outputs[BATCH];
     auto load_epilogue = [&](int n, unsigned index) {
         const Position at = row.moved(params, true, index);
-        outputs[n].load(epilogue, at.pixel(), at.channel(), index < end ? WIDTH : 0);
+        outputs[n].load(epilogue, at.pixel(), at.channel(), index < end ? WIDTH : 0, true);
     };
     if (IS_LOADED_FIRST) EACH(n, BATCH) load_epilogue(n, member + n * step);
     if (IS_HELD) load(member);

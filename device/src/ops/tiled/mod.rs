@@ -1,0 +1,148 @@
+//! The built-in kernels for forward convolutions and matrix products.
+//!
+//! Both kinds of problem become a [`Layer`]. Each kernel has a folder with its code and its
+//! [`Tiling`]s, and applies the prologue, the bias, the residual and the epilogue itself. The kernels
+//! read and write any strides, so a slice of channels needs no copy.
+//!
+//! | kernel | for | needs |
+//! |---|---|---|
+//! | `direct` | depthwise convolutions and other narrow groups, in 16 or 32 bits | any GPU |
+//! | `mma` | small layers in 16 bits | Ampere |
+//! | `wgmma` | all other layers in 16 bits | Hopper |
+
+mod direct;
+mod launch;
+mod layer;
+mod mma;
+mod spec;
+mod wgmma;
+
+use std::fmt::Display;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use self::launch::Grid;
+pub(super) use self::launch::TiledLaunch;
+pub(super) use self::layer::{Groups, Layer, Window};
+use self::spec::Spec;
+use crate::backend::GpuDevice;
+use crate::error::DeviceError;
+use crate::kernel::Source;
+use crate::plan::{Algorithm, Candidate, Plan, Problem, Target};
+
+pub(super) const DIRECT: Tiled<direct::Tiling> = Tiled(PhantomData);
+pub(super) const MMA: Tiled<mma::Tiling> = Tiled(PhantomData);
+pub(super) const WGMMA: Tiled<wgmma::Tiling> = Tiled(PhantomData);
+
+/// The tuner times this many of a kernel's tilings. Each further one would have to be compiled.
+const TIMED_TILINGS: usize = 3;
+
+/// A problem that the built-in kernels may be able to run.
+pub(super) trait AsLayer: Problem {
+    /// Returns `None` if no built-in kernel can run the problem.
+    fn as_layer(&self) -> Option<Layer>;
+
+    /// Returns the plan that runs this problem with `launch`.
+    fn tiled_plan(&self, launch: TiledLaunch) -> Plan;
+}
+
+/// One way for a kernel to divide a layer among its threads. Its text is the name that the tuning
+/// cache stores.
+pub(super) trait Tiling: Copy + Display + Sync + 'static {
+    /// The kernel's name.
+    const KERNEL: &'static str;
+    /// All tilings of the kernel.
+    const ALL: &'static [Self];
+
+    /// Everything of the tiling and the layer that the kernel's own code depends on.
+    type Code: Code;
+
+    /// Returns whether the tiling can run `layer` on this GPU.
+    fn suits(self, layer: &Layer, gpu: &GpuDevice) -> bool;
+
+    /// Estimates the time with the GPU to itself. The weights are a fit to the times of the layers of
+    /// image classifiers and transformers on Hopper.
+    fn microseconds(self, layer: &Layer, multiprocessors: usize) -> f64;
+
+    fn grid(self, layer: &Layer) -> Grid;
+
+    fn code(self, layer: &Layer) -> Self::Code;
+}
+
+/// The part of a kernel's source that follows `layer.cuh`.
+pub(super) trait Code: Clone + Eq + Hash + Send + 'static {
+    /// Returns the number of neighbouring channels that a thread accesses together.
+    fn width(&self) -> usize {
+        layer::CHUNK
+    }
+
+    /// Returns the number of filters in a range that no thread's channels reach out of.
+    fn filter_range(&self, layer: &Layer) -> usize {
+        layer.filters
+    }
+
+    /// Returns the source, given the `header` that it starts with and the `suffix` of its name.
+    fn source(&self, header: String, suffix: &str) -> Source;
+}
+
+/// A kernel as an algorithm.
+pub(super) struct Tiled<T>(PhantomData<T>);
+
+/// Returns the tilings that can run `layer` with their estimates in microseconds, the best first.
+fn ranked<T: Tiling>(layer: &Layer, gpu: &GpuDevice) -> Vec<(f64, T)> {
+    let suitable = T::ALL.iter().filter(|tiling| tiling.suits(layer, gpu));
+    let timed = |&tiling: &T| (tiling.microseconds(layer, gpu.info().multiprocessors), tiling);
+    let mut ranked = Vec::from_iter(suitable.map(timed));
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked
+}
+
+fn supported_layer(problem: &impl AsLayer) -> Layer {
+    problem.as_layer().expect("the algorithm supports the problem")
+}
+
+impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
+    fn name(&self) -> &'static str {
+        T::KERNEL
+    }
+
+    fn supports(&self, problem: &P, gpu: &GpuDevice) -> bool {
+        problem.as_layer().is_some_and(|layer| T::ALL.iter().any(|it| it.suits(&layer, gpu)))
+    }
+
+    fn estimate(&self, problem: &P, gpu: &GpuDevice) -> Duration {
+        Duration::from_secs_f64(1e-6 * ranked::<T>(&supported_layer(problem), gpu)[0].0)
+    }
+
+    fn build(&self, problem: &P, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
+        let layer = supported_layer(problem);
+        Ok(problem.tiled_plan(TiledLaunch::new(&layer, ranked::<T>(&layer, gpu)[0].1, gpu)?))
+    }
+
+    fn candidates<'a>(
+        &'a self,
+        problem: &'a P,
+        Target { gpu, .. }: Target<'a>,
+    ) -> Result<Vec<Candidate<'a>>, DeviceError> {
+        let candidate = |(rank, (_, tiling)): (usize, (f64, T))| {
+            let build = move || {
+                Ok(problem.tiled_plan(TiledLaunch::new(&supported_layer(problem), tiling, gpu)?))
+            };
+            Candidate::new(tiling.to_string(), build)
+                .with_prefetch(move || {
+                    gpu.kernels().prefetch(&Spec::new(&supported_layer(problem), tiling))
+                })
+                .worth_timing(rank < TIMED_TILINGS)
+        };
+        Ok(ranked(&supported_layer(problem), gpu).into_iter().enumerate().map(candidate).collect())
+    }
+}
+
+/// Returns each kernel's name with the name of each of its tilings, so that tests can force them.
+pub fn tiling_names() -> Vec<(&'static str, String)> {
+    fn names<T: Tiling>(_: Tiled<T>) -> Vec<(&'static str, String)> {
+        T::ALL.iter().map(|tiling| (T::KERNEL, tiling.to_string())).collect()
+    }
+    [names(DIRECT), names(MMA), names(WGMMA)].concat()
+}
