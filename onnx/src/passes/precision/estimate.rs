@@ -3,6 +3,7 @@
 //! No useful bound can be proved for a layer's result. The analysis therefore assumes that an
 //! activation fits 16 bits, as it does in trained networks, and follows what the model then does to it.
 
+use super::summary::Summary;
 use crate::array::Array;
 use crate::element::ElementType;
 use crate::ir::Id;
@@ -88,17 +89,11 @@ impl Estimate {
 
     /// Reads every element of a constant.
     pub(super) fn of_array(array: &Array, source: Id) -> Self {
-        let mut summary = Summary::EMPTY;
-        let element = array.element_type();
-        // Weights are large, so they are decoded in pieces that stay in the cache.
-        for piece in array.as_bytes().chunks(4096 * element.size()) {
-            summary.add(&element.decode(piece));
-        }
-        let Summary { bounds, least, size, squares, is_whole } = summary;
+        let Summary { bounds, least, size, squares, is_whole } = Summary::of(array);
         let density = (squares / array.len() as f64).sqrt() / size;
         Self {
-            bounds: if bounds[0] <= bounds[1] { bounds } else { [0.0; 2] },
-            least: if bounds[0] <= bounds[1] { least } else { 0.0 },
+            bounds,
+            least,
             size,
             density: density.min(1.0),
             degree: 0.0,
@@ -184,37 +179,5 @@ impl Estimate {
     pub(super) fn may_underflow(&self, headroom: f64) -> bool {
         let limit = if self.stage > Stage::BeforeLayers { 1.0 / 32.0 } else { 1.0 / 2048.0 };
         self.size > 0.0 && self.size * headroom < limit
-    }
-}
-
-struct Summary {
-    bounds: [f64; 2],
-    least: f64,
-    size: f64,
-    squares: f64,
-    is_whole: bool,
-}
-
-impl Summary {
-    const EMPTY: Self = Self {
-        bounds: [f64::INFINITY, f64::NEG_INFINITY],
-        least: f64::INFINITY,
-        size: 0.0,
-        squares: 0.0,
-        is_whole: true,
-    };
-
-    fn add(&mut self, numbers: &[f64]) {
-        // These comparisons skip NaN, and are one instruction each, unlike `f64::min`.
-        let min = |kept: f64, new: f64| if new < kept { new } else { kept };
-        let max = |kept: f64, new: f64| if new > kept { new } else { kept };
-        for &number in numbers {
-            let finite = if number.abs() < f64::INFINITY { number.abs() } else { 0.0 };
-            self.bounds = [min(self.bounds[0], number), max(self.bounds[1], number)];
-            self.least = min(self.least, number.abs());
-            self.size = max(self.size, finite);
-            self.squares += finite * finite;
-        }
-        self.is_whole = self.is_whole && numbers.iter().all(|number| number.fract() == 0.0);
     }
 }

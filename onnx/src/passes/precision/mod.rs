@@ -21,6 +21,7 @@ mod inputs;
 mod masks;
 mod probes;
 mod ranges;
+mod summary;
 
 use self::ranges::is_layer;
 use crate::element::ElementType;
