@@ -45,7 +45,7 @@ pub(super) fn needs_f32(
     let Program { steps, settings, .. } = program;
     let max_count = if settings.float == ElementType::BF16 { 256.0 } else { COARSE_SIZE };
     let (headroom, mut demands) = (headroom(program, estimates), vec![Demand::None; steps.len()]);
-    let mut needs = Vec::with_capacity(steps.len());
+    let (mut is_summed, mut needs) = (vec![false; steps.len()], Vec::new());
     for (id, step) in steps.iter().enumerate().rev() {
         let estimate = &estimates[id];
         let demand = accepted(step, estimate, demands[id]);
@@ -53,17 +53,28 @@ pub(super) fn needs_f32(
         for (index, &input) in step.inputs.iter().enumerate() {
             demands[input] = demands[input].max(passed).max(raised(step, index, steps, estimates));
         }
+        if let Op::Reduce(Reduction::Sum, _) = step.op {
+            is_summed[step.inputs[0]] = true;
+        }
         let is_count = estimate.is_whole && !estimate.is_constant() && estimate.size > max_count;
         needs.push(Need {
             for_range: estimate.may_overflow() || estimate.may_underflow(headroom[id]) || is_count,
             for_precision: (demand > Demand::None && !is_selection(step))
                 || is_front_end[id]
+                || (is_summed[id] && multiplies_activations(step, estimates))
                 || is_fragile(step, estimate, estimates)
                 || step.nodes.iter().any(|&node| settings.is_pinned[node]),
         });
     }
     needs.reverse();
     needs
+}
+
+/// The factors of a dot product may be alike, as in a cosine similarity, and its terms are then squares.
+fn multiplies_activations(step: &Step, estimates: &[Estimate]) -> bool {
+    let is_activation = |it: Estimate| it.degree > 0.0 && it.stage >= Stage::Linear;
+    matches!(step.op, Op::Apply(Function::Multiply))
+        && step.inputs.iter().all(|&factor| is_activation(estimates[factor]))
 }
 
 /// A maximum is one of its operand's elements, so it adds no rounding of its own.

@@ -117,6 +117,9 @@ fn what_overflows_stays_in_f32(fixture: &Fixture) {
     for nodes in cases {
         assert_right(&rt, nodes, &x, 8.0);
     }
+    let cosine = "a = MatMul x eye; b = MatMul x eye*2; p = Mul a b; d = ReduceSum p last; \
+                  m = ReduceL2 a axes=1; n = ReduceL2 b axes=1; l = Mul m n; y = Div d l";
+    assert_graph(&rt, cosine, graph(cosine, &x), &x, 2.0);
     let long = vec![("x", Array::new(vec![96f32; 4096], [1024, 4]).unwrap())];
     let nodes = "a = MatMul x eye; s = ReduceSum a first; y = Div s 1024";
     assert_eq!(assert_graph(&rt, nodes, graph(nodes, &long), &long, 0.0), [96.0; 4]);
