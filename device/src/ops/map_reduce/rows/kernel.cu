@@ -16,7 +16,6 @@ constexpr int MAX_WARPS = 16;
 // The number of rows that a thread works on.
 constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr bool IS_SOFTMAX = FUNCTION == SOFTMAX || FUNCTION == LOG_SOFTMAX;
-constexpr int STATISTICS = IS_SOFTMAX || FUNCTION == LAYER_NORM ? 2 : 1;
 
 // launch.rs has the same layout. The last extent counts packets.
 struct Params {
@@ -59,8 +58,9 @@ template <bool IS_MAX> INLINE void merge(Totals &into, const Totals next) {
     EACH(i, LIVE) into.of[i] = fold<IS_MAX>(into.of[i], next.of[i]);
 }
 
-// Merges the totals of a team, in one fixed order, and gives the outcome to each of its threads.
-template <bool IS_MAX> INLINE void merge_team(const Params &params, int statistic, Totals &totals) {
+// Merges the totals of a team, in one fixed order, and gives the outcome to each of its threads. Each
+// STATISTIC has shared memory of its own, so that none waits until the one before has been read.
+template <bool IS_MAX, int STATISTIC> INLINE void merge_team(const Params &params, Totals &totals) {
     // The indices of a team's threads differ in the bits from `low` on and below `high`.
     const unsigned lanes = 1 << params.lane_bits, low = ALONG_ROWS ? 1 : lanes, high = ALONG_ROWS ? lanes : blockDim.x;
     EACH(bit, 5) {
@@ -69,15 +69,15 @@ template <bool IS_MAX> INLINE void merge_team(const Params &params, int statisti
     }
     if (high <= 32) return;
 
-    __shared__ Totals all[STATISTICS][MAX_WARPS][ALONG_ROWS ? 1 : 32];
+    __shared__ Totals all[MAX_WARPS][ALONG_ROWS ? 1 : 32];
     const unsigned warp = threadIdx.x / 32, warps = high / 32, first = warp & -warps, slot = threadIdx.x & low - 1;
     const bool speaks_for_warp = threadIdx.x % 32 == slot;
-    if (speaks_for_warp && warp != first) all[statistic][warp][slot] = totals;
+    if (speaks_for_warp && warp != first) all[warp][slot] = totals;
     __syncthreads();
-    Totals *of_block = &all[statistic][first][slot];
+    Totals *of_block = &all[first][slot];
     if (speaks_for_warp && warp == first) {
 #pragma unroll 4
-        for (unsigned other = 1; other < warps; other++) merge<IS_MAX>(totals, all[statistic][first + other][slot]);
+        for (unsigned other = 1; other < warps; other++) merge<IS_MAX>(totals, all[first + other][slot]);
         *of_block = totals;
     }
     barrier<IS_CLUSTERED>();
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
             EACH(i, WIDTH) packet[i] = i < LIVE ? values[n][i] : fold<IS_MAX>(packet[i], values[n][i]);
             merge<IS_MAX>(centre, packet);
         }
-        merge_team<IS_MAX>(params, 0, centre);
+        merge_team<IS_MAX, 0>(params, centre);
         if (!IS_MAX) EACH(i, LIVE) centre[i] /= params.divisor;
     }
     if constexpr (FUNCTION <= MAX) {
@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
             }
             merge<false>(spread, packet);
         }
-        merge_team<false>(params, STATISTICS - 1, spread);
+        merge_team<false, 1>(params, spread);
         EACH(i, LIVE) {
             const float total = spread[i];
             spread[i] = FUNCTION == LOG_SOFTMAX ? log(total)

@@ -210,13 +210,14 @@ mod tests {
 
     #[test]
     fn every_function_compiles() {
-        let cases: [(_, _, &[usize], &[usize]); 7] = [
+        let cases: [(_, _, &[usize], &[usize]); 8] = [
             (RowFunction::Mean, DType::F16, &[1, 9000, 32], &[1]),
             (RowFunction::Max, DType::F32, &[5, 7], &[1]),
             (RowFunction::LayerNorm, DType::F16, &[5, 384], &[1]),
             (RowFunction::LayerNorm, DType::BF16, &[2, 9000, 4, 2], &[1, 3]),
             (RowFunction::RmsNorm, DType::F32, &[2, 30, 8], &[1]),
             (RowFunction::Softmax, DType::F16, &[2, 197], &[1]),
+            (RowFunction::LogSoftmax, DType::BF16, &[2, 300, 64], &[1]),
             (RowFunction::LogSoftmax, DType::F32, &[2, 50_000], &[1]),
         ];
         assert_compiles(cases.map(|(function, dtype, dims, axes)| {
