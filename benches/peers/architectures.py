@@ -1,7 +1,7 @@
 """Builds the benchmark's networks with seeded random weights, and exports them.
 
-`architectures.py NAME FOLDER` writes `model.onnx`, a few random `items.npy`, and `expected.npy`,
-which holds PyTorch's float32 outputs for those items.
+`architectures.py NAME FOLDER [EXPORTER]` writes `model.onnx`, a few random `items.npy`, and
+`expected.npy`, which holds PyTorch's float32 outputs for those items.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -180,19 +181,32 @@ def build(name: str) -> tuple[nn.Module, torch.Tensor]:
 
 
 @torch.no_grad()
-def export(name: str, folder: Path) -> None:
+def export(name: str, folder: Path, exporter: str = "torchscript") -> None:
     model, items = build(name)
     folder.mkdir(parents=True, exist_ok=True)
+    settings: dict[str, Any]
+    if exporter == "dynamo":
+        # This exporter would take a batch of one for a constant.
+        example = items[:2]
+        settings = {"dynamic_shapes": ({0: torch.export.Dim.DYNAMIC},), "external_data": False}
+    else:
+        example = items[:1]
+        settings = {"dynamic_axes": {"x": {0: "batch"}, "y": {0: "batch"}}}
+        settings["opset_version"] = 13 if exporter == "opset-13" else 20
+    if exporter == "opset-13":
+        # PyTorch cannot export its fused attention before opset 14, but timm can spell it out.
+        for layer in model.modules():
+            if hasattr(layer, "fused_attn"):
+                layer.fused_attn = False  # type: ignore[assignment]
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
-            (items[:1],),
+            (example,),
             folder / "model.onnx",
             input_names=["x"],
             output_names=["y"],
-            dynamic_axes={"x": {0: "batch"}, "y": {0: "batch"}},
-            opset_version=20,
-            dynamo=False,
+            dynamo=exporter == "dynamo",
+            **settings,
         )
     np.save(folder / "items.npy", items.numpy())
     # This file comes last, because it tells a later run that the folder is complete.
@@ -201,4 +215,4 @@ def export(name: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    export(sys.argv[1], Path(sys.argv[2]))
+    export(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

@@ -13,7 +13,7 @@ from statistics import median
 from network_results import HEADER, Results, Row, TuningTime
 from peer_process import Peer
 from processes import Deadline, Failure
-from program import LOADS, TOLERANCE, Load, Network, Prepared, Program
+from program import EXPORTERS, LOADS, TOLERANCE, Load, Network, Prepared, Program
 
 # More first runs than this at once could exhaust the GPU's memory at batch 64.
 MAX_FIRST_RUNS = 12
@@ -34,7 +34,9 @@ class Benchmark:
         self.preparation = Deadline(self.deadline.limit(options.prepare_timeout))
         self.folder = (options.folder or scratch / "models").resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.networks = [Network(name, self.folder) for name in dict.fromkeys(options.names)]
+        self.networks = [
+            Network(name, self.folder, options.exporter) for name in dict.fromkeys(options.names)
+        ]
         self.modes = [mode for mode in options.measure if mode != "tuning-time"]
         self.loads = {name: LOADS[name] for name in options.loads if self.modes}
         self.batches = sorted({load.batch for load in self.loads.values()})
@@ -45,6 +47,8 @@ class Benchmark:
             if path
         }
         self.results = Results({"data": "from the host" if options.from_host else "on the device"})
+        if options.exporter != EXPORTERS[0]:
+            self.results.setup["exporter"] = options.exporter
         if options.single_chain:
             self.results.setup["branches"] = "one chain"
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from network_results import HEADER, Results
 from network_run import Benchmark
 from processes import executable
-from program import LOADS
+from program import EXPORTERS, LOADS
 
 CLASSIFIERS = ["resnet50", "googlenet", "densenet121", "mobilenet_v2", "mobilenet_v3_large"]
 CLASSIFIERS += ["efficientnet_b0", "convnext_tiny"]
@@ -60,6 +60,13 @@ def parse_options() -> argparse.Namespace:
         type=some_of(LOADS),
         default="latency,batch-64",
         help=f"any of {', '.join(LOADS)} (default: %(default)s)",
+    )
+    add(
+        "--exporter",
+        choices=EXPORTERS,
+        default=EXPORTERS[0],
+        help="how torch.onnx.export writes the models: with dynamo=False at opset 20, with "
+        "dynamo=True, which needs onnxscript, or with dynamo=False at opset 13",
     )
     add("--from-host", action="store_true", help="time from host memory to host memory")
     add("--single-chain", action="store_true", help="let no branches overlap in gpulanes")

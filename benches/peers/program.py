@@ -35,18 +35,22 @@ LOADS = {
     "16-in-flight": Load(batch=1, in_flight=16, objective="throughput"),
 }
 
+# The ways in which `architectures.py` can call `torch.onnx.export`. The first is the default.
+EXPORTERS = ["torchscript", "dynamo", "opset-13"]
+
 
 class Network:
     """The files of one exported network."""
 
-    def __init__(self, name: str, parent: Path) -> None:
-        self.name, self.folder = name, parent / name
+    def __init__(self, name: str, parent: Path, exporter: str = EXPORTERS[0]) -> None:
+        self.name, self.exporter = name, exporter
+        self.folder = parent / (name if exporter == EXPORTERS[0] else f"{name}-{exporter}")
         self.model = self.folder / "model.onnx"
 
     def export(self, batches: set[int], timeout: float) -> None:
         if not (self.folder / "expected.npy").exists():
             script = Path(__file__).with_name("architectures.py")
-            run([sys.executable, script, self.name, self.folder], timeout)
+            run([sys.executable, script, self.name, self.folder, self.exporter], timeout)
         for batch in batches:
             np.save(self.input(batch), self.repeated("items.npy", batch))
 

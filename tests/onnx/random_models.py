@@ -22,6 +22,7 @@ from onnx import TensorProto, helper, numpy_helper
 Array = np.ndarray[Any, Any]
 Operand = str | Array | None
 rng = np.random.default_rng(0)
+VIEW_MODELS = 8
 
 
 def normal(*shape: int, scale: float = 1.0) -> Array:
@@ -251,6 +252,121 @@ def epilogues() -> Iterator[Case]:
     yield from [product("Gemm", "n"), product("Gemm", 40), product("MatMul", "n", 5)]
 
 
+def transformers() -> Iterator[Case]:
+    """Attention and norms in the forms that exporters write."""
+
+    def linear(net: Net, x: str, inputs: int, outputs: int) -> str:
+        product = net("MatMul", x, normal(inputs, outputs, scale=inputs**-0.5))
+        return net("Add", product, normal(outputs, scale=0.3))
+
+    def spelled_norm(net: Net, x: str, axes: Array, centred: bool, *weight: int) -> str:
+        x = net("Sub", x, net("ReduceMean", x, axes)) if centred else x
+        square = net("ReduceMean", net("Pow", x, floats(2)), axes)
+        root = net("Sqrt", net("Add", square, floats(0.01)))
+        y = net("Div", x, root) if centred else net("Mul", net("Reciprocal", root), x)
+        return net("Add", net("Mul", y, normal(*weight)), normal(*weight))
+
+    def heads(net: Net, x: str, *order: int) -> str:
+        return net("Transpose", net("Reshape", linear(net, x, 16, 16), ints(0, 0, 2, 8)), perm=order)
+
+    def guarded(net: Net, scores: str, keep: str) -> str:
+        weights = net("Softmax", net("Add", scores, net("Where", keep, floats(0), floats(-np.inf))))
+        return net("Where", net("IsNaN", weights), floats(0), weights)
+
+    def causal(net: Net, scores: str, _: str) -> str:
+        mask = net("Trilu", np.full((7, 7), -np.inf, np.float32), ints(1)[0, ...])
+        return net("Softmax", net("Add", scores, mask))
+
+    forms: dict[str, Callable[[Net, str, str], str]] = {
+        "bias": lambda net, s, _: net("Softmax", net("Mul", net("Add", s, normal(2, 7, 7)), floats(2))),
+        "fill": lambda net, s, keep: net("Softmax", net("Where", keep, s, floats(-1e4))),
+        "mild-fill": lambda net, s, keep: net("Softmax", net("Where", keep, s, floats(-1))),
+        "guarded": guarded,
+        "causal": causal,
+    }
+    for number, (name, weights) in enumerate(forms.items()):
+        net = Net()
+        x = net.input("n", 7, 16)
+        # The first query of each item sees no key.
+        keep = net.input(
+            "n", 1, 7, 7, make=lambda *shape: (normal(*shape) > 0) & (np.arange(7)[:, None] > 0)
+        )
+        y = spelled_norm(net, x, ints(-1), number % 2 == 0, 16)
+        queries = net("Mul", heads(net, y, 0, 2, 1, 3), floats(0.2))
+        scores = net("MatMul", queries, heads(net, y, 0, 2, 3, 1))
+        y = net("MatMul", weights(net, scores, keep), heads(net, y, 0, 2, 1, 3))
+        y = net("Reshape", net("Transpose", y, perm=[0, 2, 1, 3]), ints(0, 0, 16))
+        y = net("LayerNormalization", net("Add", x, linear(net, y, 16, 16)), normal(16))
+        gated = net("Mul", net("Sigmoid", linear(net, y, 16, 24)), linear(net, y, 16, 24))
+        yield f"attention-{name}", net, [linear(net, gated, 24, 5)]
+
+    net = Net()
+    x = net.conv(net.input("n", 3, 16, 24), 16, 3, 4, 4, strides=[4, 4], pads=[0] * 4)
+    x = spelled_norm(net, x, ints(1), True, 16, 1, 1)
+    y = net("Transpose", net.conv(x, 16, 1, 5, 5, group=16), perm=[0, 2, 3, 1])
+    y = linear(net, net("Tanh", linear(net, spelled_norm(net, y, ints(3), True, 16), 16, 40)), 40, 16)
+    x = net("Add", x, net("Mul", net("Transpose", y, perm=[0, 3, 1, 2]), normal(16, 1, 1)))
+    y = spelled_norm(net, net("Reshape", x, ints(0, 4, -1)), ints(2), True, 4, 1)
+    y = net("Relu", net("Reshape", y, net("Shape", x)))
+    y = net.conv(net("Pad", y, ints(0, 0, 2, 1, 0, 0, 0, 1)), 16, 16, 3, 3, pads=[0] * 4)
+    y = net("Pad", net("DepthToSpace", y, blocksize=2), ints(0, 0, 1, 1, 0, 0, 1, 1), mode="reflect")
+    yield "convnext", net, [net.conv(y, 4, 4, 3, 3)]
+
+
+def views() -> Iterator[Case]:
+    """Random chains of reshapes, transposes and slices between layers and element-wise work."""
+
+    def factored(size: int) -> list[int]:
+        shape = [1] * int(rng.integers(2, 6))
+        for prime in (2, 3):
+            while size % prime == 0:
+                shape[rng.integers(len(shape))] *= prime
+                size //= prime
+        return [size * shape[0], *shape[1:]]
+
+    def step(net: Net, x: str, shape: list[int]) -> tuple[str, list[int]]:
+        axis, rank = int(rng.integers(len(shape))), len(shape)
+        part = [int(rng.choice([1, extent])) for extent in shape[axis:]]
+        new = list(shape)
+        match rng.choice(["reshape", "transpose"] * 3 + ["slice", "join", "add", "norm", "layer"]):
+            case "reshape":
+                new = factored(int(np.prod(shape)))
+                return net("Reshape", x, ints(*new)), new
+            case "transpose":
+                order = rng.permutation(rank).tolist()
+                return net("Transpose", x, perm=order), [shape[axis] for axis in order]
+            case "slice":
+                start, stride = int(rng.integers(shape[axis]) // 2), int(rng.integers(1, 3))
+                new[axis] = len(range(start, shape[axis], stride))
+                return net("Slice", x, ints(start), ints(9999), ints(axis), ints(stride)), new
+            case "join":
+                new[axis] *= 2
+                return net("Concat", x, net("Cos", x), axis=axis), new
+            case "add":
+                other = net.input(*part) if rng.integers(2) else normal(*part)
+                y = net(str(rng.choice(["Add", "Mul"])), x, other)
+                return (net("Tanh", y) if rng.integers(2) else y), new
+            case "norm":
+                scale = normal(*shape[axis:])
+                return net("LayerNormalization", x, scale, axis=axis, epsilon=0.5), new
+            case _ if rank > 2 and rng.integers(2):
+                new[1] = 8
+                return net.conv(x, 8, shape[1], *[1] * (rank - 2)), new
+            case _:
+                new[-1] = 8
+                return net("MatMul", x, normal(shape[-1], 8, scale=shape[-1] ** -0.5)), new
+
+    for number in range(VIEW_MODELS):
+        net, outputs = Net(), []
+        for _ in range(8):
+            shape = factored(144)
+            x = net.input(*shape)
+            for _ in range(12):
+                x, shape = step(net, x, shape)
+            outputs.append(x)
+        yield f"views-{number}", net, outputs
+
+
 def upsampling() -> Iterator[Case]:
     net = Net()
     x = net.block(net.input("n", 3, 6, 5), 8, 3, 3, 3)
@@ -363,7 +479,7 @@ def sequences() -> Iterator[Case]:
 def main() -> None:
     options = parser(__doc__).parse_args()
     families = [recurrent, residual, branching, mobile, upsampling]
-    families += [precision, old_opsets, sequences, epilogues]
+    families += [precision, old_opsets, sequences, epilogues, transformers, views]
     with tempfile.TemporaryDirectory() as folder:
         for name, net, outputs in (case for family in families for case in family()):
             net.save(Path(folder, name), outputs)

@@ -27,7 +27,7 @@ impl Constants {
     pub(super) fn find(emitter: &mut Emitter<'_>, weights: &Weights) -> Self {
         let (program, mut fingerprints) = (emitter.program, Vec::new());
         for (id, step) in program.steps.iter().enumerate() {
-            let of_step = || weights.fingerprint(step, emitter.layout(id), &fingerprints);
+            let of_step = || weights.fingerprint(step, emitter.order(id), &fingerprints);
             fingerprints.push(step.is_constant.then(of_step).unwrap_or_default());
         }
         let (is_kept, mut kept) = (kept_constants(program), HashMap::new());

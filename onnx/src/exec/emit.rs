@@ -1,12 +1,13 @@
 //! Turns each step into a task or a view, on a scope that may run it or record it.
 
-use gpulanes::ops::{Expr, RnnSpec, RnnWeights, Upload};
+use gpulanes::ops::{Expr, Upload};
 use gpulanes::{Error, Layout, Scope, Tensor};
 
+use super::layers;
 use crate::array::Array;
 use crate::element::ElementType;
-use crate::ir::{Conv, Formula, Function, Id, Op, Program, Reduction, Step, Term, Window};
-use crate::passes::{Placement, placements};
+use crate::ir::{Formula, Function, Id, Op, Program, Reduction, Step, Term};
+use crate::passes::{Part, Placement, inverse, permuted, placements};
 
 /// A step, and why the runtime refused it.
 pub(super) type StepError = (Id, Error);
@@ -29,21 +30,11 @@ pub(super) struct Emitter<'a> {
 /// Submits a builder, with its output where the step's placement says.
 macro_rules! placed {
     ($emitter:expr, $scope:expr, $id:expr, $task:expr) => {
-        match $emitter.part_of_concat($scope, $id)? {
-            Some(part) => $task.overwrite(&part),
-            None => $task.layout($emitter.layout($id)),
+        match $emitter.layout($id).filter(|_| $emitter.placements[$id].inside.is_none()) {
+            Some(layout) => $task.layout(layout),
+            None => $task.overwrite(&$emitter.output($scope, $id)?),
         }
         .submit()
-    };
-}
-
-/// Gives a builder the step's epilogue, if the step has one.
-macro_rules! with_epilogue {
-    ($task:expr, $step:expr, $tensors:expr) => {
-        match ($task, &$step.epilogue) {
-            (task, None) => task,
-            (task, Some(formula)) => task.epilogue(|y| expression(formula, $tensors, Some(y))),
-        }
     };
 }
 
@@ -56,8 +47,14 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    pub(super) fn layout(&self, id: Id) -> Layout {
-        self.placements[id].layout
+    /// The step's axes from the outermost in memory to the innermost.
+    pub(super) fn order(&self, id: Id) -> &[usize] {
+        &self.placements[id].order
+    }
+
+    /// The runtime's name for that order. An input and an upload always have one.
+    pub(super) fn layout(&self, id: Id) -> Option<Layout> {
+        self.placements[id].layout(&self.program.steps[id].shape)
     }
 
     pub(super) fn tensor(&self, id: Id) -> &Tensor {
@@ -79,8 +76,10 @@ impl<'a> Emitter<'a> {
         let x = || &tensors[0];
         let result = match op {
             Op::Input(_) | Op::Number(_) | Op::Apply(_) => unreachable!("{op:?} is no task"),
-            Op::Known(array, _) => upload(scope, array).layout(self.layout(id)).submit(),
-            Op::Reshape => x().reshape(shape).or_else(|_| row_major(scope, x())?.reshape(shape)),
+            Op::Known(array, _) => {
+                upload(scope, array).layout(self.layout(id).unwrap_or_default()).submit()
+            }
+            Op::Reshape => self.reshape(scope, id, x()),
             Op::Permute(order) => x().permute(order),
             &Op::Slice { axis, start, step } => {
                 x().slice(axis, start..x().shape()[axis].min(start + shape[axis] * step), step)
@@ -114,18 +113,35 @@ impl<'a> Emitter<'a> {
             Op::Softmax { axis, .. } => placed!(self, scope, id, scope.log_softmax(x(), *axis)),
             Op::Pool(pooling) => placed!(self, scope, id, scope.pool(x(), pooling)),
             Op::Lrn(settings) => placed!(self, scope, id, scope.lrn(x(), *settings)),
-            Op::Conv(conv) => self.conv(scope, id, conv, &tensors),
-            Op::Product { alpha } => {
-                let [a, b] = [x(), &tensors[1]].map(|factor| as_matrices(scope, factor));
-                with_epilogue!(scope.gemm(&a?, &b?).alpha(*alpha), step, &tensors).submit()
+            Op::Resample(axes) => {
+                let tables = axes.iter().zip(tensors[1..].chunks(2));
+                let tables = tables.map(|(&axis, pair)| (axis, &pair[0], &pair[1]));
+                placed!(self, scope, id, scope.resample(x(), tables))
             }
-            Op::Linear => {
-                let [x, weight] = [x(), &tensors[1]].map(|factor| as_matrices(scope, factor));
-                with_epilogue!(scope.linear(&x?, &weight?).bias(&tensors[2]), step, &tensors)
-                    .submit()
+            Op::Norm(norm) => placed!(self, scope, id, layers::norm(scope, step, norm, &tensors)),
+            Op::Conv(conv) => {
+                let image = layers::image(scope, x(), self.order(id))?;
+                match &conv.output_padding {
+                    Some(padding) => {
+                        let task = layers::conv_transpose(scope, conv, &image, &tensors);
+                        placed!(self, scope, id, task.output_padding(padding))
+                    }
+                    None => {
+                        placed!(self, scope, id, layers::conv(scope, step, conv, &image, &tensors))
+                    }
+                }
             }
+            Op::Product { alpha } => layers::product(scope, step, *alpha, &tensors)?
+                .overwrite(&self.output(scope, id)?)
+                .submit(),
+            Op::Linear { has_bias } => layers::linear(scope, step, *has_bias, &tensors)?
+                .overwrite(&self.output(scope, id)?)
+                .submit(),
+            Op::Attention(attention) => layers::attention(scope, *attention, &tensors)
+                .overwrite(&self.output(scope, id)?)
+                .submit(),
             Op::Rnn(spec, lengths) => {
-                self.tensors[id] = rnn(scope, *spec, lengths, &tensors)?;
+                self.tensors[id] = layers::rnn(scope, *spec, lengths, &tensors)?;
                 return Ok(());
             }
             Op::FinalState(index) => Ok(self.tensors[inputs[0]][1 + index].clone()),
@@ -134,44 +150,40 @@ impl<'a> Emitter<'a> {
         Ok(())
     }
 
-    /// The view that the step is to write, if it lies inside a concatenation.
-    fn part_of_concat(&mut self, scope: &Scope, id: Id) -> Result<Option<Tensor>, Error> {
+    /// The tensor that the step is to write: its part of a concatenation, or a new one.
+    fn output(&mut self, scope: &Scope, id: Id) -> Result<Tensor, Error> {
         let (mut chain, mut outermost) = (Vec::new(), id);
-        while let Some((concat, start)) = self.placements[outermost].inside
+        while let Some(part) = &self.placements[outermost].inside
             && self.tensors[outermost].is_empty()
         {
-            chain.push((outermost, concat, start));
-            outermost = concat;
+            chain.push((outermost, part.clone()));
+            outermost = part.concat;
         }
-        if !chain.is_empty() {
-            self.allocate(scope, outermost)?;
+        if self.tensors[outermost].is_empty() {
+            let (Step { element, shape, .. }, order) =
+                (&self.program.steps[outermost], self.order(outermost));
+            let stored = scope.empty(element.dtype(), permuted(shape, order)).submit()?;
+            self.set(outermost, stored.permute(inverse(order))?);
         }
-        for (part, concat, start) in chain.into_iter().rev() {
+        for (writer, Part { concat, start, len, back }) in chain.into_iter().rev() {
             let Op::Concat(axis) = self.program.steps[concat].op else {
                 unreachable!("it has parts")
             };
-            let len = self.program.steps[part].shape[axis];
-            self.set(part, self.tensor(concat).narrow(axis, start, len)?);
+            let mut part = self.tensor(concat).narrow(axis, start, len)?;
+            if let Some(back) = back {
+                part = part.reshape(back.split)?.permute(back.order)?.reshape(back.merged)?;
+            }
+            self.set(writer, part);
         }
-        Ok(self.tensors[id].first().cloned())
-    }
-
-    fn allocate(&mut self, scope: &Scope, id: Id) -> Result<(), Error> {
-        let Step { element, shape, .. } = &self.program.steps[id];
-        if self.tensors[id].is_empty() {
-            self.set(id, scope.empty(element.dtype(), shape).layout(self.layout(id)).submit()?);
-        }
-        Ok(())
+        Ok(self.tensor(id).clone())
     }
 
     /// Copies the parts that were not written in place, each in a task of its own.
     fn concat(&mut self, scope: &Scope, id: Id, axis: usize) -> Result<Tensor, Error> {
-        self.part_of_concat(scope, id)?;
-        self.allocate(scope, id)?;
-        let (whole, mut start) = (self.tensor(id), 0);
-        for &part in &self.program.steps[id].inputs {
+        let (whole, mut start) = (self.output(scope, id)?, 0);
+        for (position, &part) in self.program.steps[id].inputs.iter().enumerate() {
             let len = self.program.steps[part].shape[axis];
-            if self.placements[part].inside != Some((id, start)) {
+            if !self.placements[id].written_parts.contains(&position) {
                 scope
                     .copy(self.tensor(part))
                     .overwrite(&whole.narrow(axis, start, len)?)
@@ -179,51 +191,31 @@ impl<'a> Emitter<'a> {
             }
             start += len;
         }
-        Ok(whole.clone())
+        Ok(whole)
     }
 
-    fn conv(
-        &mut self,
-        scope: &Scope,
-        id: Id,
-        conv: &Conv,
-        tensors: &[Tensor],
-    ) -> Result<Tensor, Error> {
-        let (Window { stride, dilation, before, after }, mut x) =
-            (&conv.window, tensors[0].clone());
-        // cuDNN computes in the layout of its input, so a view in the other layout is copied first.
-        let is_pixel = x.shape()[2..].iter().all(|&extent| extent == 1);
-        if (x.strides()[1] == 1) != (self.layout(id) == Layout::ChannelsLast) && !is_pixel {
-            x = scope.copy(&x).layout(self.layout(id)).submit()?;
+    /// Returns a view of `x` if there is one, and otherwise copies it straight to where it is wanted.
+    fn reshape(&mut self, scope: &Scope, id: Id, x: &Tensor) -> Result<Tensor, Error> {
+        let shape = &self.program.steps[id].shape;
+        if self.placements[id].inside.is_none()
+            && let Ok(view) = x.reshape(shape)
+        {
+            return Ok(view);
         }
-        macro_rules! configured {
-            ($task:expr) => {{
-                let task = $task.uneven_padding(before, after).stride(stride).dilation(dilation);
-                let task = task.groups(conv.groups);
-                if conv.has_bias { task.bias(&tensors[2]) } else { task }
-            }};
+        if !self.placements[id].can_copy_from(shape, x.shape()) {
+            return row_major(scope, x)?.reshape(shape);
         }
-        if let Some(padding) = &conv.output_padding {
-            let task = configured!(scope.conv_transpose(&x, &tensors[1]).output_padding(padding));
-            return placed!(self, scope, id, task);
-        }
-        let task = configured!(scope.conv(&x, &tensors[1]));
-        let task = conv.residual().into_iter().fold(task, |task, at| task.residual(&tensors[at]));
-        let step = &self.program.steps[id];
-        // Only a ReLU that is asked for by name can run inside cuDNN's kernel.
-        let task = match step.epilogue == Some(Formula::epilogue(Function::Relu)) {
-            true => task.relu(),
-            false => with_epilogue!(task, step, tensors),
-        };
-        placed!(self, scope, id, task)
+        let output = self.output(scope, id)?;
+        scope.copy(x).overwrite(&output.reshape(x.shape())?).submit()?;
+        Ok(output)
     }
 }
 
-/// The expression of a fused step, which has no accumulator, or of an epilogue.
-fn expression(formula: &Formula, tensors: &[Tensor], accumulator: Option<Expr>) -> Expr {
+/// The expression of a fused step, which has no accumulator, or of a prologue or an epilogue.
+pub(super) fn expression(formula: &Formula, tensors: &[Tensor], accumulator: Option<Expr>) -> Expr {
     formula.to_expr(|term| match term {
         Term::Operand(index) => (&tensors[*index]).into(),
-        _ => accumulator.clone().expect("only an epilogue reads the accumulator"),
+        _ => accumulator.clone().expect("a fused step has no accumulator"),
     })
 }
 
@@ -237,28 +229,6 @@ fn wrapped(result: Expr, element: ElementType) -> Expr {
     truncated.clone() - ((truncated - min) / count).floor() * count
 }
 
-fn row_major(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
+pub(super) fn row_major(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
     scope.copy(tensor).layout(Layout::RowMajor).submit()
-}
-
-/// Copies `tensor` unless its rows or its columns are contiguous, as cuBLAS requires.
-fn as_matrices(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
-    match tensor.strides().iter().rev().take(2).any(|&stride| stride == 1) {
-        true => Ok(tensor.clone()),
-        false => row_major(scope, tensor),
-    }
-}
-
-fn rnn(
-    scope: &Scope,
-    spec: RnnSpec,
-    lengths: &[usize],
-    tensors: &[Tensor],
-) -> Result<Vec<Tensor>, Error> {
-    let task = scope.rnn(&tensors[0], &RnnWeights::new(spec, &tensors[1])?).lengths(lengths);
-    let task = task.initial_hidden(&tensors[2]).final_hidden();
-    let run =
-        tensors.get(3).into_iter().fold(task, |task, cell| task.initial_cell(cell).final_cell());
-    let run = run.submit()?;
-    Ok([Some(run.output), run.hidden, run.cell].into_iter().flatten().collect())
 }

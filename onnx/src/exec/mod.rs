@@ -3,6 +3,7 @@
 mod cache;
 mod constants;
 mod emit;
+mod layers;
 mod record;
 mod weights;
 

@@ -95,7 +95,7 @@ fn record_steps(
     for (id, step) in emitter.program.steps.iter().enumerate().filter(|(_, it)| !it.is_constant) {
         let outcome = match step.op {
             Op::Input(_) => recording
-                .input(step.element.dtype(), &step.shape, emitter.layout(id))
+                .input(step.element.dtype(), &step.shape, emitter.layout(id).unwrap_or_default())
                 .map(|input| emitter.set(id, input)),
             _ => emitter.emit(recording, id),
         };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, Weak};
 
-use gpulanes::{Layout, Tensor};
+use gpulanes::Tensor;
 
 use crate::ir::{Op, Step};
 
@@ -24,7 +24,7 @@ impl Weights {
     pub(super) fn fingerprint(
         &self,
         step: &Step,
-        layout: Layout,
+        order: &[usize],
         earlier: &[Fingerprint],
     ) -> Fingerprint {
         let elements = match &step.op {
@@ -39,7 +39,7 @@ impl Weights {
             inputs,
             step.element,
             &step.shape,
-            layout,
+            order,
         ))
     }
 

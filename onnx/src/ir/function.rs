@@ -67,7 +67,7 @@ impl Function {
 /// One part of a [`Formula`].
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Term {
-    /// In an epilogue, the result of the convolution or product, with any bias and residual.
+    /// In an epilogue, the layer's result with any bias and residual. In a prologue, the layer's input.
     Accumulator,
     /// The step's input with this index.
     Operand(usize),

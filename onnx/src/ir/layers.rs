@@ -3,13 +3,15 @@
 use gpulanes::ops::{Lrn, Pooling, RnnSpec};
 
 use super::builder::Value;
-use super::step::{Conv, Op, Reduction, Window};
+use super::step::{Conv, Norm, Op, Reduction, Window};
 use super::value::common_type;
+use crate::array::element_count;
 use crate::element::ElementType;
 use crate::error::{Result, invalid, require, unsupported};
 
-/// A linear layer with at most this many rows may run as a convolution.
-const MAX_ROWS_AS_CONV: usize = 16;
+/// The most elements that are resampled in one step. The runtime's limit is twice this, but it applies
+/// to the span of an operand, which may be part of a larger tensor.
+pub(crate) const MAX_RESAMPLED: usize = 1 << 30;
 
 impl<'a> Value<'a> {
     pub(crate) fn concat(parts: &[Self], axis: usize) -> Result<Self> {
@@ -102,6 +104,44 @@ impl<'a> Value<'a> {
         self.through_floats(Op::Softmax { axis, log }, &self.shape())
     }
 
+    /// Divides by the root of the mean square over `axes` plus `epsilon`. If it `is_centred`, the mean
+    /// is subtracted first.
+    pub(crate) fn norm(self, axes: &[usize], is_centred: bool, epsilon: f64) -> Result<Self> {
+        let (x, norm) = (self.as_floats(), Norm { axes: axes.into(), is_centred, epsilon });
+        self.builder.add(Op::Norm(norm), &[x], x.element(), &x.shape())
+    }
+
+    /// Along each axis in turn, sums the elements at some indices with their weights. Both tables are
+    /// `[taps, len]`.
+    pub(crate) fn resample(self, axes: &[(usize, Self, Self)]) -> Result<Self> {
+        let (mut shape, mut largest) = (self.shape(), self.len());
+        for (axis, indices, _) in axes {
+            shape[*axis] = indices.shape()[1];
+            largest = largest.max(element_count(&shape)?);
+        }
+        // The runtime's weights are `f32`, which is too coarse for `f64` and for integers.
+        if self.element() == ElementType::F64 || largest > MAX_RESAMPLED {
+            return axes.iter().try_fold(self, |x, &(axis, indices, weights)| {
+                let terms = x.gather(axis, indices.reshape(&[indices.len()])?)?;
+                let (weights, len) = (weights.trailing(x.rank() - axis - 1)?, indices.shape()[1]);
+                let term = |tap| -> Result<_> {
+                    let own = weights.narrow(0, tap, 1)?.reshape(&weights.shape()[1..])?;
+                    Ok(terms.narrow(axis, tap * len, len)? * own)
+                };
+                (1..indices.shape()[0]).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
+            });
+        }
+        axes.chunks(2).try_fold(self, |x, pair| {
+            let (mut inputs, mut shape) = (vec![x], x.shape());
+            for &(axis, indices, weights) in pair {
+                inputs.extend([indices, weights]);
+                shape[axis] = indices.shape()[1];
+            }
+            let op = Op::Resample(pair.iter().map(|&(axis, ..)| axis).collect());
+            self.builder.add(op, &inputs, x.element(), &shape)
+        })
+    }
+
     pub(crate) fn pool(self, pooling: Pooling, shape: &[usize]) -> Result<Self> {
         self.through_floats(Op::Pool(pooling), shape)
     }
@@ -140,25 +180,7 @@ impl<'a> Value<'a> {
             x.len() == 2 && w.len() == 2 && x[1] == w[1] && bias.shape() == w[..1],
             "{x:?} cannot be multiplied by the transpose of {w:?}"
         );
-        // For a few rows of 16-bit floats, a 1×1 convolution is faster than a matrix product, because
-        // it is one short kernel that also adds the bias.
-        let is_multiple_of_eight = w.iter().all(|extent| extent.is_multiple_of(8));
-        let element = match Self::layer_type(&[self, weight])? {
-            ElementType::F32 => self.builder.settings.float,
-            declared => declared,
-        };
-        if x[0] <= MAX_ROWS_AS_CONV
-            && is_multiple_of_eight
-            && weight.is_constant()
-            && element.size() == 2
-        {
-            let window =
-                Window { stride: vec![1], dilation: vec![1], before: vec![0], after: vec![0] };
-            let y =
-                self.trailing(1)?.conv(weight.trailing(1)?, (window, 1, None), &[x[0], w[0], 1])?;
-            return (y + bias.trailing(1)?).reshape(&[x[0], w[0]]);
-        }
-        Self::layer(Op::Linear, &[self, weight, bias], &[x[0], w[0]])
+        Self::layer(Op::Linear { has_bias: true }, &[self, weight, bias], &[x[0], w[0]])
     }
 
     /// Runs a recurrent layer. Returns its output, of this `shape`, and a final state for each of the

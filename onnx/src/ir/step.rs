@@ -47,8 +47,17 @@ pub(crate) enum Op {
     Product {
         alpha: f64,
     },
-    /// The inputs are the rows, the weight and the bias.
-    Linear,
+    /// The inputs are the rows, the weight as `[out, in]`, and any bias.
+    Linear {
+        has_bias: bool,
+    },
+    /// The result has a mean square of one, and no scale or bias.
+    Norm(Norm),
+    /// The inputs are the queries, the keys, the values and any additive mask.
+    Attention(Attention),
+    /// Weighted sums of gathered elements along one or two axes. The first input is followed by the
+    /// indices and the weights for each axis, both as `[taps, len]`.
+    Resample(Vec<usize>),
     /// The inputs are the sequences, the flat weights, the initial hidden state and any initial cell
     /// state. The list has the length of each sequence.
     Rnn(RnnSpec, Vec<usize>),
@@ -63,6 +72,22 @@ pub(crate) enum Reduction {
     Product,
     Max,
     ArgMax,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Norm {
+    pub(crate) axes: Vec<usize>,
+    /// Whether the mean is subtracted first, as in a layer norm but not in an RMS norm.
+    pub(crate) is_centred: bool,
+    pub(crate) epsilon: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attention {
+    /// What the products of queries and keys are multiplied by, before the mask is added.
+    pub(crate) scale: f64,
+    /// Whether each query sees only the keys up to its own position.
+    pub(crate) is_causal: bool,
 }
 
 /// How a filter or a pool moves, by spatial axis.
@@ -91,8 +116,10 @@ pub(crate) struct Step {
     pub(crate) element: ElementType,
     pub(crate) shape: Vec<usize>,
     pub(crate) is_constant: bool,
-    /// What a convolution or product does to its result before it stores it. The tensors that the
-    /// epilogue reads come last among the inputs.
+    /// What a layer does to its first input as it loads it.
+    pub(crate) prologue: Option<Formula>,
+    /// What a layer does to its result before it stores it. The tensors that an epilogue or a prologue
+    /// reads come last among the inputs.
     pub(crate) epilogue: Option<Formula>,
     /// The indices of the nodes whose work the step does. Errors name the first.
     pub(crate) nodes: Vec<usize>,
@@ -106,10 +133,10 @@ impl Conv {
 }
 
 impl Step {
-    /// A step that is not constant, has no epilogue and belongs to no node.
+    /// A step that is not constant, has no prologue or epilogue, and belongs to no node.
     pub(super) fn new(op: Op, inputs: Vec<Id>, element: ElementType, shape: &[usize]) -> Self {
-        let (shape, nodes) = (shape.into(), Vec::new());
-        Self { op, inputs, element, shape, is_constant: false, epilogue: None, nodes }
+        let (shape, nodes, prologue, epilogue) = (shape.into(), Vec::new(), None, None);
+        Self { op, inputs, element, shape, is_constant: false, prologue, epilogue, nodes }
     }
 
     pub(crate) fn len(&self) -> usize {

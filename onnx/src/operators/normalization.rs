@@ -11,11 +11,7 @@ use crate::ir::{Function, Reduction, Value};
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch),
     one("GroupNormalization", group),
-    one("InstanceNormalization", |c| {
-        let x = c.image(0)?;
-        let normalised = Moments::of(x, &Vec::from_iter(2..x.rank()))?.normalised(epsilon(c)?);
-        Ok((normalised * per_channel(c, 1, x)? + per_channel(c, 2, x)?).typed(x.element()))
-    }),
+    one("InstanceNormalization", instance),
     one("LRN", local_response),
     many("LayerNormalization", layer),
     one("LpNormalization", lp),
@@ -26,9 +22,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     one("RMSNormalization", |c| {
         let (x, axes) = (c.x()?, Vec::from_iter(c.axis(-1)?..c.x()?.rank()));
-        let square = (x.widened() * x.widened()).reduce(Reduction::Mean, &axes)?;
-        let normalised = x.widened() / (square + epsilon(c)?).map(Function::Sqrt);
-        Ok((normalised * c.input(1)?).typed(x.element()))
+        Ok((normalised(c, x, &axes, false)? * c.input(1)?).typed(x.element()))
     }),
 ];
 
@@ -62,6 +56,22 @@ fn epsilon(call: &Call<'_>) -> Result<f64> {
     call.float("epsilon", 1e-5)
 }
 
+/// The norm of `x` with the node's epsilon, before any scale and bias.
+fn normalised<'a>(
+    call: &Call<'a>,
+    x: Value<'a>,
+    axes: &[usize],
+    is_centred: bool,
+) -> Result<Value<'a>> {
+    let epsilon = epsilon(call)?;
+    if epsilon >= 0.0 {
+        return x.norm(axes, is_centred, epsilon);
+    }
+    // The runtime's norms refuse a negative epsilon, which ONNX allows.
+    let x = if is_centred { Moments::of(x, axes)?.centred } else { x.widened() };
+    Ok(x / ((x * x).reduce(Reduction::Mean, axes)? + epsilon).map(Function::Sqrt))
+}
+
 /// An input that has the axes of `x` from its channels on, or only some of those.
 fn per_channel<'a>(call: &Call<'a>, index: usize, x: Value<'a>) -> Result<Value<'a>> {
     let (weight, shape) = (call.input(index)?, x.shape());
@@ -91,6 +101,19 @@ fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     Ok(vec![y, blend(mean, moments.mean)?, blend(variance, moments.variance)?])
 }
 
+/// PyTorch exports a group norm as this operator with a scale of ones and a bias of zeros, which a
+/// kernel need not read.
+fn instance<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let x = call.image(0)?;
+    let (scale, bias) = (per_channel(call, 1, x)?, per_channel(call, 2, x)?);
+    let is_all = |weight: Value<'a>, number: f64| {
+        weight.known().is_some_and(|array| array.numbers().iter().all(|&it| it == number))
+    };
+    let y = normalised(call, x, &Vec::from_iter(2..x.rank()), true)?;
+    Ok(if is_all(scale, 1.0) && is_all(bias, 0.0) { y } else { y * scale + bias }
+        .typed(x.element()))
+}
+
 /// Before opset 21, the scale and the bias have a value for each group.
 fn group<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, groups) = (call.image(0)?, call.count("num_groups", None)?);
@@ -100,8 +123,7 @@ fn group<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         "{groups} groups do not divide the channels of {shape:?}"
     );
     let grouped = x.reshape(&[&[shape[0], groups, shape[1] / groups], &shape[2..]].concat())?;
-    let normalised =
-        Moments::of(grouped, &Vec::from_iter(2..grouped.rank()))?.normalised(epsilon(call)?);
+    let normalised = normalised(call, grouped, &Vec::from_iter(2..grouped.rank()), true)?;
     let weight = |index| match call.opset < 21 {
         true => per_channel(call, index, grouped),
         false => per_channel(call, index, x)?
@@ -113,8 +135,9 @@ fn group<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 
 fn layer<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let (x, epsilon) = (call.x()?, epsilon(call)?);
-    let moments = Moments::of(x, &Vec::from_iter(call.axis(-1)?..x.rank()))?;
-    let scaled = moments.normalised(epsilon) * call.input(1)?;
+    let axes = Vec::from_iter(call.axis(-1)?..x.rank());
+    let (moments, scaled) =
+        (Moments::of(x, &axes)?, normalised(call, x, &axes, true)? * call.input(1)?);
     let y = call.optional(2).map_or(scaled, |bias| scaled + bias).typed(x.element());
     Ok(vec![y, moments.mean, moments.inverse_deviation(epsilon)])
 }

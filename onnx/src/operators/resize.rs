@@ -1,4 +1,4 @@
-//! Resizing, one axis at a time: each output is a weighted sum of a few gathered inputs.
+//! Resizing. Along each axis, each output is a weighted sum of a few inputs.
 
 use super::call::{self, Call};
 use super::operator::{Operator, one};
@@ -84,11 +84,12 @@ fn resize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     axis_resizes.retain(|(_, it)| {
         it.scale[0] != it.scale[1] || it.to != it.from || it.region != [0.0, 1.0]
     });
-    let mut y = if radius == 0 { x } else { x.as_floats() };
+    let (mut y, mut tables) = (if radius == 0 { x } else { x.as_floats() }, Vec::new());
     for (axis, axis_resize) in &axis_resizes {
         require!(x.shape()[*axis] > 0, "{:?} has nothing to resize along axis {axis}", x.shape());
         let position = |index: usize| mapping(axis_resize, index as f64);
-        y = match radius {
+        match radius {
+            _ if axis_resize.to == 0.0 => y = y.narrow(*axis, 0, 0)?,
             0 => {
                 let round = match call.opset < 11 {
                     true if axis_resize.exact() < axis_resize.from => f64::ceil,
@@ -97,11 +98,16 @@ fn resize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
                 };
                 let nearest =
                     |index| round(position(index)).clamp(0.0, axis_resize.from - 1.0) as usize;
-                y.pick(*axis, axis_resize.to as usize, nearest)?
+                y = y.pick(*axis, axis_resize.to as usize, nearest)?;
             }
-            _ => Interpolation::of(call, radius, axis_resize)?.apply(y, *axis, position)?,
-        };
+            _ => {
+                let [indices, weights] =
+                    Interpolation::of(call, radius, axis_resize)?.tables(y, position)?;
+                tables.push((*axis, indices, weights));
+            }
+        }
     }
+    y = y.resample(&tables)?;
     for (axis, axis_resize) in axis_resizes.iter().filter(|_| crops) {
         let is_inside =
             |index| (0.0..=axis_resize.from - 1.0).contains(&mapping(axis_resize, index as f64));
@@ -201,26 +207,17 @@ impl Interpolation {
         }
     }
 
-    fn apply<'a>(
-        &self,
-        x: Value<'a>,
-        axis: usize,
-        position: impl Fn(usize) -> f64,
-    ) -> Result<Value<'a>> {
+    /// The indices and the weights with which `x` is resampled.
+    fn tables<'a>(&self, x: Value<'a>, position: impl Fn(usize) -> f64) -> Result<[Value<'a>; 2]> {
         let (len, last) = (self.axis_resize.to as usize, self.axis_resize.from - 1.0);
-        if len == 0 {
-            return x.narrow(axis, 0, 0);
-        }
-        let source = |entry| self.tap(position(entry % len), entry / len).clamp(0.0, last) as usize;
-        let gathered = x.pick(axis, self.taps.saturating_mul(len), source)?;
+        let (shape, entries) = ([self.taps, len], 0..self.taps.saturating_mul(len));
+        let source = |entry| self.tap(position(entry % len), entry / len).clamp(0.0, last);
+        let indices = x.builder.table(ElementType::I64, &shape, entries.clone().map(source))?;
         let total =
             |index| (0..self.taps).map(|tap| self.weight(position(index), tap)).sum::<f64>();
         let totals = Vec::from_iter((0..len).map(total));
-        let term = |tap| -> Result<_> {
-            let weights = (0..len).map(|index| self.weight(position(index), tap) / totals[index]);
-            let weights = x.builder.table(x.widened().element(), &[len], weights)?;
-            Ok(gathered.narrow(axis, tap * len, len)? * weights.trailing(x.rank() - axis - 1)?)
-        };
-        (1..self.taps).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
+        let weight = |entry| self.weight(position(entry % len), entry / len) / totals[entry % len];
+        let element = if x.element() == ElementType::F64 { x.element() } else { ElementType::F32 };
+        Ok([indices, x.builder.table(element, &shape, entries.map(weight))?])
     }
 }

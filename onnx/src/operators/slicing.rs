@@ -1,8 +1,9 @@
-//! Operators that slice, split, join, gather, tile and pad tensors.
+//! Operators that slice, split, join, gather, tile, mask and pad tensors.
 
 use super::call::{self, Call};
 use super::operator::{Operator, many, one};
-use crate::error::{Result, require};
+use crate::element::ElementType;
+use crate::error::{Result, invalid, require};
 use crate::ir::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -12,6 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Slice", slice).host(&[1, 2, 3, 4]),
     many("Split", split).host(&[1]),
     one("Tile", tile).host(&[1]),
+    one("Trilu", triangle).host(&[1]),
 ];
 
 fn slice<'a>(call: &Call<'a>) -> Result<Value<'a>> {
@@ -72,6 +74,26 @@ fn tile<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         x = repeated.reshape(&shape)?;
     }
     Ok(x)
+}
+
+/// Lowers `Trilu`, which keeps one side of a diagonal of each matrix and makes the rest zero.
+fn triangle<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let x = call.x()?;
+    let [.., rows, columns] = x.shape()[..] else {
+        return Err(invalid!("its input is {:?}, but needs two axes at least", x.shape()));
+    };
+    let diagonal = if call.optional(1).is_some() { call.scalar(1)? } else { 0.0 };
+    let side = if call.int("upper", 1)? != 0 { 1.0 } else { -1.0 };
+    let is_kept = |index: usize| {
+        let offset = (index % columns) as f64 - (index / columns) as f64;
+        f64::from(side * (offset - diagonal) >= 0.0)
+    };
+    let kept = call.builder.table(
+        ElementType::Bool,
+        &[rows, columns],
+        (0..rows * columns).map(is_kept),
+    )?;
+    Ok(kept.select(x, 0.0))
 }
 
 /// Maps an index outside an axis to the index inside it whose element it repeats, given the axis's

@@ -1,120 +1,130 @@
-//! Makes the element-wise work that follows a convolution or a matrix product its epilogue.
+//! Makes the element-wise work that follows a layer its epilogue, also across reshapes and transposes.
 //!
-//! This pass comes last and moves only whole fused steps. So it splits no run of element-wise work,
-//! computes nothing twice and keeps no siblings apart. An algorithm that cannot take the epilogue
-//! runs it as the one kernel that it would have been anyway.
+//! This pass moves only whole fused steps. So it splits no run of element-wise work, computes nothing
+//! twice and keeps no siblings apart. An algorithm that cannot take the epilogue runs it as the one
+//! kernel that it would have been anyway. A fused step can take the place of the layer, which joins two
+//! runs that have a view between them.
 
-use gpulanes::Layout;
+use super::editing::Readers;
+use super::fusion::{MAX_TERMS, is_wide};
+use super::placement::{Placement, fixed_order, placements};
+use super::strides::{dense, follows};
+use super::views::{Regrouping, View};
+use crate::ir::{Conv, Formula, Function, Id, Op, Program, Step, Term};
 
-use super::fusion::is_wide;
-use super::placement::{Placement, placements};
-use crate::ir::{Conv, Formula, Id, Op, Program, Step, Term};
-
-/// The runtime's limit on the tensors that an epilogue reads.
-const MAX_TENSORS: usize = 12;
+/// The runtime's limit on the tensors that an epilogue or a prologue reads.
+pub(super) const MAX_TENSORS: usize = 12;
 
 pub(super) fn attach(program: &mut Program) {
-    let analysis = Analysis {
-        readers: program.readers(),
-        placements: placements(program),
-        depths: depths(program),
-    };
-    // All choices are made first, so a layer takes one fused step and stays within an expression's
-    // limits.
-    let choose = |id| Some((id, analysis.layer_before(program, id)?));
-    for (id, (position, layer)) in Vec::from_iter((0..program.steps.len()).filter_map(choose)) {
-        absorb(program, id, position, layer);
+    let (readers, placements) = (Readers::of(program), placements(program));
+    let mut analysis = Analysis { readers, placements, depths: Vec::new() };
+    for id in 0..program.steps.len() {
+        let step = &program.steps[id];
+        let mut is_task = !step.is_constant && !step.is_view() && !matches!(step.op, Op::Input(_));
+        let deepest = step.inputs.iter().map(|&input| analysis.depths[input]).max().unwrap_or(0);
+        if let Some((position, view)) = analysis.layer_before(program, id) {
+            absorb(program, id, position, view);
+            is_task = false;
+        }
+        analysis.depths.push(deepest + usize::from(is_task));
     }
 }
 
-/// What is known of each step before the pass changes any.
 struct Analysis {
-    readers: Vec<Vec<Option<Id>>>,
+    readers: Readers,
+    /// The placements from before the pass changed any step.
     placements: Vec<Placement>,
+    /// For each step so far, the number of tasks in the longest chain that ends with it.
     depths: Vec<usize>,
 }
 
-/// For each step, the number of tasks in the longest chain that ends with it.
-fn depths(program: &Program) -> Vec<usize> {
-    let mut depths = Vec::<usize>::new();
-    for step in &program.steps {
-        let is_task = !step.is_constant && !step.is_view() && !matches!(step.op, Op::Input(_));
-        let deepest = step.inputs.iter().map(|&input| depths[input]).max().unwrap_or(0);
-        depths.push(deepest + usize::from(is_task));
-    }
-    depths
+/// Whether the runtime lets the step have an epilogue.
+pub(super) fn takes_epilogue(step: &Step) -> bool {
+    matches!(
+        step.op,
+        Op::Conv(Conv { output_padding: None, .. })
+            | Op::Product { .. }
+            | Op::Linear { .. }
+            | Op::Norm(_)
+    )
 }
 
 impl Analysis {
-    /// The convolution or product that can take over the step `id`, and the position of its result
-    /// among that step's inputs.
-    fn layer_before(&self, program: &Program, id: Id) -> Option<(usize, Id)> {
+    /// The position of an input of the step `id` that is a view of a layer, if that layer can take over
+    /// the step.
+    fn layer_before(&self, program: &Program, id: Id) -> Option<(usize, View)> {
         let fused = &program.steps[id];
-        if !matches!(fused.op, Op::Fused(_)) || fused.is_constant || fused.len() == 0 {
-            return None;
-        }
+        let Op::Fused(formula) = &fused.op else { return None };
         let (position, &input) =
             fused.inputs.iter().enumerate().max_by_key(|&(_, &input)| self.depths[input])?;
-        let source = self.sole_source(program, input)?;
-        let layer = &program.steps[source];
-        let is_reshaped = layer.shape != fused.shape;
+        let view = View::of(program, input);
+        let (layer, back) = (&program.steps[view.base], view.regrouping()?.inverse());
+        let is_fused = matches!(layer.op, Op::Fused(_)) && !back.is_identity() && !is_wide(layer);
         // A layer that had to wait for another branch would no longer overlap with that branch.
         let may_read = |&other: &Id| {
-            self.depths[other] < self.depths[source]
-                && (is_wide(layer) || !is_wide(&program.steps[other]))
-                && (!is_reshaped || self.can_regroup(program, other, &fused.shape, &layer.shape))
+            let step = &program.steps[other];
+            (is_fused || self.depths[other] < self.depths[input])
+                && (is_wide(layer) || !is_wide(step))
+                && can_regroup(step, &self.placements[other], &back)
         };
-        // A product writes only row-major results of its own, and any other would cost a copy.
-        let writes_in_place = match layer.op {
-            Op::Conv(Conv { output_padding: None, .. }) if !is_reshaped => true,
-            Op::Conv(Conv { output_padding: None, .. }) | Op::Product { .. } | Op::Linear => {
-                self.is_row_major(program, source) && self.is_row_major(program, id)
-            }
-            _ => false,
-        };
-        let fits = writes_in_place
-            && program.steps[input].shape == fused.shape
-            && layer.element == fused.element
+        let fits = (takes_epilogue(layer) || is_fused)
+            && fused.len() > 0
             && !layer.is_constant
-            && fused.inputs.len() <= 1 + MAX_TENSORS
-            && fused.inputs.iter().filter(|&&other| other != input).all(may_read);
-        fits.then_some((position, source))
+            && program.steps[input].shape == fused.shape
+            && (layer.element == fused.element || (is_fused && !is_wide(fused)))
+            && has_room(layer, formula, fused.inputs.len() - 1)
+            && self.readers.is_private(program, input, view.base)
+            && fused.inputs.iter().filter(|&&other| other != input).all(may_read)
+            && self.writes_in_place(program, id, layer, back);
+        fits.then_some((position, view))
     }
 
-    /// The step that `id` is or is a reshape of, if nothing else reads it or any of those reshapes.
-    fn sole_source(&self, program: &Program, mut id: Id) -> Option<Id> {
-        while self.readers[id].len() == 1 {
-            match program.steps[id].op {
-                Op::Reshape => id = program.steps[id].inputs[0],
-                _ => return Some(id),
-            }
+    /// Whether `layer` can write the result of the step `id` in an order that suits its readers.
+    fn writes_in_place(&self, program: &Program, id: Id, layer: &Step, back: Regrouping) -> bool {
+        let (shape, placement) = (&program.steps[id].shape, &self.placements[id]);
+        let in_place = back.strides(shape, &placement.strides);
+        let Some(order) = fixed_order(program, layer) else { return in_place.is_some() };
+        if placement.inside.is_some() {
+            let is_direct_conv = back.is_identity() && matches!(layer.op, Op::Conv(_));
+            return is_direct_conv || in_place.is_some_and(|it| follows(&layer.shape, &it, &order));
         }
-        None
-    }
-
-    /// Whether the step's result is sure to be row-major and without gaps.
-    fn is_row_major(&self, program: &Program, mut id: Id) -> bool {
-        while matches!(program.steps[id].op, Op::Reshape) {
-            id = program.steps[id].inputs[0];
-        }
-        let (step, Placement { layout, inside }) = (&program.steps[id], &self.placements[id]);
-        let is_one_pixel = step.shape.iter().skip(2).all(|&extent| extent == 1);
-        !step.is_view() && inside.is_none() && (*layout == Layout::RowMajor || is_one_pixel)
-    }
-
-    /// Whether `operand`, which broadcasts to `from`, has a view that does the same for `to`.
-    fn can_regroup(&self, program: &Program, operand: Id, from: &[usize], to: &[usize]) -> bool {
-        let step = &program.steps[operand];
-        regrouped(&step.shape, from, to).is_some()
-            && (step.is_constant || self.is_row_major(program, operand))
+        let strides = back.inverse().strides(&layer.shape, &dense(&layer.shape, &order));
+        strides.is_some_and(|strides| placement.allows(shape, &strides))
     }
 }
 
-/// Replaces the fused step `id` by `layer`, with the step's formula as its epilogue.
-fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
-    let (fused, mut step) = (program.steps[id].clone(), program.steps[layer].clone());
+/// Whether `operand` can be regrouped without a copy in each run.
+pub(super) fn can_regroup(operand: &Step, placement: &Placement, regrouping: &Regrouping) -> bool {
+    match operand.is_constant {
+        true => regrouping.stages(&operand.shape).is_some(),
+        false => regrouping.strides(&operand.shape, &placement.strides).is_some(),
+    }
+}
+
+/// The element-wise work that the step does last.
+fn last_formula(step: &Step) -> Option<&Formula> {
+    match &step.op {
+        Op::Fused(formula) => Some(formula),
+        _ => step.epilogue.as_ref(),
+    }
+}
+
+/// Whether `formula`, which reads this many more `tensors`, can follow the work that `layer` does.
+fn has_room(layer: &Step, formula: &Formula, tensors: usize) -> bool {
+    let earlier = last_formula(layer).map_or(&[][..], |formula| &formula.terms);
+    let earlier_tensors = earlier.iter().filter(|term| matches!(term, Term::Operand(_))).count();
+    // The model's own cast rounds only if its result is stored.
+    !matches!(earlier.last(), Some(Term::Call(Function::Convert, _)))
+        && earlier_tensors + tensors <= MAX_TENSORS
+        && earlier.len() + formula.terms.len() <= MAX_TERMS
+}
+
+/// Replaces the fused step `id` by a `view` of a layer that ends with the step's formula.
+fn absorb(program: &mut Program, id: Id, position: usize, view: View) {
+    let (fused, mut layer) = (program.steps[id].clone(), program.steps[view.base].clone());
     let Op::Fused(formula) = fused.op else { unreachable!("only fused steps are absorbed") };
-    let mut terms = step.epilogue.take().map_or(vec![Term::Accumulator], |earlier| earlier.terms);
+    let back = view.regrouping().expect("the view keeps every element").inverse();
+    let mut terms = last_formula(&layer).map_or(vec![Term::Accumulator], |it| it.terms.clone());
     let (accumulator, mut new_indices) = (terms.len() - 1, Vec::<usize>::new());
     for term in formula.terms {
         terms.push(match term {
@@ -123,15 +133,8 @@ fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
                 continue;
             }
             Term::Operand(index) => {
-                let mut operand = fused.inputs[index];
-                if step.shape != fused.shape {
-                    let Step { element, ref shape, .. } = program.steps[operand];
-                    let shape =
-                        regrouped(shape, &fused.shape, &step.shape).expect("it was checked");
-                    operand = program.add(id, Op::Reshape, &[operand], element, &shape);
-                }
-                step.inputs.push(operand);
-                Term::Operand(step.inputs.len() - 1)
+                layer.inputs.push(back.apply(program, fused.inputs[index]));
+                Term::Operand(layer.inputs.len() - 1)
             }
             Term::Call(function, arguments) => Term::Call(
                 function,
@@ -141,47 +144,12 @@ fn absorb(program: &mut Program, id: Id, position: usize, layer: Id) {
         });
         new_indices.push(terms.len() - 1);
     }
-    step.epilogue = Some(Formula { terms });
-    step.nodes.extend(fused.nodes);
-    if step.shape == fused.shape {
-        program.steps[id] = step;
-    } else {
-        program.steps.push(step);
-        let layer = program.steps.len() - 1;
-        (program.steps[id].op, program.steps[id].inputs) = (Op::Reshape, vec![layer]);
+    match &mut layer.op {
+        Op::Fused(formula) => *formula = Formula { terms },
+        _ => layer.epilogue = Some(Formula { terms }),
     }
-}
-
-/// A tensor of the shape `dims` broadcasts to `from`. Returns the shape in which it broadcasts alike
-/// to `to`, which merges axes of `from`, unless that merges a broadcast axis with a full one.
-fn regrouped(dims: &[usize], from: &[usize], to: &[usize]) -> Option<Vec<usize>> {
-    let dims = dims.iter().rev().chain(std::iter::repeat(&1));
-    let mut axes = from.iter().rev().zip(dims);
-    let mut shape = vec![1; to.len()];
-    for (part, &extent) in shape.iter_mut().zip(to).rev() {
-        let mut whole = 1;
-        while whole < extent {
-            let (full, dims) = axes.next()?;
-            (whole, *part) = (whole * full, *part * dims);
-        }
-        if whole != extent || ![1, extent].contains(part) {
-            return None;
-        }
-    }
-    Some(shape)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::regrouped;
-
-    #[test]
-    fn an_operand_is_regrouped_unless_it_varies_along_part_of_an_axis() {
-        let for_rows = |dims: &[usize]| regrouped(dims, &[2, 3, 4], &[6, 4, 1]);
-        assert_eq!(for_rows(&[4]), Some(vec![1, 4, 1]));
-        assert_eq!(for_rows(&[2, 3, 1]), Some(vec![6, 1, 1]));
-        assert_eq!(for_rows(&[2, 3, 4]), Some(vec![6, 4, 1]));
-        assert_eq!(for_rows(&[3, 4]), None);
-        assert_eq!(regrouped(&[1], &[4, 6], &[6, 4]), None);
-    }
+    layer.nodes.extend(fused.nodes);
+    let layer = program.push(Step { element: fused.element, ..layer });
+    let result = view.of_other(layer).build(program);
+    program.replace(id, result);
 }

@@ -1,109 +1,148 @@
-//! Folds into a convolution what every algorithm can do without another kernel: scales and shifts
-//! for each channel, which is all that a batch norm leaves, then a residual, then a ReLU.
+//! Folds into a layer what every algorithm can do without another kernel. For a convolution or a linear
+//! layer that is scales and shifts for each channel, which is all that a batch norm leaves. A convolution
+//! then also takes a residual, and then a ReLU.
 //!
-//! Scales and shifts become part of the filter and the bias. `epilogues` later attaches the rest.
+//! Scales and shifts become part of the weight and the bias, also across reshapes and transposes.
+//! `epilogues` later attaches the rest.
 
+use super::editing::{Readers, at_least_f32};
+use super::views::View;
 use crate::element::ElementType;
-use crate::ir::{Formula, Function, Id, Op, Program, Step};
+use crate::ir::{Conv, Formula, Function, Id, Op, Program, Step};
 
 const FILTER: usize = 1;
 const BIAS: usize = 2;
 
 pub(super) fn fold(program: &mut Program) {
-    let (readers, mut depths) = (program.readers(), Vec::<usize>::new());
-    for id in 0..readers.len() {
+    let (readers, mut depths) = (Readers::of(program), Vec::<usize>::new());
+    for id in 0..program.steps.len() {
         let Step { op, inputs, .. } = program.steps[id].clone();
         let deepest = inputs.iter().map(|&input| depths[input]).max().unwrap_or(0);
-        depths.push(deepest + usize::from(matches!(op, Op::Conv(_))));
+        depths.push(deepest + usize::from(is_layer(&op)));
         let Op::Apply(function) = op else { continue };
         let commutes = matches!(function, Function::Add | Function::Multiply);
         // If both terms are convolutions, the deeper one takes the sum as its residual. The other can
         // then run in parallel with that branch.
         let mut sides = if commutes { vec![0, 1] } else { vec![0] };
         sides.sort_by_key(|&side| std::cmp::Reverse(depths[inputs[side]]));
-        let mut absorb = |side: usize| {
-            let (conv, other) = (inputs[side], inputs.get(1 - side).copied());
-            if readers[conv].len() != 1 {
-                return None;
+        for side in sides {
+            let (view, other) = (View::of(program, inputs[side]), inputs.get(1 - side).copied());
+            let [input, result] = [inputs[side], id].map(|id| &program.steps[id]);
+            if !is_layer(&program.steps[view.base].op)
+                || !readers.is_private(program, inputs[side], view.base)
+                || !is_alike(input, result)
+                || input.is_constant != result.is_constant
+            {
+                continue;
             }
             // The list of nodes is moved, because copying it at each link of a chain is quadratic.
-            let nodes = std::mem::take(&mut program.steps[conv].nodes);
-            let Some(step) = extended(program, id, conv, function, other) else {
-                program.steps[conv].nodes = nodes;
-                return None;
+            let mut nodes = std::mem::take(&mut program.steps[view.base].nodes);
+            let Some(step) = extended(program, id, &view, function, other) else {
+                program.steps[view.base].nodes = nodes;
+                continue;
             };
-            Some(Step { nodes, ..step })
-        };
-        if let Some(mut step) = sides.into_iter().find_map(&mut absorb) {
-            step.nodes.append(&mut program.steps[id].nodes);
-            program.steps[id] = step;
+            nodes.extend(&program.steps[id].nodes);
+            let layer = program.push(Step { nodes, ..step });
+            let result = view.of_other(layer).build(program);
+            program.replace(id, result);
+            break;
         }
     }
 }
 
-/// The step `conv` followed by `function`, which together are to replace the step `id`.
+fn is_layer(op: &Op) -> bool {
+    matches!(op, Op::Conv(_) | Op::Linear { .. })
+}
+
+fn is_alike(a: &Step, b: &Step) -> bool {
+    a.shape == b.shape && a.element == b.element
+}
+
+/// The layer that `view` shows, followed by `function`. Together they are to replace the step `id`.
 fn extended(
     program: &mut Program,
     id: Id,
-    conv: Id,
+    view: &View,
     function: Function,
     other: Option<Id>,
 ) -> Option<Step> {
-    let (mut step, result) = (program.steps[conv].clone(), &program.steps[id]);
-    let is_alike = |other: &Step| other.shape == result.shape && other.element == result.element;
-    if !is_alike(&step) || step.is_constant != result.is_constant {
+    let (mut step, back) = (program.steps[view.base].clone(), view.regrouping()?.inverse());
+    if step.epilogue.is_some() {
         return None;
     }
-    let may_be_residual = other.is_some_and(|other| is_alike(&program.steps[other]));
-    let (Op::Conv(settings), None) = (&mut step.op, &step.epilogue) else { return None };
-    let (is_plain, inputs) = (settings.output_padding.is_none(), &mut step.inputs);
-    let per_channel = other.filter(|&other| is_per_channel(&program.steps[other], &step.shape));
-    let is_constant = |id: &Id| program.steps[*id].is_constant;
-    let vector = (step.shape[1], step.element);
-    match (function, per_channel) {
-        (Function::Relu, _) if is_plain => step.epilogue = Some(Formula::epilogue(function)),
-        _ if settings.has_residual => return None,
-        (Function::Add, Some(shift)) if !settings.has_bias => {
-            inputs.push(as_vector(program, shift, vector));
-            settings.has_bias = true;
-        }
-        (Function::Add | Function::Subtract, Some(shift))
-            if settings.has_bias && [shift, inputs[BIAS]].iter().all(is_constant) =>
-        {
-            let shift = as_vector(program, shift, vector);
-            inputs[BIAS] = applied(program, function, inputs[BIAS], shift);
-        }
-        (Function::Multiply | Function::Divide, Some(scale))
-            if (is_plain || settings.groups == 1)
-                && inputs[FILTER..].iter().chain([&scale]).all(is_constant) =>
-        {
-            let scale = as_vector(program, scale, vector);
-            let mut shape = vec![1; step.shape.len()];
-            shape[usize::from(!is_plain)] = step.shape[1];
-            let per_filter =
-                program.add(id, Op::Reshape, &[scale], program.steps[scale].element, &shape);
-            inputs[FILTER] = scaled_filter(program, function, inputs[FILTER], per_filter);
-            if settings.has_bias {
-                inputs[BIAS] = applied(program, function, inputs[BIAS], scale);
-            }
-        }
-        (Function::Add, _) if is_plain && may_be_residual => {
-            inputs.extend(other);
-            settings.has_residual = true;
+    let per_channel = other.filter(|&other| {
+        let stages = back.stages(&program.steps[other].shape);
+        stages.is_some_and(|stages| is_per_channel(&stages.merged, &step.shape))
+    });
+    if let Some(term) = per_channel
+        && !matches!(step.op, Op::Conv(Conv { has_residual: true, .. }))
+        && may_fold(program, &step, function, term)
+    {
+        let term = back.apply(program, term);
+        fold_per_channel(program, id, &mut step, function, term);
+        return Some(step);
+    }
+    let may_be_residual = other.is_some_and(|other| is_alike(&program.steps[other], &step));
+    let Op::Conv(conv @ Conv { output_padding: None, .. }) = &mut step.op else { return None };
+    match function {
+        _ if !back.is_identity() => return None,
+        Function::Relu => step.epilogue = Some(Formula::epilogue(function)),
+        Function::Add if may_be_residual && !conv.has_residual => {
+            step.inputs.extend(other);
+            conv.has_residual = true;
         }
         _ => return None,
     }
     Some(step)
 }
 
-/// Whether `term` has one value for each channel of `shape`, or one for all.
-fn is_per_channel(term: &Step, shape: &[usize]) -> bool {
-    let mut axes = (0..shape.len()).rev().zip(term.shape.iter().rev());
+/// Whether `layer`, which has no residual, can apply `function` with a `term` for each channel.
+fn may_fold(program: &Program, layer: &Step, function: Function, term: Id) -> bool {
+    let are_constant = |first: usize| {
+        layer.inputs[first..].iter().chain([&term]).all(|&it| program.steps[it].is_constant)
+    };
+    match (function, layer.inputs.len() > BIAS) {
+        // In a linear layer, any other term is better left to an epilogue, which needs no copy of it.
+        (Function::Add, false) => matches!(layer.op, Op::Conv(_)) || are_constant(BIAS),
+        (Function::Add | Function::Subtract, true) => are_constant(BIAS),
+        (Function::Multiply | Function::Divide, _) => {
+            !matches!(layer.op, Op::Conv(Conv { output_padding: Some(_), groups: 2.., .. }))
+                && are_constant(FILTER)
+        }
+        _ => false,
+    }
+}
+
+fn fold_per_channel(program: &mut Program, id: Id, layer: &mut Step, function: Function, term: Id) {
+    let vector = as_vector(program, term, (layer.shape[1], layer.element));
+    if matches!(function, Function::Multiply | Function::Divide) {
+        let is_transposed = matches!(layer.op, Op::Conv(Conv { output_padding: Some(_), .. }));
+        let mut shape = vec![1; layer.shape.len()];
+        shape[usize::from(is_transposed)] = layer.shape[1];
+        let per_filter =
+            program.add(id, Op::Reshape, &[vector], program.steps[vector].element, &shape);
+        layer.inputs[FILTER] = scaled_filter(program, function, layer.inputs[FILTER], per_filter);
+    }
+    match &mut layer.op {
+        Op::Conv(Conv { has_bias: true, .. }) | Op::Linear { has_bias: true } => {
+            layer.inputs[BIAS] = applied(program, function, layer.inputs[BIAS], vector);
+        }
+        Op::Conv(Conv { has_bias, .. }) | Op::Linear { has_bias } if function == Function::Add => {
+            layer.inputs.push(vector);
+            *has_bias = true;
+        }
+        _ => {}
+    }
+}
+
+/// Whether a tensor of the shape `term` has one value for each channel of `shape`, or one for all.
+fn is_per_channel(term: &[usize], shape: &[usize]) -> bool {
+    let mut axes = (0..shape.len()).rev().zip(term.iter().rev());
     axes.all(|(axis, &extent)| extent == 1 || axis == 1)
 }
 
-/// Turns a term with one value for each channel, or one for all, into a vector for a convolution
-/// with this many `channels` and this `element` type.
+/// Turns a term with one value for each channel, or one for all, into a vector for a layer with
+/// this many `channels` and this `element` type.
 fn as_vector(program: &mut Program, term: Id, (channels, element): (usize, ElementType)) -> Id {
     let (step, copy) = (&program.steps[term], Op::Apply(Function::Identity));
     if matches!(step.op, Op::Number(_)) {
@@ -132,8 +171,4 @@ fn scaled_filter(program: &mut Program, function: Function, filter: Id, scale: I
 fn applied(program: &mut Program, function: Function, weight: Id, other: Id) -> Id {
     let Step { element, shape, .. } = program.steps[weight].clone();
     program.add(weight, Op::Apply(function), &[weight, other], at_least_f32(element), &shape)
-}
-
-fn at_least_f32(element: ElementType) -> ElementType {
-    if element.size() < 4 { ElementType::F32 } else { element }
 }

@@ -4,12 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpulanes::ops::Expr;
 
+use super::epilogues::takes_epilogue;
 use crate::element::ElementType;
 use crate::ir::{Formula, Function, Id, Op, Program, Step, Term};
 
-/// The most steps in one group. Each adds itself and up to three numbers to the expression, which must
-/// also have room for its tensors and for wrapping an integer result.
-const MAX_MEMBERS: usize = (Expr::MOST_PARTS - Expr::MOST_TENSORS - 20) / 4;
+/// The most terms in a formula. Its expression must also have room for wrapping an integer result.
+pub(super) const MAX_TERMS: usize = Expr::MOST_PARTS - 20;
+/// The most steps in one group. Each adds itself and up to three numbers to the terms of its tensors.
+const MAX_MEMBERS: usize = (MAX_TERMS - Expr::MOST_TENSORS) / 4;
 
 #[derive(Default)]
 struct Group {
@@ -20,7 +22,7 @@ struct Group {
 }
 
 pub(super) fn fuse(program: &mut Program) {
-    let readers = program.readers();
+    let (readers, follows_layer) = (program.readers(), follows_layer(program));
     let (mut roots, mut groups) = (vec![None; readers.len()], HashMap::<Id, Group>::new());
     for (id, step) in program.steps.iter().enumerate().rev() {
         if !matches!(step.op, Op::Apply(_)) {
@@ -39,6 +41,7 @@ pub(super) fn fuse(program: &mut Program) {
             let Group { members, operands } = &groups[&root];
             let new = tensors().filter(|tensor| !operands.contains(tensor)).count();
             readers[id].iter().all(|reader| root_for(reader) == Some(root))
+                && !(follows_layer[id] && step.len() < program.steps[root].len())
                 && members.len() < MAX_MEMBERS
                 && operands.len() - 1 + new <= Expr::MOST_TENSORS
         });
@@ -53,6 +56,21 @@ pub(super) fn fuse(program: &mut Program) {
         program.steps[root].nodes = nodes.copied().collect();
         (program.steps[root].op, program.steps[root].inputs) = (Op::Fused(formula), inputs);
     }
+}
+
+/// Whether each step is a layer in 16 bits, or work on the result of one that its epilogue could do.
+/// There a squeeze-and-excite gate costs nothing, while the step that scales a whole image by it would
+/// compute it again for every pixel.
+fn follows_layer(program: &Program) -> Vec<bool> {
+    let mut follows = Vec::<bool>::new();
+    for step in &program.steps {
+        let is_source = |&input: &Id| follows[input] && program.steps[input].len() == step.len();
+        follows.push(match step.is_view() || matches!(step.op, Op::Apply(_)) {
+            true => step.element.size() == 2 && step.inputs.iter().any(is_source),
+            false => step.element.size() == 2 && takes_epilogue(step) && !step.is_constant,
+        });
+    }
+    follows
 }
 
 /// The value of a number, or of a known float with one element, such as a bound of `Clip`. As a

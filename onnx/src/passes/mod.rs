@@ -1,29 +1,58 @@
 //! The rewrites that make a program fast, and the choice of where each step writes.
 
+mod concats;
 mod constants;
+mod editing;
 mod epilogues;
 mod folding;
 mod fusion;
+mod gathers;
+mod images;
+mod linears;
 mod operands;
+mod padding;
+mod patterns;
 mod placement;
 mod precision;
+mod prologues;
 mod siblings;
+mod splitting;
+mod strides;
+mod views;
 
-pub(crate) use self::placement::{Placement, placements};
+pub(crate) use self::placement::{Part, Placement, placements};
+pub(crate) use self::strides::{inverse, permuted};
 use crate::ir::Program;
 
 pub(crate) fn optimise(program: Program) -> Program {
     let passes = [
+        padding::fold,
+        patterns::recognise,
+        patterns::recognise_attention,
         precision::assign,
+        gathers::from_concats,
+        gathers::simplify,
+        splitting::split_norms,
+        linears::convert,
         folding::fold,
+        concats::share_prefixes,
         siblings::merge,
+        images::pad_channels,
         operands::prepare,
         constants::evaluate,
         fusion::fuse,
         epilogues::attach,
+        splitting::absorb_copies,
+        prologues::attach,
     ];
-    passes.into_iter().fold(program, |mut program, pass| {
+    passes.into_iter().fold(tidied(program), |mut program, pass| {
         pass(&mut program);
-        program.sorted_and_pruned()
+        tidied(program.sorted_and_pruned())
     })
+}
+
+/// Each pass may leave views in any form, and finds them in their simplest.
+fn tidied(mut program: Program) -> Program {
+    views::simplify(&mut program);
+    program.sorted_and_pruned()
 }

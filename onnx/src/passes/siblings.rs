@@ -1,11 +1,13 @@
 //! Merges convolutions that slide over one input in the same way, as at the start of an Inception
-//! block. One launch then does the work of several, and each result is a slice of its channels.
+//! block, and linear layers of one input, such as those for queries, keys and values. One launch then
+//! does the work of several, and each result is a slice of its channels.
 
 use std::collections::BTreeMap;
 
 use gpulanes::Layout;
 
-use crate::ir::{Conv, Id, Op, Program, Step};
+use super::editing::at_least_f32;
+use crate::ir::{Conv, Function, Id, Op, Program, Step};
 
 /// A kernel can use a slice of channels without a copy only if it starts and ends at a multiple of this
 /// many bytes.
@@ -32,8 +34,14 @@ pub(super) fn merge(program: &mut Program) {
 
 fn may_merge(program: &Program, id: Id) -> bool {
     let step = &program.steps[id];
-    matches!(step.op, Op::Conv(Conv { groups: 1, output_padding: None, has_residual: false, .. }))
-        && program.settings.conv_layout(step.element) == Layout::ChannelsLast
+    let has_channels_innermost = match step.op {
+        Op::Conv(Conv { groups: 1, output_padding: None, has_residual: false, .. }) => {
+            program.settings.conv_layout(step.element) == Layout::ChannelsLast
+        }
+        _ => matches!(step.op, Op::Linear { .. }),
+    };
+    has_channels_innermost
+        && step.len() > 0
         && (step.shape[1] * step.element.size()).is_multiple_of(ALIGNMENT)
         && !step.is_constant
         && step.inputs[1..].iter().all(|&weight| program.steps[weight].is_constant)
@@ -41,14 +49,12 @@ fn may_merge(program: &Program, id: Id) -> bool {
 
 fn are_siblings(program: &Program, a: Id, b: Id) -> bool {
     let [a, b] = [a, b].map(|id| &program.steps[id]);
-    let are_alike = |(&a, &b): (&Id, &Id)| {
-        let [a, b] = [a, b].map(|id| &program.steps[id]);
-        a.element == b.element && a.shape[1..] == b.shape[1..]
+    let move_alike = match (&a.op, &b.op) {
+        (Op::Conv(one), Op::Conv(other)) => one.window == other.window,
+        ops => matches!(ops, (Op::Linear { .. }, Op::Linear { .. })),
     };
-    matches!((&a.op, &b.op), (Op::Conv(one), Op::Conv(other)) if one == other)
-        && a.epilogue == b.epilogue
-        && a.inputs[0] == b.inputs[0]
-        && a.inputs.iter().zip(&b.inputs).all(are_alike)
+    let [a_taps, b_taps] = [a, b].map(|step| &program.steps[step.inputs[1]].shape[1..]);
+    move_alike && a.epilogue == b.epilogue && a.inputs[0] == b.inputs[0] && a_taps == b_taps
 }
 
 /// A concatenation of channels that starts with the step `id`.
@@ -57,15 +63,15 @@ fn concat_starting_with(program: &Program, id: Id, readers: &[Vec<Option<Id>>]) 
     readers[id].iter().flatten().copied().find(|&reader| starts_with_it(&program.steps[reader]))
 }
 
-/// Adds the merged convolution, and turns each member of `group` into a slice of it.
+/// Adds the merged layer, and turns each member of `group` into a slice of it.
 fn merged(program: &mut Program, group: &[Id]) -> Id {
-    let Step { op, mut inputs, element, mut shape, epilogue, .. } = program.steps[group[0]].clone();
+    // If any member has a bias, the merged layer has one.
+    let model = group.iter().copied().max_by_key(|&id| program.steps[id].inputs.len());
+    let Step { op, mut inputs, element, mut shape, epilogue, .. } =
+        program.steps[model.unwrap_or(group[0])].clone();
     shape[1] = group.iter().map(|&id| program.steps[id].shape[1]).sum();
-    for (index, weight) in inputs.iter_mut().enumerate().skip(1) {
-        let parts = Vec::from_iter(group.iter().map(|&id| program.steps[id].inputs[index]));
-        let stacked = [&shape[1..2], &program.steps[*weight].shape[1..]].concat();
-        *weight =
-            program.add(*weight, Op::Concat(0), &parts, program.steps[*weight].element, &stacked);
+    for (position, weight) in inputs.iter_mut().enumerate().skip(1) {
+        *weight = stacked(program, group, position);
     }
     let (merged, mut start) = (program.add(group[0], op, &inputs, element, &shape), 0);
     let nodes = group.iter().flat_map(|&id| &program.steps[id].nodes).copied().collect();
@@ -77,8 +83,28 @@ fn merged(program: &mut Program, group: &[Id]) -> Id {
     merged
 }
 
+/// Joins the inputs at `position` of the members of `group`, with zeros for a missing bias.
+fn stacked(program: &mut Program, group: &[Id], position: usize) -> Id {
+    let given =
+        Vec::from_iter(group.iter().map(|&id| program.steps[id].inputs.get(position).copied()));
+    let elements = given.iter().flatten().map(|&weight| program.steps[weight].element);
+    let element = elements.reduce(|a, b| if a == b { a } else { at_least_f32(a) });
+    let element = element.expect("a member has this input");
+    let part = |(&id, weight): (&Id, Option<Id>)| match weight {
+        Some(weight) => program.converted(weight, element),
+        None => {
+            let (zero, channels) = (program.number(id, 0.0), program.steps[id].shape[1]);
+            program.add(id, Op::Apply(Function::Identity), &[zero], element, &[channels])
+        }
+    };
+    let parts = Vec::from_iter(group.iter().zip(given).map(part));
+    let mut shape = program.steps[parts[0]].shape.clone();
+    shape[0] = parts.iter().map(|&part| program.steps[part].shape[0]).sum();
+    program.add(parts[0], Op::Concat(0), &parts, element, &shape)
+}
+
 /// Makes `concat`, whose first part is the last slice of `merged`, join all of `merged` instead. The
-/// convolution can then write in place, and the old result becomes a slice of the new one.
+/// layer can then write in place, and the old result becomes a slice of the new one.
 fn widen(program: &mut Program, concat: Id, merged: Id) {
     let Step { op, mut inputs, element, mut shape, .. } = program.steps[concat].clone();
     let extra = program.steps[merged].shape[1] - program.steps[inputs[0]].shape[1];

@@ -179,11 +179,14 @@ fn headroom(program: &Program, estimates: &[Estimate]) -> Vec<f64> {
             let diluted = headroom[id] * (estimates[id].size / estimates[input].size).max(1.0);
             let here = match step.op {
                 Op::Apply(Add | Subtract) => diluted,
-                Op::Linear if index == 2 => diluted,
+                Op::Linear { .. } if index == 2 => diluted,
                 // A constant among activations, such as a class token, is read as one of them.
                 Op::Concat(_) if estimates[input].is_constant() => diluted,
                 Op::Apply(Identity | Max | Min | Multiply | Negate | Relu | Select) => headroom[id],
-                Op::Conv(_) | Op::Product { .. } | Op::Linear | Op::Concat(_) => headroom[id],
+                Op::Conv(_) | Op::Product { .. } | Op::Linear { .. } | Op::Concat(_) => {
+                    headroom[id]
+                }
+                Op::Attention(_) | Op::Resample(_) => headroom[id],
                 Op::Reshape | Op::Permute(_) | Op::Slice { .. } | Op::Gather(_) => headroom[id],
                 // A softmax depends on the differences of its inputs, and not on their ratios.
                 Op::Softmax { .. } => f64::INFINITY,

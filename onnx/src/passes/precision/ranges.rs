@@ -16,13 +16,18 @@ const USUAL_GAINS: RangeInclusive<f64> = 1.0 / 256.0..=64.0;
 const MAX_LOOK_BACK: usize = 4;
 
 pub(super) fn is_layer(op: &Op) -> bool {
-    matches!(op, Op::Conv(_) | Op::Product { .. } | Op::Linear | Op::Rnn(..))
+    matches!(
+        op,
+        Op::Conv(_) | Op::Product { .. } | Op::Linear { .. } | Op::Attention(_) | Op::Rnn(..)
+    )
 }
 
-/// The inputs whose elements a step computes with, which excludes indices and conditions.
+/// The inputs whose elements a step computes with, which excludes indices, conditions, and tables and
+/// masks that may have any type.
 pub(super) fn data_inputs(step: &Step) -> &[Id] {
     match step.op {
-        Op::Gather(_) => &step.inputs[..1],
+        Op::Gather(_) | Op::Resample(_) => &step.inputs[..1],
+        Op::Attention(_) => &step.inputs[..3],
         Op::Apply(Function::Select) => &step.inputs[1..],
         _ => &step.inputs,
     }
@@ -102,7 +107,23 @@ impl Ranges<'_> {
                 let size = x.size.max(ACTIVATION_SIZE);
                 Estimate::activation(id, nonlinear).with(bounds, size, x.degree.max(1.0))
             }
-            Op::Conv(_) | Op::Product { .. } | Op::Linear => self.of_layer(id, &operands),
+            Op::Resample(_) if operands.iter().skip(1).all(Estimate::is_non_negative) => {
+                x.whole(false)
+            }
+            // Cubic weights overshoot, but by less than this.
+            Op::Resample(_) => x.with([-4.0 * x.bound(), 4.0 * x.bound()], x.size, x.degree),
+            Op::Norm(_) => {
+                let result = Estimate::activation(id, nonlinear);
+                let result =
+                    if x.is_constant() { result.with(UNBOUNDED, 1.0, 0.0) } else { result };
+                Estimate { form: Form::Normalisation, ..result }
+            }
+            // Each result is an average of values.
+            Op::Attention(_) => {
+                let Estimate { bounds, size, degree, .. } = operands[2];
+                Estimate::activation(id, Stage::Deep).with(bounds, size, degree)
+            }
+            Op::Conv(_) | Op::Product { .. } | Op::Linear { .. } => self.of_layer(id, &operands),
             Op::Rnn(spec, _) => {
                 let stage = if x.is_constant() { Stage::Constant } else { Stage::Deep };
                 let result = Estimate::activation(id, stage);
@@ -184,7 +205,7 @@ impl Ranges<'_> {
             Op::Product { alpha } if alpha != 1.0 => {
                 arithmetic::product(result, Estimate::of_number(alpha, id), id)
             }
-            Op::Linear => arithmetic::sum(result, operands[2]),
+            Op::Linear { has_bias: true } => arithmetic::sum(result, operands[2]),
             _ => result,
         };
         Estimate { source: id, stage, ..result }
@@ -192,11 +213,14 @@ impl Ranges<'_> {
 
     /// The product of a matrix and its own transpose holds sums of squares.
     fn has_transposed_factor(&self, product: &Step) -> bool {
-        product.inputs.iter().any(|&factor| {
-            let viewed = |step: &&Step| step.is_view().then(|| &self.steps[step.inputs[0]]);
-            let views = std::iter::successors(Some(&self.steps[factor]), viewed);
-            views.take(MAX_LOOK_BACK).any(|step| matches!(step.op, Op::Permute(_)))
-        })
+        // The transpose of a single row or column is only a reshape.
+        let [a, b] = [0, 1].map(|index| &self.steps[product.inputs[index]]);
+        (a.len() == b.len() && a.shape != b.shape)
+            || product.inputs.iter().any(|&factor| {
+                let viewed = |step: &&Step| step.is_view().then(|| &self.steps[step.inputs[0]]);
+                let views = std::iter::successors(Some(&self.steps[factor]), viewed);
+                views.take(MAX_LOOK_BACK).any(|step| matches!(step.op, Op::Permute(_)))
+            })
     }
 
     /// All other cells saturate, whatever their input.

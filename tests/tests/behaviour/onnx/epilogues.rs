@@ -5,6 +5,8 @@ use gpulanes_onnx::{Array, Model};
 use gpulanes_tests::onnx::{FLOAT, Graph};
 use gpulanes_tests::{Fixture, on_every_device};
 
+use super::rewriting::numbers;
+
 on_every_device!(an_epilogue_saves_a_task_and_changes_no_value);
 
 /// Each makes `a` in the shape of `x`, which is the first entry. The second is the shape of a weight
@@ -32,11 +34,6 @@ const CHAINS: [&str; 11] = [
     "r = Add a x; b = Elu r",
     "l = Less a x; b = Where l channels a",
 ];
-
-/// Numbers between -1 and 1 that follow no pattern of a tensor's axes.
-fn numbers(len: usize, scale: f32) -> impl Iterator<Item = f32> {
-    (0..len).map(move |index| scale * ((index * index + len) as f32).sin())
-}
 
 fn graph(shape: &[usize], channels: &[i64], nodes: &str) -> Graph {
     let shape = Vec::from_iter(shape.iter().map(usize::to_string)).join(" ");
@@ -127,8 +124,11 @@ fn siblings_with_different_epilogues_stay_apart() {
 
 #[test]
 fn a_product_takes_no_epilogue_that_would_cost_a_copy() {
-    let into_concat = "a = MatMul x matrix; b = Tanh a; y = Concat b b axis=1";
-    assert_eq!(tasks(DType::F32, &[4, 16], into_concat), ["MatMul", "Tanh", "Concat"]);
+    let beside = "a = MatMul x matrix; b = Tanh a; y = Concat b x axis=1";
+    assert_eq!(tasks(DType::F32, &[4, 16], beside), ["MatMul Tanh", "Concat"]);
+    // In the concatenation, the rows of one item are closer together than those of two items.
+    let with_gaps = "a = MatMul x matrix; b = Tanh a; y = Concat b x axis=1";
+    assert_eq!(tasks(DType::F32, &[2, 4, 16], with_gaps), ["MatMul", "Tanh", "Concat"]);
     // The product has ten rows, and `channels` repeats after five of them.
     let by_row = "a = MatMul x matrix; y = Add a channels";
     assert_eq!(tasks(DType::F32, &[2, 5, 16], by_row), ["MatMul", "Add"]);

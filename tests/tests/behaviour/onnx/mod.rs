@@ -1,10 +1,15 @@
 //! The ONNX engine. The scripts in `tests/onnx/` compare its values with ONNX Runtime's.
 
+mod attention;
 mod epilogues;
+mod layouts;
+mod linears;
 mod loading;
+mod norms;
 mod passes;
 mod precision;
 mod profiles;
+mod rewriting;
 mod running;
 mod service;
 
