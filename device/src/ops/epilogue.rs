@@ -189,7 +189,7 @@ impl Epilogue {
 
 /// Estimates the time of an element-wise kernel that reads and writes this many bytes.
 pub(super) fn pass_time(bytes: usize) -> Duration {
-    Duration::from_secs_f64(2e-6 + bytes as f64 / 1.3e12)
+    Duration::from_secs_f64(1.5e-6 + bytes as f64 / 1.5e12)
 }
 
 /// An epilogue as a kernel of its own, which runs after a library's call. It also adds up the terms

@@ -4,6 +4,7 @@
 //   IS_COPY    whether the kernel copies or sums
 //   T          the type of an element. For a copy, any type of the right size
 //   WIDTH      the elements that a thread sums at once
+//   BATCH      the elements that a thread copies at once, if the grid has fewer threads than elements
 
 // The axes of N views, from innermost to outermost. `Axes` in mod.rs has the same layout.
 template <int N> struct Axes {
@@ -20,18 +21,17 @@ struct Terms {
     int accumulate;
 };
 
-template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
+template <int N> INLINE void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
     for (int view = 0; view < N; view++) offsets[view] = 0;
-#pragma unroll
-    for (int axis = 0; axis < 8; axis++) {
-        if (axis == axes.rank) break;
+#pragma unroll 1
+    for (unsigned axis = 0; axis < axes.rank; axis++) {
         u64 position = axis + 1 < axes.rank ? divide(index, axes.extents[axis]) : index;
         for (int view = 0; view < N; view++) offsets[view] += position * axes.strides[axis][view];
     }
 }
 
 #if !IS_COPY
-extern "C" __global__ void KERNEL(Terms terms, Axes<4> axes, u64 count) {
+extern "C" __global__ void KERNEL(Terms terms, const __grid_constant__ Axes<4> axes, u64 count) {
     typedef Packet<T, WIDTH> P;
     const T::Wide start = terms.start.as<T::Wide>(), floor = terms.floor.as<T::Wide>();
     wait_for_predecessors();
@@ -57,12 +57,18 @@ extern "C" __global__ void KERNEL(Terms terms, Axes<4> axes, u64 count) {
     }
 }
 #else
-extern "C" __global__ void KERNEL(T *to, const T *from, Axes<2> axes, u64 first, u64 end) {
+extern "C" __global__ void KERNEL(T *to, const T *from, const __grid_constant__ Axes<2> axes, u64 first, u64 end) {
     wait_for_predecessors();
-    for (u64 index = first + first_index(); index < end; index += index_step()) {
-        u64 offsets[2];
-        locate(axes, index, offsets);
-        to[offsets[0]] = from[offsets[1]];
+    // All loads of a batch are in flight at once.
+    for (u64 start = first + first_index(); start < end; start += BATCH * index_step()) {
+        u64 offsets[BATCH][2];
+        T values[BATCH];
+        EACH(i, BATCH) {
+            if (start + i * index_step() >= end) break;
+            locate(axes, start + i * index_step(), offsets[i]);
+            values[i] = from[offsets[i][1]];
+        }
+        EACH(i, BATCH) if (start + i * index_step() < end) to[offsets[i][0]] = values[i];
     }
 }
 #endif

@@ -16,6 +16,10 @@ const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 16;
 /// The bytes of the widest access that a thread can make.
 const PACKET: usize = 16;
+/// A GPU runs about this many threads at once. In a larger copy each thread takes up to `BATCH`
+/// elements, since a single narrow load for each thread cannot keep the memory busy.
+const RESIDENT_THREADS: usize = 1 << 18;
+const BATCH: usize = 4;
 
 /// All dtypes, in the order of their discriminants.
 const DTYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F64, DType::I64];
@@ -59,7 +63,8 @@ impl KernelSpec for Spec {
                     8 => "u64",
                     _ => "uint4",
                 };
-                (format!("copy_{bytes}"), format!("#define IS_COPY 1\ntypedef {word} T;"))
+                let constants = format!("#define IS_COPY 1\n#define BATCH {BATCH}\ntypedef {word} T;");
+                (format!("copy_{bytes}"), constants)
             }
         };
         Source::new(name, &format!("{constants}\n{}", include_str!("kernels.cu")))
@@ -159,6 +164,7 @@ impl Builtins {
         let in_packets = range.is_none() && axes.pack([to.address, from.address], to.dtype);
         let spec = Spec::Copy { bytes: if in_packets { PACKET } else { to.dtype.size() } };
         let range = range.unwrap_or_else(|| 0..axes.count());
+        let threads = range.len().div_ceil(BATCH).max(range.len().min(RESIDENT_THREADS));
         let arguments = [
             argument(&to.address),
             argument(&from.address),
@@ -168,7 +174,7 @@ impl Builtins {
         ];
         // SAFETY: the caller meets this function's contract, and the axes reach exactly the views'
         // elements.
-        unsafe { self.launch(stream, spec, range.len(), &arguments) }
+        unsafe { self.launch(stream, spec, threads, &arguments) }
     }
 
     /// # Safety

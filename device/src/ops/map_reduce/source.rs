@@ -148,13 +148,15 @@ fn compute(
     kinds: &[Kind],
     destination: impl Fn(usize) -> Option<String>,
 ) -> String {
-    let loads = expressions.variables().filter_map(|variable| match *variable {
-        Variable::Input(input) => Some(format!(
-            "real x{input}[WIDTH];\n{}::load(params, at, {input}, x{input});\n",
-            access(kinds[input])
-        )),
+    let inputs = Vec::from_iter(expressions.variables().filter_map(|variable| match *variable {
+        Variable::Input(input) => Some(input),
         _ => None,
+    }));
+    let fetches = inputs.iter().map(|&input| {
+        format!("{} p{input};\np{input}.fetch(params, at, {input});\n", access(kinds[input]))
     });
+    let unpacks = (inputs.iter())
+        .map(|input| format!("real x{input}[WIDTH];\np{input}.unpack(params, at, {input}, x{input});\n"));
     let variable = |variable: &Variable| match *variable {
         Variable::Input(index) => format!("x{index}[i]"),
         Variable::Number(index) => format!("params.numbers[{index}].as<real>()"),
@@ -162,7 +164,7 @@ fn compute(
         Variable::Uniform(which) => format!("uniform(params, at, i, {which})"),
     };
     let body = expressions.to_cuda(Accuracy::Full, variable, destination);
-    format!("{}EACH(i, WIDTH) {{\n{body}}}\n", String::from_iter(loads))
+    format!("{}EACH(i, WIDTH) {{\n{body}}}\n", String::from_iter(fetches.chain(unpacks)))
 }
 
 fn access(kind: Kind) -> String {

@@ -65,30 +65,53 @@ INLINE real uniform(const Params &params, const Cursor &at, int element, int whi
     return (unsigned)(mix(key + (position + 1) * GOLDEN_GAMMA) >> (40 - 24 * which) & 0xffffff) / (real)(1 << 24);
 }
 
+// An operand's packet. A formula fetches all of its operands before it unpacks the first, because unpacking
+// waits for the load, and the loads would otherwise follow each other.
 template <typename T> struct Access {
-    static INLINE void load(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
+    // Elements of 16 bits that are loaded one by one each take a word, since joining them would wait too.
+    static constexpr int WORDS = (sizeof(T) + 3) / 4;
+    alignas(16) unsigned words[WIDTH * WORDS];
+
+    static INLINE bool is_packed(const Params &params, const Cursor &at, int operand) {
+        return params.packed >> operand & 1 && at.len == WIDTH;
+    }
+
+    INLINE void fetch_element(int i, const T *from) {
+        if constexpr (sizeof(T) == 2) words[i] = from->bits;
+        else ((T *)words)[i] = *from;
+    }
+
+    INLINE real element(int i) const { return ((const T *)(words + i * WORDS))->get(); }
+
+    INLINE void fetch(const Params &params, const Cursor &at, int operand) {
         const T *start = (const T *)params.operands[operand] + at.offsets[operand];
-        u64 step = params.axes[0].strides[operand];
-        if (params.packed >> operand & 1 && at.len == WIDTH) {
-            Packet<T, WIDTH> packet;
-            for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)&packet)[i] = ((const uint4 *)start)[i];
-            EACH(i, WIDTH) values[i] = packet.elements[i].get();
+        const u64 step = params.axes[0].strides[operand];
+        EACH(word, WIDTH * WORDS) words[word] = 0;
+        if (is_packed(params, at, operand)) {
+            EACH(i, WIDTH * sizeof(T) / 16) ((uint4 *)words)[i] = ((const uint4 *)start)[i];
         } else if (step == 0) {
-            real value = start->get();
-            EACH(i, WIDTH) values[i] = value;
+            fetch_element(0, start);
         } else {
-            EACH(i, WIDTH) values[i] = i < at.len ? start[i * step].get() : 0;
+            EACH(i, WIDTH) if (i < at.len) fetch_element(i, start + i * step);
         }
+    }
+
+    INLINE void unpack(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) const {
+        if (is_packed(params, at, operand)) EACH(i, WIDTH) values[i] = ((const T *)words)[i].get();
+        else if (params.axes[0].strides[operand] == 0) EACH(i, WIDTH) values[i] = element(0);
+        else EACH(i, WIDTH) values[i] = element(i);
     }
 
     static INLINE void store(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
         if (params.accumulates >> operand & 1) {
+            Access packet;
             real earlier[WIDTH];
-            load(params, at, operand, earlier);
+            packet.fetch(params, at, operand);
+            packet.unpack(params, at, operand, earlier);
             EACH(i, WIDTH) values[i] += earlier[i];
         }
         T *start = (T *)params.operands[operand] + at.offsets[operand];
-        if (params.packed >> operand & 1 && at.len == WIDTH) {
+        if (is_packed(params, at, operand)) {
             Packet<T, WIDTH> packet;
             EACH(i, WIDTH) packet.elements[i].set(values[i]);
             for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)start)[i] = ((const uint4 *)&packet)[i];
@@ -101,13 +124,17 @@ template <typename T> struct Access {
 };
 
 template <> struct Access<Constant> {
-    static INLINE void load(const Params &params, const Cursor &, int operand, real (&values)[WIDTH]) {
+    INLINE void fetch(const Params &, const Cursor &, int) {}
+
+    INLINE void unpack(const Params &params, const Cursor &, int operand, real (&values)[WIDTH]) const {
         EACH(i, WIDTH) values[i] = __longlong_as_double(params.operands[operand]);
     }
 };
 
 template <> struct Access<Position> {
-    static INLINE void load(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) {
+    INLINE void fetch(const Params &, const Cursor &, int) {}
+
+    INLINE void unpack(const Params &params, const Cursor &at, int operand, real (&values)[WIDTH]) const {
         real first = at.offsets[operand], step = params.axes[0].strides[operand];
         EACH(i, WIDTH) values[i] = first + i * step;
     }

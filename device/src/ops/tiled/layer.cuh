@@ -113,16 +113,19 @@ template <int RUN> struct Window {
     typedef Channels<T, WIDTH, RUN> Chunk;
     Pixel corner;
     unsigned start;
+    // Rows past the end of the product load nothing.
+    bool exists;
 
-    // Rows past the end repeat the last one, and are never stored.
     INLINE void place(const Params &params, unsigned group, unsigned row) {
+        exists = row < params.pixels;
         corner = params.pixel<IS_FLAT_INPUT>(group, min(row, params.pixels - 1));
         if (!IS_FLAT_INPUT) corner = params.corner(corner);
         start = params.x.offset(corner) + Chunk::offset(params.x, group * params.group_channels);
     }
 
     INLINE bool has(const Params &params, const Depth &at) const {
-        return IS_POINTWISE || corner.row + at.down < params.height & corner.column + at.right < params.width;
+        if (IS_POINTWISE) return exists;
+        return exists & corner.row + at.down < params.height & corner.column + at.right < params.width;
     }
 
     INLINE int count(const Params &params, const Depth &at) const { return has(params, at) ? at.count : 0; }

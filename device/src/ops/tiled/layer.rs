@@ -96,11 +96,6 @@ impl Layer {
         self.dtype().size() == 2 && self.chunks() < 1 << 27
     }
 
-    /// Returns how many accesses a chunk of the input, of the filter and of the output takes.
-    pub(super) fn accesses(&self) -> [f64; 3] {
-        self.runs(CHUNK).map(|run| (CHUNK / run) as f64)
-    }
-
     /// Returns the [`Layout::run`] of the input, of the filter, and of the output with the bias and
     /// the residual, for a kernel whose chunks run along the depth.
     pub(super) fn runs(&self, width: usize) -> [usize; 3] {
@@ -113,14 +108,5 @@ impl Layer {
     pub(super) fn output_run(&self, channels: usize, width: usize) -> usize {
         let layouts = [self.bias, self.residual].into_iter().flatten().chain([self.y]);
         layouts.map(|layout| layout.run(channels, width)).fold(width, usize::min).max(1)
-    }
-
-    /// Returns the microseconds that moving the operands through device memory takes.
-    pub(super) fn memory_microseconds(&self) -> f64 {
-        let input = self.output[0] * self.window.input.iter().product::<usize>();
-        let outputs = 1 + usize::from(self.residual.is_some());
-        let elements = input.min(self.pixels() * self.taps()) * self.channels
-            + self.filters * (self.taps() * self.channels + outputs * self.pixels());
-        (self.groups.count * elements * self.dtype().size()) as f64 / 3.3e6
     }
 }

@@ -11,6 +11,7 @@
 //! | `wgmma` | all other layers in 16 bits | Hopper |
 
 mod direct;
+mod estimate;
 mod launch;
 mod layer;
 mod mma;
@@ -22,6 +23,7 @@ use std::hash::Hash;
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use self::estimate::Bounds;
 use self::launch::Grid;
 pub(super) use self::launch::TiledLaunch;
 pub(super) use self::layer::{Groups, Layer, Window};
@@ -61,9 +63,8 @@ pub(super) trait Tiling: Copy + Display + Sync + 'static {
     /// Returns whether the tiling can run `layer` on this GPU.
     fn suits(self, layer: &Layer, gpu: &GpuDevice) -> bool;
 
-    /// Estimates the time with the GPU to itself. The weights are a fit to the times of the layers of
-    /// image classifiers and transformers on Hopper.
-    fn microseconds(self, layer: &Layer, multiprocessors: usize) -> f64;
+    /// Estimates what bounds the time with the GPU to itself.
+    fn bounds(self, layer: &Layer, multiprocessors: usize) -> Bounds;
 
     fn grid(self, layer: &Layer) -> Grid;
 
@@ -89,12 +90,12 @@ pub(super) trait Code: Clone + Eq + Hash + Send + 'static {
 /// A kernel as an algorithm.
 pub(super) struct Tiled<T>(PhantomData<T>);
 
-/// Returns the tilings that can run `layer` with their estimates in microseconds, the best first.
-fn ranked<T: Tiling>(layer: &Layer, gpu: &GpuDevice) -> Vec<(f64, T)> {
+/// Returns the tilings that can run `layer` with their estimates, the best first.
+fn ranked<T: Tiling>(layer: &Layer, gpu: &GpuDevice) -> Vec<(Duration, T)> {
     let suitable = T::ALL.iter().filter(|tiling| tiling.suits(layer, gpu));
-    let timed = |&tiling: &T| (tiling.microseconds(layer, gpu.info().multiprocessors), tiling);
+    let timed = |&tiling: &T| (tiling.bounds(layer, gpu.info().multiprocessors).time(), tiling);
     let mut ranked = Vec::from_iter(suitable.map(timed));
-    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked.sort_by_key(|(estimate, _)| *estimate);
     ranked
 }
 
@@ -112,7 +113,7 @@ impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
     }
 
     fn estimate(&self, problem: &P, gpu: &GpuDevice) -> Duration {
-        Duration::from_secs_f64(1e-6 * ranked::<T>(&supported_layer(problem), gpu)[0].0)
+        ranked::<T>(&supported_layer(problem), gpu)[0].0
     }
 
     fn build(&self, problem: &P, Target { gpu, .. }: Target<'_>) -> Result<Plan, DeviceError> {
@@ -125,7 +126,7 @@ impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
         problem: &'a P,
         Target { gpu, .. }: Target<'a>,
     ) -> Result<Vec<Candidate<'a>>, DeviceError> {
-        let candidate = |(rank, (_, tiling)): (usize, (f64, T))| {
+        let candidate = |(rank, (_, tiling)): (usize, (Duration, T))| {
             let build = move || {
                 Ok(problem.tiled_plan(TiledLaunch::new(&supported_layer(problem), tiling, gpu)?))
             };

@@ -78,10 +78,5 @@ fn what_the_kernel_cannot_do_stays_apart(fixture: &Fixture) {
     check(&[2, 3, 136], F16, plain, apart);
     check(TOKENS, F16, "p = Softmax s axis=1", apart);
     check(TOKENS, F16, "t = Tanh s; p = Softmax t", apart);
-    check(
-        TOKENS,
-        F16,
-        "c = Less m:6x6 #0; m = Where c s #-2; p = Softmax m",
-        "gemm evaluate softmax gemm",
-    );
+    check(TOKENS, F16, "c = Less m:6x6 #0; m = Where c s #-2; p = Softmax m", apart);
 }

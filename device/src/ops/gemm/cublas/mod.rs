@@ -35,10 +35,11 @@ impl Algorithm<Product> for Cublas {
         let is_whole = |it: &TensorDesc| {
             it.aligned && it.geometry.strides.iter().all(|&stride| stride == 1 || stride % 8 == 0)
         };
-        let flops_per_second = if product.operands.iter().all(is_whole) { 6.5e14 } else { 1.2e14 };
-        let work =
-            (product.flops() / flops_per_second).max(bytes.iter().sum::<usize>() as f64 / 3.3e12);
-        passes * pass_time(bytes[2]) + Duration::from_secs_f64(3e-6 + work)
+        let [flops_per_second, bytes_per_second] =
+            if product.operands.iter().all(is_whole) { [8.4e14, 4.5e12] } else { [1.2e14, 8e11] };
+        let moving = bytes.iter().sum::<usize>() as f64 / bytes_per_second;
+        let work = (product.flops() / flops_per_second).max(moving);
+        passes * pass_time(bytes[2]) + Duration::from_secs_f64(3.4e-6 + work)
     }
 
     fn build(&self, product: &Product, target: Target<'_>) -> Result<Plan, DeviceError> {

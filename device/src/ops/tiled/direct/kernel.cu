@@ -5,13 +5,15 @@
 //                         X_RUN is zero, the thread's filters are of one group, and so read the same input
 //   TAP_ROWS, TAP_COLUMNS the window
 //   COLUMNS, STEP         a thread's pixels, and the taps from one pixel's window to the next's
-//   UNROLLED_ROWS         the rows of the window whose loads are in flight at once
+//   LOADED_ROWS           the rows of the window that are loaded before any of them is used. If it is zero,
+//                         a row is too wide for the registers, and each load is used at once
 //   IS_DEPTHWISE          whether each group has one channel
 //   IS_CHANNELS_FIRST     whether neighbouring threads take neighbouring pixels, and not channels
 
-constexpr int THREADS = 128, SPAN = (COLUMNS - 1) * STEP + TAP_COLUMNS;
+constexpr int THREADS = 128, SPAN = (COLUMNS - 1) * STEP + TAP_COLUMNS, ROWS = LOADED_ROWS > 0 ? LOADED_ROWS : 1;
+static_assert(TAP_ROWS % ROWS == 0);
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(PARAMETERS) {
     // In channels-last, a block takes many rows of a slab of channels, which keeps the rows that they share in
     // the L1 cache. `limit` counts the threads.
     unsigned rest = first_index(), packet, tile, row;
@@ -44,19 +46,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PARAMETERS) {
 #pragma unroll 1
     for (unsigned input = 0; input < (IS_DEPTHWISE ? 1 : params.channels); input++) {
         const unsigned start = params.x.offset(corner) + (group * params.channels + input) * params.x.channel_stride;
-#pragma unroll UNROLLED_ROWS
-        for (unsigned tap_row = 0; tap_row < TAP_ROWS; tap_row++) {
-            const unsigned down = tap_row * params.dilation[0];
-            const bool has_row = corner.row + down < params.height;
-            Channels<T, WIDTH, FILTER_RUN> weights[TAP_COLUMNS];
-            EACH(at, SPAN) {
-                if (at < TAP_COLUMNS) weights[at].load(filter, {input, tap_row, (unsigned)at}, channel, WIDTH);
-                const unsigned right = at * params.dilation[1];
-                Channels<T, WIDTH, X_RUN> x;
-                x.load(params.x, start + params.x.offset({0, down, right}), has_row & corner.column + right < params.width ? WIDTH : 0);
+#pragma unroll 1
+        for (unsigned first_row = 0; first_row < TAP_ROWS; first_row += ROWS) {
+            Channels<T, WIDTH, FILTER_RUN> weights[ROWS][TAP_COLUMNS];
+            Channels<T, WIDTH, X_RUN> x[ROWS][SPAN];
+            auto load = [&](int row, unsigned at) {
+                const unsigned tap_row = first_row + row, down = tap_row * params.dilation[0], right = at * params.dilation[1];
+                const bool exists = corner.row + down < params.height & corner.column + right < params.width;
+                if (at < TAP_COLUMNS) weights[row][at].load(filter, {input, tap_row, at}, channel, WIDTH);
+                x[row][at].load(params.x, start + params.x.offset({0, down, right}), exists ? WIDTH : 0);
+            };
+            if (LOADED_ROWS > 0) EACH(row, ROWS) EACH(at, SPAN) load(row, at);
+            EACH(row, ROWS) EACH(at, SPAN) {
+                if (LOADED_ROWS == 0) load(row, at);
                 EACH(column, COLUMNS) {
                     const int tap = at - column * STEP;
-                    if (tap >= 0 && tap < TAP_COLUMNS) EACH(i, WIDTH) sums[column][i] += x.get(i) * weights[tap].get(i);
+                    if (tap < 0 || tap >= TAP_COLUMNS) continue;
+                    EACH(i, WIDTH) sums[column][i] += x[row][at].get(i) * weights[row][tap].get(i);
                 }
             }
         }

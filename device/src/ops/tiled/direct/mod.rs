@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Layer;
+use super::estimate::{Bounds, Counts};
 use super::launch::Grid;
 use crate::backend::GpuDevice;
 use crate::kernel::{LaunchConfig, Source};
@@ -14,12 +15,17 @@ const THREADS: usize = 128;
 const MAX_TAPS: usize = 63;
 /// Wider groups are matrix products, which other algorithms are better at.
 const MAX_CHANNELS: usize = 32;
+/// A thread has this many registers for its sums and for the values that it has loaded.
+const REGISTERS: usize = 208;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) struct Tiling {
     /// The most channels, and the pixels, of one thread.
     width: usize,
     columns: usize,
+    /// A thread loads its whole window at once, and not a row at a time. It then waits for memory only
+    /// once, but fewer threads fit a multiprocessor.
+    loads_window: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,8 +35,12 @@ pub(in crate::ops) struct Code {
     constants: [(&'static str, usize); 8],
 }
 
-const fn tiling(width: usize, columns: usize) -> Tiling {
-    Tiling { width, columns }
+const fn by_window(width: usize, columns: usize) -> Tiling {
+    Tiling { width, columns, loads_window: true }
+}
+
+const fn by_row(width: usize, columns: usize) -> Tiling {
+    Tiling { width, columns, loads_window: false }
 }
 
 /// Returns whether each group has one channel and one filter, so that a thread takes several groups.
@@ -68,29 +78,40 @@ impl Tiling {
             * (layer.groups.count * layer.filters / self.width(layer))
     }
 
-    /// Returns the rows of the window that are unrolled. A thread with few pixels is chosen for its
-    /// latency, and has the registers for more loads.
-    fn unrolled_rows(self, layer: &Layer) -> usize {
-        let limit = if self.columns <= 2 { 49 } else { 9 };
-        if layer.taps() <= limit && layer.channels == 1 { layer.window.taps[0] } else { 1 }
+    /// Returns the columns of the input that a thread reads.
+    fn span(self, layer: &Layer) -> usize {
+        (self.columns - 1) * Self::step(layer).unwrap_or(1) + layer.window.taps[1]
+    }
+
+    /// Returns the registers for a thread's sums and for this many `rows` of its loads.
+    fn registers(self, layer: &Layer, rows: usize) -> usize {
+        let words = (self.width(layer) * layer.dtype().size()).div_ceil(4);
+        self.columns * self.width(layer) + rows * (self.span(layer) + layer.window.taps[1]) * words
+    }
+
+    /// Returns the rows of the window that a thread loads at once, or zero if they do not fit.
+    fn loaded_rows(self, layer: &Layer) -> usize {
+        let rows = if self.loads_window { layer.window.taps[0] } else { 1 };
+        if self.registers(layer, rows) <= REGISTERS { rows } else { 0 }
     }
 }
 
 impl super::Tiling for Tiling {
     const KERNEL: &'static str = "direct";
     const ALL: &'static [Self] = &[
-        tiling(2, 1),
-        tiling(4, 1),
-        tiling(8, 1),
-        tiling(2, 2),
-        tiling(4, 2),
-        tiling(8, 2),
-        tiling(4, 4),
-        tiling(8, 4),
-        tiling(2, 7),
-        tiling(4, 7),
-        tiling(8, 7),
-        tiling(4, 8),
+        by_window(2, 1),
+        by_window(4, 1),
+        by_window(2, 2),
+        by_window(4, 2),
+        by_window(2, 4),
+        by_window(4, 4),
+        by_window(4, 7),
+        by_row(2, 1),
+        by_row(8, 1),
+        by_row(4, 4),
+        by_row(2, 7),
+        by_row(4, 7),
+        by_row(8, 7),
     ];
 
     type Code = Code;
@@ -102,19 +123,30 @@ impl super::Tiling for Tiling {
             && layer.window.taps[1] <= MAX_TAPS
             && layer.prologue.is_identity()
             && (self.columns == 1 || Self::step(layer).is_some())
+            && (!self.loads_window || self.loaded_rows(layer) > 1)
     }
 
-    fn microseconds(self, layer: &Layer, multiprocessors: usize) -> f64 {
-        let (width, columns, [rows, taps]) = (self.width(layer), self.columns, layer.window.taps);
-        let loads = (columns - 1) * Self::step(layer).unwrap_or(1) + 2 * taps;
-        let row = loads * (width + 4) + columns * taps * width;
-        let instructions = 100
-            + layer.channels * rows * row
-            + columns * width * (4 + layer.epilogue.instructions());
-        let blocks = self.threads(layer).div_ceil(THREADS).div_ceil(multiprocessors);
-        let waits = layer.channels * rows / self.unrolled_rows(layer);
-        1.6 + waits as f64 * 0.3
-            + (((blocks + 1) * instructions) as f64 / 1400.0).max(layer.memory_microseconds())
+    fn bounds(self, layer: &Layer, multiprocessors: usize) -> Bounds {
+        let (counts, [rows, taps]) = (Counts::of(layer), layer.window.taps);
+        let blocks = self.threads(layer).div_ceil(THREADS).div_ceil(multiprocessors) as f64;
+        let loaded_rows = self.loaded_rows(layer).max(1);
+        let registers = self.registers(layer, loaded_rows) as f64;
+        let [rows, taps, span, width, columns] =
+            [layer.channels * rows, taps, self.span(layer), self.width(layer), self.columns]
+                .map(|it| it as f64);
+
+        // In channels-first, the loads of neighbouring threads lie as far apart as their pixels.
+        let spread = if is_channels_first(layer) { 1.6 * columns } else { 0.0 };
+        let input = 3.8 + spread + if is_one_to_one(layer) { 1.2 * width } else { 0.0 };
+        let row = span * input + taps * (3.8 + width * (1.2 + 0.6 * columns));
+        let block = 7.4 + rows * row + columns * (2.9 + 0.71 * width * counts.epilogue_instructions);
+        let waves = (blocks * (0.15 + 0.006 * registers)).max(1.0);
+        Bounds {
+            launch: 820.0,
+            work: blocks * block,
+            latency: waves * (210.0 * rows / loaded_rows as f64 + 0.93 * block),
+            memory: counts.bytes / 4500.0,
+        }
     }
 
     /// The extents are a slab's packets, a row's tiles, the slabs, and a group's filters.
@@ -141,7 +173,7 @@ impl super::Tiling for Tiling {
             ("TAP_ROWS", layer.window.taps[0]),
             ("TAP_COLUMNS", layer.window.taps[1]),
             ("STEP", Self::step(layer).filter(|_| self.columns > 1).unwrap_or(1)),
-            ("UNROLLED_ROWS", self.unrolled_rows(layer)),
+            ("LOADED_ROWS", self.loaded_rows(layer)),
             ("IS_DEPTHWISE", (layer.channels == 1).into()),
             ("IS_CHANNELS_FIRST", is_channels_first(layer).into()),
         ];
@@ -170,6 +202,7 @@ impl super::Code for Code {
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "channels {} pixels {}", self.width, self.columns)
+        let unit = if self.loads_window { "window" } else { "row" };
+        write!(f, "channels {} pixels {} by {unit}", self.width, self.columns)
     }
 }

@@ -6,6 +6,7 @@
 use std::fmt;
 
 use super::Layer;
+use super::estimate::{Bounds, Counts};
 use super::launch::Grid;
 use crate::backend::GpuDevice;
 use crate::kernel::{LaunchConfig, Source};
@@ -55,6 +56,11 @@ impl Tiling {
     fn parts(self) -> usize {
         self.warps[2] * self.blocks_deep
     }
+
+    /// Narrow accesses make long code, and several copies of that would compile slowly.
+    fn stages(self, runs: [usize; 2]) -> usize {
+        if runs.iter().all(|&run| run >= 4) { self.stages } else { 1 }
+    }
 }
 
 impl super::Tiling for Tiling {
@@ -66,13 +72,11 @@ impl super::Tiling for Tiling {
         tiling([16, 32], [1, 1, 4], 1, 3),
         tiling([16, 32], [1, 1, 8], 1, 3),
         tiling([16, 32], [1, 1, 8], 2, 3),
-        tiling([32, 32], [2, 2, 1], 1, 2),
         tiling([32, 32], [4, 1, 1], 1, 1),
         tiling([32, 32], [1, 1, 4], 1, 2),
         tiling([32, 32], [1, 1, 8], 1, 3),
         tiling([32, 64], [2, 1, 2], 1, 2),
         tiling([32, 64], [1, 1, 4], 1, 2),
-        tiling([64, 64], [1, 1, 2], 1, 1),
     ];
 
     type Code = Code;
@@ -85,21 +89,32 @@ impl super::Tiling for Tiling {
             && self.blocks(layer).iter().product::<usize>() <= common::MAX_SPAN
     }
 
-    /// The terms are the busiest multiprocessor's loads and results, the steps that follow each other,
-    /// and a cluster's barriers.
-    fn microseconds(self, layer: &Layer, multiprocessors: usize) -> f64 {
-        let ([rows, columns], [x, filter, y]) = (self.warp.map(|it| it as f64), layer.accesses());
+    fn bounds(self, layer: &Layer, multiprocessors: usize) -> Bounds {
+        let (counts, stages) = (Counts::of(layer), self.stages(self.code(layer).runs));
         let blocks = self.blocks(layer).iter().product::<usize>().div_ceil(multiprocessors);
-        let warps = (blocks * self.warps.iter().product::<usize>()) as f64;
-        let steps = layer.chunks().div_ceil(STEP).div_ceil(self.parts()) as f64;
-        let loads = warps
-            * steps
-            * (rows * (x + layer.prologue.instructions() as f64 / 4.0) + columns * filter);
-        let start = if self.blocks_deep > 1 { 2.5 } else { 1.55 };
-        start
-            + (loads / 2000.0 + warps * rows * columns * y / 6000.0)
-                .max(layer.memory_microseconds())
-            + steps / 5.0
+        let warps = blocks * self.warps.iter().product::<usize>();
+        // The sums and the stages take the registers, which limits the warps of a multiprocessor.
+        let at_once = if self.warp[0] * self.warp[1] * stages.max(2) > 2048 { 8 } else { 16 };
+        let steps = layer.chunks().div_ceil(STEP).div_ceil(self.parts());
+        let [rows, columns, steps, parts] =
+            [self.warp[0], self.warp[1], steps, self.parts()].map(|it| it as f64);
+
+        let row = counts.x_accesses * (0.97 + 0.29 * counts.has_window)
+            + 0.14 * counts.prologue_instructions
+            + 1.1 * counts.prologue_tensors;
+        let step = rows * row + 0.23 * columns * counts.filter_accesses;
+        let element = 0.02 * counts.y_accesses
+            + 0.0043 * counts.epilogue_instructions
+            + 0.053 * counts.output_tensors;
+        let output = rows * columns * (element / parts + if self.parts() > 1 { 0.11 } else { 0.0 });
+        let barriers = if self.blocks_deep > 1 { 1600.0 } else { 20.0 };
+        let warp = steps * (460.0 / stages as f64 + 4.2 * step) + 1.9 * output + barriers;
+        Bounds {
+            launch: 710.0,
+            work: warps as f64 * (26.0 + steps * step + output),
+            latency: warps.div_ceil(at_once) as f64 * warp,
+            memory: counts.bytes / 5000.0,
+        }
     }
 
     fn grid(self, layer: &Layer) -> Grid {
@@ -123,7 +138,7 @@ impl super::Tiling for Tiling {
 
 impl super::Code for Code {
     fn source(&self, header: String, suffix: &str) -> Source {
-        let Tiling { warp: [rows, columns], warps: [down, across, deep], blocks_deep, stages } =
+        let Tiling { warp: [rows, columns], warps: [down, across, deep], blocks_deep, .. } =
             self.tiling;
         let constants = common::constants(&[
             ("X_RUN", self.runs[0]),
@@ -134,8 +149,7 @@ impl super::Code for Code {
             ("WARPS_ACROSS", across),
             ("WARPS_DEEP", deep),
             ("BLOCKS_DEEP", blocks_deep),
-            // Narrow accesses make long code, and several copies of that would compile slowly.
-            ("STAGES", if self.runs.iter().all(|&run| run >= 4) { stages } else { 1 }),
+            ("STAGES", self.tiling.stages(self.runs)),
         ]);
         let name = format!("mma_{rows}x{columns}_{down}x{across}x{deep}x{blocks_deep}{suffix}");
         Source::new(name, &(header + &constants + include_str!("kernel.cu")))

@@ -4,6 +4,7 @@
 use std::fmt;
 
 use super::Layer;
+use super::estimate::{Bounds, Counts};
 use super::launch::Grid;
 use crate::backend::GpuDevice;
 use crate::kernel::{LaunchConfig, Source};
@@ -13,6 +14,9 @@ use crate::ops::common;
 const STEP: usize = 8;
 /// The bytes of one row of either factor in one step.
 const ROW_BYTES: usize = 128;
+/// The shared memory of a multiprocessor, and what the driver takes of it for each block.
+const SHARED_MEMORY: usize = 228 << 10;
+const RESERVED_MEMORY: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) struct Tiling {
@@ -84,20 +88,19 @@ impl super::Tiling for Tiling {
     const ALL: &'static [Self] = &[
         tiling([128, 32], 2, 4, 1),
         tiling([128, 32], 3, 3, 1),
-        tiling([128, 64], 2, 3, 1),
         tiling([128, 64], 3, 3, 1),
         tiling([128, 96], 3, 2, 1),
         tiling([128, 128], 3, 2, 1),
         tiling([128, 192], 4, 1, 1),
         tiling([128, 256], 4, 1, 1),
-        tiling([256, 128], 4, 1, 1),
+        tiling([64, 32], 3, 6, 1),
         tiling([64, 32], 6, 3, 1),
         tiling([64, 64], 3, 4, 1),
         tiling([64, 64], 6, 2, 1),
         tiling([64, 96], 3, 4, 1),
         tiling([64, 128], 3, 3, 1),
+        tiling([64, 128], 4, 2, 1),
         tiling([64, 192], 3, 2, 1),
-        tiling([64, 32], 6, 2, 2),
         tiling([64, 32], 6, 2, 4),
         tiling([64, 32], 6, 2, 8),
         tiling([64, 64], 5, 2, 2),
@@ -115,18 +118,32 @@ impl super::Tiling for Tiling {
             && self.blocks(layer).iter().product::<usize>() <= common::MAX_SPAN
     }
 
-    fn microseconds(self, layer: &Layer, multiprocessors: usize) -> f64 {
-        let (rows, columns, [x, filter, y]) =
-            (self.block.rows as f64, self.block.columns as f64, layer.accesses());
-        let blocks = self.blocks(layer).iter().product::<usize>().div_ceil(multiprocessors) as f64;
-        let steps = self.steps(layer) as f64;
-        let step =
-            (rows * (x + layer.prologue.instructions() as f64 / 6.0) + columns * filter) / 650.0;
-        let work = blocks
-            * (steps * step
-                + rows * columns * (y * 4.0 + layer.epilogue.instructions() as f64) / 150_000.0);
-        let start = if self.blocks_deep > 1 { 3.0 } else { 2.2 };
-        start + work.max(layer.memory_microseconds())
+    fn bounds(self, layer: &Layer, multiprocessors: usize) -> Bounds {
+        let (Block { rows, columns, stages, at_once }, counts) = (self.block, Counts::of(layer));
+        let blocks = self.blocks(layer).iter().product::<usize>().div_ceil(multiprocessors);
+        let at_once = at_once.min(SHARED_MEMORY / (self.shared_memory(layer) + RESERVED_MEMORY));
+        let [rows, columns, steps, deep] =
+            [rows, columns, self.steps(layer), self.blocks_deep].map(|it| it as f64);
+        let waits_for_prologue = counts.prologue_tensors.min(1.0);
+        // Single elements cannot be copied asynchronously.
+        let waits_for_copies = f64::from(counts.x_accesses.max(counts.filter_accesses) == 8.0);
+
+        let row = counts.x_accesses * (1.1 + 0.74 * counts.has_window)
+            + 0.044 * counts.prologue_instructions
+            + 4.3 * waits_for_prologue;
+        let step = rows * row + columns * (1.2 * counts.filter_accesses + 0.0039 * rows);
+        let wait = 230.0 / (stages - 1) as f64 + 380.0 * waits_for_prologue + 1700.0 * waits_for_copies;
+        let element = 0.044 * counts.y_accesses
+            + 0.003 * counts.epilogue_instructions
+            + 0.025 * counts.output_tensors;
+        let exchange = if self.blocks_deep > 1 { 4.2 * columns + 130.0 * deep } else { 0.0 };
+        let output = rows * columns / deep * element + exchange;
+        Bounds {
+            launch: 940.0,
+            work: blocks as f64 * (1.9 * rows + steps * step + output),
+            latency: blocks.div_ceil(at_once) as f64 * (37.0 + steps * (wait + 0.59 * step) + 1.2 * output),
+            memory: counts.bytes / 7000.0,
+        }
     }
 
     fn grid(self, layer: &Layer) -> Grid {
