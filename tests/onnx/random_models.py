@@ -267,7 +267,9 @@ def transformers() -> Iterator[Case]:
         return net("Add", net("Mul", y, normal(*weight)), normal(*weight))
 
     def heads(net: Net, x: str, *order: int) -> str:
-        return net("Transpose", net("Reshape", linear(net, x, 16, 16), ints(0, 0, 2, 8)), perm=order)
+        return net(
+            "Transpose", net("Reshape", linear(net, x, 16, 16), ints(0, 0, 2, 8)), perm=order
+        )
 
     def guarded(net: Net, scores: str, keep: str) -> str:
         weights = net("Softmax", net("Add", scores, net("Where", keep, floats(0), floats(-np.inf))))
@@ -278,7 +280,9 @@ def transformers() -> Iterator[Case]:
         return net("Softmax", net("Add", scores, mask))
 
     forms: dict[str, Callable[[Net, str, str], str]] = {
-        "bias": lambda net, s, _: net("Softmax", net("Mul", net("Add", s, normal(2, 7, 7)), floats(2))),
+        "bias": lambda net, s, _: net(
+            "Softmax", net("Mul", net("Add", s, normal(2, 7, 7)), floats(2))
+        ),
         "fill": lambda net, s, keep: net("Softmax", net("Where", keep, s, floats(-1e4))),
         "mild-fill": lambda net, s, keep: net("Softmax", net("Where", keep, s, floats(-1))),
         "guarded": guarded,
@@ -304,12 +308,16 @@ def transformers() -> Iterator[Case]:
     x = net.conv(net.input("n", 3, 16, 24), 16, 3, 4, 4, strides=[4, 4], pads=[0] * 4)
     x = spelled_norm(net, x, ints(1), True, 16, 1, 1)
     y = net("Transpose", net.conv(x, 16, 1, 5, 5, group=16), perm=[0, 2, 3, 1])
-    y = linear(net, net("Tanh", linear(net, spelled_norm(net, y, ints(3), True, 16), 16, 40)), 40, 16)
+    y = linear(
+        net, net("Tanh", linear(net, spelled_norm(net, y, ints(3), True, 16), 16, 40)), 40, 16
+    )
     x = net("Add", x, net("Mul", net("Transpose", y, perm=[0, 3, 1, 2]), normal(16, 1, 1)))
     y = spelled_norm(net, net("Reshape", x, ints(0, 4, -1)), ints(2), True, 4, 1)
     y = net("Relu", net("Reshape", y, net("Shape", x)))
     y = net.conv(net("Pad", y, ints(0, 0, 2, 1, 0, 0, 0, 1)), 16, 16, 3, 3, pads=[0] * 4)
-    y = net("Pad", net("DepthToSpace", y, blocksize=2), ints(0, 0, 1, 1, 0, 0, 1, 1), mode="reflect")
+    y = net(
+        "Pad", net("DepthToSpace", y, blocksize=2), ints(0, 0, 1, 1, 0, 0, 1, 1), mode="reflect"
+    )
     yield "convnext", net, [net.conv(y, 4, 4, 3, 3)]
 
 
@@ -328,7 +336,8 @@ def views() -> Iterator[Case]:
         axis, rank = int(rng.integers(len(shape))), len(shape)
         part = [int(rng.choice([1, extent])) for extent in shape[axis:]]
         new = list(shape)
-        match rng.choice(["reshape", "transpose"] * 3 + ["slice", "join", "add", "norm", "layer"]):
+        others = ["slice", "join", "swap", "add", "add", "norm", "length", "layer", "layers"]
+        match rng.choice(["reshape", "transpose"] * 3 + others):
             case "reshape":
                 new = factored(int(np.prod(shape)))
                 return net("Reshape", x, ints(*new)), new
@@ -341,7 +350,18 @@ def views() -> Iterator[Case]:
                 return net("Slice", x, ints(start), ints(9999), ints(axis), ints(stride)), new
             case "join":
                 new[axis] *= 2
-                return net("Concat", x, net("Cos", x), axis=axis), new
+                first = net("Sin", x) if rng.integers(2) else x
+                return net("Concat", first, net("Cos", x), axis=axis), new
+            case "swap":
+                head = net("Slice", x, ints(0), ints(1), ints(axis))
+                tail = net("Slice", x, ints(1), ints(9999), ints(axis))
+                return net("Concat", net("Neg", tail), head, axis=axis), new
+            case "length":
+                return net("Div", x, net("Add", net("ReduceL2", x, ints(axis)), floats(1))), new
+            case "layers" if rank > 2:
+                new[1] = 11
+                parts = [net.conv(x, filters, shape[1], *[1] * (rank - 2)) for filters in (8, 3)]
+                return net("Concat", *parts, axis=1), new
             case "add":
                 other = net.input(*part) if rng.integers(2) else normal(*part)
                 y = net(str(rng.choice(["Add", "Mul"])), x, other)

@@ -102,6 +102,7 @@ impl<'a> Emitter<'a> {
             Op::Reduce(reduction, axes) => {
                 let task = match reduction {
                     Reduction::Sum => scope.sum(x(), axes),
+                    Reduction::SumOfSquares => scope.sum_of_squares(x(), axes),
                     Reduction::Mean => scope.mean(x(), axes),
                     Reduction::Product => scope.product(x(), axes),
                     Reduction::Max => scope.max(x(), axes),

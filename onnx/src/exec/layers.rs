@@ -55,7 +55,7 @@ pub(super) fn conv(
     let task = configured!(scope.conv(image, &tensors[1]), conv, tensors);
     let task = conv.residual().into_iter().fold(task, |task, at| task.residual(&tensors[at]));
     let task = with!(task, step.prologue, tensors);
-    // Only a ReLU that is asked for by name can run inside cuDNN's kernel.
+    // A ReLU that is asked for by name needs no kernel to be compiled after a library's call.
     match step.epilogue == Some(Formula::epilogue(Function::Relu)) {
         true => task.relu(),
         false => with!(task, step.epilogue, tensors),

@@ -116,7 +116,7 @@ fn reduce(reduction: Reduction, x: &Array, element: ElementType, shape: &[usize]
         Reduction::Sum | Reduction::Mean => (Function::Add, 0.0),
         Reduction::Product => (Function::Multiply, 1.0),
         Reduction::Max => (Function::Max, f64::NEG_INFINITY),
-        Reduction::ArgMax => return None,
+        Reduction::ArgMax | Reduction::SumOfSquares => return None,
     };
     let mut totals = vec![neutral; shape.iter().product()];
     for (number, total) in x.numbers().into_iter().zip(broadcast_offsets(shape, x.shape())) {

@@ -68,6 +68,8 @@ pub(crate) enum Op {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Reduction {
     Sum,
+    /// Only a pass makes this, after the types are settled. Its input may be narrower than it is.
+    SumOfSquares,
     Mean,
     Product,
     Max,

@@ -3,7 +3,7 @@
 //! This pass moves only whole fused steps. So it splits no run of element-wise work, computes nothing
 //! twice and keeps no siblings apart. An algorithm that cannot take the epilogue runs it as the one
 //! kernel that it would have been anyway. A fused step can take the place of the layer, which joins two
-//! runs that have a view between them.
+//! runs that had a view or a concatenation between them.
 
 use super::editing::Readers;
 use super::fusion::{MAX_TERMS, is_wide};
@@ -59,7 +59,7 @@ impl Analysis {
             fused.inputs.iter().enumerate().max_by_key(|&(_, &input)| self.depths[input])?;
         let view = View::of(program, input);
         let (layer, back) = (&program.steps[view.base], view.regrouping()?.inverse());
-        let is_fused = matches!(layer.op, Op::Fused(_)) && !back.is_identity() && !is_wide(layer);
+        let is_fused = matches!(layer.op, Op::Fused(_)) && !is_wide(layer);
         // A layer that had to wait for another branch would no longer overlap with that branch.
         let may_read = |&other: &Id| {
             let step = &program.steps[other];

@@ -2,6 +2,7 @@
 
 mod concats;
 mod constants;
+mod distribution;
 mod editing;
 mod epilogues;
 mod folding;
@@ -30,6 +31,7 @@ pub(crate) fn optimise(program: Program) -> Program {
         patterns::recognise,
         patterns::recognise_attention,
         precision::assign,
+        patterns::recognise_sums_of_squares,
         gathers::from_concats,
         gathers::simplify,
         splitting::split_norms,
@@ -41,6 +43,7 @@ pub(crate) fn optimise(program: Program) -> Program {
         operands::prepare,
         constants::evaluate,
         fusion::fuse,
+        distribution::distribute,
         epilogues::attach,
         splitting::absorb_copies,
         prologues::attach,

@@ -63,7 +63,8 @@ impl KernelSpec for Spec {
                     8 => "u64",
                     _ => "uint4",
                 };
-                let constants = format!("#define IS_COPY 1\n#define BATCH {BATCH}\ntypedef {word} T;");
+                let constants =
+                    format!("#define IS_COPY 1\n#define BATCH {BATCH}\ntypedef {word} T;");
                 (format!("copy_{bytes}"), constants)
             }
         };

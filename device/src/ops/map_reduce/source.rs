@@ -155,8 +155,9 @@ fn compute(
     let fetches = inputs.iter().map(|&input| {
         format!("{} p{input};\np{input}.fetch(params, at, {input});\n", access(kinds[input]))
     });
-    let unpacks = (inputs.iter())
-        .map(|input| format!("real x{input}[WIDTH];\np{input}.unpack(params, at, {input}, x{input});\n"));
+    let unpacks = (inputs.iter()).map(|input| {
+        format!("real x{input}[WIDTH];\np{input}.unpack(params, at, {input}, x{input});\n")
+    });
     let variable = |variable: &Variable| match *variable {
         Variable::Input(index) => format!("x{index}[i]"),
         Variable::Number(index) => format!("params.numbers[{index}].as<real>()"),

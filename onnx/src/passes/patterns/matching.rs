@@ -98,6 +98,12 @@ pub(super) fn is_same(program: &Program, a: Id, b: Id) -> bool {
     within(program, a, b, MAX_DEPTH)
 }
 
+/// The step that `square` multiplies by itself.
+pub(super) fn root(program: &Program, square: Id) -> Option<Id> {
+    let [a, b] = call(program, square, Function::Multiply)?;
+    (is_same(program, a, b) && program.steps[a].shape == program.steps[square].shape).then_some(a)
+}
+
 /// A reduction of the step `of`, times a number.
 pub(super) struct Statistic {
     pub(super) of: Id,

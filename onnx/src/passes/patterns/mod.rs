@@ -10,9 +10,10 @@ mod norms;
 mod softmax;
 
 use self::masks::MaskReader;
-use self::matching::unscaled;
+use self::matching::{root, unscaled};
 use super::editing::Readers;
-use crate::ir::{Function, Op, Program};
+use crate::element::ElementType;
+use crate::ir::{Function, Op, Program, Reduction};
 
 pub(super) fn recognise(program: &mut Program) {
     for id in 0..program.steps.len() {
@@ -46,6 +47,26 @@ pub(super) fn recognise_attention(program: &mut Program) {
         if ((alpha * one * other) as f32).is_normal() {
             let step = &mut program.steps[id];
             (step.op, step.inputs) = (Op::Product { alpha: alpha * one * other }, vec![a, b]);
+        }
+    }
+}
+
+/// Lets each sum of squares read the tensor that is squared, so that the squares are never stored. It
+/// follows the choice of types, which keeps the squares and their sum in `f32`.
+pub(super) fn recognise_sums_of_squares(program: &mut Program) {
+    for id in 0..program.steps.len() {
+        let step = &program.steps[id];
+        if let Op::Reduce(Reduction::Sum, axes) = step.op.clone()
+            && let Some(squared) = root(program, step.inputs[0])
+            && let (square, x) = (&program.steps[step.inputs[0]], program.unconverted(squared))
+            && [step, square].iter().all(|it| it.element == ElementType::F32)
+            && program.steps[x].shape == square.shape
+            && program.steps[x].element.is_float()
+            && program.steps[x].element.size() <= 4
+        {
+            let (nodes, step) = (square.nodes.clone(), &mut program.steps[id]);
+            (step.op, step.inputs) = (Op::Reduce(Reduction::SumOfSquares, axes), vec![x]);
+            step.nodes.extend(nodes);
         }
     }
 }

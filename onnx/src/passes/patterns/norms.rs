@@ -1,6 +1,8 @@
 //! Recognises layer and RMS norms over any axes, which also covers instance and group norms.
 
-use super::matching::{Factor, Statistic, attribute, call, either_way, factors, is_same, scalar};
+use super::matching::{
+    Factor, Statistic, attribute, call, either_way, factors, is_same, root, scalar,
+};
 use crate::ir::{Function, Id, Norm, Op, Program, Step};
 
 /// The root of a variance or of a mean square, as `√(factor · (statistic + epsilon))`.
@@ -87,12 +89,6 @@ fn deviation(program: &Program, radicand: Id) -> Option<Deviation> {
     let is_valid =
         factor > 0.0 && factor.is_finite() && (0.0..f64::INFINITY).contains(&norm.epsilon);
     is_valid.then_some(Deviation { x, norm, factor })
-}
-
-/// The step that `square` multiplies by itself.
-fn root(program: &Program, square: Id) -> Option<Id> {
-    let [a, b] = call(program, square, Function::Multiply)?;
-    (is_same(program, a, b) && program.steps[a].shape == program.steps[square].shape).then_some(a)
 }
 
 /// `id` as a multiple of the mean square of a step.

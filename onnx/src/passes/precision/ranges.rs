@@ -239,6 +239,7 @@ fn reduced(x: Estimate, reduction: Reduction, count: f64) -> Estimate {
             x.with(bounds, times(x.size, count), x.degree).whole(x.is_whole)
         }
         Reduction::Product => x.unlimited(UNBOUNDED),
+        Reduction::SumOfSquares => unreachable!("a later pass makes it"),
         Reduction::ArgMax => x.with([0.0, count], count, 0.0),
     }
 }

@@ -13,6 +13,7 @@ use crate::{DType, Error, Layout, Scope, Tensor};
 #[derive(Clone, Copy, PartialEq)]
 enum Reduction {
     Sum,
+    SumOfSquares,
     Mean,
     Product,
     Max,
@@ -24,6 +25,12 @@ impl Scope {
     /// shape, the strides and the kind of device.
     pub fn sum(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("sum", Reduction::Sum, x, axes.as_ref())
+    }
+
+    /// Sums the squares over `axes`, which stay with an extent of one. For an input in 16 bits the
+    /// result is in `f32`, since it would soon overflow `f16`.
+    pub fn sum_of_squares(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
+        self.reduce("sum_of_squares", Reduction::SumOfSquares, x, axes.as_ref())
     }
 
     /// The mean over `axes`, which stay with an extent of one. The mean of no elements is NaN.
@@ -91,12 +98,17 @@ impl Scope {
                     format_args!("{:?} has no elements along {axes:?}", x.shape()),
                 ));
             }
-            let dtype = if reduction == Reduction::ArgMax { DType::I64 } else { x.dtype() };
+            let dtype = match reduction {
+                Reduction::ArgMax => DType::I64,
+                Reduction::SumOfSquares if x.dtype().size() == 2 => DType::F32,
+                _ => x.dtype(),
+            };
             let to = task.output(target, dtype, &shape, Layout::following(x.geometry()))?;
             let (from, rows) =
                 (Source::from(from), |function| Rows::plain(function, from, &axes, to));
             match reduction {
                 Reduction::Sum => task.passes.rows(&rows(RowFunction::Sum)),
+                Reduction::SumOfSquares => task.passes.rows(&rows(RowFunction::SumOfSquares)),
                 Reduction::Mean => task.passes.rows(&rows(RowFunction::Mean)),
                 Reduction::Max => task.passes.rows(&rows(RowFunction::Max)),
                 Reduction::Product => {

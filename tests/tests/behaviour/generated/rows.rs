@@ -54,11 +54,12 @@ fn softmax_and_reductions_agree_with_the_cpu() {
     let case = |draws: &Draws<'_>| {
         let ((shape, axes), rt) = (shape_and_axes(draws), draws.rt);
         let x = draws.typed(draws.dtype, draws.one_of(&Placement::ALL), &shape, 8.0).tensor;
-        let task = match draws.within(0..=4) {
+        let task = match draws.within(0..=5) {
             0 => rt.softmax(&x, axes[0]),
             1 => rt.log_softmax(&x, axes[0]),
             2 => rt.sum(&x, &axes),
             3 => rt.mean(&x, &axes),
+            4 => rt.sum_of_squares(&x, &axes),
             _ => rt.max(&x, &axes),
         };
         // Small results would hide within the tolerance.

@@ -12,6 +12,7 @@ on_every_device!(
     growing_concatenations_share_one_tensor,
     a_layer_writes_into_a_concatenation_through_a_view,
     a_reshape_that_is_no_view_copies_once_or_joins_a_neighbour,
+    work_on_a_concatenation_moves_to_its_parts,
 );
 
 const IMAGE: &[usize] = &[2, 8, 4, 6];
@@ -74,4 +75,18 @@ fn a_reshape_that_is_no_view_copies_once_or_joins_a_neighbour(fixture: &Fixture)
         w = Reshape t [8,6,8]; l = MatMul w w:8x8; s = Reshape l [2,2,2,2,3,8]; u = Transpose s perm=0,1,3,2,4,5;
         v = Reshape u [2,4,6,8]; a = Add v x; y = MatMul a v:8x8";
     Case::new(&[2, 4, 6, 8], windows).check(fixture, F32, "layer_norm linear evaluate linear");
+}
+
+fn work_on_a_concatenation_moves_to_its_parts(fixture: &Fixture) {
+    let joined = "a = Conv x w:3x8x1x1; b = Conv x w:5x8x3x3 pads=1,1,1,1; c = Concat a b axis=1";
+    let work = "m = Mul c s:8x1x1; n = Add m r:6; t = Tanh n; z = Add t x";
+    let check = |end: &str, ops| {
+        Case::new(IMAGE, &format!("{joined}; {work}; {end}")).check(fixture, F32, ops);
+    };
+    check("y = Relu z", "conv conv");
+    // A concatenation that has another reader must keep its values.
+    check("y = Concat z c axis=0", "conv conv evaluate");
+    let rotary = "a b = Split x [2,4] axis=3; n = Neg b; r = Concat n a axis=3;
+        s = Mul r s:4x6; c = Mul x c:4x6; y = Add c s";
+    Case::new(IMAGE, rotary).check(fixture, F32, "evaluate evaluate");
 }

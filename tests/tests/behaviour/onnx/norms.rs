@@ -11,6 +11,7 @@ on_every_device!(
     an_rms_norm_and_a_softmax_are_recognised,
     a_group_norm_between_convolutions_copies_nothing,
     what_only_resembles_a_norm_or_a_softmax_stays_as_it_is,
+    a_sum_of_squares_stores_no_squares_and_does_not_overflow,
 );
 
 const ROWS: &[usize] = &[2, 5, 16];
@@ -77,4 +78,16 @@ fn what_only_resembles_a_norm_or_a_softmax_stays_as_it_is(fixture: &Fixture) {
         "m = ReduceMax x [1]; d = Sub x m; e = Exp d; s = ReduceSum e [2]; y = Div e s",
         "max evaluate softmax",
     );
+}
+
+fn a_sum_of_squares_stores_no_squares_and_does_not_overflow(fixture: &Fixture) {
+    let large = "l = MatMul x w:16x16; a = Mul l #400";
+    let reference = format!("{large}; s = Mul a a; m = ReduceMean s [1]; t = Mul m #5; y = Sqrt t");
+    for length in ["y = ReduceL2 a [1]", "s = Pow a #2; t = ReduceSum s [1]; y = Sqrt t"] {
+        let (nodes, reference) = (format!("{large}; {length}"), Case::new(ROWS, &reference));
+        for dtype in [F32, F16] {
+            let ops = "linear sum_of_squares evaluate";
+            Case::new(ROWS, &nodes).check_against(&reference, fixture, dtype, ops);
+        }
+    }
 }

@@ -1,7 +1,7 @@
 // Computes statistics of rows, and normalises the rows by them. A team of threads shares each row, or each
 // packet of rows if the innermost axis is kept. launch.rs defines these before this file:
 //
-//   T, FUNCTION          the dtype, and what is computed
+//   T, Y, FUNCTION       the dtypes of the input and of the output, and what is computed
 //   WIDTH, X_RUN, Y_RUN  a packet's elements, and how many of them one access covers
 //   KEPT_AXES            how many of the three outer axes are kept. They come before those that are reduced
 //   ALONG_ROWS           whether the innermost axis is reduced
@@ -10,7 +10,7 @@
 //   IS_CLUSTERED         whether a team spans the blocks of a cluster
 //   Prologue, Epilogue
 
-enum Function { SUM, MAX, LAYER_NORM, RMS_NORM, SOFTMAX, LOG_SOFTMAX };
+enum Function { SUM, SUM_OF_SQUARES, MAX, LAYER_NORM, RMS_NORM, SOFTMAX, LOG_SOFTMAX };
 
 constexpr int MAX_WARPS = 16;
 // The number of rows that a thread works on.
@@ -113,6 +113,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
             inputs[n].load(prologue, at.pixel(), at.channel(), count, true);
         }
         EACH(n, BATCH) EACH(i, WIDTH) values[n][i] = inputs[n].apply(prologue, packets[n].get(i), i);
+        if (FUNCTION == SUM_OF_SQUARES) EACH(n, BATCH) EACH(i, WIDTH) values[n][i] *= values[n][i];
     };
     // This visits each of the thread's packets. `n` is its place in `values`.
 #define EACH_PACKET(n, index)                                                                      \
@@ -144,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
         if (!IS_MAX) EACH(i, LIVE) centre[i] /= params.divisor;
     }
     if constexpr (FUNCTION <= MAX) {
-        Channels<T, LIVE, ALONG_ROWS ? 1 : Y_RUN> result;
+        Channels<Y, LIVE, ALONG_ROWS ? 1 : Y_RUN> result;
         result.set(centre.of);
         result.store(params.y, row.pixel(), row.channel(), member == 0 && end > 0 ? LIVE : 0);
     } else {
@@ -173,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
                 results[i] = outputs[n].apply(epilogue, value, i);
             }
             const Position at = row.moved(params, true, index);
-            Channels<T, WIDTH, Y_RUN> result;
+            Channels<Y, WIDTH, Y_RUN> result;
             result.set(results);
             result.store(params.y, at.pixel(), at.channel(), WIDTH);
         }

@@ -36,7 +36,8 @@ struct Params {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in super::super) struct Spec {
     function: RowFunction,
-    dtype: DType,
+    /// The dtypes of the input and of the output.
+    dtypes: [DType; 2],
     constants: [(&'static str, usize); 8],
     prologue: InlineSpec,
     epilogue: InlineSpec,
@@ -136,6 +137,7 @@ impl RowsLaunch {
             ("IS_HELD", is_held.into()),
             ("IS_CLUSTERED", (teams.blocks > 1).into()),
         ];
+        let is_sum = matches!(function, RowFunction::Sum | RowFunction::SumOfSquares);
         let params = Params {
             x: from.image(),
             y: to.image(),
@@ -144,14 +146,14 @@ impl RowsLaunch {
             reduced: reduced as u32,
             lane_bits: teams.lanes.ilog2(),
             block_bits: teams.blocks.ilog2(),
-            divisor: if *function == RowFunction::Sum { 1.0 } else { rows.row_len() as f32 },
+            divisor: if is_sum { 1.0 } else { rows.row_len() as f32 },
             epsilon: rows.epsilon as f32,
         };
         let function = if *function == RowFunction::Mean { RowFunction::Sum } else { *function };
         let pointwise = [(&prologue, &rows.prologue), (&epilogue, &rows.epilogue)]
             .map(|(inline, (_, places))| (inline.params(), places.clone()));
         let [prologue, epilogue] = [prologue, epilogue].map(|it| it.spec(channels, width));
-        let spec = Spec { function, dtype, constants, prologue, epilogue };
+        let spec = Spec { function, dtypes: [dtype, to.dtype], constants, prologue, epilogue };
         Some(Self { spec, config: teams.config(), params, x: *x, output: output.place, pointwise })
     }
 
@@ -178,9 +180,10 @@ impl RowsLaunch {
 
 impl KernelSpec for Spec {
     fn source(&self) -> Source {
-        let Self { function, dtype, constants, prologue, epilogue } = self;
+        let Self { function, dtypes: [dtype, output], constants, prologue, epilogue } = self;
         let name = match function {
             RowFunction::Sum | RowFunction::Mean => "sum",
+            RowFunction::SumOfSquares => "sum_of_squares",
             RowFunction::Max => "max",
             RowFunction::LayerNorm => "layer_norm",
             RowFunction::RmsNorm => "rms_norm",
@@ -188,7 +191,7 @@ impl KernelSpec for Spec {
             RowFunction::LogSoftmax => "log_softmax",
         };
         let code = format!(
-            "{}typedef {dtype} T;\n#define FUNCTION {}\n{}{}{}{}",
+            "{}typedef {dtype} T;\ntypedef {output} Y;\n#define FUNCTION {}\n{}{}{}{}",
             common::HEADER,
             name.to_uppercase(),
             common::constants(constants),
@@ -210,7 +213,8 @@ mod tests {
 
     #[test]
     fn every_function_compiles() {
-        let cases: [(_, _, &[usize], &[usize]); 8] = [
+        let cases: [(_, _, &[usize], &[usize]); 9] = [
+            (RowFunction::SumOfSquares, DType::F16, &[2, 300, 64], &[1]),
             (RowFunction::Mean, DType::F16, &[1, 9000, 32], &[1]),
             (RowFunction::Max, DType::F32, &[5, 7], &[1]),
             (RowFunction::LayerNorm, DType::F16, &[5, 384], &[1]),
@@ -222,7 +226,9 @@ mod tests {
         ];
         assert_compiles(cases.map(|(function, dtype, dims, axes)| {
             let x = Place::operand(0, dtype, Geometry::contiguous(dims)).aligned(true);
-            let mut rows = Rows::plain(function, x, axes, x.sink());
+            let output = if function == RowFunction::SumOfSquares { DType::F32 } else { dtype };
+            let y = Place::operand(1, output, *x.geometry()).aligned(true);
+            let mut rows = Rows::plain(function, x, axes, y.sink());
             if function == RowFunction::LayerNorm {
                 let [value, tensor] = [0, 1].map(Expr::variable);
                 let sum = Epilogue::new((value + tensor).exp(), vec![(dtype, x.desc())]);

@@ -18,6 +18,8 @@ use crate::tensor::Dims;
 pub enum RowFunction {
     /// The sum. The output has one element for each row.
     Sum,
+    /// The sum of the squares. The output has one element for each row, and may have a wider dtype.
+    SumOfSquares,
     /// The mean. The output has one element for each row.
     Mean,
     /// The greatest element, or NaN. The output has one element for each row.
@@ -79,6 +81,6 @@ impl Rows {
 
 impl RowFunction {
     fn is_reduction(self) -> bool {
-        matches!(self, Self::Sum | Self::Mean | Self::Max)
+        matches!(self, Self::Sum | Self::SumOfSquares | Self::Mean | Self::Max)
     }
 }

@@ -11,6 +11,10 @@ impl Rows {
         let (dims, axes, x, output) = (self.dims(), &self.axes, self.x.into(), [Some(self.output)]);
         match self.function {
             RowFunction::Sum => to.reduce(&f::SUM, dims, axes, &[x, 1.0.into()], &output),
+            RowFunction::SumOfSquares => {
+                let (formula, _) = Formula::of_sum(1, &(Expr::variable(0) * Expr::variable(0)));
+                to.reduce(&formula, dims, axes, &[x], &output);
+            }
             RowFunction::Mean => {
                 to.reduce(&f::SUM, dims, axes, &[x, (self.row_len() as f64).into()], &output);
             }

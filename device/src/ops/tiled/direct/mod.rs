@@ -139,7 +139,8 @@ impl super::Tiling for Tiling {
         let spread = if is_channels_first(layer) { 1.6 * columns } else { 0.0 };
         let input = 3.8 + spread + if is_one_to_one(layer) { 1.2 * width } else { 0.0 };
         let row = span * input + taps * (3.8 + width * (1.2 + 0.6 * columns));
-        let block = 7.4 + rows * row + columns * (2.9 + 0.71 * width * counts.epilogue_instructions);
+        let block =
+            7.4 + rows * row + columns * (2.9 + 0.71 * width * counts.epilogue_instructions);
         let waves = (blocks * (0.15 + 0.006 * registers)).max(1.0);
         Bounds {
             launch: 820.0,

@@ -132,7 +132,8 @@ impl super::Tiling for Tiling {
             + 0.044 * counts.prologue_instructions
             + 4.3 * waits_for_prologue;
         let step = rows * row + columns * (1.2 * counts.filter_accesses + 0.0039 * rows);
-        let wait = 230.0 / (stages - 1) as f64 + 380.0 * waits_for_prologue + 1700.0 * waits_for_copies;
+        let wait =
+            230.0 / (stages - 1) as f64 + 380.0 * waits_for_prologue + 1700.0 * waits_for_copies;
         let element = 0.044 * counts.y_accesses
             + 0.003 * counts.epilogue_instructions
             + 0.025 * counts.output_tensors;
@@ -141,7 +142,8 @@ impl super::Tiling for Tiling {
         Bounds {
             launch: 940.0,
             work: blocks as f64 * (1.9 * rows + steps * step + output),
-            latency: blocks.div_ceil(at_once) as f64 * (37.0 + steps * (wait + 0.59 * step) + 1.2 * output),
+            latency: blocks.div_ceil(at_once) as f64
+                * (37.0 + steps * (wait + 0.59 * step) + 1.2 * output),
             memory: counts.bytes / 7000.0,
         }
     }
