@@ -42,13 +42,15 @@ class Benchmark:
         self.batches = sorted({load.batch for load in self.loads.values()})
         paths = {"gpulanes": options.program, "baseline": options.baseline}
         self.programs = {
-            who: Program(path, options.device, scratch / who, self.deadline)
+            who: Program(path, options.device, scratch / who, self.deadline, options.dtype)
             for who, path in paths.items()
             if path
         }
         self.results = Results({"data": "from the host" if options.from_host else "on the device"})
         if options.exporter != EXPORTERS[0]:
             self.results.setup["exporter"] = options.exporter
+        if options.dtype != "f16":
+            self.results.setup["dtype"] = options.dtype
         if options.single_chain:
             self.results.setup["branches"] = "one chain"
 

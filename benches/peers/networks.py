@@ -68,6 +68,12 @@ def parse_options() -> argparse.Namespace:
         help="how torch.onnx.export writes the models: with dynamo=False at opset 20, with "
         "dynamo=True, which needs onnxscript, or with dynamo=False at opset 13",
     )
+    add(
+        "--dtype",
+        choices=["f16", "bf16", "tf32", "f32"],
+        default="f16",
+        help="what gpulanes computes in; any but f16 needs --no-peer (default: %(default)s)",
+    )
     add("--from-host", action="store_true", help="time from host memory to host memory")
     add("--single-chain", action="store_true", help="let no branches overlap in gpulanes")
     add("--no-peer", action="store_true", help="leave out PyTorch's times")
@@ -97,6 +103,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if min(options.rounds, options.jobs) < 1:
         parser.error("--rounds and --jobs must be at least 1")
+    if options.dtype != "f16" and not options.no_peer:
+        parser.error(f"PyTorch runs in f16, so --dtype {options.dtype} needs --no-peer")
     return options
 
 

@@ -89,9 +89,10 @@ class Program:
     # A folder of this build's own, so that no build profits from another's kernels.
     scratch: Path
     deadline: Deadline
+    dtype: str
 
     def command(self, verb: str, network: Network, objective: str | None) -> list[str | Path]:
-        flags = [f"--device={self.device}", "--dtype=f16", "--json"]
+        flags = [f"--device={self.device}", f"--dtype={self.dtype}", "--json"]
         flags += [f"--tune={objective}"] if objective else []
         return [self.path, verb, network.model, *flags]
 
