@@ -77,7 +77,7 @@ impl<V> Tuple<V> {
             Node::Binary(Binary::Min, a, b) => format!("-fast_maximum(-n{a}, -n{b})"),
             Node::Binary(Binary::Divide, a, b) => match self.as_one_plus_exp(b) {
                 Some(exponent) => format!("n{a} * fast_logistic(n{exponent})"),
-                None => format!("n{a} * fast_reciprocal(n{b})"),
+                None => format!("fast_divide(n{a}, n{b})"),
             },
             _ => return None,
         })

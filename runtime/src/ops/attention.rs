@@ -77,7 +77,8 @@ impl Attention {
         self
     }
 
-    /// Lets query `i` attend only to the keys up to `i`.
+    /// Lets query `i` attend only to the keys up to `i`. Keys and values past the last query are ignored.
+    /// Any other value has a weight, if only of zero, so a NaN or an infinity there may reach all queries.
     pub fn causal(mut self) -> Self {
         self.is_causal = true;
         self

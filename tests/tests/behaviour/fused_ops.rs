@@ -1,6 +1,6 @@
 //! Prologues, norms, attention and resampling against the plain ops that they replace.
 
-use gpulanes::ops::Expr;
+use gpulanes::ops::{Expr, Pooling};
 use gpulanes::{DType, Error, Layout, Runtime, Tensor};
 use gpulanes_tests::values::{DTYPES, FLOATS, Placement, assert_close, random, read, tolerance};
 use gpulanes_tests::{Fixture, on_every_device};
@@ -15,6 +15,10 @@ on_every_device!(
     attention_equals_products_and_a_softmax,
     empty_operands_give_empty_results,
     mistakes_are_refused,
+    causal_attention_ignores_the_values_past_its_last_query,
+    an_epilogue_divides_by_a_subnormal_number,
+    a_window_far_beyond_its_input_is_quick,
+    resampling_needs_no_more_memory_than_its_operands,
 );
 
 fn tensors<const N: usize>(rt: &Runtime, dtype: DType, shapes: [&[usize]; N]) -> [Tensor; N] {
@@ -164,4 +168,43 @@ fn mistakes_are_refused(fixture: &Fixture) {
         let message = outcome.unwrap_err().to_string();
         assert!(message.contains(expected), "{message:?} lacks {expected:?}");
     }
+}
+
+fn causal_attention_ignores_the_values_past_its_last_query(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
+    for dtype in FLOATS {
+        let [q, k, v] = tensors(rt, dtype, [&[4, 16], &[32, 16], &[32, 16]]);
+        let run = || read(&rt.attention(&q, &k, &v).causal().submit().unwrap());
+        let expected = run();
+        rt.fill(&v.narrow(0, 4, 28).unwrap(), f64::NAN).submit().unwrap();
+        assert_eq!(run(), expected);
+    }
+}
+
+fn an_epilogue_divides_by_a_subnormal_number(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
+    let [x, w] = [-11.875, 1.0].map(|it| rt.full(DType::F16, [8, 8], it).submit().unwrap());
+    let tiny = rt.full(DType::F32, [1], 2.0 * (-95f64).exp()).submit().unwrap();
+    let half = rt.linear(&x, &w).epilogue(|y| y.exp() / &tiny).submit().unwrap();
+    assert_close(&read(&half), &[0.5; 64], 1e-2, DType::F16);
+}
+
+fn a_window_far_beyond_its_input_is_quick(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
+    let [x] = tensors(rt, DType::F16, [&[1, 8, 4, 4, 4]]);
+    let pooled = rt.pool(&x, &Pooling::max([1000, 40_000, 40_000]).round_up()).submit().unwrap();
+    assert_eq!(read(&pooled), read(&rt.max(&x, [2, 3, 4]).submit().unwrap()));
+}
+
+fn resampling_needs_no_more_memory_than_its_operands(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
+    let resampled = |from: [usize; 2], to: [usize; 2]| {
+        let full = |dtype, shape, value| rt.full(dtype, shape, value).submit().unwrap();
+        let tables =
+            to.map(|len| (full(DType::I64, [1, len], 0.0), full(DType::F32, [1, len], 2.0)));
+        let tables = tables.iter().enumerate().map(|(axis, it)| (axis, &it.0, &it.1));
+        read(&rt.resample(&full(DType::F32, from, 1.0), tables).submit().unwrap())
+    };
+    assert_eq!(resampled([1, 1 << 18], [1 << 18, 1]), [4.0; 1 << 18]);
+    assert_eq!(resampled([4, 0], [2, 3]).iter().filter(|it| it.is_nan()).count(), 6);
 }

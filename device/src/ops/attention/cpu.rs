@@ -20,8 +20,9 @@ pub(super) fn run<T: Real>(attention: &Attention, host: &mut Host<'_>) {
         values
     };
     for head in 0..heads {
-        let [k, v] = [(1, keys * key_size), (2, keys * value_size)]
+        let [k, mut v] = [(1, keys * key_size), (2, keys * value_size)]
             .map(|(operand, len)| read(host, operand, head * len, len));
+        v[attention.seen_keys() * value_size..].fill(T::zero());
         for first in (0..queries).step_by(QUERIES) {
             let (rows, start) = (QUERIES.min(queries - first), head * queries + first);
             let q = read(host, 0, start * key_size, rows * key_size);

@@ -69,7 +69,7 @@ impl Launch {
         (algorithm, kernel): (String, Kernel),
         [block_queries, threads, shared_memory]: [usize; 3],
     ) -> Self {
-        let Extents { heads, queries, keys, key_size, value_size } = attention.extents();
+        let Extents { heads, queries, key_size, value_size, .. } = attention.extents();
         let batch = [&[1; MAX_BATCH_AXES], attention.batch()].concat();
         let blocks = if value_size == 0 { 0 } else { queries.div_ceil(block_queries) };
         let matrices = |(layout, stride): (Layout, usize)| Matrices {
@@ -80,9 +80,9 @@ impl Launch {
             operands: layouts(attention).map(|layout| layout.map(matrices).unwrap_or_default()),
             scale: f64::from_bits(attention.scale),
             divisors: [blocks, batch[batch.len() - 1], batch[batch.len() - 2]]
-                .map(|it| Divisor::new(it.max(1))),
+                .map(|it| Divisor::new(it.clamp(1, common::MAX_SPAN))),
             queries: queries as u32,
-            keys: keys as u32,
+            keys: attention.seen_keys() as u32,
             key_size: key_size as u32,
             value_size: value_size as u32,
             is_causal: attention.is_causal.into(),

@@ -93,6 +93,13 @@ impl Attention {
             .map(|matrix| [self.batch(), &matrix].concat())
     }
 
+    /// Returns how many keys any query attends to. The rest, such as the unwritten end of a cache, may
+    /// hold anything.
+    fn seen_keys(&self) -> usize {
+        let Extents { queries, keys, .. } = self.extents();
+        if self.is_causal { keys.min(queries) } else { keys }
+    }
+
     fn flops(&self) -> f64 {
         let Extents { heads, queries, keys, key_size, value_size } = self.extents();
         2.0 * (heads * queries) as f64 * (keys * (key_size + value_size)) as f64

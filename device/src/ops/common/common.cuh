@@ -207,6 +207,12 @@ INLINE float fast_reciprocal(float x) {
     return x;
 }
 
+// The reciprocal of a subnormal number would overflow, so such a divisor is scaled first.
+INLINE float fast_divide(float a, float b) {
+    const float scale = fabsf(b) < 0x1p-120f ? 0x1p32f : 1;
+    return a * fast_reciprocal(b * scale) * scale;
+}
+
 // Returns 1 / (1 + eˣ).
 INLINE float fast_logistic(float x) {
     x = 1 + fast_exp2(x * 1.44269504f);

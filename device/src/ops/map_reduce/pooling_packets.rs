@@ -24,6 +24,10 @@ struct Params {
     axes: [Axis; 3],
 }
 
+/// The kernel visits every tap, those in the padding too, so a window far beyond its input would take
+/// almost for ever.
+const MAX_TAPS: usize = 1 << 16;
+
 #[repr(C)]
 struct Axis(Divisor, [u32; 5]);
 
@@ -36,6 +40,7 @@ impl Pool {
         let is_plain =
             self.gradient.is_none() && !self.output.accumulate && size <= 4 && self.is_small();
         is_plain
+            && self.pooling.taps() <= MAX_TAPS
             && places
                 .iter()
                 .all(|desc| desc.aligned && desc.geometry.has_channel_packets(16 / size))

@@ -75,14 +75,18 @@ impl Resample {
     /// operands.
     pub(super) fn run(&self, mut host: Host<'_>) {
         let (mut dims, mut values) = (self.x.geometry().dims, host.load_all::<f64>(0).into_owned());
-        for (number, Resampling { axis, indices: place, .. }) in self.tables.iter().enumerate() {
+        // With the axis that grows least first, no step is larger than both the input and the output.
+        let mut tables = Vec::from_iter(self.tables.iter().enumerate());
+        let growth = |it: &Resampling| it.indices.geometry().dims[1] as f64 / dims[it.axis] as f64;
+        tables.sort_by(|(_, a), (_, b)| growth(a).total_cmp(&growth(b)));
+        for (number, Resampling { axis, indices: place, .. }) in tables {
             let (len, weights) = (place.geometry().dims[1], host.load_all::<f64>(2 + 2 * number));
             let mut indices = vec![0i64; weights.len()];
             host.gather(1 + 2 * number, 0, cast_slice_mut(&mut indices));
             let (extent, inner) =
                 (std::mem::replace(&mut dims[*axis], len), dims[axis + 1..].iter().product());
             let mut sums = vec![0.0; dims.iter().product()];
-            for (slice, sums) in sums.chunks_mut(inner).enumerate() {
+            for (slice, sums) in sums.chunks_mut(usize::max(inner, 1)).enumerate() {
                 for entry in (slice % len..indices.len()).step_by(len) {
                     let index =
                         usize::try_from(indices[entry]).ok().filter(|&index| index < extent);

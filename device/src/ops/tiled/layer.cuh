@@ -68,8 +68,8 @@ struct Output {
     // Works like `prepare`, for a row and a column of a group's product.
     INLINE void prepare(const Params &params, const Epilogue::Params &epilogue, unsigned group, unsigned row,
                         unsigned column) {
-        prepare(params, epilogue, params.pixel<IS_FLAT_OUTPUT>(group, row), row < params.pixels, group * params.group_filters + column,
-                (int)params.filters - (int)column);
+        prepare(params, epilogue, params.pixel<IS_FLAT_OUTPUT>(group, row), row < params.pixels,
+                group * params.group_filters + column, (int)(params.filters - column));
     }
 
     INLINE void store(const Params &params, const Epilogue::Params &epilogue, const float (&sums)[WIDTH]) const {

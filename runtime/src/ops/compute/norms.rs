@@ -119,7 +119,8 @@ impl Norm {
         let (axes, groups) = match self.over {
             Over::Axes(ref axes) => (task.reduced(&x, axes).map(|_| dims_of(axes))?, None),
             Over::Groups(groups) => {
-                if groups == 0 || !Channels::of(op, &self.x)?.count.is_multiple_of(groups) {
+                let channels = Channels::of(op, &self.x)?.count;
+                if !(1..=channels.max(1)).contains(&groups) || !channels.is_multiple_of(groups) {
                     let problem =
                         format_args!("{groups} groups do not divide the channels of {shape:?}");
                     return Err(Error::shape(op, problem));
