@@ -101,6 +101,9 @@ fn may_fold(program: &Program, layer: &Step, function: Function, term: Id) -> bo
     let are_constant = |first: usize| {
         layer.inputs[first..].iter().chain([&term]).all(|&it| program.steps[it].is_constant)
     };
+    // Infinite weights of both signs would sum to NaN.
+    let is_infinite =
+        |&it: &f64| if function == Function::Divide { it == 0.0 } else { it.is_infinite() };
     match (function, layer.inputs.len() > BIAS) {
         // In a linear layer, any other term is better left to an epilogue, which needs no copy of it.
         (Function::Add, false) => matches!(layer.op, Op::Conv(_)) || are_constant(BIAS),
@@ -108,6 +111,9 @@ fn may_fold(program: &Program, layer: &Step, function: Function, term: Id) -> bo
         (Function::Multiply | Function::Divide, _) => {
             !matches!(layer.op, Op::Conv(Conv { output_padding: Some(_), groups: 2.., .. }))
                 && are_constant(FILTER)
+                && !program.steps[term]
+                    .known()
+                    .is_some_and(|it| it.numbers().iter().any(is_infinite))
         }
         _ => false,
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::masks::{Mask, MaskReader, Masking, combined, without_empty_rows};
+use super::masks::{Mask, MaskReader, Masking, can_combine, combined, without_empty_rows};
 use super::matching::{attribute, call, either_way, scalar, scaling, source, unscaled};
 use crate::element::ElementType;
 use crate::ir::{Attention, Function, Id, Op, Program, Settings, Step};
@@ -156,14 +156,9 @@ fn scores(
         return before(input, scale * factor);
     }
     let masked = |input: Id, mask: Id, masking: Masking| {
-        let mut scores = before(input, scale).filter(|_| masking.can_follow(None))?;
-        scores
-            .masks
-            .iter()
-            .all(|earlier| masking.can_follow(Some(earlier.masking)))
-            .then_some(())?;
+        let mut scores = before(input, scale)?;
         scores.masks.push(Mask { id: mask, shape: step.shape.clone(), masking });
-        Some(scores)
+        can_combine(&scores.masks).then_some(scores)
     };
     match call(program, id, Function::Select) {
         Some([test, yes, no]) => {

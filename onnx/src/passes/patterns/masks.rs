@@ -10,6 +10,9 @@ const MAX_FILL: f64 = -1e4;
 /// What is added in place of such a replacement. In `f32` the sum is this number again, so a row that
 /// is replaced as a whole still gets equal weights.
 const ABSORBING: f64 = -1e30;
+/// Beside other masks, a replacement must keep its own value, since that decides which keys win in a row
+/// that is hidden as a whole. From here on, adding that value absorbs an ordinary score just as well.
+const MAX_KEPT_FILL: f64 = -1e9;
 /// The most elements of masks that the host reads for one program.
 const MAX_ELEMENTS: usize = 1 << 25;
 /// The most steps through which it follows a mask.
@@ -30,15 +33,24 @@ pub(super) enum Masking {
     Fill { when: bool, value: f64 },
 }
 
-impl Masking {
-    /// Whether a sum can stand for this after the `earlier` masking.
-    pub(super) fn can_follow(self, earlier: Option<Self>) -> bool {
-        match (earlier, self) {
-            (Some(Self::Fill { value, .. }), Self::Add { .. }) => value == f64::NEG_INFINITY,
-            (_, Self::Fill { value, .. }) => value <= MAX_FILL,
-            (_, Self::Add { .. }) => true,
-        }
-    }
+/// The numbers with which `masks` replace scores, where those are finite.
+fn finite_fills(masks: &[Mask]) -> impl Iterator<Item = f64> {
+    masks.iter().filter_map(|mask| match mask.masking {
+        Masking::Fill { value, .. } if value != f64::NEG_INFINITY => Some(value),
+        _ => None,
+    })
+}
+
+/// Whether all `masks` only replace scores, and with no more than one finite number.
+fn have_one_fill(masks: &[Mask]) -> bool {
+    masks.iter().all(|mask| matches!(mask.masking, Masking::Fill { .. }))
+        && finite_fills(masks).all(|value| Some(value) == finite_fills(masks).next())
+}
+
+/// Whether one sum can stand for all `masks`.
+pub(super) fn can_combine(masks: &[Mask]) -> bool {
+    let limit = if have_one_fill(masks) { MAX_FILL } else { MAX_KEPT_FILL };
+    finite_fills(masks).all(|value| value <= limit)
 }
 
 /// Adds the mask that does the work of all `masks`, for scores with these `batch` axes.
@@ -61,8 +73,8 @@ pub(super) fn combined(program: &mut Program, masks: &[Mask], batch: &[usize]) -
                 earlier.map_or(term, |earlier| apply(Function::Add, &[Ok(earlier), Ok(term)]))
             }
             Masking::Fill { when, value } => {
-                let (fill, kept) =
-                    (Err(if value.is_finite() { ABSORBING } else { value }), earlier.ok_or(0.0));
+                let value = if have_one_fill(masks) { value.min(ABSORBING) } else { value };
+                let (fill, kept) = (Err(value), earlier.ok_or(0.0));
                 apply(
                     Function::Select,
                     &if when { [Ok(own), fill, kept] } else { [Ok(own), kept, fill] },

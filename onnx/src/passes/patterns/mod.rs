@@ -15,6 +15,9 @@ use super::editing::Readers;
 use crate::element::ElementType;
 use crate::ir::{Function, Op, Program, Reduction};
 
+/// The largest scale that a product takes over from one of its factors.
+const MAX_SCALE: f64 = 2048.0;
+
 pub(super) fn recognise(program: &mut Program) {
     for id in 0..program.steps.len() {
         let step = &program.steps[id];
@@ -43,8 +46,10 @@ pub(super) fn recognise_attention(program: &mut Program) {
         let Op::Product { alpha } = program.steps[id].op else { continue };
         let [(a, one), (b, other)] =
             [0, 1].map(|it| unscaled(program, program.steps[id].inputs[it]));
-        // The library skips a product whose scale is zero, and would lose its NaNs.
-        if ((alpha * one * other) as f32).is_normal() {
+        // The library skips a product whose scale is zero, and would lose its NaNs. A large scale stays a
+        // step, from which the choice of types learns that its operand may be tiny.
+        let is_moderate = [one, other].iter().all(|scale| scale.abs() <= MAX_SCALE);
+        if is_moderate && ((alpha * one * other) as f32).is_normal() {
             let step = &mut program.steps[id];
             (step.op, step.inputs) = (Op::Product { alpha: alpha * one * other }, vec![a, b]);
         }

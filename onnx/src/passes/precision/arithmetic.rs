@@ -90,13 +90,26 @@ fn negated(x: Estimate) -> Estimate {
 pub(super) fn sum(a: Estimate, b: Estimate) -> Estimate {
     let bounds = [a.bounds[0] + b.bounds[0], a.bounds[1] + b.bounds[1]];
     let sum = by_weight(a, b)[0].with(bounds, a.size + b.size, a.degree.max(b.degree));
-    sum.whole(a.is_whole && b.is_whole)
+    Estimate {
+        has_infinity: a.has_infinity || b.has_infinity,
+        hides_probabilities: keeps_probabilities(a, b),
+        ..sum.whole(a.is_whole && b.is_whole)
+    }
+}
+
+/// A probability stays one under a constant or a mask, but not once it gates an activation.
+fn keeps_probabilities(a: Estimate, b: Estimate) -> bool {
+    [(a, b), (b, a)].iter().any(|(x, other)| x.has_probabilities() && other.stage < Stage::Linear)
 }
 
 /// A bound such as the `-3e38` of a `Clip` is never the result, so each sign is estimated by itself.
 fn maximum(a: Estimate, b: Estimate) -> Estimate {
     let above_zero = |it: Estimate| it.size.max(it.bounds[0]).min(it.bounds[1].max(0.0));
-    let below_zero = |it: Estimate| above_zero(negated(it));
+    // Where one operand really is minus infinity, the other is the result.
+    let below_zero = |it: Estimate| match it.has_infinity && it.bounds[0].is_infinite() {
+        true if a.has_infinity != b.has_infinity => f64::INFINITY,
+        _ => above_zero(negated(it)),
+    };
     let size = above_zero(a).max(above_zero(b)).max(below_zero(a).min(below_zero(b)));
     let bounds = [a.bounds[0].max(b.bounds[0]), a.bounds[1].max(b.bounds[1])];
     by_weight(a, b)[0].with(bounds, size, a.degree.max(b.degree)).whole(a.is_whole && b.is_whole)
@@ -109,7 +122,7 @@ fn exponential(x: Estimate, bounds: [f64; 2]) -> Estimate {
 /// The logarithm of any `f32` is about as large as an activation, and goes on as one.
 fn logarithm(x: Estimate, bounds: [f64; 2], id: Id) -> Estimate {
     let degree = if x.is_constant() { 0.0 } else { 1.0 };
-    Estimate { source: id, ..x.with(bounds, ACTIVATION_SIZE, degree) }
+    Estimate { source: id, hides_probabilities: false, ..x.with(bounds, ACTIVATION_SIZE, degree) }
 }
 
 /// Zero times an infinite bound is zero, because the elements themselves are finite.
@@ -136,7 +149,12 @@ pub(super) fn product(a: Estimate, b: Estimate, id: Id) -> Estimate {
         (size, degree) = (size / ACTIVATION_SIZE, a.degree.max(b.degree));
     }
     let product = by_weight(a, b)[0].with(bounds, size, degree).whole(a.is_whole && b.is_whole);
-    Estimate { form: if is_square { Form::Square } else { Form::Other }, ..product }
+    Estimate {
+        form: if is_square { Form::Square } else { Form::Other },
+        has_infinity: a.has_infinity || b.has_infinity,
+        hides_probabilities: keeps_probabilities(a, b),
+        ..product
+    }
 }
 
 /// Returns `x` if `factor` divides it by its own statistic, or if that makes a ratio of two sums.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::demands::{COARSE_SIZE, Need};
+use super::demands::{MAX_SCORE_SIZE, Need};
 use super::estimate::Estimate;
 use super::masks::Masks;
 use super::ranges::{data_inputs, is_layer};
@@ -78,15 +78,12 @@ impl Converter<'_> {
             }
             Op::Softmax { axis, log } => {
                 let scores = step.inputs[0];
-                let is_large = self.estimates[scores].size > COARSE_SIZE;
+                let is_large = self.estimates[scores].size > MAX_SCORE_SIZE;
                 let shifted = (is_large && !log && !is_wide)
                     .then(|| self.masks.shifted(self.program, self.estimates, scores, axis));
                 match shifted.flatten() {
                     Some(shifted) => inputs[0] = shifted,
                     None => is_wide |= is_large || self.stays_wide[scores],
-                }
-                if is_wide && is_large && matches!(self.program.steps[scores].op, Op::Apply(_)) {
-                    self.program.steps[scores].element = F32;
                 }
             }
             // A reduction reads an input as it is, since narrowing that first would only cost a task.

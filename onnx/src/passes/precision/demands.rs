@@ -1,12 +1,16 @@
 //! Finds the steps that must be in `f32`, because of their own estimates or of what reads them.
 
 use super::estimate::{ACTIVATION_SIZE, Estimate, Form, Role, Stage};
-use super::ranges::is_layer;
+use super::ranges::{data_inputs, is_layer};
 use crate::element::ElementType;
-use crate::ir::{Function, Op, Program, Reduction, Step};
+use crate::ir::{Function, Id, Op, Program, Reduction, Step};
 
 /// Above this size, neighbouring values of `f16` are two or more apart.
-pub(super) const COARSE_SIZE: f64 = 2048.0;
+const COARSE_SIZE: f64 = 2048.0;
+/// Above this size, rounding a score to `f16` can change its weight in a softmax by several percent.
+pub(super) const MAX_SCORE_SIZE: f64 = 128.0;
+/// The mean probability of a softmax over more elements than this is subnormal in `f16`.
+const MAX_SOFTMAX_LEN: usize = 1 << 14;
 /// An angle above this size has been scaled up, and its sine shows the rounding.
 const MAX_ROUNDED_ANGLE: f64 = 4.0 * ACTIVATION_SIZE;
 /// Adding a constant that is this many times larger takes four bits from a value.
@@ -46,6 +50,7 @@ pub(super) fn needs_f32(
     let max_count = if settings.float == ElementType::BF16 { 256.0 } else { COARSE_SIZE };
     let (headroom, mut demands) = (headroom(program, estimates), vec![Demand::None; steps.len()]);
     let (mut is_summed, mut needs) = (vec![false; steps.len()], Vec::new());
+    let is_large_score = large_scores(program, estimates);
     for (id, step) in steps.iter().enumerate().rev() {
         let estimate = &estimates[id];
         let demand = accepted(step, estimate, demands[id]);
@@ -61,6 +66,7 @@ pub(super) fn needs_f32(
             for_range: estimate.may_overflow() || estimate.may_underflow(headroom[id]) || is_count,
             for_precision: (demand > Demand::None && !is_selection(step))
                 || is_front_end[id]
+                || is_large_score[id]
                 || (is_summed[id] && multiplies_activations(step, estimates))
                 || is_fragile(step, estimate, estimates)
                 || step.nodes.iter().any(|&node| settings.is_pinned[node]),
@@ -68,6 +74,24 @@ pub(super) fn needs_f32(
     }
     needs.reverse();
     needs
+}
+
+/// For each step, whether it is arithmetic that brings a large offset, such as a mask, to a softmax.
+fn large_scores(program: &Program, estimates: &[Estimate]) -> Vec<bool> {
+    let mut is_large_score = vec![false; program.steps.len()];
+    for (id, step) in program.steps.iter().enumerate().rev() {
+        let scores = match step.op {
+            Op::Softmax { .. } => &step.inputs[..],
+            Op::Attention(_) => &step.inputs[3..],
+            _ if is_large_score[id] => data_inputs(step),
+            _ => &[],
+        };
+        for &input in scores.iter().filter(|&&it| estimates[it].size > MAX_SCORE_SIZE) {
+            let step = &program.steps[input];
+            is_large_score[input] = step.is_view() || matches!(step.op, Op::Apply(_));
+        }
+    }
+    is_large_score
 }
 
 /// The factors of a dot product may be alike, as in a cosine similarity, and its terms are then squares.
@@ -87,6 +111,7 @@ fn is_selection(step: &Step) -> bool {
 /// that exception, every norm would widen the whole residual stream.
 fn accepted(step: &Step, estimate: &Estimate, demand: Demand) -> Demand {
     let is_plain = estimate.is_proportional()
+        && !estimate.has_probabilities()
         && match step.op {
             Op::Reduce(..) | Op::Pool(_) => true,
             _ => !estimate.is_non_negative() && estimate.role == Role::Elements,
@@ -102,7 +127,11 @@ fn passed_on(step: &Step, estimate: &Estimate, demand: Demand) -> Demand {
         _ if !step.element.is_float() => Demand::None,
         (Op::Softmax { .. } | Op::Rnn(..), _) => Demand::None,
         (Op::Apply(Cos | Exp | ExpMinusOne | Log), Demand::SmallValues) => Demand::None,
-        (_, Demand::SmallValues) if estimate.form != Form::Other => Demand::None,
+        (_, Demand::SmallValues)
+            if estimate.form != Form::Other && !estimate.has_probabilities() =>
+        {
+            Demand::None
+        }
         // The demand ends at the last sum, or a rounded output would widen the whole network.
         (_, Demand::AllDigits) if sums && estimate.stage == Stage::Deep => Demand::SmallValues,
         (Op::Reduce(..) | Op::Pool(_), Demand::AllDigits) if estimate.stage == Stage::Linear => {
@@ -114,10 +143,39 @@ fn passed_on(step: &Step, estimate: &Estimate, demand: Demand) -> Demand {
 
 /// What a step asks of its input with this index, whatever reads the step.
 fn raised(step: &Step, index: usize, steps: &[Step], estimates: &[Estimate]) -> Demand {
-    let Op::Apply(function) = step.op else { return Demand::None };
     let operand = &estimates[step.inputs[index]];
+    let function = match step.op {
+        Op::Apply(function) => function,
+        // Probabilities that round to zero or to one can no longer be ranked.
+        Op::Reduce(Reduction::ArgMax, _) if operand.has_probabilities() => {
+            return Demand::SmallValues;
+        }
+        _ => return Demand::None,
+    };
+    let other = &estimates[step.inputs[step.inputs.len() - 1 - index]];
+    let is_product =
+        matches!(steps[operand.source].op, Op::Product { .. }) && operand.stage == Stage::Deep;
     match function {
         _ if step.element.is_integer() => Demand::AllDigits,
+        _ if scaled_up(step, estimates) == Some(index) => Demand::AllDigits,
+        Function::Equal if other.is_constant() && other.size > 0.0 && !other.is_whole => {
+            Demand::AllDigits
+        }
+        // A value is compared with itself only to find NaN.
+        Function::Less | Function::Equal
+            if operand.has_probabilities() && step.inputs[0] != step.inputs[1] =>
+        {
+            Demand::SmallValues
+        }
+        // A dot product that is divided by lengths, as in a cosine similarity, may have any size.
+        Function::Divide
+            if index == 0
+                && is_product
+                && other.role == Role::Statistic
+                && other.source != operand.source =>
+        {
+            Demand::AllDigits
+        }
         Function::Floor | Function::Round | Function::Remainder => Demand::AllDigits,
         Function::Sin | Function::Cos
             if operand.size > MAX_ROUNDED_ANGLE || operand.stage != Stage::Deep =>
@@ -132,6 +190,21 @@ fn raised(step: &Step, index: usize, steps: &[Step], estimates: &[Estimate]) -> 
     }
 }
 
+/// The index of the operand that a step multiplies by a large constant. The model then expects that
+/// operand to be tiny, or needs many of its digits.
+fn scaled_up(step: &Step, estimates: &[Estimate]) -> Option<usize> {
+    let is_scaled_up = |&index: &usize| {
+        let [x, factor] = [index, 1 - index].map(|it| estimates[step.inputs[it]]);
+        let is_large = match step.op {
+            Op::Apply(Function::Divide) => index == 0 && factor.least * COARSE_SIZE < 1.0,
+            _ => factor.size > COARSE_SIZE,
+        };
+        is_large && factor.is_constant() && x.stage >= Stage::Linear && !x.is_whole
+    };
+    let scales = matches!(step.op, Op::Apply(Function::Multiply | Function::Divide));
+    (0..2).filter(|_| scales).find(is_scaled_up)
+}
+
 /// Whether a sum or a difference is one of near-equal sums, as are a variance from two moments and a
 /// distance from two norms and a product.
 fn cancels(step: &Step, steps: &[Step], estimates: &[Estimate]) -> bool {
@@ -143,7 +216,13 @@ fn cancels(step: &Step, steps: &[Step], estimates: &[Estimate]) -> bool {
     };
     let are_alike = steps[step.inputs[0]].len() == steps[step.inputs[1]].len()
         && ((is_sum(a) && is_sum(b)) || (is_square(a) && is_square(b)));
-    let subtracts = matches!(step.op, Op::Apply(Function::Subtract));
+    let is_negative = |&it: &Id| estimates[it].is_constant() && estimates[it].bounds[1] < 0.0;
+    let is_negated = |&&it: &&Id| match steps[it].op {
+        Op::Apply(Function::Multiply) => steps[it].inputs.iter().any(is_negative),
+        ref op => matches!(op, Op::Apply(Function::Negate)),
+    };
+    let signs_differ = step.inputs.iter().filter(is_negated).count() == 1;
+    let subtracts = matches!(step.op, Op::Apply(Function::Subtract)) != signs_differ;
     !a.is_constant()
         && !b.is_constant()
         && ((subtracts && are_alike) || is_norm_and_product(a, b) || is_norm_and_product(b, a))
@@ -160,6 +239,11 @@ fn is_fragile(step: &Step, estimate: &Estimate, estimates: &[Estimate]) -> bool 
         _ if matches!(estimate.role, Role::InverseStatistic(_)) => true,
         // A long sum overflows if its terms are only a little larger than expected.
         Op::Reduce(Reduction::Sum, _) => estimate.size > COARSE_SIZE,
+        Op::Product { .. } if step.inputs.iter().all(|&it| !estimates[it].is_constant()) => {
+            estimate.size > COARSE_SIZE
+        }
+        _ if scaled_up(step, estimates).is_some() => true,
+        Op::Softmax { axis, log: false } => step.shape[axis] > MAX_SOFTMAX_LEN,
         Op::Apply(Function::Floor | Function::Round) => true,
         Op::Apply(Function::Add | Function::Subtract) => {
             is_offset(operand(0), operand(1)) || is_offset(operand(1), operand(0))

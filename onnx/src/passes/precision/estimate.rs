@@ -30,6 +30,12 @@ pub(super) struct Estimate {
     pub(super) size: f64,
     /// For a weight, the root mean square of its elements over its size.
     pub(super) density: f64,
+    /// For a weight whose elements share their sign, the magnitude of their mean over its size.
+    pub(super) mean: f64,
+    /// Whether elements can really be infinite, because a constant is.
+    pub(super) has_infinity: bool,
+    /// Whether probabilities went into it although its bounds do not show that, as after a mask.
+    pub(super) hides_probabilities: bool,
     /// The power of an activation that the value grows with. It is 0 for a sigmoid, 2 for a square, and
     /// infinite for an exponential.
     pub(super) degree: f64,
@@ -78,6 +84,9 @@ impl Estimate {
             least: 0.0,
             size: ACTIVATION_SIZE,
             density: 1.0,
+            mean: 0.0,
+            has_infinity: false,
+            hides_probabilities: false,
             degree: 1.0,
             is_whole: false,
             source,
@@ -89,13 +98,15 @@ impl Estimate {
 
     /// Reads every element of a constant.
     pub(super) fn of_array(array: &Array, source: Id) -> Self {
-        let Summary { bounds, least, size, squares, is_whole } = Summary::of(array);
+        let Summary { bounds, least, size, squares, sum, is_whole } = Summary::of(array);
         let density = (squares / array.len() as f64).sqrt() / size;
         Self {
             bounds,
             least,
             size,
             density: density.min(1.0),
+            mean: (sum.abs() / array.len() as f64 / size).min(1.0),
+            has_infinity: bounds.iter().any(|bound| bound.is_infinite()),
             degree: 0.0,
             is_whole,
             ..Self::activation(source, Stage::Constant)
@@ -116,6 +127,7 @@ impl Estimate {
             least: low.max(-high).max(0.0),
             size: size.min(bound),
             degree: if bound <= MAX_SATURATED { 0.0 } else { degree },
+            has_infinity: self.has_infinity && bound.is_infinite(),
             is_whole: false,
             form: Form::Other,
             ..self
@@ -143,7 +155,11 @@ impl Estimate {
     pub(super) fn or(self, other: Self) -> Self {
         let bounds = [self.bounds[0].min(other.bounds[0]), self.bounds[1].max(other.bounds[1])];
         let joined = self.with(bounds, self.size.max(other.size), self.degree.max(other.degree));
-        joined.whole(self.is_whole && other.is_whole)
+        Self {
+            has_infinity: self.has_infinity || other.has_infinity,
+            hides_probabilities: self.has_probabilities() || other.has_probabilities(),
+            ..joined.whole(self.is_whole && other.is_whole)
+        }
     }
 
     /// The largest magnitude that is proven.
@@ -157,6 +173,12 @@ impl Estimate {
 
     pub(super) fn is_non_negative(&self) -> bool {
         self.bounds[0] >= 0.0
+    }
+
+    /// Whether it holds results of a softmax or a sigmoid, which crowd together near zero and near one.
+    pub(super) fn has_probabilities(&self) -> bool {
+        let is_fraction = self.is_non_negative() && self.bounds[1] <= 1.0 && !self.is_whole;
+        self.hides_probabilities || (is_fraction && self.stage >= Stage::Linear)
     }
 
     /// Whether it grows in proportion to an activation.

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use super::demands::COARSE_SIZE;
+use super::demands::MAX_SCORE_SIZE;
 use super::estimate::Estimate;
 use crate::element::ElementType;
 use crate::element::ElementType::{Bool, F32, F64};
@@ -71,7 +71,9 @@ impl Writer<'_> {
     /// The large part of the step `id`, if the rest is small and only the last step is stored.
     fn mask_of(&mut self, id: Id, depth: usize) -> Option<Id> {
         let step = self.program.steps[id].clone();
-        let is_large = |id: Id| self.estimates.get(id).is_some_and(|it| it.size > COARSE_SIZE);
+        let is_large = |id: Id| {
+            self.estimates.get(id).is_some_and(|it| it.size > MAX_SCORE_SIZE || it.has_infinity)
+        };
         if !is_large(id) {
             return Some(self.number(0.0));
         }
@@ -87,7 +89,6 @@ impl Writer<'_> {
         for input in &mut inputs[first..] {
             *input = self.mask_of(*input, depth - 1)?;
         }
-        self.program.steps[id].element = F32;
         let is_zero = |id: Id| matches!(self.program.steps[id].op, Op::Number(0.0));
         Some(match (function, &inputs[..]) {
             (Function::Add, &[zero, mask] | &[mask, zero]) if is_zero(zero) => mask,

@@ -144,13 +144,15 @@ impl Ranges<'_> {
             return self.all[branch];
         };
         let (lesser, greater) = if holds { (a, b) } else { (b, a) };
-        let x @ Estimate { bounds: [low, high], size, degree, .. } = self.all[lesser];
-        let limit = self.all[greater].bounds[1];
-        if x.is_constant() || !(low..high).contains(&limit) {
+        let limited = if self.all[lesser].is_constant() { greater } else { lesser };
+        let x @ Estimate { size, degree, .. } = self.all[limited];
+        let [low, high] = [self.all[lesser].bounds[0], self.all[greater].bounds[1]];
+        let bounds = [low.max(x.bounds[0]), high.min(x.bounds[1])];
+        if x.is_constant() || bounds[0] > bounds[1] {
             return self.all[branch];
         }
-        let bounded = x.with([low, limit], size, degree).whole(x.is_whole);
-        self.assuming(branch, (lesser, bounded), MAX_LOOK_BACK)
+        let bounded = x.with(bounds, size, degree).whole(x.is_whole);
+        self.assuming(branch, (limited, bounded), MAX_LOOK_BACK)
     }
 
     /// Estimates the step `id` again, given a better estimate of a step at most `depth` before it.
@@ -178,13 +180,22 @@ impl Ranges<'_> {
         let is_usual = |it: Estimate| !it.may_overflow() && !it.may_underflow(1.0);
         let is_gram = !x.is_constant() && a.source == b.source && self.has_transposed_factor(step);
 
-        let gain = times(weight.size, weight.density * terms.sqrt());
+        // Terms of mixed signs mostly cancel, but those of one sign add up. A softmax only averages.
+        let gain = times(weight.size, (weight.density * terms.sqrt()).max(weight.mean * terms));
+        let averages =
+            |it: Estimate| matches!(self.steps[it.source].op, Op::Softmax { log: false, .. });
+        let is_one_sided = |it: Estimate| it.bounds[0] >= -1.0;
+        let adds_up = [a, b].into_iter().any(is_one_sided) && ![a, b].into_iter().any(averages);
         let (size, degree, stage) = match weight.is_constant() {
             true if x.is_constant() => (times(x.size, gain), 0.0, Stage::Constant),
             true => {
                 let keeps_size = is_usual(x) && USUAL_GAINS.contains(&gain);
                 let size = if keeps_size { ACTIVATION_SIZE } else { times(x.size, gain) };
                 (size, x.degree.max(1.0), x.stage.max(Stage::Linear))
+            }
+            false if adds_up => {
+                let product = arithmetic::product(a, b, id);
+                (times(product.size, terms), product.degree.max(1.0), Stage::Deep)
             }
             false if is_usual(a) && is_usual(b) && !is_gram => (ACTIVATION_SIZE, 1.0, Stage::Deep),
             false => {

@@ -17,14 +17,22 @@ pub(super) struct Summary {
     pub(super) size: f64,
     /// The sum of the finite elements' squares.
     pub(super) squares: f64,
+    /// The sum of the finite elements in the pieces that have only one sign.
+    pub(super) sum: f64,
     pub(super) is_whole: bool,
 }
 
 impl Summary {
     pub(super) fn of(array: &Array) -> Self {
         let (element, least) = (array.element_type(), f64::INFINITY);
-        let mut summary =
-            Self { bounds: [least, -least], least, size: 0.0, squares: 0.0, is_whole: true };
+        let mut summary = Self {
+            bounds: [least, -least],
+            least,
+            size: 0.0,
+            squares: 0.0,
+            sum: 0.0,
+            is_whole: true,
+        };
         for piece in array.as_bytes().chunks(PIECE_LEN * element.size()) {
             summary.add(&match element {
                 ElementType::F32 => bytemuck::pod_collect_to_vec(piece),
@@ -54,6 +62,10 @@ impl Summary {
         let square = |it: f32| (finite(it) * scale) * (finite(it) * scale);
         self.squares +=
             f64::from(fold(numbers, 0.0, square, |a, b| a + b)) / f64::from(scale).powi(2);
+        if low >= 0.0 || high <= 0.0 {
+            let sum = fold(numbers, 0.0, |it| finite(it) * scale, |a, b| a + b);
+            self.sum += f64::from(if low < 0.0 { -sum } else { sum }) / f64::from(scale);
+        }
         self.bounds = [self.bounds[0].min(low.into()), self.bounds[1].max(high.into())];
         self.least = self.least.min(fold(numbers, f32::INFINITY, f32::abs, min).into());
         self.size = self.size.max(size.into());
@@ -92,8 +104,9 @@ mod tests {
             (numbers[0], numbers[1], numbers[position]) = (f32::INFINITY, f32::NAN, -4.0);
             let summary = Summary::of(&Array::new(numbers, [PIECE_LEN + 21]).unwrap());
             let bounds = [-4.0, f64::INFINITY];
+            let sum = if position < PIECE_LEN { 0.0 } else { -4.0 };
             let expected =
-                Summary { bounds, least: 0.0, size: 4.0, squares: 16.0, is_whole: false };
+                Summary { bounds, least: 0.0, size: 4.0, squares: 16.0, sum, is_whole: false };
             assert_eq!(summary, expected);
         }
     }

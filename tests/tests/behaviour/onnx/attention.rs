@@ -10,6 +10,7 @@ on_every_device!(
     a_query_that_sees_no_key_keeps_its_result,
     sequence_first_attention_and_shared_keys_copy_nothing,
     what_the_kernel_cannot_do_stays_apart,
+    several_masks_rank_the_keys_of_a_hidden_row_as_the_model_does,
 );
 
 const TOKENS: &[usize] = &[2, 6, 16];
@@ -79,4 +80,16 @@ fn what_the_kernel_cannot_do_stays_apart(fixture: &Fixture) {
     check(TOKENS, F16, "p = Softmax s axis=1", apart);
     check(TOKENS, F16, "t = Tanh s; p = Softmax t", apart);
     check(TOKENS, F16, "c = Less m:6x6 #0; m = Where c s #-2; p = Softmax m", apart);
+}
+
+fn several_masks_rank_the_keys_of_a_hidden_row_as_the_model_does(fixture: &Fixture) {
+    let check = |fill: &str, ops| {
+        let nodes = format!(
+            "l = MatMul x w:16x16; k = Transpose l perm=0,2,1; s = MatMul x k; a = Add s #-3e38; \
+            c = Less m:6x6 #0; m = Where c a #{fill}; p = Softmax m; y = MatMul p x"
+        );
+        Case::new(TOKENS, &nodes).check(fixture, F16, ops);
+    };
+    check("-3e38", "linear attention");
+    check("-1e30", "linear attention");
 }

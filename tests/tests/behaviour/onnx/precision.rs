@@ -123,6 +123,12 @@ fn what_overflows_stays_in_f32(fixture: &Fixture) {
     let long = vec![("x", Array::new(vec![96f32; 4096], [1024, 4]).unwrap())];
     let nodes = "a = MatMul x eye; s = ReduceSum a first; y = Div s 1024";
     assert_eq!(assert_graph(&rt, nodes, graph(nodes, &long), &long, 0.0), [96.0; 4]);
+    let linear_attention = "a = MatMul x eye; e = Elu a; k = Add e 1; t = Transpose k; \
+        v = MatMul x eye*2; m = MatMul t v; y = Div m 1e6";
+    assert_graph(&rt, linear_attention, graph(linear_attention, &long), &long, 2.0);
+    let cosines = "a = MatMul x eye; b = MatMul x eye*2; t = Transpose b; d = MatMul a t; \
+        m = ReduceL2 a axes=1; n = ReduceL2 b axes=1; l = Mul m n; y = Div d l";
+    assert_graph(&rt, cosines, graph(cosines, &x), &x, 2.0);
 }
 
 fn what_underflows_stays_in_f32(fixture: &Fixture) {
@@ -138,10 +144,23 @@ fn what_underflows_stays_in_f32(fixture: &Fixture) {
         "z = Mul a 0; n = ReduceL1 z axes=1; e = Add n 1e-12; b = Div z e",
         "t = Mul a 1e-9; m = MatMul t eye; b = Mul m 1e9",
         "m = MatMul a eye*1e-9; b = Mul m 1e9",
+        "p = Softmax a; q = Mul p p; l = Log q; b = Sub l 1",
+        "p = Softmax a; b = Mul p 1e9",
+        "p = Softmax a; g = Greater p 1e-9; b = Cast g to=1",
     ];
     for nodes in cases {
         assert_right(&rt, nodes, &x, 4.0);
     }
+    let masked = vec![x[0].clone(), ("keep", row(&[1.0, 0.0, 1.0, 1.0]))];
+    assert_right(
+        &rt,
+        "p = Softmax a; m = Mul p keep; s = ReduceSum m last; b = Div m s",
+        &masked,
+        4.0,
+    );
+    let saturated = vec![("x", row(&[9.0, 10.0, 14.0, 11.0]))];
+    let best = "a = MatMul x eye; s = Sigmoid a; i = ArgMax s axis=1; y = Cast i to=1";
+    assert_eq!(assert_graph(&rt, best, graph(best, &saturated), &saturated, 0.0), [2.0]);
 }
 
 fn masked_rows_are_as_in_f32(fixture: &Fixture) {
@@ -166,6 +185,10 @@ fn masked_rows_are_as_in_f32(fixture: &Fixture) {
         }
         // This mask leaves a row's scores their digits in `f32`, though not in 16 bits.
         let nodes = "f = Cast flags to=1; m = Mul f -1e4; s = Add a m; b = Softmax s";
+        assert_right(&rt, nodes, &inputs, 4.0);
+        assert_right(&rt, &nodes.replace("-1e4", "-1000"), &inputs, 4.0);
+        // Only keys that the finite mask hides are left by the infinite one.
+        let nodes = "f = Cast flags to=9; w = Where f a -inf; s = Add w mask; b = Softmax s";
         assert_right(&rt, nodes, &inputs, 4.0);
         assert_eq!(assert_right(&rt, "s = Add a -1e9; b = Softmax s", &inputs, 0.0), [0.25; 8]);
     }
@@ -195,6 +218,8 @@ fn what_magnifies_rounding_stays_in_f32(fixture: &Fixture) {
     let cases = [
         "m = ReduceMean a axes=1; p = Mul a a; q = ReduceMean p axes=1; n = Mul m m; \
          v = Sub q n; b = Mul a v",
+        "m = ReduceMean a axes=1; p = Mul a a; q = ReduceMean p axes=1; n = Mul m m; o = Neg n; \
+         v = Add q o; b = Mul a v",
         "s = Mul a 17.3; b = Sin s",
         "s = Mul a 0.99999; f = Floor s; b = Sub f 98",
         "s = Mul a 7.77; b = Mod s 1 fmod=1",
