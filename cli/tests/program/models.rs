@@ -154,7 +154,7 @@ fn bench_profiles_a_model_by_kernel_and_by_node() {
     let expected = [("a", "MatMul"), (NAME, "Tanh")]
         .map(|(name, operator)| serde_json::json!({"name": name, "operator": operator}));
     assert_eq!(fused["nodes"].as_array().unwrap(), &expected);
-    assert_eq!(fused["by_kernel"][0]["op"], "gemm");
+    assert_eq!(fused["by_kernel"][0]["op"], "linear");
     let total = profile["total_us"].as_f64().unwrap();
     for table in ["by_kernel", "by_node"] {
         let rows = profile[table].as_array().unwrap();

@@ -122,24 +122,28 @@ impl Function {
     }
 
     /// Returns the size in bytes of each parameter, or `None` if the driver is too old to report
-    /// them.
-    pub(crate) fn parameter_sizes(&self) -> Result<Option<Vec<usize>>, DeviceError> {
+    /// them. Without their `count`, it asks until the driver refuses.
+    pub(crate) fn parameter_sizes(
+        &self,
+        count: Option<usize>,
+    ) -> Result<Option<Vec<usize>>, DeviceError> {
         if !driver_has!(cuFuncGetParamInfo) {
             return Ok(None);
         }
         self.module.context.with(|| {
             let mut sizes = Vec::new();
-            loop {
+            while count != Some(sizes.len()) {
                 let mut size = 0;
                 // SAFETY: the call writes two integers.
                 match unsafe {
                     driver_status!(cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, &mut size))
                 }? {
-                    status::INVALID_VALUE => return Ok(Some(sizes)),
+                    status::INVALID_VALUE => break,
                     status => driver::check("cuFuncGetParamInfo", status)?,
                 }
                 sizes.push(size);
             }
+            Ok(Some(sizes))
         })
     }
 

@@ -138,7 +138,7 @@ impl Loader {
         if source.large_clusters {
             function.allow_large_clusters()?;
         }
-        Kernel::new(source.name, function, self.pool.clone())
+        Kernel::new(source.name, function, source.parameters, self.pool.clone())
     }
 
     fn image(&self, source: &Source) -> Result<Vec<u8>, DeviceError> {

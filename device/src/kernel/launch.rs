@@ -65,9 +65,10 @@ impl Kernel {
     pub(super) fn new(
         name: String,
         function: Function,
+        parameters: Option<usize>,
         unloader: ThreadPool,
     ) -> Result<Self, DeviceError> {
-        let parameter_sizes = function.parameter_sizes()?;
+        let parameter_sizes = function.parameter_sizes(parameters)?;
         Ok(Self(Arc::new(Loaded { name, function: Some(function), parameter_sizes, unloader })))
     }
 

@@ -19,12 +19,14 @@
 pub(crate) mod builtin;
 mod cache;
 mod disk_cache;
+mod divisor;
 mod launch;
 mod source;
 #[cfg(test)]
 pub(crate) mod testing;
 
 pub use cache::{KernelCache, KernelSlot};
+pub(crate) use divisor::Divisor;
 pub use launch::{Argument, Kernel, LaunchStream, argument};
 pub(crate) use source::number_word;
 pub use source::{KernelSpec, Source};

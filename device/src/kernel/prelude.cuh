@@ -67,6 +67,18 @@ __device__ u64 divide(u64 &index, u64 extent) {
     return whole - index * extent;
 }
 
+// divisor.rs has the same layout.
+struct Divisor {
+    unsigned value, multiplier, shift;
+
+    // Divides `index`, which is below 2³¹, and returns the remainder.
+    INLINE unsigned split(unsigned &index) const {
+        unsigned whole = index;
+        index = (u64)whole * multiplier >> shift;
+        return whole - index * value;
+    }
+};
+
 // Printed expressions use these functions, which C lacks. The maximum is NaN if either argument is NaN.
 template <typename T> INLINE T neg(T a) { return -a; }
 template <typename T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }

@@ -17,6 +17,8 @@ pub struct Source {
     /// The code is part of this crate. It therefore uses none of NVRTC's optional built-ins, and
     /// compiles faster without them.
     pub(super) is_builtin: bool,
+    /// The number of the kernel's parameters, which is not known for a user's source.
+    pub(super) parameters: Option<usize>,
     pub(super) arch_specific: bool,
     pub(super) shared_memory: usize,
     pub(super) large_clusters: bool,
@@ -31,7 +33,7 @@ impl Source {
     pub fn new(name: String, code: &str) -> Self {
         debug_assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
         let text = format!("#define KERNEL {name}\n{}{code}", include_str!("prelude.cuh"));
-        Self { is_builtin: true, ..Self::verbatim(name, text) }
+        Self { is_builtin: true, parameters: Some(1), ..Self::verbatim(name, text) }
     }
 
     /// Wraps a user's source, which is compiled as it is and has a kernel called `name`.
@@ -40,6 +42,7 @@ impl Source {
             name,
             text,
             is_builtin: false,
+            parameters: None,
             arch_specific: false,
             shared_memory: 0,
             large_clusters: false,
@@ -49,6 +52,12 @@ impl Source {
     /// Returns the name of the kernel's function.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Says how many parameters a built-in kernel has, if that is not one. The driver reveals the number
+    /// only by failing a call, which `compute-sanitizer` would report.
+    pub fn parameters(self, count: usize) -> Self {
+        Self { parameters: Some(count), ..self }
     }
 
     /// Allows the instructions that only this GPU's architecture has, such as Hopper's `wgmma`.

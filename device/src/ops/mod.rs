@@ -8,6 +8,8 @@ mod common;
 pub mod conv;
 pub mod elementwise;
 mod epilogue;
+mod epilogue_pass;
+mod formula;
 pub mod gemm;
 pub mod interop;
 pub mod map_reduce;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Epilogue;
-use super::epilogue::{EpiloguePass, pass_time};
+use super::epilogue_pass::{EpiloguePass, pass_time};
 use super::scratch::{Scratch, Temporary};
 use crate::backend::{GpuDevice, GpuLane};
 use crate::cpu::{Host, Real};

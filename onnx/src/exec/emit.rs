@@ -3,10 +3,10 @@
 use gpulanes::ops::{Expr, Upload};
 use gpulanes::{Error, Layout, Scope, Tensor};
 
-use super::layers;
+use super::layers::{self, expression, row_major};
 use crate::array::Array;
 use crate::element::ElementType;
-use crate::ir::{Formula, Function, Id, Op, Program, Reduction, Step, Term};
+use crate::ir::{Function, Id, Op, Program, Reduction, Step, Term};
 use crate::passes::{Part, Placement, inverse, permuted, placements};
 
 /// A step, and why the runtime refused it.
@@ -212,14 +212,6 @@ impl<'a> Emitter<'a> {
     }
 }
 
-/// The expression of a fused step, which has no accumulator, or of a prologue or an epilogue.
-pub(super) fn expression(formula: &Formula, tensors: &[Tensor], accumulator: Option<Expr>) -> Expr {
-    formula.to_expr(|term| match term {
-        Term::Operand(index) => (&tensors[*index]).into(),
-        _ => accumulator.clone().expect("a fused step has no accumulator"),
-    })
-}
-
 /// A device holds every integer in 64 bits, so a narrower one has to be wrapped by hand.
 fn wrapped(result: Expr, element: ElementType) -> Expr {
     if !element.is_integer() || element == ElementType::I64 {
@@ -228,8 +220,4 @@ fn wrapped(result: Expr, element: ElementType) -> Expr {
     let ([min, max], truncated) = (element.range(), result.clone() - result % 1.0);
     let count = max - min + 1.0;
     truncated.clone() - ((truncated - min) / count).floor() * count
-}
-
-pub(super) fn row_major(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
-    scope.copy(tensor).layout(Layout::RowMajor).submit()
 }

@@ -1,10 +1,9 @@
 //! Sets up the runtime's builder for each kind of layer. `tensors` has the step's inputs.
 
-use gpulanes::ops::{self, RnnSpec, RnnWeights};
-use gpulanes::{Error, Scope, Tensor};
+use gpulanes::ops::{self, Expr, RnnSpec, RnnWeights};
+use gpulanes::{Error, Layout, Scope, Tensor};
 
-use super::emit::{expression, row_major};
-use crate::ir::{Attention, Conv, Formula, Function, Norm, Step, Window};
+use crate::ir::{Attention, Conv, Formula, Function, Norm, Step, Term, Window};
 use crate::passes::{inverse, permuted};
 
 /// Gives a builder the step's `prologue` or `epilogue`, if the step has one.
@@ -126,4 +125,16 @@ pub(super) fn rnn(
         tensors.get(3).into_iter().fold(task, |task, cell| task.initial_cell(cell).final_cell());
     let run = run.submit()?;
     Ok([Some(run.output), run.hidden, run.cell].into_iter().flatten().collect())
+}
+
+/// The expression of a fused step, which has no accumulator, or of a prologue or an epilogue.
+pub(super) fn expression(formula: &Formula, tensors: &[Tensor], accumulator: Option<Expr>) -> Expr {
+    formula.to_expr(|term| match term {
+        Term::Operand(index) => (&tensors[*index]).into(),
+        _ => accumulator.clone().expect("a fused step has no accumulator"),
+    })
+}
+
+pub(super) fn row_major(scope: &Scope, tensor: &Tensor) -> Result<Tensor, Error> {
+    scope.copy(tensor).layout(Layout::RowMajor).submit()
 }

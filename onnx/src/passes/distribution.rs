@@ -4,8 +4,7 @@
 //! embedding swaps are no longer copied first.
 
 use super::editing::{Readers, with_rank};
-use super::epilogues::takes_epilogue;
-use super::fusion::is_wide;
+use super::fusion::{is_wide, takes_epilogue};
 use super::views::View;
 use crate::ir::{Id, Op, Program, Step};
 

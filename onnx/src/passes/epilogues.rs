@@ -6,11 +6,11 @@
 //! runs that had a view or a concatenation between them.
 
 use super::editing::Readers;
-use super::fusion::{MAX_TERMS, is_wide};
+use super::fusion::{MAX_TERMS, is_wide, takes_epilogue};
 use super::placement::{Placement, fixed_order, placements};
 use super::strides::{dense, follows};
 use super::views::{Regrouping, View};
-use crate::ir::{Conv, Formula, Function, Id, Op, Program, Step, Term};
+use crate::ir::{Formula, Function, Id, Op, Program, Step, Term};
 
 /// The runtime's limit on the tensors that an epilogue or a prologue reads.
 pub(super) const MAX_TENSORS: usize = 12;
@@ -36,17 +36,6 @@ struct Analysis {
     placements: Vec<Placement>,
     /// For each step so far, the number of tasks in the longest chain that ends with it.
     depths: Vec<usize>,
-}
-
-/// Whether the runtime lets the step have an epilogue.
-pub(super) fn takes_epilogue(step: &Step) -> bool {
-    matches!(
-        step.op,
-        Op::Conv(Conv { output_padding: None, .. })
-            | Op::Product { .. }
-            | Op::Linear { .. }
-            | Op::Norm(_)
-    )
 }
 
 impl Analysis {

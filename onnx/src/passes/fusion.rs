@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpulanes::ops::Expr;
 
-use super::epilogues::takes_epilogue;
 use crate::element::ElementType;
-use crate::ir::{Formula, Function, Id, Op, Program, Step, Term};
+use crate::ir::{Conv, Formula, Function, Id, Op, Program, Step, Term};
 
 /// The most terms in a formula. Its expression must also have room for wrapping an integer result.
 pub(super) const MAX_TERMS: usize = Expr::MOST_PARTS - 20;
@@ -56,6 +55,17 @@ pub(super) fn fuse(program: &mut Program) {
         program.steps[root].nodes = nodes.copied().collect();
         (program.steps[root].op, program.steps[root].inputs) = (Op::Fused(formula), inputs);
     }
+}
+
+/// Whether the runtime lets the step have an epilogue.
+pub(super) fn takes_epilogue(step: &Step) -> bool {
+    matches!(
+        step.op,
+        Op::Conv(Conv { output_padding: None, .. })
+            | Op::Product { .. }
+            | Op::Linear { .. }
+            | Op::Norm(_)
+    )
 }
 
 /// Whether each step is a layer in 16 bits, or work on the result of one that its epilogue could do.

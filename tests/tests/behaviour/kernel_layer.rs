@@ -42,7 +42,11 @@ extern "C" __global__ void KERNEL(const __grid_constant__ Map map, float *output
 }"#;
 
 fn source() -> Source {
-    Source::new("rotate".into(), CODE).arch_specific().shared_memory(SHARED_MEMORY).large_clusters()
+    Source::new("rotate".into(), CODE)
+        .parameters(3)
+        .arch_specific()
+        .shared_memory(SHARED_MEMORY)
+        .large_clusters()
 }
 
 #[test]

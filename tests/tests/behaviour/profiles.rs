@@ -29,7 +29,8 @@ fn each_task_has_an_entry(fixture: &Fixture) {
     assert!(tasks.iter().all(|task| task.kernels.is_empty() == (fixture.kind != Kind::Cuda)));
     if fixture.kind == Kind::Cuda {
         assert_eq!(tasks[1].kernels, ["sum_f16x1"]);
-        assert!(tasks[2].algorithm.as_ref().unwrap().starts_with("cuBLAS"), "{tasks:?}");
+        let turing = profile(fixture, Runtime::builder().max_compute_capability(7, 5));
+        assert!(turing[2].algorithm.as_ref().unwrap().starts_with("cuBLAS"), "{turing:?}");
     }
 }
 

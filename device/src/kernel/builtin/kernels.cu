@@ -21,17 +21,18 @@ struct Terms {
     int accumulate;
 };
 
-template <int N> INLINE void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
+template <int N> __device__ void locate(const Axes<N> &axes, u64 index, u64 (&offsets)[N]) {
     for (int view = 0; view < N; view++) offsets[view] = 0;
-#pragma unroll 1
-    for (unsigned axis = 0; axis < axes.rank; axis++) {
+#pragma unroll
+    for (int axis = 0; axis < 8; axis++) {
+        if (axis == axes.rank) break;
         u64 position = axis + 1 < axes.rank ? divide(index, axes.extents[axis]) : index;
         for (int view = 0; view < N; view++) offsets[view] += position * axes.strides[axis][view];
     }
 }
 
 #if !IS_COPY
-extern "C" __global__ void KERNEL(Terms terms, const __grid_constant__ Axes<4> axes, u64 count) {
+extern "C" __global__ void KERNEL(Terms terms, Axes<4> axes, u64 count) {
     typedef Packet<T, WIDTH> P;
     const T::Wide start = terms.start.as<T::Wide>(), floor = terms.floor.as<T::Wide>();
     wait_for_predecessors();
@@ -57,18 +58,43 @@ extern "C" __global__ void KERNEL(Terms terms, const __grid_constant__ Axes<4> a
     }
 }
 #else
-extern "C" __global__ void KERNEL(T *to, const T *from, const __grid_constant__ Axes<2> axes, u64 first, u64 end) {
-    wait_for_predecessors();
-    // All loads of a batch are in flight at once.
-    for (u64 start = first + first_index(); start < end; start += BATCH * index_step()) {
-        u64 offsets[BATCH][2];
-        T values[BATCH];
+// The axes of a copy whose indices and offsets all fit 31 bits, which takes a tenth of the instructions to
+// locate. The rank is zero for any other copy. `SmallAxes` in mod.rs has the same layout.
+struct SmallAxes {
+    unsigned rank;
+    Divisor extents[8];
+    unsigned strides[8][2];
+};
+
+// All loads of the batch are in flight at once.
+INLINE void copy_small(T *to, const T *from, const SmallAxes &axes, unsigned first, unsigned end) {
+    const unsigned step = index_step();
+    unsigned indices[BATCH], offsets[BATCH][2] = {};
+    EACH(i, BATCH) indices[i] = first + i * step;
+    EACH(axis, 8) {
+        if (axis == axes.rank) break;
         EACH(i, BATCH) {
-            if (start + i * index_step() >= end) break;
-            locate(axes, start + i * index_step(), offsets[i]);
-            values[i] = from[offsets[i][1]];
+            const unsigned position = axes.extents[axis].split(indices[i]);
+            EACH(view, 2) offsets[i][view] += position * axes.strides[axis][view];
         }
-        EACH(i, BATCH) if (start + i * index_step() < end) to[offsets[i][0]] = values[i];
+    }
+    T values[BATCH];
+    EACH(i, BATCH) if (first + i * step < end) values[i] = from[offsets[i][1]];
+    EACH(i, BATCH) if (first + i * step < end) to[offsets[i][0]] = values[i];
+}
+
+extern "C" __global__ void KERNEL(T *to, const T *from, Axes<2> axes, SmallAxes small, u64 first, u64 end) {
+    wait_for_predecessors();
+    if (small.rank > 0) {
+        for (u64 index = first + first_index(); index < end; index += BATCH * index_step()) {
+            copy_small(to, from, small, index, end);
+        }
+        return;
+    }
+    for (u64 index = first + first_index(); index < end; index += index_step()) {
+        u64 offsets[2];
+        locate(axes, index, offsets);
+        to[offsets[0]] = from[offsets[1]];
     }
 }
 #endif

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::cache::KernelCache;
+use super::divisor::Divisor;
 use super::launch::{Argument, Kernel, LaunchStream, argument};
 use super::source::{KernelSpec, Source, number_word};
 use crate::cuda::LaunchConfig;
@@ -69,6 +70,7 @@ impl KernelSpec for Spec {
             }
         };
         Source::new(name, &format!("{constants}\n{}", include_str!("kernels.cu")))
+            .parameters(if matches!(self, Self::Sum { .. }) { 3 } else { 6 })
     }
 }
 
@@ -166,10 +168,12 @@ impl Builtins {
         let spec = Spec::Copy { bytes: if in_packets { PACKET } else { to.dtype.size() } };
         let range = range.unwrap_or_else(|| 0..axes.count());
         let threads = range.len().div_ceil(BATCH).max(range.len().min(RESIDENT_THREADS));
+        let small = SmallAxes::new(&axes).unwrap_or_default();
         let arguments = [
             argument(&to.address),
             argument(&from.address),
             argument(&axes),
+            argument(&small),
             argument(&range.start),
             argument(&range.end),
         ];
@@ -231,6 +235,31 @@ impl<const N: usize> Axes<N> {
 
     fn count(&self) -> usize {
         self.extents.iter().product()
+    }
+}
+
+/// The axes of a copy in 32 bits. The default has no axes, which tells the kernel not to use them.
+#[derive(Default)]
+#[repr(C)]
+struct SmallAxes {
+    rank: u32,
+    extents: [Divisor; MAX_RANK],
+    strides: [[u32; 2]; MAX_RANK],
+}
+
+impl SmallAxes {
+    /// Returns `None` unless every index and offset fits 31 bits.
+    fn new(axes: &Axes<2>) -> Option<Self> {
+        let fits = |number: usize| (1..=i32::MAX as usize).contains(&number);
+        let span = |view: usize| {
+            let reach = |(extent, strides): (&usize, &[usize; 2])| (extent - 1) * strides[view];
+            1 + axes.extents.iter().zip(&axes.strides).map(reach).sum::<usize>()
+        };
+        (fits(axes.count()) && fits(span(0)) && fits(span(1))).then(|| Self {
+            rank: axes.rank as u32,
+            extents: axes.extents.map(Divisor::new),
+            strides: axes.strides.map(|strides| strides.map(|stride| stride as u32)),
+        })
     }
 }
 

@@ -3,8 +3,8 @@
 use super::{Attention, Extents, MAX_BATCH_AXES};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, LaunchConfig, argument};
-use crate::ops::common::{self, Divisor, Image, Layout};
+use crate::kernel::{Divisor, Kernel, LaunchConfig, argument};
+use crate::ops::common::{self, Image, Layout};
 use crate::tensor::{DType, Operand, TensorDesc};
 
 /// The matrices of all heads: an image whose three outer axes are the batch, and the stride between

@@ -1,15 +1,4 @@
-// What the specialised kernels share. `Divisor` and `Image` have the same layouts in image.rs.
-
-struct Divisor {
-    unsigned value, multiplier, shift;
-
-    // Divides `index`, which is below 2³¹, and returns the remainder.
-    INLINE unsigned split(unsigned &index) const {
-        unsigned whole = index;
-        index = (u64)whole * multiplier >> shift;
-        return whole - index * value;
-    }
-};
+// What the specialised kernels share. `Image` has the same layout in image.rs.
 
 struct Pixel {
     unsigned image, row, column;

@@ -5,24 +5,6 @@ use crate::tensor::{DType, TensorDesc};
 /// The most elements that a tensor may span, since offsets have 32 bits.
 pub(in crate::ops) const MAX_SPAN: usize = i32::MAX as usize;
 
-/// Division by a multiplication, for dividends below 2³¹.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(in crate::ops) struct Divisor {
-    value: u32,
-    multiplier: u32,
-    shift: u32,
-}
-
-impl Divisor {
-    /// `value` is at least one, and below 2³¹.
-    pub(in crate::ops) fn new(value: usize) -> Self {
-        let shift = 31 + value.next_power_of_two().ilog2();
-        let multiplier = (1u64 << shift).div_ceil(value as u64) as u32;
-        Self { value: value as u32, multiplier, shift }
-    }
-}
-
 /// An address with the strides of a [`Layout`].
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -77,18 +59,6 @@ impl Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_divisor_is_exact_up_to_its_limit() {
-        for value in (1..300).chain([12_543, (1 << 20) + 1, (1 << 28) - 1, 3 << 28, MAX_SPAN]) {
-            let Divisor { multiplier, shift, .. } = Divisor::new(value);
-            let last_multiple = MAX_SPAN / value * value;
-            for index in [0, value - 1, value, last_multiple - 1, last_multiple, MAX_SPAN] {
-                let quotient = (index * multiplier as usize) >> shift;
-                assert_eq!(quotient, index / value, "{index} / {value}");
-            }
-        }
-    }
 
     #[test]
     fn a_run_divides_the_channels_and_every_stride() {

@@ -8,7 +8,7 @@ use super::image::{Image, Layout, MAX_SPAN};
 use crate::expr::{Accuracy, Expr};
 use crate::kernel::number_word;
 use crate::ops::Epilogue;
-use crate::ops::map_reduce::{Formula, Variable};
+use crate::ops::formula::{Formula, Variable};
 use crate::tensor::{DType, TensorDesc};
 
 /// A kernel has up to 128 copies of the expression, so a longer one would take too long to compile.

@@ -4,7 +4,7 @@
 mod image;
 mod inline;
 
-pub(super) use self::image::{Divisor, Image, Layout, MAX_SPAN};
+pub(super) use self::image::{Image, Layout, MAX_SPAN};
 pub(super) use self::inline::{Inline, InlineParams, InlineSpec};
 
 /// The CUDA C that such a kernel starts with.

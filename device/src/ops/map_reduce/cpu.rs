@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::Source;
-use super::formula::{Fold, Variable};
 use super::loop_nest::LoopNest;
 use crate::cpu::Host;
 use crate::expr::{Tuple, maximum, rounded};
 use crate::ops::elementwise::add;
+use crate::ops::formula::{Fold, Variable};
 use crate::tensor::{DType, Geometry, Operand, View, Walk};
 
 const PIECE: usize = 1024;

@@ -8,8 +8,8 @@ use std::array::from_fn;
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
-use super::formula::{Fold, Formula, Parts, Variable};
 use crate::expr::Tuple;
+use crate::ops::formula::{Fold, Formula, Parts, Variable};
 
 type Expr = crate::expr::Expr<Variable>;
 

@@ -3,12 +3,12 @@
 
 use smallvec::SmallVec;
 
-use super::formula::MAX_OPERANDS;
 use super::loop_nest::{Axis, LoopNest};
 use super::{Place, Source, source};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
 use crate::kernel::{Kernel, LaunchConfig, argument, number_word};
+use crate::ops::formula::MAX_OPERANDS;
 use crate::tensor::{MAX_RANK, View};
 
 pub(super) const THREADS: usize = 256;

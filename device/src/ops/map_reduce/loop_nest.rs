@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::formula::{Fold, Formula, MAX_OPERANDS};
 use super::{Place, Sink, Source};
+use crate::ops::formula::{Fold, Formula, MAX_OPERANDS};
 use crate::tensor::{DType, Dims, Geometry};
 
 #[derive(Clone, Copy)]

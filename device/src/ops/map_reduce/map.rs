@@ -1,6 +1,5 @@
 //! One element-wise pass that another op runs as part of its own task, on a GPU.
 
-use super::formula::Formula;
 use super::loop_nest::LoopNest;
 use super::source::Spec;
 use super::{Place, Sink, Source, gpu};
@@ -8,6 +7,7 @@ use crate::backend::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
 use crate::expr::Expr;
 use crate::kernel::Kernel;
+use crate::ops::formula::Formula;
 use crate::tensor::{DType, Geometry};
 
 /// An expression with its kernel, for operands of fixed layouts.

@@ -5,7 +5,6 @@
 //! output may be the very same view as an input, and overlaps nothing else.
 
 mod cpu;
-mod formula;
 pub mod formulas;
 mod gather;
 mod gpu;
@@ -24,8 +23,6 @@ use std::time::Duration;
 
 use gpulanes_pool::ALIGNMENT;
 
-pub use self::formula::Formula;
-pub(crate) use self::formula::Variable;
 use self::gather::Gather;
 use self::loop_nest::LoopNest;
 pub(crate) use self::map::Map;
@@ -38,6 +35,7 @@ pub use self::resample::Resampling;
 use self::rows::RowsLaunch;
 pub use self::rows::{Pointwise, RowFunction, Rows};
 use self::source::Spec;
+pub use super::formula::Formula;
 use crate::backend::{GpuLane, Op, Progress, estimate_cost};
 use crate::cpu::Host;
 use crate::error::DeviceError;

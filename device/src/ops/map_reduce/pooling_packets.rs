@@ -3,8 +3,8 @@
 use super::pooling::{Pool, THREADS, as_5d};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, KernelSpec, LaunchConfig, Source, argument};
-use crate::ops::common::{self, Divisor, Image};
+use crate::kernel::{Divisor, Kernel, KernelSpec, LaunchConfig, Source, argument};
+use crate::ops::common::{self, Image};
 use crate::tensor::{DType, Operand};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

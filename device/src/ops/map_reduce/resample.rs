@@ -9,8 +9,8 @@ use super::{Place, Sink};
 use crate::backend::GpuLane;
 use crate::cpu::Host;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, KernelSpec, LaunchConfig, Source, argument};
-use crate::ops::common::{self, Divisor};
+use crate::kernel::{Divisor, Kernel, KernelSpec, LaunchConfig, Source, argument};
+use crate::ops::common;
 use crate::ops::elementwise::add;
 use crate::tensor::{DType, Dims, MAX_RANK, Operand};
 

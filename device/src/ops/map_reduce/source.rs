@@ -1,10 +1,10 @@
 //! The CUDA C of a pass's kernel.
 
 use super::Source as Input;
-use super::formula::{Fold, Formula, MAX_OPERANDS, Variable};
 use super::loop_nest::LoopNest;
 use crate::expr::{Accuracy, Tuple};
 use crate::kernel::{KernelSpec, Source};
+use crate::ops::formula::{Fold, Formula, MAX_OPERANDS, Variable};
 use crate::tensor::DType;
 
 /// How a loop nest's kernel accesses one operand.

@@ -64,6 +64,7 @@ impl KernelSpec for Spec {
             Self::Mask(dtype) => (format!("rnn_dropout_{dtype}"), format!("typedef {dtype} T;")),
         };
         Source::new(name, &format!("{constants}\n{}", include_str!("masks.cu")))
+            .parameters(if *self == Self::DrawKey { 2 } else { 7 })
     }
 }
 

@@ -4,8 +4,8 @@ use super::spec::Spec;
 use super::{Layer, Tiling};
 use crate::backend::{GpuDevice, GpuLane};
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, LaunchConfig, argument};
-use crate::ops::common::{Divisor, Image, InlineParams, Layout};
+use crate::kernel::{Divisor, Kernel, LaunchConfig, argument};
+use crate::ops::common::{Image, InlineParams, Layout};
 use crate::tensor::Operand;
 
 /// A kernel's launch, and the extents by which it splits its own index.

@@ -52,6 +52,7 @@ impl<C: Code> KernelSpec for Spec<C> {
             header,
             &format!("{}{}_{dtype}", prologue.unwrap_or_default(), epilogue.suffix()),
         )
+        .parameters(3)
     }
 }
 

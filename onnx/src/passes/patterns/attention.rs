@@ -52,12 +52,13 @@ pub(super) fn of_product(
         matches!(program.steps[id].shape[..], [_, _]) || program.steps[id].shape[1] == rows
     };
     let fits = |&id: &Id| (1..=MAX_ELEMENTS).contains(&program.steps[id].len());
-    if key_size.max(value_size) > MAX_HEAD_SIZE
-        || !(scale > 0.0 && scale.is_finite())
-        || !(has_rows(id) && has_rows(product))
-        || ![queries, keys, values, id].iter().all(fits)
-        || !masks.iter().all(|mask| mask.shape.ends_with(&[rows, columns]) && fits(&mask.id))
-    {
+    let is_supported = key_size.max(value_size) <= MAX_HEAD_SIZE
+        && scale > 0.0
+        && scale.is_finite()
+        && [id, product].into_iter().all(has_rows)
+        && [queries, keys, values, id].iter().all(fits)
+        && masks.iter().all(|mask| mask.shape.ends_with(&[rows, columns]) && fits(&mask.id));
+    if !is_supported {
         return None;
     }
     let count = program.steps[softmax].len() / (rows * columns);

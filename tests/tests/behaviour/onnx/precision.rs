@@ -222,7 +222,7 @@ fn what_magnifies_rounding_stays_in_f32(fixture: &Fixture) {
          v = Add q o; b = Mul a v",
         "s = Mul a 17.3; b = Sin s",
         "s = Mul a 0.99999; f = Floor s; b = Sub f 98",
-        "s = Mul a 7.77; b = Mod s 1 fmod=1",
+        "s = Mul a 7.7737; b = Mod s 1 fmod=1",
         "s = Add a 9000.5; b = Sub s 9100",
         "s = Mul a 0.1; g = Sigmoid s; c = Sub 1 g; b = Log c",
     ];

@@ -20,7 +20,7 @@ use crate::error::DeviceError;
 use crate::kernel::builtin::Sum;
 use crate::ops::conv::planned::Launch;
 use crate::ops::conv::{Conv, FilterCopy, Pass};
-use crate::ops::epilogue::EpiloguePass;
+use crate::ops::epilogue_pass::EpiloguePass;
 use crate::ops::scratch::prepare_input;
 use crate::plan::Target;
 use crate::tensor::{Access, Geometry, Operand, TensorDesc, View};

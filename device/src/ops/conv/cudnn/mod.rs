@@ -18,7 +18,7 @@ use super::Conv;
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;
 use crate::ops::MAX_CANDIDATES;
-use crate::ops::epilogue::pass_time;
+use crate::ops::epilogue_pass::pass_time;
 use crate::plan::{Algorithm, Candidate, Plan, Target};
 
 pub(super) struct Cudnn;

@@ -11,7 +11,7 @@ use crate::backend::{GpuDevice, GpuLane, MIN_BLAS_WORKSPACE};
 use crate::error::DeviceError;
 use crate::kernel::builtin::Sum;
 use crate::ops::MAX_CANDIDATES;
-use crate::ops::epilogue::{EpiloguePass, pass_time};
+use crate::ops::epilogue_pass::{EpiloguePass, pass_time};
 use crate::ops::scratch::{Scratch, Temporary};
 use crate::plan::{Algorithm, Candidate, Plan, Target};
 use crate::tensor::{Geometry, Operand, TensorDesc};

@@ -9,10 +9,8 @@ use super::teams::{Extents, Teams};
 use super::{Pointwise, RowFunction, Rows};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, KernelSpec, LaunchConfig, Source, argument};
-use crate::ops::common::{
-    self, Divisor, Image, Inline, InlineParams, InlineSpec, Layout, MAX_SPAN,
-};
+use crate::kernel::{Divisor, Kernel, KernelSpec, LaunchConfig, Source, argument};
+use crate::ops::common::{self, Image, Inline, InlineParams, InlineSpec, Layout, MAX_SPAN};
 use crate::tensor::{DType, Dims, Operand};
 
 /// A thread keeps at most this many packets in its registers from one statistic to the next.
@@ -200,6 +198,7 @@ impl KernelSpec for Spec {
             include_str!("kernel.cu"),
         );
         Source::new(format!("rows{}_{name}{}_{dtype}", prologue.suffix(), epilogue.suffix()), &code)
+            .parameters(3)
     }
 }
 

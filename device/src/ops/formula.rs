@@ -50,7 +50,7 @@ pub struct Parts {
 }
 
 /// Expressions that compute outputs from inputs, optionally through a reduction.
-/// [`formulas`](super::formulas) has those of the built-in ops.
+/// [`formulas`](super::map_reduce::formulas) has those of the built-in ops.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Formula {
     /// The hash of the parts. It is stored because every submit looks its kernel up by its formula.
