@@ -367,8 +367,9 @@ def views() -> Iterator[Case]:
                 y = net(str(rng.choice(["Add", "Mul"])), x, other)
                 return (net("Tanh", y) if rng.integers(2) else y), new
             case "norm":
-                scale = normal(*shape[axis:])
-                return net("LayerNormalization", x, scale, axis=axis, epsilon=0.5), new
+                # Without a bias, a row of one element would give only zeros to compare with.
+                scale, bias = normal(2, *shape[axis:])
+                return net("LayerNormalization", x, scale, bias, axis=axis, epsilon=0.5), new
             case _ if rank > 2 and rng.integers(2):
                 new[1] = 8
                 return net.conv(x, 8, shape[1], *[1] * (rank - 2)), new

@@ -71,7 +71,8 @@ extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
                 const unsigned offset = params.x.offset({rest, at[1], at[2]}) + at[0] * params.x_depth_stride;
                 tap.load(params.x, offset + packet * WIDTH, is_inside ? WIDTH : 0);
                 if (STATISTIC == MAX) {
-                    if (is_inside) EACH(word, Values::WORDS) result.words[word] = greater<T>(result.words[word], tap.words[word]);
+                    if (is_inside) EACH(word, Values::WORDS)
+                        result.words[word] = greater<T>(result.words[word], tap.words[word]);
                 } else {
                     EACH(i, WIDTH) sums[i] += tap.get(i);
                     counted += STATISTIC == AVERAGE ? is_padded : is_inside;

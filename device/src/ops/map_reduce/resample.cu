@@ -67,7 +67,8 @@ extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
 #pragma unroll 4
         for (int inner = 0; inner < SECOND_TAPS; inner++) {
             const Tap second = TABLES > 1 ? params.tables[1].tap(inner, at[SECOND_AXIS]) : Tap{0, 1, true};
-            const Packet<T, WIDTH> packet = load(params.input + (input + first.offset + second.offset), first.exists & second.exists);
+            const Packet<T, WIDTH> packet =
+                load(params.input + (input + first.offset + second.offset), first.exists & second.exists);
             EACH(i, WIDTH) sums[i] += first.weight * second.weight * packet.elements[i].get();
         }
     }

@@ -141,7 +141,8 @@ template <int RUN> struct Window {
     }
 
     // The padding, and the channels that fill up a chunk, stay zero.
-    static INLINE void apply_prologue(const Prologue::Params &prologue, const Prologue &inputs, int count, Chunk &chunk) {
+    static INLINE void apply_prologue(const Prologue::Params &prologue, const Prologue &inputs, int count,
+                                      Chunk &chunk) {
         float values[WIDTH];
         EACH(i, WIDTH) values[i] = inputs.apply(prologue, chunk.get(i), i);
         if (RUN == 1) EACH(i, WIDTH) values[i] = i < count ? values[i] : 0;

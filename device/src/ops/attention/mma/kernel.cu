@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
     const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32, down = warp % WARPS_DOWN, deep = warp / WARPS_DOWN;
     unsigned block;
     const Pixel head = params.head(block);
-    const unsigned first_query = block * QUERIES + down * WARP_QUERIES, end = params.keys_of(block * QUERIES + QUERIES - 1);
+    const unsigned first_query = block * QUERIES + down * WARP_QUERIES,
+                   end = params.keys_of(block * QUERIES + QUERIES - 1);
     const float infinity = __int_as_float(0x7f800000), scale = params.scale;
     auto copy_tile = [&](unsigned first) {
         const unsigned to = stages + first / KEYS % 2 * STAGE_BYTES;
@@ -82,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
         __syncthreads();
         const unsigned stage = stages + tile / KEYS % 2 * STAGE_BYTES, first_key = tile + deep * WARP_KEYS;
         if (tile == 0) EACH(step, KEY_SIZE / 16) {
-            q[step] = load_fragments<false>(queries + (down * WARP_QUERIES + lane % 16) * KEY_PITCH + 32 * step + lane / 16 * 16);
+            q[step] =
+                load_fragments<false>(queries + (down * WARP_QUERIES + lane % 16) * KEY_PITCH + 32 * step + lane / 16 * 16);
         }
         if (first_query < params.queries && first_key < params.keys_of(first_query + WARP_QUERIES - 1)) {
             float scores[WARP_KEYS / 8][4] = {};
@@ -94,9 +96,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
             }
             EACH(j, WARP_KEYS / 8) EACH(i, 4) scores[j][i] *= scale;
             if (HAS_MASK || first_key + WARP_KEYS > params.keys_of(first_query)) EACH(j, WARP_KEYS / 8) EACH(i, 4) {
-                const unsigned query = first_query + lane / 4 + i / 2 * 8, key = first_key + 8 * j + lane % 4 * 2 + i % 2;
+                const unsigned query = first_query + lane / 4 + i / 2 * 8,
+                               key = first_key + 8 * j + lane % 4 * 2 + i % 2;
                 const bool is_seen = key < params.keys_of(query);
-                if (HAS_MASK && is_seen && query < params.queries) scores[j][i] += (float)params.mask.at<Mask>(head, query, key).get();
+                if (HAS_MASK && is_seen && query < params.queries)
+                    scores[j][i] += (float)params.mask.at<Mask>(head, query, key).get();
                 if (!is_seen) scores[j][i] = -infinity;
             }
             EACH(half, 2) {
@@ -111,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
                     totals[half] += scores[j][2 * half + i] = weight_of(scores[j][2 * half + i], origin);
                 }
             }
-            const unsigned values = stage + KEYS * KEY_PITCH + (deep * WARP_KEYS + lane % 16) * VALUE_PITCH + lane / 16 * 16;
+            const unsigned values =
+                stage + KEYS * KEY_PITCH + (deep * WARP_KEYS + lane % 16) * VALUE_PITCH + lane / 16 * 16;
             EACH(step, WARP_KEYS / 16) {
                 const float(&left)[4] = scores[2 * step], (&right)[4] = scores[2 * step + 1];
                 const uint4 weights = {Words<T>::of(left[0], left[1]), Words<T>::of(left[2], left[3]),
@@ -132,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
     EACH(half, 2) {
         EACH(bit, 2) totals[half] += __shfl_xor_sync(~0u, totals[half], 1 << bit);
         Result &result = results[warp * WARP_QUERIES + 8 * half + lane / 4];
-        EACH(j, VALUE_SIZE / 8) *(float2 *)&result.sums[8 * j + lane % 4 * 2] = {sums[j][2 * half], sums[j][2 * half + 1]};
+        EACH(j, VALUE_SIZE / 8)
+            *(float2 *)&result.sums[8 * j + lane % 4 * 2] = {sums[j][2 * half], sums[j][2 * half + 1]};
         if (lane % 4 == 0) result.greatest = greatest[half], result.total = totals[half];
     }
     __syncthreads();

@@ -85,7 +85,8 @@ template <bool IS_MAX, int STATISTIC> INLINE void merge_team(const Params &param
     if (FUNCTION <= MAX && (warp != first || (blockIdx.x & (1 << params.block_bits) - 1))) return;
     totals = *in_block<IS_CLUSTERED>(of_block, 0);
     if (IS_CLUSTERED) EACH(block, 8) {
-        if (block > 0 && block < 1 << params.block_bits) merge<IS_MAX>(totals, *in_block<IS_CLUSTERED>(of_block, block));
+        if (block > 0 && block < 1 << params.block_bits)
+            merge<IS_MAX>(totals, *in_block<IS_CLUSTERED>(of_block, block));
     }
 }
 
@@ -96,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS)
     const unsigned groups = blockDim.x >> params.lane_bits, group = threadIdx.x >> params.lane_bits;
     const unsigned team = ALONG_ROWS ? lanes : groups, block = blockIdx.x & (1 << params.block_bits) - 1;
     const unsigned member = block * team + (ALONG_ROWS ? lane : group), step = team << params.block_bits;
-    const unsigned kept = (blockIdx.x >> params.block_bits) * (ALONG_ROWS ? groups : lanes) + (ALONG_ROWS ? group : lane);
+    const unsigned kept =
+        (blockIdx.x >> params.block_bits) * (ALONG_ROWS ? groups : lanes) + (ALONG_ROWS ? group : lane);
     // A team past the last row has no packets, but takes part in the barriers.
     const unsigned end = kept < params.kept ? params.reduced : 0;
     const Position row = Position{}.moved(params, false, kept);

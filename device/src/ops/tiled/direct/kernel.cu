@@ -51,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(PARAMETERS) {
             Channels<T, WIDTH, FILTER_RUN> weights[ROWS][TAP_COLUMNS];
             Channels<T, WIDTH, X_RUN> x[ROWS][SPAN];
             auto load = [&](int row, unsigned at) {
-                const unsigned tap_row = first_row + row, down = tap_row * params.dilation[0], right = at * params.dilation[1];
+                const unsigned tap_row = first_row + row, down = tap_row * params.dilation[0],
+                               right = at * params.dilation[1];
                 const bool exists = corner.row + down < params.height & corner.column + right < params.width;
                 if (at < TAP_COLUMNS) weights[row][at].load(filter, {input, tap_row, at}, channel, WIDTH);
                 x[row][at].load(params.x, start + params.x.offset({0, down, right}), exists ? WIDTH : 0);

@@ -42,7 +42,8 @@ struct Product {
 
     INLINE void load(const Params &params, const Prologue::Params &prologue, unsigned chunk, Stage &stage) const {
         const Depth at(params, chunk);
-        EACH(j, COLUMNS) stage.filters[j].load(params.filter, filters[j] + at.filter_offset<FILTER_RUN>(params), at.count);
+        EACH(j, COLUMNS)
+            stage.filters[j].load(params.filter, filters[j] + at.filter_offset<FILTER_RUN>(params), at.count);
         EACH(i, ROWS) {
             stage.counts[i] = windows[i].count(params, at);
             stage.pixels[i].load(params.x, windows[i].offset(params, at), stage.counts[i]);
@@ -55,7 +56,8 @@ struct Product {
             Window<X_RUN>::apply_prologue(prologue, stage.inputs[i], stage.counts[i], stage.pixels[i]);
         }
         EACH(i, ROWS / 2) EACH(j, COLUMNS) EACH(half, 2) {
-            const unsigned *upper = stage.pixels[2 * i].words + 2 * half, *lower = stage.pixels[2 * i + 1].words + 2 * half;
+            const unsigned *upper = stage.pixels[2 * i].words + 2 * half,
+                           *lower = stage.pixels[2 * i + 1].words + 2 * half;
             const unsigned *filter = stage.filters[j].words + 2 * half;
             multiply_add<T>(sums[i][j], {upper[0], lower[0], upper[1], lower[1]}, filter[0], filter[1]);
         }
@@ -121,7 +123,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) KERNEL(PARAMETERS) {
             if (unit >= UNITS) break;
             float4 totals[2] = {};
             EACH(other, BLOCKS_DEEP) EACH(deep, WARPS_DEEP) EACH(half, 2) {
-                totals[half] = totals[half] + *in_block<IS_CLUSTERED>(&parts[deep * TILES + tile][unit][half][lane], other);
+                totals[half] =
+                    totals[half] + *in_block<IS_CLUSTERED>(&parts[deep * TILES + tile][unit][half][lane], other);
             }
             if (IS_PREPARED_LAST) prepare(own);
             store(own, totals[0], totals[1]);

@@ -39,7 +39,9 @@ struct Loader {
         place = row * ROW_BYTES + (chunk ^ row % 8) * 16;
     }
 
-    INLINE Depth depth(const Params &params, unsigned step) const { return {params, first_chunk + step * CHUNKS_PER_STEP}; }
+    INLINE Depth depth(const Params &params, unsigned step) const {
+        return {params, first_chunk + step * CHUNKS_PER_STEP};
+    }
 
     INLINE void copy(const Params &params, unsigned step, unsigned stage) const {
         const Depth at = depth(params, step);
@@ -51,9 +53,9 @@ struct Loader {
         const unsigned start = filter_start + at.filter_offset<FILTER_RUN>(params);
         EACH(pass, FILTER_PASSES) {
             const unsigned filter = filter_of(pass * PASS);
-            copy_to_shared<T, FILTER_RUN, IS_FILTER_REUSED>(stage + place + (ROWS + pass * PASS) * ROW_BYTES, params.filter,
-                                          start + filter * params.filter.image_stride,
-                                          first_filter + filter < params.filters ? at.count : 0);
+            copy_to_shared<T, FILTER_RUN, IS_FILTER_REUSED>(stage + place + (ROWS + pass * PASS) * ROW_BYTES,
+                                                            params.filter, start + filter * params.filter.image_stride,
+                                                            first_filter + filter < params.filters ? at.count : 0);
         }
     }
 
@@ -137,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) KERNEL(PAR
                 EACH(i, WIDTH) values[i] = sum(2 * pair + half, i);
                 outputs[2 * pair + half].store(params, epilogue, values);
             }
-            if (2 * pair + EARLY < UNITS) EACH(half, 2) prepare(outputs[2 * pair + EARLY + half], 2 * pair + EARLY + half);
+            if (2 * pair + EARLY < UNITS)
+                EACH(half, 2) prepare(outputs[2 * pair + EARLY + half], 2 * pair + EARLY + half);
         }
     } else {
         // Each unit belongs to one block, to which all blocks send their sums. It adds them in one fixed order, so
@@ -159,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) KERNEL(PAR
             if (first > 0) prepare(output, first + tile.deep);
             float4 low = {}, high = {};
             for (unsigned block = 0; block < blocks; block++) {
-                low = low + parts[2 * (first + block) * THREADS], high = high + parts[(2 * (first + block) + 1) * THREADS];
+                low = low + parts[2 * (first + block) * THREADS],
+                    high = high + parts[(2 * (first + block) + 1) * THREADS];
             }
             output.store(params, epilogue, {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w});
         }
