@@ -1,7 +1,7 @@
 //! The built-in kernels for forward convolutions and matrix products.
 //!
-//! Both kinds of problem become a [`Layer`]. Each kernel has a folder with its code and its
-//! [`Tiling`]s, and applies the prologue, the bias, the residual and the epilogue itself. The kernels
+//! Both kinds of problem become a `Layer`. Each kernel has a folder with its code and its
+//! tilings, and applies the prologue, the bias, the residual and the epilogue itself. The kernels
 //! read and write any strides, so a slice of channels needs no copy.
 //!
 //! | kernel | for | needs |
