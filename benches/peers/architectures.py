@@ -197,7 +197,7 @@ def export(name: str, folder: Path, exporter: str = "torchscript") -> None:
         # PyTorch cannot export its fused attention before opset 14, but timm can spell it out.
         for layer in model.modules():
             if hasattr(layer, "fused_attn"):
-                layer.fused_attn = False  # type: ignore[assignment]
+                layer.fused_attn = False
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
