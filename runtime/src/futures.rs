@@ -10,7 +10,6 @@ use gpulanes_device::{Group, Scheduler, Task};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::Element;
 use crate::error::Error;
 
 /// A future that resolves when a set of tasks has finished. Its error is that of the first task
@@ -187,7 +186,7 @@ pub struct Reading<T> {
     received: Option<Arc<Received<T>>>,
 }
 
-impl<T: Element> Reading<T> {
+impl<T: Send + 'static> Reading<T> {
     pub(crate) fn new(completion: Completion, received: Arc<Received<T>>) -> Self {
         let received = Some(received);
         Self { completion, received }
@@ -214,7 +213,7 @@ impl<T: Element> Reading<T> {
     }
 }
 
-impl<T: Element> Future for Reading<T> {
+impl<T> Future for Reading<T> {
     type Output = Result<Vec<T>, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {

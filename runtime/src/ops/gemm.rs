@@ -2,7 +2,7 @@
 
 use gpulanes_device::ops::gemm::{self, MAX_EXTENT};
 use gpulanes_device::plan::PlanSlot;
-use gpulanes_device::{Dims, Geometry, TensorDesc, dims_of};
+use gpulanes_device::{Dims, Geometry, TensorDesc};
 
 use super::Expr;
 use super::epilogue::Epilogue;
@@ -180,8 +180,8 @@ pub struct Linear {
 }
 
 impl Scope {
-    /// Computes `input · weightᵀ + bias` as one task. `weight` is `[out, in]`, as in PyTorch. An
-    /// `input` of `[in]` gives `[out]`, and one of `[batch, in]` gives `[batch, out]`.
+    /// Computes `input · weightᵀ + bias` as one task. `weight` is `[out, in]`, as in PyTorch. The
+    /// `input` is `[in]`, `[batch, in]` or `[steps, batch, in]`, and the result has `out` in place of `in`.
     ///
     /// In each matrix, the rows or the columns must have no gaps. The output must not overlap
     /// another operand.
@@ -237,12 +237,15 @@ impl Work for Linear {
         check_float(OP, "the input", dtype)?;
         check_dtype(OP, "the weight", self.weight.dtype(), dtype)?;
         let shape = match (input.shape(), self.weight.shape()) {
-            (&[found], &[outputs, inputs]) if found == inputs => dims_of(&[outputs]),
-            (&[rows, found], &[outputs, inputs]) if found == inputs => dims_of(&[rows, outputs]),
+            ([leading @ .., found], &[outputs, inputs])
+                if *found == inputs && leading.len() <= 2 =>
+            {
+                leading.iter().copied().chain([outputs]).collect::<Dims>()
+            }
             (x, w) => {
                 let problem = format_args!(
-                    "the input is {x:?} and the weight {w:?}, but [in] or [batch, in], and \
-                     [out, in] are needed"
+                    "the input is {x:?} and the weight {w:?}, but [in], [batch, in] or \
+                     [steps, batch, in], and [out, in] are needed"
                 );
                 return Err(Error::shape(OP, problem).into());
             }

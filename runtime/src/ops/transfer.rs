@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use gpulanes_device::ops::elementwise::CopyOp;
 use gpulanes_device::ops::transfer::{self, Download};
 use gpulanes_device::{Geometry, LaneKind, Op, elementwise_cost};
@@ -11,7 +12,7 @@ use gpulanes_device::{Geometry, LaneKind, Op, elementwise_cost};
 use super::target::{Target, target_methods};
 use crate::error::check_dtype;
 use crate::shape::Unchecked;
-use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
+use crate::submit::{self, AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{DType, Element, Error, Layout, Reading, Scope, Tensor};
 
 impl Scope {
@@ -67,6 +68,19 @@ impl Scope {
 
     /// Copies `tensor` to the host, like [`Scope::read`] but with all three ways to submit.
     pub fn prepare_read<T: Element>(&self, tensor: &Tensor) -> Read<T> {
+        self.read_of(tensor, T::DTYPE)
+    }
+
+    /// Works like [`Scope::read`] for a tensor of any dtype, and gives the bytes that
+    /// [`prepare_upload_bytes`](Self::prepare_upload_bytes) takes.
+    #[track_caller]
+    pub fn read_bytes(&self, tensor: &Tensor) -> Reading<u8> {
+        let read = Read { use_reserve: true, ..self.read_of(tensor, tensor.dtype()) };
+        submit::blocking(read, Caller::here()).unwrap_or_else(Reading::refused)
+    }
+
+    /// `T` is a byte, or the element of `dtype`.
+    fn read_of<T>(&self, tensor: &Tensor, dtype: DType) -> Read<T> {
         let core = if self.can_fetch(tensor) { &tensor.0.buffer.core } else { &self.core };
         Read {
             scope: Self {
@@ -75,6 +89,7 @@ impl Scope {
                 recorder: self.recorder.clone(),
             },
             tensor: tensor.clone(),
+            dtype,
             use_reserve: false,
             element: PhantomData,
         }
@@ -166,6 +181,8 @@ impl fmt::Debug for Upload {
 pub struct Read<T> {
     scope: Scope,
     tensor: Tensor,
+    /// The dtype that the tensor must have.
+    dtype: DType,
     use_reserve: bool,
     element: PhantomData<T>,
 }
@@ -174,7 +191,7 @@ impl<T: Element> Read<T> {
     submit_methods!(Reading<T>, T);
 }
 
-impl<T: Element> Work for Read<T> {
+impl<T: Pod + Send> Work for Read<T> {
     type Output = Reading<T>;
 
     fn scope(&self) -> &Scope {
@@ -183,7 +200,7 @@ impl<T: Element> Work for Read<T> {
 
     fn attempt(&mut self, caller: Caller) -> Result<Reading<T>, AttemptError> {
         const OP: &str = "read";
-        check_dtype(OP, "the tensor", self.tensor.dtype(), T::DTYPE)?;
+        check_dtype(OP, "the tensor", self.tensor.dtype(), self.dtype)?;
         let (op, received) = Download::<T>::new();
         let body = Body {
             use_reserve: self.use_reserve,

@@ -2,7 +2,7 @@
 
 use gpulanes::ops::{Lrn, Output, Pooling};
 use gpulanes::{DType, Layout, Runtime, Tensor};
-use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read};
+use gpulanes_tests::values::{FLOATS, Placement, assert_close, constant, random, read, tolerance};
 use gpulanes_tests::{Fixture, on_every_device};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -18,6 +18,10 @@ on_every_device!(
     dropout_changes_between_replays_and_its_gradient_follows_the_mask,
     batch_norms_that_share_running_statistics_equal_their_serial_run,
     invalid_layer_calls_are_explained,
+    an_ignored_row_may_hold_anything,
+    clipping_takes_any_gradients_that_do_not_overlap,
+    a_linear_layer_takes_sequences,
+    bytes_that_were_read_upload_as_the_same_tensor,
 );
 
 fn large_reductions_agree_with_plain_loops(fixture: &Fixture) {
@@ -384,4 +388,72 @@ fn invalid_layer_calls_are_explained(fixture: &Fixture) {
     refused(x.transpose(0, 3), "has no axis 3");
     assert_eq!(x.slice(2, 1..4, HUGE).unwrap().shape(), [2, 3, 1]);
     rt.flush().wait().unwrap();
+}
+
+fn an_ignored_row_may_hold_anything(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
+    let logits = rt.upload([0.0, 0.0, f32::NAN, f32::INFINITY], [2, 2]).unwrap();
+    let both_ways = |labels: [i64; 2]| {
+        let labels = rt.upload(labels, [2]).unwrap();
+        let ops = [
+            rt.cross_entropy_ignoring(&logits, &labels, -1),
+            rt.cross_entropy_ignoring_backward(&logits, &labels, -1, 1.0),
+        ];
+        ops.map(|op| read(&op.submit().unwrap()))
+    };
+    let [loss, gradient] = both_ways([1, -1]);
+    assert_close(&loss, &[2f32.ln()], 1e-6, "the loss");
+    assert_eq!(gradient, [0.5, -0.5, 0.0, 0.0]);
+    let [loss, gradient] = both_ways([-1, -1]);
+    assert!(loss[0].is_nan() && gradient == [0.0; 4]);
+    let labels = rt.upload([0i64; 2], [2]).unwrap();
+    refused(rt.cross_entropy_ignoring(&logits, &labels, i64::MIN).submit(), "the ignored label");
+}
+
+fn clipping_takes_any_gradients_that_do_not_overlap(fixture: &Fixture) {
+    let rt = fixture.runtime(Runtime::builder().poison_memory(true));
+    let full = |dtype, shape: &[usize], value| rt.full(dtype, shape, value).submit().unwrap();
+    // The squares would overflow the gradient's own dtype.
+    let gradients = [
+        full(DType::F16, &[9], 1024.0),
+        full(DType::F32, &[0, 2], 1.0),
+        full(DType::F32, &[], 4096.0),
+    ];
+    let norm = rt.clip_by_global_norm(&gradients, &full(DType::F32, &[1], 5.0)).submit().unwrap();
+    assert_eq!(norm.read::<f32>().wait().unwrap(), [5120.0]);
+    let clipped = gradients.each_ref().map(read).concat();
+    assert_close(&clipped, &[&[1.0; 9][..], &[4.0]].concat(), 1e-6, "the gradients");
+    assert_eq!(read(&rt.clip_by_global_norm([], 1.0).submit().unwrap()), [0.0]);
+    refused(rt.clip_by_global_norm([&gradients[0]; 2], 1.0).submit(), "overlap");
+    refused(rt.clip_by_global_norm(&gradients, -1.0).submit(), "the limit is -1");
+}
+
+fn a_linear_layer_takes_sequences(fixture: &Fixture) {
+    let (rt, rng) = (&fixture.with_lanes(1), &mut StdRng::seed_from_u64(0));
+    for dtype in FLOATS {
+        let [x, weight, bias, gate] = [&[3, 2, 16][..], &[8, 16], &[8], &[3, 2, 1]].map(|shape| {
+            Placement::ROW_MAJOR.place(rt, dtype, shape, &random(rng, shape, 1.0)).tensor
+        });
+        let run = |x: &Tensor, gate: &Tensor| {
+            rt.linear(x, &weight).bias(&bias).epilogue(|y| y * gate).submit()
+        };
+        let flat = run(&x.reshape([6, 16]).unwrap(), &gate.reshape([6, 1]).unwrap()).unwrap();
+        let [x_across, gate_across] = [&x, &gate].map(|it| it.transpose(0, 1).unwrap());
+        let across = run(&x_across, &gate_across).unwrap().transpose(0, 1).unwrap();
+        for found in [run(&x, &gate).unwrap(), across] {
+            assert_eq!(found.shape(), [3, 2, 8]);
+            assert_close(&read(&found), &read(&flat), tolerance(dtype), dtype);
+        }
+        refused(run(&x.reshape([1, 3, 2, 16]).unwrap(), &gate), "[steps, batch, in]");
+    }
+}
+
+fn bytes_that_were_read_upload_as_the_same_tensor(fixture: &Fixture) {
+    let rt = &fixture.with_lanes(1);
+    for dtype in FLOATS.into_iter().chain([DType::I64]) {
+        let x = Placement::ROW_MAJOR.place(rt, dtype, &[2, 2], &[1.0, 2.0, 3.0, -4.0]).tensor;
+        let bytes = rt.read_bytes(&x.transpose(0, 1).unwrap()).wait().unwrap();
+        let back = rt.prepare_upload_bytes(bytes, dtype, [4]).submit().unwrap();
+        assert_eq!(read(&back), [1.0, 3.0, 2.0, -4.0]);
+    }
 }

@@ -122,6 +122,10 @@ impl Case {
             "log_softmax_backward" => s.log_softmax_backward(x, &t[1], whole[0]),
             "cross_entropy" => s.cross_entropy(x, &t[1]),
             "cross_entropy_backward" => s.cross_entropy_backward(x, &t[1], numbers[0]),
+            "cross_entropy_ignoring" => s.cross_entropy_ignoring(x, &t[1], numbers[0] as i64),
+            "cross_entropy_ignoring_backward" => {
+                s.cross_entropy_ignoring_backward(x, &t[1], numbers[0] as i64, numbers[1])
+            }
             "pool" => s.pool(x, &pooling()),
             "pool_backward" => s.pool_backward(x, &t[1], &pooling()),
             "lrn" => s.lrn(x, lrn()),
@@ -171,10 +175,14 @@ impl Case {
                     .submit()?;
                 [of.input, of.scale, of.bias].map(Option::unwrap).into()
             }
-            "sgd" | "adam" => {
+            "clip_by_global_norm" => {
+                [&[s.clip_by_global_norm(t, numbers[0]).submit()?], t].concat()
+            }
+            "sgd" | "adam" | "adamw" => {
                 let (rate, steps) =
                     (s.full(DType::F32, [1], numbers[0]).submit()?, zeros(DType::I64, &[])?);
                 let (first, second) = (zeros(x.dtype(), x.shape())?, zeros(DType::F32, x.shape())?);
+                let decays = if self.op == "adamw" { [0.0, numbers[1]] } else { [numbers[1], 0.0] };
                 for gradient in &t[1..] {
                     match &*self.op {
                         "sgd" => s
@@ -184,7 +192,8 @@ impl Case {
                             .submit()?,
                         _ => s
                             .adam(x, gradient, numbers[0], &first, &second, &steps)
-                            .weight_decay(numbers[1])
+                            .weight_decay(decays[0])
+                            .decoupled_weight_decay(decays[1])
                             .betas(numbers[2], numbers[3])
                             .epsilon(numbers[4])
                             .submit()?,
@@ -205,7 +214,10 @@ impl Case {
         placement: Placement,
         mode: Mode,
     ) -> Option<Vec<String>> {
-        let (first, has_target) = (&self.outputs[0], !matches!(&*self.op, "sgd" | "adam"));
+        let (first, has_target) = (
+            &self.outputs[0],
+            !matches!(&*self.op, "sgd" | "adam" | "adamw" | "clip_by_global_norm"),
+        );
         let inputs = Vec::from_iter(
             self.inputs.iter().map(|input| input.place(rt, dtype, placement, &input.values)),
         );
@@ -317,6 +329,12 @@ fn gradients_agree_with_finite_differences(fixture: &Fixture) {
         let gradients = match &*forward.op {
             "cross_entropy" => {
                 rt.cross_entropy_backward(&x, &second, &dy).submit().map(|dx| vec![dx])
+            }
+            "cross_entropy_ignoring" => {
+                let ignored = forward.settings[0] as i64;
+                rt.cross_entropy_ignoring_backward(&x, &second, ignored, &dy)
+                    .submit()
+                    .map(|dx| vec![dx])
             }
             "batch_norm" => {
                 backward.run(rt, &[x, dy.clone(), second, y[1].clone(), y[2].clone()], Output::New)

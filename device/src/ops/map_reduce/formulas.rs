@@ -90,13 +90,15 @@ formulas! {
     LOG_SOFTMAX [x, max, sum] => [x - max - sum.ln()];
     SOFTMAX_BACKWARD [y, dy, dot] => [y * (dy - dot)];
     LOG_SOFTMAX_BACKWARD [y, dy, sum] => [dy - y.exp() * sum];
-    /// A label that is out of range makes the loss and the sum NaN.
-    CROSS_ENTROPY [x, max, class, label, classes]
+    /// A label that is out of range makes the loss and the sum NaN, unless it is ignored.
+    CROSS_ENTROPY [x, max, class, label, classes, ignored]
         Sum [sum = (x - max).exp(), picked = class.equals(label).select(x - max, 0.0)]
         => [sum.ln() - picked, sum.clone()]
-            .map(|value| label.less(0.0).select(0.0, label.less(classes)).select(value, f64::NAN));
-    CROSS_ENTROPY_BACKWARD [x, max, sum, class, label, gradient, rows]
-        => [((x - max).exp() / sum - class.equals(label)) * gradient / rows];
+            .map(|value| label.less(0.0).select(0.0, label.less(classes)).select(value, f64::NAN))
+            .map(|value| label.equals(ignored).select(0.0, value));
+    CROSS_ENTROPY_BACKWARD [x, max, sum, class, label, gradient, rows, ignored]
+        => [label.equals(ignored).select(0.0, ((x - max).exp() / sum - class.equals(label)) * gradient / rows)];
+    COUNT_UNEQUAL [x, other] Sum [count = 1.0 - x.equals(other)] => [count];
 
     /// The sums are taken around the median of three of the values, so that a large mean does not
     /// cause cancellation, and neither does a single outlier.
@@ -138,12 +140,14 @@ formulas! {
         let velocity = momentum * velocity + gradient + decay.select(decay * weight, 0.0);
         [weight - rate * &velocity, velocity]
     };
+    CLIP_BY_NORM [gradient, squares, limit] => [gradient * (limit / (squares.sqrt() + 1e-6)).min(1.0)];
     /// The inputs include `1 - beta` and `ln(beta)` for each beta, since a beta in `f32` has too
     /// few digits.
-    ADAM [weight, gradient, rate, decay, mean, square, step, rest_1, rest_2, log_1, log_2, epsilon] => {
+    ADAM [weight, gradient, rate, decay, mean, square, step, rest_1, rest_2, log_1, log_2, epsilon, decoupled] => {
         let gradient = &(gradient + decay.select(decay * weight, 0.0));
         let (mean, square) = (mean + rest_1 * (gradient - mean), square + rest_2 * (gradient * gradient - square));
         let unbiased = |moment: &Expr, log: &Expr| moment / (step * log).exp_m1().negated();
+        let weight = weight - decoupled.select(rate * decoupled * weight, 0.0);
         [weight - rate * unbiased(&mean, log_1) / (unbiased(&square, log_2).sqrt() + epsilon), mean, square]
     };
 }

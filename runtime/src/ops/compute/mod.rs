@@ -5,6 +5,7 @@ mod activations;
 mod arithmetic;
 mod assembly;
 mod batch_norm;
+mod cross_entropy;
 mod evaluate;
 mod norms;
 mod optimizers;

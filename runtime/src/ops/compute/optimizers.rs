@@ -1,13 +1,13 @@
-//! Steps that update a weight in place, by PyTorch's equations.
+//! Steps that update a weight or its gradient in place, by PyTorch's equations.
 
 use gpulanes_device::Access;
 use gpulanes_device::ops::map_reduce::formulas as f;
-use gpulanes_device::ops::map_reduce::{Place, Source};
+use gpulanes_device::ops::map_reduce::{Place, Sink, Source};
 
-use super::Term;
 use super::assembly::{Assembly, dims};
+use super::{Compute, Term};
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
-use crate::{DType, Error, Scope, Tensor};
+use crate::{DType, Error, Layout, Scope, Tensor};
 
 /// The operands and settings that all optimisers share.
 #[derive(Clone, Debug)]
@@ -73,7 +73,61 @@ impl Scope {
             state: [mean, square, steps].map(Tensor::clone),
             betas: [0.9, 0.999],
             epsilon: 1e-8,
+            decoupled_decay: 0.0,
         }
+    }
+
+    /// Scales `gradients` in place, so that their Euclidean norm as one vector is at most `limit`. The
+    /// result is that norm before the scaling. It has no axes, and is in `f32` unless a gradient is in
+    /// `f64`.
+    ///
+    /// The factor is `min(1, limit / (norm + 1e-6))`, so one NaN spoils all gradients. They may differ in
+    /// shape and dtype, and must not overlap. `limit` is a number or a tensor of one element.
+    pub fn clip_by_global_norm<'a>(
+        &self,
+        gradients: impl IntoIterator<Item = &'a Tensor>,
+        limit: impl Into<Term>,
+    ) -> Compute {
+        let (gradients, limit) = (Vec::from_iter(gradients.into_iter().cloned()), limit.into());
+        Compute::new(self, "clip_by_global_norm", move |task, target| {
+            limit
+                .0
+                .as_ref()
+                .map_or_else(|&it| task.check_within("the limit", it, 0.0..), |_| Ok(()))?;
+            let limit = task.scalar("the limit", &limit)?;
+            let declare = |it: &Tensor| task.floats("a gradient", it, it.shape(), Access::Update);
+            let gradients = gradients.iter().map(declare).collect::<Result<Vec<_>, _>>()?;
+            let is_wide = gradients.iter().any(|gradient| gradient.dtype() == DType::F64);
+            let dtype = if is_wide { DType::F64 } else { DType::F32 };
+            let norm = task.output(target, dtype, &[], Layout::RowMajor)?;
+
+            let squares = task.temporary(&norm.place, &[])?;
+            task.passes.map(&f::CONVERT, &[], &[0.0.into()], &[Some(squares.sink())]);
+            for &gradient in &gradients {
+                let (axes, sum) = (
+                    Vec::from_iter(0..dims(&gradient).len()),
+                    Sink { place: squares, accumulate: true },
+                );
+                task.passes.reduce(
+                    &f::DOT,
+                    dims(&gradient),
+                    &axes,
+                    &[gradient.into(); 2],
+                    &[Some(sum)],
+                );
+            }
+            for &gradient in &gradients {
+                let inputs = [gradient.into(), squares.into(), limit];
+                task.passes.map(
+                    &f::CLIP_BY_NORM,
+                    dims(&gradient),
+                    &inputs,
+                    &[Some(gradient.sink())],
+                );
+            }
+            task.passes.map(&f::SQRT, &[], &[squares.into()], &[Some(norm)]);
+            Ok(())
+        })
     }
 }
 
@@ -134,6 +188,7 @@ pub struct Adam {
     state: [Tensor; 3],
     betas: [f64; 2],
     epsilon: f64,
+    decoupled_decay: f64,
 }
 
 impl Adam {
@@ -146,6 +201,12 @@ impl Adam {
     /// Sets the number that is added to the denominator. The default is 1e-8.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
+    }
+
+    /// Multiplies the weight by `1 - rate · decay` before the step, which makes this AdamW. The default
+    /// is none.
+    pub fn decoupled_weight_decay(self, decay: f64) -> Self {
+        Self { decoupled_decay: decay, ..self }
     }
 
     /// Adds this multiple of the weight to its gradient first. The default is none.
@@ -169,6 +230,7 @@ impl Work for Adam {
             (self.update.start("adam")?, &self.state);
         self.betas.iter().try_for_each(|&beta| task.check_within("a beta", beta, 0.0..1.0))?;
         task.check_within("epsilon", self.epsilon, 0.0..)?;
+        task.check_within("the decoupled weight decay", self.decoupled_decay, 0.0..)?;
         let mean = task.floats("the mean", mean, dims(&weight), Access::Update)?;
         let square = task.floats("the square", square, dims(&weight), Access::Update)?;
         steps.expect(task.op, "the count of steps", DType::I64, &[])?;
@@ -176,7 +238,15 @@ impl Work for Adam {
         let [first, second] = self.betas;
         inputs.extend([mean, square, steps].map(Source::from));
         inputs.extend(
-            [1.0 - first, 1.0 - second, first.ln(), second.ln(), self.epsilon].map(Source::from),
+            [
+                1.0 - first,
+                1.0 - second,
+                first.ln(),
+                second.ln(),
+                self.epsilon,
+                self.decoupled_decay,
+            ]
+            .map(Source::from),
         );
         task.passes.increment(steps);
         task.passes.map(
