@@ -2,7 +2,7 @@
 
 use super::strides::permuted;
 use crate::element::ElementType;
-use crate::ir::{Function, Id, Op, Program, Step};
+use crate::ir::{Function, Id, Op, Program, Step, broadcast};
 
 /// The most axes of a tensor.
 pub(super) const MAX_AXES: usize = 8;
@@ -56,13 +56,9 @@ impl Program {
         inputs: &[Id],
         element: ElementType,
     ) -> Id {
-        let mut shape = Vec::<usize>::new();
-        for own in inputs.iter().map(|&input| &self.steps[input].shape) {
-            shape.splice(0..0, vec![1; own.len().saturating_sub(shape.len())]);
-            for (extent, &own) in shape.iter_mut().rev().zip(own.iter().rev()) {
-                *extent = if own == 1 { *extent } else { own };
-            }
-        }
+        let shape = inputs.iter().fold(Vec::new(), |shape, &input| {
+            broadcast(&shape, &self.steps[input].shape).expect("the inputs broadcast to each other")
+        });
         self.add(like, Op::Apply(function), inputs, element, &shape)
     }
 
