@@ -34,12 +34,12 @@ fn allocate_and_free(criterion: &mut Criterion) {
         // Freeing every other block leaves a hole beside each live one.
         let mut pool = Pool::new(64 << 30, 2 << 20);
         let blocks: Vec<_> = (0..2 * live).map(|_| allocate(&mut pool, size())).collect();
-        blocks.iter().step_by(2).for_each(|block| pool.release(block.id));
+        blocks.into_iter().step_by(2).for_each(|block| pool.release(block));
         let mut sizes = sizes.iter().cycle();
         group.bench_function(BenchmarkId::new("live blocks", live), |bencher| {
             bencher.iter(|| {
                 let block = allocate(&mut pool, *sizes.next().expect("it cycles"));
-                pool.release(black_box(block).id);
+                pool.release(black_box(block));
             });
         });
     }

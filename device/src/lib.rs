@@ -38,15 +38,16 @@ pub use backend::{
     MIN_BLAS_WORKSPACE, Memory, Op, Progress, Role, Stream, Timing, elementwise_cost,
 };
 pub use background::CacheStats;
+pub use crossbeam::utils::CachePadded;
 pub use device::{Device, Stats};
 pub use error::{CudaVersion, DeviceError, LoadError};
-pub use gpulanes_pool::BlockId;
+pub use gpulanes_pool::Hold;
 pub use scheduler::{
-    Admission, CacheLines, Cause, Committed, Config, DeviceLoss, Edges, Failure, Garbage, Group,
+    Admission, Admit, Cause, Committed, Config, DeviceLoss, Edges, Failure, Garbage, Group,
     InputCheck, Job, LaneCounts, LaneKind, Lease, Leases, Need, NewTask, PoolMemory, Priority,
-    RefCountPadding, RemoteTask, Requester, ReservationId, Reserved, RetrySignal, Scheduler,
-    SchedulerStats, Span, SubmitError, Task, TaskId, TaskLabel, Ticket, TraceLog, Tracer,
-    WaitReason, WaitTimes, prefetch,
+    RefCountPadding, RemoteTask, Requester, ReservationId, Reserved, RetrySignal, SHARDS,
+    Scheduler, SchedulerStats, ShardAdmission, ShardId, Span, SubmitError, Task, TaskId, TaskLabel,
+    Ticket, TraceLog, Tracer, WaitReason, WaitTimes,
 };
 pub use tensor::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};
 pub use threads::{WouldDeadlock, block_on, may_block};

@@ -13,7 +13,7 @@ pub(crate) use parking_lot::{Condvar, Mutex};
 #[cfg(not(all(test, feature = "models")))]
 pub(crate) mod handshake {
     pub(crate) use std::sync::atomic::{
-        AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+        AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
 
     pub(crate) use crossbeam::queue::{ArrayQueue, SegQueue};

@@ -21,17 +21,23 @@
 //! 5. Mapped bytes never exceed the limit, provided that a [`Remap`] unmaps before it maps.
 //! 6. While small blocks are spread thinly and many more are retired, a small request gets
 //!    [`Shortage::Throttled`], unless it has an [`Exemption`].
+//! 7. A block may be released to a [`BlockCache`] instead, which reuses it by rules 1 and 2. The pool counts
+//!    it as live until the cache is flushed, so rules 3 and 6 hold only once all caches have been flushed.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used)]
 
 mod arena;
+mod block;
+mod cache;
 mod classes;
 mod placement;
 mod pool;
 mod spread;
 
-pub use pool::{Block, BlockId, Extent, Pool, Remap, Shortage, Stats};
+pub use block::{Block, Hold};
+pub use cache::BlockCache;
+pub use pool::{Extent, Pool, Remap, Shortage, Stats};
 pub use spread::Exemption;
 
 /// The offset and the length of every block are multiples of this.

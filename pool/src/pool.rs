@@ -6,6 +6,7 @@ use std::ops::Range;
 use smallvec::{SmallVec, smallvec};
 
 use crate::arena::{Arena, Unused};
+use crate::block::{ArenaKind, Block, BlockId, Hold, Unheld};
 use crate::spread::{Exemption, Spread};
 use crate::{ALIGNMENT, placement};
 
@@ -16,29 +17,6 @@ const SMALL_ADDRESSES_PER_LIMIT: usize = 3;
 const LARGE_PAGES: usize = 2;
 /// When the pool grows, it maps up to this many pages more than the request needs.
 const MAX_SPARE_PAGES: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ArenaKind {
-    Small,
-    Large,
-}
-
-/// Identifies a block until the block is free.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BlockId {
-    size: ArenaKind,
-    key: u32,
-    generation: u32,
-}
-
-/// An allocation from the pool.
-#[derive(Clone, Copy, Debug)]
-pub struct Block {
-    /// The id by which later calls refer to the block.
-    pub id: BlockId,
-    /// Where the block starts in the address range.
-    pub offset: usize,
-}
 
 /// Whole pages that the caller is to map or unmap, and then pass to [`Pool::finish_mapping`].
 #[derive(Debug)]
@@ -103,22 +81,13 @@ pub struct Stats {
 
 #[derive(Default)]
 struct BlockState {
-    /// This is zero while the segment is not a block.
-    generation: u32,
-    holds: u32,
-    released: bool,
-    last_holder: Option<u64>,
-    /// Whether some holder may still be running after `last_holder` has finished.
-    has_concurrent_holders: bool,
+    is_retired: bool,
     /// The exemption that the block needed, if any.
     exemption: Option<Exemption>,
     is_overtaking: bool,
 }
 
 /// An allocator of offsets. The [crate documentation](crate) gives its rules.
-///
-/// A stale [`BlockId`] is a bug in the caller. The pool panics on one rather than free another
-/// owner's bytes.
 pub struct Pool {
     arenas: [Arena<BlockState>; 2],
     /// The offset of the large arena, which follows the small one.
@@ -135,7 +104,6 @@ pub struct Pool {
     pending_extents: usize,
     /// A value of `mapped` that the limit allowed, but that the system had too little memory for.
     failed_at: Option<usize>,
-    generation: u32,
 }
 
 impl Pool {
@@ -170,7 +138,6 @@ impl Pool {
             spread: Spread::new(limit, page),
             pending_extents: 0,
             failed_at: None,
-            generation: 0,
         }
     }
 
@@ -187,19 +154,11 @@ impl Pool {
         let free = self.find(size, len, len, Unused::Free)?;
         let arena = &mut self.arenas[size as usize];
         let key = arena.take(free, len);
-        self.generation = self.generation.wrapping_add(1).max(1);
-        let generation = self.generation;
         let exemption = exemption.filter(|_| self.spread.is_spread());
-        *arena.data(key) = BlockState { generation, exemption, ..BlockState::default() };
-        Some(self.add_live(BlockId { size, key, generation }))
-    }
-
-    /// Whether [`Pool::allocate`] would find a block without an exemption.
-    pub fn has_free(&self, bytes: usize) -> bool {
-        let is_free = |(size, len)| {
-            !self.throttles(size, None) && self.find(size, len, len, Unused::Free).is_some()
-        };
-        self.round(bytes).is_some_and(is_free)
+        *arena.data(key) = BlockState { exemption, ..BlockState::default() };
+        let block = Block::new(BlockId { size, key }, arena.range(key).start, len);
+        self.add_live(&block);
+        Some(block)
     }
 
     /// The bytes that blocks of these `sizes` count as together.
@@ -240,75 +199,57 @@ impl Pool {
             // The other blocks stay allocated while a shortage is worked out, so that its remedy
             // makes room for all of them together.
             let block = take(self, sizes[index])
-                .inspect_err(|_| blocks.iter().for_each(|(_, block)| self.release(block.id)))?;
+                .inspect_err(|_| blocks.drain(..).for_each(|(_, block)| self.release(block)))?;
             blocks.push((index, block));
         }
         blocks.sort_by_key(|&(index, _)| index);
         Ok(blocks.into_iter().map(|(_, block)| block).collect())
     }
 
-    /// Makes the retired block `id` live again, for a new owner whose first task runs after
+    /// Makes the block of `hold` live again if it is retired, for a new owner whose first task runs after
     /// `holder`. Returns `None` unless the block has the right length and `holder` runs after all
     /// its other holders (rule 2).
-    pub fn reuse_retired(&mut self, id: BlockId, bytes: usize, holder: u64) -> Option<Block> {
-        let (size, len) = self.round(bytes)?;
-        let range = self.arenas[id.size as usize].range(id.key);
-        let state = self.state(id);
-        let fits = id.size == size && range.len() == len;
-        if !fits
-            || !state.released
-            || state.has_concurrent_holders
-            || state.last_holder != Some(holder)
-        {
+    pub fn reuse_retired(&mut self, hold: &Hold, bytes: usize, holder: u64) -> Option<Block> {
+        if !self.state(hold.id()).is_retired {
             return None;
         }
-        state.released = false;
-        self.remove_retired(id);
-        Some(self.add_live(id))
+        let block = hold.reuse(self.round(bytes)?.1, holder)?;
+        self.remove_retired(block.id());
+        self.add_live(&block);
+        Some(block)
     }
 
     /// Marks a block that was just allocated as having gone ahead of a request that waits.
-    pub fn mark_overtaking(&mut self, id: BlockId) {
-        self.state(id).is_overtaking = true;
+    pub fn mark_overtaking(&mut self, block: &Block) {
+        self.state(block.id()).is_overtaking = true;
     }
 
-    /// Keeps `id` from being freed until [`Pool::end_hold`]. `follows` says whether the task
-    /// `holder` runs after the task that it is given.
-    pub fn hold(&mut self, id: BlockId, holder: u64, follows: impl FnOnce(u64) -> bool) {
-        let state = self.state(id);
-        let is_ordered_after = |last| last == holder || follows(last);
-        state.has_concurrent_holders = state.holds > 0
-            && (state.has_concurrent_holders || !state.last_holder.is_some_and(is_ordered_after));
-        state.last_holder = Some(holder);
-        state.holds += 1;
-    }
-
-    /// Ends one [`Pool::hold`].
+    /// Ends a hold, and frees the block if nothing else keeps it.
     #[inline]
-    pub fn end_hold(&mut self, id: BlockId) {
-        let state = self.state(id);
-        state.holds -= 1;
-        if state.holds == 0 && state.released {
-            self.remove_retired(id);
-            self.free(id);
-        }
+    pub fn end_hold(&mut self, hold: Hold) {
+        hold.end().into_iter().for_each(|block| self.free_retired(block));
     }
 
-    /// Ends the ownership of `id`. The block becomes free once no task holds it.
-    pub fn release(&mut self, id: BlockId) {
-        let range = self.arenas[id.size as usize].range(id.key);
-        let state = self.state(id);
-        assert!(!state.released, "{id:?} was released twice");
-        state.released = true;
-        if state.holds == 0 {
-            self.free(id);
-        } else {
-            self.add_retired(id);
+    /// Ends the ownership of `block`, which becomes free once no task holds it.
+    pub fn release(&mut self, block: Block) {
+        let (id, range) = (block.id(), block.offset()..block.offset() + block.bytes());
+        match block.end() {
+            Some(block) => self.free(block),
+            None => self.add_retired(id),
         }
         self.live -= range.len();
         if id.size == ArenaKind::Small {
             self.spread.remove_live(range);
         }
+    }
+
+    pub(crate) fn free_retired(&mut self, block: Unheld) {
+        self.remove_retired(block.id);
+        self.free(block);
+    }
+
+    pub(crate) fn page(&self) -> usize {
+        self.page
     }
 
     /// Decides what to do after [`Pool::allocate`] found nothing for `bytes`.
@@ -397,17 +338,15 @@ impl Pool {
         })
     }
 
-    fn add_live(&mut self, id: BlockId) -> Block {
-        let range = self.arenas[id.size as usize].range(id.key);
-        let block = Block { id, offset: range.start };
-        self.live += range.len();
-        if id.size == ArenaKind::Small {
-            self.spread.add_live(range);
+    fn add_live(&mut self, block: &Block) {
+        self.live += block.bytes();
+        if block.id().size == ArenaKind::Small {
+            self.spread.add_live(block.offset()..block.offset() + block.bytes());
         }
-        block
     }
 
     fn add_retired(&mut self, id: BlockId) {
+        self.state(id).is_retired = true;
         let (len, &mut BlockState { exemption, is_overtaking, .. }) =
             (self.len(id), self.state(id));
         self.retired += len;
@@ -418,6 +357,7 @@ impl Pool {
     }
 
     fn remove_retired(&mut self, id: BlockId) {
+        self.state(id).is_retired = false;
         let (len, &mut BlockState { exemption, is_overtaking, .. }) =
             (self.len(id), self.state(id));
         self.retired -= len;
@@ -491,10 +431,10 @@ impl Pool {
         Extent { size, key, was_mapped, range: self.arenas[size as usize].range(key) }
     }
 
-    fn free(&mut self, id: BlockId) {
+    fn free(&mut self, Unheld { id, was_held }: Unheld) {
         // A block that no task held was allocated only for a moment, by a request that then had to
         // wait. Freeing it is no reason to think that the system has more memory.
-        if self.state(id).last_holder.is_some() {
+        if was_held {
             self.failed_at = None;
         }
         self.arenas[id.size as usize].put_back(id.key, Unused::Free);
@@ -503,25 +443,25 @@ impl Pool {
     /// The arena and the block length for a request of `bytes`, or `None` if it exceeds the limit.
     #[inline]
     fn round(&self, bytes: usize) -> Option<(ArenaKind, usize)> {
-        if bytes > self.limit {
-            None
-        } else if bytes < LARGE_PAGES * self.page {
-            Some((ArenaKind::Small, bytes.max(1).next_multiple_of(ALIGNMENT)))
-        } else {
-            Some((ArenaKind::Large, bytes.next_multiple_of(self.page)))
-        }
+        round(bytes, self.page).filter(|_| bytes <= self.limit)
     }
 
-    /// The rounded length of a block.
-    pub fn len(&self, id: BlockId) -> usize {
+    fn len(&self, id: BlockId) -> usize {
         self.arenas[id.size as usize].range(id.key).len()
     }
 
     #[inline]
     fn state(&mut self, id: BlockId) -> &mut BlockState {
-        let state = self.arenas[id.size as usize].data(id.key);
-        assert_eq!(state.generation, id.generation, "{id:?} is stale");
-        state
+        self.arenas[id.size as usize].data(id.key)
+    }
+}
+
+/// The arena and the block length for a request of `bytes`, or `None` if the length overflows.
+#[inline]
+pub(crate) fn round(bytes: usize, page: usize) -> Option<(ArenaKind, usize)> {
+    match bytes < LARGE_PAGES * page {
+        true => Some((ArenaKind::Small, bytes.max(1).next_multiple_of(ALIGNMENT))),
+        false => Some((ArenaKind::Large, bytes.checked_next_multiple_of(page)?)),
     }
 }
 

@@ -99,7 +99,7 @@ impl Work for Reserve {
             pin = Some(taken);
         }
         let requester = caller.requester(scope);
-        let reserved = scope.device().admission(&[])?.reserve(&sizes, requester)?;
+        let reserved = scope.device().admission()?.reserve(&sizes, requester)?;
         let id = reserved.as_ref().map(Reserved::id).or(requester.reservation);
         let holder = Holder::new((pin, reserved));
         let reservation = id.map(|id| ReservationLink { id, holder: Arc::downgrade(&holder) });

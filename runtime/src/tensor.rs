@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpulanes_device::ops::interop::Owner;
-use gpulanes_device::{DType, Geometry, Lease, RefCountPadding, Task, View, prefetch};
+use gpulanes_device::{DType, Geometry, Lease, RefCountPadding, Task, View};
 
 use crate::derived::CachedCopies;
 use crate::devices::Core;
@@ -278,7 +278,7 @@ impl Tensor {
         }
         // A copy that was made since the write inherits its error, so the version must change. The
         // lock keeps a submitter from seeing only one of the two changes.
-        let admission = buffer.core.device.admission(&[]).map_err(Error::of_submit_error)?;
+        let admission = buffer.core.device.admission().map_err(Error::of_submit_error)?;
         let has_changed = buffer.history.accept_old_contents(footprint);
         buffer.version.fetch_add(has_changed.into(), Ordering::Release);
         drop(admission);
@@ -286,12 +286,6 @@ impl Tensor {
             buffer.copies.clear();
         }
         Ok(())
-    }
-
-    /// Prefetches the memory that ordering a task on this tensor will write. Another submitter's
-    /// core may have written it last.
-    pub(crate) fn prefetch_history(&self) {
-        prefetch(&self.0.buffer.history);
     }
 
     /// Whether the tensor exists only inside a recording.

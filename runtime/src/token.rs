@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use gpulanes_device::{Admission, Committed, Edges, RemoteTask};
+use gpulanes_device::{Admit, Committed, Edges, RemoteTask};
 use parking_lot::{Mutex, MutexGuard};
 
 /// Stands for something outside the runtime that tasks use, such as a file or a communicator. Tasks
@@ -75,7 +75,7 @@ impl Tokens {
         self.0.is_empty()
     }
 
-    /// Locks the tokens. The caller must already hold every admission lock that the task needs.
+    /// Locks the tokens. The caller must already hold every lock that it admits the task under.
     pub(crate) fn lock(&self) -> LockedTokens<'_> {
         LockedTokens(self.0.iter().map(|(token, usage)| (token.0.lock(), *usage)).collect())
     }
@@ -87,7 +87,7 @@ pub(crate) struct LockedTokens<'a>(Vec<(MutexGuard<'a, Users>, Use)>);
 
 impl LockedTokens<'_> {
     #[inline]
-    pub(crate) fn find_edges(&self, admission: &Admission<'_>, edges: &mut Edges) {
+    pub(crate) fn find_edges(&self, admission: &impl Admit, edges: &mut Edges) {
         for (users, usage) in &self.0 {
             users.writer.iter().for_each(|writer| admission.add_edge(edges, writer, usage.reads));
             if usage.writes {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use gpulanes_pool::BlockId;
+use gpulanes_pool::Hold;
 
 use crate::scheduler::{Lease, SchedulerHandle};
 
@@ -56,9 +56,9 @@ impl Arena {
         }
     }
 
-    /// The block that a replay must hold.
-    pub fn block(&self) -> BlockId {
-        self.lease.block()
+    /// A hold on the block, which each replay needs.
+    pub fn hold(&self) -> Hold {
+        self.lease.hold()
     }
 
     pub(super) fn address(&self) -> usize {

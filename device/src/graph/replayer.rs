@@ -242,7 +242,7 @@ impl Replayer {
     fn start_instance(&self, needed_by: Option<Requester>) -> Result<PendingInstance, SubmitError> {
         let bytes = self.program.arena_bytes();
         // The allocation has no edges to follow, so it gets a block that no task is using.
-        let mut admission = self.scheduler.admission(&[bytes])?;
+        let mut admission = self.scheduler.admission()?;
         let lease = match needed_by {
             Some(requester) => admission.allocate(&[bytes], requester)?.remove(0),
             None => admission.allocate_spare(bytes)?,

@@ -2,61 +2,65 @@
 
 use gpulanes_pool::{Exemption, Shortage};
 
-use super::admission::{Admission, Edges, Requester};
+use super::admit::Requester;
 use super::config::Priority;
+use super::edges::Edges;
 use super::error::{Need, SubmitError, WaitReason};
+use super::handle::Scheduler;
 use super::lease::{Lease, Leases, Reserved};
+use super::lock::StateGuard;
 use super::request::Request;
+use super::shard_id::ShardId;
 use super::state::Account;
+use super::waiters::Waiters;
 
-impl Admission<'_> {
+/// Holds the admission lock, and so keeps all other submitters out. No [`Lease`] and no op may be dropped
+/// meanwhile. The locks of several devices must be taken in the order of the devices' indices.
+pub struct Admission<'a> {
+    pub(super) scheduler: &'a Scheduler,
+    pub(super) state: StateGuard<'a>,
+    pub(super) shard: ShardId,
+}
+
+impl<'a> Admission<'a> {
+    /// The scheduler whose lock this holds. The reference outlives the lock.
+    pub fn device(&self) -> &'a Scheduler {
+        self.scheduler
+    }
+
     /// Allocates a block that no task is using for each of `sizes`, or none at all.
     pub fn allocate(
         &mut self,
         sizes: &[usize],
         requester: Requester,
     ) -> Result<Leases, SubmitError> {
-        let mut leases: Leases = sizes.iter().map(|_| Lease::vacant(self.scheduler)).collect();
-        self.allocate_into(&mut leases, sizes, &Edges::default(), requester).map(|()| leases)
+        self.allocate_in_turn(sizes, &Edges::default(), requester)
     }
 
-    /// Gives each of the vacant `leases` a block of its size, or changes nothing. The tasks in `edges`
-    /// may still be using the blocks, so the first task to touch them must be committed with these edges.
-    pub fn allocate_into(
+    /// See [`Admit::allocate_after`](super::Admit::allocate_after).
+    pub(super) fn allocate_in_turn(
         &mut self,
-        leases: &mut [Lease],
         sizes: &[usize],
         edges: &Edges,
         requester: Requester,
-    ) -> Result<(), SubmitError> {
-        assert_eq!(leases.len(), sizes.len());
-        if !sizes.is_empty() && !edges.after.is_empty() {
-            // The task may be able to reuse a block that was dropped just now.
-            let lock = &self.scheduler.0.core.admission;
-            lock.release_dropped(&mut self.state);
-            // Those blocks count as retired until their tasks are seen to be complete.
-            if !sizes.iter().all(|&bytes| self.state.pool.has_free(bytes)) {
-                lock.catch_up(&mut self.state);
-            }
-        }
+    ) -> Result<Leases, SubmitError> {
         let is_contended = self.waiters().any() || !self.state.reservations.is_empty();
         let overtakes = is_contended && !sizes.is_empty() && self.check_turn(sizes, requester)?;
         let exemption = match requester.priority {
             Priority::Urgent => Some(Exemption::Urgent),
-            Priority::Normal => self.is_independent(edges).then_some(Exemption::Independent),
+            Priority::Normal => edges.is_independent().then_some(Exemption::Independent),
         };
         let blocks = (self.state.allocate(sizes, exemption, &edges.after))
             .map_err(|shortage| self.remedy(shortage, sizes, requester))?;
         let account = requester.reservation.map_or(Account::Plain, Account::Reserved);
-        for (lease, &block) in leases.iter_mut().zip(&blocks) {
-            assert!(lease.scheduler.is(self.scheduler) && lease.block.is_none());
+        let lease = |block| {
             if overtakes {
-                self.state.pool.mark_overtaking(block.id);
+                self.state.pool.mark_overtaking(&block);
             }
-            self.state.charge(block.id, account);
-            (lease.block, lease.account) = (Some(block), account);
-        }
-        Ok(())
+            self.state.charge(&block, account);
+            Lease::new(self.scheduler, block, account, self.shard)
+        };
+        Ok(blocks.into_iter().map(lease).collect())
     }
 
     /// Allocates a block for a cache, provided that half of the limit stays free and that no task
@@ -111,20 +115,13 @@ impl Admission<'_> {
     /// lease when a submitter gets [`SubmitError::NeedsEviction`].
     pub fn count_as_cached(&mut self, lease: &mut Lease) {
         assert!(lease.scheduler.is(self.scheduler));
-        self.state.refund(lease.block(), std::mem::replace(&mut lease.account, Account::Cached));
+        let old_account = std::mem::replace(&mut lease.account, Account::Cached);
+        self.state.refund(lease.block(), old_account);
         self.state.charge(lease.block(), Account::Cached);
     }
 
-    /// Ends a lease under the lock. If it were dropped after the lock is released, another
-    /// submitter could meanwhile count its block as live, and fail where it should wait.
-    pub(super) fn retire(&mut self, lease: &mut Lease) {
-        assert!(lease.scheduler.is(self.scheduler));
-        self.state.release(lease.block(), lease.account);
-        lease.block = None;
-    }
-
-    fn is_independent(&self, edges: &Edges) -> bool {
-        edges.remote.is_empty() && !edges.after.iter().any(|&task| self.is_pending(task))
+    pub(super) fn waiters(&self) -> &Waiters {
+        &self.scheduler.0.core.status.waiters
     }
 
     /// Checks that the request takes nothing from waiters or from others' reservations, and returns

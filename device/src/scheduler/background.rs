@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use gpulanes_pool::{Block, Exemption, Shortage};
+use gpulanes_pool::{Exemption, Hold, Shortage};
 
 use super::lock::AdmissionLock;
 use super::request::{Request, ServiceLink};
@@ -10,8 +10,8 @@ use super::status::Status;
 use crate::sync::Arc;
 use crate::threads;
 
-/// The holder of a borrowed block in the pool. No task has this sequence number.
-const HOLDER: u64 = u64::MAX;
+/// The holder of a borrowed block. No task gets this sequence number.
+const HOLDER: u64 = u64::MAX / 2;
 
 /// What the layers above the scheduler do when it runs short of memory or shuts down.
 ///
@@ -50,7 +50,7 @@ impl SchedulerHandle {
 
     /// Whether the device has been closed or lost, and so admits no more tasks.
     pub(crate) fn is_closing(&self) -> bool {
-        self.admission.lock().closed || self.status.lost().is_some()
+        self.admission.is_closed() || self.status.lost().is_some()
     }
 
     /// The pool's current statistics.
@@ -74,10 +74,13 @@ impl SchedulerHandle {
                 return Poll::Ready(None);
             }
             match state.pool.allocate_all(&[bytes], Some(Exemption::Independent), |_, _| None) {
-                Ok(blocks) => {
-                    state.pool.hold(blocks[0].id, HOLDER, |_| false);
-                    state.pool.release(blocks[0].id);
-                    return Poll::Ready(Some(BorrowedBlock { scheduler: self, block: blocks[0] }));
+                Ok(mut blocks) => {
+                    let block = blocks.remove(0);
+                    let (address, hold) = (self.base + block.offset(), block.hold());
+                    hold.assign(HOLDER, |_| false);
+                    state.pool.release(block);
+                    let hold = Some(hold);
+                    return Poll::Ready(Some(BorrowedBlock { scheduler: self, address, hold }));
                 }
                 Err(Shortage::Remap(remap)) => self.service.send(Request::Remap(remap)),
                 Err(Shortage::Wait) if state.pool.is_remapping() => {}
@@ -92,18 +95,23 @@ impl SchedulerHandle {
 /// start, so a submitter that needs the bytes waits for them instead of failing.
 pub(crate) struct BorrowedBlock<'a> {
     scheduler: &'a SchedulerHandle,
-    block: Block,
+    address: usize,
+    /// Only dropping takes it.
+    hold: Option<Hold>,
 }
 
 impl BorrowedBlock<'_> {
     pub(crate) fn address(&self) -> usize {
-        self.scheduler.base + self.block.offset
+        self.address
     }
 }
 
 impl Drop for BorrowedBlock<'_> {
     fn drop(&mut self) {
-        self.scheduler.admission.lock().pool.end_hold(self.block.id);
+        self.hold
+            .take()
+            .into_iter()
+            .for_each(|it| self.scheduler.admission.lock().pool.end_hold(it));
         self.scheduler.wake_submitters();
     }
 }

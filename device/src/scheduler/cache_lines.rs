@@ -17,36 +17,16 @@ pub struct RefCountPadding {
     _bytes: [u128; (LINE - COUNTS) / size_of::<u128>()],
 }
 
-/// The cache lines of a value. This does not borrow the value, because fetching them reads nothing.
-#[derive(Clone, Copy)]
-pub struct CacheLines {
-    start: usize,
-    end: usize,
-}
-
-impl CacheLines {
-    /// The lines of `value`, with its counts if it is in an `Arc`.
-    #[inline]
-    pub fn of<T: ?Sized>(value: &T) -> Self {
-        let address = std::ptr::from_ref(value).addr();
-        Self { start: address.saturating_sub(COUNTS), end: address + size_of_val(value) }
-    }
-
-    /// Starts to fetch the lines for writing.
-    #[inline]
-    pub fn prefetch(self) {
-        let mut line = self.start / LINE * LINE;
-        while line < self.end {
-            prefetch_line(line);
-            line += LINE;
-        }
-    }
-}
-
 /// Starts to fetch `value` for writing, with its counts if it is in an `Arc`.
 #[inline]
-pub fn prefetch<T: ?Sized>(value: &T) {
-    CacheLines::of(value).prefetch();
+pub(super) fn prefetch<T: ?Sized>(value: &T) {
+    let address = std::ptr::from_ref(value).addr();
+    let (mut line, end) =
+        (address.saturating_sub(COUNTS) / LINE * LINE, address + size_of_val(value));
+    while line < end {
+        prefetch_line(line);
+        line += LINE;
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

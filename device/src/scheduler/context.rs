@@ -2,7 +2,7 @@
 
 use super::config::Config;
 use super::counters::LaneCounters;
-use super::finished::FinishedQueue;
+use super::finished::FinishedQueues;
 use super::status::Status;
 use super::task::ReadyTasks;
 use crate::kernel::LoadLock;
@@ -19,7 +19,7 @@ pub(super) struct WorkerContext {
     /// Only a GPU has one.
     pub(super) load_lock: Option<&'static LoadLock>,
     pub(super) ready: Arc<ReadyTasks>,
-    pub(super) finished: Arc<FinishedQueue>,
+    pub(super) finished: Arc<FinishedQueues>,
     pub(super) status: Arc<Status>,
     /// The counters of every lane, by its number.
     pub(super) counters: Arc<[CachePadded<LaneCounters>]>,

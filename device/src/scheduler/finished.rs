@@ -1,29 +1,29 @@
-//! The queue on which workers hand complete tasks back, so that they never take the admission lock.
+//! The queues on which workers hand complete tasks back, so that they never take a submitter's lock.
 
+use super::shard_id::{SHARDS, ShardId};
 use crate::backend::Op;
 use crate::sync::Arc;
-use crate::sync::handshake::ArrayQueue;
+use crate::sync::handshake::SegQueue;
 
 /// A complete task's op, if dropping it has no side effects and is therefore left to a submitter.
 /// See [`Op::allows_deferred_drop`].
 pub(super) type InertOp = Option<Arc<dyn Op>>;
 
-/// Each item is a complete task's slot in the admission state, with its op. The task's memory is
-/// freed when the holder of the admission lock takes the item.
-pub(super) struct FinishedQueue(ArrayQueue<(usize, InertOp)>);
+/// There is a queue for each shard. An item is a complete task's slot in that shard, with its op. The task's
+/// memory is freed once the shard's holder has taken the item.
+pub(super) struct FinishedQueues([SegQueue<(u32, InertOp)>; SHARDS]);
 
-impl FinishedQueue {
-    /// A queue for a device on which at most `max_tasks` tasks are pending.
-    pub(super) fn new(max_tasks: usize) -> Self {
-        Self(ArrayQueue::new(max_tasks))
+impl FinishedQueues {
+    pub(super) fn new() -> Self {
+        Self(std::array::from_fn(|_| SegQueue::new()))
     }
 
-    pub(super) fn push(&self, slot: usize, op: InertOp) {
-        let pushed = self.0.push((slot, op)).is_ok();
-        assert!(pushed, "the queue has a slot for every task that is admitted");
+    pub(super) fn push(&self, shard: ShardId, slot: u32, op: InertOp) {
+        self.0[shard.index()].push((slot, op));
     }
 
-    pub(super) fn pop(&self) -> Option<(usize, InertOp)> {
-        if self.0.is_empty() { None } else { self.0.pop() }
+    #[inline]
+    pub(super) fn pop(&self, shard: ShardId) -> Option<(u32, InertOp)> {
+        self.0[shard.index()].pop()
     }
 }

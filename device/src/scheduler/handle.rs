@@ -14,7 +14,6 @@ use super::group::Group;
 use super::lanes::LaneSet;
 use super::request::Request;
 use super::service::PoolMemory;
-use super::state::AdmissionState;
 use super::task::{ReadyTasks, RemoteTask, Task};
 use crate::backend::Memory;
 use crate::sync::{Arc, CachePadded, Mutex, Weak};
@@ -107,12 +106,11 @@ impl Scheduler {
     /// Fails if the device is lost or closed, or belongs to another process.
     pub fn health(&self) -> Result<(), SubmitError> {
         self.check_process()?;
-        self.check_open(&self.0.core.admission.lock_lagging())
-    }
-
-    /// Like [`Scheduler::health`], for a caller that holds the admission lock.
-    pub(super) fn check_open(&self, state: &AdmissionState) -> Result<(), SubmitError> {
-        if state.closed { Err(SubmitError::Closed) } else { self.check_alive() }
+        if self.0.core.admission.is_closed() {
+            Err(SubmitError::Closed)
+        } else {
+            self.check_alive()
+        }
     }
 
     /// Fails if the device is lost. Unlike [`Scheduler::health`], it takes no lock.
@@ -159,7 +157,7 @@ impl Scheduler {
     /// task will get.
     pub fn pending_in(&self, group: &Group) -> (Vec<Task>, u64) {
         let state = self.0.core.admission.lock();
-        let (mut tasks, end) = (state.pending_in(group), state.next_sequence());
+        let (mut tasks, end) = (state.pending_in(group), self.0.core.admission.next_sequence());
         drop(state);
         tasks.sort_unstable_by_key(Task::id);
         (tasks, end)
@@ -174,7 +172,7 @@ impl Scheduler {
         SchedulerStats {
             pool: state.pool.stats(),
             pending_tasks: state.pending(),
-            queued_tasks: (state.next_sequence() - taken) as usize,
+            queued_tasks: (self.0.core.admission.next_sequence() - taken) as usize,
             lanes,
         }
     }

@@ -1,70 +1,197 @@
-//! The admission lock, and the queues through which other threads reach its state without taking it.
+//! The admission lock, the locks of the shards that it lends to threads, and the queues through which others
+//! reach either without taking it (rule 14).
+//!
+//! A thread may wait for a shard's lock while it holds the admission lock. A thread that holds a shard's lock
+//! only ever tries the locks of other shards, and leaves the admission lock alone. So no wait is circular.
 
-use gpulanes_pool::{BlockId, Pool};
+use gpulanes_pool::{Block, Pool};
 
-use super::combining::{CombiningLock, Guard};
-use super::finished::FinishedQueue;
+use super::finished::FinishedQueues;
 use super::reservations::ReservationId;
+use super::shard::Shard;
+use super::shard_id::{SHARDS, ShardId};
 use super::state::{Account, AdmissionState};
-use crate::sync::{Arc, SegQueue};
-use crate::threads;
+use crate::sync::handshake::{AtomicU64, Mutex, MutexGuard};
+use crate::sync::{Arc, CachePadded, Ordering, SegQueue};
 
-/// How often a thread with a core of its own tries the lock before it sleeps.
-const LOCK_TRIES: usize = 2400;
+/// The padding keeps threads that wait for the lock off the cache lines that its holder writes.
+pub(super) type StateGuard<'a> = MutexGuard<'a, CachePadded<AdmissionState>>;
 
-pub(super) type StateGuard<'a> = Guard<'a, AdmissionState>;
+/// The lock of a shard that is lent.
+pub(super) struct ShardGuard<'a>(MutexGuard<'a, Option<Box<Shard>>>);
 
-/// What the owner of some memory has given up.
-pub(super) enum Dropped {
-    Lease(BlockId, Account),
+impl std::ops::Deref for ShardGuard<'_> {
+    type Target = Shard;
+
+    #[inline]
+    fn deref(&self) -> &Shard {
+        self.0.as_deref().expect("the shard is lent")
+    }
+}
+
+impl std::ops::DerefMut for ShardGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Shard {
+        self.0.as_deref_mut().expect("the shard is lent")
+    }
+}
+
+/// What the owner of some memory has given up, if that changes an account.
+enum Dropped {
+    Lease(Block, Account),
     Reservation(ReservationId),
 }
 
+/// How many tasks have been added to the shards, and how many have been removed.
+#[derive(Default)]
+struct Totals {
+    added: AtomicU64,
+    removed: AtomicU64,
+}
+
 pub(super) struct AdmissionLock {
-    state: CombiningLock<AdmissionState>,
-    finished: Arc<FinishedQueue>,
-    /// What has been dropped and not yet released.
+    state: Mutex<CachePadded<AdmissionState>>,
+    /// Each shard, while it is lent.
+    lent: [CachePadded<Mutex<Option<Box<Shard>>>>; SHARDS],
+    totals: CachePadded<Totals>,
+    finished: Arc<FinishedQueues>,
+    /// For each shard, the plain blocks that it has allocated and whose leases have been dropped.
+    returned: [SegQueue<Block>; SHARDS],
     dropped: SegQueue<Dropped>,
+    /// How often a thread tries a lock before it sleeps, or gives up on another shard.
+    tries: usize,
 }
 
 impl AdmissionLock {
-    /// `workers` is how many threads compete with submitters for the cores.
-    pub(super) fn new(pool: Pool, finished: Arc<FinishedQueue>, workers: usize) -> Self {
-        let tries = if threads::has_cores_for(workers) { LOCK_TRIES } else { 0 };
-        let state = CombiningLock::new(AdmissionState::new(pool), tries);
-        Self { state, finished, dropped: SegQueue::new() }
+    pub(super) fn new(pool: Pool, finished: Arc<FinishedQueues>, tries: usize) -> Self {
+        Self {
+            state: Mutex::new(AdmissionState::new(pool).into()),
+            lent: std::array::from_fn(|_| Mutex::new(None).into()),
+            totals: CachePadded::default(),
+            finished,
+            returned: std::array::from_fn(|_| SegQueue::new()),
+            dropped: SegQueue::new(),
+            tries,
+        }
     }
 
-    /// Takes the lock, and brings the state up to date.
+    /// Takes the admission lock, takes all shards back, and brings the state up to date.
     pub(super) fn lock(&self) -> StateGuard<'_> {
-        let mut state = self.state.lock();
-        self.catch_up(&mut state);
-        state.garbage.clear();
-        state
+        let mut guard = self.wait_for(&self.state);
+        let AdmissionState { pool, shards, lent, .. } = &mut **guard;
+        for id in lent.drain(..) {
+            shards.0[id.index()] = self.wait_for(&self.lent[id.index()]).take();
+        }
+        for shard in shards.0.iter_mut().flatten() {
+            self.remove_finished(shard);
+            shard.garbage.clear();
+            shard.blocks.flush(pool);
+            while let Some(block) = self.returned[shard.id.index()].pop() {
+                pool.release(block);
+            }
+        }
+        self.release_dropped(&mut guard);
+        guard
     }
 
-    /// Takes the lock. The state may still count complete tasks as pending.
-    pub(super) fn lock_lagging(&self) -> StateGuard<'_> {
-        let mut state = self.state.lock();
-        self.release_dropped(&mut state);
-        state
+    /// Whether the device has stopped admitting tasks. Asking takes no shard back.
+    pub(super) fn is_closed(&self) -> bool {
+        self.wait_for(&self.state).closed
     }
 
-    /// See [`CombiningLock::run`]. The state may also still count dropped leases as live.
+    /// Takes the lock of the shard `id`, if that is lent.
     #[inline]
-    pub(super) fn run_lagging(
-        &self,
-        max_served: usize,
-        prefetch: impl Fn() + Send,
-        body: impl FnOnce(&mut AdmissionState) + Send,
-    ) {
-        self.state.run(max_served, prefetch, body);
+    pub(super) fn lock_shard(&self, id: ShardId) -> Option<ShardGuard<'_>> {
+        Some(self.wait_for(&self.lent[id.index()])).filter(|it| it.is_some()).map(ShardGuard)
     }
 
-    pub(super) fn release_dropped(&self, state: &mut AdmissionState) {
-        while !self.dropped.is_empty()
-            && let Some(dropped) = self.dropped.pop()
-        {
+    /// Lends the shard `id` if it is not lent yet, and puts new blocks of these `sizes` in its cache. The
+    /// other shards stay where they are. Returns `None` if `may_lend` says no, or if the blocks are not to be had.
+    pub(super) fn lend(
+        &self,
+        id: ShardId,
+        sizes: &[usize],
+        may_lend: impl FnOnce(&AdmissionState) -> bool,
+    ) -> Option<ShardGuard<'_>> {
+        let mut state = self.wait_for(&self.state);
+        self.release_dropped(&mut state);
+        if !may_lend(&state) {
+            return None;
+        }
+        let mut guard = ShardGuard(self.wait_for(&self.lent[id.index()]));
+        if guard.0.is_none() {
+            state.shard(id);
+            *guard.0 = state.shards.0[id.index()].take();
+            state.lent.push(id);
+        }
+        self.collect_blocks(&mut guard);
+        guard.blocks.refill(&mut state.pool, sizes).then_some(guard)
+    }
+
+    /// Calls `body` while no task is being admitted in the shard `id`, with that shard if it is lent. Returns
+    /// `None` if its lock stays taken. The caller must hold the lock of another shard.
+    pub(super) fn visit<T>(
+        &self,
+        id: ShardId,
+        body: impl FnOnce(Option<&Shard>) -> T,
+    ) -> Option<T> {
+        /// Two threads may be waiting for each other, so this wait is much shorter than the others.
+        const SHARE_OF_TRIES: usize = 16;
+        try_lock(&self.lent[id.index()], self.tries / SHARE_OF_TRIES).map(|it| body(it.as_deref()))
+    }
+
+    /// Removes the complete tasks of `shard`.
+    pub(super) fn remove_finished(&self, shard: &mut Shard) {
+        let count = shard.remove_finished(&self.finished);
+        if count > 0 {
+            self.totals.removed.fetch_add(count as u64, Ordering::Release);
+        }
+    }
+
+    /// Puts the blocks that have been returned to `shard` in its cache.
+    #[inline]
+    pub(super) fn collect_blocks(&self, shard: &mut Shard) {
+        while let Some(block) = self.returned[shard.id.index()].pop() {
+            shard.blocks.release(block);
+        }
+    }
+
+    /// Whether the holder of a shard's lock may add a task without passing `capacity`, although the holder
+    /// of every other shard may be about to add one too.
+    #[inline]
+    pub(super) fn has_slot_for_each_shard(&self, capacity: usize) -> bool {
+        let removed = self.totals.removed.load(Ordering::Acquire);
+        (self.next_sequence() - removed) as usize + SHARDS <= capacity
+    }
+
+    /// The sequence number that the next task will get.
+    #[inline]
+    pub(super) fn next_sequence(&self) -> u64 {
+        self.totals.added.load(Ordering::Relaxed)
+    }
+
+    /// Returns the sequence number for a task that is being added to a shard.
+    #[inline]
+    pub(super) fn take_sequence(&self) -> u64 {
+        self.totals.added.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Leaves the block of a lease that `shard` made for a later submitter to release. This never blocks.
+    #[inline]
+    pub(super) fn release_later(&self, block: Block, account: Account, shard: ShardId) {
+        match account {
+            Account::Plain => self.returned[shard.index()].push(block),
+            _ => self.dropped.push(Dropped::Lease(block, account)),
+        }
+    }
+
+    /// Leaves a reservation for a later holder of the admission lock to end. This never blocks.
+    pub(super) fn close_later(&self, id: ReservationId) {
+        self.dropped.push(Dropped::Reservation(id));
+    }
+
+    fn release_dropped(&self, state: &mut AdmissionState) {
+        while let Some(dropped) = self.dropped.pop() {
             match dropped {
                 Dropped::Lease(block, account) => state.release(block, account),
                 Dropped::Reservation(id) => _ = state.reservations.close(id),
@@ -72,14 +199,19 @@ impl AdmissionLock {
         }
     }
 
-    /// Releases what has been dropped, and removes the tasks that have completed.
-    pub(super) fn catch_up(&self, state: &mut AdmissionState) {
-        self.release_dropped(state);
-        state.catch_up(&self.finished);
+    /// Spins before it sleeps, because these locks are held for only about a microsecond.
+    #[inline]
+    fn wait_for<'a, T>(&self, lock: &'a Mutex<T>) -> MutexGuard<'a, T> {
+        try_lock(lock, self.tries).unwrap_or_else(|| lock.lock())
     }
+}
 
-    /// Leaves `dropped` for a later holder of the lock to release. This never blocks.
-    pub(super) fn release_later(&self, dropped: Dropped) {
-        self.dropped.push(dropped);
-    }
+#[inline]
+fn try_lock<T>(lock: &Mutex<T>, more_tries: usize) -> Option<MutexGuard<'_, T>> {
+    lock.try_lock().or_else(|| {
+        (0..more_tries).find_map(|_| {
+            std::hint::spin_loop();
+            lock.try_lock()
+        })
+    })
 }

@@ -1,7 +1,7 @@
 //! Takes tasks with their edges, and runs each on a free lane. It knows no op, plan, graph or tuner.
 //!
 //! A *lane* is a stream with a worker thread that issues tasks to it. An *edge* makes one task run
-//! after another. A submitter *admits* a task: under one lock it gives the task its memory, its
+//! after another. A submitter *admits* a task: under a lock it gives the task its memory, its
 //! edges and a *sequence number*. When the task's edges are released it is *ready*, and a worker
 //! takes it. The worker records an event after a *batch* of tasks and polls that event. A lane
 //! numbers its batches from one. One service thread for each device maps pages and shuts the device
@@ -18,8 +18,8 @@
 //!
 //! # Rules
 //!
-//! 1. A task is admitted under the admission lock, together with its memory. Workers never take that
-//!    lock and never allocate device memory, so a task that is admitted always completes.
+//! 1. A task is admitted under the *admission lock* or a shard's lock, together with its memory. Workers never take those
+//!    locks and never allocate device memory, so a task that is admitted always completes.
 //! 2. A task has at most one *same-lane successor*, which continues its *chain*. That successor is ready
 //!    once the task is issued. It goes to the task's lane, where it needs no event, provided that the
 //!    lane has started nothing else. Every other successor is a *cross-lane successor*, and is ready
@@ -60,6 +60,11 @@
 //! 13. A thread that is about to block for the only ready task issues it in place of a sleeping worker, and
 //!     polls for a while. It then counts as that worker for all rules, and wakes the worker when it stops.
 //!     It leaves the task's wakers to the worker.
+//! 14. The pending tasks are kept in *shards*, one for each submitting thread, with a cache of that thread's blocks. The
+//!     admission lock *lends* a shard to its thread, which then admits tasks under the shard's lock alone, as long as
+//!     slots and blocks are at hand. A submitter takes the admission lock before it waits or fails, and that takes all
+//!     shards back and empties their caches. No shard is lent while someone waits, a reservation lasts, a trace is on or
+//!     the device is closed or serial. So rule 11 always sees the whole device.
 //!
 //! # The files
 //!
@@ -67,26 +72,27 @@
 //!
 //! | part | files |
 //! |---|---|
-//! | plain data | `cache_lines`, `config`, `cost`, `failure`, `error`, `group`, `counters`, `trace`, `reservations` |
+//! | plain data | `cache_lines`, `shard_id`, `config`, `cost`, `failure`, `error`, `group`, `counters`, `trace`, `reservations` |
 //! | signals and queues | `retry`, `waiters`, `status`, `mailbox`, `ready`, `finished` |
-//! | tasks and edges | `job`, `task`, `remote` |
+//! | tasks and edges | `job`, `task`, `remote`, `edges` |
 //! | workers | `context`, `idle`, `chains`, `lane_stream`, `timeline`, `worker`, `lanes` |
-//! | the admission lock | `combining`, `state`, `lock` |
+//! | the admission lock | `shard`, `state`, `lock` |
 //! | the other threads | `request`, `background`, `service`, `drop_thread` |
-//! | the interface | `handle`, `start`, `lease`, `new_task`, `admission`, `allocation`, `waiting`, `tracer` |
+//! | the interface | `handle`, `start`, `lease`, `new_task`, `admit`, `allocation`, `admission`, `shard_admission`, `waiting`, `tracer` |
 //! | the loom models | `models` |
 
 mod admission;
+mod admit;
 mod allocation;
 mod background;
 mod cache_lines;
 mod chains;
-mod combining;
 mod config;
 mod context;
 mod cost;
 mod counters;
 mod drop_thread;
+mod edges;
 mod error;
 mod failure;
 mod finished;
@@ -108,6 +114,9 @@ mod request;
 mod reservations;
 mod retry;
 mod service;
+mod shard;
+mod shard_admission;
+mod shard_id;
 mod start;
 mod state;
 mod status;
@@ -119,23 +128,27 @@ mod waiters;
 mod waiting;
 mod worker;
 
-pub use admission::{Admission, Committed, Edges, Requester};
+pub use admit::{Admit, Requester};
+pub use allocation::Admission;
 pub(crate) use background::{Hooks, SchedulerHandle};
-pub use cache_lines::{CacheLines, RefCountPadding, prefetch};
+pub use cache_lines::RefCountPadding;
 pub use config::{Config, Priority};
 pub use counters::LaneCounts;
+pub use edges::Edges;
 pub use error::{Need, SubmitError, WaitReason};
 pub use failure::{Cause, DeviceLoss, Failure, InputCheck, TaskLabel};
 pub use group::Group;
 pub use handle::{Scheduler, SchedulerStats};
 pub use job::Job;
 pub use lease::{Lease, Leases, Reserved};
-pub use new_task::NewTask;
+pub use new_task::{Committed, NewTask};
 pub use ready::LaneKind;
 pub use reservations::ReservationId;
 pub use retry::RetrySignal;
 pub use service::PoolMemory;
-pub use state::Garbage;
+pub use shard::Garbage;
+pub use shard_admission::ShardAdmission;
+pub use shard_id::{SHARDS, ShardId};
 pub use task::{RemoteTask, Task, TaskId};
 pub use trace::{Span, TraceLog, WaitTimes};
 pub use tracer::Tracer;

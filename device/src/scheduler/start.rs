@@ -6,7 +6,7 @@ use super::background::{Hooks, SchedulerHandle};
 use super::config::{Config, Priority};
 use super::context::WorkerContext;
 use super::drop_thread::DropThread;
-use super::finished::FinishedQueue;
+use super::finished::FinishedQueues;
 use super::handle::{Inner, Scheduler};
 use super::lanes::LaneSet;
 use super::lock::AdmissionLock;
@@ -20,6 +20,9 @@ use crate::error::DeviceError;
 use crate::sync::handshake::Parker;
 use crate::sync::{Arc, CachePadded, Mutex};
 use crate::{cpu, cuda, threads};
+
+/// How often a submitter with a core of its own tries a lock before it sleeps.
+const LOCK_TRIES: usize = 2400;
 
 impl Scheduler {
     /// Starts the scheduler of the device that has this `index` in its runtime. `make_hooks` starts
@@ -54,24 +57,21 @@ impl Scheduler {
 
         let parkers = Vec::from_iter(streams.iter().map(|_| Parker::new()));
         let unparkers = Vec::from_iter(parkers.iter().map(|parker| parker.unparker().clone()));
-        let max_pending = |priority| config.capacity(priority, true) + Config::MAX_TRANSFERS;
+        let max_normal = config.capacity(Priority::Normal, true) + Config::MAX_TRANSFERS;
         let context = WorkerContext {
             config: config.clone(),
             device: index,
             synchronous: backend.is_synchronous(),
             load_lock: backend.as_gpu().map(|gpu| gpu.kernels().load_lock()),
-            ready: Arc::new(ReadyTasks::new(
-                config.lanes,
-                max_pending(Priority::Normal),
-                &unparkers,
-            )),
-            finished: Arc::new(FinishedQueue::new(max_pending(Priority::Urgent))),
+            ready: Arc::new(ReadyTasks::new(config.lanes, max_normal, &unparkers)),
+            finished: Arc::new(FinishedQueues::new()),
             status: Arc::new(Status::new(retry, unparkers)),
             counters: streams.iter().map(|_| CachePadded::default()).collect(),
         };
         let (link, requests) = ServiceLink::new(context.status.clone());
+        let tries = if threads::has_cores_for(streams.len()) { LOCK_TRIES } else { 0 };
         let core = SchedulerHandle {
-            admission: Arc::new(AdmissionLock::new(pool, context.finished.clone(), streams.len())),
+            admission: Arc::new(AdmissionLock::new(pool, context.finished.clone(), tries)),
             status: context.status.clone(),
             service: Arc::new(link),
             base,

@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use gpulanes_pool::BlockId;
+use gpulanes_pool::Hold;
 use smallvec::SmallVec;
 
 use super::cache_lines::prefetch;
@@ -15,14 +15,15 @@ use super::group::Group;
 use super::job::Job;
 use super::mailbox::Message;
 use super::ready::{LaneKind, Queued, ReadyQueues};
+use super::shard_id::ShardId;
 use super::trace::{Span, TraceContext};
 use crate::backend::Op;
-use crate::sync::handshake::{AtomicU8, AtomicU32, AtomicU64, Mutex};
+use crate::sync::handshake::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
 use crate::tensor::Operand;
 
 /// The blocks that a task holds until it completes.
-pub type Blocks = SmallVec<[BlockId; 5]>;
+pub type Holds = SmallVec<[Hold; 5]>;
 pub(super) type Tasks = SmallVec<[Task; 2]>;
 pub(super) type ReadyTasks = ReadyQueues<Task>;
 
@@ -31,11 +32,12 @@ pub(super) type ReadyTasks = ReadyQueues<Task>;
 const URGENT: u32 = 1 << 31;
 
 /// Names a task without keeping it alive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaskId {
     /// The task's number in the order of admission. It also serves as the generation of `slot`.
     pub(super) sequence: u64,
-    pub(super) slot: usize,
+    pub(super) shard: ShardId,
+    pub(super) slot: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,6 +94,9 @@ struct Links {
 
 pub(super) struct Node {
     pub(super) id: TaskId,
+    /// The sequence number of the first task of this task's chain.
+    pub(super) chain: u64,
+    has_same_lane_successor: AtomicBool,
     pub(super) operands: Vec<Operand>,
     pub(super) trace: Option<Box<TraceContext>>,
     pub(super) kind: LaneKind,
@@ -154,7 +159,9 @@ impl Task {
     pub(super) fn new(job: Job, shares_launches: bool) -> Self {
         let urgency = if job.priority == Priority::Urgent { URGENT } else { 0 };
         Self(Arc::new(Node {
-            id: TaskId { sequence: 0, slot: 0 },
+            id: TaskId::default(),
+            chain: 0,
+            has_same_lane_successor: AtomicBool::new(false),
             share_key: shares_launches.then(|| job.share_key()).flatten(),
             needs_worker: job.op.needs_worker(),
             operands: job.operands,
@@ -191,7 +198,9 @@ impl Task {
         &mut self,
         Predecessors { parent, waits, sources, checks, remote }: Predecessors,
     ) {
-        let links = self.node_mut().links.get_mut();
+        let node = self.node_mut();
+        node.chain = parent.as_ref().map_or(node.chain, |parent| parent.0.chain);
+        let links = node.links.get_mut();
         let payload = links.payload.as_mut().expect("a new task has its payload");
         (payload.waits, payload.sources, payload.checks, payload.remote) =
             (waits, sources, checks, remote);
@@ -243,6 +252,11 @@ impl Task {
         drop(links);
         self.notify_lane(ready);
         Poll::Pending
+    }
+
+    /// Returns whether the caller's task becomes the same-lane successor of this one. Only the first does.
+    pub(super) fn continue_chain(&self) -> bool {
+        !self.0.has_same_lane_successor.swap(true, Ordering::Relaxed)
     }
 
     /// Holds `successor` back until this task is issued.

@@ -1,6 +1,6 @@
 //! One lane's stream and the work in flight on it: issuing tasks, recording events and completing
 //! tasks.
-#![allow(unsafe_code, reason = "launches the tasks under the contract of `Admission::commit`")]
+#![allow(unsafe_code, reason = "launches the tasks under the contract of `Admit::commit`")]
 
 use std::collections::VecDeque;
 use std::task::Waker;
@@ -12,7 +12,7 @@ use super::context::WorkerContext;
 use super::cost::{self, HEAVY, SHORT};
 use super::counters::LaneCounters;
 use super::failure::{Cause, DeviceLoss};
-use super::finished::FinishedQueue;
+use super::finished::FinishedQueues;
 use super::lane_stream::{Issuing, LaneStream};
 use super::ready::Together;
 use super::status::Status;
@@ -57,7 +57,7 @@ struct Batch {
 
 pub(super) struct Timeline {
     ready: Arc<ReadyTasks>,
-    finished: Arc<FinishedQueue>,
+    finished: Arc<FinishedQueues>,
     status: Arc<Status>,
     lane: usize,
     role: Role,
@@ -323,7 +323,7 @@ impl Timeline {
     fn launch_alone(&mut self, op: &dyn Op, operands: &[Operand]) -> Result<(), Cause> {
         let mut resume = 0;
         loop {
-            // SAFETY: the caller of `Admission::commit` promised the right operands and an edge for
+            // SAFETY: the caller of `Admit::commit` promised the right operands and an edge for
             // every conflict. Each edge is now stream order, an event wait or a completion, and the
             // task holds its blocks until it completes.
             let launch = |stream: &mut dyn Stream| unsafe { stream.launch(op, operands, resume) };
@@ -464,7 +464,7 @@ impl Timeline {
             // returned.
             let mut op = Some(op);
             log_panic(|| drop(op.take_if(|op| !op.allows_deferred_drop())));
-            self.finished.push(task.id().slot, op);
+            self.finished.push(task.id().shard, task.id().slot, op);
             match &mut self.held_wakers {
                 Some(held) => held.extend(task.set_complete()),
                 None => wake_all(task.set_complete()),

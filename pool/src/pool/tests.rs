@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
+use crate::BlockCache;
 
 const PAGE: usize = 4096;
 
@@ -22,7 +23,7 @@ impl Fixture {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Block, Shortage> {
-        self.allocate_all(&[bytes]).map(|blocks| blocks[0])
+        self.allocate_all(&[bytes]).map(|mut blocks| blocks.remove(0))
     }
 
     fn allocate_all(&mut self, sizes: &[usize]) -> Result<SmallVec<[Block; 2]>, Shortage> {
@@ -64,13 +65,27 @@ impl Fixture {
     }
 }
 
+/// A hold on `block` by the task `holder`, which runs after `predecessors`.
+fn hold(block: &Block, holder: u64, predecessors: &[u64]) -> Hold {
+    let hold = block.hold();
+    hold.assign(holder, |task| predecessors.contains(&task));
+    hold
+}
+
+/// Releases a block that a task holds.
+fn retire(pool: &mut Pool, block: Block) -> Hold {
+    let hold = hold(&block, 1, &[]);
+    pool.release(block);
+    hold
+}
+
 #[test]
 fn freed_neighbours_merge() {
     let mut fixture = Fixture::new(1);
-    let blocks = [(); 4].map(|()| fixture.allocate(PAGE / 4).unwrap());
+    let mut blocks = [(); 4].map(|()| fixture.allocate(PAGE / 4).ok());
     for index in [0, 2, 3, 1] {
         assert!(fixture.pool.allocate(PAGE, None).is_none());
-        fixture.pool.release(blocks[index].id);
+        fixture.pool.release(blocks[index].take().unwrap());
     }
     assert!(fixture.pool.allocate(PAGE, None).is_some());
 }
@@ -79,8 +94,8 @@ fn freed_neighbours_merge() {
 fn scattered_live_blocks_do_not_block_a_large_request() {
     let mut fixture = Fixture::new(100);
     let blocks = [(); 20].map(|()| fixture.allocate(5 * PAGE).unwrap());
-    for block in blocks.iter().step_by(2) {
-        fixture.pool.release(block.id);
+    for block in blocks.into_iter().step_by(2) {
+        fixture.pool.release(block);
     }
     fixture.allocate(50 * PAGE).unwrap();
     assert!(matches!(fixture.allocate(1), Err(Shortage::Exhausted)));
@@ -93,8 +108,8 @@ fn a_small_address_range_still_serves_requests_of_the_whole_limit() {
     let mut fixture = Fixture { pool, ..Fixture::new(100) };
     for pages in [60, 90, 1, 100, 3, 100] {
         let block = fixture.allocate(pages * PAGE).unwrap();
-        assert!(block.offset + pages * PAGE <= 200 * PAGE);
-        fixture.pool.release(block.id);
+        assert!(block.offset() + pages * PAGE <= 200 * PAGE);
+        fixture.pool.release(block);
     }
 }
 
@@ -102,11 +117,10 @@ fn a_small_address_range_still_serves_requests_of_the_whole_limit() {
 fn a_request_waits_for_retired_blocks_only_if_that_can_help() {
     let mut fixture = Fixture::new(10);
     let block = fixture.allocate(8 * PAGE).unwrap();
-    fixture.pool.hold(block.id, 1, |_| false);
-    fixture.pool.release(block.id);
+    let hold = retire(&mut fixture.pool, block);
     assert!(matches!(fixture.allocate(8 * PAGE), Err(Shortage::Wait)));
     assert!(matches!(fixture.allocate(11 * PAGE), Err(Shortage::Exhausted)));
-    fixture.pool.end_hold(block.id);
+    fixture.pool.end_hold(hold);
     fixture.allocate(10 * PAGE).unwrap();
 }
 
@@ -114,16 +128,85 @@ fn a_request_waits_for_retired_blocks_only_if_that_can_help() {
 fn only_a_successor_of_every_holder_reuses_a_retired_block() {
     for second_follows_first in [true, false] {
         let mut fixture = Fixture::new(4);
-        let id = fixture.allocate(512).unwrap().id;
+        let block = fixture.allocate(512).unwrap();
         let pool = &mut fixture.pool;
-        pool.hold(id, 1, |_| false);
-        pool.hold(id, 2, |_| second_follows_first);
-        assert!(pool.reuse_retired(id, 512, 2).is_none(), "it is still live");
-        pool.release(id);
-        assert!(pool.reuse_retired(id, 512, 1).is_none(), "2 may still run");
-        assert!(pool.reuse_retired(id, 513, 2).is_none(), "it is too short");
-        assert_eq!(pool.reuse_retired(id, 512, 2).is_some(), second_follows_first);
+        let _first = hold(&block, 1, &[]);
+        let second = hold(&block, 2, if second_follows_first { &[1] } else { &[] });
+        assert!(pool.reuse_retired(&second, 512, 2).is_none(), "it is still live");
+        pool.release(block);
+        assert!(pool.reuse_retired(&second, 512, 1).is_none(), "2 may still run");
+        assert!(pool.reuse_retired(&second, 513, 2).is_none(), "it is too short");
+        assert_eq!(pool.reuse_retired(&second, 512, 2).is_some(), second_follows_first);
     }
+}
+
+/// A pool whose caches are full at four pages, and an empty cache.
+fn with_cache() -> (Fixture, BlockCache) {
+    let fixture = Fixture::new(4 * 512);
+    let cache = BlockCache::new(&fixture.pool);
+    (fixture, cache)
+}
+
+#[test]
+fn a_cache_reuses_a_block_only_after_every_holder() {
+    for second_follows_first in [true, false] {
+        let (mut fixture, mut cache) = with_cache();
+        let block = fixture.allocate(512).unwrap();
+        let first = hold(&block, 1, &[]);
+        let second = hold(&block, 2, if second_follows_first { &[1] } else { &[] });
+        cache.release(block);
+        assert!(cache.allocate_all(&[512], |task| task == 1).is_none(), "2 may still run");
+        assert!(cache.allocate_all(&[513], |task| task == 2).is_none(), "it is too short");
+        assert!(cache.allocate_all(&[512, 512], |task| task == 2).is_none(), "there is only one");
+        let reused = cache.allocate_all(&[512], |task| task == 2);
+        assert_eq!(reused.is_some(), second_follows_first);
+        reused.into_iter().flatten().for_each(|block| cache.release(block));
+        cache.end_hold(second);
+        assert!(cache.allocate_all(&[512], |_| false).is_none(), "1 still holds it");
+        cache.end_hold(first);
+        assert!(cache.allocate_all(&[512], |_| false).is_some());
+    }
+}
+
+#[test]
+fn a_holder_whose_predecessor_has_finished_needs_no_edge_to_it() {
+    let (mut fixture, mut cache) = with_cache();
+    let block = fixture.allocate(512).unwrap();
+    cache.end_hold(hold(&block, 1, &[]));
+    let _second = hold(&block, 2, &[]);
+    cache.release(block);
+    assert!(cache.allocate_all(&[512], |task| task == 2).is_some());
+}
+
+#[test]
+fn tasks_that_take_their_holds_at_once_both_keep_the_block() {
+    let (mut fixture, mut cache) = with_cache();
+    for _ in 0..500 {
+        let (block, start) = (fixture.allocate(1).unwrap(), std::sync::Barrier::new(2));
+        let take = |holder| {
+            start.wait();
+            hold(&block, holder, &[])
+        };
+        let holds = std::thread::scope(|threads| {
+            let other = threads.spawn(|| take(1));
+            [take(2), other.join().unwrap()]
+        });
+        cache.release(block);
+        assert!((1..=2).all(|only| cache.allocate_all(&[1], |task| task == only).is_none()));
+        holds.into_iter().for_each(|hold| cache.end_hold(hold));
+        cache.flush(&mut fixture.pool);
+    }
+}
+
+#[test]
+fn a_refill_keeps_a_cache_within_its_share_of_the_limit() {
+    let (mut fixture, mut cache) = with_cache();
+    let blocks = [(); 8].map(|()| fixture.allocate(PAGE).unwrap());
+    blocks.into_iter().for_each(|block| cache.release(block));
+    assert!(cache.is_full() && !cache.refill(&mut fixture.pool, &[5 * PAGE]));
+    assert!(cache.refill(&mut fixture.pool, &[PAGE, 1]) && !cache.is_full());
+    assert_eq!(fixture.pool.stats().live, PAGE + ALIGNMENT);
+    assert!(cache.allocate_all(&[1, PAGE], |_| false).is_some());
 }
 
 #[test]
@@ -131,7 +214,7 @@ fn a_system_short_of_memory_fails_one_request() {
     let mut fixture = Fixture { available: 6, ..Fixture::new(100) };
     assert!(matches!(fixture.allocate_all(&[4 * PAGE, 4 * PAGE]), Err(Shortage::Exhausted)));
     let block = fixture.allocate(6 * PAGE).unwrap();
-    fixture.pool.release(block.id);
+    fixture.pool.release(block);
     fixture.available = 8;
     fixture.allocate_all(&[4 * PAGE, 4 * PAGE]).unwrap();
 }
@@ -140,46 +223,43 @@ fn a_system_short_of_memory_fails_one_request() {
 fn a_smaller_block_does_not_take_the_pages_mapped_for_a_larger() {
     let mut fixture = Fixture::new(131);
     let [hole, _] = [64, 2].map(|pages| fixture.allocate(pages * PAGE).unwrap());
-    fixture.pool.release(hole.id);
+    let offset = hole.offset();
+    fixture.pool.release(hole);
     let blocks = fixture.allocate_all(&[64 * PAGE, 65 * PAGE]).unwrap();
-    assert_eq!(blocks[0].offset, hole.offset);
+    assert_eq!(blocks[0].offset(), offset);
 }
 
 #[test]
 fn a_submitter_far_ahead_does_not_leave_live_blocks_on_every_page() {
     let mut fixture = Fixture::new(64);
     let filling = [(); 64].map(|()| fixture.allocate(PAGE).unwrap());
-    filling.iter().for_each(|block| fixture.pool.release(block.id));
+    filling.into_iter().for_each(|block| fixture.pool.release(block));
     let mut held = Vec::new();
     for _ in 0..60 {
-        let blocks = fixture.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap_or_else(|_| {
-            held.drain(..).for_each(|id| fixture.pool.end_hold(id));
+        let mut blocks = fixture.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap_or_else(|_| {
+            held.drain(..).for_each(|hold| fixture.pool.end_hold(hold));
             fixture.allocate_all(&[PAGE - ALIGNMENT, 1]).unwrap()
         });
-        fixture.pool.hold(blocks[0].id, 1, |_| false);
-        fixture.pool.release(blocks[0].id);
-        held.push(blocks[0].id);
+        held.push(retire(&mut fixture.pool, blocks.remove(0)));
     }
-    held.into_iter().for_each(|id| fixture.pool.end_hold(id));
+    held.into_iter().for_each(|hold| fixture.pool.end_hold(hold));
     fixture.allocate(40 * PAGE).unwrap();
 }
 
 #[test]
 fn only_spread_blocks_throttle_a_request_and_each_exemption_has_its_own_budget() {
     let mut fixture = Fixture::new(64);
-    let retire = |pool: &mut Pool, block: Block| {
-        pool.hold(block.id, 1, |_| false);
-        pool.release(block.id);
-    };
+    let mut held = Vec::new();
+    let mut retire = |pool: &mut Pool, block| held.push(retire(pool, block));
     let filling = [(); 64].map(|()| fixture.allocate(PAGE).unwrap());
-    filling.iter().for_each(|block| fixture.pool.release(block.id));
+    filling.into_iter().for_each(|block| fixture.pool.release(block));
     let pool = &mut fixture.pool;
     for _ in 0..20 {
         let block = pool.allocate(PAGE, None).unwrap();
         retire(pool, block);
     }
-    while let Ok(blocks) = pool.allocate_all(&[PAGE - ALIGNMENT, 1], None, |_, _| None) {
-        retire(pool, blocks[0]);
+    while let Ok(mut blocks) = pool.allocate_all(&[PAGE - ALIGNMENT, 1], None, |_, _| None) {
+        retire(pool, blocks.remove(0));
     }
     assert!(matches!(pool.make_room(1, None), Shortage::Throttled));
     for exemption in [Exemption::Independent, Exemption::Urgent].map(Some) {
@@ -209,31 +289,20 @@ fn no_order_of_growing_requests_runs_out_of_addresses() {
                     }
                 }
             }
-            kept.sort_by_key(|block| block.offset);
-            let (mut end, starts) = (0, Vec::from_iter(kept.iter().map(|block| block.offset)));
+            kept.sort_by_key(|block| block.offset());
+            let (mut end, starts) = (0, Vec::from_iter(kept.iter().map(|block| block.offset())));
             let mut next = starts.into_iter().skip(1);
-            kept.retain(|block| {
-                let len = fixture.pool.len(block.id);
+            for block in std::mem::take(&mut kept) {
                 let opens_gap = next.next().is_none_or(|next| next - end >= pair[1] * PAGE);
-                let is_kept = opens_gap && len < PAGES / 2 * PAGE;
-                match is_kept {
-                    true => end = block.offset + len,
-                    false => fixture.pool.release(block.id),
+                if opens_gap && block.bytes() < PAGES / 2 * PAGE {
+                    end = block.offset() + block.bytes();
+                    kept.push(block);
+                } else {
+                    fixture.pool.release(block);
                 }
-                is_kept
-            });
+            }
         }
     }
-}
-
-#[test]
-#[should_panic(expected = "stale")]
-fn a_stale_id_cannot_free_the_next_owner() {
-    let mut fixture = Fixture::new(1);
-    let first = fixture.allocate(1).unwrap();
-    fixture.pool.release(first.id);
-    fixture.allocate(1).unwrap();
-    fixture.pool.release(first.id);
 }
 
 #[derive(Clone, Debug)]
@@ -254,11 +323,16 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+fn ranges(live: &[(Block, Range<usize>)], held: &[(Hold, Range<usize>)]) -> Vec<Range<usize>> {
+    live.iter().map(|it| it.1.clone()).chain(held.iter().map(|it| it.1.clone())).collect()
+}
+
 #[test]
 fn an_earlier_failure_to_map_does_not_count_against_pages_unmapped_since() {
     let mut fixture = Fixture { available: 125, ..Fixture::new(375) };
-    let blocks = [51, 7, 25, 6, 36].map(|pages| fixture.allocate(pages * PAGE).unwrap());
-    [0, 2, 3, 4].into_iter().for_each(|index| fixture.pool.release(blocks[index].id));
+    let [first, _, others @ ..] =
+        [51, 7, 25, 6, 36].map(|pages| fixture.allocate(pages * PAGE).unwrap());
+    [first].into_iter().chain(others).for_each(|block| fixture.pool.release(block));
     assert!(fixture.allocate_all(&[65 * PAGE, 53 * PAGE]).is_ok());
 }
 
@@ -273,8 +347,8 @@ proptest! {
         let pages = kept + wanted.iter().sum::<usize>();
         let mut fixture = Fixture { available: pages, ..Fixture::new(pages * if system_is_the_limit { 3 } else { 1 }) };
         let blocks: Vec<_> = earlier.iter().map(|block| fixture.allocate(block.0 * PAGE)).collect();
-        for (block, _) in blocks.iter().zip(&earlier).filter(|(_, (_, keep))| !keep) {
-            block.iter().for_each(|block| fixture.pool.release(block.id));
+        for (block, _) in blocks.into_iter().zip(&earlier).filter(|(_, (_, keep))| !keep) {
+            block.into_iter().for_each(|block| fixture.pool.release(block));
         }
         let sizes: Vec<_> = wanted.iter().map(|pages| pages * PAGE).collect();
         prop_assert!(fixture.allocate_all(&sizes).is_ok());
@@ -285,23 +359,22 @@ proptest! {
         steps in prop::collection::vec(step(), 1..300),
     ) {
         let mut fixture = Fixture::new(64);
-        let mut live: Vec<(BlockId, Range<usize>)> = Vec::new();
-        let mut held: Vec<(BlockId, Range<usize>)> = Vec::new();
+        let mut live: Vec<(Block, Range<usize>)> = Vec::new();
+        let mut held: Vec<(Hold, Range<usize>)> = Vec::new();
         let pages_of = |range: &Range<usize>| range.start / PAGE..range.end.div_ceil(PAGE);
         for step in steps {
             match step {
-                Step::Allocate { bytes, held: hold } => match fixture.allocate(bytes) {
+                Step::Allocate { bytes, held: is_held } => match fixture.allocate(bytes) {
                     Ok(block) => {
-                        let new = block.offset..block.offset + bytes.max(1);
+                        let new = block.offset()..block.offset() + bytes.max(1);
                         prop_assert_eq!(new.start % ALIGNMENT, 0);
-                        for (_, old) in live.iter().chain(&held) {
+                        for old in ranges(&live, &held) {
                             prop_assert!(old.end <= new.start || new.end <= old.start);
                         }
-                        if hold {
-                            fixture.pool.hold(block.id, 1, |_| false);
-                            held.push((block.id, new.clone()));
+                        if is_held {
+                            held.push((hold(&block, 1, &[]), new.clone()));
                         }
-                        live.push((block.id, new));
+                        live.push((block, new));
                     }
                     Err(Shortage::Wait | Shortage::Throttled) => prop_assert!(fixture.pool.stats().retired > 0),
                     Err(_) => {
@@ -319,12 +392,45 @@ proptest! {
             }
             prop_assert_eq!(fixture.pool.stats().mapped, fixture.pages.len() * PAGE);
             prop_assert!(fixture.pages.len() <= 64);
-            for (_, range) in live.iter().chain(&held) {
-                prop_assert!(pages_of(range).all(|page| fixture.pages.contains(&page)));
+            for range in ranges(&live, &held) {
+                prop_assert!(pages_of(&range).all(|page| fixture.pages.contains(&page)));
             }
         }
-        live.iter().for_each(|block| fixture.pool.release(block.0));
-        held.iter().for_each(|block| fixture.pool.end_hold(block.0));
+        live.into_iter().for_each(|block| fixture.pool.release(block.0));
+        held.into_iter().for_each(|block| fixture.pool.end_hold(block.0));
+        fixture.trim();
+        let stats = fixture.pool.stats();
+        prop_assert_eq!((stats.mapped, stats.live, stats.retired), (0, 0, 0));
+    }
+
+    #[test]
+    fn blocks_that_pass_through_caches_stay_disjoint_and_are_all_returned(
+        steps in prop::collection::vec((step(), 0..2usize), 1..300),
+    ) {
+        let (mut fixture, first) = with_cache();
+        let mut caches = [first, BlockCache::new(&fixture.pool)];
+        let (mut live, mut held) = (Vec::new(), Vec::new());
+        for (step, cache) in steps {
+            let cache = &mut caches[cache];
+            match step {
+                Step::Allocate { bytes, held: is_held } => {
+                    // Few lengths make it likely that a cache has one.
+                    let (bytes, take) = (bytes % 3 * 700, |it: &mut BlockCache, bytes| it.allocate_all(&[bytes], |_| false));
+                    let cached = take(cache, bytes).or_else(|| cache.refill(&mut fixture.pool, &[bytes]).then(|| take(cache, bytes).unwrap()));
+                    let block = cached.map_or_else(|| fixture.allocate(bytes).unwrap(), |mut it| it.remove(0));
+                    let new = block.offset()..block.offset() + bytes.max(1);
+                    prop_assert!(ranges(&live, &held).iter().all(|old| old.end <= new.start || new.end <= old.start));
+                    held.extend(is_held.then(|| (hold(&block, 1, &[]), new.clone())));
+                    live.push((block, new));
+                }
+                Step::Release(at) if !live.is_empty() => cache.release(live.swap_remove(at.index(live.len())).0),
+                Step::EndHold(at) if !held.is_empty() => cache.end_hold(held.swap_remove(at.index(held.len())).0),
+                _ => cache.flush(&mut fixture.pool),
+            }
+        }
+        live.into_iter().for_each(|block| caches[0].release(block.0));
+        held.into_iter().for_each(|block| caches[1].end_hold(block.0));
+        caches.iter_mut().for_each(|cache| cache.flush(&mut fixture.pool));
         fixture.trim();
         let stats = fixture.pool.stats();
         prop_assert_eq!((stats.mapped, stats.live, stats.retired), (0, 0, 0));

@@ -52,7 +52,7 @@ impl Work for Empty {
         let lease = self
             .scope
             .device()
-            .admission(&[bytes])?
+            .admission()?
             .allocate(&[bytes], caller.requester(&self.scope))?
             .remove(0);
 

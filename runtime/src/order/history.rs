@@ -1,36 +1,44 @@
 //! The accesses to one buffer that a new task may have to wait for.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use gpulanes_device::{Access, Edges, Task, TaskId};
+use gpulanes_device::{
+    Access, Admit, CachePadded, Edges, SHARDS, ShardAdmission, SubmitError, Task,
+};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
+use super::area::Area;
 use super::footprint::Footprint;
-use super::index::Index;
+use super::home::Home;
+use super::reads::Reads;
 use super::writer::Writer;
 use super::writes::{NeverWritten, Writes};
 
-/// At least this many reads are added or visited between two removals of the finished ones.
-const MIN_BUDGET: usize = 8;
-
-/// Which task last wrote each element of a buffer, and which tasks may still be reading it. Edges are
-/// found and accesses are added only under the admission lock, so they follow the order of submission.
+/// Which task last wrote each element of a buffer, and which tasks may still be reading it. Edges are found
+/// and accesses are added in one admission, which its [`Home`] keeps apart from any that conflicts with it.
 pub(crate) struct History {
     accesses: Mutex<Accesses>,
+    /// The reads that each shard has admitted while the buffer is shared. Keeping them apart lets threads
+    /// read it without meeting.
+    shared_reads: OnceLock<Box<[CachePadded<Mutex<Reads>>; SHARDS]>>,
+    home: Home,
     /// If this is set, the last write was of the whole buffer and has succeeded, as it is for weights.
-    /// Readers then need no edge. The admission lock orders all uses of this flag.
+    /// Readers then need no edge.
     is_final: AtomicBool,
+    /// The number of elements in the buffer.
+    len: usize,
 }
 
 struct Accesses {
     writes: Writes,
-    /// Most reads are of the whole buffer. They overlap every write, so they need no index.
-    whole_reads: SmallVec<[TaskId; 1]>,
-    partial_reads: Index<TaskId>,
-    /// How many more reads may be added or visited before the finished ones are removed. It starts
-    /// from the number of reads, which keeps the amortised cost of removing them constant.
-    budget: usize,
+    reads: Reads,
+}
+
+/// Why a task's edges are not all known.
+pub(crate) enum EdgeError {
+    NeverWritten,
+    Admission(SubmitError),
 }
 
 impl History {
@@ -38,28 +46,36 @@ impl History {
     /// must be all of them.
     #[inline]
     pub(crate) fn new(len: usize, whole: &Footprint, writer: Option<&Task>) -> Self {
-        let accesses = Accesses {
-            writes: Writes::new(len, whole.0.as_ref().zip(writer)),
-            whole_reads: SmallVec::new(),
-            partial_reads: Index::default(),
-            budget: MIN_BUDGET,
-        };
-        Self { accesses: Mutex::new(accesses), is_final: AtomicBool::new(false) }
+        let writes = Writes::new(len, whole.0.as_ref().zip(writer));
+        Self {
+            accesses: Mutex::new(Accesses { writes, reads: Reads::default() }),
+            shared_reads: OnceLock::new(),
+            home: Home::new(),
+            is_final: AtomicBool::new(false),
+            len,
+        }
     }
 
-    /// Adds an edge to every task that a task with this access must wait for. The edges are added
-    /// even if the result is an error.
+    /// Returns whether a task with this access may be admitted under a shard's lock. Without the admission
+    /// lock, this must succeed before edges are found.
+    #[inline]
+    pub(crate) fn claim(&self, access: Access, admission: &ShardAdmission<'_>) -> bool {
+        self.home.claim(access, admission)
+    }
+
+    /// Adds an edge to every task that a task with this access must wait for.
     #[inline]
     pub(crate) fn find_edges(
         &self,
         footprint: &Footprint,
         access: Access,
         edges: &mut Edges,
-    ) -> Result<(), NeverWritten> {
-        match access == Access::Read && self.is_final.load(Ordering::Relaxed) && !edges.is_traced()
+        admission: &impl Admit,
+    ) -> Result<(), EdgeError> {
+        match access == Access::Read && self.is_final.load(Ordering::Acquire) && !edges.is_traced()
         {
             true => Ok(()),
-            false => self.search(footprint, access, edges),
+            false => self.search(footprint, access, edges, admission),
         }
     }
 
@@ -68,27 +84,24 @@ impl History {
         footprint: &Footprint,
         access: Access,
         edges: &mut Edges,
-    ) -> Result<(), NeverWritten> {
+        admission: &impl Admit,
+    ) -> Result<(), EdgeError> {
         let Some(area) = &footprint.0 else { return Ok(()) };
-        let Accesses { writes, whole_reads, partial_reads, budget } = &mut *self.accesses.lock();
+        let Accesses { writes, reads } = &mut *self.accesses.lock();
         if access == Access::Read {
-            self.is_final.store(writes.forget_all_but_final(), Ordering::Relaxed);
+            self.is_final.store(writes.forget_all_but_final(), Ordering::Release);
         } else {
-            let mut visit = |task| {
-                edges.after(task);
-                *budget = budget.saturating_sub(1);
-            };
-            whole_reads.iter().copied().for_each(&mut visit);
-            match writes.is_whole(area) {
-                true => partial_reads.iter().for_each(|&(_, task)| visit(task)),
-                false => partial_reads.overlapping(area).for_each(|&(_, task)| visit(task)),
+            if let Some(shards) = self.shared_reads.get().filter(|_| self.home.is_shared()) {
+                shards.iter().for_each(|shard| reads.append(&mut shard.lock()));
             }
+            let add_edge = |task| admission.add_edge_after(edges, task);
+            reads.try_for_each(self.part(area), add_edge).map_err(EdgeError::Admission)?;
         }
         if access == Access::Overwrite {
             writes.add_order_edges(area, edges);
             return Ok(());
         }
-        writes.add_data_edges(area, edges)
+        writes.add_data_edges(area, edges).map_err(|NeverWritten| EdgeError::NeverWritten)
     }
 
     /// Visits the last writers of these elements, unless they are known to have succeeded.
@@ -109,30 +122,24 @@ impl History {
         footprint: &Footprint,
         access: Access,
         task: &Task,
-        is_pending: impl Fn(TaskId) -> bool,
+        admission: &impl Admit,
     ) {
         let Some(area) = &footprint.0 else { return };
-        let Accesses { writes, whole_reads, partial_reads, budget } = &mut *self.accesses.lock();
-        if *budget == 0 {
-            whole_reads.retain(|task| is_pending(*task));
-            partial_reads.retain(|task| is_pending(*task));
-            *budget = MIN_BUDGET + whole_reads.len() + partial_reads.len();
+        let (part, is_pending) = (self.part(area), |task| admission.is_pending(task));
+        if access == Access::Read && self.home.is_shared() {
+            let shards = self.shared_reads.get_or_init(Box::default);
+            let mut reads = shards[admission.shard().index()].lock();
+            reads.prune(is_pending);
+            return reads.add(part, task.id());
         }
-        let is_whole = writes.is_whole(area);
+        let Accesses { writes, reads } = &mut *self.accesses.lock();
+        reads.prune(is_pending);
         if access == Access::Read {
-            *budget -= 1;
-            return match is_whole {
-                true => whole_reads.push(task.id()),
-                false => partial_reads.push(area.clone(), task.id()),
-            };
+            return reads.add(part, task.id());
         }
-        if is_whole {
-            whole_reads.clear();
-            partial_reads.clear();
-        } else {
-            partial_reads.remove_inside(area);
-        }
-        self.is_final.store(false, Ordering::Relaxed);
+        reads.remove_inside(part);
+        self.is_final.store(false, Ordering::Release);
+        self.home.note_write(admission.shard());
         writes.push(area, task);
     }
 
@@ -141,9 +148,21 @@ impl History {
         footprint.0.as_ref().is_some_and(|area| self.accesses.lock().writes.accept(area))
     }
 
+    /// `area`, unless it is the whole buffer.
+    #[inline]
+    fn part<'a>(&self, area: &'a Arc<Area>) -> Option<&'a Arc<Area>> {
+        Some(area).filter(|area| area.len() != self.len)
+    }
+
     #[cfg(test)]
     pub(crate) fn entries(&self) -> usize {
-        let Accesses { writes, whole_reads, partial_reads, .. } = &*self.accesses.lock();
-        writes.entries() + whole_reads.len() + partial_reads.len()
+        let Accesses { writes, reads } = &*self.accesses.lock();
+        let shards = self.shared_reads.get().into_iter().flat_map(|shards| shards.iter());
+        writes.entries() + reads.len() + shards.map(|reads| reads.lock().len()).sum::<usize>()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.home.is_shared()
     }
 }

@@ -12,9 +12,11 @@
 mod area;
 mod footprint;
 mod history;
+mod home;
 mod index;
 mod map;
 mod outcome;
+mod reads;
 mod recorded;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,6 @@ mod writer;
 mod writes;
 
 pub(crate) use footprint::Footprint;
-pub(crate) use history::History;
+pub(crate) use history::{EdgeError, History};
 pub(crate) use recorded::RecordedHistory;
 pub(crate) use writer::Writer;

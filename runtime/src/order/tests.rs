@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::mpsc::{Sender, channel};
 
-use gpulanes_device::{Access, Geometry};
+use gpulanes_device::{Access, Geometry, ShardId};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -390,4 +390,39 @@ fn only_the_first_read_compares_hidden_rows_with_the_columns_over_them() {
     COMPARISONS.set(0);
     scope.copy(&matrix).submit().unwrap();
     assert!(COMPARISONS.get() < 20 * SIDE, "{} comparisons", COMPARISONS.get());
+}
+
+/// Runs `body` on a new thread whose shard is not the caller's.
+fn in_another_shard<T: Send>(body: impl Fn() -> T + Sync) -> T {
+    let own = ShardId::current();
+    let attempt = || (ShardId::current() != own).then(&body);
+    let on_new_thread = || std::thread::scope(|scope| scope.spawn(attempt).join().unwrap());
+    std::iter::repeat_with(on_new_thread).flatten().next().unwrap()
+}
+
+/// This thread stays in the middle of an admission, so the other one could not take the admission lock.
+#[test]
+fn threads_that_share_only_weights_do_not_wait_for_each_other() {
+    let rt = runtime();
+    let weights = rt.full(DType::F32, [4], 1.0).submit().unwrap();
+    while !weights.0.buffer.history.is_shared() {
+        in_another_shard(|| drop(rt.copy(&weights).submit().unwrap()));
+        rt.copy(&weights).submit().unwrap();
+    }
+    let chain = || {
+        let sum = rt.full(DType::F32, [4], 0.0).submit().unwrap();
+        let add = |sum: Tensor, _| rt.add(&sum, &weights).submit().unwrap();
+        let sum = (0..100).fold(sum, add);
+        rt.add(&sum, &weights).overwrite(&sum).submit().unwrap().read::<f32>().wait().unwrap()
+    };
+    chain();
+    let mut sums = Vec::new();
+    rt.device().admit_in_shard(&[], &mut Default::default(), |_| {
+        sums = in_another_shard(chain);
+        true
+    });
+    assert_eq!(sums, [101.0; 4]);
+
+    rt.fill(&weights, 2.0).submit().unwrap();
+    assert!(!weights.0.buffer.history.is_shared() && entries(&weights) < 10);
 }

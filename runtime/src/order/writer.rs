@@ -68,6 +68,6 @@ impl Writer {
     pub(super) fn add_data_edge(&self, edges: &mut Edges) {
         let Some(accepted) = self.accepted.clone() else { return edges.reads_from(&self.task) };
         let check: InputCheck = Box::new(move || accepted.failure().cloned());
-        edges.after_checking(self.task.id(), check);
+        edges.after_checking(&self.task, check);
     }
 }

@@ -123,10 +123,10 @@ impl Writes {
     #[inline]
     pub(super) fn add_order_edges(&mut self, area: &Arc<Area>, edges: &mut Edges) {
         if let Some(writer) = self.sole_writer(area) {
-            return edges.after(writer.id());
+            return edges.after(writer);
         }
         let positions = self.overlapping(area, Listing::Writes);
-        positions.iter().flat_map(|&at| &self.log[at].1).for_each(|task| edges.after(task.id()));
+        positions.iter().flat_map(|&at| &self.log[at].1).for_each(|task| edges.after(task));
         self.spend(positions.len());
     }
 

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use gpulanes_device::ops::transfer;
 use gpulanes_device::{
-    Access, Admission, Committed, Config, Edges, LaneKind, Op, RemoteTask, Requester, WaitReason,
+    Access, Admission, Admit, Committed, Config, Edges, LaneKind, Op, RemoteTask, Requester,
+    WaitReason,
 };
 
 use super::spec::Admitted;
@@ -72,8 +73,9 @@ impl<'a> TaskSpec<'a> {
         });
         let admission = admission_of(&mut admissions, self.scope);
         let mut edges = Edges::default();
-        local.find_edges(admission, &tokens, &mut edges).expect("every input has a writer");
-        let mut task = local.new_task(admission.scheduler(), body, caller);
+        let found = local.find_edges(admission, &tokens, &mut edges);
+        assert!(found.is_ok(), "every input has a writer");
+        let mut task = local.new_task(self.scope.device(), body, caller);
         let committed = local.commit(admission, &mut task, &mut edges, &mut leases);
         tokens.add_task(&committed);
         drop(admissions);
@@ -95,10 +97,7 @@ impl<'a> TaskSpec<'a> {
         let devices = self.given().map(|given| &given.tensor.0.buffer.core.device);
         let in_order: BTreeMap<_, _> =
             devices.chain([self.scope.device()]).map(|device| (device.index(), device)).collect();
-        in_order
-            .into_iter()
-            .map(|(index, device)| Ok((index, device.current_admission()?)))
-            .collect()
+        in_order.into_iter().map(|(index, device)| Ok((index, device.admission()?))).collect()
     }
 
     /// Checks that the queues have room for the transfers, and returns the sizes of their replicas.
@@ -135,10 +134,10 @@ impl<'a> TaskSpec<'a> {
             spec.uses("an input", tensor, access);
             let mut edges = Edges::default();
             let found = spec.find_edges(admission, &LockedTokens::default(), &mut edges);
-            found.expect("the source has a writer");
+            assert!(found.is_ok(), "the source has a writer");
             sent.iter().for_each(|sent| admission.add_edge(&mut edges, sent, true));
             let body = Body::new(op, LaneKind::Copy, transfer::cost(tensor.0.view.bytes()));
-            let mut task = spec.new_task(admission.scheduler(), body.auxiliary(), caller);
+            let mut task = spec.new_task(admission.device(), body.auxiliary(), caller);
             spec.commit(admission, &mut task, &mut edges, &mut [])
         };
         let sent = commit(send, &source, Access::Read, None);

@@ -10,14 +10,15 @@ use std::sync::atomic::Ordering;
 
 use gpulanes_device::ops::interop::WithOwners;
 use gpulanes_device::{
-    Access, Admission, CacheLines, Committed, DType, Edges, Geometry, Job, Lease, Leases, NewTask,
-    Operand, Requester, Scheduler, View, WaitReason, prefetch,
+    Access, Admit, Committed, DType, Edges, Garbage, Geometry, Job, Lease, Leases, NewTask,
+    Operand, Requester, Scheduler, ShardAdmission, View, WaitReason,
 };
 use smallvec::{SmallVec, smallvec};
 
 use super::{AdmissionFlags, AttemptError, Body, Caller, Wait};
 use crate::error::Error;
 use crate::futures::Completion;
+use crate::order::EdgeError;
 use crate::scope::Scope;
 use crate::tensor::{Memory, Tensor};
 use crate::token::LockedTokens;
@@ -90,13 +91,13 @@ impl Admitted<'_> {
 }
 
 /// What the admission of a task reads and writes. It stays in one place, because moving it would take a good
-/// part of the time under the lock, and because an op must not be dropped there.
-struct Submission<'a> {
+/// part of the time, and because an op must not be dropped under a lock.
+struct Submission<'a, 's> {
     task: NewTask<'a>,
-    leases: Leases,
-    edges: Edges,
+    sizes: &'s [usize],
     flags: AdmissionFlags,
     requester: Requester,
+    leases: Leases,
     committed: Option<Committed<'a>>,
 }
 
@@ -158,7 +159,7 @@ impl<'a> TaskSpec<'a> {
 
     /// Allocates the task's memory and admits the task, or changes nothing.
     pub(crate) fn admit(&self, body: Body, caller: Caller) -> Result<Admitted<'a>, AttemptError> {
-        // The arenas' leases must last until the task holds their blocks, even if they are evicted.
+        // The arenas' leases must last until the task is admitted or dropped, even if they are evicted.
         let _arenas = body.arenas.clone();
         if !self.check()? {
             return self.admit_with_transfers(body, caller);
@@ -171,49 +172,51 @@ impl<'a> TaskSpec<'a> {
             let new_tensors = recorder.record(self.op, &self.slots, body, caller.location)?;
             return Ok(Admitted { committed: None, new_tensors });
         }
-        let (device, sizes) = (self.scope.device(), self.sizes(&body));
+        let (device, sizes, flags) = (self.scope.device(), self.sizes(&body), body.flags());
         let mut submission = Submission {
-            flags: body.flags(),
             task: self.new_task(device, body, caller),
-            leases: Leases::new(),
-            edges: Edges::default(),
+            sizes: &sizes,
+            flags,
             requester: caller.requester(self.scope),
+            leases: Leases::new(),
             committed: None,
         };
-        sizes.iter().for_each(|_| submission.leases.push(Lease::vacant(device)));
-        let ([node, operand], own) = (submission.task.cache_lines(), CacheLines::of(&submission));
-        let prefetch_all = move || {
-            prefetch(self);
-            [own, node, operand].into_iter().for_each(CacheLines::prefetch);
-            self.given().for_each(|given| given.tensor.prefetch_history());
-        };
-        let (priority, mut refusal) = (self.scope.priority(), None);
-        let _garbage = device.with_admission(&sizes, priority, prefetch_all, |admission| {
-            let admit = |admission| self.admit_locked(admission, &sizes, &mut submission);
-            if let Err(error) = admission.map_err(AttemptError::from).and_then(admit) {
-                refusal = Some(error);
-            }
-        });
-        match submission.committed.take() {
-            Some(committed) => Ok(self.finish(committed, &mut submission.leases)),
-            None => Err(refusal.expect("a task is admitted or refused")),
+        let mut garbage = Garbage::default();
+        if !flags.fills_cache {
+            device.admit_in_shard(&sizes, &mut garbage, |admission| {
+                self.claim(admission) && self.admit_locked(admission, &mut submission).is_ok()
+            });
         }
+        if submission.committed.is_none() {
+            let mut admission = device.admission()?;
+            self.admit_locked(&mut admission, &mut submission)?;
+            if flags.fills_cache {
+                admission.count_as_cached(&mut submission.leases[0]);
+            }
+        }
+        let committed = submission.committed.take().expect("the task has been admitted");
+        Ok(self.finish(committed, &mut submission.leases))
     }
 
+    /// Returns whether no task that conflicts with this one can be admitted in another shard meanwhile.
+    #[inline]
+    fn claim(&self, admission: &ShardAdmission<'_>) -> bool {
+        let claim = |tensor: &Tensor, access| tensor.0.buffer.history.claim(access, admission);
+        self.given().all(|given| claim(given.tensor, given.access))
+            && self.assumed.iter().all(|(tensor, _)| claim(tensor, Access::Read))
+    }
+
+    #[inline]
     fn admit_locked(
         &self,
-        admission: &mut Admission<'_>,
-        sizes: &[usize],
-        Submission { task, leases, edges, flags, requester, committed }: &mut Submission<'a>,
+        admission: &mut impl Admit,
+        Submission { task, sizes, flags, requester, leases, committed }: &mut Submission<'a, '_>,
     ) -> Result<(), AttemptError> {
         self.check_capacity_and_assumptions(admission, *flags, *requester)?;
-        let tokens = self.lock_tokens(*flags);
-        self.find_edges(admission, &tokens, edges)?;
-        admission.allocate_into(leases, sizes, edges, *requester)?;
-        if flags.fills_cache {
-            admission.count_as_cached(&mut leases[0]);
-        }
-        tokens.add_task(committed.insert(self.commit(admission, task, edges, leases)));
+        let (tokens, mut edges) = (self.lock_tokens(*flags), Edges::default());
+        self.find_edges(admission, &tokens, &mut edges)?;
+        *leases = admission.allocate_after(sizes, &edges, *requester)?;
+        tokens.add_task(committed.insert(self.commit(admission, task, &mut edges, leases)));
         Ok(())
     }
 
@@ -231,7 +234,7 @@ impl<'a> TaskSpec<'a> {
     #[inline]
     pub(super) fn check_capacity_and_assumptions(
         &self,
-        admission: &Admission<'_>,
+        admission: &impl Admit,
         flags: AdmissionFlags,
         requester: Requester,
     ) -> Result<(), AttemptError> {
@@ -278,17 +281,17 @@ impl<'a> TaskSpec<'a> {
         body: Body,
         caller: Caller,
     ) -> NewTask<'i> {
-        let mut blocks = SmallVec::new();
+        let mut holds = SmallVec::new();
         let mut owners = Vec::new();
         for given in self.given() {
             match &given.tensor.0.buffer.memory {
-                Memory::Pool(lease) => blocks.push(lease.block()),
+                Memory::Pool(lease) => holds.push(lease.hold()),
                 Memory::Imported { owner, .. } => owners.push(owner.clone()),
                 Memory::Recorded { .. } => unreachable!("only a recording may use it"),
             }
         }
         if let Some(arenas) = &body.arenas {
-            blocks.extend(arenas.iter().map(|arena| arena.block()));
+            holds.extend(arenas.iter().map(|arena| arena.hold()));
         }
         let options = &self.scope.options;
         let job = Job {
@@ -307,7 +310,7 @@ impl<'a> TaskSpec<'a> {
             location: caller.location,
             waited: caller.waited,
         };
-        device.new_task(job, blocks)
+        device.new_task(job, holds)
     }
 
     /// Commits `task`, which is this spec's, and adds it to its buffers' histories. `edges` must be what
@@ -316,19 +319,20 @@ impl<'a> TaskSpec<'a> {
     #[inline]
     pub(super) fn commit<'i>(
         &self,
-        admission: &mut Admission<'_>,
+        admission: &mut impl Admit,
         task: &mut NewTask<'i>,
         edges: &mut Edges,
         leases: &mut [Lease],
     ) -> Committed<'i> {
         // SAFETY: the op's builder checked the operands, and `check` their device and overlaps. A
         // view lies inside its buffer, whose block or owner the task holds. Every task on a buffer is
-        // recorded in its history under this same lock, so the edges miss no conflict.
+        // recorded in its history as it is admitted, and either the admission lock or `claim` keeps
+        // conflicting admissions out. So the edges miss no conflict.
         let committed = unsafe { admission.commit(task, edges, leases) };
         let task = committed.task();
         for Given { tensor, access, .. } in self.given() {
             let (buffer, footprint) = (&tensor.0.buffer, &tensor.0.footprint);
-            buffer.history.add(footprint, *access, task, |task| admission.is_pending(task));
+            buffer.history.add(footprint, *access, task, admission);
             if *access != Access::Read {
                 buffer.version.fetch_add(1, Ordering::Release);
             }
@@ -436,14 +440,18 @@ impl<'a> TaskSpec<'a> {
     #[inline]
     pub(super) fn find_edges(
         &self,
-        admission: &Admission<'_>,
+        admission: &impl Admit,
         tokens: &LockedTokens<'_>,
         edges: &mut Edges,
-    ) -> Result<(), Error> {
+    ) -> Result<(), AttemptError> {
         admission.start_edges(edges);
         for Given { name, tensor, access, .. } in self.given() {
-            let found = tensor.0.buffer.history.find_edges(&tensor.0.footprint, *access, edges);
-            found.map_err(|_| Error::never_written(self.op, name))?;
+            let (history, footprint) = (&tensor.0.buffer.history, &tensor.0.footprint);
+            match history.find_edges(footprint, *access, edges, admission) {
+                Ok(()) => {}
+                Err(EdgeError::NeverWritten) => Err(Error::never_written(self.op, name))?,
+                Err(EdgeError::Admission(error)) => Err(error)?,
+            }
         }
         tokens.find_edges(admission, edges);
         Ok(())

@@ -29,6 +29,7 @@ mod no_executor;
 mod numerics;
 mod onnx;
 mod op_edges;
+mod parallel_submitters;
 mod placements;
 mod pressure_programs;
 mod priorities;

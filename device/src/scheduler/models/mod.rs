@@ -1,5 +1,5 @@
-//! Runs the handshakes of rules 2, 6, 7 and 9 to 13 through the interleavings and stale reads that
-//! the memory model allows. The queues, tasks, idle search, waiters, retry signal and combining lock are the code that
+//! Runs the handshakes of rules 2, 6, 7 and 9 to 14 through the interleavings and stale reads that
+//! the memory model allows. The queues, tasks, idle search, waiters, retry signal and locks are the code that
 //! ships.
 //!
 //! `cargo test -p gpulanes-device --features models models::`
@@ -12,15 +12,16 @@ use std::time::Duration;
 use loom::future::block_on;
 use loom::thread::{self, JoinHandle};
 
-use super::combining::CombiningLock;
 use super::config::Priority;
 use super::error::Need;
-use super::finished::FinishedQueue;
+use super::finished::FinishedQueues;
 use super::idle::IdleSearch;
 use super::job::Job;
+use super::lock::AdmissionLock;
 use super::mailbox::Message;
 use super::ready::{LaneKind, Queued};
 use super::retry::RetrySignal;
+use super::shard_id::{SHARDS, ShardId};
 use super::task::{BatchId, Predecessors, ReadyTasks, RemoteTask, Task, TaskId};
 use super::waiters::{Room, Waiters};
 use crate::backend::{GpuLane, Lanes, Op, Progress, Role};
@@ -91,7 +92,7 @@ fn keyed_task(sequence: u64, priority: Priority, links: Predecessors, key: Optio
         waited: Default::default(),
     };
     let mut task = Task::new(job, true);
-    task.node_mut().id = TaskId { sequence, slot: 0 };
+    task.node_mut().id = TaskId { sequence, ..TaskId::default() };
     task.link(links);
     task
 }
@@ -196,24 +197,55 @@ fn no_ready_task_waits_for_a_lane_that_a_waiter_has_taken() {
     });
 }
 
-/// Loom checks that each access to the cells comes after the one before.
+fn new_lock() -> Arc<AdmissionLock> {
+    let pool = gpulanes_pool::Pool::new(256, 256);
+    Arc::new(AdmissionLock::new(pool, Arc::new(FinishedQueues::new()), 0))
+}
+
+/// Loom checks that the write to each cell is ordered against that of the admission lock's holder.
 #[test]
-fn every_critical_section_runs_once_and_alone() {
-    struct Cell(loom::cell::Cell<usize>);
-    for (tries, max_served) in [(0, 0), (1, 0), (1, 2)] {
-        check(move || {
-            let lock = Arc::new(CombiningLock::new(Cell(0.into()), tries));
-            let add = move |lock: &CombiningLock<Cell>| {
-                let mut own = 0;
-                let count = |count: &mut Cell| own = count.0.replace(count.0.get() + 1);
-                lock.run(max_served, || (), count);
-                own
-            };
-            let others = [lock.clone(), lock.clone()].map(|it| thread::spawn(move || add(&it)));
-            let own = add(&lock);
-            assert_eq!(others.map(|it| 1 << it.join().unwrap()).iter().sum::<u8>() + (1 << own), 7);
+fn the_admission_lock_keeps_every_shard_out_and_sees_all_their_tasks() {
+    check(|| {
+        let (lock, cells) = (new_lock(), std::rc::Rc::new([0; 2].map(loom::cell::Cell::new)));
+        let submitters = [0, 1].map(|number| {
+            let (lock, cells, id) = (lock.clone(), cells.clone(), ShardId::new(number));
+            thread::spawn(move || {
+                let shard = lock.lock_shard(id).or_else(|| lock.lend(id, &[], |it| !it.closed));
+                let Some(mut shard) = shard.filter(|_| lock.has_slot_for_each_shard(2 * SHARDS))
+                else {
+                    return 0;
+                };
+                let mut task = independent_task(0, Priority::Normal);
+                task.node_mut().id = shard.next_id(lock.take_sequence());
+                shard.add(task, Default::default());
+                cells[id.index()].set(1);
+                1
+            })
         });
-    }
+        let mut state = lock.lock();
+        state.closed = true;
+        let seen = [state.pending(), cells.iter().map(loom::cell::Cell::get).sum()];
+        drop(state);
+        assert_eq!(seen, [submitters.map(|it| it.join().unwrap()).iter().sum(); 2]);
+    });
+}
+
+#[test]
+fn shards_that_visit_each_other_neither_deadlock_nor_overlap() {
+    check(|| {
+        let (lock, cell) = (new_lock(), std::rc::Rc::new(loom::cell::Cell::new(0)));
+        let visitors = [0, 1].map(|number| {
+            let (lock, cell) = (lock.clone(), cell.clone());
+            thread::spawn(move || {
+                let _own = lock.lend(ShardId::new(number), &[], |_| true).unwrap();
+                let visit = lock.visit(ShardId::new(1 - number), |_| cell.set(cell.get() + 1));
+                usize::from(visit.is_some())
+            })
+        });
+        drop(lock.lock());
+        let visits = visitors.map(|it| it.join().unwrap());
+        assert_eq!(cell.get(), visits.iter().sum());
+    });
 }
 
 #[test]
@@ -292,17 +324,17 @@ fn a_waiter_reaches_the_lane_and_is_woken() {
 #[test]
 fn a_blocked_submitter_is_woken_by_completions() {
     check(|| {
-        let (queue, retry) = (Arc::new(FinishedQueue::new(2)), RetrySignal::default());
+        let (queue, retry) = (Arc::new(FinishedQueues::new()), RetrySignal::default());
         for slot in 0..2 {
             let (queue, retry) = (queue.clone(), retry.clone());
             thread::spawn(move || {
-                queue.push(slot, None);
+                queue.push(ShardId::default(), slot, None);
                 retry.notify();
             });
         }
         let mut finished = 0;
         block_on(retry.until(|| {
-            finished += std::iter::from_fn(|| queue.pop()).count();
+            finished += std::iter::from_fn(|| queue.pop(ShardId::default())).count();
             if finished == 2 { Poll::Ready(()) } else { Poll::Pending }
         }));
     });
@@ -313,12 +345,12 @@ fn a_blocked_submitter_is_woken_by_completions() {
 fn every_waiter_gets_a_slot_that_is_free() {
     const CAPACITY: usize = 2;
     check(|| {
-        let shared = Arc::new((Waiters::new(), FinishedQueue::new(CAPACITY), Mutex::new(CAPACITY)));
-        let submit = |shared: &(Waiters, FinishedQueue, Mutex<usize>)| {
+        let shared = Arc::new((Waiters::new(), FinishedQueues::new(), Mutex::new(CAPACITY)));
+        let submit = |shared: &(Waiters, FinishedQueues, Mutex<usize>)| {
             let (waiters, finished, pending) = shared;
             let lock = || {
                 let mut pending = pending.lock();
-                *pending -= std::iter::from_fn(|| finished.pop()).count();
+                *pending -= std::iter::from_fn(|| finished.pop(ShardId::default())).count();
                 pending
             };
             let pool = gpulanes_pool::Pool::new(256, 256).stats();
@@ -343,7 +375,7 @@ fn every_waiter_gets_a_slot_that_is_free() {
         };
         let submitters =
             [shared.clone(), shared.clone()].map(|it| thread::spawn(move || submit(&it)));
-        (0..CAPACITY).for_each(|slot| shared.1.push(slot, None));
+        (0..CAPACITY).for_each(|slot| shared.1.push(ShardId::default(), slot as u32, None));
         fence(Ordering::SeqCst);
         shared.0.wake_first();
         submitters.into_iter().for_each(|submitter| submitter.join().unwrap());

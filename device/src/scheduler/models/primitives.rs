@@ -8,7 +8,7 @@ use std::time::Duration;
 use loom::sync::Condvar;
 pub(crate) use loom::sync::MutexGuard;
 pub(crate) use loom::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 
 #[derive(Default)]
