@@ -2,7 +2,7 @@
 //! reach either without taking it (rule 14).
 //!
 //! A thread may wait for a shard's lock while it holds the admission lock. A thread that holds a shard's lock
-//! only ever tries the locks of other shards, and leaves the admission lock alone. So no wait is circular.
+//! only ever tries the other locks. So no wait is circular.
 
 use gpulanes_pool::{Block, Pool};
 
@@ -128,16 +128,19 @@ impl AdmissionLock {
         guard.blocks.refill(&mut state.pool, sizes).then_some(guard)
     }
 
-    /// Calls `body` while no task is being admitted in the shard `id`, with that shard if it is lent. Returns
-    /// `None` if its lock stays taken. The caller must hold the lock of another shard.
-    pub(super) fn visit<T>(
-        &self,
-        id: ShardId,
-        body: impl FnOnce(Option<&Shard>) -> T,
-    ) -> Option<T> {
-        /// Two threads may be waiting for each other, so this wait is much shorter than the others.
-        const SHARE_OF_TRIES: usize = 16;
-        try_lock(&self.lent[id.index()], self.tries / SHARE_OF_TRIES).map(|it| body(it.as_deref()))
+    /// Calls `body` while no task is being admitted in the shard `id`. Returns `None` if its lock stays taken.
+    /// The caller must hold the lock of another shard.
+    pub(super) fn while_idle<T>(&self, id: ShardId, body: impl FnOnce() -> T) -> Option<T> {
+        self.try_briefly(&self.lent[id.index()]).map(|_guard| body())
+    }
+
+    /// Calls `body` with the shard `id`, whether or not that is lent. Returns `None` if it stays out of reach.
+    /// The caller must hold the lock of another shard.
+    pub(super) fn inspect<T>(&self, id: ShardId, body: impl FnOnce(&Shard) -> T) -> Option<T> {
+        if let Some(shard) = self.try_briefly(&self.lent[id.index()])?.as_deref() {
+            return Some(body(shard));
+        }
+        self.try_briefly(&self.state)?.shards.0[id.index()].as_deref().map(body)
     }
 
     /// Removes the complete tasks of `shard`.
@@ -197,6 +200,12 @@ impl AdmissionLock {
                 Dropped::Reservation(id) => _ = state.reservations.close(id),
             }
         }
+    }
+
+    /// Two threads may be trying each other's locks, so this gives up long before a wait would sleep.
+    fn try_briefly<'a, T>(&self, lock: &'a Mutex<T>) -> Option<MutexGuard<'a, T>> {
+        const SHARE_OF_TRIES: usize = 16;
+        try_lock(lock, self.tries / SHARE_OF_TRIES)
     }
 
     /// Spins before it sleeps, because these locks are held for only about a microsecond.

@@ -60,8 +60,8 @@
 //! 13. A thread that is about to block for the only ready task issues it in place of a sleeping worker, and
 //!     polls for a while. It then counts as that worker for all rules, and wakes the worker when it stops.
 //!     It leaves the task's wakers to the worker.
-//! 14. The pending tasks are kept in *shards*, one for each submitting thread, with a cache of that thread's blocks. The
-//!     admission lock *lends* a shard to its thread, which then admits tasks under the shard's lock alone, as long as
+//! 14. The pending tasks are kept in *shards*, which threads get in turn, each with a cache of blocks. The admission
+//!     lock *lends* a shard to its thread, which then admits tasks under the shard's lock alone, as long as
 //!     slots and blocks are at hand. A submitter takes the admission lock before it waits or fails, and that takes all
 //!     shards back and empties their caches. No shard is lent while someone waits, a reservation lasts, a trace is on or
 //!     the device is closed or serial. So rule 11 always sees the whole device.

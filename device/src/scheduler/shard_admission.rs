@@ -80,7 +80,7 @@ impl ShardAdmission<'_> {
     /// Calls `body` at a moment when no task is being admitted in the `other` shard. Returns `None` if there
     /// is no such moment soon.
     pub fn while_idle<T>(&self, other: ShardId, body: impl FnOnce() -> T) -> Option<T> {
-        self.lock().visit(other, |_| body())
+        self.lock().while_idle(other, body)
     }
 
     fn lock(&self) -> &AdmissionLock {
@@ -93,7 +93,7 @@ impl ShardAdmission<'_> {
         let find_in = |shard: &Shard| body(shard.entry(id).map(|entry| &entry.task));
         match id.shard == self.shard.id {
             true => Some(find_in(&self.shard)),
-            false => self.lock().visit(id.shard, |shard| shard.map(find_in)).flatten(),
+            false => self.lock().inspect(id.shard, find_in),
         }
     }
 }

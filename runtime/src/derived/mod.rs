@@ -3,8 +3,8 @@
 //!
 //! 1. A copy belongs to its source's buffer, and is dropped with it. A device has only weak
 //!    handles, with which it counts and evicts the copies in its pool.
-//! 2. A copy is valid for one version of that buffer, and the version is checked under the
-//!    admission lock. So dropping the copies after a write only serves to free their memory.
+//! 2. A copy is valid for one version of that buffer, and the version is checked as a task is
+//!    admitted. So dropping the copies after a write only serves to free their memory.
 //! 3. Any scope may later use a copy, so the task that makes it cannot be cancelled.
 //! 4. No tensor is dropped under the locks of this module, since that can run a waker.
 

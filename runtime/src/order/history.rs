@@ -91,9 +91,7 @@ impl History {
         if access == Access::Read {
             self.is_final.store(writes.forget_all_but_final(), Ordering::Release);
         } else {
-            if let Some(shards) = self.shared_reads.get().filter(|_| self.home.is_shared()) {
-                shards.iter().for_each(|shard| reads.append(&mut shard.lock()));
-            }
+            self.collect_shared_reads(reads);
             let add_edge = |task| admission.add_edge_after(edges, task);
             reads.try_for_each(self.part(area), add_edge).map_err(EdgeError::Admission)?;
         }
@@ -137,6 +135,8 @@ impl History {
         if access == Access::Read {
             return reads.add(part, task.id());
         }
+        // The task itself may have read another part while the buffer was still shared.
+        self.collect_shared_reads(reads);
         reads.remove_inside(part);
         self.is_final.store(false, Ordering::Release);
         self.home.note_write(admission.shard());
@@ -146,6 +146,14 @@ impl History {
     /// See [`Writes::accept`]. The caller must hold the admission lock.
     pub(crate) fn accept_old_contents(&self, footprint: &Footprint) -> bool {
         footprint.0.as_ref().is_some_and(|area| self.accesses.lock().writes.accept(area))
+    }
+
+    /// Moves the shards' reads to `reads` for a writer, which has the admission lock if the buffer is shared.
+    #[inline]
+    fn collect_shared_reads(&self, reads: &mut Reads) {
+        if let Some(shards) = self.shared_reads.get().filter(|_| self.home.is_shared()) {
+            shards.iter().for_each(|shard| reads.append(&mut shard.lock()));
+        }
     }
 
     /// `area`, unless it is the whole buffer.

@@ -400,15 +400,19 @@ fn in_another_shard<T: Send>(body: impl Fn() -> T + Sync) -> T {
     std::iter::repeat_with(on_new_thread).flatten().next().unwrap()
 }
 
+fn share(rt: &Runtime, weights: &Tensor) {
+    while !weights.0.buffer.history.is_shared() {
+        in_another_shard(|| drop(rt.copy(weights).submit().unwrap()));
+        rt.copy(weights).submit().unwrap();
+    }
+}
+
 /// This thread stays in the middle of an admission, so the other one could not take the admission lock.
 #[test]
 fn threads_that_share_only_weights_do_not_wait_for_each_other() {
     let rt = runtime();
     let weights = rt.full(DType::F32, [4], 1.0).submit().unwrap();
-    while !weights.0.buffer.history.is_shared() {
-        in_another_shard(|| drop(rt.copy(&weights).submit().unwrap()));
-        rt.copy(&weights).submit().unwrap();
-    }
+    share(&rt, &weights);
     let chain = || {
         let sum = rt.full(DType::F32, [4], 0.0).submit().unwrap();
         let add = |sum: Tensor, _| rt.add(&sum, &weights).submit().unwrap();
@@ -425,4 +429,16 @@ fn threads_that_share_only_weights_do_not_wait_for_each_other() {
 
     rt.fill(&weights, 2.0).submit().unwrap();
     assert!(!weights.0.buffer.history.is_shared() && entries(&weights) < 10);
+}
+
+#[test]
+fn the_reads_of_threads_that_come_and_go_are_forgotten() {
+    let rt = runtime();
+    let both = rt.full(DType::F32, [2, 4], 1.0).submit().unwrap();
+    let [read, written] = [0, 1].map(|row| both.narrow(0, row, 1).unwrap());
+    for _ in 0..400 {
+        in_another_shard(|| drop(rt.copy(&read).overwrite(&written).submit().unwrap()));
+        rt.flush().wait().unwrap();
+    }
+    assert!(entries(&both) < 40, "{} entries", entries(&both));
 }

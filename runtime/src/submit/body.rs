@@ -9,7 +9,7 @@ use gpulanes_device::{LaneKind, Op};
 
 pub(crate) struct Body {
     /// This must not be the last handle on a user's data, because that data must not be dropped
-    /// under the admission lock.
+    /// under a lock of the scheduler.
     pub(crate) op: Arc<dyn Op>,
     pub(crate) kind: LaneKind,
     pub(crate) cost: Option<Duration>,

@@ -283,8 +283,15 @@ impl<'a> TaskSpec<'a> {
     ) -> NewTask<'i> {
         let mut holds = SmallVec::new();
         let mut owners = Vec::new();
-        for given in self.given() {
-            match &given.tensor.0.buffer.memory {
+        // A second hold on a block would pass for another task's, and keep the block from being reused early.
+        let mut recent = [std::ptr::null(); 4];
+        for (index, given) in self.given().enumerate() {
+            let buffer = &given.tensor.0.buffer;
+            if recent.contains(&Arc::as_ptr(buffer)) {
+                continue;
+            }
+            recent[index % recent.len()] = Arc::as_ptr(buffer);
+            match &buffer.memory {
                 Memory::Pool(lease) => holds.push(lease.hold()),
                 Memory::Imported { owner, .. } => owners.push(owner.clone()),
                 Memory::Recorded { .. } => unreachable!("only a recording may use it"),

@@ -10,6 +10,7 @@ use gpulanes_tests::{Fixture, Gate, on_every_device};
 on_every_device!(
     racing_updates_of_shared_tensors_all_count,
     a_write_of_weights_follows_the_reads_of_every_thread,
+    a_write_follows_a_task_that_read_one_part_of_weights_and_wrote_another,
     racing_readers_see_whole_writes_in_order,
     a_block_is_not_reused_while_another_threads_task_reads_it,
     the_blocks_that_threads_have_cached_go_to_a_large_request,
@@ -67,6 +68,25 @@ fn a_write_of_weights_follows_the_reads_of_every_thread(fixture: &Fixture) {
         drop(gate);
         assert!(sums.into_iter().flatten().all(|it| read(&it.unwrap()) == [round as f32; LEN / 2]));
     }
+}
+
+fn a_write_follows_a_task_that_read_one_part_of_weights_and_wrote_another(fixture: &Fixture) {
+    let rt = fixture.with_lanes(4);
+    let (weights, zeros) = (constant(&rt, 2 * LEN, 1.0), constant(&rt, LEN, 0.0));
+    let [first, second] = [0, LEN].map(|start| weights.narrow(0, start, LEN).unwrap());
+    rt.fill(&first, 1.0).submit().unwrap();
+    rt.add(&first, &zeros).overwrite(&second).submit().unwrap();
+    for _ in 0..4 {
+        on_threads(|_| read(&rt.add(&first, &zeros).submit().unwrap()));
+    }
+    let gate = Gate::without_kernel(fixture);
+    gate.hold(&rt, &zeros);
+    rt.add(&first, &zeros).overwrite(&second).submit().unwrap();
+    rt.fill(&first, 2.0).submit().unwrap();
+    read(&constant(&rt, LEN, 3.0));
+    assert!(!first.ready().is_finished());
+    drop(gate);
+    assert_eq!(read(&second), [1.0; LEN]);
 }
 
 fn racing_readers_see_whole_writes_in_order(fixture: &Fixture) {
