@@ -224,9 +224,9 @@ fn the_admission_lock_keeps_every_shard_out_and_sees_all_their_tasks() {
         });
         let mut state = lock.lock();
         state.closed = true;
-        let seen = [state.pending(), cells.iter().map(loom::cell::Cell::get).sum()];
+        let seen = [state.pending(), cells.iter().map(loom::cell::Cell::get).sum::<usize>()];
         drop(state);
-        assert_eq!(seen, [submitters.map(|it| it.join().unwrap()).iter().sum(); 2]);
+        assert_eq!(seen, [submitters.map(|it| it.join().unwrap()).iter().sum::<usize>(); 2]);
     });
 }
 
@@ -238,13 +238,13 @@ fn shards_that_visit_each_other_neither_deadlock_nor_overlap() {
             let (lock, cell) = (lock.clone(), cell.clone());
             thread::spawn(move || {
                 let _own = lock.lend(ShardId::new(number), &[], |_| true).unwrap();
-                let visit = lock.visit(ShardId::new(1 - number), |_| cell.set(cell.get() + 1));
+                let visit = lock.while_idle(ShardId::new(1 - number), || cell.set(cell.get() + 1));
                 usize::from(visit.is_some())
             })
         });
         drop(lock.lock());
         let visits = visitors.map(|it| it.join().unwrap());
-        assert_eq!(cell.get(), visits.iter().sum());
+        assert_eq!(cell.get(), visits.iter().sum::<usize>());
     });
 }
 
