@@ -55,15 +55,16 @@ fn every_dtype_and_view_comes_back(fixture: &Fixture) {
 
 /// `fixtures/lstm_checkpoint.py` wrote the file.
 fn pytorchs_weights_load_by_their_names(fixture: &Fixture) {
-    let (rt, path) =
-        (&fixture.with_lanes(2), concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/lstm.safetensors"));
+    // The file is built in, because GPU hosts run the tests without the source.
+    let (rt, file) = (&fixture.with_lanes(2), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, include_bytes!("../../fixtures/lstm.safetensors")).unwrap();
     let spec = RnnSpec::new(Cell::Lstm, 3, 4).layers(2).bidirectional(true).projection(2);
     let empty = |shape: &[usize]| rt.empty(DType::F32, shape).submit().unwrap();
     let weights = RnnWeights::new(spec, &empty(&[spec.weight_count().unwrap()])).unwrap();
     let (x, y) = (empty(&[5, 2, 3]), empty(&[5, 2, 4]));
     let mut checkpoint = of(&[("x", &x), ("y", &y)]);
     checkpoint.insert_rnn("encoder", &weights).unwrap();
-    checkpoint.load(rt, path).unwrap();
+    checkpoint.load(rt, file.path()).unwrap();
     assert_close(
         &read(&rt.rnn(&x, &weights).submit().unwrap().output),
         &read(&y),
