@@ -54,8 +54,9 @@
 //!     only with what the earlier ones do not need, so a waiter waits only for the work ahead of it. Memory
 //!     that is set aside for a *reservation* goes only to requests within that reservation.
 //! 12. A lane that takes a normal task which is not heavy also takes the ready tasks with an equal *share
-//!     key*, and launches them together. Nothing waits for such company. The tasks pass through their
-//!     phases separately, and each stays the tail of its own chain. The lane then continues those chains whose
+//!     key*, and launches them together. Nothing waits for such company, but a lane briefly *holds back* from normal
+//!     tasks while two others are launching the key that it launched last. The tasks pass through their phases
+//!     separately, and each stays the tail of its own chain. The lane then continues those chains whose
 //!     successors have one key, and leaves the others.
 //! 13. A thread that is about to block for the only ready task issues it in place of a sleeping worker, and
 //!     polls for a while. It then counts as that worker for all rules, and wakes the worker when it stops.

@@ -16,6 +16,10 @@ use crate::sync::{CachePadded, Ordering};
 /// A worker looks for tasks that can share its launch among this many of the oldest ready ones.
 const WINDOW: usize = 64;
 
+/// The lanes that are launching are counted by their share key, modulo this number. It is prime, because many
+/// keys are aligned addresses.
+const KEY_CLASSES: usize = 13;
+
 /// The tasks that a lane issues together.
 pub(super) type Together<T> = SmallVec<[T; MAX_SHARED_TASKS]>;
 
@@ -127,6 +131,9 @@ pub(super) struct ReadyQueues<T> {
     free_reserved: CachePadded<AtomicU64>,
     /// How often a ready task has become urgent.
     promotions: AtomicUsize,
+    /// How many lanes are in the middle of a launch, for each class of share keys. A stale count or two
+    /// keys in one class cost only time.
+    launching: CachePadded<[AtomicUsize; KEY_CLASSES]>,
 }
 
 impl<T: Queued> ReadyQueues<T> {
@@ -144,6 +151,7 @@ impl<T: Queued> ReadyQueues<T> {
             roles: Default::default(),
             free_reserved: AtomicU64::new(((1 << lanes.reserved) - 1) << lanes.compute).into(),
             promotions: AtomicUsize::new(0),
+            launching: CachePadded::default(),
         }
     }
 
@@ -297,6 +305,14 @@ impl<T: Queued> ReadyQueues<T> {
 
     pub(super) fn loaded(&self, role: Role) -> usize {
         self.roles[role as usize].loaded.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_launching(&self, key: u64, launching: bool) {
+        adjust_count(&self.launching[key as usize % KEY_CLASSES], launching);
+    }
+
+    pub(super) fn launching(&self, key: u64) -> usize {
+        self.launching[key as usize % KEY_CLASSES].load(Ordering::Relaxed)
     }
 
     pub(super) fn set_asleep(&self, role: Role, lane: usize, asleep: bool) {

@@ -31,6 +31,11 @@ const SPIN_WITH_WAITER: Duration = Duration::from_millis(2);
 /// the time waited so far, or less while someone waits for its work, and lies within these bounds.
 const MIN_SLEEP: Duration = Duration::from_micros(20);
 const MAX_SLEEP: Duration = Duration::from_millis(1);
+/// More lanes than this gain nothing by launching one kernel at the same time. They slow each other down in
+/// the driver and the submitter in the queue, and each takes tasks that could have shared the next launch.
+const MAX_LAUNCHING: usize = 2;
+/// A launch may block in the driver, so a lane holds back for no longer than this.
+const MAX_HOLD_BACK: Duration = Duration::from_micros(50);
 
 /// How a worker that has nothing to do is to sleep.
 #[derive(Clone, Copy)]
@@ -58,6 +63,9 @@ pub(super) struct Worker {
     is_synchronous: bool,
     /// How much of its time slice the current chain has used.
     slice_used: Duration,
+    /// The share key of the tasks that this lane issued last. The next ready ones probably have it too.
+    last_key: Option<u64>,
+    holding_back_since: Option<Instant>,
     idle_since: Option<Instant>,
     last_poll: Instant,
 }
@@ -86,6 +94,8 @@ impl Worker {
             is_only_lane: role == Role::Compute && lanes.compute == 1,
             is_synchronous: context.synchronous,
             slice_used: Duration::ZERO,
+            last_key: None,
+            holding_back_since: None,
             idle_since: None,
             last_poll: Instant::now(),
         }
@@ -153,7 +163,11 @@ impl Worker {
 
     fn issue(&mut self, tasks: Together<Task>) {
         self.idle_since = None;
+        // A CPU lane does the work itself, so its launches are best made side by side.
+        self.last_key = tasks[0].share_key().filter(|_| !self.is_synchronous);
+        self.last_key.inspect(|&key| self.ready.set_launching(key, true));
         self.slice_used += self.timeline.issue(tasks).max(MIN_TASK_TIME);
+        self.last_key.inspect(|&key| self.ready.set_launching(key, false));
     }
 
     fn read_messages(&mut self) {
@@ -179,12 +193,23 @@ impl Worker {
             };
             return may_issue.then(|| self.timeline.chains.take_next(&self.ready));
         }
-        if !self.is_free() {
+        if !self.is_free() || self.holds_back() {
             return None;
         }
         let tasks = self.ready.take_ready(self.role)?;
         self.start_slice();
         Some(tasks)
+    }
+
+    /// Whether the lane leaves the ready tasks to the lanes that are launching their like (rule 12).
+    fn holds_back(&mut self) -> bool {
+        let is_crowded =
+            self.last_key.is_some_and(|key| self.ready.launching(key) >= MAX_LAUNCHING);
+        if !is_crowded || self.ready.has_urgent(self.role) {
+            self.holding_back_since = None;
+            return false;
+        }
+        self.holding_back_since.get_or_insert_with(Instant::now).elapsed() < MAX_HOLD_BACK
     }
 
     /// Whether the lane is to leave the chain that `successor` would continue.

@@ -10,6 +10,7 @@ mod races;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
 use gpulanes_device::CpuDevice;
@@ -86,6 +87,7 @@ struct State {
     /// one.
     fault: Option<(Call, usize, DeviceError)>,
     ignored_wait: Option<usize>,
+    stall: Option<Receiver<()>>,
 }
 
 impl State {
@@ -117,6 +119,7 @@ impl Simulator {
             counts: Counts::default(),
             fault: None,
             ignored_wait: None,
+            stall: None,
         })))
     }
 
@@ -138,6 +141,15 @@ impl Simulator {
     /// Whether the call that [`Simulator::fail`] named has not come yet.
     pub fn is_fault_due(&self) -> bool {
         self.0.lock().fault.is_some()
+    }
+
+    /// Calls `submit`, and returns once a launch has begun. That call blocks until the result is dropped.
+    pub fn stall_launch(&self, submit: impl FnOnce()) -> Sender<()> {
+        let (release, stall) = channel();
+        self.0.lock().stall = Some(stall);
+        submit();
+        crate::wait_until(|| self.0.lock().stall.is_none());
+        release
     }
 
     /// Acts as if the scheduler had left out the event wait with this number, counted from zero.
@@ -261,6 +273,8 @@ impl Stream for SimulatedStream {
         operands: &[Operand],
         resume: usize,
     ) -> Result<Progress, DeviceError> {
+        let stall = self.state.0.lock().stall.take();
+        stall.into_iter().for_each(|stall| _ = stall.recv());
         self.state.0.lock().call(Call::Launch)?;
         self.enqueue(op.name(), operands.iter().map(MemoryAccess::of).collect());
         // A GPU moves large transfers in pieces, and can run out of staging memory.

@@ -186,6 +186,22 @@ fn a_failed_launch_fails_only_its_own_task() {
     });
 }
 
+#[test]
+fn launches_that_block_hold_up_no_task_of_their_plan() {
+    Fixture::run(Kind::Simulated, |fixture| {
+        let rt = &fixture.with_lanes(3);
+        let x = constant(rt, 4, 1.0);
+        let add = || rt.add(&x, &x).submit().unwrap();
+        let stall = |()| fixture.simulator().unwrap().stall_launch(|| drop(add()));
+        rt.flush().wait().unwrap();
+        // After this, every lane's last launch was of this plan.
+        drop([(); 3].map(stall));
+        rt.flush().wait().unwrap();
+        let _stalled = [(); 2].map(stall);
+        gpulanes::block_on(add().ready()).unwrap().unwrap();
+    });
+}
+
 fn a_long_successor_holds_up_no_other_chain(fixture: &Fixture) {
     let rt = &fixture.with_lanes(3);
     let (x, long, opening) = (constant(rt, 4, 1.0), Gate::new(fixture), Gate::new(fixture));
