@@ -93,6 +93,7 @@ impl ThreadPool {
     }
 
     /// How many jobs are queued or running.
+    #[cfg(test)]
     pub(crate) fn unfinished(&self) -> usize {
         self.0.state.lock().unfinished
     }

@@ -20,6 +20,7 @@
 
 mod arena;
 mod capture;
+mod capture_thread;
 mod dot;
 mod layout;
 mod profile;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::capture::{CapturedGraph, ExecutableGraph};
+use super::capture_thread::CaptureThread;
 use super::program::Program;
 use crate::backend::{GpuDevice, GpuLane, Op, Progress, Timing};
-use crate::background::ThreadPool;
 use crate::cpu::{self, Host};
 use crate::cuda::GpuMutex;
 use crate::error::{DeviceError, catch_panic};
@@ -26,11 +26,11 @@ pub(super) struct Instance {
     arena: usize,
     /// This is locked while a replay is issued, which on the CPU means for as long as it runs.
     state: Mutex<Option<GpuState>>,
-    capture_thread: ThreadPool,
+    capture_thread: CaptureThread,
 }
 
 impl Instance {
-    pub(super) fn on_cpu(arena: usize, capture_thread: ThreadPool) -> Self {
+    pub(super) fn on_cpu(arena: usize, capture_thread: CaptureThread) -> Self {
         Self { arena, state: Mutex::new(None), capture_thread }
     }
 
@@ -41,7 +41,7 @@ impl Instance {
         arena: usize,
         poison: bool,
         gpu: &GpuDevice,
-        capture_thread: ThreadPool,
+        capture_thread: CaptureThread,
     ) -> Result<Self, DeviceError> {
         let tasks = Vec::from_iter((0..program.steps()).map(|step| program.bind(step, arena)));
         let on_gpu = gpu.with_capture_lane(|lane| {

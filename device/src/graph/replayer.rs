@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::arena::{Arena, PendingReleases};
+use super::capture_thread::CaptureThread;
 use super::profile::Profiler;
 use super::program::Program;
 use super::replay::{Instance, Replay};
 use crate::backend::{Backend, Op, Timing};
-use crate::background::{Deferred, ThreadPool};
+use crate::background::Deferred;
 use crate::error::{DeviceError, log_panic};
 use crate::scheduler::{Requester, Scheduler, SubmitError, WaitReason};
 use crate::threads::may_block;
@@ -196,7 +197,7 @@ impl Replayer {
     fn should_wait(&self, state: &State) -> bool {
         self.policy == InstancePolicy::Required
             && state.pending() >= state.arenas.len()
-            && self.capturer.thread.unfinished() <= state.capturing.len()
+            && self.capturer.thread.backlog() <= state.capturing.len()
             && may_block().is_ok()
     }
 
@@ -256,14 +257,13 @@ impl Replayer {
         }
         let (held, program, poison) =
             (arena.clone(), self.program.clone(), self.scheduler.config().poison);
-        let outcome = Deferred::new(move || {
+        let outcome = self.capturer.thread.start(move || {
             let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
             let gpu = backend.as_gpu().expect("the device is a GPU");
             // SAFETY: the caller of `new` guaranteed the operands, and this job holds the arena's
             // lease.
             unsafe { Instance::on_gpu(&program, held.address(), poison, gpu, thread) }.map(Arc::new)
         });
-        outcome.start_on(&self.capturer.thread);
         Ok(PendingInstance { arena, outcome })
     }
 
@@ -333,8 +333,7 @@ pub struct Replayers {
 /// The thread and the handles with which all replayers of a device create their instances.
 #[derive(Clone)]
 struct Capturer {
-    /// The pool has one thread, because only one capture can run at a time anyway.
-    thread: ThreadPool,
+    thread: CaptureThread,
     /// This is a weak reference, because a graph may outlive its device's shutdown.
     backend: Weak<dyn Backend>,
     /// This wakes the submitters that are blocked.
@@ -344,7 +343,7 @@ struct Capturer {
 
 impl Replayers {
     pub(crate) fn new(backend: Weak<dyn Backend>, waker: Waker, page: usize) -> Self {
-        let thread = ThreadPool::new("gpulanes-graphs", 1);
+        let thread = CaptureThread::new();
         let capturer = Capturer { thread, backend, waker, pending_releases: Arc::default() };
         Self { known: Mutex::default(), capturer, page }
     }
