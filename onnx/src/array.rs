@@ -109,6 +109,13 @@ impl Array {
         Self { element: self.element, shape: shape.into(), bytes: bytes.collect() }
     }
 
+    /// Copies the elements at `index` along the first axis, so that they do not keep the others alive.
+    pub(crate) fn row(&self, index: usize) -> Self {
+        let size = self.bytes.len() / self.shape[0];
+        let bytes = Bytes::copy_from_slice(&self.bytes[index * size..][..size]);
+        Self { element: self.element, shape: self.shape[1..].into(), bytes }
+    }
+
     pub(crate) fn numbers(&self) -> Vec<f64> {
         self.element.decode(&self.bytes)
     }

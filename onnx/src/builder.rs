@@ -4,16 +4,21 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use gpulanes::{DType, Layout, Scope};
 
+use crate::dispatch::Limits;
 use crate::element::ElementType;
 use crate::error::Error;
 use crate::file;
 use crate::ir::Settings;
 use crate::model::Model;
 use crate::operators::Network;
+
+const MAX_BATCH: usize = 1024;
+const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 impl Model {
     /// Loads the model at `path` with default settings. See [`ModelBuilder::load`].
@@ -36,6 +41,8 @@ pub struct ModelBuilder {
     layout: Option<Layout>,
     graph_limit: usize,
     single_chain: bool,
+    max_batch: usize,
+    max_wait: Duration,
 }
 
 impl Default for ModelBuilder {
@@ -46,6 +53,8 @@ impl Default for ModelBuilder {
             layout: None,
             graph_limit: 16,
             single_chain: false,
+            max_batch: 64,
+            max_wait: Duration::ZERO,
         }
     }
 }
@@ -89,10 +98,24 @@ impl ModelBuilder {
         self
     }
 
+    /// How many runs with equal input shapes may share one replay, up to 1,024. The default is 64, and 1
+    /// turns batching off. A runtime in deterministic mode never batches.
+    pub fn max_batch(mut self, runs: usize) -> Self {
+        self.max_batch = runs;
+        self
+    }
+
+    /// How long a run waits for a full batch although the device has room for it, up to an hour. The
+    /// default is zero, so that only runs which have to wait anyway are batched. An urgent run never waits.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.max_wait = wait;
+        self
+    }
+
     /// Reads and checks the model at `path`, with any weights that it keeps in its folder.
     ///
-    /// The model runs on `scope`'s device. The first run uploads the weights through `scope`, which must
-    /// not be cancelled or have a deadline while the model is in use. See [`Model::within`].
+    /// The model runs on `scope`'s device. The first run uploads the weights through `scope`, and batches
+    /// run in it, so it must not be cancelled or have a deadline while the model is in use. See [`Model::within`].
     pub fn load(self, scope: &Scope, path: impl AsRef<Path>) -> Result<Model, Error> {
         self.build(scope, || file::load(path.as_ref()))
     }
@@ -111,7 +134,17 @@ impl ModelBuilder {
         scope: &Scope,
         read: impl FnOnce() -> Result<file::Graph, Error>,
     ) -> Result<Model, Error> {
-        let Self { dtype, pinned, layout, graph_limit, single_chain } = self;
+        let Self { dtype, pinned, layout, graph_limit, single_chain, max_batch, max_wait } = self;
+        if !(1..=MAX_BATCH).contains(&max_batch) {
+            return Err(Error::argument(format_args!(
+                "the largest batch is {max_batch}, but must be from 1 to {MAX_BATCH}"
+            )));
+        }
+        if max_wait > MAX_WAIT {
+            return Err(Error::argument(format_args!(
+                "the wait for a batch is {max_wait:?}, and the limit is {MAX_WAIT:?}"
+            )));
+        }
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
             return Err(Error::argument(format_args!(
                 "a model runs in f32, f16 or bf16, not {dtype}"
@@ -122,7 +155,8 @@ impl ModelBuilder {
         let network = Network::new(read()?)?;
         let (float, is_pinned) = (ElementType::from(dtype), pinned_nodes(&network, &pinned)?);
         let settings = Settings { float, is_pinned, probes_from: None, layout, single_chain };
-        Model::new(scope, network, settings, graph_limit)
+        let limits = Limits { max_batch, max_wait, slots: 2 * scope.lanes() };
+        Model::new(scope, network, settings, graph_limit, limits)
     }
 }
 

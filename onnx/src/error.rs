@@ -60,6 +60,13 @@ pub enum Error {
         /// What is wrong, with the values.
         problem: String,
     },
+    /// As many streams are open as their limit allows.
+    #[error("{limit} stream(s) are open, which is the limit")]
+    #[non_exhaustive]
+    TooManyStreams {
+        /// The limit.
+        limit: usize,
+    },
     /// The runtime refused or failed a task, for example for lack of memory or because of a deadline.
     #[error(transparent)]
     Runtime(#[from] gpulanes::Error),
@@ -89,6 +96,14 @@ impl Error {
 
     pub(crate) fn model(problem: impl ToString) -> Self {
         Self::Model { problem: problem.to_string() }
+    }
+
+    pub(crate) fn defect() -> Self {
+        Self::model("a defect in gpulanes-onnx made this run panic")
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Runtime(gpulanes::Error::OutOfMemory { .. }))
     }
 
     pub(crate) fn input(name: &str, problem: impl ToString) -> Self {

@@ -14,41 +14,57 @@
 //! ```
 //!
 //! For each new set of input shapes, a model works out its shapes on the host, optimises what is left
-//! and records that as one [`Graph`](gpulanes::Graph). A run is then a single replay.
+//! and records that as one [`Graph`](gpulanes::Graph). A run is then a single replay. Runs that have
+//! to wait for the device are batched, so that several share one replay.
 
-// A model passes through five modules, in this order:
+// A model passes through seven modules, in this order:
 //
 //   file       decodes the protobuf, checks it and sorts its nodes
 //   operators  knows what each node means, and lowers the nodes for one set of input shapes
 //   ir         is what they are lowered to: a program of steps
 //   passes     rewrite that program so that it needs fewer and faster tasks
+//   batching   turns the program of one request into that of several
 //   exec       records the program as a graph, and keeps the graphs and the weights
+//   dispatch   starts each run, alone or in a batch
 //
 // Imports follow the same order, except that `operators` comes after the `ir` that it writes. Each
 // module imports only those before it in this list, and no two files import each other:
 //
-//   error, element, array, port, file, ir, operators, passes, exec, signature, prepared, profile, model, builder
+//   error, element, array, port, metadata, stats, run, turns, file, ir, operators, passes, batching, exec,
+//   signature, prepared, selection, dispatch, profile, model, stream, builder
 
 mod array;
+mod batching;
 mod builder;
+mod dispatch;
 mod element;
 mod error;
 mod exec;
 mod file;
 mod ir;
+mod metadata;
 mod model;
 mod operators;
 mod passes;
 mod port;
 mod prepared;
 mod profile;
+mod run;
+mod selection;
 mod signature;
+mod stats;
+mod stream;
+mod turns;
 
 pub use array::Array;
 pub use builder::ModelBuilder;
 pub use element::{ElementType, Scalar};
 pub use error::Error;
-pub use model::{Model, Run};
+pub use metadata::Metadata;
+pub use model::Model;
 pub use port::{Dimension, Port};
 pub use profile::{NodeName, ProfiledTask};
+pub use run::Run;
 pub use signature::Input;
+pub use stats::ModelStats;
+pub use stream::{Stream, Streams};

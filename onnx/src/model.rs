@@ -4,49 +4,71 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::panic::Location;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use gpulanes::{Graph, Scope, Tensor};
 
 use crate::array::Array;
+use crate::batching::Delivery;
+use crate::dispatch::{Dispatcher, Entry, Limits};
 use crate::error::Error;
 use crate::exec::{GraphCache, GraphSpec};
 use crate::ir::Settings;
-use crate::operators::{InputSpec, Network};
+use crate::metadata::Metadata;
+use crate::operators::Network;
 use crate::port::Port;
-use crate::prepared::Prepared;
+use crate::prepared::{Outputs, Prepared};
 use crate::profile::{NodeName, ProfiledTask};
-use crate::signature::{Input, Signature, Source};
+use crate::run::Run;
+use crate::selection::Selection;
+use crate::signature::{Bound, Input, Signature, Source};
+use crate::stats::ModelStats;
 
 /// An ONNX model on a device. Any number of tasks and threads may run it at once, and its clones share
-/// one copy of the weights.
+/// one copy of the weights. Runs that have to wait for the device are batched; see
+/// [`ModelBuilder::max_batch`](crate::ModelBuilder::max_batch).
 #[derive(Clone)]
 pub struct Model {
     scope: Scope,
     shared: Arc<Shared>,
+    selection: Arc<Selection>,
 }
 
 struct Shared {
     signature: Signature,
-    graphs: GraphCache,
+    metadata: Metadata,
+    dispatcher: Arc<Dispatcher>,
     nodes: Vec<NodeName>,
 }
 
 impl Model {
     pub(crate) fn new(
         scope: &Scope,
-        network: Network,
+        mut network: Network,
         settings: Settings,
         graph_limit: NonZeroUsize,
+        limits: Limits,
     ) -> Result<Self, Error> {
         let signature = Signature::new(&network, settings.float);
         let nodes = (network.graph.nodes.iter())
             .map(|node| NodeName { name: node.name.clone(), operator: node.operator.clone() })
             .collect();
+        let metadata = std::mem::take(&mut network.graph.metadata);
         let graphs = GraphCache::start(scope, network, settings, graph_limit)?;
-        Ok(Self { scope: scope.clone(), shared: Arc::new(Shared { signature, graphs, nodes }) })
+        let selection = Selection::new(&signature.outputs, (0..signature.outputs.len()).collect());
+        let dispatcher = Dispatcher::new(scope, graphs, limits);
+        let shared = Arc::new(Shared { signature, metadata, dispatcher, nodes });
+        Ok(Self { scope: scope.clone(), shared, selection: Arc::new(selection) })
+    }
+
+    /// What the model's file says about it.
+    pub fn metadata(&self) -> &Metadata {
+        &self.shared.metadata
+    }
+
+    /// The counts of batches, of the time in queues and of the uses of graphs.
+    pub fn stats(&self) -> ModelStats {
+        self.shared.dispatcher.stats()
     }
 
     /// The inputs that a run must be given. An input that has a default in the model counts as a
@@ -57,19 +79,39 @@ impl Model {
 
     /// The outputs that a run returns, in order.
     pub fn outputs(&self) -> &[Port] {
-        &self.shared.signature.outputs
+        &self.selection.ports
     }
 
     /// How many sets of input shapes have a graph at present.
     pub fn graphs(&self) -> usize {
-        self.shared.graphs.len()
+        self.shared.dispatcher.graphs.len()
     }
 
     /// Returns the same model, but with runs that submit to `scope` and so have its priority, deadline
     /// and cancellation. `scope` must be on the model's device.
     #[must_use]
     pub fn within(&self, scope: &Scope) -> Self {
-        Self { scope: scope.clone(), shared: self.shared.clone() }
+        Self {
+            scope: scope.clone(),
+            shared: self.shared.clone(),
+            selection: self.selection.clone(),
+        }
+    }
+
+    /// Returns the same model, but with runs that return only the outputs with these `names`, in this
+    /// order. The others are not copied to the host.
+    pub fn with_outputs(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, Error> {
+        let signature = &self.shared.signature;
+        let positions = names.into_iter().map(|name| signature.output(name.as_ref()));
+        let positions = positions.collect::<Result<Vec<_>, _>>()?;
+        if positions.is_empty() {
+            return Err(Error::argument("no output is named, but a run must return one"));
+        }
+        let selection = Arc::new(Selection::new(&signature.outputs, positions));
+        Ok(Self { selection, ..self.clone() })
     }
 
     /// Runs the model on named inputs, and copies the outputs to the host.
@@ -80,20 +122,17 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Run<Vec<Array>> {
-        self.start(inputs, async |model, run| {
-            let arrays = run.replay_and_read().await?;
-            Ok(arrays.iter().zip(model.outputs()).map(|(it, port)| it.cast(port.element)).collect())
-        })
+        self.deliver(inputs, |it| &it.to_host, Selection::arrays)
     }
 
     /// Like [`Model::run`], but the outputs stay on the device, in any layout. It resolves as soon as
-    /// the run is submitted; see [`Tensor::ready`].
+    /// the run is submitted; see [`Tensor::ready`]. A run in a batch resolves once the batch has finished.
     #[track_caller]
     pub fn run_on_device(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Run<Vec<Tensor>> {
-        self.start(inputs, async |_, run| run.replay().await)
+        self.deliver(inputs, |it| &it.to_device, Selection::tensors)
     }
 
     /// Prepares for inputs of these shapes, so that the first real runs are not delayed. It records
@@ -156,7 +195,7 @@ impl Model {
     ) -> Run<Option<NodeName>> {
         let inputs = Vec::from_iter(inputs.into_iter().map(|(it, x)| (it.as_ref().to_owned(), x)));
         let (model, reference, location) = (self.clone(), reference.clone(), Location::caller());
-        Run(Box::pin(async move {
+        Run::new(async move {
             if model.shared.nodes != reference.shared.nodes {
                 return Err(Error::argument("the reference has other nodes than the model"));
             }
@@ -175,7 +214,7 @@ impl Model {
                 }
                 first = last + 1;
             }
-        }))
+        })
     }
 
     /// The results of as many nodes from the node `first` on as one run returns.
@@ -190,12 +229,51 @@ impl Model {
         let run = self.prepare(bound, Some(first), location).await?;
         let (compiled, mut results) = (run.compiled.clone(), BTreeMap::<_, Vec<_>>::new());
         if !compiled.probed_nodes.is_empty() {
-            let arrays = run.replay_and_read().await?;
+            let to_host = vec![Delivery::Host; compiled.probed_nodes.len()];
+            let outputs = run.submit(&to_host).await?.outputs().await?;
+            let arrays = outputs.iter().flatten().filter_map(Source::array).cloned();
             for (&node, array) in compiled.probed_nodes.iter().zip(arrays) {
                 results.entry(node).or_default().push(array);
             }
         }
         Ok(results)
+    }
+
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    pub(crate) fn signature(&self) -> &Signature {
+        &self.shared.signature
+    }
+
+    pub(crate) fn selection(&self) -> &Selection {
+        &self.selection
+    }
+
+    /// Checks `inputs`, runs them alone or in a batch, and `pick`s the selected outputs.
+    #[track_caller]
+    fn deliver<T: 'static>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+        deliveries: fn(&Selection) -> &Arc<[Delivery]>,
+        pick: fn(&Selection, &Outputs) -> T,
+    ) -> Run<T> {
+        let (bound, model, location) = (self.bind(inputs), self.clone(), Location::caller());
+        Run::new(async move {
+            let outputs = model.dispatch(bound?, deliveries(&model.selection), location).await?;
+            Ok(pick(&model.selection, &outputs))
+        })
+    }
+
+    pub(crate) async fn dispatch(
+        &self,
+        bound: Bound,
+        deliveries: &Arc<[Delivery]>,
+        location: &'static Location<'static>,
+    ) -> Result<Outputs, Error> {
+        let (scope, entry, sources) = self.graph(bound, None, location).await?;
+        self.shared.dispatcher.run((scope, location), entry, sources, deliveries).await
     }
 
     /// Checks `inputs`, gets their graph, uploads the inputs that the graph reads, and calls `body`.
@@ -205,34 +283,45 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
         body: impl FnOnce(Self, Prepared) -> F + Send + 'static,
     ) -> Run<T> {
-        let inputs = inputs.into_iter().map(|(name, input)| (name, input.into().0));
-        let (bound, model) = (self.shared.signature.bind(inputs), self.clone());
-        let location = Location::caller();
-        Run(Box::pin(async move {
+        let (bound, model, location) = (self.bind(inputs), self.clone(), Location::caller());
+        Run::new(async move {
             let run = model.prepare(bound?, None, location).await?;
             body(model, run).await
-        }))
+        })
+    }
+
+    fn bind(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Result<Bound, Error> {
+        self.shared.signature.bind(inputs.into_iter().map(|(name, input)| (name, input.into().0)))
     }
 
     async fn prepare(
         &self,
-        (inputs, sources): (Vec<InputSpec>, Vec<Source>),
+        bound: Bound,
         probes_from: Option<usize>,
         location: &'static Location<'static>,
     ) -> Result<Prepared, Error> {
+        let (scope, entry, sources) = self.graph(bound, probes_from, location).await?;
+        self.shared.dispatcher.prepare(&scope, &entry, &sources).await
+    }
+
+    /// Gets the graph for a call, and checks what only that graph knows about the inputs.
+    async fn graph(
+        &self,
+        (inputs, sources): Bound,
+        probes_from: Option<usize>,
+        location: &'static Location<'static>,
+    ) -> Result<(Scope, Entry, Vec<Source>), Error> {
         let (spec, scope) = (GraphSpec { inputs, probes_from }, self.scope.called_from(location));
-        let compiled = self.shared.graphs.get(spec, &scope, location).await?;
-        for (lengths, node) in &compiled.lengths_inputs {
+        let entry = self.shared.dispatcher.graphs.get(spec, &scope, location).await?;
+        for (lengths, node) in &entry.single.lengths_inputs {
             if let Source::Host(array) = &sources[lengths.input] {
                 lengths.check(array).map_err(|problem| problem.in_node(node))?;
             }
         }
-        loop {
-            match Prepared::new(scope.clone(), compiled.clone(), &sources).await {
-                Err(error) if self.shared.graphs.make_room(&error) => {}
-                outcome => return outcome,
-            }
-        }
+        Ok((scope, entry, sources))
     }
 }
 
@@ -240,34 +329,5 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Model").field("inputs", &self.inputs()).field("outputs", &self.outputs()))
             .finish_non_exhaustive()
-    }
-}
-
-/// One run of a [`Model`]: a `Send + 'static` future that needs no particular executor.
-///
-/// It submits its tasks when it is polled, so an input tensor is read as it is at that time. Once it is
-/// dropped it submits no more, but submitted tasks still run unless their scope is cancelled.
-#[must_use = "nothing runs unless it is awaited or waited for"]
-pub struct Run<T>(Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>);
-
-impl<T> Run<T> {
-    /// Blocks until the run has its result. On one of a runtime's own threads, it fails instead of
-    /// blocking.
-    pub fn wait(self) -> Result<T, Error> {
-        gpulanes::block_on(self)?
-    }
-}
-
-impl<T> Future for Run<T> {
-    type Output = Result<T, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.as_mut().poll(context)
-    }
-}
-
-impl<T> fmt::Debug for Run<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Run").finish_non_exhaustive()
     }
 }

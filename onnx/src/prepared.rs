@@ -1,4 +1,4 @@
-//! Submits the tasks of one run: its uploads, its replay and its reads.
+//! Submits the tasks of one run or one batch: its uploads, its replay and its reads.
 //!
 //! A run that holds tensors from one task to the next first reserves memory for all of them, so runs that
 //! would not fit together wait their turn. It drops all that before it waits for results, so finished
@@ -8,15 +8,18 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use gpulanes::{DType, Element, Reservation, Scope, TaskProfile, Tensor, bf16, f16};
+use gpulanes::{Completion, DType, Element, Reservation, Scope, TaskProfile, Tensor, bf16, f16};
 
 use crate::array::Array;
+use crate::batching::Delivery;
 use crate::element::Scalar;
 use crate::error::Error;
 use crate::exec::{Compiled, upload};
 use crate::signature::Source;
 
 type ArrayReading = BoxFuture<'static, Result<Array, Error>>;
+/// Each output where it was to be delivered.
+pub(crate) type Outputs = Vec<Option<Source>>;
 
 /// A run whose graph is made and whose inputs are on the device.
 pub(crate) struct Prepared {
@@ -27,22 +30,31 @@ pub(crate) struct Prepared {
     reservation: Option<Reservation>,
 }
 
+/// A run whose tasks are all submitted.
+pub(crate) struct Submitted {
+    /// This resolves when the replay has finished. There is none if no output has elements.
+    pub(crate) replay: Option<Completion>,
+    outputs: Outputs,
+    /// The reads that will fill in `outputs`, with their positions.
+    reads: Vec<(usize, ArrayReading)>,
+}
+
 impl Prepared {
+    /// `sources` has one for each input of the graph.
     pub(crate) async fn new(
         scope: Scope,
         compiled: Arc<Compiled>,
-        sources: &[Source],
+        sources: &[&Source],
     ) -> Result<Self, Error> {
-        let used = || compiled.inputs.iter().map(|&position| &sources[position]);
-        let sizes = Vec::from_iter(used().filter_map(|source| match source {
+        let sizes = Vec::from_iter(sources.iter().filter_map(|source| match source {
             Source::Host(array) => Some(array.len() * array.element_type().dtype().size()),
             Source::Device(_) => None,
         }));
-        let mut run = Self { scope, compiled: compiled.clone(), inputs: vec![], reservation: None };
+        let mut run = Self { scope, compiled, inputs: vec![], reservation: None };
         if !sizes.is_empty() {
             run.reserve(&sizes).await?;
         }
-        for source in used() {
+        for source in sources {
             run.inputs.push(match source {
                 Source::Host(array) => upload(&run.scope, array).submit_async().await?,
                 Source::Device(tensor) => tensor.clone(),
@@ -51,24 +63,21 @@ impl Prepared {
         Ok(run)
     }
 
-    pub(crate) async fn replay(&self) -> Result<Vec<Tensor>, Error> {
-        Ok(self.scope.replay(&self.compiled.graph, &self.inputs).submit_async().await?)
-    }
-
-    /// Submits all reads before it waits for the first.
-    pub(crate) async fn replay_and_read(mut self) -> Result<Vec<Array>, Error> {
-        if self.reservation.is_none() {
+    /// `deliveries` has one for each output of the graph.
+    pub(crate) async fn submit(mut self, deliveries: &[Delivery]) -> Result<Submitted, Error> {
+        if self.reservation.is_none() && deliveries.contains(&Delivery::Host) {
             self.reserve(&[]).await?;
         }
-        let (mut reads, mut arrays) = (Vec::new(), Vec::new());
-        for output in self.replay().await? {
-            reads.push(self.start_read(&output).await?);
+        let tensors = self.scope.replay(&self.compiled.graph, &self.inputs).submit_async().await?;
+        let replay = tensors.iter().find(|tensor| !tensor.is_empty()).map(Tensor::ready);
+        let (mut outputs, mut reads) = (Vec::new(), Vec::new());
+        for (tensor, &delivery) in tensors.into_iter().zip(deliveries) {
+            if delivery == Delivery::Host {
+                reads.push((outputs.len(), start_read(&self.scope, &tensor).await?));
+            }
+            outputs.push((delivery == Delivery::Device).then_some(Source::Device(tensor)));
         }
-        drop(self);
-        for read in reads {
-            arrays.push(read.await?);
-        }
-        Ok(arrays)
+        Ok(Submitted { replay, outputs, reads })
     }
 
     pub(crate) async fn profile(mut self) -> Result<Vec<TaskProfile>, Error> {
@@ -82,23 +91,34 @@ impl Prepared {
         self.scope = Scope::clone(self.reservation.insert(reserve.submit_async().await?));
         Ok(())
     }
+}
 
-    async fn start_read(&self, tensor: &Tensor) -> Result<ArrayReading, Error> {
-        match tensor.dtype() {
-            DType::F32 => self.start_read_as::<f32>(tensor).await,
-            DType::F16 => self.start_read_as::<f16>(tensor).await,
-            DType::BF16 => self.start_read_as::<bf16>(tensor).await,
-            DType::F64 => self.start_read_as::<f64>(tensor).await,
-            _ => self.start_read_as::<i64>(tensor).await,
+impl Submitted {
+    /// Waits for the outputs on the host, but not for those on the device.
+    pub(crate) async fn outputs(mut self) -> Result<Outputs, Error> {
+        for (position, read) in self.reads {
+            self.outputs[position] = Some(Source::Host(read.await?));
         }
+        Ok(self.outputs)
     }
+}
 
-    async fn start_read_as<T: Element + Scalar>(
-        &self,
-        tensor: &Tensor,
-    ) -> Result<ArrayReading, Error> {
-        let reading = self.scope.prepare_read::<T>(tensor).submit_async().await?;
-        let shape = tensor.shape().to_vec();
-        Ok(async move { Array::new::<T>(reading.await?, shape) }.boxed())
+/// Submits the read of `tensor`, and returns the future of its elements.
+pub(crate) async fn start_read(scope: &Scope, tensor: &Tensor) -> Result<ArrayReading, Error> {
+    match tensor.dtype() {
+        DType::F32 => start_read_as::<f32>(scope, tensor).await,
+        DType::F16 => start_read_as::<f16>(scope, tensor).await,
+        DType::BF16 => start_read_as::<bf16>(scope, tensor).await,
+        DType::F64 => start_read_as::<f64>(scope, tensor).await,
+        _ => start_read_as::<i64>(scope, tensor).await,
     }
+}
+
+async fn start_read_as<T: Element + Scalar>(
+    scope: &Scope,
+    tensor: &Tensor,
+) -> Result<ArrayReading, Error> {
+    let reading = scope.prepare_read::<T>(tensor).submit_async().await?;
+    let shape = tensor.shape().to_vec();
+    Ok(async move { Array::new::<T>(reading.await?, shape) }.boxed())
 }

@@ -12,7 +12,7 @@ use crate::ir::MAX_HOST_FLOATS;
 use crate::operators::{InputSpec, Network};
 use crate::port::{Dimension, Port};
 
-/// A message names this many of a model's inputs.
+/// A message names this many of a model's inputs or outputs.
 const MAX_NAMES_SHOWN: usize = 16;
 
 /// What a run is given for one input. Pass an [`Array`] or a [`Tensor`] where one is asked for.
@@ -24,6 +24,19 @@ pub(crate) enum Source {
     Host(Array),
     Device(Tensor),
 }
+
+impl Source {
+    pub(crate) fn array(&self) -> Option<&Array> {
+        if let Self::Host(array) = self { Some(array) } else { None }
+    }
+
+    pub(crate) fn tensor(&self) -> Option<&Tensor> {
+        if let Self::Device(tensor) = self { Some(tensor) } else { None }
+    }
+}
+
+/// The inputs of a call in the model's order, and what its graph may assume about them.
+pub(crate) type Bound = (Vec<InputSpec>, Vec<Source>);
 
 macro_rules! conversions {
     ($($from:ty => $variant:ident),*) => {$(
@@ -63,16 +76,38 @@ impl Signature {
         }
     }
 
+    /// The position of the input with this name.
+    pub(crate) fn input(&self, name: &str) -> Result<usize, Error> {
+        self.positions.get(name).copied().ok_or_else(|| {
+            Error::input(name, format_args!("is unknown; the model takes {}", names(&self.inputs)))
+        })
+    }
+
+    /// The position of the output with this name.
+    pub(crate) fn output(&self, name: &str) -> Result<usize, Error> {
+        self.outputs.iter().position(|port| port.name == name).ok_or_else(|| {
+            let names = names(&self.outputs);
+            Error::argument(format_args!("output {name:?} is unknown; the model has {names}"))
+        })
+    }
+
+    /// Checks the input at `position` by itself.
+    pub(crate) fn check(&self, position: usize, array: &Array) -> Result<(), Error> {
+        let (port, spec) =
+            (&self.inputs[position], self.spec(position, &Source::Host(array.clone())));
+        spec.and_then(|spec| check_shape(port, &spec.shape, &mut HashMap::new()))
+            .map_err(|problem| Error::input(&port.name, problem))
+    }
+
     /// Checks a call's inputs, and puts them in the model's order.
     pub(crate) fn bind(
         &self,
         given: impl Iterator<Item = (impl AsRef<str>, Source)>,
-    ) -> Result<(Vec<InputSpec>, Vec<Source>), Error> {
+    ) -> Result<Bound, Error> {
         let mut sources = vec![None; self.inputs.len()];
         for (name, source) in given {
             let name = name.as_ref();
-            let position = self.positions.get(name).ok_or_else(|| self.unknown(name))?;
-            if sources[*position].replace(source).is_some() {
+            if sources[self.input(name)?].replace(source).is_some() {
                 return Err(Error::input(name, "is given twice"));
             }
         }
@@ -115,12 +150,11 @@ impl Signature {
         };
         Ok(InputSpec { element, shape: shape.into(), elements })
     }
+}
 
-    fn unknown(&self, name: &str) -> Error {
-        let names = Vec::from_iter(self.inputs.iter().take(MAX_NAMES_SHOWN).map(Port::name));
-        let more = if self.inputs.len() > MAX_NAMES_SHOWN { " and more" } else { "" };
-        Error::input(name, format_args!("is unknown; the model takes {names:?}{more}"))
-    }
+fn names(ports: &[Port]) -> String {
+    let names = Vec::from_iter(ports.iter().take(MAX_NAMES_SHOWN).map(Port::name));
+    format!("{names:?}{}", if ports.len() > MAX_NAMES_SHOWN { " and more" } else { "" })
 }
 
 /// Checks `shape` against the port's. `extents` maps each symbolic dimension seen so far to its value

@@ -125,6 +125,24 @@ impl Scope {
         self.options.priority
     }
 
+    /// Whether an engine may do this scope's work inside a task of `other`, together with other scopes'
+    /// work, as a batch does. It must then see to each scope's [`refusal`](Self::refusal) itself.
+    ///
+    /// Both scopes must be on one device that is not in deterministic mode. Neither may be urgent, be
+    /// recording, or have tokens or a reservation.
+    pub fn may_merge_into(&self, other: &Self) -> bool {
+        let is_plain = |scope: &Self| {
+            scope.options.priority == Priority::Normal
+                && scope.options.tokens.is_empty()
+                && scope.recorder.is_none()
+                && scope.reservation.is_none()
+        };
+        Arc::ptr_eq(&self.core, &other.core)
+            && !self.core.numerics.deterministic
+            && is_plain(self)
+            && is_plain(other)
+    }
+
     /// This same scope, submitting to the device with this index. Devices are counted from zero, in
     /// the order of [`add_device`](crate::RuntimeBuilder::add_device).
     ///

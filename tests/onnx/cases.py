@@ -33,6 +33,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--runner", help="the onnx-cases program [default: built by cargo]")
     made.add_argument("--device", default="cpu", help="simulated, cpu, cuda or cuda:N")
     made.add_argument("--jobs", type=int, default=1, help="processes at once")
+    made.add_argument("--alone", action="store_true", help="do not run each case in batches too")
     return made
 
 
@@ -80,6 +81,7 @@ def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list
         "--",
     ]
     command = [*([options.runner] if options.runner else cargo), "--device", options.device, *flags]
+    command += ["--alone"] if options.alone else []
 
     def run_shard(shard: list[Path]) -> str:
         return subprocess.check_output([*command, *shard], text=True)

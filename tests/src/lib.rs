@@ -1,6 +1,7 @@
 //! Support for the behaviour tests: a fixture for each device, gates that block tasks, and the
 //! simulated device.
 
+pub mod batches;
 mod child_process;
 mod fixture;
 mod fork;

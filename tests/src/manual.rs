@@ -15,6 +15,7 @@ pages!(
     Rnns: "docs/rnn.md",
     Training: "docs/training.md",
     Onnx: "docs/onnx.md",
+    Batching: "docs/batching.md",
     Precision: "docs/precision.md",
     Graphs: "docs/graphs.md",
     Memory: "docs/memory.md",

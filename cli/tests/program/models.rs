@@ -143,6 +143,30 @@ fn bench_times_and_checks_a_model() {
 }
 
 #[test]
+fn bench_reports_latencies_and_batches() {
+    let folder = Folder::with(&two_outputs());
+    for (flag, largest) in [("--max-batch=1", 1.0), ("--max-batch=4", 4.0)] {
+        let report = folder.bench(&["--json", "--in-flight=16", "--lanes=1", flag]).json();
+        for data in ["on_device", "from_host"] {
+            let number = |name: &str| report["runs"][0][data][name].as_f64().unwrap();
+            assert!(0.0 < number("median_us") && number("median_us") <= number("p99_us"));
+            assert!((1.0..=largest).contains(&number("mean_batch")), "{report}");
+        }
+    }
+    folder.bench(&["--max-batch=0"]).assert_refused(2, "--max-batch");
+    gpulanes(&["bench", "--max-batch=2"], &[]).assert_refused(2, "ends in .onnx");
+}
+
+#[test]
+fn bench_asks_for_a_shape_if_open_extents_of_one_are_too_small() {
+    let graph = Graph::default().input("x", FLOAT, "1 1 width").floats("k", &[1, 1, 3], [1.0; 3]);
+    let folder = Folder::with(&graph.node("y = Conv x k").output("y").model(17));
+    folder.bench(&[]).assert_refused(1, "taken as 1; pass its shape with --shape");
+    assert!(!folder.bench(&["--shape=x=1,1,2"]).stderr.contains("--shape"));
+    assert!(folder.bench(&["--shape=x=1,1,3", "--json"]).json()["runs"].is_array());
+}
+
+#[test]
 fn bench_profiles_a_model_by_kernel_and_by_node() {
     const NAME: &str = "\u{1b}[2J\n\"gate\"";
     let graph = Graph::default().input("x", FLOAT, "4 2").floats("w", &[2, 2], [0.5; 4]);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::iter::from_fn;
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::panic::Location;
 use std::pin::pin;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
@@ -15,47 +15,55 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::record::{Compiled, record};
+use super::compiler::{Compiler, GraphSpec};
+use super::record::Compiled;
 use super::weights::Weights;
+use crate::batching::Batch;
 use crate::error::Error;
 use crate::ir::Settings;
-use crate::operators::{self, InputSpec, Network};
-use crate::passes;
-
-/// What a graph is made for.
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct GraphSpec {
-    pub(crate) inputs: Vec<InputSpec>,
-    /// See [`Settings::probes_from`].
-    pub(crate) probes_from: Option<usize>,
-}
+use crate::operators::Network;
+use crate::stats::ModelStats;
 
 type Key = Arc<GraphSpec>;
-type Slot = SetOnce<Result<Arc<Compiled>, Error>>;
+type Slot<Q> = SetOnce<Result<Arc<Cached<Q>>, Error>>;
 
-/// One run's wait for a graph.
-struct Request {
+/// What is kept for one set of input shapes.
+pub(crate) struct Cached<Q> {
+    /// The graph for one request.
+    pub(crate) single: Arc<Compiled>,
+    /// The requests that wait for this graph, with the graphs for their batches.
+    pub(crate) queues: Q,
     key: Key,
-    slot: Arc<Slot>,
+    /// Where the run that needed the graph was started.
     location: &'static Location<'static>,
 }
 
-struct Entries {
-    ready: LruCache<Key, Arc<Compiled>>,
-    /// The slots of the graphs that runs are waiting for.
-    slots: HashMap<Key, Weak<Slot>>,
-    /// The urgent requests and the normal ones, each in order of arrival. Only its run holds a request,
-    /// so a graph is never made once all its runs have ended.
-    requests: [VecDeque<Weak<Request>>; 2],
+/// One run's wait for a graph.
+struct Request<Q> {
+    key: Key,
+    slot: Arc<Slot<Q>>,
+    location: &'static Location<'static>,
 }
 
-pub(crate) struct GraphCache {
-    entries: Arc<Mutex<Entries>>,
+struct Entries<Q> {
+    ready: LruCache<Key, Arc<Cached<Q>>>,
+    /// The slots of the graphs that runs are waiting for.
+    slots: HashMap<Key, Weak<Slot<Q>>>,
+    /// The urgent requests and the normal ones, each in order of arrival. Only its run holds a request,
+    /// so a graph is never made once all its runs have ended.
+    requests: [VecDeque<Weak<Request<Q>>>; 2],
+    /// Only the counts of graphs are used.
+    stats: ModelStats,
+}
+
+pub(crate) struct GraphCache<Q> {
+    entries: Arc<Mutex<Entries<Q>>>,
+    compiler: Arc<Compiler>,
     /// Tells the thread that a graph is awaited. The thread ends when this is dropped.
     wake_up: mpsc::SyncSender<()>,
 }
 
-impl GraphCache {
+impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
     pub(crate) fn start(
         scope: &Scope,
         network: Network,
@@ -68,20 +76,30 @@ impl GraphCache {
             ready,
             slots: HashMap::new(),
             requests: Default::default(),
+            stats: ModelStats::default(),
         }));
         let (wake_up, wake_ups) = mpsc::sync_channel(1);
-        let mut compiler =
-            Compiler { scope: scope.clone(), network, settings, weights: Weights::default() };
-        let shared = cache.clone();
-        let serve = move || wake_ups.iter().for_each(|()| compiler.serve(&shared));
+        let (scope, weights) = (scope.clone(), Weights::default());
+        let compiler = Arc::new(Compiler { scope, network, settings, weights });
+        let shared = (compiler.clone(), cache.clone());
+        let serve = move || wake_ups.iter().for_each(|()| serve(&shared.0, &shared.1));
         (thread::Builder::new().name("gpulanes-onnx".into()).spawn(serve)).map_err(|error| {
             Error::model(format_args!("the model's thread cannot start: {error}"))
         })?;
-        Ok(Self { entries: cache, wake_up })
+        Ok(Self { entries: cache, compiler, wake_up })
     }
 
     pub(crate) fn len(&self) -> usize {
         self.entries.lock().ready.len()
+    }
+
+    pub(crate) fn stats(&self) -> ModelStats {
+        self.entries.lock().stats.clone()
+    }
+
+    /// Makes the graph for a batch on this thread. It evicts nothing, because runs can do without it.
+    pub(crate) fn compile_batch(&self, of: &Cached<Q>, batch: &Batch) -> Result<Compiled, Error> {
+        self.compiler.compile(&of.key, Some(batch), of.location, |_| false)
     }
 
     /// Evicts a graph other than the latest used if `error` is a lack of memory that this may cure, and
@@ -97,9 +115,9 @@ impl GraphCache {
         key: GraphSpec,
         scope: &Scope,
         location: &'static Location<'static>,
-    ) -> Result<Arc<Compiled>, Error> {
-        if let Some(compiled) = self.entries.lock().ready.get(&key) {
-            return Ok(compiled.clone());
+    ) -> Result<Arc<Cached<Q>>, Error> {
+        if let Some(cached) = self.entries.lock().look_up(&key) {
+            return Ok(cached);
         }
         let made = async {
             let request = self.entries.lock().request(key.into(), scope.priority(), location);
@@ -114,13 +132,20 @@ impl GraphCache {
     }
 }
 
-impl Entries {
+impl<Q> Entries<Q> {
+    fn look_up(&mut self, key: &GraphSpec) -> Option<Arc<Cached<Q>>> {
+        let found = self.ready.get(key).cloned();
+        self.stats.graph_hits += u64::from(found.is_some());
+        self.stats.graph_misses += u64::from(found.is_none());
+        found
+    }
+
     fn request(
         &mut self,
         key: Key,
         priority: Priority,
         location: &'static Location<'static>,
-    ) -> Arc<Request> {
+    ) -> Arc<Request<Q>> {
         if let Some(compiled) = self.ready.get(&key) {
             let slot = Arc::new(Slot::new_with(Some(Ok(compiled.clone()))));
             return Arc::new(Request { key, slot, location });
@@ -146,64 +171,43 @@ impl Entries {
     /// Evicts the least recently used graph for the sake of its constants, unless only `keep` are left or
     /// all together would not cure `error`. The runtime evicts instances by itself. The caller drops
     /// the graph once the lock is released.
-    fn evict_for_memory(&mut self, error: &Error, keep: usize) -> Option<(Key, Arc<Compiled>)> {
+    fn evict_for_memory(&mut self, error: &Error, keep: usize) -> Option<(Key, Arc<Cached<Q>>)> {
         let &Error::Runtime(OutOfMemory { requested, live, limit, .. }) = error else {
             return None;
         };
         let shortfall = requested.saturating_add(live).saturating_sub(limit);
-        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.max_bytes()).sum();
-        (self.ready.len() > keep && cached_bytes.min(live) >= shortfall)
-            .then(|| self.ready.pop_lru())?
+        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.single.max_bytes()).sum();
+        let may_help = self.ready.len() > keep && cached_bytes.min(live) >= shortfall;
+        self.stats.graph_evictions += u64::from(may_help);
+        may_help.then(|| self.ready.pop_lru())?
     }
 
-    fn next_request(&mut self) -> Option<Arc<Request>> {
+    fn next_request(&mut self) -> Option<Arc<Request<Q>>> {
         let in_order = self.requests.iter_mut().flat_map(|queue| from_fn(|| queue.pop_front()));
         in_order.filter_map(|request| request.upgrade()).find(|it| !it.slot.initialized())
     }
 }
 
-struct Compiler {
-    scope: Scope,
-    network: Network,
-    settings: Settings,
-    weights: Weights,
-}
-
-impl Compiler {
-    fn serve(&mut self, cache: &Mutex<Entries>) {
-        let next = || cache.lock().next_request();
-        while let Some(request) = next() {
-            let Request { key, slot, .. } = &*request;
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.compile(&request, cache)))
-                .unwrap_or_else(|_| {
-                    Err(Error::model("a defect in gpulanes-onnx made this run panic"))
-                });
-            let mut cache = cache.lock();
-            cache.slots.remove(key);
-            let evicted =
-                outcome.as_ref().ok().and_then(|made| cache.ready.push(key.clone(), made.clone()));
-            drop((cache, evicted));
-            // This cannot fail, because only this thread sets a slot.
-            _ = slot.set(outcome);
-        }
-    }
-
-    fn compile(
-        &mut self,
-        request: &Request,
-        cache: &Mutex<Entries>,
-    ) -> Result<Arc<Compiled>, Error> {
-        let (key, scope) = (&request.key, self.scope.called_from(request.location));
-        let settings = Settings { probes_from: key.probes_from, ..self.settings.clone() };
-        let program = passes::optimise(operators::lower(&self.network, &key.inputs, settings)?);
-        loop {
-            match record(&program, &scope, &self.network, &mut self.weights) {
-                Ok(compiled) => return Ok(Arc::new(compiled)),
-                Err(error) => {
-                    let evicted = cache.lock().evict_for_memory(&error, 0);
-                    evicted.ok_or(error)?;
-                }
-            }
-        }
+/// Makes the graphs that runs wait for.
+fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>) {
+    let next = || cache.lock().next_request();
+    let make_room = |error: &Error| {
+        let evicted = cache.lock().evict_for_memory(error, 0);
+        evicted.is_some()
+    };
+    while let Some(request) = next() {
+        let Request { ref key, ref slot, location } = *request;
+        let outcome = compiler.compile(key, None, location, make_room).map(|single| {
+            let (single, queues) = (Arc::new(single), Q::default());
+            Arc::new(Cached { single, queues, key: key.clone(), location })
+        });
+        let mut cache = cache.lock();
+        cache.slots.remove(key);
+        let evicted =
+            outcome.as_ref().ok().and_then(|made| cache.ready.push(key.clone(), made.clone()));
+        cache.stats.graph_evictions += u64::from(evicted.is_some());
+        drop((cache, evicted));
+        // This cannot fail, because only this thread sets a slot.
+        _ = slot.set(outcome);
     }
 }

@@ -78,7 +78,7 @@ impl Constants {
     }
 
     /// Shares the finished constants with later graphs, and returns the handles that keep them alive.
-    pub(super) fn share(self, weights: &mut Weights) -> Vec<Arc<Tensor>> {
+    pub(super) fn share(self, weights: &Weights) -> Vec<Arc<Tensor>> {
         weights.add(self.kept.iter().map(|(fingerprint, tensor)| (*fingerprint, tensor)));
         self.kept.into_values().collect()
     }

@@ -7,6 +7,7 @@ use gpulanes::{Graph, Recording, Scope, Tensor};
 use super::constants::Constants;
 use super::emit::{Emitter, StepError};
 use super::weights::Weights;
+use crate::batching::{Batch, Delivery};
 use crate::element::ElementType;
 use crate::error::Error;
 use crate::ir::{LengthsInput, Op, Program};
@@ -14,7 +15,7 @@ use crate::operators::Network;
 
 pub(crate) struct Compiled {
     pub(crate) graph: Graph,
-    /// For each of the graph's inputs, its position among the model's.
+    /// The positions of the model's inputs that the graph reads, in its order.
     pub(crate) inputs: Vec<usize>,
     /// For each of the graph's tasks, the indices of the nodes whose work it does, in order.
     pub(crate) task_nodes: Vec<Vec<usize>>,
@@ -36,9 +37,10 @@ impl Compiled {
 
 pub(super) fn record(
     program: &Program,
+    batch: Option<&Batch>,
     scope: &Scope,
     network: &Network,
-    weights: &mut Weights,
+    weights: &Weights,
 ) -> Result<Compiled, Error> {
     let locate = |(id, error): StepError| match program.steps[id].nodes.first() {
         Some(&node) if is_about_operands(&error) => Error::Node {
@@ -50,7 +52,7 @@ pub(super) fn record(
     log_f32_steps(program, network);
     let mut emitter = Emitter::new(program);
     let mut constants = Constants::find(&mut emitter, weights);
-    start_compiling(scope, emitter.clone(), constants.clone());
+    start_compiling(scope, emitter.clone(), constants.clone(), batch);
 
     let own_tasks = scope.scope();
     constants.submit(&own_tasks, &mut emitter).map_err(locate)?;
@@ -60,8 +62,8 @@ pub(super) fn record(
     let recording = scope.record();
     let recording =
         if program.settings.single_chain { recording.single_chain() } else { recording };
-    let task_nodes = record_steps(&recording, &mut emitter).map_err(locate)?;
-    let graph = recording.finish(program.outputs.iter().map(|&id| emitter.tensor(id))).submit()?;
+    let task_nodes = record_steps(&recording, &mut emitter, batch).map_err(locate)?;
+    let graph = recording.finish(&outputs(&emitter, batch)?).submit()?;
     let (tasks, bytes) = (graph.tasks(), graph.instance_bytes());
     tracing::debug!(tasks, bytes, "recorded a graph for new input shapes");
     let inputs = program.steps.iter().filter_map(|step| match step.op {
@@ -95,12 +97,17 @@ fn log_f32_steps(program: &Program, network: &Network) {
 
 /// Goes through the whole program in a dry run, so that the runtime makes all its plans and kernels
 /// in parallel. Otherwise each step would wait for its own before the next could ask.
-fn start_compiling(scope: &Scope, mut emitter: Emitter<'_>, mut constants: Constants) {
+fn start_compiling(
+    scope: &Scope,
+    mut emitter: Emitter<'_>,
+    mut constants: Constants,
+    batch: Option<&Batch>,
+) {
     let recording = scope.dry_run();
     let outcome = constants.submit(&recording, &mut emitter);
     // An error here only means that less is compiled ahead. If the program is at fault, the real run
     // reports the same error.
-    if let Err((_, error)) = outcome.and_then(|()| record_steps(&recording, &mut emitter)) {
+    if let Err((_, error)) = outcome.and_then(|()| record_steps(&recording, &mut emitter, batch)) {
         tracing::debug!(%error, "the dry run ended early");
     }
 }
@@ -109,13 +116,20 @@ fn start_compiling(scope: &Scope, mut emitter: Emitter<'_>, mut constants: Const
 fn record_steps(
     recording: &Recording,
     emitter: &mut Emitter<'_>,
+    batch: Option<&Batch>,
 ) -> Result<Vec<Vec<usize>>, StepError> {
     let mut task_nodes = Vec::new();
     for (id, step) in emitter.program.steps.iter().enumerate().filter(|(_, it)| !it.is_constant) {
         let outcome = match step.op {
-            Op::Input(_) => recording
-                .input(step.element.dtype(), &step.shape, emitter.layout(id).unwrap_or_default())
-                .map(|input| emitter.set(id, input)),
+            Op::Input(position) => {
+                let (dtype, layout) =
+                    (step.element.dtype(), emitter.layout(id).unwrap_or_default());
+                match batch.filter(|batch| !batch.form.is_packed[position]) {
+                    Some(batch) => recording.joined_inputs(dtype, &step.shape, layout, batch.size),
+                    None => recording.input(dtype, &step.shape, layout),
+                }
+                .map(|input| emitter.set(id, input))
+            }
             _ => emitter.emit(recording, id),
         };
         outcome.map_err(|error| (id, error))?;
@@ -125,6 +139,23 @@ fn record_steps(
         task_nodes.resize(recording.tasks(), nodes);
     }
     Ok(task_nodes)
+}
+
+/// The tensors that a replay returns. A batch has one for each request where they stay on the device.
+fn outputs(emitter: &Emitter<'_>, batch: Option<&Batch>) -> Result<Vec<Tensor>, gpulanes::Error> {
+    let whole = emitter.program.outputs.iter().map(|&id| emitter.tensor(id).clone());
+    let Some(Batch { size, form }) = batch else { return Ok(whole.collect()) };
+    let mut outputs = Vec::new();
+    for (all, delivery) in whole.zip(form.delivered()) {
+        if delivery == Delivery::Host {
+            outputs.push(all);
+            continue;
+        }
+        for request in 0..*size {
+            outputs.push(all.narrow(0, request, 1)?.reshape(&all.shape()[1..])?);
+        }
+    }
+    Ok(outputs)
 }
 
 fn is_about_operands(error: &gpulanes::Error) -> bool {

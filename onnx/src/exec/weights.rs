@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, Weak};
 
 use gpulanes::Tensor;
+use parking_lot::Mutex;
 
 use crate::ir::{Op, Step};
 
@@ -16,7 +17,7 @@ pub(super) type Fingerprint = [u64; 2];
 pub(crate) struct Weights {
     keys: [RandomState; 2],
     /// A tensor lives for as long as a graph uses it.
-    tensors: HashMap<Fingerprint, Weak<Tensor>>,
+    tensors: Mutex<HashMap<Fingerprint, Weak<Tensor>>>,
 }
 
 impl Weights {
@@ -44,12 +45,13 @@ impl Weights {
     }
 
     pub(super) fn get(&self, fingerprint: &Fingerprint) -> Option<Arc<Tensor>> {
-        self.tensors.get(fingerprint)?.upgrade()
+        self.tensors.lock().get(fingerprint)?.upgrade()
     }
 
-    pub(super) fn add<'a>(&mut self, new: impl Iterator<Item = (Fingerprint, &'a Arc<Tensor>)>) {
-        self.tensors.retain(|_, tensor| tensor.strong_count() > 0);
-        self.tensors.extend(new.map(|(fingerprint, tensor)| (fingerprint, Arc::downgrade(tensor))));
+    pub(super) fn add<'a>(&self, new: impl Iterator<Item = (Fingerprint, &'a Arc<Tensor>)>) {
+        let mut tensors = self.tensors.lock();
+        tensors.retain(|_, tensor| tensor.strong_count() > 0);
+        tensors.extend(new.map(|(fingerprint, tensor)| (fingerprint, Arc::downgrade(tensor))));
     }
 
     fn hash(&self, value: impl Hash) -> Fingerprint {

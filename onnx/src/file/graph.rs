@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use crate::array::Array;
 use crate::error::Problem;
+use crate::metadata::Metadata;
 use crate::port::Port;
 
 /// The number of a value. The inputs come first, then the constants and the nodes' outputs.
@@ -13,6 +14,7 @@ pub(crate) type ValueId = usize;
 pub(crate) struct Graph {
     /// The version of ONNX's own operator set.
     pub(crate) opset: i64,
+    pub(crate) metadata: Metadata,
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<(Port, ValueId)>,
     pub(crate) constants: Vec<(ValueId, Array)>,

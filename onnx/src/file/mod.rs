@@ -20,6 +20,7 @@ use self::proto::is_onnx_domain;
 use self::tensors::ExternalData;
 use crate::array::Array;
 use crate::error::{Error, Result, invalid};
+use crate::metadata::Metadata;
 
 /// The newest supported opset. It is assumed for a model that does not import ONNX's own operators.
 pub(crate) const LAST_OPSET: i64 = 27;
@@ -63,7 +64,17 @@ fn read_graph(bytes: Bytes, external: ExternalData, source: &str) -> Result<Grap
     }
     let onnx_opset = model.opsets.iter().find(|opset| is_onnx_domain(&opset.domain));
     let opset = onnx_opset.map_or(LAST_OPSET, |opset| opset.version);
-    order::sort(Graph { opset, ..names::resolve(graph, external)? })
+    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
+    let metadata = Metadata {
+        producer_name: text(&model.producer_name),
+        producer_version: text(&model.producer_version),
+        graph_name: text(&graph.name),
+        domain: text(&model.domain),
+        version: model.version,
+        description: text(&model.description),
+        properties: model.properties.iter().map(|it| (text(&it.key), text(&it.value))).collect(),
+    };
+    order::sort(Graph { opset, metadata, ..names::resolve(graph, external)? })
 }
 
 fn decode<M: Message + Default>(bytes: Bytes, message: size_check::Message) -> Result<M> {

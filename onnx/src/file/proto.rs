@@ -9,6 +9,27 @@ pub(super) struct Model {
     pub(super) graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub(super) opsets: Vec<Opset>,
+    // Descriptions are decoded as bytes, because a model runs whatever their encoding.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) producer_name: Bytes,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub(super) producer_version: Bytes,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub(super) domain: Bytes,
+    #[prost(int64, tag = "5")]
+    pub(super) version: i64,
+    #[prost(bytes = "bytes", tag = "6")]
+    pub(super) description: Bytes,
+    #[prost(message, repeated, tag = "14")]
+    pub(super) properties: Vec<Property>,
+}
+
+#[derive(Message)]
+pub(super) struct Property {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) value: Bytes,
 }
 
 #[derive(Message)]
@@ -23,6 +44,8 @@ pub(super) struct Opset {
 pub(super) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub(super) nodes: Vec<Node>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) name: Bytes,
     #[prost(message, repeated, tag = "5")]
     pub(super) initializers: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]

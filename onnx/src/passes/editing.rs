@@ -5,18 +5,18 @@ use crate::element::ElementType;
 use crate::ir::{Function, Id, Op, Program, Step, broadcast};
 
 /// The most axes of a tensor.
-pub(super) const MAX_AXES: usize = 8;
+pub(crate) const MAX_AXES: usize = 8;
 
 /// Each method that makes a step adds none if the step would change nothing.
 impl Program {
-    pub(super) fn reshaped(&mut self, id: Id, shape: &[usize]) -> Id {
+    pub(crate) fn reshaped(&mut self, id: Id, shape: &[usize]) -> Id {
         match self.steps[id].shape == shape {
             true => id,
             false => self.add(id, Op::Reshape, &[id], self.steps[id].element, shape),
         }
     }
 
-    pub(super) fn permuted(&mut self, id: Id, order: &[usize]) -> Id {
+    pub(crate) fn permuted(&mut self, id: Id, order: &[usize]) -> Id {
         let shape = permuted(&self.steps[id].shape, order);
         match order.is_sorted() {
             true => id,
@@ -25,7 +25,7 @@ impl Program {
     }
 
     /// Takes `len` indices along `axis`, from `start` on and `step` apart.
-    pub(super) fn sliced(&mut self, id: Id, axis: usize, [start, len, step]: [usize; 3]) -> Id {
+    pub(crate) fn sliced(&mut self, id: Id, axis: usize, [start, len, step]: [usize; 3]) -> Id {
         let Step { element, ref shape, .. } = self.steps[id];
         let (mut shape, step) = (shape.clone(), if len < 2 { 1 } else { step });
         match std::mem::replace(&mut shape[axis], len) == len {
@@ -44,12 +44,12 @@ impl Program {
         self.add(id, Op::Apply(Function::Identity), &[id], element, &shape)
     }
 
-    pub(super) fn number(&mut self, like: Id, number: f64) -> Id {
+    pub(crate) fn number(&mut self, like: Id, number: f64) -> Id {
         self.add(like, Op::Number(number), &[], ElementType::F64, &[])
     }
 
     /// Applies `function` to `inputs`, which must broadcast to each other.
-    pub(super) fn applied(
+    pub(crate) fn applied(
         &mut self,
         like: Id,
         function: Function,
@@ -62,7 +62,7 @@ impl Program {
         self.add(like, Op::Apply(function), inputs, element, &shape)
     }
 
-    pub(super) fn push(&mut self, step: Step) -> Id {
+    pub(crate) fn push(&mut self, step: Step) -> Id {
         self.steps.push(step);
         self.steps.len() - 1
     }
@@ -95,7 +95,7 @@ impl Program {
 }
 
 /// `shape` with axes of extent one in front, up to this `rank`.
-pub(super) fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
+pub(crate) fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
     [&vec![1; rank - shape.len()], shape].concat()
 }
 

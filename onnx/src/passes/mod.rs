@@ -21,11 +21,13 @@ mod splitting;
 mod strides;
 mod views;
 
+pub(crate) use self::editing::{MAX_AXES, with_rank};
 pub(crate) use self::placement::{Part, Placement, placements};
 pub(crate) use self::strides::{inverse, permuted};
 use crate::ir::Program;
 
-pub(crate) fn optimise(program: Program) -> Program {
+/// Recognises the layers and chooses the types. These passes decide what the program computes.
+pub(crate) fn analyse(program: Program) -> Program {
     let passes = [
         padding::fold,
         patterns::recognise,
@@ -34,6 +36,13 @@ pub(crate) fn optimise(program: Program) -> Program {
         patterns::recognise_sums_of_squares,
         gathers::from_concats,
         gathers::simplify,
+    ];
+    apply(program, &passes)
+}
+
+/// Arranges an analysed program into as few and as fast tasks as it can.
+pub(crate) fn optimise(program: Program) -> Program {
+    let passes = [
         splitting::split_norms,
         linears::convert,
         folding::fold,
@@ -48,7 +57,11 @@ pub(crate) fn optimise(program: Program) -> Program {
         splitting::absorb_copies,
         prologues::attach,
     ];
-    passes.into_iter().fold(tidied(program), |mut program, pass| {
+    apply(program, &passes)
+}
+
+fn apply(program: Program, passes: &[fn(&mut Program)]) -> Program {
+    passes.iter().fold(tidied(program), |mut program, pass| {
         pass(&mut program);
         tidied(program.sorted_and_pruned())
     })

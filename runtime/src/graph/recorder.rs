@@ -134,11 +134,17 @@ impl Recorder {
         Ok(self.new_tensor(&mut *self.open("empty")?, dtype, geometry))
     }
 
-    pub(super) fn input(&self, dtype: DType, geometry: &Geometry) -> Result<Tensor, Error> {
+    /// Makes a tensor whose `parts`, which cover it, are the next inputs.
+    pub(super) fn input(
+        &self,
+        dtype: DType,
+        geometry: &Geometry,
+        parts: impl FnOnce(&Tensor) -> Result<Vec<Tensor>, Error>,
+    ) -> Result<Tensor, Error> {
         let state = &mut *self.open("input")?;
         let tensor = self.new_tensor(state, dtype, geometry);
+        state.inputs.extend(parts(&tensor)?);
         state.usage(&tensor).comes_from_outside = true;
-        state.inputs.push(tensor.clone());
         Ok(tensor)
     }
 

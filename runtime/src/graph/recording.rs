@@ -6,8 +6,11 @@ use std::sync::Arc;
 use gpulanes_device::graph::Replayer;
 
 use super::{Graph, Recorder};
+use crate::error::check_at_most;
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
+
+const MAX_JOINED_INPUTS: usize = 1 << 16;
 
 /// A [`Scope`] whose tasks are recorded instead of run. See [`Scope::record`].
 ///
@@ -103,7 +106,28 @@ impl Recording {
         shape: impl AsRef<[usize]>,
         layout: Layout,
     ) -> Result<Tensor, Error> {
-        self.recorder().input(dtype, &layout.arrange("input", shape.as_ref())?)
+        let geometry = layout.arrange("input", shape.as_ref())?;
+        self.recorder().input(dtype, &geometry, |whole| Ok(vec![whole.clone()]))
+    }
+
+    /// Declares the graph's next `count` inputs as equal parts of one tensor of this `shape`, along its
+    /// first axis. A replay copies each input straight into its part, so joining them takes no task.
+    pub fn joined_inputs(
+        &self,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        layout: Layout,
+        count: usize,
+    ) -> Result<Tensor, Error> {
+        const OP: &str = "joined_inputs";
+        let shape = shape.as_ref();
+        check_at_most(OP, "the number of inputs", count as u128, MAX_JOINED_INPUTS)?;
+        let Some(extent) = shape.first().filter(|it| count > 0 && it.is_multiple_of(count)) else {
+            let problem = format_args!("{shape:?} has no {count} equal parts along a first axis");
+            return Err(Error::setting(OP, problem));
+        };
+        let parts = |whole: &Tensor| whole.split(0, vec![extent / count; count]);
+        self.recorder().input(dtype, &layout.arrange(OP, shape)?, parts)
     }
 
     /// How many tasks it has so far, which is the index that the next gets in a

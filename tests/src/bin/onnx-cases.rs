@@ -1,16 +1,17 @@
 //! Runs ONNX test cases for the scripts in `tests/onnx/`, and prints a line of JSON for each.
 //!
 //! A case is a folder with `model.onnx` and folders `test_data_set_N`, which hold `input_N.pb` and
-//! `output_N.pb`.
+//! `output_N.pb`. Each set runs alone, and then in batches between requests with other values.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use gpulanes::{DType, DeviceKind, Runtime};
 use gpulanes_onnx::{Array, ElementType, Error, Model};
+use gpulanes_tests::batches;
 use gpulanes_tests::sim::Simulator;
 use serde_json::json;
 
@@ -24,6 +25,9 @@ struct Arguments {
     /// The error allowed, as a fraction of each output's largest magnitude [default: ONNX's own rule]
     #[arg(long)]
     tolerance: Option<f64>,
+    /// Run no batches
+    #[arg(long)]
+    alone: bool,
     cases: Vec<PathBuf>,
 }
 
@@ -50,6 +54,22 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// Another request with the same shapes, in which `change` is applied to every float that decides no shape.
+fn changed<'a>(
+    model: &Model,
+    inputs: &[(&'a str, Array)],
+    change: fn(f64) -> f64,
+) -> Result<Vec<(&'a str, Array)>> {
+    let mut inputs = inputs.to_vec();
+    for (port, (_, array)) in model.inputs().iter().zip(&mut inputs) {
+        if port.element_type().is_float() && !port.is_needed_on_host() {
+            let numbers = array.cast(ElementType::F64).to_vec()?.into_iter().map(change);
+            *array = Array::new(Vec::from_iter(numbers), array.shape())?.cast(array.element_type());
+        }
+    }
+    Ok(inputs)
+}
+
 impl Arguments {
     /// The largest error, as a fraction of its output's largest magnitude.
     fn run(&self, rt: &Runtime, case: &Path) -> Result<f64> {
@@ -58,7 +78,9 @@ impl Arguments {
             "bf16" => DType::BF16,
             _ => DType::F32,
         };
-        let model = Model::builder().dtype(dtype).load(rt, case.join("model.onnx"))?;
+        let (builder, path) = (Model::builder().dtype(dtype), case.join("model.onnx"));
+        let model = builder.clone().load(rt, &path)?;
+        let batched = batches::of(3, builder).load(rt, &path)?;
         let sets = (0..).map(|index| case.join(format!("test_data_set_{index}")));
         let (mut worst, sets) = (0f64, Vec::from_iter(sets.take_while(|set| set.is_dir())));
         ensure!(!sets.is_empty(), "it has no data");
@@ -68,10 +90,23 @@ impl Arguments {
             };
             let inputs = model.inputs().iter().enumerate();
             let inputs = inputs.map(|(index, port)| Ok((port.name(), read("input", index)?)));
-            let outputs = model.run(inputs.collect::<Result<Vec<_>>>()?).wait()?;
-            for (index, found) in outputs.iter().enumerate() {
-                let error = self.compare(found, &read("output", index)?);
-                worst = worst.max(error.map_err(|error| error.context(format!("output {index}")))?);
+            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            let mut runs = vec![("alone", model.run(inputs.clone()).wait()?)];
+            if !self.alone {
+                let requests = [
+                    changed(&model, &inputs, |_| f64::NAN)?,
+                    inputs.clone(),
+                    changed(&model, &inputs, |x| 1.0 - 2.0 * x)?,
+                ];
+                let from_host = batches::from_host(&batched, &requests)?.remove(1);
+                let on_device = batches::on_device(rt, &batched, &requests)?.remove(1);
+                runs.extend([("in a batch", from_host), ("in a batch on the device", on_device)]);
+            }
+            for (how, outputs) in runs {
+                for (index, found) in outputs.iter().enumerate() {
+                    let error = self.compare(found, &read("output", index)?);
+                    worst = worst.max(error.with_context(|| format!("output {index}, {how}"))?);
+                }
             }
         }
         Ok(worst)

@@ -18,6 +18,7 @@ on_every_device!(
     replays_take_new_inputs_and_see_the_weights_at_their_submit,
     a_graph_may_write_part_of_a_tensor_that_was_never_written,
     an_input_that_is_only_overwritten_is_not_read,
+    joined_inputs_are_parts_of_one_tensor,
     custom_tasks_and_uploads_are_recorded,
     many_threads_replay_one_graph,
     a_replay_that_waits_blocks_no_other,
@@ -104,6 +105,24 @@ fn a_graph_may_write_part_of_a_tensor_that_was_never_written(fixture: &Fixture) 
     assert_eq!(read(&rt.replay(&graph, []).submit().unwrap()[0]), [1.0, 1.0, 2.0, 2.0]);
     assert_eq!(read(&first), [1.0; 2]);
     assert!(matches!(third.ready().wait(), Err(Error::NeverWritten { .. })));
+}
+
+fn joined_inputs_are_parts_of_one_tensor(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let recording = rt.record();
+    let join = |shape: &[usize], count| {
+        recording.joined_inputs(DType::F32, shape, Layout::RowMajor, count)
+    };
+    for (shape, count) in [(&[4, 2][..], 3), (&[4, 2], 0), (&[], 1)] {
+        assert!(join(shape, count).unwrap_err().to_string().contains("equal parts"));
+    }
+    let all = join(&[3, 2], 3).unwrap();
+    let sums = recording.sum(&all, [0]).submit().unwrap();
+    recording.fill(&all.narrow(0, 1, 1).unwrap(), 9.0).submit().unwrap();
+    let graph = recording.finish([&sums]).submit().unwrap();
+    let rows = [[1f32, 2.0], [10.0, 20.0], [100.0, 200.0]].map(|it| rt.upload(it, [1, 2]).unwrap());
+    assert_eq!(read(&rt.replay(&graph, &rows).submit().unwrap()[0]), [111.0, 222.0]);
+    assert_eq!(rows.map(|row| read(&row)), [[1.0, 2.0], [9.0, 9.0], [100.0, 200.0]]);
 }
 
 fn an_input_that_is_only_overwritten_is_not_read(fixture: &Fixture) {

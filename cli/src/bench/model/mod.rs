@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use gpulanes_onnx::{Error, ModelBuilder};
 
 use self::check::Reference;
 use self::inputs::Shape;
@@ -31,6 +32,10 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub(super) in_flight: Option<usize>,
+    /// How many requests may share one replay; 1 turns batching off [default: 64]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    max_batch: Option<usize>,
     /// An input's elements, from a .npy or .pb file [default: random floats]
     #[arg(long = "input", value_name = "NAME=FILE")]
     inputs: Vec<InputFile>,
@@ -48,6 +53,7 @@ pub struct Options {
 impl Options {
     pub fn is_any_given(&self) -> bool {
         self.in_flight.is_some()
+            || self.max_batch.is_some()
             || self.single_chain
             || self.profile
             || self.inputs.len() + self.shapes.len() > 0
@@ -65,9 +71,16 @@ pub fn run(common: &Common, options: &super::Options, path: &Path) -> Result<()>
     let mut profile = None;
     for lanes in lane_counts {
         let runtime = compute.runtime(common).device(kind).lanes(lanes).build()?;
-        let model = compute.model().single_chain(flags.single_chain).load(&runtime, path)?;
+        let builder = compute.model().single_chain(flags.single_chain);
+        let builder = flags.max_batch.into_iter().fold(builder, ModelBuilder::max_batch);
+        let model = builder.load(&runtime, path)?;
         let inputs = inputs::read_or_generate(&model, &flags.inputs, &flags.shapes)?;
-        compute.with_progress(&runtime, None, || model.run(inputs.iter().cloned()).wait())?;
+        let first_run = || model.run(inputs.iter().cloned()).wait();
+        if let Err(error) = compute.with_progress(&runtime, None, first_run) {
+            let is_about_shapes = matches!(error, Error::Node { .. });
+            let hint = is_about_shapes.then(|| inputs::hint(&model, &flags.inputs, &flags.shapes));
+            return Err(hint.flatten().into_iter().fold(error.into(), anyhow::Error::context));
+        }
         let requests = Requests::new(&runtime, &model, &inputs, compute.dtype.dtype())?;
         let [on_device, from_host] = requests.measure(in_flight, options.rounds)?;
         if options.check && reference.is_none() {

@@ -37,21 +37,25 @@ pub struct Run {
 
 impl Report {
     pub fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "lanes  data       latency µs  in flight      µs/run      runs/s  speed-up")?;
+        write!(out, "lanes  data       latency µs  in flight      µs/run      runs/s  speed-up")?;
+        writeln!(out, "   median µs      p99 µs  mean batch")?;
         for run in &self.runs {
             let first = &self.runs[0];
             let rows = [
                 ("on device", run.on_device, first.on_device),
                 ("from host", run.from_host, first.from_host),
             ];
-            for (data, Timing { latency_us, us_per_run }, first) in rows {
+            for (data, Timing { latency_us, us_per_run, median_us, p99_us, mean_batch }, first) in
+                rows
+            {
                 let (rate, speedup) = (1e6 / us_per_run, first.us_per_run / us_per_run);
                 write!(
                     out,
                     "{:>5}  {data}  {latency_us:>10.1}  {:>9}  ",
                     run.lanes, self.in_flight
                 )?;
-                writeln!(out, "{us_per_run:>10.1}  {rate:>10.1}  {speedup:>7.2}x")?;
+                write!(out, "{us_per_run:>10.1}  {rate:>10.1}  {speedup:>7.2}x")?;
+                writeln!(out, "  {median_us:>10.1}  {p99_us:>10.1}  {mean_batch:>10.1}")?;
             }
             if let Some(Check { passed, error, first_mismatch, .. }) = &run.check {
                 let outcome = if *passed { "ok" } else { "MISMATCH" };

@@ -1,5 +1,6 @@
 //! Times requests by the wall clock. One thread drives them all, and each client waits for its result.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use crate::inputs::NamedInput;
 
 /// A round repeats its requests for about this long.
 const ROUND_TIME: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
@@ -20,6 +22,17 @@ pub struct Timing {
     pub latency_us: f64,
     /// The time for each request when all are in flight.
     pub us_per_run: f64,
+    /// The median and the 99th percentile of a request's latency when all are in flight.
+    pub median_us: f64,
+    pub p99_us: f64,
+    /// How many requests then share a replay, on average over the replays.
+    pub mean_batch: f64,
+}
+
+/// The results of one round.
+struct Round {
+    seconds_per_run: f64,
+    latencies: Vec<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,9 +76,9 @@ impl<'a> Requests<'a> {
     /// Times requests with inputs and outputs on the device, and then on the host.
     pub fn measure(&self, in_flight: usize, rounds: usize) -> Result<[Timing; 2]> {
         let timing = |location| -> Result<_> {
-            let latency_us = self.microseconds(location, 1, rounds)?;
-            let many = (in_flight > 1).then(|| self.microseconds(location, in_flight, rounds));
-            Ok(Timing { latency_us, us_per_run: many.unwrap_or(Ok(latency_us))? })
+            let alone = self.timing(location, 1, rounds)?;
+            let many = (in_flight > 1).then(|| self.timing(location, in_flight, rounds));
+            Ok(Timing { latency_us: alone.us_per_run, ..many.unwrap_or(Ok(alone))? })
         };
         Ok([timing(DataLocation::OnDevice)?, timing(DataLocation::FromHost)?])
     }
@@ -81,30 +94,58 @@ impl<'a> Requests<'a> {
         Ok(tracing.finish())
     }
 
-    fn microseconds(&self, location: DataLocation, clients: usize, rounds: usize) -> Result<f64> {
+    /// Leaves the latency of a lone request at zero.
+    fn timing(&self, location: DataLocation, clients: usize, rounds: usize) -> Result<Timing> {
+        let repeats = self.warm_up(location, clients)?;
+        let replays = || self.model.stats().batches.values().sum::<u64>();
+        let (before, mut latencies) = (replays(), Vec::new());
+        let seconds = median((0..rounds).map(|_| {
+            let round = self.round(location, clients, repeats)?;
+            latencies.extend(round.latencies);
+            anyhow::Ok(round.seconds_per_run)
+        }))?;
+        latencies.sort_unstable();
+        let percentile = |rank: usize| latencies[latencies.len() * rank / 100].as_secs_f64() * 1e6;
+        Ok(Timing {
+            latency_us: 0.0,
+            us_per_run: 1e6 * seconds,
+            median_us: percentile(50),
+            p99_us: percentile(99),
+            mean_batch: latencies.len() as f64 / (replays() - before) as f64,
+        })
+    }
+
+    /// Runs rounds until they make no more graphs or instances. Returns how many requests of each client
+    /// fill a round.
+    fn warm_up(&self, location: DataLocation, clients: usize) -> Result<usize> {
         let instances = || self.runtime.stats().graph_instances;
-        // The first rounds make the graph's instances, and find how many requests fill a round.
         let (mut repeats, mut settled) = (1, 0);
         while settled < 2 {
             let before = instances();
-            let each = self.round(location, clients, repeats)? * clients as f64;
+            let each = self.round(location, clients, repeats)?.seconds_per_run * clients as f64;
             repeats = (ROUND_TIME.as_secs_f64() / each).ceil() as usize;
+            while self.model.stats().pending_batch_graphs > 0 {
+                thread::sleep(POLL_INTERVAL);
+            }
             settled = if instances() > before { 0 } else { settled + 1 };
         }
-        Ok(1e6 * median((0..rounds).map(|_| self.round(location, clients, repeats)))?)
+        Ok(repeats)
     }
 
-    /// The seconds for each request.
-    fn round(&self, location: DataLocation, clients: usize, repeats: usize) -> Result<f64> {
+    fn round(&self, location: DataLocation, clients: usize, repeats: usize) -> Result<Round> {
         let client = |_| async {
+            let (mut latencies, mut sent) = (Vec::with_capacity(repeats), Instant::now());
             for _ in 0..repeats {
                 self.request(location).await?;
+                let now = Instant::now();
+                latencies.push(now - std::mem::replace(&mut sent, now));
             }
-            anyhow::Ok(())
+            anyhow::Ok(latencies)
         };
         let start = Instant::now();
-        block_on(try_join_all((0..clients).map(client)))??;
-        Ok(start.elapsed().as_secs_f64() / (clients * repeats) as f64)
+        let latencies = block_on(try_join_all((0..clients).map(client)))??;
+        let seconds_per_run = start.elapsed().as_secs_f64() / (clients * repeats) as f64;
+        Ok(Round { seconds_per_run, latencies: latencies.concat() })
     }
 
     async fn request(&self, location: DataLocation) -> Result<()> {

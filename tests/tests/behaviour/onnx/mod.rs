@@ -1,6 +1,7 @@
 //! The ONNX engine. The scripts in `tests/onnx/` compare its values with ONNX Runtime's.
 
 mod attention;
+mod batching;
 mod epilogues;
 mod layouts;
 mod linears;
@@ -10,10 +11,12 @@ mod passes;
 mod precision;
 mod pressure;
 mod profiles;
+mod random_batches;
 mod recurrent;
 mod rewriting;
 mod running;
 mod service;
+mod streams;
 
 use std::fmt::Debug;
 

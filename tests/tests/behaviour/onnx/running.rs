@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use gpulanes::{DType, Runtime, f16};
 use gpulanes_onnx::{Array, ElementType, Error, Input, Model};
-use gpulanes_tests::onnx::{FLOAT, Graph, INT64, two_outputs};
+use gpulanes_tests::onnx::{FLOAT, Graph, INT64, Message, two_outputs};
 use gpulanes_tests::values::read;
-use gpulanes_tests::{Fixture, on_every_device};
+use gpulanes_tests::{Fixture, batches, on_every_device};
 
 use super::{ones, refused};
 
@@ -15,6 +15,8 @@ on_every_device!(
     graphs_are_bounded_and_share_the_weights,
     wrong_inputs_are_refused_with_the_cause,
     tensors_stay_on_the_device,
+    only_the_named_outputs_are_returned,
+    the_metadata_is_that_of_the_file,
     a_scope_cancels_only_its_own_runs,
     idle_graphs_give_up_their_memory,
     older_graphs_are_evicted_for_their_constants,
@@ -58,6 +60,8 @@ fn graphs_are_bounded_and_share_the_weights(fixture: &Fixture) {
         assert_eq!(outputs[0].to_vec::<f32>().unwrap(), vec![512.0; rows * SIDE]);
         assert_eq!((model.graphs(), uploads() - before), (rows.min(3), 2));
     }
+    let stats = model.stats();
+    assert_eq!((stats.graph_hits, stats.graph_misses, stats.graph_evictions), (1, 7, 4));
     drop(model);
     gpulanes_tests::wait_until(|| rt.stats().live_bytes == 0);
 }
@@ -111,6 +115,41 @@ fn tensors_stay_on_the_device(fixture: &Fixture) {
     assert_eq!(second[0].dtype(), DType::F32);
     assert_eq!(read(&second[0]), [-5.0, -7.0, -9.0, -8.0, -10.0, -12.0]);
     assert_eq!(model.run([("x", ones(&[0, 2]))]).wait().unwrap()[0].shape(), [0, 3]);
+}
+
+fn only_the_named_outputs_are_returned(fixture: &Fixture) {
+    let (rt, x) = (fixture.with_lanes(2), || vec![("x", ones(&[1, 2]))]);
+    let model = Model::builder().parse(&rt, two_outputs()).unwrap();
+    let swapped = model.with_outputs(["z", "y"]).unwrap();
+    assert_eq!(Vec::from_iter(swapped.outputs().iter().map(|port| port.name())), ["z", "y"]);
+    let tensors = swapped.run_on_device(x()).wait().unwrap();
+    assert_eq!([read(&tensors[0]), read(&tensors[1])], [vec![-1.0; 2], vec![5.0, 7.0, 9.0]]);
+
+    let transfers = || rt.stats().copy_lanes.iter().map(|lane| lane.tasks).sum::<u64>();
+    let before = transfers();
+    let outputs = model.with_outputs(["z"]).unwrap().run(x()).wait().unwrap();
+    assert_eq!((outputs.len(), transfers() - before, model.graphs()), (1, 2, 1));
+    let batched = batches::of(2, Model::builder()).parse(&rt, two_outputs()).unwrap();
+    for found in batches::from_host(&batched.with_outputs(["z"]).unwrap(), &[x(), x()]).unwrap() {
+        assert_eq!((found.len(), found[0].as_bytes()), (1, outputs[0].as_bytes()));
+    }
+    refused(model.with_outputs(["x"]), r#"output "x" is unknown; the model has ["y", "z"]"#);
+    refused(model.with_outputs([""; 0]), "no output is named");
+}
+
+fn the_metadata_is_that_of_the_file(fixture: &Fixture) {
+    let property = Message::default().bytes(1, "character").bytes(2, "a\n字");
+    let more =
+        Message::default().bytes(2, "tool").bytes(3, "1.2").bytes(4, "org.example").int(5, 7);
+    let more =
+        more.bytes(6, b"caf\xe9").bytes(14, property).bytes(7, Message::default().bytes(2, "main"));
+    let file = [&two_outputs(), more.as_ref()].concat();
+    let model = Model::builder().parse(&fixture.with_lanes(1), file).unwrap();
+    let it = model.metadata();
+    let texts =
+        [&it.producer_name, &it.producer_version, &it.domain, &it.graph_name, &it.description];
+    assert_eq!(texts, ["tool", "1.2", "org.example", "main", "caf\u{fffd}"]);
+    assert_eq!((it.version, &*it.properties["character"]), (7, "a\n字"));
 }
 
 fn a_scope_cancels_only_its_own_runs(fixture: &Fixture) {

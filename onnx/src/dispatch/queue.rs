@@ -1,0 +1,276 @@
+//! The requests that wait for one graph with their data in one form, and the graphs for their batches.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::Location;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use gpulanes::{Completion, Scope};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::policy::{Limits, Load};
+use crate::batching::{Delivery, Form};
+use crate::error::Error;
+use crate::exec::Compiled;
+use crate::prepared::Outputs;
+use crate::signature::Source;
+
+/// A larger array is uploaded from where it is, because joining it to others would cost more than a task.
+const MAX_PACKED_BYTES: usize = 32 << 10;
+/// Each form has graphs of its own. Runs in any further form go alone.
+const MAX_FORMS: usize = 16;
+/// After a batch has failed, this many requests pass before one of its size is tried again.
+const BACKOFF_REQUESTS: usize = 1024;
+
+/// A run that has its graph.
+pub(super) struct Request {
+    pub(super) scope: Scope,
+    pub(super) sources: Vec<Source>,
+    pub(super) location: &'static Location<'static>,
+    pub(super) since: Instant,
+    pub(super) reply: oneshot::Sender<Result<Outputs, Error>>,
+}
+
+/// The queues of one set of input shapes.
+#[derive(Default)]
+pub(crate) struct Queues(Mutex<Vec<Arc<Queue>>>);
+
+pub(super) struct Queue {
+    pub(super) form: Form,
+    limits: Limits,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Request>,
+    /// This many of the first requests wait no longer for others.
+    due: usize,
+    /// The replays of requests that went alone, some of which may have finished.
+    singles: Vec<Completion>,
+    /// What the driver has started, apart from `singles`.
+    started: Load,
+    graphs: BTreeMap<usize, Arc<Compiled>>,
+    is_making_graph: bool,
+    /// The largest size that is tried now, and the largest that ever will be.
+    ceiling: usize,
+    max_ceiling: usize,
+    /// How many more requests must pass before `ceiling` is raised.
+    backoff: usize,
+    /// There is a driver whenever a request waits.
+    driver: Option<Waker>,
+}
+
+/// What a queue's driver is to do.
+pub(super) enum Next {
+    /// Have the graph for this size made, and report it by [`Queue::add_graph`].
+    MakeGraph(usize),
+    /// Start the requests, and report it by [`Queue::finish`]. There is no graph for a single one.
+    Start(Vec<Request>, Option<Arc<Compiled>>),
+    /// Ask again when woken, or when this scope refuses tasks. Its deadline makes it a timer.
+    Wait(Option<Scope>),
+    End,
+}
+
+/// Whether a graph that could not be made is worth another try.
+pub(super) enum Failure {
+    Temporary,
+    Permanent,
+}
+
+fn is_packed(source: &Source) -> bool {
+    matches!(source, Source::Host(array) if array.as_bytes().len() <= MAX_PACKED_BYTES)
+}
+
+impl Queues {
+    pub(super) fn get(
+        &self,
+        sources: &[Source],
+        deliveries: &Arc<[Delivery]>,
+        limits: Limits,
+    ) -> Option<Arc<Queue>> {
+        let (mut queues, packing) = (self.0.lock(), || sources.iter().map(is_packed));
+        let fits = |Form { is_packed, deliveries: own }: &Form| {
+            own == deliveries && is_packed.iter().copied().eq(packing())
+        };
+        let index = queues.iter().position(|queue| fits(&queue.form)).unwrap_or(queues.len());
+        if index == queues.len() && index < MAX_FORMS {
+            let form = Form { is_packed: packing().collect(), deliveries: deliveries.clone() };
+            let (ceiling, max_ceiling) = (limits.max_batch, limits.max_batch);
+            let state = Mutex::new(State { ceiling, max_ceiling, ..State::default() });
+            queues.push(Arc::new(Queue { form, limits, state }));
+        }
+        queues.get(index).cloned()
+    }
+
+    /// Drops the graphs for batches for the sake of their constants, and returns whether there were any.
+    pub(super) fn drop_graphs(&self) -> bool {
+        let take = |queue: &Arc<Queue>| {
+            let mut state = queue.state.lock();
+            state.shrink(1);
+            state.wake_driver();
+            std::mem::take(&mut state.graphs)
+        };
+        let graphs = Vec::from_iter(self.0.lock().iter().map(take));
+        graphs.iter().any(|graphs| !graphs.is_empty())
+    }
+}
+
+impl Queue {
+    /// Whether a new request is to wait here, and not go alone at once.
+    pub(super) fn takes_request(&self) -> bool {
+        let mut state = self.state.lock();
+        state.backoff = state.backoff.saturating_sub(1);
+        if state.backoff == 0 {
+            state.ceiling = state.max_ceiling;
+        }
+        state.singles.retain(|replay| !replay.is_finished());
+        let is_next = state.waiting.is_empty() && self.limits.max_wait.is_zero();
+        state.ceiling > 1 && !(is_next && self.limits.has_room(state.load()))
+    }
+
+    /// Notes the replay of a request that went alone.
+    pub(super) fn add_single(&self, replay: Completion) {
+        self.state.lock().singles.push(replay);
+    }
+
+    /// Returns whether the caller must start a driver.
+    #[must_use]
+    pub(super) fn push(&self, request: Request) -> bool {
+        let mut state = self.state.lock();
+        state.waiting.push_back(request);
+        let (size, is_full) = (state.largest_ready().0, state.waiting.len() >= state.ceiling);
+        let is_due = is_full || self.limits.max_wait.is_zero();
+        if is_due && self.limits.may_start(size, state.ceiling, state.load()) {
+            state.wake_driver();
+        }
+        state.claim_driver()
+    }
+
+    /// Lets the driver see that a request has ended while it waited.
+    pub(super) fn note_abandoned(&self) {
+        self.state.lock().wake_driver();
+    }
+
+    /// Ends what [`Next::Start`] began. For a batch that failed, [`Self::retry`] does that.
+    pub(super) fn finish(&self, size: usize) {
+        self.state.lock().finish(size);
+    }
+
+    /// Takes back the requests of a batch that failed. They get smaller batches, until each has either
+    /// its result or an error of its own. Returns whether the caller must start a driver.
+    #[must_use]
+    pub(super) fn retry(&self, requests: Vec<Request>) -> bool {
+        let mut state = self.state.lock();
+        state.finish(requests.len());
+        state.shrink(self.limits.size_within(requests.len() - 1));
+        state.due += requests.len();
+        requests.into_iter().rev().for_each(|request| state.waiting.push_front(request));
+        state.claim_driver()
+    }
+
+    /// Ends what [`Next::MakeGraph`] began.
+    pub(super) fn add_graph(&self, size: usize, outcome: Result<Compiled, Failure>) {
+        let (mut state, smaller) = (self.state.lock(), self.limits.size_within(size - 1));
+        match outcome {
+            Ok(graph) => _ = state.graphs.insert(size, Arc::new(graph)),
+            Err(Failure::Temporary) => state.shrink(smaller),
+            Err(Failure::Permanent) => {
+                state.max_ceiling = state.max_ceiling.min(smaller);
+                state.shrink(smaller);
+            }
+        }
+        state.is_making_graph = false;
+        state.wake_driver();
+    }
+
+    pub(super) fn next(&self, context: &mut Context<'_>) -> Next {
+        // Dropping a request can run a waker, so this is dropped after the lock.
+        let mut ended = Vec::new();
+        let state = &mut *self.state.lock();
+        state.driver = Some(context.waker().clone());
+        state.singles.retain_mut(|replay| replay.poll_unpin(context).is_pending());
+        loop {
+            state.remove_ended(&mut ended, 1);
+            let (count, Some(first)) = (state.waiting.len(), state.waiting.front()) else {
+                state.driver = None;
+                return Next::End;
+            };
+            let deadline = first.since + self.limits.max_wait;
+            if count >= state.ceiling || deadline <= Instant::now() {
+                state.due = count;
+            }
+            if state.due == 0 {
+                return Next::Wait(Some(first.scope.with_deadline(deadline)));
+            }
+            let wanted = self.limits.size_within(count.min(state.ceiling));
+            if wanted > 1 && !state.is_making_graph && !state.graphs.contains_key(&wanted) {
+                state.is_making_graph = true;
+                return Next::MakeGraph(wanted);
+            }
+            let (size, graph) = state.largest_ready();
+            if !self.limits.may_start(size, state.ceiling, state.load()) {
+                return Next::Wait(None);
+            }
+            let graph = graph.cloned();
+            state.remove_ended(&mut ended, size);
+            if state.waiting.len() >= size {
+                state.due = state.due.saturating_sub(size);
+                state.started.replays += 1;
+                state.started.requests += size;
+                return Next::Start(state.waiting.drain(..size).collect(), graph);
+            }
+        }
+    }
+}
+
+impl State {
+    fn load(&self) -> Load {
+        let (Load { replays, requests }, singles) = (self.started, self.singles.len());
+        Load { replays: replays + singles, requests: requests + singles }
+    }
+
+    /// The largest batch that can be filled and has its graph. No request waits for a graph to be made.
+    fn largest_ready(&self) -> (usize, Option<&Arc<Compiled>>) {
+        let largest = self.graphs.range(..=self.waiting.len().min(self.ceiling)).next_back();
+        largest.map_or((1, None), |(&size, graph)| (size, Some(graph)))
+    }
+
+    /// Moves requests that are dropped, cancelled or late to `ended`, until the first `count` are not.
+    fn remove_ended(&mut self, ended: &mut Vec<Request>, count: usize) {
+        let mut index = 0;
+        while index < count.min(self.waiting.len()) {
+            let Request { reply, scope, .. } = &self.waiting[index];
+            if reply.is_closed() || scope.refusal().now_or_never().is_some() {
+                self.due -= usize::from(index < self.due);
+                ended.extend(self.waiting.remove(index));
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    fn finish(&mut self, size: usize) {
+        self.started.replays -= 1;
+        self.started.requests -= size;
+        self.wake_driver();
+    }
+
+    fn shrink(&mut self, size: usize) {
+        (self.ceiling, self.backoff) = (self.ceiling.min(size), BACKOFF_REQUESTS);
+    }
+
+    /// The driver's waker only unparks the model's thread, so it may be called under the lock.
+    fn wake_driver(&self) {
+        self.driver.iter().for_each(Waker::wake_by_ref);
+    }
+
+    fn claim_driver(&mut self) -> bool {
+        let is_missing = self.driver.is_none();
+        self.driver.get_or_insert_with(|| Waker::noop().clone());
+        is_missing
+    }
+}

@@ -1,0 +1,58 @@
+//! Takes a network through all stages, from its nodes to a graph. Several threads may do so at once.
+
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+
+use gpulanes::Scope;
+
+use super::record::{Compiled, record};
+use super::weights::Weights;
+use crate::batching::{self, Batch};
+use crate::error::Error;
+use crate::ir::Settings;
+use crate::operators::{self, InputSpec, Network};
+use crate::passes;
+
+/// What a graph is made for.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct GraphSpec {
+    pub(crate) inputs: Vec<InputSpec>,
+    /// See [`Settings::probes_from`].
+    pub(crate) probes_from: Option<usize>,
+}
+
+pub(super) struct Compiler {
+    pub(super) scope: Scope,
+    pub(super) network: Network,
+    pub(super) settings: Settings,
+    pub(super) weights: Weights,
+}
+
+impl Compiler {
+    /// Makes the graph for one request, or for a `batch` of them. If recording fails, it is tried again
+    /// for as long as `make_room` returns true.
+    pub(super) fn compile(
+        &self,
+        spec: &GraphSpec,
+        batch: Option<&Batch>,
+        location: &'static Location<'static>,
+        make_room: impl Fn(&Error) -> bool,
+    ) -> Result<Compiled, Error> {
+        let compile = || {
+            let settings = Settings { probes_from: spec.probes_from, ..self.settings.clone() };
+            let mut program =
+                passes::analyse(operators::lower(&self.network, &spec.inputs, settings)?);
+            if let Some(batch) = batch {
+                program =
+                    batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
+            }
+            let (program, scope) = (passes::optimise(program), self.scope.called_from(location));
+            loop {
+                match record(&program, batch, &scope, &self.network, &self.weights) {
+                    Err(error) if make_room(&error) => {}
+                    outcome => return outcome,
+                }
+            }
+        };
+        catch_unwind(AssertUnwindSafe(compile)).unwrap_or_else(|_| Err(Error::defect()))
+    }
+}

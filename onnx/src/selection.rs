@@ -1,0 +1,47 @@
+//! The outputs that a handle on a model returns.
+
+use std::sync::Arc;
+
+use gpulanes::Tensor;
+
+use crate::array::Array;
+use crate::batching::Delivery;
+use crate::port::Port;
+use crate::prepared::Outputs;
+use crate::signature::Source;
+
+pub(crate) struct Selection {
+    pub(crate) ports: Vec<Port>,
+    /// For each of `ports`, its position among all outputs of the model.
+    pub(crate) positions: Vec<usize>,
+    /// The deliveries of all outputs of the model, for a run to the host and for one on the device.
+    pub(crate) to_host: Arc<[Delivery]>,
+    pub(crate) to_device: Arc<[Delivery]>,
+}
+
+impl Selection {
+    pub(crate) fn new(all: &[Port], positions: Vec<usize>) -> Self {
+        let [to_host, to_device] = [Delivery::Host, Delivery::Device].map(|delivery| {
+            let mut deliveries = vec![Delivery::Nowhere; all.len()];
+            positions.iter().for_each(|&position| deliveries[position] = delivery);
+            deliveries.into()
+        });
+        let ports = positions.iter().map(|&position| all[position].clone()).collect();
+        Self { ports, positions, to_host, to_device }
+    }
+
+    /// The selected outputs that were delivered to the host, in their declared types.
+    pub(crate) fn arrays(&self, outputs: &Outputs) -> Vec<Array> {
+        let array = |(&position, port): (&usize, &Port)| match &outputs[position] {
+            Some(Source::Host(array)) => Some(array.cast(port.element)),
+            _ => None,
+        };
+        self.positions.iter().zip(&self.ports).filter_map(array).collect()
+    }
+
+    /// The selected outputs that were left on the device.
+    pub(crate) fn tensors(&self, outputs: &Outputs) -> Vec<Tensor> {
+        let tensor = |&position: &usize| outputs[position].as_ref()?.tensor().cloned();
+        self.positions.iter().filter_map(tensor).collect()
+    }
+}

@@ -1,0 +1,200 @@
+//! When runs are batched, and what stays their own in a batch.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use gpulanes::{DType, Priority, Runtime, Tensor, Token, block_on};
+use gpulanes_onnx::{Array, Error, Model, Run};
+use gpulanes_tests::onnx::{FLOAT, Graph, INT64, two_outputs};
+use gpulanes_tests::values::read;
+use gpulanes_tests::{Fixture, Gate, batches, on_every_device, wait_until};
+
+use super::{ones, refused};
+use crate::memory::limited;
+use crate::waiting::Polled;
+
+on_every_device!(
+    runs_that_wait_share_a_replay_and_a_lone_one_does_not_wait,
+    a_queued_run_ends_with_its_own_scope,
+    runs_that_cannot_share_a_fate_go_alone,
+    a_late_or_failed_input_affects_only_its_own_run,
+    a_short_batch_starts_after_the_wait,
+    no_index_reaches_a_neighbour,
+    batches_shrink_when_memory_is_short,
+    a_model_that_cannot_be_batched_still_runs,
+);
+
+fn row(value: usize) -> [(&'static str, Array); 1] {
+    [("x", Array::new([value as f32, 1.0], [1, 2]).unwrap())]
+}
+
+#[track_caller]
+fn check(value: usize, outputs: Result<Vec<Array>, Error>) {
+    let x = value as f32;
+    assert_eq!(
+        outputs.unwrap()[0].to_vec::<f32>().unwrap(),
+        [x + 4.0, 2.0 * x + 5.0, 3.0 * x + 6.0]
+    );
+}
+
+/// A model that holds each run back for an hour, unless `size` are there.
+fn patient(rt: &Runtime, size: usize) -> Model {
+    let builder = Model::builder().max_batch(size).max_wait(Duration::from_secs(3600));
+    let model = builder.parse(rt, two_outputs()).unwrap();
+    model.warm_up(row(0)).wait().unwrap();
+    model
+}
+
+/// Starts `count` runs while the gate holds all lanes, and finishes them from the last to the first.
+fn backlog(fixture: &Fixture, rt: &Runtime, model: &Model, count: usize) {
+    let gate = Gate::without_kernel(fixture);
+    gate.occupy(rt);
+    let mut runs = Vec::from_iter((0..count).map(|at| (at, Polled::new(model.run(row(at))))));
+    runs.iter_mut().for_each(|(_, run)| assert!(run.poll_if_woken().is_none()));
+    drop(gate);
+    runs.into_iter().rev().for_each(|(at, run)| check(at, run.finish()));
+    wait_until(|| model.stats().pending_batch_graphs == 0);
+}
+
+fn runs_that_wait_share_a_replay_and_a_lone_one_does_not_wait(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let [model, off] =
+        [8, 1].map(|size| Model::builder().max_batch(size).parse(&rt, two_outputs()).unwrap());
+    for model in [&model, &off] {
+        model.warm_up(row(0)).wait().unwrap();
+        (0..3).for_each(|at| check(at, model.run(row(at)).wait()));
+        assert_eq!(Vec::from_iter(model.stats().batches), [(1, 3)]);
+        assert_eq!(model.stats().queue_time, Duration::ZERO);
+        (0..2).for_each(|_| backlog(fixture, &rt, model, 40));
+    }
+    let stats = model.stats();
+    assert_eq!(stats.batches.keys().last(), Some(&8));
+    assert_eq!(stats.batches.iter().map(|(&size, count)| size as u64 * count).sum::<u64>(), 83);
+    assert!(stats.queue_time > Duration::ZERO);
+    assert_eq!(Vec::from_iter(off.stats().batches), [(1, 83)]);
+    assert_eq!(model.graphs(), 1);
+    drop((model, off));
+    wait_until(|| rt.stats().live_bytes == 0);
+}
+
+fn a_queued_run_ends_with_its_own_scope(fixture: &Fixture) {
+    use gpulanes::Error::{Cancelled, DeadlineExceeded, ShutDown};
+    let rt = fixture.with_lanes(2);
+    let (model, scope) = (patient(&rt, 4), rt.scope());
+    let first = Polled::pending(model.run(row(0)));
+    let late = model.within(&rt.with_deadline(Instant::now() + Duration::from_millis(20)));
+    assert!(matches!(late.run(row(1)).wait(), Err(Error::Runtime(DeadlineExceeded { .. }))));
+    let cancelled = Polled::pending(model.within(&scope).run(row(2)));
+    scope.cancel();
+    assert!(matches!(cancelled.finish(), Err(Error::Runtime(Cancelled { .. }))));
+    let others = [3, 4, 5].map(|at| (at, Polled::new(model.run(row(at)))));
+    let others = others.map(|(at, mut run)| (at, run.poll_if_woken(), run));
+    check(0, first.finish());
+    let requests = || model.stats().batches.iter().map(|(&size, n)| size as u64 * n).sum::<u64>();
+    assert!(requests() <= 4, "a run that has ended is not submitted");
+
+    // Those that the first one's batch left behind end with the runtime.
+    rt.shutdown(None).unwrap();
+    for (at, early, run) in others {
+        match early.unwrap_or_else(|| run.finish()) {
+            Err(Error::Runtime(ShutDown { .. })) => {}
+            outcome => check(at, outcome),
+        }
+    }
+}
+
+fn runs_that_cannot_share_a_fate_go_alone(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (model, reservation) = (patient(&rt, 4), rt.reserve([1 << 10]).submit().unwrap());
+    let scopes = [&rt.with_priority(Priority::Urgent), &rt.writing(&Token::new()), &reservation];
+    scopes.into_iter().for_each(|scope| check(1, model.within(scope).run(row(1)).wait()));
+    let exact = fixture.runtime(Runtime::builder().deterministic(true));
+    check(2, patient(&exact, 4).run(row(2)).wait());
+    refused(Model::builder().max_batch(0).parse(&rt, two_outputs()), "the largest batch is 0");
+    refused(
+        Model::builder().max_wait(Duration::MAX).parse(&rt, two_outputs()),
+        "the limit is 3600s",
+    );
+}
+
+fn a_late_or_failed_input_affects_only_its_own_run(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let model = patient(&rt, 2);
+    let [held, failed, good] = [1f32, 2.0, 3.0].map(|it| rt.upload([it, it], [1, 2]).unwrap());
+    let (cancelled, gate) = (rt.scope(), Gate::without_kernel(fixture));
+    rt.flush().wait().unwrap();
+    gate.hold(&rt, &held);
+    cancelled.copy(&held).overwrite(&failed).submit().unwrap();
+    cancelled.cancel();
+    let run = |x: &Tensor| model.run_on_device([("x", x)]);
+    let behind_the_gate = run(&held).wait().unwrap();
+    for outputs in block_on(try_join_all([run(&good), run(&good)])).unwrap().unwrap() {
+        assert_eq!(read(&outputs[1]), [-3.0; 2]);
+    }
+    drop(gate);
+    assert_eq!(read(&behind_the_gate[1]), [-1.0; 2]);
+    failed.ready().wait().unwrap_err();
+    refused(model.run([("x", failed)]).wait(), "cancelled");
+
+    // A run that is dropped while it waits frees its input, and its model.
+    drop(Polled::pending(run(&good)));
+    drop((model, held, good, behind_the_gate));
+    wait_until(|| rt.stats().live_bytes == 0);
+}
+
+fn a_short_batch_starts_after_the_wait(fixture: &Fixture) {
+    const WAIT: Duration = Duration::from_millis(5);
+    let model =
+        Model::builder().max_wait(WAIT).parse(&fixture.with_lanes(2), two_outputs()).unwrap();
+    check(7, model.run(row(7)).wait());
+    assert!(model.stats().queue_time >= WAIT);
+}
+
+fn no_index_reaches_a_neighbour(fixture: &Fixture) {
+    let graph = Graph::default().input("x", FLOAT, "3").input("at", INT64, "4").output("y");
+    let graph = graph.node("y = Gather x at").model(17);
+    let model = batches::of(3, Model::builder()).parse(&fixture.with_lanes(2), graph).unwrap();
+    let indices = [[0, 3, -1, 8], [-4, -3, 2, i64::MAX], [i64::MIN, -9, 1, -7]];
+    let requests = [0, 1, 2].map(|request| {
+        let x = Array::new([0, 1, 2].map(|at| (10 * request + at) as f32), [3]).unwrap();
+        vec![("x", x), ("at", Array::new(indices[request], [4]).unwrap())]
+    });
+    let found = batches::from_host(&model, &requests).unwrap();
+    let found = found.iter().map(|outputs| format!("{:?}", outputs[0].to_vec::<f32>().unwrap()));
+    let expected = ["[0.0, NaN, 2.0, NaN]", "[NaN, 10.0, 12.0, NaN]", "[NaN, NaN, 21.0, NaN]"];
+    assert_eq!(Vec::from_iter(found), expected);
+}
+
+fn batches_shrink_when_memory_is_short(fixture: &Fixture) {
+    let (rt, len) = (limited(fixture, 2, 64), fixture.mebibytes(1) / 4);
+    let graph = Graph::default().input("x", FLOAT, "n").node("y = Neg x").output("y").model(17);
+    let model = Model::builder().max_batch(8).parse(&rt, graph).unwrap();
+    let round = || {
+        let runs = (0..48).map(|_| model.run([("x", ones(&[len]))]));
+        for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
+            assert_eq!(outputs[0].to_vec::<f32>().unwrap(), vec![-1.0; len]);
+        }
+        wait_until(|| model.stats().pending_batch_graphs == 0);
+        model.stats().batches.get(&8).copied()
+    };
+    let mut full = None;
+    while full.is_none() {
+        full = round();
+    }
+    let _ballast = rt.full(DType::F32, [50 * len], 0.0).submit().unwrap();
+    (0..3).for_each(|_| assert_eq!(round(), full));
+}
+
+fn a_model_that_cannot_be_batched_still_runs(fixture: &Fixture) {
+    let graph = Graph::default().input("x", FLOAT, "2 2 2 2 2 2 2 2").node("y = Neg x").output("y");
+    let model =
+        Model::builder().max_batch(4).parse(&fixture.with_lanes(1), graph.model(17)).unwrap();
+    for _ in 0..3 {
+        let runs: Vec<Run<_>> = (0..20).map(|_| model.run([("x", ones(&[2; 8]))])).collect();
+        for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
+            assert_eq!(outputs[0].to_vec::<f32>().unwrap(), [-1.0; 256]);
+        }
+        wait_until(|| model.stats().pending_batch_graphs == 0);
+    }
+    assert_eq!(Vec::from_iter(model.stats().batches), [(1, 60)]);
+}
