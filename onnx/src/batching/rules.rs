@@ -9,6 +9,7 @@ use crate::passes::with_rank;
 
 /// The runtime's attention takes three batch axes before its matrices.
 const MAX_ATTENTION_RANK: usize = 5;
+const IMAGE_RANK: usize = 4;
 /// The axis of a recurrent step's sequences and states that counts the sequences.
 const SEQUENCES: usize = 1;
 
@@ -63,12 +64,13 @@ impl Batcher {
         self.split(layer, axis)
     }
 
-    /// Puts the requests on the first axis of extent one that the step leaves alone, or else on a new first
-    /// axis. Neither needs a copy, and the former gives the steps that a model with a batch axis has.
+    /// Puts the requests on the axis of images, or on the first axis of extent one that the step leaves
+    /// alone. That gives the steps that a model with a batch axis has. Otherwise they get a new first axis.
     fn on_a_free_axis(&mut self, mut step: Step) -> Id {
         let rank = step.shape.len();
         let is_free = |&axis: &usize| step.shape[axis] == 1 && !works_along(&step.op, axis);
-        let free = (0..rank.saturating_sub(1)).find(is_free);
+        let free = self.has_images(&step).then_some(0);
+        let free = free.or_else(|| (0..rank.saturating_sub(1)).find(is_free));
         if free.is_none() {
             step.shape.insert(0, 1);
             shift_axes(&mut step.op);
@@ -83,6 +85,18 @@ impl Batcher {
         }
         let result = self.push_merged(step, axis);
         self.split(result, axis)
+    }
+
+    /// Whether the step treats each image along its first axis alike, as the convolutions around it do.
+    fn has_images(&self, step: &Step) -> bool {
+        let (rank, is_apply) = (step.shape.len(), matches!(step.op, Op::Apply(_)));
+        let is_aligned = |&input: &Id| {
+            let extent = if self.is_constant(input) { 1 } else { step.shape[0] };
+            with_rank(&self.shape(input), rank)[0] == extent
+        };
+        rank >= IMAGE_RANK
+            && !works_along(&step.op, 0)
+            && (!is_apply || step.inputs.iter().all(is_aligned))
     }
 
     /// A gather whose indices depend on an input.
