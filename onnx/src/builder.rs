@@ -155,7 +155,7 @@ impl ModelBuilder {
         let network = Network::new(read()?)?;
         let (float, is_pinned) = (ElementType::from(dtype), pinned_nodes(&network, &pinned)?);
         let settings = Settings { float, is_pinned, probes_from: None, layout, single_chain };
-        let limits = Limits { max_batch, max_wait, slots: 2 * scope.lanes() };
+        let limits = Limits { max_batch, max_wait, lanes: scope.lanes() };
         Model::new(scope, network, settings, graph_limit, limits)
     }
 }

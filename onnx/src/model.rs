@@ -10,7 +10,7 @@ use gpulanes::{Graph, Scope, Tensor};
 
 use crate::array::Array;
 use crate::batching::Delivery;
-use crate::dispatch::{Dispatcher, Entry, Limits};
+use crate::dispatch::{Caller, Dispatcher, Entry, Limits};
 use crate::error::Error;
 use crate::exec::{GraphCache, GraphSpec};
 use crate::ir::Settings;
@@ -30,6 +30,8 @@ use crate::stats::ModelStats;
 #[derive(Clone)]
 pub struct Model {
     scope: Scope,
+    /// Whether `scope` came from [`Model::within`].
+    has_own_scope: bool,
     shared: Arc<Shared>,
     selection: Arc<Selection>,
 }
@@ -58,7 +60,12 @@ impl Model {
         let selection = Selection::new(&signature.outputs, (0..signature.outputs.len()).collect());
         let dispatcher = Dispatcher::new(scope, graphs, limits);
         let shared = Arc::new(Shared { signature, metadata, dispatcher, nodes });
-        Ok(Self { scope: scope.clone(), shared, selection: Arc::new(selection) })
+        Ok(Self {
+            scope: scope.clone(),
+            has_own_scope: false,
+            shared,
+            selection: Arc::new(selection),
+        })
     }
 
     /// What the model's file says about it.
@@ -93,6 +100,7 @@ impl Model {
     pub fn within(&self, scope: &Scope) -> Self {
         Self {
             scope: scope.clone(),
+            has_own_scope: true,
             shared: self.shared.clone(),
             selection: self.selection.clone(),
         }
@@ -126,7 +134,7 @@ impl Model {
     }
 
     /// Like [`Model::run`], but the outputs stay on the device, in any layout. It resolves as soon as
-    /// the run is submitted; see [`Tensor::ready`]. A run in a batch resolves once the batch has finished.
+    /// the run is submitted; see [`Tensor::ready`].
     #[track_caller]
     pub fn run_on_device(
         &self,
@@ -273,7 +281,8 @@ impl Model {
         location: &'static Location<'static>,
     ) -> Result<Outputs, Error> {
         let (scope, entry, sources) = self.graph(bound, None, location).await?;
-        self.shared.dispatcher.run((scope, location), entry, sources, deliveries).await
+        let caller = Caller { scope, has_own_scope: self.has_own_scope, location };
+        self.shared.dispatcher.run(caller, entry, sources, deliveries).await
     }
 
     /// Checks `inputs`, gets their graph, uploads the inputs that the graph reads, and calls `body`.

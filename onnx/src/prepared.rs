@@ -46,10 +46,7 @@ impl Prepared {
         compiled: Arc<Compiled>,
         sources: &[&Source],
     ) -> Result<Self, Error> {
-        let sizes = Vec::from_iter(sources.iter().filter_map(|source| match source {
-            Source::Host(array) => Some(array.len() * array.element_type().dtype().size()),
-            Source::Device(_) => None,
-        }));
+        let sizes = upload_sizes(sources);
         let mut run = Self { scope, compiled, inputs: vec![], reservation: None };
         if !sizes.is_empty() {
             run.reserve(&sizes).await?;
@@ -101,6 +98,12 @@ impl Submitted {
         }
         Ok(self.outputs)
     }
+}
+
+/// The bytes that each array among `sources` takes on the device.
+pub(crate) fn upload_sizes(sources: &[&Source]) -> Vec<usize> {
+    let arrays = sources.iter().filter_map(|source| source.array());
+    arrays.map(|array| array.len() * array.element_type().dtype().size()).collect()
 }
 
 /// Submits the read of `tensor`, and returns the future of its elements.

@@ -74,12 +74,16 @@ impl Batcher {
         self.program.permuted(split, &to_front(axis, shape.len() - 1))
     }
 
+    /// Each replay repeats a constant anew. As a constant itself, the result would take memory for every
+    /// size of batch, which the runtime could not reclaim.
     fn expanded(&mut self, id: Id, shape: &[usize]) -> Id {
         let Step { element, shape: ref own, .. } = self.program.steps[id];
-        match own == shape {
-            true => id,
-            false => self.program.add(id, Op::Apply(Function::Identity), &[id], element, shape),
+        if own == shape {
+            return id;
         }
+        let copy = self.program.add(id, Op::Apply(Function::Identity), &[id], element, shape);
+        self.program.steps[copy].is_constant = false;
+        copy
     }
 }
 

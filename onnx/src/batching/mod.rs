@@ -51,6 +51,10 @@ pub(crate) struct Batch {
 }
 
 impl Form {
+    pub(crate) fn reaches_the_host(&self) -> bool {
+        self.deliveries.contains(&Delivery::Host)
+    }
+
     /// The deliveries of the outputs that a batch's program has.
     pub(crate) fn delivered(&self) -> impl Iterator<Item = Delivery> {
         self.deliveries.iter().copied().filter(|&delivery| delivery != Delivery::Nowhere)

@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use gpulanes::Scope;
+use gpulanes::{Reservation, Reserve, Scope, TrySubmitError};
 
-use super::queue::Request;
+use super::request::{Request, are_written};
 use crate::array::Array;
 use crate::batching::{Delivery, Form, joined_shape};
 use crate::error::Error;
 use crate::exec::Compiled;
-use crate::prepared::{Outputs, Prepared, Submitted};
+use crate::prepared::{Outputs, Prepared, Submitted, upload_sizes};
 use crate::signature::Source;
 
 pub(super) async fn submit(
@@ -20,6 +20,9 @@ pub(super) async fn submit(
     form: &Form,
     requests: &[Request],
 ) -> Result<Submitted, Error> {
+    if !requests.iter().all(|request| are_written(&request.sources)) {
+        return Err(Error::argument("an input was written while its run waited"));
+    }
     let mut sources = Vec::new();
     for &position in &graph.inputs {
         let own = requests.iter().map(|request| &request.sources[position]);
@@ -32,18 +35,25 @@ pub(super) async fn submit(
     let tensors = |delivery| if delivery == Delivery::Device { requests.len() } else { 1 };
     let deliveries = Vec::from_iter(form.delivered().flat_map(|it| repeat_n(it, tensors(it))));
     let sources = Vec::from_iter(sources.iter().map(|source| &**source));
-    Prepared::new(scope, graph, &sources).await?.submit(&deliveries).await
+    // Within this reservation, that of `Prepared` does not wait.
+    let reservation = reserve_now(scope.reserve(upload_sizes(&sources)).for_replay(&graph.graph))?;
+    Prepared::new(reservation.clone(), graph, &sources).await?.submit(&deliveries).await
 }
 
-/// Waits until the batch has succeeded, and returns each request's outputs.
+/// Batching never waits for memory that others have reserved, because smaller batches may fit beside it.
+pub(super) fn reserve_now(reserve: Reserve) -> Result<Reservation, Error> {
+    reserve.try_submit().map_err(|refusal| match refusal {
+        TrySubmitError::Refused(error) => error.into(),
+        _ => Error::argument("others have reserved the memory, or wait for it"),
+    })
+}
+
+/// Waits for the outputs on the host, and returns each request's outputs.
 pub(super) async fn results(
-    mut batch: Submitted,
+    batch: Submitted,
     form: &Form,
     size: usize,
 ) -> Result<Vec<Outputs>, Error> {
-    if let Some(replay) = batch.replay.take() {
-        replay.await?;
-    }
     let mut found = batch.outputs().await?.into_iter();
     let mut results = vec![Vec::new(); size];
     for delivery in &*form.deliveries {
@@ -56,6 +66,17 @@ pub(super) async fn results(
         }
     }
     Ok(results)
+}
+
+/// Gives a run's own scope a task that ends after its batch, so that a flush of the scope waits for that.
+pub(super) async fn follow(scope: &Scope, outputs: &Outputs) -> Result<(), Error> {
+    let mut tensors = outputs.iter().flatten().filter_map(Source::tensor);
+    if let Some(tensor) = tensors.find(|tensor| !tensor.is_empty()) {
+        let mut axes = 0..tensor.shape().len();
+        let element = axes.try_fold(tensor.clone(), |view, axis| view.narrow(axis, 0, 1))?;
+        scope.copy(&element).submit_async().await?;
+    }
+    Ok(())
 }
 
 /// Joins arrays of one type and shape, of which there is at least one.

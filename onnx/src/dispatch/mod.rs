@@ -6,38 +6,39 @@
 //!    urgent, its scope has tokens or a reservation, or one of its inputs is not yet written.
 //! 2. Any other run waits in the queue of its shapes. The queue's *driver* starts it on the model's thread,
 //!    so a run that nobody polls holds up no other.
-//! 3. A batch runs in the scope that the model was loaded with, and answers only once it has succeeded.
-//!    If it fails, its requests are tried again in smaller batches, and at last alone in their own scopes.
+//! 3. A batch runs in the scope that the model was loaded with, and waits for no other's reservation. If it
+//!    fails before it has answered, its requests are tried again in smaller batches, and at last alone in
+//!    their own scopes.
 //! 4. Graphs for batches are made on a thread of their own, when enough requests wait. Meanwhile those
 //!    take the graphs that exist.
 
 mod batch;
+mod driver;
 mod policy;
 mod queue;
+mod request;
 mod threads;
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use gpulanes::Scope;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 pub(crate) use self::policy::Limits;
+use self::queue::Queue;
 pub(crate) use self::queue::Queues;
-use self::queue::{Failure, Next, Queue, Request};
+use self::request::{Reply, Request, are_written};
 use self::threads::Threads;
-use crate::batching::{Batch, Delivery};
+use crate::batching::Delivery;
 use crate::error::Error;
-use crate::exec::{Cached, Compiled, GraphCache};
+use crate::exec::{Cached, GraphCache};
 use crate::prepared::{Outputs, Prepared, Submitted};
 use crate::signature::Source;
 use crate::stats::ModelStats;
@@ -54,6 +55,15 @@ pub(crate) struct Dispatcher {
     threads: OnceLock<Option<Threads>>,
     counts: Mutex<Counts>,
     pending_graphs: AtomicUsize,
+    arrivals: AtomicU64,
+}
+
+/// Who starts a run.
+pub(crate) struct Caller {
+    pub(crate) scope: Scope,
+    /// Whether `scope` may be another than the one that the model was loaded with.
+    pub(crate) has_own_scope: bool,
+    pub(crate) location: &'static Location<'static>,
 }
 
 #[derive(Default)]
@@ -62,19 +72,30 @@ struct Counts {
     queue_time: Duration,
 }
 
-/// Tells a queue when a run ends without its answer, so that the queue frees the run's inputs.
-struct Waiter<'a>(Option<&'a Queue>);
+/// Takes a run out of its queue when the run ends without its answer, which frees its inputs.
+struct Place<'a> {
+    queue: Option<&'a Queue>,
+    number: u64,
+}
 
-impl Drop for Waiter<'_> {
+impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|queue| queue.note_abandoned());
+        drop(self.queue.map(|queue| queue.remove(self.number)));
     }
 }
 
 impl Dispatcher {
     pub(crate) fn new(scope: &Scope, graphs: GraphCache<Queues>, limits: Limits) -> Arc<Self> {
-        let (threads, counts, pending_graphs) = Default::default();
-        Arc::new(Self { scope: scope.clone(), graphs, limits, threads, counts, pending_graphs })
+        let (threads, counts, pending_graphs, arrivals) = Default::default();
+        Arc::new(Self {
+            scope: scope.clone(),
+            graphs,
+            limits,
+            threads,
+            counts,
+            pending_graphs,
+            arrivals,
+        })
     }
 
     pub(crate) fn stats(&self) -> ModelStats {
@@ -90,17 +111,13 @@ impl Dispatcher {
     /// Runs one request. `sources` and `deliveries` have one for each of the model's inputs and outputs.
     pub(crate) async fn run(
         self: &Arc<Self>,
-        (scope, location): (Scope, &'static Location<'static>),
+        Caller { scope, has_own_scope, location }: Caller,
         entry: Entry,
         sources: Vec<Source>,
         deliveries: &Arc<[Delivery]>,
     ) -> Result<Outputs, Error> {
-        let may_join = self.limits.max_batch > 1
-            && scope.may_merge_into(&self.scope)
-            && sources.iter().filter_map(Source::tensor).all(|tensor| {
-                let written = tensor.ready();
-                written.is_finished() && matches!(written.now_or_never(), Some(Ok(())))
-            });
+        let may_join =
+            self.limits.max_batch > 1 && scope.may_merge_into(&self.scope) && are_written(&sources);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
         let Some(queue) =
             queue.as_ref().filter(|it| it.takes_request() && self.threads().is_some())
@@ -111,23 +128,29 @@ impl Dispatcher {
             return run.outputs().await;
         };
 
-        // This is declared before the answer, so that the queue finds the answer dropped.
-        let mut waiter = Waiter(Some(queue));
-        let ((reply, answer), since) = (oneshot::channel(), Instant::now());
-        if queue.push(Request { scope: scope.clone(), sources, location, since, reply }) {
+        let number = self.arrivals.fetch_add(1, Ordering::Relaxed);
+        let mut place = Place { queue: Some(queue), number };
+        let ((reply, mut answer), since) = (Reply::new(), Instant::now());
+        if queue.push(Request { number, scope: scope.clone(), sources, location, since, reply }) {
             self.start_driver(&entry, queue);
         }
-        match select(answer, pin!(scope.refusal())).await {
-            Either::Left((Ok(outcome), _)) => {
-                waiter.0 = None;
-                outcome
+        let answer = match select(&mut answer, pin!(scope.refusal())).await {
+            Either::Left((answer, _)) => answer,
+            // A shutdown finishes what has been submitted.
+            Either::Right((gpulanes::Error::ShutDown, answer)) => {
+                drop(queue.remove(number));
+                answer.await
             }
-            // The queue may see that the scope refuses tasks before this future is woken for it.
-            Either::Left((Err(_), _)) => {
-                Err(scope.refusal().now_or_never().map_or_else(Error::defect, Error::from))
-            }
-            Either::Right((refusal, _)) => Err(refusal.into()),
+            Either::Right((refusal, _)) => return Err(refusal.into()),
+        };
+        place.queue = None;
+        // A queue drops a request unanswered once its scope refuses tasks.
+        let refusal = |_| scope.refusal().now_or_never().map_or_else(Error::defect, Error::from);
+        let outputs = answer.map_err(refusal)??;
+        if has_own_scope && !queue.form.reaches_the_host() {
+            batch::follow(&scope, &outputs).await?;
         }
+        Ok(outputs)
     }
 
     /// Uploads the inputs that the graph for one request reads.
@@ -140,11 +163,16 @@ impl Dispatcher {
         let used = Vec::from_iter(entry.single.inputs.iter().map(|&position| &sources[position]));
         loop {
             match Prepared::new(scope.clone(), entry.single.clone(), &used).await {
-                Err(error) if self.graphs.make_room(&error) => {}
-                Err(error) if error.is_out_of_memory() && entry.queues.drop_graphs() => {}
+                Err(error) if self.make_room(entry, &error) => {}
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Drops graphs for the sake of their constants if `error` is a lack of memory, and returns whether
+    /// it did.
+    fn make_room(&self, entry: &Entry, error: &Error) -> bool {
+        (error.is_out_of_memory() && entry.queues.drop_graphs()) || self.graphs.make_room(error)
     }
 
     async fn submit_alone(
@@ -155,7 +183,12 @@ impl Dispatcher {
         deliveries: &[Delivery],
         queue: Option<&Queue>,
     ) -> Result<Submitted, Error> {
-        let mut run = self.prepare(scope, entry, sources).await?.submit(deliveries).await?;
+        let mut run = loop {
+            match self.prepare(scope, entry, sources).await?.submit(deliveries).await {
+                Err(error) if self.make_room(entry, &error) => {}
+                outcome => break outcome?,
+            }
+        };
         self.count(1);
         if let Some((queue, replay)) = queue.zip(run.replay.take()) {
             queue.add_single(replay);
@@ -170,119 +203,5 @@ impl Dispatcher {
     fn threads(&self) -> Option<&Threads> {
         let warn = |error: &_| tracing::warn!(%error, "the model's runs will not be batched");
         self.threads.get_or_init(|| Threads::start().inspect_err(warn).ok()).as_ref()
-    }
-
-    fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-        self.threads().expect("no run waits without the threads").spawn(future);
-    }
-
-    fn start_driver(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>) {
-        let (this, entry, queue) = (self.clone(), entry.clone(), queue.clone());
-        let mut timer = None;
-        self.spawn(poll_fn(move |context| {
-            loop {
-                match queue.next(context) {
-                    Next::MakeGraph(size) => this.make_graph(&entry, &queue, size),
-                    Next::Start(requests, graph) => this.start(&entry, &queue, requests, graph),
-                    Next::Wait(Some(scope)) => {
-                        let timer = timer.insert(Box::pin(async move { scope.refusal().await }));
-                        ready!(timer.poll_unpin(context));
-                    }
-                    Next::Wait(None) => return Poll::Pending,
-                    Next::End => return Poll::Ready(()),
-                }
-            }
-        }));
-    }
-
-    fn start(
-        self: &Arc<Self>,
-        entry: &Entry,
-        queue: &Arc<Queue>,
-        mut requests: Vec<Request>,
-        graph: Option<Arc<Compiled>>,
-    ) {
-        let (this, entry, queue, now) =
-            (self.clone(), entry.clone(), queue.clone(), Instant::now());
-        let waited = requests.iter_mut().map(|it| now - std::mem::replace(&mut it.since, now));
-        self.counts.lock().queue_time += waited.sum();
-        self.spawn(async move {
-            match graph {
-                Some(graph) => this.run_batch(&entry, &queue, requests, graph).await,
-                None => this.run_single(&entry, &queue, requests.remove(0)).await,
-            }
-        });
-    }
-
-    async fn run_single(&self, entry: &Entry, queue: &Queue, request: Request) {
-        let Request { scope, sources, mut reply, .. } = request;
-        let submit =
-            self.submit_alone(&scope, entry, &sources, &queue.form.deliveries, Some(queue));
-        let run = match select(pin!(reply.closed()), pin!(submit)).await {
-            Either::Left(_) => None,
-            Either::Right((run, _)) => Some(run),
-        };
-        drop(sources);
-        queue.finish(1);
-        if let Some(run) = run {
-            _ = reply.send(async { run?.outputs().await }.await);
-        }
-    }
-
-    async fn run_batch(
-        self: &Arc<Self>,
-        entry: &Entry,
-        queue: &Arc<Queue>,
-        requests: Vec<Request>,
-        graph: Arc<Compiled>,
-    ) {
-        let (scope, size) = (self.scope.called_from(requests[0].location), requests.len());
-        let run = async {
-            let submitted = batch::submit(scope, graph, &queue.form, &requests).await?;
-            self.count(size);
-            batch::results(submitted, &queue.form, size).await
-        };
-        match run.await {
-            Ok(results) => {
-                queue.finish(size);
-                for (Request { sources, reply, .. }, outputs) in requests.into_iter().zip(results) {
-                    drop(sources);
-                    _ = reply.send(Ok(outputs));
-                }
-            }
-            Err(error) => {
-                tracing::debug!(%error, size, "a batch failed, and is tried again in smaller ones");
-                if queue.retry(requests) {
-                    self.start_driver(entry, queue);
-                }
-            }
-        }
-    }
-
-    fn make_graph(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>, size: usize) {
-        // A model that is dropped, or a graph that is evicted, makes no more graphs.
-        let weak = (Arc::downgrade(self), Arc::downgrade(entry), Arc::downgrade(queue));
-        self.pending_graphs.fetch_add(1, Ordering::AcqRel);
-        self.threads().expect("no run waits without the threads").run_blocking(move || {
-            let Some(this) = weak.0.upgrade() else { return };
-            if let Some((entry, queue)) = weak.1.upgrade().zip(weak.2.upgrade()) {
-                let batch = Batch { size, form: queue.form.clone() };
-                queue.add_graph(size, this.compile(&entry, &batch));
-            }
-            this.pending_graphs.fetch_sub(1, Ordering::AcqRel);
-        });
-    }
-
-    fn compile(&self, entry: &Entry, batch: &Batch) -> Result<Compiled, Failure> {
-        // A batch is only a way to go faster, so it never takes the memory that others are short of.
-        let (pool, size) = (self.scope.stats(), batch.size);
-        let bytes = entry.single.graph.instance_bytes().saturating_mul(size);
-        if bytes > pool.memory_limit.saturating_sub(pool.live_bytes) / 2 {
-            return Err(Failure::Temporary);
-        }
-        self.graphs.compile_batch(entry, batch).map_err(|error| {
-            tracing::debug!(%error, size, "a batch's graph could not be made");
-            if error.is_out_of_memory() { Failure::Temporary } else { Failure::Permanent }
-        })
     }
 }

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+/// Below this many requests in flight, a small batch would not repay the trip through the model's thread.
+const MIN_BUSY_REQUESTS: usize = 16;
+
 /// A model's settings for batching.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub(crate) max_batch: usize,
     /// How long a request waits for others although the device has room for it.
     pub(crate) max_wait: Duration,
-    /// This many replays keep the device busy: one that runs on each lane, and one behind it.
-    pub(crate) slots: usize,
+    pub(crate) lanes: usize,
 }
 
 /// The work of one queue that has been started and has not finished.
@@ -26,9 +28,14 @@ impl Limits {
         if count >= self.max_batch { self.max_batch } else { 1 << count.ilog2() }
     }
 
+    /// This many replays keep the device busy: one that runs on each lane, and one behind it.
+    fn slots(&self) -> usize {
+        2 * self.lanes
+    }
+
     /// Whether the device may be short of work.
     pub(super) fn has_room(&self, load: Load) -> bool {
-        load.requests < self.slots
+        load.requests < self.slots().max(MIN_BUSY_REQUESTS)
     }
 
     /// Whether a batch of this `size` starts now, if none may be larger than `ceiling`.
@@ -38,7 +45,7 @@ impl Limits {
     /// collected while the others run.
     pub(super) fn may_start(&self, size: usize, ceiling: usize, load: Load) -> bool {
         let is_worthwhile = size > 1 && size >= ceiling.min(load.requests / 2);
-        ceiling == 1 || self.has_room(load) || (is_worthwhile && load.replays < self.slots)
+        ceiling == 1 || self.has_room(load) || (is_worthwhile && load.replays < self.slots())
     }
 }
 
@@ -46,7 +53,7 @@ impl Limits {
 mod tests {
     use super::*;
 
-    const LIMITS: Limits = Limits { max_batch: 48, max_wait: Duration::ZERO, slots: 4 };
+    const LIMITS: Limits = Limits { max_batch: 48, max_wait: Duration::ZERO, lanes: 2 };
 
     #[test]
     fn sizes_are_powers_of_two_and_the_limit() {
@@ -60,7 +67,7 @@ mod tests {
     fn a_busy_device_takes_only_batches_that_are_large_beside_its_load() {
         let starts =
             |size, replays, requests| LIMITS.may_start(size, 48, Load { replays, requests });
-        assert!(starts(1, 0, 0) && starts(1, 3, 3) && !starts(1, 1, 4));
+        assert!(starts(1, 0, 0) && starts(1, 15, 15) && !starts(1, 1, 16));
         assert!(starts(16, 1, 32) && !starts(8, 1, 32));
         assert!(starts(48, 3, 144) && !starts(48, 4, 192));
     }

@@ -1,21 +1,18 @@
 //! The requests that wait for one graph with their data in one form, and the graphs for their batches.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::panic::Location;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::{Context, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use gpulanes::{Completion, Scope};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 use super::policy::{Limits, Load};
+use super::request::Request;
 use crate::batching::{Delivery, Form};
-use crate::error::Error;
 use crate::exec::Compiled;
-use crate::prepared::Outputs;
 use crate::signature::Source;
 
 /// A larger array is uploaded from where it is, because joining it to others would cost more than a task.
@@ -24,15 +21,9 @@ const MAX_PACKED_BYTES: usize = 32 << 10;
 const MAX_FORMS: usize = 16;
 /// After a batch has failed, this many requests pass before one of its size is tried again.
 const BACKOFF_REQUESTS: usize = 1024;
-
-/// A run that has its graph.
-pub(super) struct Request {
-    pub(super) scope: Scope,
-    pub(super) sources: Vec<Source>,
-    pub(super) location: &'static Location<'static>,
-    pub(super) since: Instant,
-    pub(super) reply: oneshot::Sender<Result<Outputs, Error>>,
-}
+/// A run whose outputs stay on the device resolves when it is submitted, and its caller may be what the
+/// device waits for. So it is started after this long, however busy the device is.
+const MAX_WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 
 /// The queues of one set of input shapes.
 #[derive(Default)]
@@ -46,9 +37,10 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<Request>,
-    /// This many of the first requests wait no longer for others.
-    due: usize,
+    /// The requests by their numbers.
+    waiting: BTreeMap<u64, Request>,
+    /// The requests with numbers below this wait no longer for others.
+    due_before: u64,
     /// The replays of requests that went alone, some of which may have finished.
     singles: Vec<Completion>,
     /// What the driver has started, apart from `singles`.
@@ -141,7 +133,7 @@ impl Queue {
     #[must_use]
     pub(super) fn push(&self, request: Request) -> bool {
         let mut state = self.state.lock();
-        state.waiting.push_back(request);
+        state.waiting.insert(request.number, request);
         let (size, is_full) = (state.largest_ready().0, state.waiting.len() >= state.ceiling);
         let is_due = is_full || self.limits.max_wait.is_zero();
         if is_due && self.limits.may_start(size, state.ceiling, state.load()) {
@@ -150,9 +142,14 @@ impl Queue {
         state.claim_driver()
     }
 
-    /// Lets the driver see that a request has ended while it waited.
-    pub(super) fn note_abandoned(&self) {
-        self.state.lock().wake_driver();
+    /// Removes the request with this number, if it is waiting.
+    pub(super) fn remove(&self, number: u64) -> Option<Request> {
+        let mut state = self.state.lock();
+        let request = state.waiting.remove(&number);
+        if state.waiting.is_empty() {
+            state.wake_driver();
+        }
+        request
     }
 
     /// Ends what [`Next::Start`] began. For a batch that failed, [`Self::retry`] does that.
@@ -167,8 +164,7 @@ impl Queue {
         let mut state = self.state.lock();
         state.finish(requests.len());
         state.shrink(self.limits.size_within(requests.len() - 1));
-        state.due += requests.len();
-        requests.into_iter().rev().for_each(|request| state.waiting.push_front(request));
+        state.put_back(requests);
         state.claim_driver()
     }
 
@@ -194,16 +190,19 @@ impl Queue {
         state.driver = Some(context.waker().clone());
         state.singles.retain_mut(|replay| replay.poll_unpin(context).is_pending());
         loop {
-            state.remove_ended(&mut ended, 1);
-            let (count, Some(first)) = (state.waiting.len(), state.waiting.front()) else {
+            let first = state.take(1, &mut ended);
+            state.put_back(first);
+            let mut waiting = state.waiting.values();
+            let (count, last) = (waiting.len(), waiting.clone().next_back());
+            let Some((first, last)) = waiting.next().zip(last) else {
                 state.driver = None;
                 return Next::End;
             };
-            let deadline = first.since + self.limits.max_wait;
-            if count >= state.ceiling || deadline <= Instant::now() {
-                state.due = count;
+            let (now, deadline) = (Instant::now(), first.since + self.limits.max_wait);
+            if count >= state.ceiling || deadline <= now {
+                state.due_before = last.number + 1;
             }
-            if state.due == 0 {
+            if first.number >= state.due_before {
                 return Next::Wait(Some(first.scope.with_deadline(deadline)));
             }
             let wanted = self.limits.size_within(count.min(state.ceiling));
@@ -212,17 +211,20 @@ impl Queue {
                 return Next::MakeGraph(wanted);
             }
             let (size, graph) = state.largest_ready();
-            if !self.limits.may_start(size, state.ceiling, state.load()) {
-                return Next::Wait(None);
+            let latest = (!self.form.reaches_the_host()).then_some(deadline + MAX_WAIT_FOR_ROOM);
+            if !self.limits.may_start(size, state.ceiling, state.load())
+                && latest.is_none_or(|latest| now < latest)
+            {
+                return Next::Wait(latest.map(|latest| first.scope.with_deadline(latest)));
             }
             let graph = graph.cloned();
-            state.remove_ended(&mut ended, size);
-            if state.waiting.len() >= size {
-                state.due = state.due.saturating_sub(size);
+            let requests = state.take(size, &mut ended);
+            if requests.len() == size {
                 state.started.replays += 1;
                 state.started.requests += size;
-                return Next::Start(state.waiting.drain(..size).collect(), graph);
+                return Next::Start(requests, graph);
             }
+            state.put_back(requests);
         }
     }
 }
@@ -239,18 +241,19 @@ impl State {
         largest.map_or((1, None), |(&size, graph)| (size, Some(graph)))
     }
 
-    /// Moves requests that are dropped, cancelled or late to `ended`, until the first `count` are not.
-    fn remove_ended(&mut self, ended: &mut Vec<Request>, count: usize) {
-        let mut index = 0;
-        while index < count.min(self.waiting.len()) {
-            let Request { reply, scope, .. } = &self.waiting[index];
-            if reply.is_closed() || scope.refusal().now_or_never().is_some() {
-                self.due -= usize::from(index < self.due);
-                ended.extend(self.waiting.remove(index));
-            } else {
-                index += 1;
-            }
+    /// Removes the first `count` requests that can still run, and moves those that cannot to `ended`.
+    fn take(&mut self, count: usize, ended: &mut Vec<Request>) -> Vec<Request> {
+        let mut taken = Vec::new();
+        while taken.len() < count
+            && let Some((_, request)) = self.waiting.pop_first()
+        {
+            if request.has_ended() { &mut *ended } else { &mut taken }.push(request);
         }
+        taken
+    }
+
+    fn put_back(&mut self, requests: Vec<Request>) {
+        self.waiting.extend(requests.into_iter().map(|request| (request.number, request)));
     }
 
     fn finish(&mut self, size: usize) {

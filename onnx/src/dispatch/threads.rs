@@ -28,7 +28,7 @@ impl Threads {
 
     /// Polls `future` to its end, beside the others.
     pub(super) fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-        // If the thread has panicked, this drops the future, which its requests then report.
+        // The thread ends only after this handle is dropped.
         _ = self.futures.send(future.boxed());
     }
 

@@ -79,10 +79,9 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
             stats: ModelStats::default(),
         }));
         let (wake_up, wake_ups) = mpsc::sync_channel(1);
-        let (scope, weights) = (scope.clone(), Weights::default());
-        let compiler = Arc::new(Compiler { scope, network, settings, weights });
-        let shared = (compiler.clone(), cache.clone());
-        let serve = move || wake_ups.iter().for_each(|()| serve(&shared.0, &shared.1));
+        let compiler = Arc::new(Compiler { network, settings, weights: Weights::default() });
+        let shared = (compiler.clone(), cache.clone(), scope.clone());
+        let serve = move || wake_ups.iter().for_each(|()| serve(&shared.0, &shared.1, &shared.2));
         (thread::Builder::new().name("gpulanes-onnx".into()).spawn(serve)).map_err(|error| {
             Error::model(format_args!("the model's thread cannot start: {error}"))
         })?;
@@ -98,8 +97,13 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
     }
 
     /// Makes the graph for a batch on this thread. It evicts nothing, because runs can do without it.
-    pub(crate) fn compile_batch(&self, of: &Cached<Q>, batch: &Batch) -> Result<Compiled, Error> {
-        self.compiler.compile(&of.key, Some(batch), of.location, |_| false)
+    pub(crate) fn compile_batch(
+        &self,
+        of: &Cached<Q>,
+        batch: &Batch,
+        scope: &Scope,
+    ) -> Result<Compiled, Error> {
+        self.compiler.compile(&of.key, Some(batch), &scope.called_from(of.location), |_| false)
     }
 
     /// Evicts a graph other than the latest used if `error` is a lack of memory that this may cure, and
@@ -189,7 +193,7 @@ impl<Q> Entries<Q> {
 }
 
 /// Makes the graphs that runs wait for.
-fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>) {
+fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>, scope: &Scope) {
     let next = || cache.lock().next_request();
     let make_room = |error: &Error| {
         let evicted = cache.lock().evict_for_memory(error, 0);
@@ -197,10 +201,11 @@ fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>) {
     };
     while let Some(request) = next() {
         let Request { ref key, ref slot, location } = *request;
-        let outcome = compiler.compile(key, None, location, make_room).map(|single| {
-            let (single, queues) = (Arc::new(single), Q::default());
-            Arc::new(Cached { single, queues, key: key.clone(), location })
-        });
+        let outcome =
+            compiler.compile(key, None, &scope.called_from(location), make_room).map(|single| {
+                let (single, queues) = (Arc::new(single), Q::default());
+                Arc::new(Cached { single, queues, key: key.clone(), location })
+            });
         let mut cache = cache.lock();
         cache.slots.remove(key);
         let evicted =

@@ -1,6 +1,6 @@
 //! Takes a network through all stages, from its nodes to a graph. Several threads may do so at once.
 
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpulanes::Scope;
 
@@ -21,7 +21,6 @@ pub(crate) struct GraphSpec {
 }
 
 pub(super) struct Compiler {
-    pub(super) scope: Scope,
     pub(super) network: Network,
     pub(super) settings: Settings,
     pub(super) weights: Weights,
@@ -34,7 +33,7 @@ impl Compiler {
         &self,
         spec: &GraphSpec,
         batch: Option<&Batch>,
-        location: &'static Location<'static>,
+        scope: &Scope,
         make_room: impl Fn(&Error) -> bool,
     ) -> Result<Compiled, Error> {
         let compile = || {
@@ -45,9 +44,9 @@ impl Compiler {
                 program =
                     batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
             }
-            let (program, scope) = (passes::optimise(program), self.scope.called_from(location));
+            let program = passes::optimise(program);
             loop {
-                match record(&program, batch, &scope, &self.network, &self.weights) {
+                match record(&program, batch, scope, &self.network, &self.weights) {
                     Err(error) if make_room(&error) => {}
                     outcome => return outcome,
                 }

@@ -1,5 +1,9 @@
 //! When runs are batched, and what stays their own in a batch.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
@@ -22,6 +26,10 @@ on_every_device!(
     no_index_reaches_a_neighbour,
     batches_shrink_when_memory_is_short,
     a_model_that_cannot_be_batched_still_runs,
+    runs_on_the_device_resolve_while_it_is_stuck,
+    a_run_that_ends_behind_another_frees_its_input,
+    a_shutdown_finishes_a_batch_that_is_submitted,
+    a_waker_that_panics_stops_no_other_run,
 );
 
 fn row(value: usize) -> [(&'static str, Array); 1] {
@@ -97,7 +105,7 @@ fn a_queued_run_ends_with_its_own_scope(fixture: &Fixture) {
     rt.shutdown(None).unwrap();
     for (at, early, run) in others {
         match early.unwrap_or_else(|| run.finish()) {
-            Err(Error::Runtime(ShutDown { .. })) => {}
+            Err(Error::Runtime(ShutDown)) => {}
             outcome => check(at, outcome),
         }
     }
@@ -168,7 +176,8 @@ fn no_index_reaches_a_neighbour(fixture: &Fixture) {
 fn batches_shrink_when_memory_is_short(fixture: &Fixture) {
     let (rt, len) = (limited(fixture, 2, 64), fixture.mebibytes(1) / 4);
     let graph = Graph::default().input("x", FLOAT, "n").node("y = Neg x").output("y").model(17);
-    let model = Model::builder().max_batch(8).parse(&rt, graph).unwrap();
+    let builder = Model::builder().max_batch(8).max_wait(Duration::from_millis(1));
+    let model = builder.parse(&rt, graph).unwrap();
     let round = || {
         let runs = (0..48).map(|_| model.run([("x", ones(&[len]))]));
         for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
@@ -181,8 +190,87 @@ fn batches_shrink_when_memory_is_short(fixture: &Fixture) {
     while full.is_none() {
         full = round();
     }
+    let reserved = rt.reserve([fixture.mebibytes(50)]).submit().unwrap();
+    assert_eq!(round(), full);
+    drop(reserved);
+    // Large batches return once there is room for them.
+    let before = full;
+    while full == before {
+        full = round();
+    }
     let _ballast = rt.full(DType::F32, [50 * len], 0.0).submit().unwrap();
     (0..3).for_each(|_| assert_eq!(round(), full));
+}
+
+fn runs_on_the_device_resolve_while_it_is_stuck(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let model = Model::builder().max_batch(4).parse(&rt, two_outputs()).unwrap();
+    let x = rt.upload([1f32, 2.0], [1, 2]).unwrap();
+    model.warm_up([("x", &x)]).wait().unwrap();
+    for _ in 0..2 {
+        let (gate, scope) = (Gate::without_kernel(fixture), rt.scope());
+        gate.occupy(&rt);
+        let mut all =
+            Vec::from_iter((0..20).map(|_| model.run_on_device([("x", &x)]).wait().unwrap()));
+        let runs = (0..8).map(|_| model.within(&scope).run_on_device([("x", &x)]));
+        all.extend(block_on(try_join_all(runs)).unwrap().unwrap());
+        let flush = scope.flush();
+        assert!(!flush.is_finished());
+        drop(gate);
+        flush.wait().unwrap();
+        assert!(all.iter().all(|outputs| read(&outputs[1]) == [-1.0, -2.0]));
+        wait_until(|| model.stats().pending_batch_graphs == 0);
+    }
+}
+
+fn a_run_that_ends_behind_another_frees_its_input(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let model = patient(&rt, 4);
+    let run = || {
+        let x = batches::upload(&rt, &ones(&[1, 2])).unwrap();
+        Polled::pending(model.run([("x", x)]))
+    };
+    let (_first, second) = (run(), run());
+    let with_both = rt.stats().live_bytes;
+    drop(second);
+    wait_until(|| rt.stats().live_bytes < with_both);
+}
+
+/// A model that has the graph for batches of two.
+fn in_pairs(rt: &Runtime) -> Model {
+    let model = patient(rt, 2);
+    batches::from_host(&model, &[row(0).into(), row(1).into()]).unwrap();
+    model
+}
+
+fn a_shutdown_finishes_a_batch_that_is_submitted(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (model, gate) = (in_pairs(&rt), Gate::without_kernel(fixture));
+    gate.occupy(&rt);
+    let mut runs = [1, 2].map(|at| (at, Polled::pending(model.run(row(at)))));
+    wait_until(|| model.stats().batches[&2] == 2);
+    thread::scope(|threads| {
+        threads.spawn(|| rt.shutdown(None).unwrap());
+        block_on(rt.refusal()).unwrap();
+        runs.iter_mut().for_each(|(_, run)| assert!(run.poll_if_woken().is_none()));
+        drop(gate);
+    });
+    runs.into_iter().for_each(|(at, run)| check(at, run.finish()));
+}
+
+fn a_waker_that_panics_stops_no_other_run(fixture: &Fixture) {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("on purpose");
+        }
+    }
+    let model = in_pairs(&fixture.with_lanes(2));
+    for _ in 0..2 {
+        let (first, waker) = (pin!(model.run(row(1))), Arc::new(Panics).into());
+        assert!(first.poll(&mut Context::from_waker(&waker)).is_pending());
+        check(2, model.run(row(2)).wait());
+    }
 }
 
 fn a_model_that_cannot_be_batched_still_runs(fixture: &Fixture) {
@@ -190,11 +278,11 @@ fn a_model_that_cannot_be_batched_still_runs(fixture: &Fixture) {
     let model =
         Model::builder().max_batch(4).parse(&fixture.with_lanes(1), graph.model(17)).unwrap();
     for _ in 0..3 {
-        let runs: Vec<Run<_>> = (0..20).map(|_| model.run([("x", ones(&[2; 8]))])).collect();
+        let runs: Vec<Run<_>> = (0..40).map(|_| model.run([("x", ones(&[2; 8]))])).collect();
         for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
             assert_eq!(outputs[0].to_vec::<f32>().unwrap(), [-1.0; 256]);
         }
         wait_until(|| model.stats().pending_batch_graphs == 0);
     }
-    assert_eq!(Vec::from_iter(model.stats().batches), [(1, 60)]);
+    assert_eq!(Vec::from_iter(model.stats().batches), [(1, 120)]);
 }

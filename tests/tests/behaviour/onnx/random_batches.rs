@@ -13,7 +13,7 @@ use rand::{RngExt, SeedableRng};
 on_every_device!(every_answer_is_that_of_its_request_alone);
 
 const INDICES: usize = 2;
-const REQUESTS: usize = 40;
+const REQUESTS: usize = 64;
 
 /// A value of three axes, none of which is a batch axis.
 #[derive(Clone)]
