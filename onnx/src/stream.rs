@@ -67,7 +67,8 @@ impl Model {
     /// ```no_run
     /// # use gpulanes_onnx::{Array, Model};
     /// # fn main() -> Result<(), gpulanes_onnx::Error> {
-    /// # let model = Model::load(&gpulanes::Runtime::builder().build()?, "detector.onnx")?;
+    /// # let rt = gpulanes::Runtime::builder().build()?;
+    /// # let model = Model::load(&rt, "detector.onnx")?;
     /// let zeros = Array::new(vec![0f32; 128], [1, 128])?;
     /// let stream = model.streams(1000, [("new_state", "state", zeros)])?.open()?;
     /// for _ in 0..10 {
