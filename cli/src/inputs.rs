@@ -25,7 +25,7 @@ impl FromStr for InputFile {
 }
 
 impl InputFile {
-    fn split<'a>(&'a self, ports: &'a [Port]) -> Result<(&'a str, PathBuf)> {
+    pub fn split<'a>(&'a self, ports: &'a [Port]) -> Result<(&'a str, PathBuf)> {
         let names = || ports.iter().map(Port::name);
         let known =
             names().filter_map(|name| Some((name, self.0.strip_prefix(name)?.strip_prefix('=')?)));

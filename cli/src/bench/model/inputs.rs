@@ -30,12 +30,11 @@ impl FromStr for Shape {
 
 /// Advice for a model that cannot run, if one of its random inputs has open extents that were taken as 1.
 pub fn hint(model: &Model, files: &[InputFile], shapes: &[Shape]) -> Option<String> {
-    let given = inputs::read(model, files).ok()?;
-    let names = given.iter().map(|(name, _)| name).chain(shapes.iter().map(|shape| &shape.name));
+    let given = files.iter().flat_map(|file| file.split(model.inputs())).map(|(name, _)| name);
+    let names = Vec::from_iter(given.chain(shapes.iter().map(|shape| &*shape.name)));
     let is_open = |it: &Dimension| !matches!(it, Dimension::Fixed(_));
     let port = model.inputs().iter().find(|port| {
-        names.clone().all(|name| name != port.name())
-            && port.shape().is_some_and(|shape| shape.iter().any(is_open))
+        !names.contains(&port.name()) && port.shape().is_some_and(|shape| shape.iter().any(is_open))
     })?;
     Some(format!(
         "input {:?} is {port}, and each open extent was taken as 1; pass its shape with --shape",
