@@ -5,12 +5,13 @@ use std::task::{Poll, Wake, Waker};
 
 use crate::backend::{Backend, GpuDevice};
 use crate::background::{CacheStats, Deferred, ThreadPool};
+use crate::cuda::PinnedPool;
 use crate::error::DeviceError;
 use crate::graph::Replayers;
 use crate::kernel::{Kernel, KernelCache, KernelSlot, Source};
 use crate::ops::map_reduce::MapReduce;
 use crate::ops::rnn::Rnn;
-use crate::plan::{Plan, PlanConfig, PlanSlot, Planner, Problem};
+use crate::plan::{KernelChoice, Plan, PlanConfig, PlanSlot, Planner, Problem};
 use crate::scheduler::{
     Config, Hooks, RetrySignal, Scheduler, SchedulerHandle, SchedulerStats, SubmitError, WaitReason,
 };
@@ -26,6 +27,8 @@ pub struct Stats {
     pub library_bytes: usize,
     /// The plan cache.
     pub plans: CacheStats,
+    /// The cache of built-in kernels.
+    pub kernels: CacheStats,
     /// How many plans are being made or tuned.
     pub pending_plans: usize,
     /// How many instances of graphs exist.
@@ -73,16 +76,26 @@ impl Device {
         &self.services.replayers
     }
 
+    /// The pinned memory for callers, or `None` on the CPU.
+    pub fn pinned(&self) -> Option<&Arc<PinnedPool>> {
+        self.services.pinned.as_ref()
+    }
+
     /// The plan for `problem`. If there is none yet, a thread starts on it, and `slot` keeps it from
     /// being evicted before the caller comes back.
-    pub fn plan(&self, problem: &impl Problem, slot: &mut PlanSlot) -> Result<Plan, SubmitError> {
+    pub fn plan(
+        &self,
+        problem: &impl Problem,
+        kernels: KernelChoice,
+        slot: &mut PlanSlot,
+    ) -> Result<Plan, SubmitError> {
         self.scheduler.check_alive()?;
-        ready(self.services.planner.poll(problem, slot, &self.services.waker))
+        ready(self.services.planner.poll(problem, kernels, slot, &self.services.waker))
     }
 
     /// Starts making the plan for `problem`, for a task that will be submitted soon.
-    pub fn prefetch_plan(&self, problem: &impl Problem) {
-        self.services.planner.prefetch(problem);
+    pub fn prefetch_plan(&self, problem: &impl Problem, kernels: KernelChoice) {
+        self.services.planner.prefetch(problem, kernels);
     }
 
     /// Whether a task of `rnn` can bring its own lengths. See [`Lengths::Listed`](crate::ops::rnn::Lengths::Listed).
@@ -91,9 +104,13 @@ impl Device {
     }
 
     /// The op that runs `passes`. On a GPU, all the kernels that are missing start to compile.
-    pub fn plan_map_reduce(&self, mut passes: MapReduce) -> Result<Plan, SubmitError> {
+    pub fn plan_map_reduce(
+        &self,
+        mut passes: MapReduce,
+        choice: KernelChoice,
+    ) -> Result<Plan, SubmitError> {
         if let Some(kernels) = &self.services.kernels {
-            ready(passes.poll_kernels(kernels, &self.services.waker))?;
+            ready(passes.poll_kernels(kernels, choice, &self.services.waker))?;
         }
         Ok(passes.into_plan())
     }
@@ -104,8 +121,11 @@ impl Device {
     }
 
     /// Starts compiling the kernels of `passes`, for a task that will be submitted soon.
-    pub fn prefetch_kernels(&self, passes: &mut MapReduce) {
-        self.services.kernels.iter().for_each(|it| drop(passes.poll_kernels(it, Waker::noop())));
+    pub fn prefetch_kernels(&self, passes: &mut MapReduce, choice: KernelChoice) {
+        self.services
+            .kernels
+            .iter()
+            .for_each(|it| drop(passes.poll_kernels(it, choice, Waker::noop())));
     }
 
     /// A new kernel from a user's `source`. The first call with a `slot` starts to compile it.
@@ -131,6 +151,7 @@ impl Device {
         let Services { planner, replayers, library_bytes, .. } = &*self.services;
         Stats {
             plans: planner.stats(),
+            kernels: self.services.kernels.as_ref().map(|it| it.stats()).unwrap_or_default(),
             pending_plans: planner.pending(),
             graph_instances: replayers.instances(),
             scheduler: self.scheduler.stats(),
@@ -154,6 +175,7 @@ struct Services {
     replayers: Replayers,
     /// `None` on the CPU.
     kernels: Option<Arc<KernelCache>>,
+    pinned: Option<Arc<PinnedPool>>,
     capability: Option<(u32, u32)>,
     /// Reading the clock needs the backend. On a thread that shutdown joins, that cannot keep the
     /// backend alive for longer than the device.
@@ -180,6 +202,7 @@ impl Services {
             planner: Planner::new(plans, backend.clone(), scheduler),
             replayers: Replayers::new(backend.clone(), waker.clone(), page),
             kernels: gpu.map(|gpu| gpu.kernels().clone()),
+            pinned: gpu.map(|gpu| gpu.pinned().clone()),
             capability: gpu.map(GpuDevice::capability),
             clock_thread: ThreadPool::new("gpulanes-clock", 1),
             backend,

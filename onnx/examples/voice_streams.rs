@@ -79,7 +79,7 @@ async fn main() -> Result<()> {
         // The first calls have the graphs made, those for batches in the background.
         for _ in 0..2 {
             all_calls(&model, &audio).await?;
-            while model.stats().pending_batch_graphs > 0 {
+            while model.stats().pending_graphs > 0 {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }

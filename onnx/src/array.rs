@@ -1,8 +1,10 @@
 //! Tensors in the host's memory.
 
 use std::fmt;
+use std::ops::Deref;
 
 use bytes::Bytes;
+use gpulanes::{Element, Pinned};
 
 use crate::element::{ElementType, Scalar};
 use crate::error::{Error, Result, invalid, unsupported};
@@ -22,9 +24,10 @@ pub struct Array {
     bytes: Bytes,
 }
 
-struct Elements<T>(Vec<T>);
+/// The bytes of a collection of elements.
+struct Elements<C>(C);
 
-impl<T: Scalar> AsRef<[u8]> for Elements<T> {
+impl<C: Deref<Target = [T]>, T: Scalar> AsRef<[u8]> for Elements<C> {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(&self.0)
     }
@@ -37,6 +40,14 @@ impl Array {
         shape: impl AsRef<[usize]>,
     ) -> Result<Self, Error> {
         Self::from_bytes(T::ELEMENT, Elements(elements.into()), shape)
+    }
+
+    /// Makes an array of elements from [`Scope::pinned`](gpulanes::Scope::pinned), which a GPU reads in place.
+    pub fn from_pinned<T: Scalar + Element>(
+        elements: Pinned<T>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self, Error> {
+        Self::from_bytes(T::ELEMENT, Elements(elements), shape)
     }
 
     /// Makes an array of elements that are given as little-endian bytes, at any alignment.
@@ -118,6 +129,12 @@ impl Array {
 
     pub(crate) fn numbers(&self) -> Vec<f64> {
         self.element.decode(&self.bytes)
+    }
+
+    /// The elements in the dtype that a device holds them in.
+    pub(crate) fn device_bytes(self) -> Bytes {
+        let element = ElementType::from(self.element.dtype());
+        if element == self.element { self.bytes } else { self.cast(element).bytes }
     }
 
     pub(crate) fn shared_bytes(&self) -> Bytes {

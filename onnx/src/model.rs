@@ -17,7 +17,7 @@ use crate::ir::Settings;
 use crate::metadata::Metadata;
 use crate::operators::Network;
 use crate::port::Port;
-use crate::prepared::{Outputs, Prepared};
+use crate::prepared::{HostBudget, Outputs, Prepared};
 use crate::profile::{NodeName, ProfiledTask};
 use crate::run::Run;
 use crate::selection::Selection;
@@ -153,7 +153,7 @@ impl Model {
         self.start(inputs, async |_, run| {
             let burst = run.scope.scope();
             for _ in 0..2 * burst.lanes() {
-                burst.replay(&run.compiled.graph, &run.inputs).submit_async().await?;
+                burst.replay(&run.compiled.graph, run.tensors()).submit_async().await?;
             }
             drop(run);
             Ok(burst.flush().await?)
@@ -238,7 +238,7 @@ impl Model {
         let (compiled, mut results) = (run.compiled.clone(), BTreeMap::<_, Vec<_>>::new());
         if !compiled.probed_nodes.is_empty() {
             let to_host = vec![Delivery::Host; compiled.probed_nodes.len()];
-            let outputs = run.submit(&to_host).await?.outputs().await?;
+            let outputs = run.submit(&to_host).await?.0.outputs().await?;
             let arrays = outputs.iter().flatten().filter_map(Source::array).cloned();
             for (&node, array) in compiled.probed_nodes.iter().zip(arrays) {
                 results.entry(node).or_default().push(array);
@@ -280,7 +280,7 @@ impl Model {
         deliveries: &Arc<[Delivery]>,
         location: &'static Location<'static>,
     ) -> Result<Outputs, Error> {
-        let (scope, entry, sources) = self.graph(bound, None, location).await?;
+        let (scope, entry, sources) = self.graph(bound, None, true, location).await?;
         let caller = Caller { scope, has_own_scope: self.has_own_scope, location };
         self.shared.dispatcher.run(caller, entry, sources, deliveries).await
     }
@@ -312,8 +312,8 @@ impl Model {
         probes_from: Option<usize>,
         location: &'static Location<'static>,
     ) -> Result<Prepared, Error> {
-        let (scope, entry, sources) = self.graph(bound, probes_from, location).await?;
-        self.shared.dispatcher.prepare(&scope, &entry, &sources).await
+        let (scope, entry, sources) = self.graph(bound, probes_from, false, location).await?;
+        self.shared.dispatcher.prepare(&scope, &entry, &sources, HostBudget::NONE).await
     }
 
     /// Gets the graph for a call, and checks what only that graph knows about the inputs.
@@ -321,11 +321,12 @@ impl Model {
         &self,
         (inputs, sources): Bound,
         probes_from: Option<usize>,
+        is_hurried: bool,
         location: &'static Location<'static>,
     ) -> Result<(Scope, Entry, Vec<Source>), Error> {
         let (spec, scope) = (GraphSpec { inputs, probes_from }, self.scope.called_from(location));
-        let entry = self.shared.dispatcher.graphs.get(spec, &scope, location).await?;
-        for (lengths, node) in &entry.single.lengths_inputs {
+        let entry = self.shared.dispatcher.graphs.get(spec, is_hurried, &scope, location).await?;
+        for (lengths, node) in &entry.single().lengths_inputs {
             if let Source::Host(array) = &sources[lengths.input] {
                 lengths.check(array).map_err(|problem| problem.in_node(node))?;
             }

@@ -1,4 +1,5 @@
-//! Submits the tasks of one run or one batch: its uploads, its replay and its reads.
+//! Submits the tasks of one run or one batch. Small transfers are part of its replay, and each of the others
+//! is a task of its own.
 //!
 //! A run that holds tensors from one task to the next first reserves memory for all of them, so runs that
 //! would not fit together wait their turn. It drops all that before it waits for results, so finished
@@ -8,7 +9,10 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use gpulanes::{Completion, DType, Element, Reservation, Scope, TaskProfile, Tensor, bf16, f16};
+use gpulanes::ops::{HostReplay, ReplayInput};
+use gpulanes::{
+    Completion, DType, Element, Reading, Reservation, Scope, TaskProfile, Tensor, bf16, f16,
+};
 
 use crate::array::Array;
 use crate::batching::Delivery;
@@ -21,66 +25,113 @@ type ArrayReading = BoxFuture<'static, Result<Array, Error>>;
 /// Each output where it was to be delivered.
 pub(crate) type Outputs = Vec<Option<Source>>;
 
-/// A run whose graph is made and whose inputs are on the device.
+/// How many more bytes a replay can itself take from the host or give to it.
+#[derive(Clone, Copy)]
+pub(crate) struct HostBudget(usize);
+
+impl HostBudget {
+    pub(crate) const FULL: Self = Self(HostReplay::MAX_BYTES);
+    /// With this, every input becomes a tensor.
+    pub(crate) const NONE: Self = Self(0);
+
+    fn spend(&mut self, bytes: usize) -> bool {
+        let left = self.0.checked_sub(bytes.max(1).next_multiple_of(HostReplay::GRANULE));
+        left.map(|left| self.0 = left).is_some()
+    }
+}
+
+/// A run whose graph is made, and whose inputs are on the device unless its replay will take them there.
 pub(crate) struct Prepared {
     pub(crate) scope: Scope,
     pub(crate) compiled: Arc<Compiled>,
-    pub(crate) inputs: Vec<Tensor>,
+    inputs: Vec<Source>,
+    budget: HostBudget,
     /// This comes after the tensors, so that whoever waits for it finds them dropped.
     reservation: Option<Reservation>,
 }
 
 /// A run whose tasks are all submitted.
-pub(crate) struct Submitted {
-    /// This resolves when the replay has finished. There is none if no output has elements.
-    pub(crate) replay: Option<Completion>,
-    outputs: Outputs,
-    /// The reads that will fill in `outputs`, with their positions.
-    reads: Vec<(usize, ArrayReading)>,
+pub(crate) struct Submitted(Vec<Pending>);
+
+/// One output of a run that is submitted.
+enum Pending {
+    Ready(Option<Source>),
+    Bytes(Reading<u8>, DType, Arc<[usize]>),
+    Array(ArrayReading),
 }
 
 impl Prepared {
-    /// `sources` has one for each input of the graph.
+    /// `inputs` has one for each input of the graph.
     pub(crate) async fn new(
         scope: Scope,
         compiled: Arc<Compiled>,
-        sources: &[&Source],
+        inputs: Vec<Source>,
+        mut budget: HostBudget,
     ) -> Result<Self, Error> {
-        let sizes = upload_sizes(sources);
-        let mut run = Self { scope, compiled, inputs: vec![], reservation: None };
-        if !sizes.is_empty() {
+        let sizes = inputs.iter().enumerate().filter_map(|(at, it)| Some((at, upload_size(it)?)));
+        let (uploads, sizes): (Vec<_>, Vec<_>) = sizes.filter(|it| !budget.spend(it.1)).unzip();
+        let mut run = Self { scope, compiled, inputs, budget, reservation: None };
+        if !uploads.is_empty() {
             run.reserve(&sizes).await?;
         }
-        for source in sources {
-            run.inputs.push(match source {
-                Source::Host(array) => upload(&run.scope, array).submit_async().await?,
-                Source::Device(tensor) => tensor.clone(),
-            });
+        for index in uploads {
+            let array = run.inputs[index].array().expect("only an array has a size");
+            run.inputs[index] = Source::Device(upload(&run.scope, array).submit_async().await?);
         }
         Ok(run)
     }
 
-    /// `deliveries` has one for each output of the graph.
-    pub(crate) async fn submit(mut self, deliveries: &[Delivery]) -> Result<Submitted, Error> {
-        if self.reservation.is_none() && deliveries.contains(&Delivery::Host) {
+    /// The inputs that are on the device.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().filter_map(Source::tensor)
+    }
+
+    /// `deliveries` has one for each output of the graph. The completion is that of the replay.
+    pub(crate) async fn submit(
+        mut self,
+        deliveries: &[Delivery],
+    ) -> Result<(Submitted, Completion), Error> {
+        let (compiled, mut in_replay, mut has_reads) = (self.compiled.clone(), Vec::new(), false);
+        for (index, (dtype, shape)) in compiled.outputs.iter().enumerate() {
+            if deliveries[index] == Delivery::Host {
+                let fits = self.budget.spend(shape.iter().product::<usize>() * dtype.size());
+                in_replay.extend(fits.then_some(index));
+                has_reads |= !fits;
+            }
+        }
+        if has_reads && self.reservation.is_none() {
             self.reserve(&[]).await?;
         }
-        let tensors = self.scope.replay(&self.compiled.graph, &self.inputs).submit_async().await?;
-        let replay = tensors.iter().find(|tensor| !tensor.is_empty()).map(Tensor::ready);
-        let (mut outputs, mut reads) = (Vec::new(), Vec::new());
-        for (tensor, &delivery) in tensors.into_iter().zip(deliveries) {
-            if delivery == Delivery::Host {
-                reads.push((outputs.len(), start_read(&self.scope, &tensor).await?));
+        let inputs = self.inputs.drain(..).map(|source| match source {
+            Source::Host(array) => ReplayInput::from_bytes(array.device_bytes()),
+            Source::Device(tensor) => tensor.into(),
+        });
+        let replay = self.scope.host_replay(&compiled.graph, inputs, in_replay.iter().copied());
+        let replayed = replay.submit_async().await?;
+        let (mut tensors, mut readings) =
+            (replayed.tensors.into_iter(), replayed.readings.into_iter());
+        let mut outputs = Vec::with_capacity(deliveries.len());
+        for (index, (dtype, shape)) in compiled.outputs.iter().enumerate() {
+            if in_replay.binary_search(&index).is_ok() {
+                outputs.extend(readings.next().map(|it| Pending::Bytes(it, *dtype, shape.clone())));
+                continue;
             }
-            outputs.push((delivery == Delivery::Device).then_some(Source::Device(tensor)));
+            let tensor = tensors.next().expect("each other output is a tensor");
+            outputs.push(match deliveries[index] {
+                Delivery::Host => Pending::Array(start_read(&self.scope, &tensor).await?),
+                delivery => {
+                    Pending::Ready((delivery == Delivery::Device).then_some(Source::Device(tensor)))
+                }
+            });
         }
-        Ok(Submitted { replay, outputs, reads })
+        Ok((Submitted(outputs), replayed.completion))
     }
 
     pub(crate) async fn profile(mut self) -> Result<Vec<TaskProfile>, Error> {
         // A profile has scratch memory in place of an instance, which may have to give way to it.
         self.reservation = None;
-        Ok(self.scope.profile(&self.compiled.graph, &self.inputs).await?)
+        let tensors = Vec::from_iter(self.tensors());
+        Ok(self.scope.profile(&self.compiled.graph, tensors).await?)
     }
 
     async fn reserve(&mut self, sizes: &[usize]) -> Result<(), Error> {
@@ -92,18 +143,24 @@ impl Prepared {
 
 impl Submitted {
     /// Waits for the outputs on the host, but not for those on the device.
-    pub(crate) async fn outputs(mut self) -> Result<Outputs, Error> {
-        for (position, read) in self.reads {
-            self.outputs[position] = Some(Source::Host(read.await?));
+    pub(crate) async fn outputs(self) -> Result<Outputs, Error> {
+        let mut outputs = Vec::with_capacity(self.0.len());
+        for output in self.0 {
+            outputs.push(match output {
+                Pending::Ready(source) => source,
+                Pending::Array(reading) => Some(Source::Host(reading.await?)),
+                Pending::Bytes(reading, dtype, shape) => {
+                    Some(Source::Host(Array::from_bytes(dtype.into(), reading.await?, shape)?))
+                }
+            });
         }
-        Ok(self.outputs)
+        Ok(outputs)
     }
 }
 
-/// The bytes that each array among `sources` takes on the device.
-pub(crate) fn upload_sizes(sources: &[&Source]) -> Vec<usize> {
-    let arrays = sources.iter().filter_map(|source| source.array());
-    arrays.map(|array| array.len() * array.element_type().dtype().size()).collect()
+/// The bytes that `source` takes on the device, if it is an array.
+pub(crate) fn upload_size(source: &Source) -> Option<usize> {
+    source.array().map(|array| array.len() * array.element_type().dtype().size())
 }
 
 /// Submits the read of `tensor`, and returns the future of its elements.

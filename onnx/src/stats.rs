@@ -18,6 +18,6 @@ pub struct ModelStats {
     pub graph_misses: u64,
     /// How many sets of input shapes have lost their graphs, to the limit or for lack of memory.
     pub graph_evictions: u64,
-    /// How many graphs for batches are being made in the background, or wait for that.
-    pub pending_batch_graphs: usize,
+    /// How many graphs, for batches or with faster kernels, are being made in the background or wait for that.
+    pub pending_graphs: usize,
 }

@@ -34,13 +34,15 @@ impl Runtime {
         self.check_can_submit()
     }
 
-    /// Drops the spare instances of graphs and the cached copies of tensors, gives the pools' unused
-    /// pages back to the system, and returns how many bytes that was. It blocks until they are unmapped.
+    /// Drops the spare instances of graphs, the cached copies of tensors and the idle pinned memory. It gives the
+    /// pools' unused pages back to the system, and returns their bytes. It blocks until they are unmapped.
     pub fn trim(&self) -> Result<usize, Error> {
         self.core.check_process()?;
         self.options.devices.all().try_fold(0, |bytes, core| {
             core.evict_copies();
-            Ok(bytes + core.device.trim().map_err(Error::would_deadlock)?)
+            let unmapped = core.device.trim().map_err(Error::would_deadlock)?;
+            core.device.pinned().into_iter().for_each(|pool| pool.trim());
+            Ok(bytes + unmapped)
         })
     }
 

@@ -41,6 +41,8 @@ pub struct Stats {
     pub copy_lanes: Vec<LaneStats>,
     /// The plans of convolution, GEMM and RNN shapes.
     pub plans: CacheStats,
+    /// The built-in kernels that are loaded on a GPU. Each miss was compiled, or read from the disk.
+    pub kernels: CacheStats,
     /// Those plans that are still being made or tuned.
     pub pending_plans: usize,
     /// The graphs of repeated RNN calls.
@@ -116,6 +118,7 @@ impl Scope {
             urgent_lanes: of_lanes(&counts.lanes[lanes.compute..lanes.for_kernels()]),
             copy_lanes: of_lanes(&counts.lanes[lanes.for_kernels()..]),
             plans: stats.plans,
+            kernels: stats.kernels,
             pending_plans: stats.pending_plans,
             rnn_graphs: core.rnn_graphs.stats(),
             layout_copies: core.layout_copies.stats(),

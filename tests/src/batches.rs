@@ -56,7 +56,7 @@ pub fn read(rt: &Scope, tensor: &Tensor, port: &Port) -> Result<Array> {
 /// The first round has the batch's graph made, and the second must use it.
 fn together<T>(model: &Model, runs: impl Fn() -> Vec<Run<T>>) -> Result<Vec<T>> {
     let size = block_on(try_join_all(runs()))??.len();
-    wait_until(|| model.stats().pending_batch_graphs == 0);
+    wait_until(|| model.stats().pending_graphs == 0);
     let mut expected = model.stats().batches;
     *expected.entry(size).or_default() += 1;
     let results = block_on(try_join_all(runs()))??;

@@ -75,6 +75,11 @@ impl GpuLane {
         self.stream().fatal_error().unwrap_or(error)
     }
 
+    /// The built-in kernels, which the lane keeps until its stream is empty.
+    pub(crate) fn builtins(&self) -> &Builtins {
+        &self.builtins
+    }
+
     /// Enqueues the sum of up to three `inputs`, which have the output's dtype and broadcast to it.
     ///
     /// # Safety

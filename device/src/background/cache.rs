@@ -97,6 +97,12 @@ impl<V: Clone + Send + Sync + 'static> Cache<V> {
         Some(value.clone())
     }
 
+    /// Whether the value of `key` is ready. This counts as no use of it.
+    pub(crate) fn has<K: Eq + Hash + Send + Sync + 'static>(&self, key: &K) -> bool {
+        let state = self.0.read();
+        matches!(state.entries.peek(key as &dyn Key).and_then(|it| it.value.peek()), Some(Ok(_)))
+    }
+
     /// Removes the entry of `key` if it is an error. This is for a caller that got the error from its
     /// own [`Deferred`].
     pub(crate) fn forget_error<K: Eq + Hash + Send + Sync + 'static>(&self, key: &K) {

@@ -7,9 +7,11 @@ use parking_lot::Mutex;
 
 use super::clock::ClockReference;
 use super::driver::{Context, GpuInfo, Stream};
+use super::host_copy::HostCopier;
 use super::libraries::Libraries;
 use super::memory::{self, PagedMemory};
 use super::mutex::GpuMutex;
+use super::pinned::PinnedPool;
 use crate::error::DeviceError;
 use crate::memory::Memory;
 
@@ -17,6 +19,8 @@ pub(crate) struct Gpu {
     context: Arc<Context>,
     pub(crate) libraries: &'static Libraries,
     pub(super) persistent_kernels: Arc<GpuMutex>,
+    pub(super) copier: Arc<HostCopier>,
+    pub(crate) pinned: Arc<PinnedPool>,
     /// The unit in which memory is mapped.
     pub(crate) page_size: usize,
     /// The point from which time stamps count.
@@ -32,6 +36,8 @@ impl Gpu {
         Ok(Self {
             page_size: memory::page_size(&context)?,
             persistent_kernels: GpuMutex::for_persistent_kernels(&context)?,
+            copier: Arc::new(HostCopier::new()),
+            pinned: PinnedPool::new(&context),
             context,
             libraries,
             clock_origin: Mutex::new(None),
@@ -55,5 +61,11 @@ impl Gpu {
     pub(crate) fn set_clock(&self, stream: &Stream) -> Result<(), DeviceError> {
         *self.clock_origin.lock() = Some(ClockReference::now(stream)?);
         Ok(())
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        self.pinned.close();
     }
 }

@@ -37,7 +37,10 @@ pub(crate) fn outside_own_capture(body: impl FnOnce()) -> Result<(), DeviceError
 /// A handle on a node, which is valid for as long as its graph lives.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
-pub(crate) struct Node(sys::CUgraphNode);
+pub(crate) struct Node(pub(super) sys::CUgraphNode);
+
+// SAFETY: a handle does nothing by itself, and every call that takes one needs its graph too.
+unsafe impl Send for Node {}
 
 /// A graph under construction. It stays on a thread on which its context is current.
 pub(crate) struct Graph {
@@ -106,9 +109,9 @@ impl Graph {
 
     pub(crate) fn instantiate(self) -> Result<Executable, DeviceError> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the call writes one handle, which stays valid after the graph is destroyed.
+        // SAFETY: the call writes one handle.
         unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, self.raw, 0)) }?;
-        Ok(Executable { raw, context: self.context.clone() })
+        Ok(Executable { raw, context: self.context.clone(), source: Some(self) })
     }
 }
 
@@ -209,12 +212,14 @@ impl Drop for Graph {
 
 /// A graph that can be launched.
 pub(crate) struct Executable {
-    raw: sys::CUgraphExec,
+    pub(super) raw: sys::CUgraphExec,
     context: Arc<Context>,
+    /// Its nodes name those of this graph. It is `None` only while this is being dropped.
+    source: Option<Graph>,
 }
 
-// SAFETY: an executable graph may move between threads as long as only one uses it at a time, and
-// this type is not `Sync`.
+// SAFETY: a graph may move between threads as long as only one uses it at a time, and this type is not
+// `Sync`. It makes the context current to free its source.
 unsafe impl Send for Executable {}
 
 impl Executable {
@@ -228,7 +233,11 @@ impl Executable {
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the executable graph, and the driver lets a launch in flight finish.
-        warn_if_not_freed(self.context.with(|| unsafe { driver!(cuGraphExecDestroy(self.raw)) }));
+        let source = self.source.take();
+        warn_if_not_freed(self.context.with(|| {
+            let _source = source;
+            // SAFETY: `self` owns the executable graph, and the driver lets a launch in flight finish.
+            unsafe { driver!(cuGraphExecDestroy(self.raw)) }
+        }));
     }
 }

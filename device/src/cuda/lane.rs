@@ -15,7 +15,7 @@ use super::device::Gpu;
 use super::driver::{self, Event, driver};
 use super::exit::register_exit_handler;
 use super::plan_id::PlanId;
-use super::staging::Staging;
+use super::staging::{COMPUTE_LANE_BYTES, COPY_LANE_BYTES, Staging};
 use super::{EVENTS_PER_LANE, cublas, cudnn, warn_if_not_freed};
 use crate::error::DeviceError;
 
@@ -68,6 +68,11 @@ impl Lane {
         // Without cuDNN, everything except convolutions and RNNs still works.
         let cudnn = libraries.cudnn().ok().filter(|_| computes);
         let cublas = libraries.cublas().ok().filter(|_| computes);
+        let staging_bytes = match purpose {
+            Purpose::Compute => Some(COMPUTE_LANE_BYTES),
+            Purpose::Copy => Some(COPY_LANE_BYTES),
+            Purpose::Capture => None,
+        };
         Ok(Self {
             plans: LruCache::sparse(NonZeroUsize::new(plan_limit).unwrap_or(NonZeroUsize::MIN)),
             evicted: Vec::new(),
@@ -77,7 +82,7 @@ impl Lane {
             cublas: (cublas
                 .map(|api| cublas::Handle::new(api, stream.clone(), purpose == Purpose::Compute)))
             .transpose()?,
-            staging: (!computes).then(|| Staging::new(gpu.context())).transpose()?,
+            staging: staging_bytes.map(|bytes| Staging::new(gpu, bytes)).transpose()?,
             stamps: Stamps::default(),
             captured_exclusive: Cell::new(false),
             stream,
@@ -148,6 +153,11 @@ impl Lane {
         self.staging.as_mut().ok_or_else(|| wrong_lane("staging memory"))
     }
 
+    /// Returns the address at which the GPU can read `bytes` as elements of this `size`, if they are pinned.
+    pub(crate) fn pinned_address(&self, bytes: &[u8], size: usize) -> Option<usize> {
+        self.gpu.pinned.address_of(bytes, size)
+    }
+
     /// Calls `body` with this lane's plan for `id`. If the lane has none, `build` makes it first.
     pub(crate) fn with_plan<P: Any + Send, T>(
         &mut self,
@@ -172,7 +182,7 @@ impl Lane {
         outcome
     }
 
-    /// Enqueues a copy. Each end may be in device memory or in staging memory.
+    /// Enqueues a copy. Each end may be in device memory or in pinned memory.
     ///
     /// # Safety
     /// Until it has finished, the copy may read `len` bytes at `from` and write as many at `to`.

@@ -175,7 +175,7 @@ impl PinnedBuffer {
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: `self` owns the memory, and the lane that used it has waited for its stream.
+        // SAFETY: `self` owns the memory, and whoever gave it to the GPU has waited for that work.
         let free = || unsafe { driver!(cuMemFreeHost(start)) };
         warn_if_not_freed(between_captures(|| self.context.with(free)));
     }

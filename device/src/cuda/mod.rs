@@ -17,12 +17,14 @@ mod ffi;
 pub(crate) mod foreign;
 pub(crate) mod graph;
 mod handles;
+mod host_copy;
 mod lane;
 mod libraries;
 mod memory;
 mod module;
 mod mutex;
 mod nvrtc;
+mod pinned;
 mod plan_id;
 pub(crate) mod staging;
 mod tensor_map;
@@ -40,7 +42,9 @@ pub use libraries::{Found, Libraries};
 pub(crate) use module::Function;
 pub use module::LaunchConfig;
 pub(crate) use mutex::GpuMutex;
+pub use pinned::{PinnedBlock, PinnedPool};
 pub(crate) use plan_id::PlanId;
+pub use staging::Sink;
 pub use tensor_map::{Swizzle, TensorMap};
 
 /// Each lane has this many events, and reuses them in rotation.

@@ -10,7 +10,7 @@ use cudarc::driver::sys::{
 use smallvec::SmallVec;
 
 use super::driver::{self, Context, driver, driver_has, driver_status, status};
-use super::graph::between_captures;
+use super::graph::{Executable, Node, between_captures};
 use super::warn_if_not_freed;
 use crate::error::DeviceError;
 
@@ -193,6 +193,37 @@ impl Function {
         let config = raw_config(config, stream, &mut attributes);
         // SAFETY: the caller meets this function's contract, and the attributes outlive the call.
         unsafe { driver!(cuLaunchKernelEx(&config, self.raw, arguments, extra)) }
+    }
+
+    /// Gives `node` another grid and other arguments. Launches that `graph` has had keep theirs.
+    ///
+    /// # Safety
+    /// The context is current, `node` is a launch of this kernel in `graph`, and `arguments` point to values of
+    /// its parameter types.
+    pub(crate) unsafe fn set_node(
+        &self,
+        graph: &mut Executable,
+        node: Node,
+        config: &LaunchConfig,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), DeviceError> {
+        let LaunchConfig { grid: [x, y, z], block: [a, b, c], shared_memory, .. } = *config;
+        let parameters = sys::CUDA_KERNEL_NODE_PARAMS_v2 {
+            func: self.raw,
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: a,
+            blockDimY: b,
+            blockDimZ: c,
+            sharedMemBytes: shared_memory,
+            kernelParams: arguments.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        };
+        // SAFETY: the caller meets this function's contract, and the driver copies the arguments.
+        unsafe { driver!(cuGraphExecKernelNodeSetParams_v2(graph.raw, node.0, &parameters)) }
     }
 }
 

@@ -1,47 +1,63 @@
-//! A copy lane's pinned memory. Transfers go through it in pieces, since a copy to or from pageable
-//! memory would block the worker and can block other lanes' launches.
+//! A lane's pinned memory. Transfers go through it, since a copy to or from pageable memory would block the
+//! worker and can block other lanes' launches.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{ptr, slice};
 
 use super::EVENTS_PER_LANE;
-use super::driver::Context;
+use super::device::Gpu;
+use super::host_copy::HostCopier;
 use super::memory::PinnedBuffer;
 use crate::error::DeviceError;
 
-/// The bytes of pinned memory that each copy lane has.
-const CAPACITY: usize = 8 << 20;
-/// The most bytes in one piece. It is a fraction of the capacity, so that the host can fill or
-/// empty one piece while others are in flight.
-pub(crate) const PIECE: usize = CAPACITY / 8;
+/// The most bytes in one piece, which is what one launch moves.
+pub(crate) const PIECE: usize = 1 << 20;
+/// A copy lane has room for many pieces, so that the host can fill or empty one while others are in flight.
+pub(super) const COPY_LANE_BYTES: usize = 8 * PIECE;
+/// A compute lane stages only the inputs and outputs of replays, which fit one piece each.
+pub(super) const COMPUTE_LANE_BYTES: usize = 2 * PIECE;
 
 /// Receives the pieces of a download, in order.
-pub(crate) trait Sink: Send + Sync {
+pub trait Sink: Send + Sync {
     /// Takes the next piece. `bytes` is aligned for any element type.
     fn append(&self, bytes: &[u8]);
 }
 
 /// A ring buffer's allocator, which frees in the order in which it allocates. A position counts all
 /// bytes that were ever taken, so it never wraps.
-#[derive(Default)]
 struct Ring {
+    capacity: usize,
     taken: usize,
     released: usize,
 }
 
 impl Ring {
+    fn new(capacity: usize) -> Self {
+        Self { capacity, taken: 0, released: 0 }
+    }
+
     fn take(&mut self, len: usize) -> Option<usize> {
         assert!(len <= PIECE);
-        let len = len.next_multiple_of(gpulanes_pool::ALIGNMENT);
-        let start = match self.taken % CAPACITY + len > CAPACITY {
-            true => self.taken.next_multiple_of(CAPACITY),
+        let (len, capacity) = (len.next_multiple_of(gpulanes_pool::ALIGNMENT), self.capacity);
+        if self.taken == self.released {
+            // Lone replays then get the same addresses each time, and need not change their graph.
+            self.taken = self.taken.next_multiple_of(capacity);
+            self.released = self.taken;
+        }
+        let start = match self.taken % capacity + len > capacity {
+            true => self.taken.next_multiple_of(capacity),
             false => self.taken,
         };
-        (start + len - self.released <= CAPACITY).then(|| {
+        (start + len - self.released <= capacity).then(|| {
             self.taken = start + len;
-            start % CAPACITY
+            start % capacity
         })
+    }
+
+    /// Frees all that was taken before `position`.
+    fn release(&mut self, position: usize) {
+        self.released = self.released.max(position);
     }
 }
 
@@ -55,6 +71,7 @@ struct Download {
 
 pub(crate) struct Staging {
     buffer: PinnedBuffer,
+    copier: Arc<HostCopier>,
     ring: Ring,
     /// The ring's position at the time when each event was recorded.
     taken_before: [usize; EVENTS_PER_LANE],
@@ -62,32 +79,38 @@ pub(crate) struct Staging {
 }
 
 impl Staging {
-    pub(super) fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
+    pub(super) fn new(gpu: &Gpu, capacity: usize) -> Result<Self, DeviceError> {
         Ok(Self {
-            buffer: PinnedBuffer::new(context, CAPACITY)?,
-            ring: Ring::default(),
+            buffer: PinnedBuffer::new(gpu.context(), capacity)?,
+            copier: gpu.copier.clone(),
+            ring: Ring::new(capacity),
             taken_before: [0; EVENTS_PER_LANE],
             downloads: VecDeque::new(),
         })
     }
 
-    /// Copies `bytes` into a piece, if there is room, and returns its address. The piece is kept
-    /// until the lane's next event has finished.
-    pub(crate) fn send(&mut self, bytes: &[u8]) -> Option<usize> {
-        let address = self.buffer.address + self.ring.take(bytes.len())?;
-        let piece = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the piece is aligned, lies in the buffer, and the device has finished with its last
-        // content.
-        unsafe { copy_non_temporal(bytes, piece) };
-        Some(address)
+    /// Takes a piece of `len` bytes, if there is room, and returns its address. The piece is kept until the
+    /// lane's next event has finished.
+    pub(crate) fn take(&mut self, len: usize) -> Option<usize> {
+        Some(self.buffer.address + self.ring.take(len)?)
     }
 
-    /// Takes a piece for the device to fill, if there is room, and returns its address. It goes to
-    /// `sink` when the lane's next event has finished.
-    pub(crate) fn receive(&mut self, len: usize, sink: Arc<dyn Sink>) -> Option<usize> {
-        let address = self.buffer.address + self.ring.take(len)?;
+    /// Copies `bytes` to `address`, for the device to read.
+    ///
+    /// # Safety
+    /// `address` is aligned to 16 bytes, and the bytes fit the piece that was taken last.
+    pub(crate) unsafe fn send(&mut self, address: usize, bytes: &[u8]) {
+        // SAFETY: the caller meets this function's contract, and the device has finished with the last content
+        // of a piece that is taken.
+        unsafe { self.copier.copy(bytes, address) };
+    }
+
+    /// Gives `sink` the `len` bytes at `address` when the lane's next event has finished.
+    ///
+    /// # Safety
+    /// As for [`Staging::send`]. Work that fills those bytes is on the stream.
+    pub(crate) unsafe fn receive(&mut self, address: usize, len: usize, sink: Arc<dyn Sink>) {
         self.downloads.push_back(Download { position: self.ring.taken, address, len, sink });
-        Some(address)
     }
 
     pub(super) fn recorded(&mut self, event: usize) {
@@ -103,38 +126,8 @@ impl Staging {
             // SAFETY: the piece lies in the buffer, and the device has finished writing it.
             piece.sink.append(unsafe { slice::from_raw_parts(start, piece.len) });
         }
-        self.ring.released = position;
+        self.ring.release(position);
     }
-}
-
-/// Copies with non-temporal stores, which bypass the CPU's caches. Only the GPU reads a piece, so
-/// this halves the time of the host's copy, and also that of the GPU's, which need not fetch lines
-/// from a core's cache.
-///
-/// # Safety
-/// `to` is aligned to 16 bytes, and may be written for the length of `bytes`.
-#[cfg(target_arch = "x86_64")]
-unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-
-    let (words, rest) = bytes.as_chunks::<16>();
-    // SAFETY: the caller meets this function's contract. The fence orders these stores before the
-    // call that tells the GPU to read them.
-    unsafe {
-        for (index, &word) in words.iter().enumerate() {
-            _mm_stream_si128(to.cast::<__m128i>().add(index), bytemuck::cast(word));
-        }
-        _mm_sfence();
-        ptr::copy_nonoverlapping(rest.as_ptr(), to.add(bytes.len() - rest.len()), rest.len());
-    }
-}
-
-/// # Safety
-/// `to` may be written for the length of `bytes`.
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
-    // SAFETY: the caller meets this function's contract.
-    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
 }
 
 #[cfg(test)]
@@ -142,33 +135,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_copy_writes_its_bytes_and_no_more_from_any_start() {
-        #[repr(align(16))]
-        struct Piece([u8; 128]);
-
-        let source = Vec::from_iter(1..=120u8);
-        for (start, len) in (0..17).flat_map(|start| (0..100).map(move |len| (start, len))) {
-            let (bytes, mut piece) = (&source[start..][..len], Piece([0; 128]));
-            // SAFETY: the piece is aligned, and is longer than `bytes`.
-            unsafe { copy_non_temporal(bytes, piece.0.as_mut_ptr()) };
-            assert_eq!(piece.0[..], [bytes, &[0; 128][len..]].concat());
+    fn pieces_in_flight_never_overlap_and_an_empty_ring_has_room() {
+        for capacity in [COMPUTE_LANE_BYTES, COPY_LANE_BYTES] {
+            let (mut ring, mut in_flight) = (Ring::new(capacity), VecDeque::new());
+            for len in (1..2000).map(|step| step * 104_729 % PIECE + 1) {
+                let start = loop {
+                    match ring.take(len) {
+                        Some(start) => break start,
+                        None => {
+                            let (_, position) = in_flight.pop_front().expect("it is not empty");
+                            ring.release(position);
+                        }
+                    }
+                };
+                let apart =
+                    |old: &std::ops::Range<usize>| old.end <= start || start + len <= old.start;
+                assert!(start + len <= capacity && in_flight.iter().all(|(old, _)| apart(old)));
+                in_flight.push_back((start..start + len, ring.taken));
+            }
         }
     }
 
     #[test]
-    fn pieces_in_flight_never_overlap_and_an_empty_ring_has_room() {
-        let mut ring = Ring::default();
-        let mut in_flight = VecDeque::new();
-        for len in (1..2000).map(|step| step * 104_729 % PIECE + 1) {
-            let start = loop {
-                match ring.take(len) {
-                    Some(start) => break start,
-                    None => (_, ring.released) = in_flight.pop_front().expect("it is not empty"),
-                }
-            };
-            let apart = |old: &std::ops::Range<usize>| old.end <= start || start + len <= old.start;
-            assert!(start + len <= CAPACITY && in_flight.iter().all(|(old, _)| apart(old)));
-            in_flight.push_back((start..start + len, ring.taken));
-        }
+    fn an_empty_ring_starts_over_and_a_late_release_frees_nothing() {
+        let mut ring = Ring::new(COMPUTE_LANE_BYTES);
+        ring.take(100);
+        let old = ring.taken;
+        ring.release(old);
+        assert_eq!([ring.take(PIECE), ring.take(PIECE)], [Some(0), Some(PIECE)]);
+        ring.release(old);
+        assert_eq!(ring.take(1), None);
     }
 }

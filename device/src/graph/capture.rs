@@ -54,6 +54,8 @@ impl BoundTask<'_> {
 /// A CUDA graph that is not yet instantiated, and the plans that own its kernels' code and data.
 pub(crate) struct CapturedGraph {
     pub(crate) graph: Graph,
+    /// For each task, the nodes that follow all of its work.
+    pub(super) ends: Vec<Vec<Node>>,
     plans: Vec<LanePlan>,
     /// The graph has a persistent kernel.
     exclusive: bool,
@@ -72,7 +74,6 @@ impl CapturedGraph {
     ) -> Result<Self, DeviceError> {
         let (stream, start) = (lane.stream().clone(), Instant::now());
         let mut graph = Graph::new(&stream.context)?;
-        // For each task, this holds the graph nodes that follow all of the task's work.
         let mut ends = Vec::<Vec<Node>>::new();
         let mut last_exclusive = None;
         let mut add = |capture: &Capture<'_>, task: &BoundTask<'_>| {
@@ -99,19 +100,19 @@ impl CapturedGraph {
         });
         tracing::trace!(tasks = tasks.len(), time = ?start.elapsed(), "captured a graph");
         let captured =
-            Self { graph, plans: lane.take_plans(), exclusive: last_exclusive.is_some() };
+            Self { graph, ends, plans: lane.take_plans(), exclusive: last_exclusive.is_some() };
         outcome.map(|()| captured)
     }
 
     pub(crate) fn instantiate(self) -> Result<ExecutableGraph, DeviceError> {
-        let Self { graph, plans, exclusive } = self;
+        let Self { graph, plans, exclusive, .. } = self;
         Ok(ExecutableGraph { executable: graph.instantiate()?, _plans: plans, exclusive })
     }
 }
 
 /// A CUDA graph that can be launched, and the plans that own its kernels' code and data.
 pub(crate) struct ExecutableGraph {
-    executable: Executable,
+    pub(super) executable: Executable,
     _plans: Vec<LanePlan>,
     exclusive: bool,
 }

@@ -32,6 +32,17 @@ impl CaptureThread {
         outcome
     }
 
+    /// Runs `job` after the jobs that are queued, unless the thread is closed by then.
+    pub(super) fn run_later(&self, job: impl FnOnce() + Send + 'static) {
+        let counted = Arc::downgrade(&self.jobs);
+        self.pool.spawn(move |permit| {
+            let _counted = counted;
+            if permit.is_ok() {
+                job();
+            }
+        });
+    }
+
     pub(super) fn drop_later(&self, value: impl Send + 'static) {
         self.pool.drop_later((value, Arc::downgrade(&self.jobs)));
     }

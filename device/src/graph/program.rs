@@ -151,7 +151,7 @@ impl Program {
     }
 
     /// Returns the address and layout of `region` in the arena that starts at `arena`.
-    fn locate(&self, region: &Region, arena: usize) -> View {
+    pub(super) fn locate(&self, region: &Region, arena: usize) -> View {
         let start = region.buffer.map_or(0, |buffer| arena + self.offsets[buffer]);
         View { address: start + region.view.address, ..region.view }
     }
@@ -184,16 +184,6 @@ impl Program {
     ) -> impl Iterator<Item = (View, View)> {
         (self.script.inputs.iter())
             .map(move |copy| (operands[copy.operand].view, self.locate(&copy.region, arena)))
-    }
-
-    /// Returns the source and destination of each copy from the arena to a replay's `operands`.
-    pub(super) fn output_copies(
-        &self,
-        operands: &[Operand],
-        arena: usize,
-    ) -> impl Iterator<Item = (View, View)> {
-        (self.script.outputs.iter())
-            .map(move |copy| (self.locate(&copy.region, arena), operands[copy.operand].view))
     }
 }
 

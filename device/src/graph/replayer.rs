@@ -1,23 +1,28 @@
-//! Creates a program's instances as replays need them, and evicts them when memory is short (graph
-//! rule 4).
+//! Creates a program's instances as replays need them (graph rules 2 and 6).
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::arena::{Arena, PendingReleases};
 use super::capture_thread::CaptureThread;
+use super::family::Family;
+use super::host::Binding;
+use super::instance::Instance;
 use super::profile::Profiler;
 use super::program::Program;
-use super::replay::{Instance, Replay};
+use super::replay::{Instances, Replay};
 use crate::backend::{Backend, Op, Timing};
 use crate::background::Deferred;
-use crate::error::{DeviceError, log_panic};
+use crate::error::DeviceError;
 use crate::scheduler::{Requester, Scheduler, SubmitError, WaitReason};
 use crate::threads::may_block;
+
+/// The replayers that share their arenas. They are all on one device.
+pub type ReplayerFamily = Family<Replayer>;
 
 /// After an instance could not be created or has been evicted, this many replays pass before
 /// another is tried.
@@ -45,106 +50,147 @@ pub struct ReplayBody {
     pub exclusive: bool,
 }
 
-/// An instance that the capture thread is making.
-struct PendingInstance {
-    arena: Arc<Arena>,
-    outcome: Deferred<Arc<Instance>>,
+/// The thread and the handles with which all replayers of a device create their instances.
+#[derive(Clone)]
+pub(super) struct Capturer {
+    pub(super) thread: CaptureThread,
+    /// This is a weak reference, because a graph may outlive its device's shutdown.
+    pub(super) backend: Weak<dyn Backend>,
+    /// This wakes the submitters that are blocked.
+    pub(super) waker: Waker,
+    pub(super) pending_releases: Arc<PendingReleases>,
 }
 
-struct State {
-    op: Arc<Replay>,
-    /// The arena of each of the op's instances, in the same order.
-    arenas: Arc<[Arc<Arena>]>,
-    /// The ops that `op` has replaced. Every pending replay holds one reference, either to `op` or
-    /// to one of these.
-    replaced_ops: Vec<Weak<Replay>>,
+/// An instance that the capture thread is making.
+pub(super) struct PendingInstance {
+    arena: Arc<Arena>,
+    pub(super) outcome: Deferred<Arc<Instance>>,
+}
+
+/// What must be dropped only after a replayer's lock is released, since dropping an arena can run a waker.
+#[derive(Default)]
+pub(super) struct Discarded {
+    arenas: Vec<Arc<Arena>>,
+    captures: Vec<PendingInstance>,
+}
+
+pub(super) struct State {
+    instances: Arc<Instances>,
+    /// The arena of each instance, in the same order.
+    pub(super) arenas: Arc<[Arc<Arena>]>,
     /// The instances that are being created, in the order in which the capture thread gets to them.
-    capturing: VecDeque<PendingInstance>,
+    pub(super) capturing: VecDeque<PendingInstance>,
     /// How many more replays must pass before another instance is tried.
     backoff: usize,
-    last_used: Instant,
+    /// Whether this replayer has outgrown an arena, and the others have yet to be moved from that.
+    starts_migration: bool,
+    pub(super) last_used: Instant,
     /// How many [`InstancePin`]s there are.
-    pins: usize,
+    pub(super) pins: usize,
     /// Whether a submitter waits for the pins to be dropped.
-    is_wanted: bool,
+    pub(super) is_wanted: bool,
 }
 
 impl State {
-    fn pending(&self) -> usize {
-        Arc::strong_count(&self.op) - 1
-            + self.replaced_ops.iter().map(Weak::strong_count).sum::<usize>()
+    /// The arenas of the instances, finished or not.
+    pub(super) fn all_arenas(&self) -> impl Iterator<Item = &Arc<Arena>> {
+        self.arenas.iter().chain(self.capturing.iter().map(|instance| &instance.arena))
     }
 
-    fn has_memory(&self) -> bool {
-        !self.arenas.is_empty() || !self.capturing.is_empty()
+    /// Removes the instances that are `unwanted`, by their positions and arenas, and puts `new` in front.
+    /// Returns whether that left an arena without users.
+    pub(super) fn change_instances(
+        &mut self,
+        unwanted: impl Fn(usize, &Arena) -> bool,
+        new: Option<(Arc<Instance>, Arc<Arena>)>,
+        discarded: &mut Discarded,
+    ) -> bool {
+        let Instances { name, ref program, ref list, poison, .. } = *self.instances;
+        let (mut kept, mut has_evicted) = (Vec::from_iter(new), false);
+        for (index, (instance, arena)) in list.iter().zip(&*self.arenas).enumerate() {
+            if unwanted(index, arena) {
+                has_evicted |= arena.leave();
+                discarded.arenas.push(arena.clone());
+            } else {
+                kept.push((instance.clone(), arena.clone()));
+            }
+        }
+        let ((list, arenas), program) =
+            (kept.into_iter().unzip::<_, _, _, Vec<_>>(), program.clone());
+        self.instances =
+            Arc::new(Instances { name, program, list, poison, timing: Timing::default() });
+        self.arenas = arenas.into();
+        has_evicted
     }
 
-    fn set_instances(&mut self, instances: Vec<Arc<Instance>>) {
-        let Replay { name, ref program, poison, .. } = *self.op;
-        let op =
-            Replay { name, program: program.clone(), instances, poison, timing: Timing::default() };
-        self.replaced_ops.retain(|op| op.strong_count() > 0);
-        self.replaced_ops.push(Arc::downgrade(&std::mem::replace(&mut self.op, Arc::new(op))));
+    /// Evicts all but the oldest `keep` instances, and returns whether that left an arena without users.
+    pub(super) fn evict(&mut self, keep: usize, discarded: &mut Discarded) -> bool {
+        let spare = self.arenas.len().saturating_sub(keep);
+        let needed = keep.saturating_sub(self.arenas.len()).min(self.capturing.len());
+        let mut has_evicted =
+            spare > 0 && self.change_instances(|at, _| at < spare, None, discarded);
+        for capture in self.capturing.split_off(needed) {
+            has_evicted |= capture.arena.leave();
+            discarded.captures.push(capture);
+        }
+        self.backoff = BACKOFF_REPLAYS;
+        has_evicted
     }
 }
 
 /// A program with its instances.
 pub struct Replayer {
-    scheduler: Scheduler,
-    capturer: Capturer,
+    pub(super) scheduler: Scheduler,
+    pub(super) capturer: Capturer,
+    pub(super) family: Arc<ReplayerFamily>,
     program: Arc<Program>,
-    policy: InstancePolicy,
+    pub(super) policy: InstancePolicy,
     max_instances: usize,
-    /// This lock is taken before the admission lock, never after it.
-    state: Mutex<State>,
+    /// Each pending replay holds a reference to this.
+    replays: Arc<()>,
+    /// This lock is taken before the admission lock, never after it. No thread holds two replayers' locks.
+    pub(super) state: Mutex<State>,
 }
 
 impl Replayer {
-    /// Creates a replayer that has no instance yet. Error messages call its replays `name`. At most
-    /// `overlap` replays can run at once.
-    ///
-    /// # Safety
-    /// Each step has the operands that its op asks for, inside their buffers, and an edge for every
-    /// conflict with an earlier step.
-    pub unsafe fn new(
+    /// See [`Replayers::add`](super::Replayers::add).
+    pub(super) fn new(
         scheduler: &Scheduler,
-        replayers: &Replayers,
+        capturer: Capturer,
+        family: Arc<ReplayerFamily>,
         name: &'static str,
         program: Program,
         policy: InstancePolicy,
         overlap: usize,
-    ) -> Arc<Self> {
+    ) -> Self {
         let (program, config) = (Arc::new(program), scheduler.config());
-        let op = Replay {
+        let instances = Instances {
             name,
             program: program.clone(),
-            instances: Vec::new(),
+            list: Vec::new(),
             poison: config.poison,
             timing: Timing::default(),
         };
-        let replayer = Arc::new(Self {
+        let lanes = if config.serial { 1 } else { config.lanes.for_kernels() };
+        Self {
             scheduler: scheduler.clone(),
-            capturer: replayers.capturer.clone(),
+            capturer,
+            family,
             program,
             policy,
-            max_instances: if config.serial {
-                1
-            } else {
-                overlap.clamp(1, config.lanes.for_kernels())
-            },
+            max_instances: overlap.clamp(1, lanes),
+            replays: Arc::default(),
             state: Mutex::new(State {
-                op: Arc::new(op),
+                instances: Arc::new(instances),
                 arenas: Arc::default(),
-                replaced_ops: Vec::new(),
                 capturing: VecDeque::new(),
                 backoff: 0,
+                starts_migration: false,
                 last_used: Instant::now(),
                 pins: 0,
                 is_wanted: false,
             }),
-        });
-        replayers.add(&replayer);
-        replayer
+        }
     }
 
     /// Returns the program that is replayed.
@@ -158,144 +204,204 @@ impl Replayer {
         Profiler { program, backend, results: OnceLock::new() }
     }
 
-    /// Returns what a replay is submitted with. If every instance has a replay pending, this starts
+    /// Returns what a replay is submitted with. If every instance may have a replay pending, this starts
     /// creating another instance. The memory of the first instance is the `requester`'s request.
-    pub fn replay_body(&self, requester: Requester) -> Result<ReplayBody, SubmitError> {
-        // This is declared before the lock guard so that it is dropped after it, since dropping an
-        // arena can run a waker.
-        let mut finished = Vec::new();
+    ///
+    /// The operands on the host among `bindings` must together have at most
+    /// [`MAX_HOST_BYTES`](super::MAX_HOST_BYTES).
+    pub fn replay_body(
+        &self,
+        requester: Requester,
+        bindings: Option<Arc<[Binding]>>,
+    ) -> Result<ReplayBody, SubmitError> {
+        let mut discarded = Discarded::default();
         let mut state = self.state.lock();
+        let body = self.prepare(&mut state, requester, &mut discarded).map(|()| {
+            // A replay that is queued behind long work would keep its instance from the replays that
+            // did not wait for one of their own. It is therefore marked exclusive while instances may
+            // be shared.
+            let may_be_shared =
+                self.policy == InstancePolicy::Optional && state.arenas.len() < self.max_instances;
+            let _counted_in = [self.replays.clone(), self.family.replays.clone()];
+            ReplayBody {
+                op: Arc::new(Replay { instances: state.instances.clone(), bindings, _counted_in }),
+                arenas: state.arenas.clone(),
+                cost: self.program.cost,
+                exclusive: self.program.exclusive || may_be_shared,
+            }
+        });
+        let starts_migration = std::mem::take(&mut state.starts_migration);
+        drop((state, discarded));
+        if starts_migration {
+            Self::migrate(self.family.members());
+        }
+        body
+    }
+
+    /// Succeeds if a replay can be submitted with the instances in `state`.
+    fn prepare(
+        &self,
+        state: &mut State,
+        requester: Requester,
+        discarded: &mut Discarded,
+    ) -> Result<(), SubmitError> {
         let needs_one = self.policy == InstancePolicy::Required && state.arenas.is_empty();
         state.last_used = Instant::now();
-        match self.grow(&mut state, needs_one.then_some(requester), &mut finished) {
+        match self.grow(state, needs_one.then_some(requester), discarded) {
             Ok(()) => {}
-            Err(refusal) if needs_one => return Err(refusal),
-            Err(refusal @ SubmitError::WouldBlock(_)) if self.should_wait(&state) => {
+            Err(refusal) if needs_one && state.arenas.is_empty() => return Err(refusal),
+            Err(refusal @ SubmitError::WouldBlock(_)) if self.should_wait(state) => {
                 return Err(refusal);
             }
             Err(SubmitError::WouldBlock(_)) => {}
             Err(_) => state.backoff = BACKOFF_REPLAYS,
         }
-        if state.arenas.is_empty() {
-            return Err(SubmitError::WouldBlock(WaitReason::Plan));
-        }
-        // A replay that is queued behind long work would keep its instance from the replays that
-        // did not wait for one of their own. It is therefore marked exclusive while instances may
-        // be shared.
-        let may_be_shared =
-            self.policy == InstancePolicy::Optional && state.arenas.len() < self.max_instances;
-        Ok(ReplayBody {
-            op: state.op.clone(),
-            arenas: state.arenas.clone(),
-            cost: self.program.cost,
-            exclusive: self.program.exclusive || may_be_shared,
-        })
+        (!state.arenas.is_empty()).then_some(()).ok_or(SubmitError::WouldBlock(WaitReason::Plan))
     }
 
     /// Returns whether a replay should wait for a spare instance rather than share one. A replay
-    /// never waits behind the captures of other graphs.
+    /// never waits behind the captures of other graphs, nor because of their replays.
     fn should_wait(&self, state: &State) -> bool {
         self.policy == InstancePolicy::Required
-            && state.pending() >= state.arenas.len()
+            && Arc::strong_count(&self.replays) > state.arenas.len()
             && self.capturer.thread.backlog() <= state.capturing.len()
             && may_block().is_ok()
     }
 
-    /// Starts creating an instance if every instance, finished or not, has a replay pending. It
-    /// then adopts the instances that are finished, and succeeds if no other is still being
-    /// created.
+    /// Starts creating an instance if the family has a replay pending for every instance, finished or not. It
+    /// then adopts the instances that are finished, and succeeds if no other is still being created.
     fn grow(
         &self,
         state: &mut State,
         needed_by: Option<Requester>,
-        finished: &mut Vec<PendingInstance>,
+        discarded: &mut Discarded,
     ) -> Result<(), SubmitError> {
         state.backoff = state.backoff.saturating_sub(1);
         let count = state.arenas.len() + state.capturing.len();
         let wants_another = match needed_by {
             Some(_) => count == 0,
-            None => state.backoff == 0 && count < self.max_instances && state.pending() >= count,
+            None => {
+                state.backoff == 0 && count < self.max_instances && self.family.pending() >= count
+            }
         };
         if wants_another {
-            state.capturing.push_back(self.start_instance(needed_by)?);
+            let arena = match self.join_arena(state, discarded) {
+                Some(shared) => shared,
+                None => self.new_arena(state, needed_by, discarded)?,
+            };
+            self.start_instance(state, arena);
         }
+        self.adopt_instances(state, discarded)?;
+        (state.capturing.is_empty()).then_some(()).ok_or(SubmitError::WouldBlock(WaitReason::Plan))
+    }
+
+    /// Puts the finished instances to use, each in place of one on an outgrown arena if there is any.
+    pub(super) fn adopt_instances(
+        &self,
+        state: &mut State,
+        discarded: &mut Discarded,
+    ) -> Result<(), SubmitError> {
         while let Some(Poll::Ready(outcome)) =
             state.capturing.front().map(|instance| instance.outcome.poll(&self.capturer.waker))
         {
             let arena = state.capturing[0].arena.clone();
-            finished.extend(state.capturing.pop_front());
+            discarded.captures.extend(state.capturing.pop_front());
             let instance = outcome.map_err(|error| {
                 tracing::debug!(%error, "a graph could not be instantiated");
-                arena.mark_evicted();
+                arena.leave();
                 SubmitError::of_background_work(error)
             })?;
-            state.arenas = [arena].into_iter().chain(state.arenas.iter().cloned()).collect();
-            state.set_instances(
-                [instance].into_iter().chain(state.op.instances.iter().cloned()).collect(),
+            let outgrown = state.arenas.iter().position(|arena| arena.is_outgrown());
+            state.change_instances(
+                |at, _| Some(at) == outgrown,
+                Some((instance, arena)),
+                discarded,
             );
         }
-        match state.capturing.is_empty() {
-            true => Ok(()),
-            false => Err(SubmitError::WouldBlock(WaitReason::Plan)),
-        }
+        Ok(())
     }
 
-    fn start_instance(&self, needed_by: Option<Requester>) -> Result<PendingInstance, SubmitError> {
-        let bytes = self.program.arena_bytes();
+    /// The family's arenas that may get another instance.
+    fn open_arenas(&self, discarded: &mut Discarded) -> Vec<Arc<Arena>> {
+        let mut arenas = self.family.arenas();
+        discarded.arenas.extend(arenas.iter().cloned());
+        arenas.retain(|arena| arena.users() > 0 && !arena.is_outgrown());
+        arenas
+    }
+
+    /// Becomes a user of one more of the family's arenas. The least used is the least likely to be busy.
+    pub(super) fn join_arena(
+        &self,
+        state: &State,
+        discarded: &mut Discarded,
+    ) -> Option<Arc<Arena>> {
+        let mut arenas = self.open_arenas(discarded);
+        let is_own = |arena| state.all_arenas().any(|own| Arc::ptr_eq(own, arena));
+        arenas.sort_by_cached_key(|arena| (arena.users(), arena.bytes));
+        let fits = |arena: &Arena| arena.bytes >= self.program.arena_bytes();
+        arenas.iter().find(|arena| fits(arena) && !is_own(arena) && arena.join()).cloned()
+    }
+
+    /// Allocates an arena, which takes the place of the largest of the family's that are too small.
+    fn new_arena(
+        &self,
+        state: &mut State,
+        needed_by: Option<Requester>,
+        discarded: &mut Discarded,
+    ) -> Result<Arc<Arena>, SubmitError> {
+        let (needed, open) = (self.program.arena_bytes(), self.open_arenas(discarded));
+        let outgrown = open.iter().filter(|it| it.bytes < needed).max_by_key(|it| it.bytes);
+        // Growing by half bounds how often instances are made again, and yet wastes at most a third.
+        let ample = outgrown.map(|it| it.bytes + it.bytes / 2).filter(|&bytes| bytes > needed);
         // The allocation has no edges to follow, so it gets a block that no task is using.
         let mut admission = self.scheduler.admission()?;
-        let lease = match needed_by {
-            Some(requester) => admission.allocate(&[bytes], requester)?.remove(0),
-            None => admission.allocate_spare(bytes)?,
+        let (lease, bytes) = match (ample.map(|it| (admission.allocate_spare(it), it)), needed_by) {
+            (Some((Ok(lease), bytes)), _) => (lease, bytes),
+            (Some((Err(refusal @ SubmitError::WouldBlock(_)), _)), _) => return Err(refusal),
+            (_, Some(requester)) => (admission.allocate(&[needed], requester)?.remove(0), needed),
+            (_, None) => (admission.allocate_spare(needed)?, needed),
         };
         drop(admission);
-        let Capturer { thread, backend, pending_releases, .. } = self.capturer.clone();
-        let arena = Arc::new(Arena::new(self.scheduler.handle(), pending_releases, lease));
+        let pending_releases = self.capturer.pending_releases.clone();
+        let arena = Arena::new(self.scheduler.handle(), pending_releases, lease, bytes);
+        self.family.add_arena(&arena);
+        state.starts_migration |= outgrown.inspect(|arena| arena.mark_outgrown()).is_some();
+        Ok(arena)
+    }
+
+    /// Starts creating an instance on `arena`, which counts this replayer as a user.
+    pub(super) fn start_instance(&self, state: &mut State, arena: Arc<Arena>) {
+        let Capturer { thread, backend, .. } = self.capturer.clone();
         if !self.scheduler.is_gpu() {
-            let outcome = Deferred::ready(Arc::new(Instance::on_cpu(arena.address(), thread)));
-            return Ok(PendingInstance { arena, outcome });
+            let outcome = Deferred::ready(Arc::new(Instance::on_cpu(arena.lock.clone(), thread)));
+            return state.capturing.push_back(PendingInstance { arena, outcome });
         }
         let (held, program, poison) =
             (arena.clone(), self.program.clone(), self.scheduler.config().poison);
         let outcome = self.capturer.thread.start(move || {
             let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
             let gpu = backend.as_gpu().expect("the device is a GPU");
-            // SAFETY: the caller of `new` guaranteed the operands, and this job holds the arena's
+            // SAFETY: whoever made the replayer guaranteed the operands, and this job holds the arena's
             // lease.
-            unsafe { Instance::on_gpu(&program, held.address(), poison, gpu, thread) }.map(Arc::new)
+            unsafe { Instance::on_gpu(&program, held.lock.clone(), poison, gpu, thread) }
+                .map(Arc::new)
         });
-        Ok(PendingInstance { arena, outcome })
+        state.capturing.push_back(PendingInstance { arena, outcome });
     }
 
-    /// Keeps the first instance from being evicted. Returns the pin, and the bytes that the instance will
-    /// take if it does not exist yet.
+    /// Keeps the replayer from losing its last instance. Returns the pin, and the bytes that an instance
+    /// may take if there is none yet.
     pub fn pin(self: &Arc<Self>) -> (InstancePin, Option<usize>) {
         let mut state = self.state.lock();
         state.pins += 1;
-        (InstancePin(self.clone()), (!state.has_memory()).then(|| self.program.arena_bytes()))
+        let has_none = state.all_arenas().next().is_none();
+        (InstancePin(self.clone()), has_none.then(|| self.program.arena_bytes()))
     }
 
     /// Evicts all but the oldest `keep` instances.
-    fn evict(&self, keep: usize) {
-        self.evict_locked(self.state.lock(), keep);
-    }
-
-    fn evict_locked(&self, mut state: MutexGuard<'_, State>, keep: usize) {
-        let (arenas, op) = (state.arenas.clone(), state.op.clone());
-        let spare = arenas.len().saturating_sub(keep);
-        let needed = keep.saturating_sub(arenas.len()).min(state.capturing.len());
-        let capturing = state.capturing.split_off(needed);
-        if spare > 0 {
-            state.arenas = arenas[spare..].into();
-            state.set_instances(op.instances[spare..].to_vec());
-        }
-        state.backoff = BACKOFF_REPLAYS;
-        arenas[..spare]
-            .iter()
-            .chain(capturing.iter().map(|instance| &instance.arena))
-            .for_each(|arena| arena.mark_evicted());
-        // The lock is released before the evicted instances are dropped, since dropping an arena can run a waker.
-        drop(state);
+    pub(super) fn evict(&self, keep: usize) {
+        let mut discarded = Discarded::default();
+        self.state.lock().evict(keep, &mut discarded);
     }
 }
 
@@ -320,100 +426,5 @@ impl Drop for InstancePin {
             drop(state);
             self.0.scheduler.wake_submitters();
         }
-    }
-}
-
-/// The replayers of one device.
-pub struct Replayers {
-    known: Mutex<Vec<Weak<Replayer>>>,
-    capturer: Capturer,
-    page: usize,
-}
-
-/// The thread and the handles with which all replayers of a device create their instances.
-#[derive(Clone)]
-struct Capturer {
-    thread: CaptureThread,
-    /// This is a weak reference, because a graph may outlive its device's shutdown.
-    backend: Weak<dyn Backend>,
-    /// This wakes the submitters that are blocked.
-    waker: Waker,
-    pending_releases: Arc<PendingReleases>,
-}
-
-impl Replayers {
-    pub(crate) fn new(backend: Weak<dyn Backend>, waker: Waker, page: usize) -> Self {
-        let thread = CaptureThread::new();
-        let capturer = Capturer { thread, backend, waker, pending_releases: Arc::default() };
-        Self { known: Mutex::default(), capturer, page }
-    }
-
-    fn add(&self, replayer: &Arc<Replayer>) {
-        let mut known = self.known.lock();
-        if known.len() == known.capacity() {
-            known.retain(|replayer| replayer.strong_count() > 0);
-        }
-        known.push(Arc::downgrade(replayer));
-    }
-
-    fn alive(&self) -> Vec<Arc<Replayer>> {
-        self.known.lock().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    pub(crate) fn instances(&self) -> usize {
-        self.alive().iter().map(|replayer| replayer.state.lock().arenas.len()).sum()
-    }
-
-    /// Evicts every instance but the first ones that replays depend on. Returns whether an arena is yet to be released.
-    pub(crate) fn evict_spares(&self) -> bool {
-        for replayer in self.alive() {
-            replayer.evict(usize::from(replayer.policy == InstancePolicy::Required));
-        }
-        self.capturer.pending_releases.any()
-    }
-
-    /// Evicts the first instance of the least recently used replayer other than `own`, provided that all
-    /// of them together would free `shortfall` bytes. Returns whether the caller should wait and try
-    /// again, for which a pinned instance is a reason only if it `awaits_pins`.
-    pub fn evict_idle(&self, shortfall: usize, own: Option<&Replayer>, awaits_pins: bool) -> bool {
-        let mut others = self.alive();
-        others.retain(|it| {
-            !own.is_some_and(|own| std::ptr::eq(own, &**it)) && it.state.lock().has_memory()
-        });
-        // Each arena may have been rounded up by as much as a page.
-        let bytes = others.iter().map(|it| it.program.arena_bytes().saturating_add(self.page));
-        if bytes.fold(0, usize::saturating_add) < shortfall {
-            return self.capturer.pending_releases.any();
-        }
-        others.sort_by_cached_key(|replayer| replayer.state.lock().last_used);
-        let mut should_wait = false;
-        for replayer in &others {
-            let mut state = replayer.state.lock();
-            let is_unfinished =
-                |it: &PendingInstance| it.outcome.poll(&self.capturer.waker).is_pending();
-            if state.pins > 0 {
-                state.is_wanted |= awaits_pins;
-                should_wait |= awaits_pins;
-            } else if state.capturing.iter().any(is_unfinished) {
-                // Two submitters that evicted each other's instances as they were made would never end.
-                should_wait = true;
-            } else {
-                replayer.evict_locked(state, 0);
-                return true;
-            }
-        }
-        should_wait || self.capturer.pending_releases.any()
-    }
-
-    /// How many evicted arenas the pool has got back so far.
-    pub fn released(&self) -> usize {
-        self.capturer.pending_releases.released()
-    }
-
-    /// Evicts every instance, and waits for the capture in progress. This is called when the device
-    /// closes.
-    pub(crate) fn stop(&self) {
-        log_panic(|| self.alive().iter().for_each(|replayer| replayer.evict(0)));
-        self.capturer.thread.close();
     }
 }

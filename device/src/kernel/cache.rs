@@ -11,7 +11,7 @@ use super::lazy::{Compiled, LoadLock};
 use super::loaded::{Kernel, LazyKernel, Loaded};
 use super::sharing::table_rows;
 use super::source::{KernelSpec, Source};
-use crate::background::{Cache, Deferred, Lookup, ThreadPool};
+use crate::background::{Cache, CacheStats, Deferred, Lookup, ThreadPool};
 use crate::cuda::{Compiler, Function, Gpu, Options, register_exit_handler};
 use crate::error::DeviceError;
 
@@ -70,6 +70,15 @@ impl KernelCache {
                 kernel.wait().inspect_err(|_| self.kernels.forget_error(spec))
             }
         }
+    }
+
+    /// Whether [`KernelCache::get`] would return the kernel for `spec` at once.
+    pub(crate) fn is_loaded(&self, spec: &impl KernelSpec) -> bool {
+        self.kernels.has(spec)
+    }
+
+    pub(crate) fn stats(&self) -> CacheStats {
+        self.kernels.stats()
     }
 
     /// Starts compiling the kernel for `spec` in the background, unless that has been done.

@@ -1,7 +1,9 @@
 //! A divisor as a kernel's parameter. `prelude.cuh` has the same layout.
 
+use bytemuck::{Pod, Zeroable};
+
 /// Division by a multiplication, for dividends below 2³¹.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Divisor {
     value: u32,

@@ -1,6 +1,7 @@
 //! Moves elements between the host and one operand, in row-major order of their indices.
 //!
-//! On a GPU a transfer goes through its copy lane's staging memory, a piece for each launch.
+//! On a GPU a transfer goes through its copy lane's staging memory, a piece for each launch. Data that is
+//! pinned already is read in place.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -14,6 +15,7 @@ use crate::backend::{GpuLane, Op, Progress};
 use crate::cpu::Host;
 use crate::cuda::staging::{PIECE, Sink};
 use crate::error::DeviceError;
+use crate::graph::fitted;
 use crate::tensor::{Geometry, Operand, View};
 
 /// Estimates the time of a transfer in either direction.
@@ -35,13 +37,8 @@ impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
         Self { data, element }
     }
 
-    /// Returns the data. `as_ref` is a user's code, so the length is checked at every use.
     fn bytes_for(&self, view: &View) -> Result<&[u8], DeviceError> {
-        let bytes: &[u8] = cast_slice(self.data.as_ref());
-        let (found, needed) = (bytes.len(), view.bytes());
-        (found == needed).then_some(bytes).ok_or_else(|| {
-            DeviceError::Body(format!("its data changed from {needed} to {found} bytes"))
-        })
+        fitted(cast_slice(self.data.as_ref()), view)
     }
 }
 
@@ -65,13 +62,22 @@ impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
         if piece.bytes.is_empty() {
             return Ok(Progress::Issued);
         }
-        let bytes = &self.bytes_for(piece.view)?[piece.bytes.clone()];
-        let Some(staged) = lane.staging()?.send(bytes) else {
+        let bytes = self.bytes_for(piece.view)?;
+        if let Some(pinned) = lane.pinned_address(bytes, piece.view.dtype.size()) {
+            let rest = Piece { bytes: resume..bytes.len(), ..piece };
+            // SAFETY: the caller meets this function's contract. This op owns the data, which nothing can
+            // change or free while a shared borrow of it could last.
+            return unsafe { rest.issue(lane, &rest.staged_at(pinned + resume), rest.view) };
+        }
+        let staging = lane.staging()?;
+        let Some(staged) = staging.take(piece.bytes.len()) else {
             return Ok(Progress::Blocked);
         };
-        // SAFETY: the caller meets this function's contract, and the staging memory holds the
-        // piece.
-        unsafe { piece.issue(lane, &piece.staged_at(staged), piece.view) }
+        // SAFETY: the caller meets this function's contract, and the staging memory has room for the piece.
+        unsafe {
+            staging.send(staged, &bytes[piece.bytes.clone()]);
+            piece.issue(lane, &piece.staged_at(staged), piece.view)
+        }
     }
 }
 
@@ -79,6 +85,7 @@ impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
 pub struct Download<T>(Arc<Received<T>>);
 
 /// What a [`Download`] has read. It is complete once the task has succeeded.
+#[derive(Default)]
 pub struct Received<T>(Mutex<Vec<T>>);
 
 impl<T: Pod> Download<T> {
@@ -135,12 +142,16 @@ impl<T: Pod + Send> Op for Download<T> {
         if resume == 0 {
             self.0.reserve(piece.view.bytes() / size_of::<T>())?;
         }
-        let Some(staged) = lane.staging()?.receive(piece.bytes.len(), self.0.clone()) else {
+        let Some(staged) = lane.staging()?.take(piece.bytes.len()) else {
             return Ok(Progress::Blocked);
         };
         // SAFETY: the caller meets this function's contract, and the staging memory has room for
         // the piece.
-        unsafe { piece.issue(lane, piece.view, &piece.staged_at(staged)) }
+        unsafe {
+            let progress = piece.issue(lane, piece.view, &piece.staged_at(staged))?;
+            lane.staging()?.receive(staged, piece.bytes.len(), self.0.clone());
+            Ok(progress)
+        }
     }
 }
 

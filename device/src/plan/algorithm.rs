@@ -40,6 +40,16 @@ pub trait Problem: Clone + Eq + Hash + Send + Sync + 'static {
     }
 }
 
+/// Which kernels a plan may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum KernelChoice {
+    /// The fastest, which may have to be compiled.
+    #[default]
+    Best,
+    /// Those that are loaded already, if any can run the task and is not far slower.
+    Loaded,
+}
+
 /// An operand of a [`Problem`], which the tuner has to provide.
 #[derive(Clone, Copy, Debug)]
 pub struct TrialOperand {
@@ -76,6 +86,15 @@ pub trait Algorithm<P>: Sync {
     /// Builds the algorithm's best plan without timing. This runs on a background thread, and may
     /// compile kernels.
     fn build(&self, problem: &P, target: Target<'_>) -> Result<Plan, DeviceError>;
+
+    /// Returns the best variant whose kernels are loaded, with its estimate.
+    fn loaded<'a>(
+        &'a self,
+        _problem: &'a P,
+        _gpu: &'a GpuDevice,
+    ) -> Option<(Duration, Candidate<'a>)> {
+        None
+    }
 
     /// Returns the variants for the tuner to time, the most promising first. Listing them compiles
     /// nothing.

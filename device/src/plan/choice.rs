@@ -8,6 +8,9 @@ use crate::error::DeviceError;
 
 /// The tuner leaves out an algorithm whose estimate is more than this many times the best.
 const MAX_ESTIMATE_RATIO: u32 = 4;
+/// A loaded kernel is not used if it would take this much longer than the best. A hundred such tasks would
+/// outlast the compiling.
+const MAX_LOSS: Duration = Duration::from_millis(1);
 
 /// Returns the algorithms that support `problem`, with their estimates, best first.
 fn ranked<P: Problem>(problem: &P, gpu: &GpuDevice) -> Vec<(Duration, &'static dyn Algorithm<P>)> {
@@ -36,6 +39,19 @@ pub(crate) fn by_estimate<P: Problem>(
         }
     }
     Err(failure)
+}
+
+/// Like [`by_estimate`], for [`KernelChoice::Loaded`](super::KernelChoice::Loaded).
+pub(crate) fn among_loaded<P: Problem>(
+    problem: &P,
+    target: Target<'_>,
+) -> Result<Plan, DeviceError> {
+    let ranked = ranked(problem, target.gpu);
+    let loaded = ranked.iter().filter_map(|(_, algorithm)| algorithm.loaded(problem, target.gpu));
+    match loaded.min_by_key(|(estimate, _)| *estimate) {
+        Some((estimate, variant)) if estimate <= ranked[0].0 + MAX_LOSS => variant.build(),
+        _ => by_estimate(problem, target),
+    }
 }
 
 /// Returns the candidates that are worth timing. The first is the choice without timing.

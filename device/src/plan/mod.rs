@@ -13,7 +13,7 @@ mod choice;
 mod planner;
 mod tune;
 
-pub use algorithm::{Algorithm, Candidate, Plan, Problem, Target, TrialOperand};
+pub use algorithm::{Algorithm, Candidate, KernelChoice, Plan, Problem, Target, TrialOperand};
 pub use choice::candidates;
 pub(crate) use choice::{best_estimate, by_estimate};
 pub(crate) use planner::Planner;

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 
 use crossbeam::utils::CachePadded;
 
-use super::algorithm::{Plan, Problem, Target};
+use super::algorithm::{KernelChoice, Plan, Problem, Target};
 use super::choice;
 use super::tune::{Tuner, Tuning};
 use crate::backend::Backend;
@@ -91,12 +91,13 @@ impl Planner {
     pub(crate) fn poll<P: Problem>(
         &self,
         problem: &P,
+        kernels: KernelChoice,
         slot: &mut PlanSlot,
         waker: &Waker,
     ) -> Poll<Result<Plan, DeviceError>> {
         let plan = match slot.0.as_deref() {
             Some((held, plan)) if held.downcast_ref() == Some(problem) => plan,
-            _ => match self.lookup(problem) {
+            _ => match self.lookup(problem, kernels) {
                 Lookup::Ready(outcome) => return Poll::Ready(outcome),
                 Lookup::Pending(plan) => {
                     plan.start_on(&self.demanded);
@@ -104,12 +105,16 @@ impl Planner {
                 }
             },
         };
-        plan.poll(waker).map(|outcome| outcome.inspect_err(|_| self.plans.forget_error(problem)))
+        let forget = |_: &_| match self.allowed(problem, kernels) {
+            KernelChoice::Best => self.plans.forget_error(problem),
+            KernelChoice::Loaded => self.plans.forget_error(&(problem.clone(), kernels)),
+        };
+        plan.poll(waker).map(|outcome| outcome.inspect_err(forget))
     }
 
     /// Starts making the plan for `problem`, unless that has been done.
-    pub(crate) fn prefetch(&self, problem: &impl Problem) {
-        if let Lookup::Pending(plan) = self.lookup(problem) {
+    pub(crate) fn prefetch(&self, problem: &impl Problem, kernels: KernelChoice) {
+        if let Lookup::Pending(plan) = self.lookup(problem, kernels) {
             plan.start_on(&self.prefetched);
         }
     }
@@ -136,23 +141,35 @@ impl Planner {
         self.plans.clear();
     }
 
-    fn lookup(&self, problem: &impl Problem) -> Lookup<Plan> {
-        self.plans.get(problem, || {
+    /// A device that tunes always looks for the best, and so does a problem that must be reproducible.
+    fn allowed(&self, problem: &impl Problem, kernels: KernelChoice) -> KernelChoice {
+        let may_vary = || self.maker.tuner.is_none() && problem.is_tunable();
+        if kernels == KernelChoice::Loaded && may_vary() { kernels } else { KernelChoice::Best }
+    }
+
+    fn lookup(&self, problem: &impl Problem, kernels: KernelChoice) -> Lookup<Plan> {
+        let kernels = self.allowed(problem, kernels);
+        let define = || {
             self.maker.pending.fetch_add(1, Ordering::Relaxed);
             let (problem, pending) = (problem.clone(), PendingPlan(self.maker.clone()));
-            Deferred::new(move || pending.make(&problem))
-        })
+            Deferred::new(move || pending.make(&problem, kernels))
+        };
+        match kernels {
+            KernelChoice::Best => self.plans.get(problem, define),
+            KernelChoice::Loaded => self.plans.get(&(problem.clone(), kernels), define),
+        }
     }
 }
 
 impl PendingPlan {
-    fn make(self, problem: &impl Problem) -> Result<Plan, DeviceError> {
+    fn make(self, problem: &impl Problem, kernels: KernelChoice) -> Result<Plan, DeviceError> {
         let PlanMaker { backend, scheduler, tuner, .. } = &*self.0;
         let backend = backend.upgrade().ok_or(DeviceError::Closed)?;
         let Some(gpu) = backend.as_gpu() else { return Ok(problem.on_cpu()) };
         let target = Target { gpu, memory_limit: scheduler.memory_limit() };
         match tuner {
             Some(tuner) if problem.is_tunable() => tuner.plan(problem, target, scheduler),
+            _ if kernels == KernelChoice::Loaded => choice::among_loaded(problem, target),
             _ => choice::by_estimate(problem, target),
         }
     }

@@ -1,17 +1,16 @@
 //! Runs several requests as one replay, and splits the results.
 
-use std::borrow::Cow;
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use gpulanes::{Reservation, Reserve, Scope, TrySubmitError};
+use gpulanes::{Completion, Reservation, Reserve, Scope, TrySubmitError};
 
 use super::request::{Request, are_written};
 use crate::array::Array;
 use crate::batching::{Delivery, Form, joined_shape};
 use crate::error::Error;
 use crate::exec::Compiled;
-use crate::prepared::{Outputs, Prepared, Submitted, upload_sizes};
+use crate::prepared::{HostBudget, Outputs, Prepared, Submitted, upload_size};
 use crate::signature::Source;
 
 pub(super) async fn submit(
@@ -19,7 +18,7 @@ pub(super) async fn submit(
     graph: Arc<Compiled>,
     form: &Form,
     requests: &[Request],
-) -> Result<Submitted, Error> {
+) -> Result<(Submitted, Completion), Error> {
     if !requests.iter().all(|request| are_written(&request.sources)) {
         return Err(Error::argument("an input was written while its run waited"));
     }
@@ -27,17 +26,18 @@ pub(super) async fn submit(
     for &position in &graph.inputs {
         let own = requests.iter().map(|request| &request.sources[position]);
         if form.is_packed[position] {
-            sources.push(Cow::Owned(Source::Host(joined(own.filter_map(Source::array))?)));
+            sources.push(Source::Host(joined(own.filter_map(Source::array))?));
         } else {
             own.map(with_an_axis).try_for_each(|source| source.map(|it| sources.push(it)))?;
         }
     }
     let tensors = |delivery| if delivery == Delivery::Device { requests.len() } else { 1 };
     let deliveries = Vec::from_iter(form.delivered().flat_map(|it| repeat_n(it, tensors(it))));
-    let sources = Vec::from_iter(sources.iter().map(|source| &**source));
+    let sizes = Vec::from_iter(sources.iter().filter_map(upload_size));
     // Within this reservation, that of `Prepared` does not wait.
-    let reservation = reserve_now(scope.reserve(upload_sizes(&sources)).for_replay(&graph.graph))?;
-    Prepared::new(reservation.clone(), graph, &sources).await?.submit(&deliveries).await
+    let reservation = reserve_now(scope.reserve(sizes).for_replay(&graph.graph))?;
+    let batch = Prepared::new(reservation.clone(), graph, sources, HostBudget::FULL).await?;
+    batch.submit(&deliveries).await
 }
 
 /// Batching never waits for memory that others have reserved, because smaller batches may fit beside it.
@@ -91,11 +91,9 @@ fn joined<'a>(arrays: impl Iterator<Item = &'a Array>) -> Result<Array, Error> {
 }
 
 /// A batch joins its inputs along their first axis, so a scalar is given one.
-fn with_an_axis(source: &Source) -> Result<Cow<'_, Source>, Error> {
+fn with_an_axis(source: &Source) -> Result<Source, Error> {
     Ok(match source {
-        Source::Device(tensor) if tensor.shape().is_empty() => {
-            Cow::Owned(Source::Device(tensor.reshape([1])?))
-        }
-        _ => Cow::Borrowed(source),
+        Source::Device(tensor) if tensor.shape().is_empty() => Source::Device(tensor.reshape([1])?),
+        _ => source.clone(),
     })
 }

@@ -8,14 +8,27 @@ use std::task::{Poll, ready};
 use std::time::Instant;
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, OptionFuture, select};
+use futures_util::future::{Either, select};
+use gpulanes::Completion;
 
 use super::queue::{Failure, Next, Queue};
 use super::request::Request;
 use super::{Dispatcher, Entry, batch};
 use crate::batching::Batch;
 use crate::error::Error;
-use crate::exec::Compiled;
+use crate::exec::{Compiled, Variant};
+use crate::prepared::Submitted;
+
+/// Tells `queue` how the start of this many requests ended.
+fn end_start(
+    queue: &Queue,
+    size: usize,
+    outcome: Result<(Submitted, Completion), Error>,
+) -> Result<Submitted, Error> {
+    let (run, replay) = outcome.inspect_err(|_| queue.end_start(size, None))?;
+    queue.end_start(size, Some(replay));
+    Ok(run)
+}
 
 impl Dispatcher {
     fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
@@ -62,17 +75,14 @@ impl Dispatcher {
 
     async fn run_single(&self, entry: &Entry, queue: &Queue, request: Request) {
         let Request { scope, sources, mut reply, .. } = request;
-        let submit =
-            self.submit_alone(&scope, entry, &sources, &queue.form.deliveries, Some(queue));
-        let run = match select(pin!(reply.abandoned()), pin!(submit)).await {
-            Either::Left(_) => None,
-            Either::Right((run, _)) => Some(run),
+        let submit = self.submit_alone(&scope, entry, &sources, &queue.form.deliveries);
+        let submitted = match select(pin!(reply.abandoned()), pin!(submit)).await {
+            Either::Left(_) => return queue.end_start(1, None),
+            Either::Right((submitted, _)) => submitted,
         };
         drop(sources);
-        queue.finish(1);
-        if let Some(run) = run {
-            reply.send(async { run?.outputs().await }.await);
-        }
+        let run = end_start(queue, 1, submitted);
+        reply.send(async { run?.outputs().await }.await);
     }
 
     async fn run_batch(
@@ -83,21 +93,15 @@ impl Dispatcher {
         graph: Arc<Compiled>,
     ) {
         let (scope, size) = (self.scope.called_from(requests[0].location), requests.len());
-        let run = async {
-            let mut submitted = batch::submit(scope, graph, &queue.form, &requests).await?;
-            self.count(size);
-            let replay = submitted.replay.take();
-            Ok::<_, Error>((replay, batch::results(submitted, &queue.form, size).await?))
-        };
-        match run.await {
-            Ok((replay, results)) => {
+        let submitted = batch::submit(scope, graph, &queue.form, &requests).await;
+        let batch = end_start(queue, size, submitted).inspect(|_| self.count(size));
+        match async { batch::results(batch?, &queue.form, size).await }.await {
+            // If the replay fails later, its outputs on the device carry the error.
+            Ok(results) => {
                 for (Request { sources, reply, .. }, outputs) in requests.into_iter().zip(results) {
                     drop(sources);
                     reply.send(Ok(outputs));
                 }
-                // If the replay fails now, its outputs on the device carry the error.
-                OptionFuture::from(replay).await;
-                queue.finish(size);
             }
             Err(error) => {
                 tracing::debug!(%error, size, "a batch failed, and is tried again in smaller ones");
@@ -109,30 +113,54 @@ impl Dispatcher {
     }
 
     fn make_graph(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>, size: usize) {
-        // A model that is dropped, or a graph that is evicted, makes no more graphs.
-        let weak = (Arc::downgrade(self), Arc::downgrade(entry), Arc::downgrade(queue));
-        self.pending_graphs.fetch_add(1, Ordering::AcqRel);
-        self.threads().expect("no run waits without the threads").run_blocking(move || {
-            let Some(this) = weak.0.upgrade() else { return };
-            if let Some((entry, queue)) = weak.1.upgrade().zip(weak.2.upgrade()) {
+        let queue = Arc::downgrade(queue);
+        self.in_background(entry, move |this, entry| {
+            if let Some(queue) = queue.upgrade() {
                 let batch = Batch { size, form: queue.form.clone() };
-                queue.add_graph(size, this.compile(&entry, &batch));
+                queue.add_graph(size, this.compile(entry, Variant::Batch(&batch), size));
+            }
+        });
+    }
+
+    /// Has a quick graph replaced by the best. If that fails, the quick one stays.
+    pub(super) fn upgrade(self: &Arc<Self>, entry: &Entry) {
+        self.in_background(entry, |this, entry| {
+            this.compile(entry, Variant::Best, 1).into_iter().for_each(|best| entry.upgrade(best));
+        });
+    }
+
+    fn in_background(
+        self: &Arc<Self>,
+        entry: &Entry,
+        job: impl FnOnce(&Self, &Entry) + Send + 'static,
+    ) {
+        // A model that is dropped, or a graph that is evicted, makes no more graphs.
+        let (this, entry) = (Arc::downgrade(self), Arc::downgrade(entry));
+        self.pending_graphs.fetch_add(1, Ordering::AcqRel);
+        self.threads().expect("the caller has started them").run_blocking(move || {
+            let Some(this) = this.upgrade() else { return };
+            if let Some(entry) = entry.upgrade() {
+                job(&this, &entry);
             }
             this.pending_graphs.fetch_sub(1, Ordering::AcqRel);
         });
     }
 
-    fn compile(&self, entry: &Entry, batch: &Batch) -> Result<Compiled, Failure> {
-        // A batch is only a way to go faster, so it never takes the memory that others are short of.
-        let (pool, size) = (self.scope.stats(), batch.size);
-        let bytes = entry.single.graph.instance_bytes().saturating_mul(size);
-        if bytes > pool.memory_limit.saturating_sub(pool.live_bytes) / 2 {
+    fn compile(
+        &self,
+        entry: &Entry,
+        variant: Variant<'_>,
+        size: usize,
+    ) -> Result<Compiled, Failure> {
+        // Such a graph is only a way to go faster, so it never takes the memory that others are short of.
+        let (pool, bytes) = (self.scope.stats(), entry.single().graph.instance_bytes());
+        if bytes.saturating_mul(size) > pool.memory_limit.saturating_sub(pool.live_bytes) / 2 {
             return Err(Failure::Temporary);
         }
         // Within a reservation, a lack of memory is an error and no wait that later runs would queue behind.
         let reservation = batch::reserve_now(self.scope.reserve([])).or(Err(Failure::Temporary))?;
-        self.graphs.compile_batch(entry, batch, &reservation).map_err(|error| {
-            tracing::debug!(%error, size, "a batch's graph could not be made");
+        self.graphs.compile_more(entry, variant, &reservation).map_err(|error| {
+            tracing::debug!(%error, size, "a faster graph could not be made");
             if error.is_out_of_memory() { Failure::Temporary } else { Failure::Permanent }
         })
     }

@@ -1,8 +1,8 @@
-//! Starts a model's runs: each at once while the device has room, and otherwise several as one batch.
+//! Starts a model's runs: each at once while there are few, and otherwise several as one batch.
 //!
 //! # Rules
 //!
-//! 1. A run that finds room submits its own tasks. So does one that could not share a task's fate: it is
+//! 1. A run that has few others beside it submits its own tasks. So does one that could not share a task's fate: it is
 //!    urgent, its scope has tokens or a reservation, or one of its inputs is not yet written.
 //! 2. Any other run waits in the queue of its shapes. The queue's *driver* starts it on the model's thread,
 //!    so a run that nobody polls holds up no other.
@@ -10,7 +10,7 @@
 //!    fails before it has answered, its requests are tried again in smaller batches, and at last alone in
 //!    their own scopes.
 //! 4. Graphs for batches are made on a thread of their own, when enough requests wait. Meanwhile those
-//!    take the graphs that exist.
+//!    take the graphs that exist. That thread also upgrades a quick graph once it has had many runs.
 
 mod batch;
 mod driver;
@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
-use gpulanes::Scope;
+use gpulanes::{Completion, Scope};
 use parking_lot::Mutex;
 
 pub(crate) use self::policy::Limits;
@@ -39,7 +39,7 @@ use self::threads::Threads;
 use crate::batching::Delivery;
 use crate::error::Error;
 use crate::exec::{Cached, GraphCache};
-use crate::prepared::{Outputs, Prepared, Submitted};
+use crate::prepared::{HostBudget, Outputs, Prepared, Submitted};
 use crate::signature::Source;
 use crate::stats::ModelStats;
 
@@ -103,7 +103,7 @@ impl Dispatcher {
         ModelStats {
             batches: counts.batches.clone(),
             queue_time: counts.queue_time,
-            pending_batch_graphs: self.pending_graphs.load(Ordering::Acquire),
+            pending_graphs: self.pending_graphs.load(Ordering::Acquire),
             ..graphs
         }
     }
@@ -116,14 +116,17 @@ impl Dispatcher {
         sources: Vec<Source>,
         deliveries: &Arc<[Delivery]>,
     ) -> Result<Outputs, Error> {
+        if entry.is_due_for_upgrade() && self.threads().is_some() {
+            self.upgrade(&entry);
+        }
         let may_join =
             self.limits.max_batch > 1 && scope.may_merge_into(&self.scope) && are_written(&sources);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
-        let Some(queue) =
-            queue.as_ref().filter(|it| it.takes_request() && self.threads().is_some())
-        else {
-            let run = self.submit_alone(&scope, &entry, &sources, deliveries, queue.as_deref());
-            let run = run.await?;
+        let is_queued =
+            queue.as_ref().is_some_and(|it| it.takes_request() && self.threads().is_some());
+        let (Some(queue), true) = (&queue, is_queued) else {
+            let (run, replay) = self.submit_alone(&scope, &entry, &sources, deliveries).await?;
+            queue.into_iter().zip([replay]).for_each(|(queue, replay)| queue.add_single(replay));
             drop((entry, sources));
             return run.outputs().await;
         };
@@ -153,16 +156,18 @@ impl Dispatcher {
         Ok(outputs)
     }
 
-    /// Uploads the inputs that the graph for one request reads.
+    /// Uploads the inputs that the graph for one request reads, apart from those that fit `budget`.
     pub(crate) async fn prepare(
         &self,
         scope: &Scope,
         entry: &Entry,
         sources: &[Source],
+        budget: HostBudget,
     ) -> Result<Prepared, Error> {
-        let used = Vec::from_iter(entry.single.inputs.iter().map(|&position| &sources[position]));
         loop {
-            match Prepared::new(scope.clone(), entry.single.clone(), &used).await {
+            let used = entry.single().inputs.iter().map(|&position| sources[position].clone());
+            match Prepared::new(scope.clone(), entry.single().clone(), used.collect(), budget).await
+            {
                 Err(error) if self.make_room(entry, &error) => {}
                 outcome => return outcome,
             }
@@ -181,19 +186,14 @@ impl Dispatcher {
         entry: &Entry,
         sources: &[Source],
         deliveries: &[Delivery],
-        queue: Option<&Queue>,
-    ) -> Result<Submitted, Error> {
-        let mut run = loop {
-            match self.prepare(scope, entry, sources).await?.submit(deliveries).await {
+    ) -> Result<(Submitted, Completion), Error> {
+        loop {
+            let run = self.prepare(scope, entry, sources, HostBudget::FULL).await?;
+            match run.submit(deliveries).await {
                 Err(error) if self.make_room(entry, &error) => {}
-                outcome => break outcome?,
+                outcome => return outcome.inspect(|_| self.count(1)),
             }
-        };
-        self.count(1);
-        if let Some((queue, replay)) = queue.zip(run.replay.take()) {
-            queue.add_single(replay);
         }
-        Ok(run)
     }
 
     fn count(&self, size: usize) {

@@ -1,9 +1,17 @@
-//! Decides when the requests that wait are started, and how many go together.
+//! Decides which requests wait, when they are started, and how many go together.
 
 use std::time::Duration;
 
-/// Below this many requests in flight, a small batch would not repay the trip through the model's thread.
-const MIN_BUSY_REQUESTS: usize = 16;
+/// Up to this many requests at once run as fast on the lanes as in batches.
+const MAX_UNBATCHED: usize = 16;
+/// The most requests at once are remembered for one to two times this many replays.
+const WINDOW_REPLAYS: usize = 16;
+/// A probe queues this many requests.
+const PROBE_REQUESTS: usize = 32;
+/// The requests between probes, which double for as long as the probes find few callers. At the limit, under
+/// one request in a hundred takes the detour.
+const MIN_PROBE_INTERVAL: usize = 64;
+const MAX_PROBE_INTERVAL: usize = 4096;
 
 /// A model's settings for batching.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +29,74 @@ pub(super) struct Load {
     pub(super) requests: usize,
 }
 
+/// Estimates how many callers a queue has, by the most requests that it has lately had at once.
+///
+/// If the device is faster than the thread that submits, few requests are in flight although many callers wait
+/// for that thread. So while requests overlap, a *probe* now and then sends some through the queue. That is
+/// quicker than submitting them, and so they pile up there if their callers exist.
+#[derive(Debug, Default)]
+pub(super) struct Demand {
+    /// The most requests at once in this window, and in the one before.
+    peaks: [usize; 2],
+    replays: usize,
+    /// How many requests in a row have overlapped with others since the last probe.
+    overlapping: usize,
+    probe_interval: usize,
+    probe_left: usize,
+}
+
+impl Demand {
+    /// Notes a request that arrives beside this many `others`, and returns whether it is to be queued.
+    pub(super) fn add_request(&mut self, others: usize) -> bool {
+        self.peaks[0] = self.peaks[0].max(others + 1);
+        self.overlapping = if others == 0 { 0 } else { self.overlapping + 1 };
+        let interval = self.probe_interval.max(MIN_PROBE_INTERVAL);
+        if self.is_high() {
+            (self.overlapping, self.probe_interval, self.probe_left) = (0, 0, 0);
+        } else if self.overlapping > interval {
+            (self.overlapping, self.probe_left) = (0, PROBE_REQUESTS);
+            self.probe_interval = MAX_PROBE_INTERVAL.min(2 * interval);
+        }
+        let is_probed = self.probe_left > 0;
+        self.probe_left -= usize::from(is_probed);
+        others > 0 && (is_probed || self.is_high())
+    }
+
+    /// Notes a replay that is started while there are this many `requests` in all.
+    pub(super) fn add_replay(&mut self, requests: usize) {
+        self.replays += 1;
+        if self.replays.is_multiple_of(WINDOW_REPLAYS) {
+            self.peaks = [0, self.peaks[0]];
+        }
+        self.peaks[0] = self.peaks[0].max(requests);
+    }
+
+    /// Whether there are enough callers for batches to pay.
+    pub(super) fn is_high(&self) -> bool {
+        self.callers() > MAX_UNBATCHED
+    }
+
+    /// How many requests a batch is to wait for on a busy device. Callers that await their results then form two
+    /// or three batches, of which one is collected while another runs.
+    pub(super) fn target(&self) -> usize {
+        if self.is_high() { self.callers() / knob("GL_DIV", 2) } else { 1 }
+    }
+
+    fn callers(&self) -> usize {
+        self.peaks[0].max(self.peaks[1])
+    }
+}
+
+pub(super) fn knob(name: &str, default: usize) -> usize {
+    static KNOBS: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
+        std::env::vars()
+            .filter(|it| it.0.starts_with("GL_"))
+            .map(|(a, b)| (a, b.parse().unwrap()))
+            .collect()
+    });
+    KNOBS.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
+}
+
 impl Limits {
     /// The largest size of a batch that is at most `count`, which is not zero. Graphs are made only for
     /// these sizes: the powers of two, and the limit itself.
@@ -28,24 +104,10 @@ impl Limits {
         if count >= self.max_batch { self.max_batch } else { 1 << count.ilog2() }
     }
 
-    /// This many replays keep the device busy: one that runs on each lane, and one behind it.
-    fn slots(&self) -> usize {
-        2 * self.lanes
-    }
-
-    /// Whether the device may be short of work.
-    pub(super) fn has_room(&self, load: Load) -> bool {
-        load.requests < self.slots().max(MIN_BUSY_REQUESTS)
-    }
-
-    /// Whether a batch of this `size` starts now, if none may be larger than `ceiling`.
-    ///
-    /// On a busy device a request loses little by waiting, so a batch first grows to half of what is in
-    /// flight. Clients that wait for their results then settle into a few large batches, of which one is
-    /// collected while the others run.
-    pub(super) fn may_start(&self, size: usize, ceiling: usize, load: Load) -> bool {
-        let is_worthwhile = size > 1 && size >= ceiling.min(load.requests / 2);
-        ceiling == 1 || self.has_room(load) || (is_worthwhile && load.replays < self.slots())
+    /// Whether a replay of this `size` may be added to `load`. Two for each lane keep the device busy, and
+    /// requests that went beyond those could no longer join a batch.
+    pub(super) fn has_room(&self, size: usize, load: Load) -> bool {
+        load.replays < 2 * self.lanes || load.requests + size <= MAX_UNBATCHED
     }
 }
 
@@ -64,11 +126,28 @@ mod tests {
     }
 
     #[test]
-    fn a_busy_device_takes_only_batches_that_are_large_beside_its_load() {
-        let starts =
-            |size, replays, requests| LIMITS.may_start(size, 48, Load { replays, requests });
-        assert!(starts(1, 0, 0) && starts(1, 15, 15) && !starts(1, 1, 16));
-        assert!(starts(16, 1, 32) && !starts(8, 1, 32));
-        assert!(starts(48, 3, 144) && !starts(48, 4, 192));
+    fn a_device_takes_two_replays_a_lane_or_a_few_requests() {
+        let fits = |size, replays, requests| LIMITS.has_room(size, Load { replays, requests });
+        assert!(fits(1, 15, 15) && !fits(1, 16, 16) && fits(48, 3, 144) && !fits(48, 4, 192));
+    }
+
+    #[test]
+    fn few_callers_are_seldom_queued_and_a_lone_one_never() {
+        let queued = |others| {
+            let mut demand = Demand::default();
+            (0..100_000).filter(|_| demand.add_request(others)).count()
+        };
+        assert_eq!([0, MAX_UNBATCHED].map(queued), [0, 100_000]);
+        assert!([1, MAX_UNBATCHED - 1].map(queued).iter().all(|count| (1..1000).contains(count)));
+    }
+
+    #[test]
+    fn the_target_follows_the_callers_up_at_once_and_down_within_two_windows() {
+        let mut demand = Demand::default();
+        assert!(demand.add_request(127) && !demand.add_request(0) && demand.add_request(1));
+        for expected in [64, 1] {
+            (0..WINDOW_REPLAYS).for_each(|_| demand.add_replay(2));
+            assert_eq!(demand.target(), expected);
+        }
     }
 }

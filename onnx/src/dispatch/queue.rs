@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use gpulanes::{Completion, Scope};
 use parking_lot::Mutex;
 
-use super::policy::{Limits, Load};
+use super::policy::{Demand, Limits, Load};
 use super::request::Request;
 use crate::batching::{Delivery, Form};
 use crate::exec::Compiled;
@@ -41,10 +41,13 @@ struct State {
     waiting: BTreeMap<u64, Request>,
     /// The requests with numbers below this wait no longer for others.
     due_before: u64,
-    /// The replays of requests that went alone, some of which may have finished.
-    singles: Vec<Completion>,
-    /// What the driver has started, apart from `singles`.
-    started: Load,
+    /// The requests with numbers below this start in batches of any size.
+    flush_before: u64,
+    /// The replays with their sizes. Some may have finished.
+    running: Vec<(Completion, usize)>,
+    /// What the driver is submitting.
+    starting: Load,
+    demand: Demand,
     graphs: BTreeMap<usize, Arc<Compiled>>,
     is_making_graph: bool,
     /// The largest size that is tried now, and the largest that ever will be.
@@ -60,7 +63,7 @@ struct State {
 pub(super) enum Next {
     /// Have the graph for this size made, and report it by [`Queue::add_graph`].
     MakeGraph(usize),
-    /// Start the requests, and report it by [`Queue::finish`]. There is no graph for a single one.
+    /// Start the requests, and report it by [`Queue::end_start`]. There is no graph for a single one.
     Start(Vec<Request>, Option<Arc<Compiled>>),
     /// Ask again when woken, or when this scope refuses tasks. Its deadline makes it a timer.
     Wait(Option<Scope>),
@@ -119,14 +122,18 @@ impl Queue {
         if state.backoff == 0 {
             state.ceiling = state.max_ceiling;
         }
-        state.singles.retain(|replay| !replay.is_finished());
-        let is_next = state.waiting.is_empty() && self.limits.max_wait.is_zero();
-        state.ceiling > 1 && !(is_next && self.limits.has_room(state.load()))
+        state.running.retain(|(replay, _)| !replay.is_finished());
+        let others = state.requests();
+        let has_to_wait = state.demand.add_request(others) || !state.waiting.is_empty();
+        state.ceiling > 1 && (has_to_wait || !self.limits.max_wait.is_zero())
     }
 
     /// Notes the replay of a request that went alone.
     pub(super) fn add_single(&self, replay: Completion) {
-        self.state.lock().singles.push(replay);
+        let mut state = self.state.lock();
+        state.add_replay(replay, 1);
+        // The requests that wait may now be waiting for this replay, which the driver does not watch yet.
+        state.wake_driver();
     }
 
     /// Returns whether the caller must start a driver.
@@ -134,12 +141,34 @@ impl Queue {
     pub(super) fn push(&self, request: Request) -> bool {
         let mut state = self.state.lock();
         state.waiting.insert(request.number, request);
-        let (size, is_full) = (state.largest_ready().0, state.waiting.len() >= state.ceiling);
-        let is_due = is_full || self.limits.max_wait.is_zero();
-        if is_due && self.limits.may_start(size, state.ceiling, state.load()) {
+        let is_due = state.waiting.len() >= state.ceiling || self.limits.max_wait.is_zero();
+        if is_due && (self.may_start(&state, false) || self.missing_graph(&state, false).is_some())
+        {
             state.wake_driver();
         }
         state.claim_driver()
+    }
+
+    /// The size that batches wait for on a busy device.
+    fn target(&self, state: &State) -> usize {
+        self.limits.size_within(state.demand.target().min(state.ceiling))
+    }
+
+    /// Whether the largest batch that is ready starts now. One that `is_flushed` need not be large.
+    fn may_start(&self, state: &State, is_flushed: bool) -> bool {
+        let (size, load) = (state.largest_ready(state.waiting.len()).0, state.load());
+        let is_large = size >= state.largest_ready(self.target(state)).0;
+        state.ceiling == 1 || ((is_flushed || is_large) && self.limits.has_room(size, load))
+    }
+
+    /// The size of a graph that is to be made now.
+    fn missing_graph(&self, state: &State, is_flushed: bool) -> Option<usize> {
+        let batches_pay = state.demand.is_high() || !self.limits.max_wait.is_zero();
+        let (count, target) = (state.waiting.len().min(state.ceiling), self.target(state));
+        let sizes = [target, self.limits.size_within(count)];
+        let is_wanted = |size: usize| size > 1 && (is_flushed || size >= target);
+        let mut missing = sizes.into_iter().filter(|it| !state.graphs.contains_key(it));
+        missing.find(|&size| batches_pay && !state.is_making_graph && is_wanted(size))
     }
 
     /// Removes the request with this number, if it is waiting.
@@ -152,9 +181,13 @@ impl Queue {
         request
     }
 
-    /// Ends what [`Next::Start`] began. For a batch that failed, [`Self::retry`] does that.
-    pub(super) fn finish(&self, size: usize) {
-        self.state.lock().finish(size);
+    /// Ends what [`Next::Start`] began, with the replay if that was submitted.
+    pub(super) fn end_start(&self, size: usize, replay: Option<Completion>) {
+        let mut state = self.state.lock();
+        state.starting.replays -= 1;
+        state.starting.requests -= size;
+        replay.into_iter().for_each(|replay| state.add_replay(replay, size));
+        state.wake_driver();
     }
 
     /// Takes back the requests of a batch that failed. They get smaller batches, until each has either
@@ -162,9 +195,9 @@ impl Queue {
     #[must_use]
     pub(super) fn retry(&self, requests: Vec<Request>) -> bool {
         let mut state = self.state.lock();
-        state.finish(requests.len());
         state.shrink(self.limits.size_within(requests.len() - 1));
         state.put_back(requests);
+        state.wake_driver();
         state.claim_driver()
     }
 
@@ -188,7 +221,7 @@ impl Queue {
         let mut ended = Vec::new();
         let state = &mut *self.state.lock();
         state.driver = Some(context.waker().clone());
-        state.singles.retain_mut(|replay| replay.poll_unpin(context).is_pending());
+        state.running.retain_mut(|(replay, _)| replay.poll_unpin(context).is_pending());
         loop {
             let first = state.take(1, &mut ended);
             state.put_back(first);
@@ -205,23 +238,24 @@ impl Queue {
             if first.number >= state.due_before {
                 return Next::Wait(Some(first.scope.with_deadline(deadline)));
             }
-            let wanted = self.limits.size_within(count.min(state.ceiling));
-            if wanted > 1 && !state.is_making_graph && !state.graphs.contains_key(&wanted) {
-                state.is_making_graph = true;
-                return Next::MakeGraph(wanted);
+            if state.load().replays < super::policy::knob("GL_MIN", 1) {
+                state.flush_before = state.due_before;
             }
-            let (size, graph) = state.largest_ready();
+            let is_flushed = first.number < state.flush_before;
+            if let Some(size) = self.missing_graph(state, is_flushed) {
+                state.is_making_graph = true;
+                return Next::MakeGraph(size);
+            }
             let latest = (!self.form.reaches_the_host()).then_some(deadline + MAX_WAIT_FOR_ROOM);
-            if !self.limits.may_start(size, state.ceiling, state.load())
-                && latest.is_none_or(|latest| now < latest)
-            {
+            if !self.may_start(state, is_flushed) && latest.is_none_or(|latest| now < latest) {
                 return Next::Wait(latest.map(|latest| first.scope.with_deadline(latest)));
             }
+            let (size, graph) = state.largest_ready(count);
             let graph = graph.cloned();
             let requests = state.take(size, &mut ended);
             if requests.len() == size {
-                state.started.replays += 1;
-                state.started.requests += size;
+                state.starting.replays += 1;
+                state.starting.requests += size;
                 return Next::Start(requests, graph);
             }
             state.put_back(requests);
@@ -231,13 +265,25 @@ impl Queue {
 
 impl State {
     fn load(&self) -> Load {
-        let (Load { replays, requests }, singles) = (self.started, self.singles.len());
-        Load { replays: replays + singles, requests: requests + singles }
+        let Load { replays, requests } = self.starting;
+        let running: usize = self.running.iter().map(|(_, size)| size).sum();
+        Load { replays: replays + self.running.len(), requests: requests + running }
     }
 
-    /// The largest batch that can be filled and has its graph. No request waits for a graph to be made.
-    fn largest_ready(&self) -> (usize, Option<&Arc<Compiled>>) {
-        let largest = self.graphs.range(..=self.waiting.len().min(self.ceiling)).next_back();
+    /// How many requests wait or are in flight.
+    fn requests(&self) -> usize {
+        self.waiting.len() + self.load().requests
+    }
+
+    fn add_replay(&mut self, replay: Completion, size: usize) {
+        self.running.push((replay, size));
+        self.demand.add_replay(self.requests());
+    }
+
+    /// The largest batch that `count` requests fill and that has its graph. No request waits for a graph to be
+    /// made.
+    fn largest_ready(&self, count: usize) -> (usize, Option<&Arc<Compiled>>) {
+        let largest = self.graphs.range(..=count.min(self.ceiling)).next_back();
         largest.map_or((1, None), |(&size, graph)| (size, Some(graph)))
     }
 
@@ -254,12 +300,6 @@ impl State {
 
     fn put_back(&mut self, requests: Vec<Request>) {
         self.waiting.extend(requests.into_iter().map(|request| (request.number, request)));
-    }
-
-    fn finish(&mut self, size: usize) {
-        self.started.replays -= 1;
-        self.started.requests -= size;
-        self.wake_driver();
     }
 
     fn shrink(&mut self, size: usize) {

@@ -5,7 +5,8 @@ use std::iter::from_fn;
 use std::num::NonZeroUsize;
 use std::panic::Location;
 use std::pin::pin;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::thread;
 
 use futures_util::future::{Either, select};
@@ -16,21 +17,25 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::compiler::{Compiler, GraphSpec};
-use super::record::Compiled;
-use super::weights::Weights;
-use crate::batching::Batch;
+use super::record::{Compiled, Variant};
 use crate::error::Error;
 use crate::ir::Settings;
 use crate::operators::Network;
 use crate::stats::ModelStats;
+
+/// A quick graph is replaced by the best at this many runs. Compiling takes about as long as they have lost.
+const RUNS_BEFORE_UPGRADE: usize = 100;
 
 type Key = Arc<GraphSpec>;
 type Slot<Q> = SetOnce<Result<Arc<Cached<Q>>, Error>>;
 
 /// What is kept for one set of input shapes.
 pub(crate) struct Cached<Q> {
-    /// The graph for one request.
-    pub(crate) single: Arc<Compiled>,
+    /// The first graph for one request, and the better one that may follow it.
+    first: Arc<Compiled>,
+    upgraded: OnceLock<Arc<Compiled>>,
+    /// How many more runs must come before the upgrade is due, or zero if none will be.
+    runs_left: AtomicUsize,
     /// The requests that wait for this graph, with the graphs for their batches.
     pub(crate) queues: Q,
     key: Key,
@@ -38,9 +43,28 @@ pub(crate) struct Cached<Q> {
     location: &'static Location<'static>,
 }
 
+impl<Q> Cached<Q> {
+    /// The graph for one request.
+    pub(crate) fn single(&self) -> &Arc<Compiled> {
+        self.upgraded.get().unwrap_or(&self.first)
+    }
+
+    /// Counts a run. It returns true once, when the shapes have proved to be worth their best kernels.
+    pub(crate) fn is_due_for_upgrade(&self) -> bool {
+        let one_less = |left: usize| left.checked_sub(1);
+        self.runs_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less) == Ok(1)
+    }
+
+    pub(crate) fn upgrade(&self, best: Compiled) {
+        self.upgraded.get_or_init(|| Arc::new(best));
+    }
+}
+
 /// One run's wait for a graph.
 struct Request<Q> {
     key: Key,
+    /// Whether a quick graph will do, which it does only if the model has other graphs with their kernels.
+    is_hurried: bool,
     slot: Arc<Slot<Q>>,
     location: &'static Location<'static>,
 }
@@ -79,7 +103,8 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
             stats: ModelStats::default(),
         }));
         let (wake_up, wake_ups) = mpsc::sync_channel(1);
-        let compiler = Arc::new(Compiler { network, settings, weights: Weights::default() });
+        let (weights, arenas) = Default::default();
+        let compiler = Arc::new(Compiler { network, settings, weights, arenas });
         let shared = (compiler.clone(), cache.clone(), scope.clone());
         let serve = move || wake_ups.iter().for_each(|()| serve(&shared.0, &shared.1, &shared.2));
         (thread::Builder::new().name("gpulanes-onnx".into()).spawn(serve)).map_err(|error| {
@@ -96,14 +121,15 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
         self.entries.lock().stats.clone()
     }
 
-    /// Makes the graph for a batch on this thread. It evicts nothing, because runs can do without it.
-    pub(crate) fn compile_batch(
+    /// Makes another graph for the shapes `of` an entry, on this thread. It evicts nothing, because runs can do
+    /// without it.
+    pub(crate) fn compile_more(
         &self,
         of: &Cached<Q>,
-        batch: &Batch,
+        variant: Variant<'_>,
         scope: &Scope,
     ) -> Result<Compiled, Error> {
-        self.compiler.compile(&of.key, Some(batch), &scope.called_from(of.location), |_| false)
+        self.compiler.compile(&of.key, variant, &scope.called_from(of.location), |_| false)
     }
 
     /// Evicts a graph other than the latest used if `error` is a lack of memory that this may cure, and
@@ -113,10 +139,12 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
         evicted.is_some()
     }
 
-    /// The graph for `key`. If it must be made first, this ends as soon as `scope` refuses tasks.
+    /// The graph for `key`. If it must be made first, this ends as soon as `scope` refuses tasks. A caller
+    /// that `is_hurried` would rather have slower kernels than wait for the compiler.
     pub(crate) async fn get(
         &self,
         key: GraphSpec,
+        is_hurried: bool,
         scope: &Scope,
         location: &'static Location<'static>,
     ) -> Result<Arc<Cached<Q>>, Error> {
@@ -124,7 +152,8 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
             return Ok(cached);
         }
         let made = async {
-            let request = self.entries.lock().request(key.into(), scope.priority(), location);
+            let request =
+                self.entries.lock().request(key.into(), is_hurried, scope.priority(), location);
             // If the channel is full, the thread has an earlier wake-up still to receive.
             _ = self.wake_up.try_send(());
             request.slot.wait().await.clone()
@@ -147,12 +176,13 @@ impl<Q> Entries<Q> {
     fn request(
         &mut self,
         key: Key,
+        is_hurried: bool,
         priority: Priority,
         location: &'static Location<'static>,
     ) -> Arc<Request<Q>> {
         if let Some(compiled) = self.ready.get(&key) {
             let slot = Arc::new(Slot::new_with(Some(Ok(compiled.clone()))));
-            return Arc::new(Request { key, slot, location });
+            return Arc::new(Request { key, is_hurried, slot, location });
         }
         // Pruning only what is full keeps the amortised cost of a request constant.
         if self.slots.len() == self.slots.capacity() {
@@ -162,7 +192,7 @@ impl<Q> Entries<Q> {
         let known = self.slots.entry(key.clone()).or_default();
         let slot = known.upgrade().unwrap_or_default();
         *known = Arc::downgrade(&slot);
-        let request = Arc::new(Request { key, slot, location });
+        let request = Arc::new(Request { key, is_hurried, slot, location });
         let queue = &mut self.requests[usize::from(priority != Priority::Urgent)];
         if queue.len() == queue.capacity() {
             queue.retain(|request| request.strong_count() > 0);
@@ -180,7 +210,7 @@ impl<Q> Entries<Q> {
             return None;
         };
         let shortfall = requested.saturating_add(live).saturating_sub(limit);
-        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.single.max_bytes()).sum();
+        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.first.max_bytes()).sum();
         let may_help = self.ready.len() > keep && cached_bytes.min(live) >= shortfall;
         self.stats.graph_evictions += u64::from(may_help);
         may_help.then(|| self.ready.pop_lru())?
@@ -200,12 +230,17 @@ fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>, scope: &Sco
         evicted.is_some()
     };
     while let Some(request) = next() {
-        let Request { ref key, ref slot, location } = *request;
-        let outcome =
-            compiler.compile(key, None, &scope.called_from(location), make_room).map(|single| {
-                let (single, queues) = (Arc::new(single), Q::default());
-                Arc::new(Cached { single, queues, key: key.clone(), location })
-            });
+        let Request { ref key, is_hurried, ref slot, location } = *request;
+        let (variant, runs_left) = match is_hurried && !cache.lock().ready.is_empty() {
+            true => (Variant::Quick, RUNS_BEFORE_UPGRADE),
+            false => (Variant::Best, 0),
+        };
+        let outcome = compiler.compile(key, variant, &scope.called_from(location), make_room);
+        let outcome = outcome.map(|first| {
+            let (first, (upgraded, queues)) = (Arc::new(first), Default::default());
+            let (key, runs_left) = (key.clone(), runs_left.into());
+            Arc::new(Cached { first, upgraded, runs_left, queues, key, location })
+        });
         let mut cache = cache.lock();
         cache.slots.remove(key);
         let evicted =

@@ -1,12 +1,14 @@
 //! Takes a network through all stages, from its nodes to a graph. Several threads may do so at once.
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gpulanes::Scope;
+use gpulanes::{Scope, SharedArenas};
+use parking_lot::Mutex;
 
-use super::record::{Compiled, record};
+use super::record::{Compiled, Variant, record};
 use super::weights::Weights;
-use crate::batching::{self, Batch};
+use crate::batching;
 use crate::error::Error;
 use crate::ir::Settings;
 use crate::operators::{self, InputSpec, Network};
@@ -24,18 +26,20 @@ pub(super) struct Compiler {
     pub(super) network: Network,
     pub(super) settings: Settings,
     pub(super) weights: Weights,
+    /// The arenas for each size of batch. Sizes share none, so that no lone run waits for a batch's arena.
+    pub(super) arenas: Mutex<HashMap<usize, SharedArenas>>,
 }
 
 impl Compiler {
-    /// Makes the graph for one request, or for a `batch` of them. If recording fails, it is tried again
-    /// for as long as `make_room` returns true.
+    /// Makes a graph. If recording fails, it is tried again for as long as `make_room` returns true.
     pub(super) fn compile(
         &self,
         spec: &GraphSpec,
-        batch: Option<&Batch>,
+        variant: Variant<'_>,
         scope: &Scope,
         make_room: impl Fn(&Error) -> bool,
     ) -> Result<Compiled, Error> {
+        let batch = variant.batch();
         let compile = || {
             let settings = Settings { probes_from: spec.probes_from, ..self.settings.clone() };
             let mut program =
@@ -45,8 +49,11 @@ impl Compiler {
                     batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
             }
             let program = passes::optimise(program);
+            let size = batch.map_or(1, |batch| batch.size);
+            let arenas =
+                self.arenas.lock().entry(size).or_insert_with(|| scope.shared_arenas()).clone();
             loop {
-                match record(&program, batch, scope, &self.network, &self.weights) {
+                match record(&program, variant, scope, &self.network, &self.weights, &arenas) {
                     Err(error) if make_room(&error) => {}
                     outcome => return outcome,
                 }

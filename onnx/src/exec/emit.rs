@@ -13,8 +13,7 @@ use crate::passes::{Part, Placement, inverse, permuted, placements};
 pub(super) type StepError = (Id, Error);
 
 pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
-    let dtype = array.element_type().dtype();
-    let bytes = array.cast(ElementType::from(dtype)).shared_bytes();
+    let (bytes, dtype) = (array.clone().device_bytes(), array.element_type().dtype());
     scope.prepare_upload_bytes(bytes, dtype, array.shape())
 }
 

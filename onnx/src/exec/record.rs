@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpulanes::{Graph, Recording, Scope, Tensor};
+use gpulanes::{DType, Graph, Recording, Scope, SharedArenas, Tensor};
 
 use super::constants::Constants;
 use super::emit::{Emitter, StepError};
@@ -17,6 +17,8 @@ pub(crate) struct Compiled {
     pub(crate) graph: Graph,
     /// The positions of the model's inputs that the graph reads, in its order.
     pub(crate) inputs: Vec<usize>,
+    /// The dtype and the shape of each of the graph's outputs.
+    pub(crate) outputs: Vec<(DType, Arc<[usize]>)>,
     /// For each of the graph's tasks, the indices of the nodes whose work it does, in order.
     pub(crate) task_nodes: Vec<Vec<usize>>,
     /// If the graph returns probes, the node of each.
@@ -35,12 +37,33 @@ impl Compiled {
     }
 }
 
+/// Which of a model's graphs for one set of shapes is made.
+#[derive(Clone, Copy)]
+pub(crate) enum Variant<'a> {
+    /// The graph for one request, with the fastest kernels.
+    Best,
+    /// The graph for one request, with kernels that need no compiling.
+    Quick,
+    Batch(&'a Batch),
+}
+
+impl<'a> Variant<'a> {
+    pub(super) fn batch(self) -> Option<&'a Batch> {
+        if let Self::Batch(batch) = self { Some(batch) } else { None }
+    }
+
+    fn applied_to(self, recording: Recording) -> Recording {
+        if matches!(self, Self::Quick) { recording.prefer_loaded_kernels() } else { recording }
+    }
+}
+
 pub(super) fn record(
     program: &Program,
-    batch: Option<&Batch>,
+    variant: Variant<'_>,
     scope: &Scope,
     network: &Network,
     weights: &Weights,
+    arenas: &SharedArenas,
 ) -> Result<Compiled, Error> {
     let locate = |(id, error): StepError| match program.steps[id].nodes.first() {
         Some(&node) if is_about_operands(&error) => Error::Node {
@@ -50,20 +73,22 @@ pub(super) fn record(
         _ => Error::Runtime(error),
     };
     log_f32_steps(program, network);
-    let mut emitter = Emitter::new(program);
+    let (mut emitter, batch) = (Emitter::new(program), variant.batch());
     let mut constants = Constants::find(&mut emitter, weights);
-    start_compiling(scope, emitter.clone(), constants.clone(), batch);
+    start_compiling(scope, emitter.clone(), constants.clone(), variant);
 
     let own_tasks = scope.scope();
     constants.submit(&own_tasks, &mut emitter).map_err(locate)?;
     own_tasks.flush().wait()?;
     let constants = constants.share(weights);
 
-    let recording = scope.record();
+    let recording = variant.applied_to(scope.record());
+    recording.share_arenas(arenas)?;
     let recording =
         if program.settings.single_chain { recording.single_chain() } else { recording };
     let task_nodes = record_steps(&recording, &mut emitter, batch).map_err(locate)?;
-    let graph = recording.finish(&outputs(&emitter, batch)?).submit()?;
+    let outputs = outputs(&emitter, batch)?;
+    let graph = recording.finish(&outputs).submit()?;
     let (tasks, bytes) = (graph.tasks(), graph.instance_bytes());
     tracing::debug!(tasks, bytes, "recorded a graph for new input shapes");
     let inputs = program.steps.iter().filter_map(|step| match step.op {
@@ -76,6 +101,7 @@ pub(super) fn record(
     Ok(Compiled {
         graph,
         inputs: inputs.collect(),
+        outputs: outputs.iter().map(|it| (it.dtype(), it.shape().into())).collect(),
         task_nodes,
         probed_nodes,
         lengths_inputs,
@@ -101,9 +127,9 @@ fn start_compiling(
     scope: &Scope,
     mut emitter: Emitter<'_>,
     mut constants: Constants,
-    batch: Option<&Batch>,
+    variant: Variant<'_>,
 ) {
-    let recording = scope.dry_run();
+    let (recording, batch) = (variant.applied_to(scope.dry_run()), variant.batch());
     let outcome = constants.submit(&recording, &mut emitter);
     // An error here only means that less is compiled ahead. If the program is at fault, the real run
     // reports the same error.

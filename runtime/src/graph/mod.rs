@@ -1,5 +1,6 @@
 //! Records tasks once, and replays them as one.
 
+mod host_replay;
 mod profile;
 mod recorder;
 mod recording;
@@ -11,8 +12,9 @@ use std::sync::Arc;
 
 use gpulanes_device::graph::Replayer;
 use gpulanes_device::{Access, DType, Geometry};
+pub use host_replay::{HostReplay, HostReplayed, ReplayInput};
 pub(crate) use recorder::Recorder;
-pub use recording::{Finish, Recording};
+pub use recording::{Finish, Recording, SharedArenas};
 pub use replay::Replay;
 pub(crate) use rnn_cache::{RnnCall, RnnGraphs};
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpulanes_device::graph::{
-    Argument, InstancePolicy, MAX_STEPS, OperandCopy, Program, Region, Replayer, Script, Step,
+    Argument, InstancePolicy, MAX_STEPS, OperandCopy, Program, Region, ReplayerFamily, Script, Step,
 };
+use gpulanes_device::plan::KernelChoice;
 use gpulanes_device::{Access, DType, Geometry};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -52,6 +53,8 @@ struct State {
     script: Script,
     inputs: Vec<Tensor>,
     is_one_chain: bool,
+    kernel_choice: KernelChoice,
+    family: Arc<ReplayerFamily>,
     usages: Vec<Usage>,
     /// The index of each buffer's usage, by the address of the buffer that the usage keeps alive.
     by_buffer: HashMap<usize, usize>,
@@ -124,6 +127,24 @@ impl Recorder {
 
     pub(super) fn keep_to_one_chain(&self) {
         self.state.lock().iter_mut().for_each(|state| state.is_one_chain = true);
+    }
+
+    /// Which kernels are loaded depends on the past, so deterministic mode takes no notice of them.
+    pub(super) fn prefer_loaded_kernels(&self) {
+        if let Some(state) =
+            self.state.lock().as_mut().filter(|_| !self.core.numerics.deterministic)
+        {
+            state.kernel_choice = KernelChoice::Loaded;
+        }
+    }
+
+    pub(crate) fn kernel_choice(&self) -> KernelChoice {
+        self.state.lock().as_ref().map(|state| state.kernel_choice).unwrap_or_default()
+    }
+
+    /// `family` must be on the recording's device.
+    pub(super) fn join(&self, family: &Arc<ReplayerFamily>) {
+        self.state.lock().iter_mut().for_each(|state| state.family = family.clone());
     }
 
     pub(super) fn tasks(&self) -> usize {
@@ -245,9 +266,9 @@ impl Recorder {
         // SAFETY: each step's builder checked its operands, and every use of a buffer went through
         // that buffer's history. A replay declares `bound`, which covers all that has a real address.
         let replayer = unsafe {
-            Replayer::new(
+            self.core.device.replayers().add(
                 &self.core.device,
-                self.core.device.replayers(),
+                state.family,
                 replay::OP,
                 Program::new(state.script),
                 InstancePolicy::Required,

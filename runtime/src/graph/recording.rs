@@ -1,11 +1,13 @@
 //! The scope that records, and the step from its tasks to a graph.
 
+use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use gpulanes_device::graph::Replayer;
+use gpulanes_device::graph::{Replayer, ReplayerFamily};
 
 use super::{Graph, Recorder};
+use crate::devices::Core;
 use crate::error::check_at_most;
 use crate::submit::{AttemptError, Caller, Work, submit_methods};
 use crate::{DType, Error, Layout, Scope, Tensor};
@@ -18,7 +20,27 @@ const MAX_JOINED_INPUTS: usize = 1 << 16;
 #[derive(Debug)]
 pub struct Recording(Scope);
 
+/// Memory that several graphs take turns in using, such as those of one model for different shapes. See
+/// [`Recording::share_arenas`]. Its clones are the same.
+#[derive(Clone)]
+pub struct SharedArenas {
+    core: Arc<Core>,
+    family: Arc<ReplayerFamily>,
+}
+
+impl fmt::Debug for SharedArenas {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedArenas").finish_non_exhaustive()
+    }
+}
+
 impl Scope {
+    /// Returns arenas for graphs on this scope's device to share. They take no memory until a graph does.
+    #[must_use]
+    pub fn shared_arenas(&self) -> SharedArenas {
+        SharedArenas { core: self.core.clone(), family: Arc::default() }
+    }
+
     /// Starts a recording. Code that submits tasks to a scope records them when given this one.
     ///
     /// ```
@@ -96,6 +118,26 @@ impl Recording {
     pub fn single_chain(self) -> Self {
         self.recorder().keep_to_one_chain();
         self
+    }
+
+    /// Has each task from now on use a kernel that is loaded already, even if a faster one could be compiled. A
+    /// model's graph for one more shape is then made without the compiler, unless no loaded kernel suits a task.
+    ///
+    /// It has no effect in deterministic mode, nor on a task that is tuned.
+    #[must_use]
+    pub fn prefer_loaded_kernels(self) -> Self {
+        self.recorder().prefer_loaded_kernels();
+        self
+    }
+
+    /// Has the graph keep its intermediates in `arenas`. The graphs that share those need one arena for each of
+    /// their replays that overlap, and no arena is over half larger than the largest graph has needed.
+    ///
+    /// Until a graph has enough instances, its replays may wait on the device for those of the others.
+    pub fn share_arenas(&self, arenas: &SharedArenas) -> Result<(), Error> {
+        self.check_owns("share_arenas", "the memory", &arenas.core)?;
+        self.recorder().join(&arenas.family);
+        Ok(())
     }
 
     /// Declares the graph's next input. Each replay copies a tensor of this dtype and shape into it,
@@ -186,7 +228,7 @@ impl Work for Finish {
 
     fn attempt(&mut self, caller: Caller) -> Result<Graph, AttemptError> {
         let graph = self.graph.clone()?;
-        graph.0.replayer.replay_body(caller.requester(&self.scope))?;
+        graph.0.replayer.replay_body(caller.requester(&self.scope), None)?;
         Ok(graph)
     }
 }

@@ -39,27 +39,30 @@ impl Scope {
     }
 }
 
+/// Checks that `scope` can run `graph` on this many `inputs`.
+pub(super) fn check_call(
+    op: &str,
+    scope: &Scope,
+    graph: &Graph,
+    inputs: usize,
+) -> Result<(), Error> {
+    if scope.recorder.is_some() {
+        let problem = "it cannot be recorded; record the graph's tasks again instead";
+        return Err(Error::recording(op, problem));
+    }
+    scope.check_owns(op, "the graph", &graph.0.core)?;
+    let needed = graph.0.inputs.len();
+    (inputs == needed).then_some(()).ok_or_else(|| {
+        Error::setting(op, format_args!("the graph has {needed} input(s), but got {inputs}"))
+    })
+}
+
 impl Replay {
     submit_methods!(Vec<Tensor>);
 
     pub(super) fn check(&self, op: &str) -> Result<(), Error> {
-        let graph = &self.graph.0;
-        if self.scope.recorder.is_some() {
-            return Err(Error::recording(
-                op,
-                "it cannot be recorded; record the graph's tasks again instead",
-            ));
-        }
-        self.scope.check_owns(op, "the graph", &graph.core)?;
-        if self.inputs.len() != graph.inputs.len() {
-            let problem = format_args!(
-                "the graph has {} input(s), but got {}",
-                graph.inputs.len(),
-                self.inputs.len()
-            );
-            return Err(Error::setting(op, problem));
-        }
-        let mut inputs = self.inputs.iter().zip(&graph.inputs).enumerate();
+        check_call(op, &self.scope, &self.graph, self.inputs.len())?;
+        let mut inputs = self.inputs.iter().zip(&self.graph.0.inputs).enumerate();
         inputs.try_for_each(|(index, (input, (dtype, geometry, _)))| {
             input.expect(op, Name::Input(index), *dtype, &geometry.dims)
         })
@@ -85,7 +88,7 @@ impl Work for Replay {
         }
         graph.outputs.iter().for_each(|(dtype, geometry)| spec.creates(*dtype, geometry));
         graph.bound.iter().for_each(|(tensor, access)| spec.binds(tensor, *access));
-        let body = Body::replay(graph.replayer.replay_body(caller.requester(&self.scope))?);
+        let body = Body::replay(graph.replayer.replay_body(caller.requester(&self.scope), None)?);
         Ok(spec.admit(body, caller)?.new_tensors.into_vec())
     }
 }

@@ -126,9 +126,9 @@ impl RnnGraphs {
                 let program = Program::new(script(&call.key, planned, caller));
                 // SAFETY: the one step has the operands of the call that `planned` was made for.
                 let replayer = unsafe {
-                    Replayer::new(
+                    device.replayers().add(
                         device,
-                        device.replayers(),
+                        Arc::default(),
                         "rnn",
                         program,
                         InstancePolicy::Optional,
@@ -140,7 +140,7 @@ impl RnnGraphs {
         };
         // Dropping a lease can run a waker.
         drop((state, evicted));
-        replayer.replay_body(Requester::new(Priority::Normal)).ok()
+        replayer.replay_body(Requester::new(Priority::Normal), None).ok()
     }
 }
 

@@ -21,7 +21,7 @@ mod rnn;
 mod target;
 mod transfer;
 
-pub use crate::graph::{Finish, Replay};
+pub use crate::graph::{Finish, HostReplay, HostReplayed, Replay, ReplayInput};
 pub use attention::Attention;
 pub use compute::*;
 pub use conv::*;

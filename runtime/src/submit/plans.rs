@@ -2,7 +2,7 @@
 
 use gpulanes_device::SubmitError;
 use gpulanes_device::ops::map_reduce::MapReduce;
-use gpulanes_device::plan::{Plan, PlanSlot, Problem};
+use gpulanes_device::plan::{KernelChoice, Plan, PlanSlot, Problem};
 
 use crate::Scope;
 
@@ -15,19 +15,24 @@ impl Scope {
         slot: &mut PlanSlot,
     ) -> Result<Plan, SubmitError> {
         if self.is_dry_run() {
-            self.device().prefetch_plan(problem);
+            self.device().prefetch_plan(problem, self.kernel_choice());
             return Ok(problem.on_cpu());
         }
-        self.device().plan(problem, slot)
+        self.device().plan(problem, self.kernel_choice(), slot)
     }
 
     /// The plan that runs `passes`. In a dry run, it may still lack its kernels.
     pub(crate) fn plan_map_reduce(&self, mut passes: MapReduce) -> Result<Plan, SubmitError> {
         if self.is_dry_run() {
-            self.device().prefetch_kernels(&mut passes);
+            self.device().prefetch_kernels(&mut passes, self.kernel_choice());
             return Ok(passes.into_plan());
         }
-        self.device().plan_map_reduce(passes)
+        self.device().plan_map_reduce(passes, self.kernel_choice())
+    }
+
+    #[inline]
+    fn kernel_choice(&self) -> KernelChoice {
+        self.recorder.as_ref().map(|recorder| recorder.kernel_choice()).unwrap_or_default()
     }
 
     pub(crate) fn is_dry_run(&self) -> bool {

@@ -80,8 +80,8 @@ pub(crate) struct Admitted<'a> {
 }
 
 impl Admitted<'_> {
-    pub(crate) fn completion(self, spec: &TaskSpec<'_>) -> Completion {
-        match self.committed {
+    pub(crate) fn completion(&self, spec: &TaskSpec<'_>) -> Completion {
+        match &self.committed {
             Some(committed) => {
                 Completion::of(spec.scope.device(), smallvec![committed.task().clone()])
             }

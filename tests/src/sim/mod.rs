@@ -281,7 +281,7 @@ impl Stream for SimulatedStream {
         let is_transfer = matches!(op.name(), "upload" | "read");
         let draw = self.state.0.lock().rng.random_range(0..8);
         match draw {
-            0 if is_transfer => Ok(Progress::Blocked),
+            0 if is_transfer || op.name() == "replay" => Ok(Progress::Blocked),
             1 if is_transfer => Ok(Progress::Until(resume + 1)),
             // SAFETY: the caller meets this method's contract. Tasks are issued after their predecessors, which have
             // really finished by then.

@@ -124,7 +124,7 @@ impl<'a> Requests<'a> {
             let before = instances();
             let each = self.round(location, clients, repeats)?.seconds_per_run * clients as f64;
             repeats = (ROUND_TIME.as_secs_f64() / each).ceil() as usize;
-            while self.model.stats().pending_batch_graphs > 0 {
+            while self.model.stats().pending_graphs > 0 {
                 thread::sleep(POLL_INTERVAL);
             }
             settled = if instances() > before { 0 } else { settled + 1 };

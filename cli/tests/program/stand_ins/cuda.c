@@ -41,6 +41,13 @@ int cuMemAddressReserve(void **start, size_t bytes) {
     return *start == MAP_FAILED ? 2 : 0;
 }
 
+int cuStreamGetCaptureInfo_v3(void *stream, int *is_active, void *id, void *graph, void ***nodes, void *edges,
+                              size_t *count) {
+    static void *node;
+    *is_active = 1, *nodes = &node, *count = 1;
+    return 0;
+}
+
 int cuModuleLoadData(void **module, const char *image) {
     fprintf(stderr, "loaded %s\n", image);
     return 0;

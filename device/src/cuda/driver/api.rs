@@ -160,6 +160,9 @@ driver_api! {
         fn cuGraphNodeGetType(CUgraphNode, *mut u32);
         fn cuGraphKernelNodeGetParams_v2(CUgraphNode, *mut CUDA_KERNEL_NODE_PARAMS_v2);
         fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+        fn cuGraphExecKernelNodeSetParams_v2(
+            CUgraphExec, CUgraphNode, *const CUDA_KERNEL_NODE_PARAMS_v2
+        );
         fn cuGraphExecDestroy(CUgraphExec);
         fn cuGraphLaunch(CUgraphExec, CUstream);
     }

@@ -4,9 +4,8 @@
 //   IS_COPY    whether the kernel copies or sums
 //   T          the type of an element. For a copy, any type of the right size
 //   WIDTH      the elements that a thread sums at once
-//   BATCH      the elements that a thread copies at once, if the grid has fewer threads than elements
 
-// The axes of N views, from innermost to outermost. `Axes` in mod.rs has the same layout.
+// The axes of N views, from innermost to outermost. `Axes` in axes.rs has the same layout.
 template <int N> struct Axes {
     u64 rank;
     u64 extents[8];
@@ -61,31 +60,6 @@ extern "C" __global__ void KERNEL(TABLE(Terms) all_terms, TABLE(Axes<4>) all_axe
     }
 }
 #else
-// The axes of a copy whose indices and offsets all fit 31 bits, which takes a tenth of the instructions to
-// locate. The rank is zero for any other copy. `SmallAxes` in mod.rs has the same layout.
-struct SmallAxes {
-    unsigned rank;
-    Divisor extents[8];
-    unsigned strides[8][2];
-};
-
-// All loads of the batch are in flight at once.
-INLINE void copy_small(T *to, const T *from, const SmallAxes &axes, unsigned first, unsigned end) {
-    const unsigned step = index_step();
-    unsigned indices[BATCH], offsets[BATCH][2] = {};
-    EACH(i, BATCH) indices[i] = first + i * step;
-    EACH(axis, 8) {
-        if (axis == axes.rank) break;
-        EACH(i, BATCH) {
-            const unsigned position = axes.extents[axis].split(indices[i]);
-            EACH(view, 2) offsets[i][view] += position * axes.strides[axis][view];
-        }
-    }
-    T values[BATCH];
-    EACH(i, BATCH) if (first + i * step < end) values[i] = from[offsets[i][1]];
-    EACH(i, BATCH) if (first + i * step < end) to[offsets[i][0]] = values[i];
-}
-
 // The views of a copy and the range of its elements. `Ends` in mod.rs has the same layout.
 struct Ends {
     T *to;
@@ -98,12 +72,8 @@ extern "C" __global__ void KERNEL(TABLE(Ends) ends, TABLE(Axes<2>) all_axes, TAB
     const Axes<2> &axes = all_axes.own();
     const SmallAxes &small = all_small.own();
     wait_for_predecessors();
-    if (small.rank > 0) {
-        for (u64 index = first + first_index(); index < end; index += BATCH * index_step()) {
-            copy_small(to, from, small, index, end);
-        }
-        return;
-    }
+    // The small axes have no rank if the copy is too large for them.
+    if (small.rank > 0) return copy_small<false>(to, from, small, first + first_index(), index_step(), end);
     for (u64 index = first + first_index(); index < end; index += index_step()) {
         u64 offsets[2];
         locate(axes, index, offsets);

@@ -2,26 +2,25 @@
 //!
 //! They are loaded with the device, so that using them never waits for the compiler.
 
+mod axes;
+mod copy_table;
+
 use std::ops::Range;
 
+use self::axes::{Axes, BATCH, PACKET, RESIDENT_THREADS, SmallAxes, THREADS};
+use self::copy_table::{CAPACITIES, LAYOUTS};
+pub(crate) use self::copy_table::{CopyTable, ViewCopy};
 use super::cache::KernelCache;
-use super::divisor::Divisor;
 use super::launch::{Argument, LaunchStream, argument};
 use super::loaded::Kernel;
 use super::source::{KernelSpec, Source, number_word};
 use crate::cuda::LaunchConfig;
+use crate::cuda::graph::{Executable, Node};
 use crate::error::DeviceError;
-use crate::tensor::{DType, MAX_RANK, View, Walk};
+use crate::tensor::{DType, View, Walk};
 
-const THREADS: usize = 256;
 /// This many blocks fill any GPU. Beyond that, each thread loops.
 const MAX_BLOCKS: usize = 1 << 16;
-/// The bytes of the widest access that a thread can make.
-const PACKET: usize = 16;
-/// A GPU runs about this many threads at once. In a larger copy each thread takes up to `BATCH`
-/// elements, since a single narrow load for each thread cannot keep the memory busy.
-const RESIDENT_THREADS: usize = 1 << 18;
-const BATCH: usize = 4;
 
 /// All dtypes, in the order of their discriminants.
 const DTYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F64, DType::I64];
@@ -31,6 +30,7 @@ const COPY_SIZES: [usize; 4] = [2, 4, 8, PACKET];
 enum Spec {
     Sum { dtype: DType, in_packets: bool },
     Copy { bytes: usize },
+    CopyTable { rows: usize },
 }
 
 impl Spec {
@@ -38,19 +38,25 @@ impl Spec {
     fn all() -> impl Iterator<Item = Self> {
         let sums =
             DTYPES.map(|dtype| [false, true].map(|in_packets| Self::Sum { dtype, in_packets }));
-        sums.into_iter().flatten().chain(COPY_SIZES.map(|bytes| Self::Copy { bytes }))
+        (sums.into_iter().flatten())
+            .chain(COPY_SIZES.map(|bytes| Self::Copy { bytes }))
+            .chain(CAPACITIES.map(|rows| Self::CopyTable { rows }))
     }
 
     fn index(self) -> usize {
         match self {
             Self::Sum { dtype, in_packets } => 2 * dtype as usize + usize::from(in_packets),
             Self::Copy { bytes } => 2 * DTYPES.len() + (bytes / COPY_SIZES[0]).ilog2() as usize,
+            Self::CopyTable { rows } => {
+                2 * DTYPES.len() + COPY_SIZES.len() + usize::from(rows > CAPACITIES[0])
+            }
         }
     }
 }
 
 impl KernelSpec for Spec {
     fn source(&self) -> Source {
+        let shared = format!("#define BATCH {BATCH}\n{}", include_str!("copy.cuh"));
         let (name, constants) = match *self {
             Self::Sum { dtype, in_packets } => {
                 let width = if in_packets { PACKET / dtype.size() } else { 1 };
@@ -65,9 +71,12 @@ impl KernelSpec for Spec {
                     8 => "u64",
                     _ => "uint4",
                 };
-                let constants =
-                    format!("#define IS_COPY 1\n#define BATCH {BATCH}\ntypedef {word} T;");
-                (format!("copy_{bytes}"), constants)
+                (format!("copy_{bytes}"), format!("#define IS_COPY 1\ntypedef {word} T;\n{shared}"))
+            }
+            Self::CopyTable { rows } => {
+                let constants = format!("#define ROWS {rows}\n#define LAYOUTS {LAYOUTS}");
+                let code = format!("{constants}\n{shared}{}", include_str!("copy_table.cu"));
+                return Source::new(format!("copy_table_{rows}"), &code);
             }
         };
         Source::new(name, &format!("{constants}\n{}", include_str!("kernels.cu")))
@@ -178,6 +187,38 @@ impl Builtins {
         unsafe { self.launch(stream, spec, threads, &arguments) }
     }
 
+    /// Makes the copies of `table` in one launch.
+    ///
+    /// # Safety
+    /// As for [`Kernel::launch`], with the table's views. No copy writes what another uses.
+    pub(crate) unsafe fn copy_all(
+        &self,
+        stream: LaunchStream<'_>,
+        table: &CopyTable,
+    ) -> Result<(), DeviceError> {
+        let (spec, threads) =
+            (Spec::CopyTable { rows: table.capacity() }, table.blocks() * THREADS);
+        // SAFETY: the caller meets this function's contract.
+        unsafe { self.launch(stream, spec, threads, &[argument(table.bytes())]) }
+    }
+
+    /// Has later launches of `graph` make the copies of `table` at `node`.
+    ///
+    /// # Safety
+    /// The context is current, and `node` was captured from [`Builtins::copy_all`] with a table for as many copies.
+    pub(crate) unsafe fn set_copies(
+        &self,
+        graph: &mut Executable,
+        node: Node,
+        table: &CopyTable,
+    ) -> Result<(), DeviceError> {
+        let kernel = self.0[Spec::CopyTable { rows: table.capacity() }.index()].function();
+        let config = LaunchConfig::linear(table.blocks(), THREADS);
+        let arguments = &mut [table.bytes().as_ptr().cast_mut().cast()];
+        // SAFETY: the caller meets this function's contract, and the kernel's one parameter is the table.
+        unsafe { kernel.set_node(graph, node, &config, arguments) }
+    }
+
     /// # Safety
     /// As for [`Kernel::launch`].
     unsafe fn launch(
@@ -188,74 +229,9 @@ impl Builtins {
         arguments: &[Argument<'_>],
     ) -> Result<(), DeviceError> {
         let config = LaunchConfig::linear(threads.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
-        // SAFETY: the caller meets this function's contract. Both kernels wait for their
+        // SAFETY: the caller meets this function's contract. All these kernels wait for their
         // predecessors.
         unsafe { self.0[spec.index()].launch(stream, config.dependent(), arguments) }
-    }
-}
-
-/// The axes of a [`Walk`] in the layout that the kernels take, innermost axis first.
-#[repr(C)]
-struct Axes<const N: usize> {
-    rank: usize,
-    extents: [usize; MAX_RANK],
-    strides: [[usize; N]; MAX_RANK],
-}
-
-impl<const N: usize> Axes<N> {
-    fn new(walk: &Walk<N>) -> Self {
-        let mut axes =
-            Self { rank: walk.axes.len(), extents: [1; MAX_RANK], strides: [[0; N]; MAX_RANK] };
-        for (index, axis) in walk.axes.iter().rev().enumerate() {
-            (axes.extents[index], axes.strides[index]) = (axis.extent, axis.strides);
-        }
-        axes
-    }
-
-    /// Converts the extents and strides from elements to packets, if every view consists of whole,
-    /// aligned packets. Returns whether it did.
-    fn pack(&mut self, addresses: [usize; N], dtype: DType) -> bool {
-        let width = PACKET / dtype.size();
-        let [inner, outer @ ..] = &mut self.strides;
-        let outer = outer.as_flattened_mut();
-        let whole = *inner == [1; N]
-            && self.extents[0].is_multiple_of(width)
-            && outer.iter().all(|stride| stride.is_multiple_of(width))
-            && addresses.iter().all(|address| address.is_multiple_of(PACKET));
-        if whole {
-            self.extents[0] /= width;
-            outer.iter_mut().for_each(|stride| *stride /= width);
-        }
-        whole
-    }
-
-    fn count(&self) -> usize {
-        self.extents.iter().product()
-    }
-}
-
-/// The axes of a copy in 32 bits. The default has no axes, which tells the kernel not to use them.
-#[derive(Default)]
-#[repr(C)]
-struct SmallAxes {
-    rank: u32,
-    extents: [Divisor; MAX_RANK],
-    strides: [[u32; 2]; MAX_RANK],
-}
-
-impl SmallAxes {
-    /// Returns `None` unless every index and offset fits 31 bits.
-    fn new(axes: &Axes<2>) -> Option<Self> {
-        let fits = |number: usize| (1..=i32::MAX as usize).contains(&number);
-        let span = |view: usize| {
-            let reach = |(extent, strides): (&usize, &[usize; 2])| (extent - 1) * strides[view];
-            1 + axes.extents.iter().zip(&axes.strides).map(reach).sum::<usize>()
-        };
-        (fits(axes.count()) && fits(span(0)) && fits(span(1))).then(|| Self {
-            rank: axes.rank as u32,
-            extents: axes.extents.map(Divisor::new),
-            strides: axes.strides.map(|strides| strides.map(|stride| stride as u32)),
-        })
     }
 }
 

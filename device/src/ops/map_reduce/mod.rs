@@ -40,7 +40,7 @@ use crate::backend::{GpuLane, Op, Progress, estimate_cost, share_key_of};
 use crate::cpu::Host;
 use crate::error::DeviceError;
 use crate::kernel::{Kernel, KernelCache, LaunchConfig, argument};
-use crate::plan::Plan;
+use crate::plan::{KernelChoice, Plan};
 use crate::tensor::{Access, DType, Geometry, Operand, View};
 
 #[allow(clippy::large_enum_variant, reason = "a task has a few, in a vector")]
@@ -180,6 +180,7 @@ impl MapReduce {
     pub(crate) fn poll_kernels(
         &mut self,
         kernels: &KernelCache,
+        choice: KernelChoice,
         waker: &Waker,
     ) -> Poll<Result<(), DeviceError>> {
         let mut outcome = Poll::Ready(Ok(()));
@@ -191,7 +192,12 @@ impl MapReduce {
                 Pass::Gather(gather) => kernels.poll(&Spec::Gather(gather.x.dtype()), waker),
                 Pass::Increment(_) => kernels.poll(&Spec::Increment, waker),
                 Pass::Resample(resample) => kernels.poll(&resample.spec(), waker),
-                Pass::Rows(rows) => kernels.poll(&rows.spec, waker),
+                Pass::Rows(rows) => {
+                    if choice == KernelChoice::Loaded {
+                        rows.prefer_loaded(kernels);
+                    }
+                    kernels.poll(&rows.spec, waker)
+                }
                 Pass::Copy(..) => continue,
             };
             match found? {

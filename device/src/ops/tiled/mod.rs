@@ -150,6 +150,18 @@ impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
         Ok(problem.tiled_plan(launch))
     }
 
+    fn loaded<'a>(
+        &'a self,
+        problem: &'a P,
+        gpu: &'a GpuDevice,
+    ) -> Option<(Duration, Candidate<'a>)> {
+        let layer = supported_layer(problem);
+        let is_loaded = |(_, tiling): &(_, T)| gpu.kernels().is_loaded(&Spec::new(&layer, *tiling));
+        let (estimate, tiling) = ranked(&layer, gpu).into_iter().find(is_loaded)?;
+        let build = move || Ok(problem.tiled_plan(TiledLaunch::new(&layer, tiling, gpu)?));
+        Some((estimate, Candidate::new(tiling.to_string(), build)))
+    }
+
     fn candidates<'a>(
         &'a self,
         problem: &'a P,

@@ -61,7 +61,7 @@ fn backlog(fixture: &Fixture, rt: &Runtime, model: &Model, count: usize) {
     runs.iter_mut().for_each(|(_, run)| assert!(run.poll_if_woken().is_none()));
     drop(gate);
     runs.into_iter().rev().for_each(|(at, run)| check(at, run.finish()));
-    wait_until(|| model.stats().pending_batch_graphs == 0);
+    wait_until(|| model.stats().pending_graphs == 0);
 }
 
 fn runs_that_wait_share_a_replay_and_a_lone_one_does_not_wait(fixture: &Fixture) {
@@ -183,7 +183,7 @@ fn batches_shrink_when_memory_is_short(fixture: &Fixture) {
         for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
             assert_eq!(outputs[0].to_vec::<f32>().unwrap(), vec![-1.0; len]);
         }
-        wait_until(|| model.stats().pending_batch_graphs == 0);
+        wait_until(|| model.stats().pending_graphs == 0);
         model.stats().batches.get(&8).copied()
     };
     let mut full = None;
@@ -219,7 +219,7 @@ fn runs_on_the_device_resolve_while_it_is_stuck(fixture: &Fixture) {
         drop(gate);
         flush.wait().unwrap();
         assert!(all.iter().all(|outputs| read(&outputs[1]) == [-1.0, -2.0]));
-        wait_until(|| model.stats().pending_batch_graphs == 0);
+        wait_until(|| model.stats().pending_graphs == 0);
     }
 }
 
@@ -282,7 +282,7 @@ fn a_model_that_cannot_be_batched_still_runs(fixture: &Fixture) {
         for outputs in block_on(try_join_all(runs)).unwrap().unwrap() {
             assert_eq!(outputs[0].to_vec::<f32>().unwrap(), [-1.0; 256]);
         }
-        wait_until(|| model.stats().pending_batch_graphs == 0);
+        wait_until(|| model.stats().pending_graphs == 0);
     }
     assert_eq!(Vec::from_iter(model.stats().batches), [(1, 120)]);
 }

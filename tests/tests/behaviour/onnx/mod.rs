@@ -17,6 +17,7 @@ mod rewriting;
 mod running;
 mod service;
 mod streams;
+mod widths;
 
 use std::fmt::Debug;
 

@@ -215,7 +215,7 @@ fn every_answer_is_that_of_its_request_alone(fixture: &Fixture) {
                     other => panic!("seed {seed}: {other:?}"),
                 }
             }
-            wait_until(|| model.stats().pending_batch_graphs == 0);
+            wait_until(|| model.stats().pending_graphs == 0);
         }
     }
     wait_until(|| rt.stats().live_bytes == 0);

@@ -58,7 +58,7 @@ fn graphs_are_bounded_and_share_the_weights(fixture: &Fixture) {
         let before = uploads();
         let outputs = model.run([("x", ones(&[rows, SIDE]))]).wait().unwrap();
         assert_eq!(outputs[0].to_vec::<f32>().unwrap(), vec![512.0; rows * SIDE]);
-        assert_eq!((model.graphs(), uploads() - before), (rows.min(3), 2));
+        assert_eq!((model.graphs(), uploads() - before), (rows.min(3), 0));
     }
     let stats = model.stats();
     assert_eq!((stats.graph_hits, stats.graph_misses, stats.graph_evictions), (1, 7, 4));
@@ -125,10 +125,13 @@ fn only_the_named_outputs_are_returned(fixture: &Fixture) {
     let tensors = swapped.run_on_device(x()).wait().unwrap();
     assert_eq!([read(&tensors[0]), read(&tensors[1])], [vec![-1.0; 2], vec![5.0, 7.0, 9.0]]);
 
+    // Each of these transfers is too large to be part of the replay.
     let transfers = || rt.stats().copy_lanes.iter().map(|lane| lane.tasks).sum::<u64>();
-    let before = transfers();
-    let outputs = model.with_outputs(["z"]).unwrap().run(x()).wait().unwrap();
-    assert_eq!((outputs.len(), transfers() - before, model.graphs()), (1, 2, 1));
+    let (only_z, large) = (model.with_outputs(["z"]).unwrap(), || [("x", ones(&[1 << 18, 2]))]);
+    model.warm_up(large()).wait().unwrap();
+    let (before, found) = (transfers(), only_z.run(large()).wait().unwrap().len());
+    assert_eq!((found, transfers() - before, model.graphs()), (1, 2, 2));
+    let outputs = only_z.run(x()).wait().unwrap();
     let batched = batches::of(2, Model::builder()).parse(&rt, two_outputs()).unwrap();
     for found in batches::from_host(&batched.with_outputs(["z"]).unwrap(), &[x(), x()]).unwrap() {
         assert_eq!((found.len(), found[0].as_bytes()), (1, outputs[0].as_bytes()));
@@ -171,12 +174,13 @@ fn idle_graphs_give_up_their_memory(fixture: &Fixture) {
     let graph = Graph::default().input("x", FLOAT, "1").input("n", INT64, "1").output("y");
     let graph = graph.node("wide = Expand x n").node("y = ReduceMax wide");
     let model = Model::builder().parse(&rt, graph.model(17)).unwrap();
+    // No two of these arenas fit together.
     for extra in 0..10 {
-        let len = Array::new([fixture.mebibytes(20) as i64 / 4 + extra], [1]).unwrap();
+        let len = Array::new([fixture.mebibytes(40 + extra) as i64 / 4], [1]).unwrap();
         model.run([("x", ones(&[1])), ("n", len)]).wait().unwrap();
     }
     let kept = rt.stats().graph_instances;
-    assert!((2..=3).contains(&kept));
+    assert_eq!(kept, 1);
     let too_large = Array::new([fixture.mebibytes(64) as i64 / 4], [1]).unwrap();
     refused(model.run([("x", ones(&[1])), ("n", too_large)]).wait(), "out of memory");
     assert_eq!((model.graphs(), rt.stats().graph_instances), (10, kept));

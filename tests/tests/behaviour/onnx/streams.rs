@@ -73,9 +73,9 @@ fn chunks_of_different_streams_share_a_batch(fixture: &Fixture) {
         {
             assert_eq!(only(Ok(outputs)), -repunit * digit as f32);
         }
-        wait_until(|| model.stats().pending_batch_graphs == 0);
+        wait_until(|| model.stats().pending_graphs == 0);
         if repunit > 100.0 {
-            assert_eq!((model.stats().batches[&8] - batches, transfers() - before), (1, 2));
+            assert_eq!((model.stats().batches[&8] - batches, transfers() - before), (1, 0));
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::backend::GpuDevice;
 use crate::error::DeviceError;
 use crate::kernel::{KernelSpec, Source};
 use crate::ops::common::{self, Layout};
-use crate::plan::{Algorithm, Plan, Target};
+use crate::plan::{Algorithm, Candidate, Plan, Target};
 use crate::tensor::DType;
 
 /// These are the same in `kernel.cu`.
@@ -54,6 +54,13 @@ impl Spec {
         Self { splits_keys, ..spec }
     }
 
+    fn plan(self, attention: &Attention, gpu: &GpuDevice) -> Result<Plan, DeviceError> {
+        let name = if self.splits_keys { "mma, split keys" } else { "mma" };
+        let block = [self.block_queries(), 32 * WARPS, self.shared_memory()];
+        let kernel = gpu.kernels().get(&self)?;
+        Ok(attention.plan(Some(Launch::new(attention, (name.into(), kernel), block))))
+    }
+
     /// Returns the warps that divide the keys, and the keys that each takes at a time.
     fn keys(self) -> [usize; 2] {
         if self.splits_keys { [WARPS, 32] } else { [1, 64] }
@@ -90,14 +97,19 @@ impl Algorithm<Attention> for Mma {
         attention: &Attention,
         Target { gpu, .. }: Target<'_>,
     ) -> Result<Plan, DeviceError> {
-        let spec = Spec::new(attention, gpu);
-        let name = if spec.splits_keys { "mma, split keys" } else { "mma" };
-        let block = [spec.block_queries(), 32 * WARPS, spec.shared_memory()];
-        Ok(attention.plan(Some(Launch::new(
-            attention,
-            (name.into(), gpu.kernels().get(&spec)?),
-            block,
-        ))))
+        Spec::new(attention, gpu).plan(attention, gpu)
+    }
+
+    fn loaded<'a>(
+        &'a self,
+        attention: &'a Attention,
+        gpu: &'a GpuDevice,
+    ) -> Option<(Duration, Candidate<'a>)> {
+        let best = Spec::new(attention, gpu);
+        let both = [best, Spec { splits_keys: !best.splits_keys, ..best }];
+        let spec = both.into_iter().find(|spec| gpu.kernels().is_loaded(spec))?;
+        let variant = Candidate::new(self.name(), move || spec.plan(attention, gpu));
+        Some((self.estimate(attention, gpu), variant))
     }
 }
 

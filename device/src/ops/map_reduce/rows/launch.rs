@@ -9,7 +9,7 @@ use super::teams::{Extents, Teams};
 use super::{Pointwise, RowFunction, Rows};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
-use crate::kernel::{Divisor, Kernel, KernelSpec, LaunchConfig, Source, argument};
+use crate::kernel::{Divisor, Kernel, KernelCache, KernelSpec, Source, argument};
 use crate::ops::common::{self, Image, Inline, InlineParams, InlineSpec, Layout, MAX_SPAN};
 use crate::tensor::{DType, Dims, Operand};
 
@@ -31,19 +31,29 @@ struct Params {
     epsilon: f32,
 }
 
+/// The part of a kernel's code that depends on the number and the length of the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Loops {
+    /// The packets that a thread loads at once, and whether that is all of them.
+    batch: usize,
+    is_held: bool,
+    is_clustered: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in super::super) struct Spec {
     function: RowFunction,
     /// The dtypes of the input and of the output.
     dtypes: [DType; 2],
-    constants: [(&'static str, usize); 8],
+    constants: [(&'static str, usize); 5],
+    loops: Loops,
     prologue: InlineSpec,
     epilogue: InlineSpec,
 }
 
 pub(in super::super) struct RowsLaunch {
     pub(in super::super) spec: Spec,
-    config: LaunchConfig,
+    teams: Teams,
     params: Params,
     x: Place,
     output: Place,
@@ -131,10 +141,8 @@ impl RowsLaunch {
             ("Y_RUN", to.run(channels, width).max(1)),
             ("KEPT_AXES", axes[..3].iter().filter(|axis| !axis.is_reduced).count()),
             ("ALONG_ROWS", along_rows.into()),
-            ("BATCH", batch),
-            ("IS_HELD", is_held.into()),
-            ("IS_CLUSTERED", (teams.blocks > 1).into()),
         ];
+        let loops = Loops { batch, is_held, is_clustered: teams.blocks > 1 };
         let is_sum = matches!(function, RowFunction::Sum | RowFunction::SumOfSquares);
         let params = Params {
             x: from.image(),
@@ -151,8 +159,28 @@ impl RowsLaunch {
         let pointwise = [(&prologue, &rows.prologue), (&epilogue, &rows.epilogue)]
             .map(|(inline, (_, places))| (inline.params(), places.clone()));
         let [prologue, epilogue] = [prologue, epilogue].map(|it| it.spec(channels, width));
-        let spec = Spec { function, dtypes: [dtype, to.dtype], constants, prologue, epilogue };
-        Some(Self { spec, config: teams.config(), params, x: *x, output: output.place, pointwise })
+        let spec =
+            Spec { function, dtypes: [dtype, to.dtype], constants, loops, prologue, epilogue };
+        Some(Self { spec, teams, params, x: *x, output: output.place, pointwise })
+    }
+
+    /// Changes to loops that can run these rows and whose kernel is loaded, if there are any.
+    pub(in super::super) fn prefer_loaded(&mut self, kernels: &KernelCache) {
+        if kernels.is_loaded(&self.spec) {
+            return;
+        }
+        for teams in self.teams.alternatives() {
+            let held = (teams.packets..=MAX_HELD).map(|batch| (batch, true));
+            for (batch, is_held) in held.chain([(4, false), (8, false)]) {
+                let loops = Loops { batch, is_held, is_clustered: teams.blocks > 1 };
+                let spec = Spec { loops, ..self.spec.clone() };
+                if kernels.is_loaded(&spec) {
+                    (self.spec, self.teams, self.params.block_bits) =
+                        (spec, teams, teams.blocks.ilog2());
+                    return;
+                }
+            }
+        }
     }
 
     /// # Safety
@@ -172,13 +200,18 @@ impl RowsLaunch {
         let arguments = [argument(&params), argument(&*prologue), argument(&*epilogue)];
         // SAFETY: the caller meets this function's contract, and the parameters describe exactly the
         // places' elements. If an input is the output, a team has read all of its row before it writes.
-        unsafe { kernel.launch(lane, self.config, &arguments) }
+        unsafe { kernel.launch(lane, self.teams.config(), &arguments) }
     }
 }
 
 impl KernelSpec for Spec {
     fn source(&self) -> Source {
-        let Self { function, dtypes: [dtype, output], constants, prologue, epilogue } = self;
+        let Self { function, dtypes: [dtype, output], constants, loops, prologue, epilogue } = self;
+        let loops = [
+            ("BATCH", loops.batch),
+            ("IS_HELD", loops.is_held.into()),
+            ("IS_CLUSTERED", loops.is_clustered.into()),
+        ];
         let name = match function {
             RowFunction::Sum | RowFunction::Mean => "sum",
             RowFunction::SumOfSquares => "sum_of_squares",
@@ -192,7 +225,7 @@ impl KernelSpec for Spec {
             "{}typedef {dtype} T;\ntypedef {output} Y;\n#define FUNCTION {}\n{}{}{}{}",
             common::HEADER,
             name.to_uppercase(),
-            common::constants(constants),
+            common::constants(&[&constants[..], &loops].concat()),
             prologue.define("Prologue", DType::F32),
             epilogue.define("Epilogue", *dtype),
             include_str!("kernel.cu"),
@@ -235,7 +268,7 @@ mod tests {
                 (rows.prologue, rows.epilogue) = ((sum.clone(), vec![x]), (sum, vec![x]));
             }
             let launch = RowsLaunch::new(&rows, true).unwrap();
-            (launch.spec, if launch.config.cluster > 1 { (9, 0) } else { (7, 5) })
+            (launch.spec, if launch.teams.blocks > 1 { (9, 0) } else { (7, 5) })
         }));
     }
 }

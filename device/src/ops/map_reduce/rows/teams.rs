@@ -6,6 +6,7 @@ use crate::kernel::LaunchConfig;
 /// `kernel.cu` has the same limit.
 const MAX_THREADS: usize = 512;
 const MIN_THREADS: usize = 128;
+const MAX_PACKETS: usize = 256;
 /// About this many blocks give every multiprocessor some work.
 const ENOUGH_BLOCKS: usize = 128;
 /// A GPU runs about this many threads at once. Up to here only latency counts, so each thread gets
@@ -34,6 +35,8 @@ pub(super) struct Teams {
     clusters: usize,
     /// The packets of each thread.
     pub(super) packets: usize,
+    /// Whether a team has the shared memory through which the blocks of a cluster exchange their totals.
+    may_span_blocks: bool,
 }
 
 impl Teams {
@@ -63,8 +66,19 @@ impl Teams {
         };
         // A thread adds its packets one after another, so their number also bounds the rounding.
         let (packets, fills_gpu) = (packets.div_ceil(blocks), clusters * blocks >= ENOUGH_BLOCKS);
-        let teams = Self { lanes, threads, blocks, clusters, packets };
-        (packets <= if fills_gpu { 256 } else { 64 }).then_some(teams)
+        let may_span_blocks = !along_rows || team > 32;
+        let teams = Self { lanes, threads, blocks, clusters, packets, may_span_blocks };
+        (packets <= if fills_gpu { MAX_PACKETS } else { 64 }).then_some(teams)
+    }
+
+    /// Returns these teams, and then those that differ only in the size of a cluster.
+    pub(super) fn alternatives(self) -> impl Iterator<Item = Self> {
+        let resized = move |blocks: usize| {
+            let packets = (self.packets * self.blocks).div_ceil(blocks);
+            let is_possible = packets <= MAX_PACKETS && (blocks == 1 || self.may_span_blocks);
+            (blocks != self.blocks && is_possible).then_some(Self { blocks, packets, ..self })
+        };
+        std::iter::once(self).chain([1, 2, 4, 8].into_iter().filter_map(resized))
     }
 
     pub(super) fn config(self) -> LaunchConfig {
@@ -90,13 +104,15 @@ mod tests {
         ) {
             let extents = Extents { kept, reduced, packet_bytes: 1 << size, along_rows };
             let Some(teams) = Teams::of(extents, has_clusters) else { return Ok(()) };
-            let Teams { lanes, threads, blocks, clusters, packets } = teams;
-            let team = if along_rows { lanes } else { threads / lanes };
-            prop_assert!(threads.is_power_of_two() && (MIN_THREADS..=MAX_THREADS).contains(&threads));
-            prop_assert!(along_rows || lanes <= 32);
-            prop_assert!(clusters * threads / team >= kept && packets * team * blocks >= reduced);
-            // The blocks of a cluster exchange their totals through shared memory.
-            prop_assert!(blocks == 1 || (has_clusters && (!along_rows || team > 32)));
+            prop_assert!(teams.blocks == 1 || has_clusters);
+            for Teams { lanes, threads, blocks, clusters, packets, .. } in teams.alternatives() {
+                let team = if along_rows { lanes } else { threads / lanes };
+                prop_assert!(threads.is_power_of_two() && (MIN_THREADS..=MAX_THREADS).contains(&threads));
+                prop_assert!(along_rows || lanes <= 32);
+                prop_assert!(clusters * threads / team >= kept && packets * team * blocks >= reduced);
+                // The blocks of a cluster exchange their totals through shared memory.
+                prop_assert!(blocks == 1 || !along_rows || team > 32);
+            }
         }
     }
 }
