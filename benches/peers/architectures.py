@@ -192,6 +192,8 @@ def export(name: str, folder: Path, exporter: str = "torchscript") -> None:
     else:
         example = items[:1]
         settings = {"dynamic_axes": {"x": {0: "batch"}, "y": {0: "batch"}}}
+        if exporter == "fixed-batch":
+            settings = {}
         settings["opset_version"] = 13 if exporter == "opset-13" else 20
     if exporter == "opset-13":
         # PyTorch cannot export its fused attention before opset 14, but timm can spell it out.

@@ -40,6 +40,8 @@ class Benchmark:
         self.modes = [mode for mode in options.measure if mode != "tuning-time"]
         self.loads = {name: LOADS[name] for name in options.loads if self.modes}
         self.batches = sorted({load.batch for load in self.loads.values()})
+        self.peer_loads = {name: LOADS[load.peer_load or name] for name, load in self.loads.items()}
+        self.peer_batches = sorted({load.batch for load in self.peer_loads.values()})
         paths = {"gpulanes": options.program, "baseline": options.baseline}
         self.programs = {
             who: Program(path, options.device, scratch / who, self.deadline, options.dtype)
@@ -91,9 +93,9 @@ class Benchmark:
             for network in self.networks:
                 name = network.name
                 self.exports[name] = exporters.submit(self.export, network)
+                for batch in () if self.options.no_peer else self.peer_batches:
+                    self.peers[name, batch] = compilers.submit(self.start_peer, name, batch)
                 for batch in self.batches:
-                    if not self.options.no_peer:
-                        self.peers[name, batch] = compilers.submit(self.start_peer, name, batch)
                     for who in self.programs if "untuned" in self.modes else ():
                         first_run = runners.submit(self.run_untuned, who, network, batch)
                         self.untuned[who, name, batch] = first_run
@@ -111,11 +113,17 @@ class Benchmark:
 
     def run_untuned(self, who: str, network: Network, batch: int) -> Prepared:
         self.exports[network.name].result()
-        return self.programs[who].prepare(network, batch, None, self.preparation.limit())
+        program = self.programs[who]
+        prepared = program.prepare(network, batch, None, self.preparation.limit())
+        # The kernels for the batches that gpulanes forms are compiled only under load.
+        for load in self.loads.values():
+            if load.batch == batch and load.peer_load:
+                program.bench(network, load, prepared, ["--rounds=1"], self.preparation.limit())
+        return prepared
 
     def start_peer(self, name: str, batch: int) -> Peer:
         timeout = self.preparation.limit()
-        many_streams = any(load.in_flight > 1 for load in self.loads.values())
+        many_streams = any(load.in_flight > 1 for load in self.peer_loads.values())
         peer = Peer(name, batch, self.folder / f"{name}-{batch}.log", many_streams)
         self.started_peers.append(peer)
         self.results.setup["PyTorch"] = peer.receive(timeout)
@@ -128,7 +136,7 @@ class Benchmark:
                 with contextlib.suppress(Failure):
                     self.tune(network, 1, objective)
         with_peer = [self.measure_peer(network, load) for load in self.loads]
-        for batch in self.batches:
+        for batch in self.peer_batches:
             if (peer := self.peers.get((network.name, batch))) and not peer.exception():
                 peer.result().stop()
         for template in with_peer:
@@ -144,7 +152,7 @@ class Benchmark:
             self.results.save(self.options.json)
 
     def measure_peer(self, network: Network, load_name: str) -> Row:
-        row, load, options = Row(network.name, load_name, ""), self.loads[load_name], self.options
+        row, load, options = Row(network.name, load_name, ""), self.peer_loads[load_name], self.options
         if options.no_peer:
             return row
         with noting_failure(row, "PyTorch"):

@@ -66,7 +66,8 @@ def parse_options() -> argparse.Namespace:
         choices=EXPORTERS,
         default=EXPORTERS[0],
         help="how torch.onnx.export writes the models: with dynamo=False at opset 20, with "
-        "dynamo=True, which needs onnxscript, or with dynamo=False at opset 13",
+        "dynamo=True, which needs onnxscript, with dynamo=False at opset 13, or like the first with "
+        "the batch fixed at 1",
     )
     add(
         "--dtype",

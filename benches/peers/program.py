@@ -26,6 +26,8 @@ class Load:
     batch: int
     in_flight: int
     objective: str
+    # The load that PyTorch is timed under, if that is another.
+    peer_load: str | None = None
 
 
 LOADS = {
@@ -33,10 +35,12 @@ LOADS = {
     # One batch runs at a time, so each of its tasks has the GPU to itself.
     "batch-64": Load(batch=64, in_flight=1, objective="latency"),
     "16-in-flight": Load(batch=1, in_flight=16, objective="throughput"),
+    # The peer gets ready-made batches, and gpulanes has to form its own.
+    "128-clients": Load(batch=1, in_flight=128, objective="latency", peer_load="batch-64"),
 }
 
 # The ways in which `architectures.py` can call `torch.onnx.export`. The first is the default.
-EXPORTERS = ["torchscript", "dynamo", "opset-13"]
+EXPORTERS = ["torchscript", "dynamo", "opset-13", "fixed-batch"]
 
 
 class Network:

@@ -5,7 +5,7 @@ use std::task::{Poll, Wake, Waker};
 
 use crate::backend::{Backend, GpuDevice};
 use crate::background::{CacheStats, Deferred, ThreadPool};
-use crate::cuda::PinnedPool;
+use crate::cuda::{HostCopier, PinnedPool};
 use crate::error::DeviceError;
 use crate::graph::Replayers;
 use crate::kernel::{Kernel, KernelCache, KernelSlot, Source};
@@ -79,6 +79,16 @@ impl Device {
     /// The pinned memory for callers, or `None` on the CPU.
     pub fn pinned(&self) -> Option<&Arc<PinnedPool>> {
         self.services.pinned.as_ref()
+    }
+
+    /// Says that a task which takes `bytes` from the host has just been submitted, so that they are staged sooner.
+    pub fn expect_upload(&self, bytes: &[u8]) {
+        let Services { pinned, copier, .. } = &*self.services;
+        if HostCopier::shares(bytes.len())
+            && pinned.as_ref().is_some_and(|it| it.address_of(bytes, 1).is_none())
+        {
+            copier.upgrade().into_iter().for_each(|copier| copier.wake_helpers());
+        }
     }
 
     /// The plan for `problem`. If there is none yet, a thread starts on it, and `slot` keeps it from
@@ -176,6 +186,8 @@ struct Services {
     /// `None` on the CPU.
     kernels: Option<Arc<KernelCache>>,
     pinned: Option<Arc<PinnedPool>>,
+    /// This is a weak reference, so that shutdown joins its threads.
+    copier: Weak<HostCopier>,
     capability: Option<(u32, u32)>,
     /// Reading the clock needs the backend. On a thread that shutdown joins, that cannot keep the
     /// backend alive for longer than the device.
@@ -203,6 +215,7 @@ impl Services {
             replayers: Replayers::new(backend.clone(), waker.clone(), page),
             kernels: gpu.map(|gpu| gpu.kernels().clone()),
             pinned: gpu.map(|gpu| gpu.pinned().clone()),
+            copier: gpu.map(|gpu| Arc::downgrade(gpu.copier())).unwrap_or_default(),
             capability: gpu.map(GpuDevice::capability),
             clock_thread: ThreadPool::new("gpulanes-clock", 1),
             backend,

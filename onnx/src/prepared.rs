@@ -100,7 +100,7 @@ impl Prepared {
             }
         }
         if has_reads && self.reservation.is_none() {
-            self.reserve(&[]).await?;
+            Box::pin(self.reserve(&[])).await?;
         }
         let inputs = self.inputs.drain(..).map(|source| match source {
             Source::Host(array) => ReplayInput::from_bytes(array.device_bytes()),
@@ -118,7 +118,7 @@ impl Prepared {
             }
             let tensor = tensors.next().expect("each other output is a tensor");
             outputs.push(match deliveries[index] {
-                Delivery::Host => Pending::Array(start_read(&self.scope, &tensor).await?),
+                Delivery::Host => Pending::Array(Box::pin(start_read(&self.scope, &tensor)).await?),
                 delivery => {
                     Pending::Ready((delivery == Delivery::Device).then_some(Source::Device(tensor)))
                 }
@@ -143,14 +143,15 @@ impl Prepared {
 
 impl Submitted {
     /// Waits for the outputs on the host, but not for those on the device.
-    pub(crate) async fn outputs(self) -> Result<Outputs, Error> {
+    pub(crate) async fn outputs(mut self) -> Result<Outputs, Error> {
         let mut outputs = Vec::with_capacity(self.0.len());
-        for output in self.0 {
+        for output in &mut self.0 {
             outputs.push(match output {
-                Pending::Ready(source) => source,
+                Pending::Ready(source) => source.take(),
                 Pending::Array(reading) => Some(Source::Host(reading.await?)),
                 Pending::Bytes(reading, dtype, shape) => {
-                    Some(Source::Host(Array::from_bytes(dtype.into(), reading.await?, shape)?))
+                    let bytes = reading.await?;
+                    Some(Source::Host(Array::from_bytes((*dtype).into(), bytes, shape)?))
                 }
             });
         }

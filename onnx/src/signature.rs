@@ -1,6 +1,6 @@
 //! Checks the inputs of a run against what the model declares.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use gpulanes::Tensor;
@@ -59,6 +59,8 @@ pub(crate) struct Signature {
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
     positions: HashMap<String, usize>,
+    /// Whether a symbolic dimension occurs twice among the inputs, so that extents must be compared.
+    has_repeated_symbols: bool,
     /// What `float32` is computed in.
     float: ElementType,
 }
@@ -66,7 +68,12 @@ pub(crate) struct Signature {
 impl Signature {
     pub(crate) fn new(network: &Network, float: ElementType) -> Self {
         let names = network.graph.inputs.iter().map(|port| port.name.clone());
+        let mut seen = HashSet::new();
+        let mut dimensions =
+            network.graph.inputs.iter().flat_map(|port| port.shape.iter().flatten());
         Self {
+            has_repeated_symbols: dimensions
+                .any(|it| matches!(it, Dimension::Named(name) if !seen.insert(name))),
             inputs: (network.graph.inputs.iter().cloned().zip(network.nodes_shaped_by_inputs()))
                 .map(|(port, needed_on_host_by)| Port { needed_on_host_by, ..port })
                 .collect(),
@@ -95,7 +102,7 @@ impl Signature {
     pub(crate) fn check(&self, position: usize, array: &Array) -> Result<(), Error> {
         let (port, spec) =
             (&self.inputs[position], self.spec(position, &Source::Host(array.clone())));
-        spec.and_then(|spec| check_shape(port, &spec.shape, &mut HashMap::new()))
+        spec.and_then(|spec| check_shape(port, &spec.shape, Some(&mut HashMap::new())))
             .map_err(|problem| Error::input(&port.name, problem))
     }
 
@@ -111,13 +118,13 @@ impl Signature {
                 return Err(Error::input(name, "is given twice"));
             }
         }
-        let mut extents = HashMap::new();
+        let mut extents = self.has_repeated_symbols.then(HashMap::new);
         let check = |(position, source): (usize, Option<Source>)| {
             let port = &self.inputs[position];
             let refuse = |problem| Error::input(&port.name, problem);
             let source = source.ok_or_else(|| refuse(format!("is missing; it is {port}")))?;
             let spec = self.spec(position, &source).map_err(refuse)?;
-            check_shape(port, &spec.shape, &mut extents).map_err(refuse)?;
+            check_shape(port, &spec.shape, extents.as_mut()).map_err(refuse)?;
             Ok((spec, source))
         };
         sources.into_iter().enumerate().map(check).collect()
@@ -162,7 +169,7 @@ fn names(ports: &[Port]) -> String {
 fn check_shape<'a>(
     port: &'a Port,
     shape: &[usize],
-    extents: &mut HashMap<&'a str, (usize, &'a str)>,
+    mut extents: Option<&mut HashMap<&'a str, (usize, &'a str)>>,
 ) -> Result<(), String> {
     let Some(declared) = &port.shape else { return Ok(()) };
     let mismatch = || format!("has the shape {shape:?}, but the model takes {port}");
@@ -170,9 +177,9 @@ fn check_shape<'a>(
         return Err(mismatch());
     }
     for (dimension, &extent) in declared.iter().zip(shape) {
-        match dimension {
-            Dimension::Fixed(fixed) if *fixed != extent => return Err(mismatch()),
-            Dimension::Named(name) => {
+        match (dimension, &mut extents) {
+            (Dimension::Fixed(fixed), _) if *fixed != extent => return Err(mismatch()),
+            (Dimension::Named(name), Some(extents)) => {
                 let (earlier, input) = *extents.entry(name).or_insert((extent, &port.name));
                 if earlier != extent {
                     return Err(format!("{}, and {name} is {earlier} in {input:?}", mismatch()));

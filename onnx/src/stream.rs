@@ -215,11 +215,14 @@ impl Stream {
     ) -> Run<T> {
         let (stream, ticket) = (self.clone(), self.shared.turns.ticket());
         Run::new(async move {
-            if let Either::Left((refusal, _)) =
-                select(pin!(stream.model.scope().refusal()), pin!(ticket.turn())).await
+            // Watching for a refusal takes a lock that all streams share, so a call that can go on only checks.
+            let scope = stream.model.scope();
+            if let Either::Right((refusal, _)) =
+                select(pin!(ticket.turn()), pin!(scope.refusal())).await
             {
                 return Err(refusal.into());
             }
+            scope.check_open()?;
             let outcome = body(stream).await;
             drop(ticket);
             outcome

@@ -40,6 +40,7 @@ impl Scope {
     ///
     /// The elements start with any values, such as those of a buffer that was dropped. If none of about this size
     /// has been dropped, the call blocks while memory is pinned, for about half a millisecond a MiB.
+    /// If more than 256 MiB are idle then, it first frees those, which may wait for the GPU.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>, Error> {
         self.core.check_process()?;
         self.device_health()?;

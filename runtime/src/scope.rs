@@ -188,10 +188,14 @@ impl Scope {
     pub async fn refusal(&self) -> Error {
         let check = || {
             self.watch_deadline();
-            let health = self.check_can_submit().and_then(|()| self.device_health());
-            health.err().map_or(Poll::Pending, Poll::Ready)
+            self.check_open().err().map_or(Poll::Pending, Poll::Ready)
         };
         self.device().check_at_interruptions(check).await
+    }
+
+    /// Fails at once with the error that [`Scope::refusal`] would resolve to now, if there is one.
+    pub fn check_open(&self) -> Result<(), Error> {
+        self.check_can_submit().and_then(|()| self.device_health())
     }
 
     /// Has blocked submitters interrupted at this scope's deadline.

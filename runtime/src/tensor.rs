@@ -12,7 +12,7 @@ use crate::derived::CachedCopies;
 use crate::devices::Core;
 use crate::error::{Error, check_dtype};
 use crate::futures::{Completion, Reading};
-use crate::order::{Footprint, History};
+use crate::order::{Footprint, History, Writer};
 use crate::{Element, Scope, shape};
 
 /// Where a buffer's elements are.
@@ -249,6 +249,19 @@ impl Tensor {
             Ok(()) => Completion::of_writers(&buffer.core.device, writers),
             Err(_) => Completion::refused(Error::never_written("ready", "the tensor")),
         }
+    }
+
+    /// Whether [`Tensor::ready`] would succeed at once. A task that reads the tensor then neither waits for its
+    /// writers nor fails with them.
+    pub fn is_ready(&self) -> bool {
+        let Inner { buffer, footprint, .. } = &*self.0;
+        let mut are_done = true;
+        let check =
+            |writer: &Writer| are_done &= writer.task.is_complete() && writer.failure().is_none();
+        buffer.core.check_process().is_ok()
+            && !self.is_recorded()
+            && buffer.history.for_each_writer(footprint, check).is_ok()
+            && are_done
     }
 
     /// Lets later tasks read what these elements held before any write that is cancelled, late or

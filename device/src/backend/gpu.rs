@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use super::gpu_lane::GpuLane;
 use super::{Backend, Lanes, Role, Stream};
 use crate::cuda::{
-    self, EVENTS_PER_LANE, Gpu, GpuInfo, Libraries, PinnedPool, PlanningHandles, Purpose, driver,
+    self, EVENTS_PER_LANE, Gpu, GpuInfo, HostCopier, Libraries, PinnedPool, PlanningHandles,
+    Purpose, driver,
 };
 use crate::error::DeviceError;
 use crate::kernel::KernelCache;
@@ -81,6 +82,10 @@ impl GpuDevice {
     /// Returns the GPU's kernel cache.
     pub fn kernels(&self) -> &Arc<KernelCache> {
         &self.kernels
+    }
+
+    pub(crate) fn copier(&self) -> &Arc<HostCopier> {
+        &self.gpu.copier
     }
 
     pub(crate) fn pinned(&self) -> &Arc<PinnedPool> {

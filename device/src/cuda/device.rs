@@ -19,7 +19,7 @@ pub(crate) struct Gpu {
     context: Arc<Context>,
     pub(crate) libraries: &'static Libraries,
     pub(super) persistent_kernels: Arc<GpuMutex>,
-    pub(super) copier: Arc<HostCopier>,
+    pub(crate) copier: Arc<HostCopier>,
     pub(crate) pinned: Arc<PinnedPool>,
     /// The unit in which memory is mapped.
     pub(crate) page_size: usize,
@@ -30,6 +30,8 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// Opens the GPU. Libraries are looked for in `library_folder` first.
     pub(crate) fn open(ordinal: usize, library_folder: Option<&Path>) -> Result<Self, DeviceError> {
+        super::driver::SLOW
+            .store(std::env::var_os("SLOW").is_some(), std::sync::atomic::Ordering::Relaxed);
         let context = Context::retain(ordinal)?;
         let libraries = Libraries::load(library_folder)?;
         libraries.cublas()?;

@@ -12,7 +12,7 @@ use crate::threads;
 /// A smaller copy is done before a sleeping helper has woken.
 const MIN_SHARED_BYTES: usize = 256 << 10;
 /// The threads take turns in claiming this many bytes.
-const CHUNK: usize = 32 << 10;
+const CHUNK: usize = 16 << 10;
 /// This many helpers and their caller fill a bus of PCIe 5.
 const MAX_HELPERS: usize = 6;
 /// A helper spins for this long before it sleeps, which is enough for a transfer's next piece to come.
@@ -30,7 +30,7 @@ pub(crate) struct HostCopier {
 struct Shared {
     state: Mutex<State>,
     has_news: Condvar,
-    /// How many copies have been offered. It changes under the lock.
+    /// How often there has been news. It changes under the lock.
     offers: AtomicUsize,
 }
 
@@ -38,7 +38,8 @@ struct Shared {
 struct State {
     /// The copy that was offered last, which may have finished.
     latest: Option<Arc<Job>>,
-    sleepers: usize,
+    /// Whether a helper has gone to sleep since they were last woken.
+    has_sleepers: bool,
     is_closed: bool,
 }
 
@@ -62,9 +63,9 @@ impl HostCopier {
     }
 
     /// # Safety
-    /// `to` is aligned to 16 bytes, and may be written for the length of `bytes`.
+    /// `to` is aligned to 32 bytes, and may be written for the length of `bytes`.
     pub(super) unsafe fn copy(&self, bytes: &[u8], to: usize) {
-        if bytes.len() < MIN_SHARED_BYTES || self.helpers.get_or_init(|| self.start()).is_empty() {
+        if !Self::shares(bytes.len()) || self.helpers.get_or_init(|| self.start()).is_empty() {
             // SAFETY: the caller meets this function's contract.
             return unsafe { copy_non_temporal(bytes, ptr::with_exposed_provenance_mut(to)) };
         }
@@ -72,9 +73,22 @@ impl HostCopier {
         let job = Arc::new(Job { from, to, len, claimed: 0.into(), copied: 0.into() });
         self.shared.announce(|state| state.latest = Some(job.clone()));
         job.work();
+        // A helper that is still at work after so long has lost its core.
+        let until = Instant::now() + SPIN;
         while job.copied.load(Ordering::Acquire) < len {
-            std::thread::yield_now();
+            threads::relax(Instant::now() < until);
         }
+    }
+
+    /// Whether the helpers take part in a copy of `len` bytes.
+    pub(crate) fn shares(len: usize) -> bool {
+        len >= MIN_SHARED_BYTES
+    }
+
+    /// Wakes the helpers for a copy that is about to come. That takes half as long as the smallest shared copy, so
+    /// it is best done by another thread than the one that copies.
+    pub(crate) fn wake_helpers(&self) {
+        self.shared.announce(|_| ());
     }
 
     /// A helper that cannot start only makes copies slower.
@@ -106,7 +120,7 @@ impl Shared {
         let mut state = self.lock();
         change(&mut state);
         self.offers.fetch_add(1, Ordering::Relaxed);
-        if state.sleepers > 0 {
+        if std::mem::take(&mut state.has_sleepers) {
             drop(state);
             self.has_news.notify_all();
         }
@@ -120,14 +134,17 @@ impl Shared {
                 threads::relax(true);
             }
             let mut state = self.lock();
-            state.sleepers += 1;
-            state = (self.has_news.wait_while(state, |_| offers() == seen))
-                .unwrap_or_else(PoisonError::into_inner);
-            state.sleepers -= 1;
+            while offers() == seen {
+                state.has_sleepers = true;
+                state = self.has_news.wait(state).unwrap_or_else(PoisonError::into_inner);
+            }
+            if state.is_closed {
+                return;
+            }
+            let latest = state.latest.clone();
             seen = offers();
-            let Some(job) = state.latest.clone().filter(|_| !state.is_closed) else { return };
             drop(state);
-            job.work();
+            latest.iter().for_each(|job| job.work());
         }
     }
 }
@@ -155,29 +172,34 @@ impl Job {
 /// from a core's cache.
 ///
 /// # Safety
-/// `to` is aligned to 16 bytes, and may be written for the length of `bytes`.
-#[cfg(target_arch = "x86_64")]
+/// `to` is aligned to 32 bytes, and may be written for the length of `bytes`.
 unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the caller meets this function's contract, and the CPU has the instructions.
+        return unsafe { copy_with_avx(bytes, to) };
+    }
+    // SAFETY: the caller meets this function's contract.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+}
 
-    let (words, rest) = bytes.as_chunks::<16>();
+/// # Safety
+/// As for [`copy_non_temporal`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_with_avx(bytes: &[u8], to: *mut u8) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    let (words, rest) = bytes.as_chunks::<32>();
     // SAFETY: the caller meets this function's contract. The fence orders these stores before the
     // call that tells the GPU to read them.
     unsafe {
         for (index, &word) in words.iter().enumerate() {
-            _mm_stream_si128(to.cast::<__m128i>().add(index), bytemuck::cast(word));
+            _mm256_stream_si256(to.cast::<__m256i>().add(index), bytemuck::cast(word));
         }
         _mm_sfence();
         ptr::copy_nonoverlapping(rest.as_ptr(), to.add(bytes.len() - rest.len()), rest.len());
     }
-}
-
-/// # Safety
-/// `to` may be written for the length of `bytes`.
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn copy_non_temporal(bytes: &[u8], to: *mut u8) {
-    // SAFETY: the caller meets this function's contract.
-    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
 }
 
 #[cfg(test)]
@@ -186,7 +208,7 @@ mod tests {
 
     #[test]
     fn a_copy_writes_its_bytes_and_no_more_from_any_start() {
-        #[repr(align(16))]
+        #[repr(align(32))]
         struct Piece([u8; 128]);
 
         let source = Vec::from_iter(1..=120u8);
@@ -205,10 +227,12 @@ mod tests {
             for round in 0..20 {
                 let len = MIN_SHARED_BYTES - 1 + 7919 * round;
                 let source = Vec::from_iter((0..len).map(|at| (at % 251) as u8 ^ caller));
-                let mut target = vec![0u128; len / 16 + 1];
+                let mut memory = vec![0u8; len + 64];
+                let start = memory.as_ptr().align_offset(32);
+                let target = &mut memory[start..];
                 // SAFETY: the target is aligned, and is longer than the source.
                 unsafe { copier.copy(&source, target.as_mut_ptr().expose_provenance()) };
-                let (copied, rest) = bytemuck::cast_slice::<_, u8>(&target).split_at(len);
+                let (copied, rest) = target.split_at(len);
                 assert!(copied == source && rest.iter().all(|&byte| byte == 0));
             }
         };

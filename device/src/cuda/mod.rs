@@ -36,6 +36,7 @@ pub(crate) use exit::{StopAtExit, install_exit_guard, register_exit_handler, sto
 pub(crate) use ffi::pointer;
 use ffi::warn_if_not_freed;
 pub(crate) use handles::{PlanningHandles, call};
+pub(crate) use host_copy::HostCopier;
 pub use lane::Lane;
 pub(crate) use lane::{Calls, LanePlan, Purpose};
 pub use libraries::{Found, Libraries};

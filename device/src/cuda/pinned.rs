@@ -15,13 +15,14 @@ use crate::background::ThreadPool;
 use crate::error::DeviceError;
 use crate::fork::Process;
 
-/// The idle blocks of a pool take at most this much.
+/// The idle blocks are freed before more memory is pinned, if they take more than this.
 const MAX_IDLE_BYTES: usize = 256 << 20;
 const PAGE: usize = 4096;
 
 /// The pinned blocks of one GPU.
 pub struct PinnedPool {
     state: RwLock<State>,
+    /// This frees the blocks that are dropped after the pool is closed.
     free_thread: ThreadPool,
     process: Process,
 }
@@ -70,7 +71,11 @@ impl PinnedPool {
                 buffer
             }
             None => {
+                let has_too_many = state.idle_bytes > MAX_IDLE_BYTES;
                 drop(state);
+                if has_too_many {
+                    self.trim();
+                }
                 let buffer = PinnedBuffer::new(&context, len)?;
                 // SAFETY: the buffer is new, and has `len` bytes.
                 unsafe {
@@ -102,7 +107,6 @@ impl PinnedPool {
     pub(crate) fn close(&self) {
         let context = self.state.write().context.take();
         self.trim();
-        self.free_thread.close();
         drop(context);
     }
 }
@@ -132,7 +136,7 @@ impl Drop for PinnedBlock {
         if pool.process.is_current() {
             let mut state = pool.state.write();
             state.in_use.remove(&buffer.address);
-            if state.context.is_some() && state.idle_bytes + self.len <= MAX_IDLE_BYTES {
+            if state.context.is_some() {
                 state.idle_bytes += self.len;
                 return state.idle.entry(self.len).or_default().push(buffer);
             }

@@ -98,7 +98,7 @@ impl Staging {
     /// Copies `bytes` to `address`, for the device to read.
     ///
     /// # Safety
-    /// `address` is aligned to 16 bytes, and the bytes fit the piece that was taken last.
+    /// `address` is aligned to 32 bytes, and the bytes fit the piece that was taken last.
     pub(crate) unsafe fn send(&mut self, address: usize, bytes: &[u8]) {
         // SAFETY: the caller meets this function's contract, and the device has finished with the last content
         // of a piece that is taken.

@@ -61,8 +61,8 @@ impl ArenaLock {
 pub struct Arena {
     pub(super) lock: Arc<ArenaLock>,
     pub(super) bytes: usize,
-    /// Whether the users are to move to a larger arena (graph rule 6).
-    is_outgrown: AtomicBool,
+    /// Whether it takes no new users, because it is outgrown (graph rule 6) or is being evicted.
+    is_closed: AtomicBool,
     lease: Lease,
     /// This field is declared after the lease, so that submitters are woken only once the memory is
     /// released.
@@ -88,7 +88,7 @@ impl Arena {
         Arc::new(Self {
             lock: Arc::new(ArenaLock { address: lease.address(), last_lane, gpu_mutex }),
             bytes,
-            is_outgrown: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
             lease,
             release_guard: ReleaseGuard { scheduler, pending_releases, users: 1.into() },
         })
@@ -99,12 +99,12 @@ impl Arena {
         self.lease.hold()
     }
 
-    pub(super) fn is_outgrown(&self) -> bool {
-        self.is_outgrown.load(Ordering::SeqCst)
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::SeqCst)
     }
 
-    pub(super) fn mark_outgrown(&self) {
-        self.is_outgrown.store(true, Ordering::SeqCst);
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
     }
 
     pub(super) fn users(&self) -> usize {

@@ -24,7 +24,7 @@ impl Replayer {
     fn move_an_instance(&self) -> bool {
         let mut discarded = Discarded::default();
         let state = &mut *self.state.lock();
-        if !state.all_arenas().any(|arena| arena.is_outgrown()) {
+        if !state.all_arenas().any(|arena| arena.is_closed()) {
             return false;
         }
         // An instance that cannot be made again stays where it is.
@@ -34,7 +34,7 @@ impl Replayer {
         if !state.capturing.is_empty() {
             return true;
         }
-        if !state.arenas.iter().any(|arena| arena.is_outgrown()) {
+        if !state.arenas.iter().any(|arena| arena.is_closed()) {
             return false;
         }
         if let Some(arena) = self.join_arena(state, &mut discarded) {
@@ -42,9 +42,9 @@ impl Replayer {
             return true;
         }
         // No arena is left to move to, so the spare instances go.
-        let kept = state.arenas.iter().position(|arena| !arena.is_outgrown());
+        let kept = state.arenas.iter().position(|arena| !arena.is_closed());
         let kept = kept.unwrap_or(state.arenas.len() - 1);
-        state.change_instances(|at, it| it.is_outgrown() && at != kept, None, &mut discarded);
+        state.change_instances(|at, it| it.is_closed() && at != kept, None, &mut discarded);
         false
     }
 }

@@ -28,6 +28,10 @@ pub type ReplayerFamily = Family<Replayer>;
 /// another is tried.
 const BACKOFF_REPLAYS: usize = 256;
 
+/// A replay waits for a spare instance for at most this long. The driver may wait for the running kernels before it
+/// makes one, and no replay is to depend on an unrelated task.
+const MAX_WAIT_FOR_SPARE: Duration = Duration::from_secs(1);
+
 /// Whether a replayer must have an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstancePolicy {
@@ -65,6 +69,7 @@ pub(super) struct Capturer {
 pub(super) struct PendingInstance {
     arena: Arc<Arena>,
     pub(super) outcome: Deferred<Arc<Instance>>,
+    started: Instant,
 }
 
 /// What must be dropped only after a replayer's lock is released, since dropping an arena can run a waker.
@@ -262,10 +267,14 @@ impl Replayer {
     /// Returns whether a replay should wait for a spare instance rather than share one. A replay
     /// never waits behind the captures of other graphs, nor because of their replays.
     fn should_wait(&self, state: &State) -> bool {
-        self.policy == InstancePolicy::Required
+        let limit = state.capturing.front().map(|oldest| oldest.started + MAX_WAIT_FOR_SPARE);
+        let should_wait = self.policy == InstancePolicy::Required
             && Arc::strong_count(&self.replays) > state.arenas.len()
             && self.capturer.thread.backlog() <= state.capturing.len()
             && may_block().is_ok()
+            && limit.is_none_or(|limit| Instant::now() < limit);
+        limit.filter(|_| should_wait).into_iter().for_each(|limit| self.scheduler.retry_by(limit));
+        should_wait
     }
 
     /// Starts creating an instance if the family has a replay pending for every instance, finished or not. It
@@ -295,7 +304,7 @@ impl Replayer {
         (state.capturing.is_empty()).then_some(()).ok_or(SubmitError::WouldBlock(WaitReason::Plan))
     }
 
-    /// Puts the finished instances to use, each in place of one on an outgrown arena if there is any.
+    /// Puts the finished instances to use, each in place of one on a closed arena if there is any.
     pub(super) fn adopt_instances(
         &self,
         state: &mut State,
@@ -311,12 +320,8 @@ impl Replayer {
                 arena.leave();
                 SubmitError::of_background_work(error)
             })?;
-            let outgrown = state.arenas.iter().position(|arena| arena.is_outgrown());
-            state.change_instances(
-                |at, _| Some(at) == outgrown,
-                Some((instance, arena)),
-                discarded,
-            );
+            let closed = state.arenas.iter().position(|arena| arena.is_closed());
+            state.change_instances(|at, _| Some(at) == closed, Some((instance, arena)), discarded);
         }
         Ok(())
     }
@@ -325,7 +330,7 @@ impl Replayer {
     fn open_arenas(&self, discarded: &mut Discarded) -> Vec<Arc<Arena>> {
         let mut arenas = self.family.arenas();
         discarded.arenas.extend(arenas.iter().cloned());
-        arenas.retain(|arena| arena.users() > 0 && !arena.is_outgrown());
+        arenas.retain(|arena| arena.users() > 0 && !arena.is_closed());
         arenas
     }
 
@@ -365,16 +370,16 @@ impl Replayer {
         let pending_releases = self.capturer.pending_releases.clone();
         let arena = Arena::new(self.scheduler.handle(), pending_releases, lease, bytes);
         self.family.add_arena(&arena);
-        state.starts_migration |= outgrown.inspect(|arena| arena.mark_outgrown()).is_some();
+        state.starts_migration |= outgrown.inspect(|arena| arena.close()).is_some();
         Ok(arena)
     }
 
     /// Starts creating an instance on `arena`, which counts this replayer as a user.
     pub(super) fn start_instance(&self, state: &mut State, arena: Arc<Arena>) {
-        let Capturer { thread, backend, .. } = self.capturer.clone();
+        let (Capturer { thread, backend, .. }, started) = (self.capturer.clone(), Instant::now());
         if !self.scheduler.is_gpu() {
             let outcome = Deferred::ready(Arc::new(Instance::on_cpu(arena.lock.clone(), thread)));
-            return state.capturing.push_back(PendingInstance { arena, outcome });
+            return state.capturing.push_back(PendingInstance { arena, outcome, started });
         }
         let (held, program, poison) =
             (arena.clone(), self.program.clone(), self.scheduler.config().poison);
@@ -386,7 +391,7 @@ impl Replayer {
             unsafe { Instance::on_gpu(&program, held.lock.clone(), poison, gpu, thread) }
                 .map(Arc::new)
         });
-        state.capturing.push_back(PendingInstance { arena, outcome });
+        state.capturing.push_back(PendingInstance { arena, outcome, started });
     }
 
     /// Keeps the replayer from losing its last instance. Returns the pin, and the bytes that an instance

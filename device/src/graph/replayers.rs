@@ -1,16 +1,19 @@
 //! The replayers of one device, and the eviction of their instances when memory is short (graph rule 4).
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::arena::Arena;
 use super::capture_thread::CaptureThread;
 use super::family::add_pruning;
 use super::program::Program;
-use super::replayer::{Capturer, Discarded, InstancePolicy, Replayer, ReplayerFamily};
+use super::replayer::{
+    Capturer, Discarded, InstancePolicy, PendingInstance, Replayer, ReplayerFamily, State,
+};
 use crate::backend::Backend;
 use crate::error::log_panic;
 use crate::scheduler::Scheduler;
@@ -22,9 +25,19 @@ pub struct Replayers {
     page: usize,
 }
 
-/// The size of each of a replayer's arenas, by its address.
-fn arenas_of(replayer: &Replayer) -> HashMap<usize, usize> {
-    replayer.state.lock().all_arenas().map(|arena| (arena.lock.address, arena.bytes)).collect()
+/// The addresses of the arenas that `own` is to keep. It gives up one that is larger than it needs.
+fn needed_by(own: Option<&Replayer>) -> HashSet<usize> {
+    let Some(own) = own else { return HashSet::new() };
+    let (state, bytes) = (own.state.lock(), own.program().arena_bytes());
+    state
+        .all_arenas()
+        .filter(|arena| arena.bytes == bytes)
+        .map(|arena| arena.lock.address)
+        .collect()
+}
+
+fn is_own(replayer: &Replayer, own: Option<&Replayer>) -> bool {
+    own.is_some_and(|own| std::ptr::eq(own, replayer))
 }
 
 impl Replayers {
@@ -77,44 +90,67 @@ impl Replayers {
     /// bytes. Returns whether the caller should wait and try again, for which a pinned instance is a reason
     /// only if it `awaits_pins`.
     pub fn evict_idle(&self, shortfall: usize, own: Option<&Replayer>, awaits_pins: bool) -> bool {
-        let mut should_wait = false;
-        for replayer in self.candidates(shortfall, own) {
-            let mut discarded = Discarded::default();
-            let state = &mut *replayer.state.lock();
-            if should_wait && own.is_some_and(|own| std::ptr::eq(own, &*replayer)) {
-                break;
-            } else if state.pins > 0 {
-                state.is_wanted |= awaits_pins;
-                should_wait |= awaits_pins;
-            } else if state
-                .capturing
-                .iter()
-                .any(|it| it.outcome.poll(&self.capturer.waker).is_pending())
-            {
-                // Two submitters that evicted each other's instances as they were made would never end.
-                should_wait = true;
-            } else if state.evict(0, &mut discarded) {
-                return true;
+        loop {
+            let (mut blocked, mut should_wait) = (needed_by(own), false);
+            let mut candidates = self.candidates(shortfall, own, &blocked);
+            candidates.retain(|replayer| {
+                let state = &mut *replayer.state.lock();
+                let is_busy = self.is_busy(state);
+                if is_busy {
+                    blocked.extend(state.all_arenas().map(|arena| arena.lock.address));
+                    state.is_wanted |= awaits_pins && state.pins > 0;
+                    should_wait |= awaits_pins || state.pins == 0;
+                }
+                !is_busy
+            });
+            // Another replayer may have become busy, or a new one may have joined an arena, since the list was made.
+            let mut has_changed = false;
+            for replayer in candidates.iter().filter(|it| !(should_wait && is_own(it, own))) {
+                let mut discarded = Discarded::default();
+                let state = &mut *replayer.state.lock();
+                let is_free = |arena: &&Arc<Arena>| !blocked.contains(&arena.lock.address);
+                if state.all_arenas().any(|arena| is_free(&arena)) {
+                    has_changed = true;
+                    if !self.is_busy(state) {
+                        // A graph that returns then has to allocate, and so waits its turn behind the caller.
+                        state.all_arenas().filter(is_free).for_each(|arena| arena.close());
+                        if state.evict(0, &mut discarded) {
+                            return true;
+                        }
+                    }
+                }
+            }
+            if !has_changed {
+                return should_wait || self.capturer.pending_releases.any();
             }
         }
-        should_wait || self.capturer.pending_releases.any()
     }
 
-    /// The replayers whose eviction may help, by the last use of their families. `own` comes last, and only if
-    /// it could do with a smaller arena than the one that it has.
-    fn candidates(&self, shortfall: usize, own: Option<&Replayer>) -> Vec<Arc<Replayer>> {
-        let mut needed = own.map(arenas_of).unwrap_or_default();
-        needed.retain(|_, bytes| own.is_some_and(|own| *bytes == own.program().arena_bytes()));
+    /// Whether a replayer is pinned or is making an instance. Two submitters that evicted each other's instances as
+    /// they were made would never end.
+    fn is_busy(&self, state: &State) -> bool {
+        let is_unfinished =
+            |it: &PendingInstance| it.outcome.poll(&self.capturer.waker).is_pending();
+        state.pins > 0 || state.capturing.iter().any(is_unfinished)
+    }
+
+    /// The replayers that have an arena which is not `needed`, by the last use of their families, and `own` last.
+    fn candidates(
+        &self,
+        shortfall: usize,
+        own: Option<&Replayer>,
+        needed: &HashSet<usize>,
+    ) -> Vec<Arc<Replayer>> {
         let (mut evictable, mut last_uses) = (HashMap::new(), HashMap::<_, Instant>::new());
         let mut replayers = self.alive();
         replayers.retain(|replayer| {
-            let last_used = replayer.state.lock().last_used;
-            let of_family = last_uses.entry(Arc::as_ptr(&replayer.family)).or_insert(last_used);
-            *of_family = last_used.max(*of_family);
-            let mut arenas = arenas_of(replayer);
-            arenas.retain(|address, _| !needed.contains_key(address));
-            evictable.extend(arenas.clone());
-            !arenas.is_empty()
+            let state = replayer.state.lock();
+            let of_family =
+                last_uses.entry(Arc::as_ptr(&replayer.family)).or_insert(state.last_used);
+            *of_family = state.last_used.max(*of_family);
+            let others = || state.all_arenas().filter(|it| !needed.contains(&it.lock.address));
+            evictable.extend(others().map(|arena| (arena.lock.address, arena.bytes)));
+            others().next().is_some()
         });
         // Each arena may have been rounded up by as much as a page.
         let bytes = evictable.values().map(|bytes: &usize| bytes.saturating_add(self.page));
@@ -122,8 +158,8 @@ impl Replayers {
             return Vec::new();
         }
         replayers.sort_by_cached_key(|replayer| {
-            let is_own = own.is_some_and(|own| std::ptr::eq(own, &**replayer));
-            (is_own, last_uses[&Arc::as_ptr(&replayer.family)], replayer.state.lock().last_used)
+            let of_family = last_uses[&Arc::as_ptr(&replayer.family)];
+            (is_own(replayer, own), of_family, replayer.state.lock().last_used)
         });
         replayers
     }

@@ -113,7 +113,7 @@ impl Scheduler {
         }
     }
 
-    /// Fails if the device is lost. Unlike [`Scheduler::health`], it takes no lock.
+    /// Fails if the device is lost.
     pub(crate) fn check_alive(&self) -> Result<(), SubmitError> {
         self.0.core.status.check_alive()
     }
@@ -204,7 +204,7 @@ impl Scheduler {
 
     /// Refuses new tasks from now on. The pending tasks finish, and then everything is freed.
     pub fn close(&self) {
-        self.0.core.admission.lock().closed = true;
+        self.0.core.admission.close();
         self.0.core.service.send(Request::Close);
     }
 

@@ -12,7 +12,7 @@ use super::shard::Shard;
 use super::shard_id::{SHARDS, ShardId};
 use super::state::{Account, AdmissionState};
 use crate::sync::handshake::{AtomicU64, Mutex, MutexGuard};
-use crate::sync::{Arc, CachePadded, Ordering, SegQueue};
+use crate::sync::{Arc, AtomicBool, CachePadded, Ordering, SegQueue};
 
 /// The padding keeps threads that wait for the lock off the cache lines that its holder writes.
 pub(super) type StateGuard<'a> = MutexGuard<'a, CachePadded<AdmissionState>>;
@@ -51,6 +51,8 @@ struct Totals {
 
 pub(super) struct AdmissionLock {
     state: Mutex<CachePadded<AdmissionState>>,
+    /// A copy of [`AdmissionState::closed`] for those who only ask, and so need no lock.
+    is_closed: AtomicBool,
     /// Each shard, while it is lent.
     lent: [CachePadded<Mutex<Option<Box<Shard>>>>; SHARDS],
     totals: CachePadded<Totals>,
@@ -66,6 +68,7 @@ impl AdmissionLock {
     pub(super) fn new(pool: Pool, finished: Arc<FinishedQueues>, tries: usize) -> Self {
         Self {
             state: Mutex::new(AdmissionState::new(pool).into()),
+            is_closed: AtomicBool::new(false),
             lent: std::array::from_fn(|_| Mutex::new(None).into()),
             totals: CachePadded::default(),
             finished,
@@ -96,7 +99,14 @@ impl AdmissionLock {
 
     /// Whether the device has stopped admitting tasks. Asking takes no shard back.
     pub(super) fn is_closed(&self) -> bool {
-        self.wait_for(&self.state).closed
+        self.is_closed.load(Ordering::Acquire)
+    }
+
+    /// Refuses all later admissions.
+    pub(super) fn close(&self) {
+        let mut state = self.lock();
+        state.closed = true;
+        self.is_closed.store(true, Ordering::Release);
     }
 
     /// Takes the lock of the shard `id`, if that is lent.

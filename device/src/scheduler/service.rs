@@ -136,7 +136,7 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.admission.lock().closed = true;
+        self.admission.close();
         self.status.retry.interrupt();
         threads::block_on_unchecked(self.status.retry.until(
             || match self.admission.lock().pending() {

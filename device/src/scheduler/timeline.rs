@@ -345,9 +345,10 @@ impl Timeline {
         }
     }
 
-    /// Blocks until a batch completes. Only a transfer that is partly issued gets here, on a lane
-    /// that could take nothing else anyway.
+    /// Blocks until a batch completes. Only a task that needs staging memory gets here, and it has to wait for this
+    /// lane's earlier work anyway.
     fn await_completion(&mut self) {
+        self.report_completions();
         while !self.batches.is_empty() && !self.poll() {
             std::thread::sleep(STARVED_POLL);
         }

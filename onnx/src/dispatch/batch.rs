@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpulanes::{Completion, Reservation, Reserve, Scope, TrySubmitError};
 
-use super::request::{Request, are_written};
+use super::request::Requests;
 use crate::array::Array;
 use crate::batching::{Delivery, Form, joined_shape};
 use crate::error::Error;
@@ -17,9 +17,9 @@ pub(super) async fn submit(
     scope: Scope,
     graph: Arc<Compiled>,
     form: &Form,
-    requests: &[Request],
+    requests: &Requests,
 ) -> Result<(Submitted, Completion), Error> {
-    if !requests.iter().all(|request| are_written(&request.sources)) {
+    if !requests.iter().all(|request| request.is_ready()) {
         return Err(Error::argument("an input was written while its run waited"));
     }
     let mut sources = Vec::new();

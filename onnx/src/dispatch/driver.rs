@@ -4,15 +4,16 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, select};
+use futures_util::future::{BoxFuture, Either, select};
 use gpulanes::Completion;
 
-use super::queue::{Failure, Next, Queue};
-use super::request::Request;
+use super::queue::{Failure, Next, Queue, Start};
+use super::request::{Request, Requests};
+use super::threads::Threads;
 use super::{Dispatcher, Entry, batch};
 use crate::batching::Batch;
 use crate::error::Error;
@@ -31,19 +32,34 @@ fn end_start(
 }
 
 impl Dispatcher {
-    fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-        self.threads().expect("no run waits without the threads").spawn(future);
+    fn started_threads(&self) -> &Threads {
+        self.threads().expect("no work is given to the threads unless they have started")
     }
 
     pub(super) fn start_driver(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>) {
         let (this, entry, queue) = (self.clone(), entry.clone(), queue.clone());
-        let mut timer = None;
-        self.spawn(poll_fn(move |context| {
+        let (mut timer, mut lingers_until) = (None, None);
+        self.started_threads().spawn(Box::pin(poll_fn(move |context| {
             loop {
+                if lingers_until.is_some_and(|until| Instant::now() < until) {
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 match queue.next(context) {
                     Next::MakeGraph(size) => this.make_graph(&entry, &queue, size),
-                    Next::Start(requests, graph) => this.start(&entry, &queue, requests, graph),
-                    Next::Wait(Some(scope)) => {
+                    Next::Start(start) => {
+                        let threads = this.started_threads();
+                        let spawn = if start.graph.is_some() {
+                            Threads::spawn_batch
+                        } else {
+                            Threads::spawn
+                        };
+                        spawn(threads, this.start(&entry, &queue, start));
+                    }
+                    Next::Linger(until) => lingers_until = Some(until),
+                    Next::Wait(Some((scope, until))) => {
+                        // A scope refuses tasks at its deadline, which makes it a timer.
+                        let scope = scope.with_deadline(until);
                         let timer = timer.insert(Box::pin(async move { scope.refusal().await }));
                         ready!(timer.poll_unpin(context));
                     }
@@ -51,26 +67,35 @@ impl Dispatcher {
                     Next::End => return Poll::Ready(()),
                 }
             }
-        }));
+        })));
+    }
+
+    /// Submits `batch` on this thread. Whatever it then has to wait for is left to one of the model's.
+    pub(super) fn start_here(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>, batch: Start) {
+        let mut work = self.start(entry, queue, batch);
+        if work.poll_unpin(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.started_threads().spawn_batch(work);
+        }
     }
 
     fn start(
         self: &Arc<Self>,
         entry: &Entry,
         queue: &Arc<Queue>,
-        mut requests: Vec<Request>,
-        graph: Option<Arc<Compiled>>,
-    ) {
-        let (this, entry, queue, now) =
-            (self.clone(), entry.clone(), queue.clone(), Instant::now());
+        start: Start,
+    ) -> BoxFuture<'static, ()> {
+        let (this, entry, queue) = (self.clone(), entry.clone(), queue.clone());
+        let (Start { mut requests, graph }, now) = (start, Instant::now());
         let waited = requests.iter_mut().map(|it| now - std::mem::replace(&mut it.since, now));
         self.counts.lock().queue_time += waited.sum();
-        self.spawn(async move {
-            match graph {
-                Some(graph) => this.run_batch(&entry, &queue, requests, graph).await,
-                None => this.run_single(&entry, &queue, requests.remove(0)).await,
+        match graph {
+            Some(graph) => {
+                async move { this.run_batch(&entry, &queue, requests, graph).await }.boxed()
             }
-        });
+            None => {
+                async move { this.run_single(&entry, &queue, *requests.remove(0)).await }.boxed()
+            }
+        }
     }
 
     async fn run_single(&self, entry: &Entry, queue: &Queue, request: Request) {
@@ -89,7 +114,7 @@ impl Dispatcher {
         self: &Arc<Self>,
         entry: &Entry,
         queue: &Arc<Queue>,
-        requests: Vec<Request>,
+        requests: Requests,
         graph: Arc<Compiled>,
     ) {
         let (scope, size) = (self.scope.called_from(requests[0].location), requests.len());
@@ -98,7 +123,8 @@ impl Dispatcher {
         match async { batch::results(batch?, &queue.form, size).await }.await {
             // If the replay fails later, its outputs on the device carry the error.
             Ok(results) => {
-                for (Request { sources, reply, .. }, outputs) in requests.into_iter().zip(results) {
+                for (request, outputs) in requests.into_iter().zip(results) {
+                    let Request { sources, reply, .. } = *request;
                     drop(sources);
                     reply.send(Ok(outputs));
                 }
@@ -124,8 +150,10 @@ impl Dispatcher {
 
     /// Has a quick graph replaced by the best. If that fails, the quick one stays.
     pub(super) fn upgrade(self: &Arc<Self>, entry: &Entry) {
-        self.in_background(entry, |this, entry| {
-            this.compile(entry, Variant::Best, 1).into_iter().for_each(|best| entry.upgrade(best));
+        self.in_background(entry, |this, entry| match this.compile(entry, Variant::Best, 1) {
+            Ok(best) => entry.upgrade(best),
+            Err(Failure::Temporary) => entry.postpone_upgrade(),
+            Err(Failure::Permanent) => {}
         });
     }
 
@@ -137,7 +165,7 @@ impl Dispatcher {
         // A model that is dropped, or a graph that is evicted, makes no more graphs.
         let (this, entry) = (Arc::downgrade(self), Arc::downgrade(entry));
         self.pending_graphs.fetch_add(1, Ordering::AcqRel);
-        self.threads().expect("the caller has started them").run_blocking(move || {
+        self.started_threads().run_blocking(move || {
             let Some(this) = this.upgrade() else { return };
             if let Some(entry) = entry.upgrade() {
                 job(&this, &entry);

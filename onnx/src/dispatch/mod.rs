@@ -4,8 +4,8 @@
 //!
 //! 1. A run that has few others beside it submits its own tasks. So does one that could not share a task's fate: it is
 //!    urgent, its scope has tokens or a reservation, or one of its inputs is not yet written.
-//! 2. Any other run waits in the queue of its shapes. The queue's *driver* starts it on the model's thread,
-//!    so a run that nobody polls holds up no other.
+//! 2. Any other run waits in the queue of its shapes. The run that completes a batch submits it. All else is done
+//!    on the model's threads by the queue's *driver*, so a run that nobody polls holds up no other.
 //! 3. A batch runs in the scope that the model was loaded with, and waits for no other's reservation. If it
 //!    fails before it has answered, its requests are tried again in smaller batches, and at last alone in
 //!    their own scopes.
@@ -26,15 +26,14 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use gpulanes::{Completion, Scope};
 use parking_lot::Mutex;
 
 pub(crate) use self::policy::Limits;
-use self::queue::Queue;
 pub(crate) use self::queue::Queues;
-use self::request::{Reply, Request, are_written};
+use self::queue::{Pushed, Queue};
+use self::request::{Answer, Reply, Request, are_written, versions};
 use self::threads::Threads;
 use crate::batching::Delivery;
 use crate::error::Error;
@@ -78,6 +77,24 @@ struct Place<'a> {
     number: u64,
 }
 
+impl Place<'_> {
+    /// Waits for the run's `answer`, or for its `scope` to refuse tasks.
+    async fn wait(mut self, scope: &Scope, mut answer: Answer) -> Result<Outputs, Error> {
+        let answer = match select(&mut answer, pin!(scope.refusal())).await {
+            Either::Left((answer, _)) => answer,
+            // A shutdown finishes what has been submitted.
+            Either::Right((gpulanes::Error::ShutDown, answer)) => {
+                drop(self.queue.map(|queue| queue.remove(self.number)));
+                answer.await
+            }
+            Either::Right((refusal, _)) => return Err(refusal.into()),
+        };
+        self.queue = None;
+        // A queue drops a request unanswered once its scope refuses tasks.
+        answer.map_err(|_| scope.check_open().err().map_or_else(Error::defect, Error::from))?
+    }
+}
+
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         drop(self.queue.map(|queue| queue.remove(self.number)));
@@ -109,9 +126,11 @@ impl Dispatcher {
     }
 
     /// Runs one request. `sources` and `deliveries` have one for each of the model's inputs and outputs.
+    ///
+    /// Allocators are several times slower from 1 KiB on, so the large parts of this future have boxes of their own.
     pub(crate) async fn run(
         self: &Arc<Self>,
-        Caller { scope, has_own_scope, location }: Caller,
+        caller: Caller,
         entry: Entry,
         sources: Vec<Source>,
         deliveries: &Arc<[Delivery]>,
@@ -119,41 +138,51 @@ impl Dispatcher {
         if entry.is_due_for_upgrade() && self.threads().is_some() {
             self.upgrade(&entry);
         }
+        let (scope, versions) = (&caller.scope, versions(&sources));
         let may_join =
             self.limits.max_batch > 1 && scope.may_merge_into(&self.scope) && are_written(&sources);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
-        let is_queued =
-            queue.as_ref().is_some_and(|it| it.takes_request() && self.threads().is_some());
-        let (Some(queue), true) = (&queue, is_queued) else {
-            let (run, replay) = self.submit_alone(&scope, &entry, &sources, deliveries).await?;
-            queue.into_iter().zip([replay]).for_each(|(queue, replay)| queue.add_single(replay));
-            drop((entry, sources));
-            return run.outputs().await;
-        };
-
-        let number = self.arrivals.fetch_add(1, Ordering::Relaxed);
-        let mut place = Place { queue: Some(queue), number };
-        let ((reply, mut answer), since) = (Reply::new(), Instant::now());
-        if queue.push(Request { number, scope: scope.clone(), sources, location, since, reply }) {
-            self.start_driver(&entry, queue);
-        }
-        let answer = match select(&mut answer, pin!(scope.refusal())).await {
-            Either::Left((answer, _)) => answer,
-            // A shutdown finishes what has been submitted.
-            Either::Right((gpulanes::Error::ShutDown, answer)) => {
-                drop(queue.remove(number));
-                answer.await
+        if let Some(queue) =
+            queue.as_ref().filter(|it| it.takes_request() && self.threads().is_some())
+        {
+            let (place, answer) = self.enqueue(&caller, &entry, queue, sources, versions);
+            let outputs = place.wait(scope, answer).await?;
+            if caller.has_own_scope && !queue.form.reaches_the_host() {
+                Box::pin(batch::follow(scope, &outputs)).await?;
             }
-            Either::Right((refusal, _)) => return Err(refusal.into()),
-        };
-        place.queue = None;
-        // A queue drops a request unanswered once its scope refuses tasks.
-        let refusal = |_| scope.refusal().now_or_never().map_or_else(Error::defect, Error::from);
-        let outputs = answer.map_err(refusal)??;
-        if has_own_scope && !queue.form.reaches_the_host() {
-            batch::follow(&scope, &outputs).await?;
+            return Ok(outputs);
         }
-        Ok(outputs)
+        let run = {
+            let (run, replay) =
+                Box::pin(self.submit_alone(scope, &entry, &sources, deliveries)).await?;
+            if let Some(queue) = queue {
+                queue.add_single(replay);
+            }
+            run
+        };
+        drop((entry, sources));
+        run.outputs().await
+    }
+
+    fn enqueue<'a>(
+        self: &Arc<Self>,
+        caller: &Caller,
+        entry: &Entry,
+        queue: &'a Arc<Queue>,
+        sources: Vec<Source>,
+        versions: u64,
+    ) -> (Place<'a>, Answer) {
+        let Caller { ref scope, has_own_scope, location } = *caller;
+        let (number, scope) = (self.arrivals.fetch_add(1, Ordering::Relaxed), scope.clone());
+        let ((reply, answer), since) = (Reply::new(), Instant::now());
+        let request =
+            Request { number, scope, has_own_scope, sources, versions, location, since, reply };
+        let Pushed { batch, needs_driver } = queue.push(Box::new(request));
+        if needs_driver {
+            self.start_driver(entry, queue);
+        }
+        batch.into_iter().for_each(|batch| self.start_here(entry, queue, batch));
+        (Place { queue: Some(queue), number }, answer)
     }
 
     /// Uploads the inputs that the graph for one request reads, apart from those that fit `budget`.

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 /// Up to this many requests at once run as fast on the lanes as in batches.
-const MAX_UNBATCHED: usize = 16;
+pub(super) const MAX_UNBATCHED: usize = 16;
+const SMALL_BATCH: usize = 32;
 /// The most requests at once are remembered for one to two times this many replays.
 const WINDOW_REPLAYS: usize = 16;
-/// A probe queues this many requests.
-const PROBE_REQUESTS: usize = 32;
 /// The requests between probes, which double for as long as the probes find few callers. At the limit, under
 /// one request in a hundred takes the detour.
 const MIN_PROBE_INTERVAL: usize = 64;
@@ -32,8 +31,8 @@ pub(super) struct Load {
 /// Estimates how many callers a queue has, by the most requests that it has lately had at once.
 ///
 /// If the device is faster than the thread that submits, few requests are in flight although many callers wait
-/// for that thread. So while requests overlap, a *probe* now and then sends some through the queue. That is
-/// quicker than submitting them, and so they pile up there if their callers exist.
+/// for that thread. So while requests overlap, a *probe* now and then holds them in the queue for as long as more
+/// keep coming.
 #[derive(Debug, Default)]
 pub(super) struct Demand {
     /// The most requests at once in this window, and in the one before.
@@ -42,24 +41,40 @@ pub(super) struct Demand {
     /// How many requests in a row have overlapped with others since the last probe.
     overlapping: usize,
     probe_interval: usize,
-    probe_left: usize,
+    is_probing: bool,
 }
 
 impl Demand {
     /// Notes a request that arrives beside this many `others`, and returns whether it is to be queued.
     pub(super) fn add_request(&mut self, others: usize) -> bool {
-        self.peaks[0] = self.peaks[0].max(others + 1);
+        self.observe(others + 1);
         self.overlapping = if others == 0 { 0 } else { self.overlapping + 1 };
         let interval = self.probe_interval.max(MIN_PROBE_INTERVAL);
         if self.is_high() {
-            (self.overlapping, self.probe_interval, self.probe_left) = (0, 0, 0);
+            (self.overlapping, self.probe_interval, self.is_probing) = (0, 0, false);
         } else if self.overlapping > interval {
-            (self.overlapping, self.probe_left) = (0, PROBE_REQUESTS);
+            (self.overlapping, self.is_probing) = (0, true);
             self.probe_interval = MAX_PROBE_INTERVAL.min(2 * interval);
         }
-        let is_probed = self.probe_left > 0;
-        self.probe_left -= usize::from(is_probed);
-        others > 0 && (is_probed || self.is_high())
+        others > 0 && (self.is_probing || self.is_high())
+    }
+
+    /// Notes that there are this many `requests` at once.
+    pub(super) fn observe(&mut self, requests: usize) {
+        self.peaks[0] = self.peaks[0].max(requests);
+    }
+
+    pub(super) fn is_probing(&self) -> bool {
+        self.is_probing
+    }
+
+    pub(super) fn end_probe(&mut self) {
+        self.is_probing = false;
+    }
+
+    /// Whether the callers are so many that counting each of them twice would not change what is done.
+    pub(super) fn is_very_high(&self) -> bool {
+        self.callers() > 2 * MAX_UNBATCHED
     }
 
     /// Notes a replay that is started while there are this many `requests` in all.
@@ -68,7 +83,7 @@ impl Demand {
         if self.replays.is_multiple_of(WINDOW_REPLAYS) {
             self.peaks = [0, self.peaks[0]];
         }
-        self.peaks[0] = self.peaks[0].max(requests);
+        self.observe(requests);
     }
 
     /// Whether there are enough callers for batches to pay.
@@ -76,25 +91,17 @@ impl Demand {
         self.callers() > MAX_UNBATCHED
     }
 
-    /// How many requests a batch is to wait for on a busy device. Callers that await their results then form two
-    /// or three batches, of which one is collected while another runs.
+    /// How many requests a batch is to wait for. Callers that await their results then form several batches, of
+    /// which one is collected while the others run. With three the device stays busy, but small batches gain more
+    /// from their size than from that.
     pub(super) fn target(&self) -> usize {
-        if self.is_high() { self.callers() / knob("GL_DIV", 2) } else { 1 }
+        let callers = self.callers();
+        if self.is_high() { (callers / 3).max(SMALL_BATCH.min(callers / 2)) } else { 1 }
     }
 
     fn callers(&self) -> usize {
         self.peaks[0].max(self.peaks[1])
     }
-}
-
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    static KNOBS: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
-        std::env::vars()
-            .filter(|it| it.0.starts_with("GL_"))
-            .map(|(a, b)| (a, b.parse().unwrap()))
-            .collect()
-    });
-    KNOBS.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
 }
 
 impl Limits {
@@ -135,17 +142,23 @@ mod tests {
     fn few_callers_are_seldom_queued_and_a_lone_one_never() {
         let queued = |others| {
             let mut demand = Demand::default();
-            (0..100_000).filter(|_| demand.add_request(others)).count()
+            let mut is_queued = || (demand.add_request(others), demand.end_probe()).0;
+            (0..100_000).filter(|_| is_queued()).count()
         };
         assert_eq!([0, MAX_UNBATCHED].map(queued), [0, 100_000]);
-        assert!([1, MAX_UNBATCHED - 1].map(queued).iter().all(|count| (1..1000).contains(count)));
+        assert!(
+            [1, MAX_UNBATCHED - 1]
+                .map(queued)
+                .iter()
+                .all(|count| (1..1000 / MAX_UNBATCHED).contains(count))
+        );
     }
 
     #[test]
     fn the_target_follows_the_callers_up_at_once_and_down_within_two_windows() {
         let mut demand = Demand::default();
         assert!(demand.add_request(127) && !demand.add_request(0) && demand.add_request(1));
-        for expected in [64, 1] {
+        for expected in [42, 1] {
             (0..WINDOW_REPLAYS).for_each(|_| demand.add_replay(2));
             assert_eq!(demand.target(), expected);
         }

@@ -1,7 +1,8 @@
 //! The requests that wait for one graph with their data in one form, and the graphs for their batches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
@@ -9,8 +10,8 @@ use futures_util::FutureExt;
 use gpulanes::{Completion, Scope};
 use parking_lot::Mutex;
 
-use super::policy::{Demand, Limits, Load};
-use super::request::Request;
+use super::policy::{Demand, Limits, Load, MAX_UNBATCHED};
+use super::request::{Request, Requests};
 use crate::batching::{Delivery, Form};
 use crate::exec::Compiled;
 use crate::signature::Source;
@@ -24,6 +25,10 @@ const BACKOFF_REQUESTS: usize = 1024;
 /// A run whose outputs stay on the device resolves when it is submitted, and its caller may be what the
 /// device waits for. So it is started after this long, however busy the device is.
 const MAX_WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
+/// During a probe, or if the device runs out of work, the requests that wait are started once no other has come for
+/// this long, or the first has waited for the longer time.
+const LINGER: Duration = Duration::from_micros(15);
+const MAX_LINGER: Duration = Duration::from_micros(150);
 
 /// The queues of one set of input shapes.
 #[derive(Default)]
@@ -32,20 +37,25 @@ pub(crate) struct Queues(Mutex<Vec<Arc<Queue>>>);
 pub(super) struct Queue {
     pub(super) form: Form,
     limits: Limits,
-    state: Mutex<State>,
+    /// Whether it is plain that a new request is to wait, so that many callers need not take the lock to ask.
+    takes_all: AtomicBool,
+    /// The box keeps what every request writes off the cache lines that they only read.
+    state: Box<Mutex<State>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The requests by their numbers.
-    waiting: BTreeMap<u64, Request>,
+    /// The requests by their numbers. They are boxed, so that little is moved under the lock.
+    waiting: BTreeMap<u64, Box<Request>>,
+    /// Whether any of them may have its own scope.
+    has_own_scopes: bool,
     /// The requests with numbers below this wait no longer for others.
     due_before: u64,
     /// The requests with numbers below this start in batches of any size.
     flush_before: u64,
-    /// The replays with their sizes. Some may have finished.
-    running: Vec<(Completion, usize)>,
-    /// What the driver is submitting.
+    /// The replays with their sizes, oldest first. Some may have finished.
+    running: VecDeque<(Completion, usize)>,
+    /// What is being submitted.
     starting: Load,
     demand: Demand,
     graphs: BTreeMap<usize, Arc<Compiled>>,
@@ -59,14 +69,29 @@ struct State {
     driver: Option<Waker>,
 }
 
+/// Requests that have left the queue. Whoever gets them submits them, and reports that by [`Queue::end_start`].
+pub(super) struct Start {
+    pub(super) requests: Requests,
+    /// There is none for a single request.
+    pub(super) graph: Option<Arc<Compiled>>,
+}
+
+/// What the caller of [`Queue::push`] is to do.
+pub(super) struct Pushed {
+    /// The batch that the request has completed.
+    pub(super) batch: Option<Start>,
+    pub(super) needs_driver: bool,
+}
+
 /// What a queue's driver is to do.
 pub(super) enum Next {
     /// Have the graph for this size made, and report it by [`Queue::add_graph`].
     MakeGraph(usize),
-    /// Start the requests, and report it by [`Queue::end_start`]. There is no graph for a single one.
-    Start(Vec<Request>, Option<Arc<Compiled>>),
-    /// Ask again when woken, or when this scope refuses tasks. Its deadline makes it a timer.
-    Wait(Option<Scope>),
+    Start(Start),
+    /// Ask again at this time, which is too near for a timer.
+    Linger(Instant),
+    /// Ask again when woken, when this scope refuses tasks, or at this time.
+    Wait(Option<(Scope, Instant)>),
     End,
 }
 
@@ -96,7 +121,8 @@ impl Queues {
             let form = Form { is_packed: packing().collect(), deliveries: deliveries.clone() };
             let (ceiling, max_ceiling) = (limits.max_batch, limits.max_batch);
             let state = Mutex::new(State { ceiling, max_ceiling, ..State::default() });
-            queues.push(Arc::new(Queue { form, limits, state }));
+            let (takes_all, state) = (AtomicBool::new(false), Box::new(state));
+            queues.push(Arc::new(Queue { form, limits, takes_all, state }));
         }
         queues.get(index).cloned()
     }
@@ -117,15 +143,25 @@ impl Queues {
 impl Queue {
     /// Whether a new request is to wait here, and not go alone at once.
     pub(super) fn takes_request(&self) -> bool {
+        if self.takes_all.load(Ordering::Relaxed) {
+            return true;
+        }
         let mut state = self.state.lock();
         state.backoff = state.backoff.saturating_sub(1);
         if state.backoff == 0 {
             state.ceiling = state.max_ceiling;
         }
-        state.running.retain(|(replay, _)| !replay.is_finished());
+        // Looking at a replay costs a miss in the cache, so the count is exact only where that matters.
+        let is_near_limit = state.running.len() >= MAX_UNBATCHED || state.demand.is_high();
+        if is_near_limit || !state.waiting.is_empty() {
+            state.running.retain(|(replay, _)| !replay.is_finished());
+        }
+        while state.running.front().is_some_and(|(replay, _)| replay.is_finished()) {
+            state.running.pop_front();
+        }
         let others = state.requests();
-        let has_to_wait = state.demand.add_request(others) || !state.waiting.is_empty();
-        state.ceiling > 1 && (has_to_wait || !self.limits.max_wait.is_zero())
+        let has_to_wait = state.demand.add_request(others) || !self.limits.max_wait.is_zero();
+        state.ceiling > 1 && has_to_wait
     }
 
     /// Notes the replay of a request that went alone.
@@ -136,17 +172,43 @@ impl Queue {
         state.wake_driver();
     }
 
-    /// Returns whether the caller must start a driver.
+    /// Adds `request`. A batch that it completes goes to the caller, whose cache has most of what that needs.
     #[must_use]
-    pub(super) fn push(&self, request: Request) -> bool {
-        let mut state = self.state.lock();
+    pub(super) fn push(&self, request: Box<Request>) -> Pushed {
+        // Dropping a request can run a waker, so this is dropped after the lock.
+        let mut ended = Vec::new();
+        let (state, next_number) = (&mut *self.state.lock(), request.number + 1);
+        state.has_own_scopes =
+            request.has_own_scope || (state.has_own_scopes && !state.waiting.is_empty());
         state.waiting.insert(request.number, request);
-        let is_due = state.waiting.len() >= state.ceiling || self.limits.max_wait.is_zero();
-        if is_due && (self.may_start(&state, false) || self.missing_graph(&state, false).is_some())
-        {
-            state.wake_driver();
+        let requests = state.requests();
+        if state.demand.is_very_high() {
+            state.demand.observe(requests);
         }
-        state.claim_driver()
+        if state.waiting.len() >= state.ceiling || self.limits.max_wait.is_zero() {
+            state.due_before = state.due_before.max(next_number);
+        }
+        let (mut batch, first) = (None, state.waiting.keys().next());
+        if first.is_some_and(|&it| it < state.due_before) && !state.demand.is_probing() {
+            let (may_start, lacks_graph) =
+                (self.may_start(state, false), self.missing_graph(state, false).is_some());
+            if may_start && !lacks_graph && state.largest_ready(state.waiting.len()).0 > 1 {
+                batch = state.start(&mut ended);
+            }
+            if batch.is_none() && (may_start || lacks_graph) {
+                state.wake_driver();
+            }
+        }
+        self.update_takes_all(state);
+        Pushed { batch, needs_driver: !state.waiting.is_empty() && state.claim_driver() }
+    }
+
+    fn update_takes_all(&self, state: &State) {
+        let takes_all =
+            state.demand.is_very_high() && !state.waiting.is_empty() && state.backoff == 0;
+        if self.takes_all.load(Ordering::Relaxed) != takes_all {
+            self.takes_all.store(takes_all, Ordering::Relaxed);
+        }
     }
 
     /// The size that batches wait for on a busy device.
@@ -172,7 +234,7 @@ impl Queue {
     }
 
     /// Removes the request with this number, if it is waiting.
-    pub(super) fn remove(&self, number: u64) -> Option<Request> {
+    pub(super) fn remove(&self, number: u64) -> Option<Box<Request>> {
         let mut state = self.state.lock();
         let request = state.waiting.remove(&number);
         if state.waiting.is_empty() {
@@ -181,7 +243,7 @@ impl Queue {
         request
     }
 
-    /// Ends what [`Next::Start`] began, with the replay if that was submitted.
+    /// Ends a [`Start`], with the replay if that was submitted.
     pub(super) fn end_start(&self, size: usize, replay: Option<Completion>) {
         let mut state = self.state.lock();
         state.starting.replays -= 1;
@@ -193,7 +255,7 @@ impl Queue {
     /// Takes back the requests of a batch that failed. They get smaller batches, until each has either
     /// its result or an error of its own. Returns whether the caller must start a driver.
     #[must_use]
-    pub(super) fn retry(&self, requests: Vec<Request>) -> bool {
+    pub(super) fn retry(&self, requests: Requests) -> bool {
         let mut state = self.state.lock();
         state.shrink(self.limits.size_within(requests.len() - 1));
         state.put_back(requests);
@@ -223,12 +285,14 @@ impl Queue {
         state.driver = Some(context.waker().clone());
         state.running.retain_mut(|(replay, _)| replay.poll_unpin(context).is_pending());
         loop {
-            let first = state.take(1, &mut ended);
-            state.put_back(first);
+            while let Some(first) = state.waiting.first_entry().filter(|it| it.get().has_ended()) {
+                ended.push(first.remove());
+            }
             let mut waiting = state.waiting.values();
             let (count, last) = (waiting.len(), waiting.clone().next_back());
             let Some((first, last)) = waiting.next().zip(last) else {
                 state.driver = None;
+                self.update_takes_all(state);
                 return Next::End;
             };
             let (now, deadline) = (Instant::now(), first.since + self.limits.max_wait);
@@ -236,10 +300,16 @@ impl Queue {
                 state.due_before = last.number + 1;
             }
             if first.number >= state.due_before {
-                return Next::Wait(Some(first.scope.with_deadline(deadline)));
+                return Next::Wait(Some((first.scope.clone(), deadline)));
             }
-            if state.load().replays < super::policy::knob("GL_MIN", 1) {
+            let is_probing = state.demand.is_probing();
+            if is_probing || (state.load().replays == 0 && first.number >= state.flush_before) {
+                let until = (last.since + LINGER).min(first.since + MAX_LINGER);
+                if now < until && (is_probing || !self.may_start(state, false)) {
+                    return Next::Linger(until);
+                }
                 state.flush_before = state.due_before;
+                state.demand.end_probe();
             }
             let is_flushed = first.number < state.flush_before;
             if let Some(size) = self.missing_graph(state, is_flushed) {
@@ -248,17 +318,11 @@ impl Queue {
             }
             let latest = (!self.form.reaches_the_host()).then_some(deadline + MAX_WAIT_FOR_ROOM);
             if !self.may_start(state, is_flushed) && latest.is_none_or(|latest| now < latest) {
-                return Next::Wait(latest.map(|latest| first.scope.with_deadline(latest)));
+                return Next::Wait(latest.map(|latest| (first.scope.clone(), latest)));
             }
-            let (size, graph) = state.largest_ready(count);
-            let graph = graph.cloned();
-            let requests = state.take(size, &mut ended);
-            if requests.len() == size {
-                state.starting.replays += 1;
-                state.starting.requests += size;
-                return Next::Start(requests, graph);
+            if let Some(start) = state.start(&mut ended) {
+                return Next::Start(start);
             }
-            state.put_back(requests);
         }
     }
 }
@@ -276,7 +340,7 @@ impl State {
     }
 
     fn add_replay(&mut self, replay: Completion, size: usize) {
-        self.running.push((replay, size));
+        self.running.push_back((replay, size));
         self.demand.add_replay(self.requests());
     }
 
@@ -287,18 +351,35 @@ impl State {
         largest.map_or((1, None), |(&size, graph)| (size, Some(graph)))
     }
 
+    /// Takes the largest batch that is ready, unless too many of its requests have ended.
+    fn start(&mut self, ended: &mut Requests) -> Option<Start> {
+        let (size, graph) = self.largest_ready(self.waiting.len());
+        let (graph, requests) = (graph.cloned(), self.take(size, ended));
+        if requests.len() < size {
+            self.put_back(requests);
+            return None;
+        }
+        self.starting.replays += 1;
+        self.starting.requests += size;
+        Some(Start { requests, graph })
+    }
+
     /// Removes the first `count` requests that can still run, and moves those that cannot to `ended`.
-    fn take(&mut self, count: usize, ended: &mut Vec<Request>) -> Vec<Request> {
-        let mut taken = Vec::new();
+    fn take(&mut self, count: usize, ended: &mut Requests) -> Requests {
+        let mut taken = Vec::with_capacity(count);
         while taken.len() < count
             && let Some((_, request)) = self.waiting.pop_first()
         {
-            if request.has_ended() { &mut *ended } else { &mut taken }.push(request);
+            // A run that is dropped leaves the queue by itself, and a batch checks the model's scope.
+            let may_have_ended = taken.is_empty() || (self.has_own_scopes && request.has_own_scope);
+            if may_have_ended && request.has_ended() { &mut *ended } else { &mut taken }
+                .push(request);
         }
         taken
     }
 
-    fn put_back(&mut self, requests: Vec<Request>) {
+    fn put_back(&mut self, requests: Requests) {
+        self.has_own_scopes = true;
         self.waiting.extend(requests.into_iter().map(|request| (request.number, request)));
     }
 

@@ -3,8 +3,7 @@
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::time::Instant;
 
-use futures_util::FutureExt;
-use gpulanes::Scope;
+use gpulanes::{Scope, Tensor};
 use tokio::sync::oneshot;
 
 use crate::error::Error;
@@ -12,13 +11,21 @@ use crate::prepared::Outputs;
 use crate::signature::Source;
 
 type Outcome = Result<Outputs, Error>;
+pub(super) type Answer = oneshot::Receiver<Outcome>;
+
+#[allow(clippy::vec_box, reason = "a queue holds each request in a box")]
+pub(super) type Requests = Vec<Box<Request>>;
 
 /// A run that has its graph.
 pub(super) struct Request {
     /// Numbers rise in the order of arrival.
     pub(super) number: u64,
     pub(super) scope: Scope,
+    /// Whether `scope` may be another than the one that batches run in.
+    pub(super) has_own_scope: bool,
     pub(super) sources: Vec<Source>,
+    /// What [`versions`] returned before the inputs were found to be written.
+    pub(super) versions: u64,
     pub(super) location: &'static Location<'static>,
     pub(super) since: Instant,
     pub(super) reply: Reply,
@@ -32,20 +39,27 @@ impl Request {
     /// Whether the run is dropped, cancelled or late, or its device takes no more tasks.
     pub(super) fn has_ended(&self) -> bool {
         self.reply.0.as_ref().is_none_or(oneshot::Sender::is_closed)
-            || self.scope.refusal().now_or_never().is_some()
+            || self.scope.check_open().is_err()
     }
+
+    /// Whether its inputs are still written.
+    pub(super) fn is_ready(&self) -> bool {
+        versions(&self.sources) == self.versions || are_written(&self.sources)
+    }
+}
+
+/// A number that changes whenever a write to one of the `sources` is submitted.
+pub(super) fn versions(sources: &[Source]) -> u64 {
+    sources.iter().filter_map(Source::tensor).map(Tensor::version).sum()
 }
 
 /// Whether a task that reads these `sources` neither waits for their writers nor fails with them.
 pub(super) fn are_written(sources: &[Source]) -> bool {
-    sources.iter().filter_map(Source::tensor).all(|tensor| {
-        let written = tensor.ready();
-        written.is_finished() && matches!(written.now_or_never(), Some(Ok(())))
-    })
+    sources.iter().filter_map(Source::tensor).all(Tensor::is_ready)
 }
 
 impl Reply {
-    pub(super) fn new() -> (Self, oneshot::Receiver<Outcome>) {
+    pub(super) fn new() -> (Self, Answer) {
         let (sender, receiver) = oneshot::channel();
         (Self(Some(sender)), receiver)
     }

@@ -55,6 +55,11 @@ impl<Q> Cached<Q> {
         self.runs_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less) == Ok(1)
     }
 
+    /// Makes the upgrade due again after as many more runs.
+    pub(crate) fn postpone_upgrade(&self) {
+        self.runs_left.store(RUNS_BEFORE_UPGRADE, Ordering::Relaxed);
+    }
+
     pub(crate) fn upgrade(&self, best: Compiled) {
         self.upgraded.get_or_init(|| Arc::new(best));
     }
@@ -158,10 +163,14 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
             _ = self.wake_up.try_send(());
             request.slot.wait().await.clone()
         };
-        match select(pin!(scope.refusal()), pin!(made)).await {
-            Either::Left((refusal, _)) => Err(refusal.into()),
-            Either::Right((outcome, _)) => outcome,
-        }
+        // The box keeps the future small for the many runs that find their graph.
+        Box::pin(async {
+            match select(pin!(scope.refusal()), pin!(made)).await {
+                Either::Left((refusal, _)) => Err(refusal.into()),
+                Either::Right((outcome, _)) => outcome,
+            }
+        })
+        .await
     }
 }
 

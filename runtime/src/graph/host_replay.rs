@@ -175,6 +175,11 @@ impl Work for HostReplay {
             body.cost = body.cost.map(|cost| cost.saturating_add(transfer::cost(host_bytes)));
         }
         let admitted = spec.admit(body, caller)?;
+        for input in &self.inputs {
+            if let Input::Host(data) = &input.0 {
+                self.scope.device().expect_upload((**data).as_ref());
+            }
+        }
         let reading = |received| Reading::new(admitted.completion(&spec), received);
         Ok(HostReplayed {
             readings: received.into_iter().map(reading).collect(),

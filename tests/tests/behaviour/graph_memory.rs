@@ -57,7 +57,8 @@ fn pending_replays(
 ) -> (Gate, Vec<Tensor>) {
     let x = constant(rt, len, 1.0);
     read(&rt.replay(graph, [&x]).submit().unwrap()[0]);
-    let gate = Gate::new(fixture);
+    // The driver may wait for a running kernel before it makes an instance.
+    let gate = Gate::without_kernel(fixture);
     gate.hold(rt, &x);
     (gate, (0..20).flat_map(|_| rt.replay(graph, [&x]).submit().unwrap()).collect())
 }
@@ -141,6 +142,29 @@ fn a_graph_that_is_dropped_while_it_is_captured_frees_its_memory_on_cuda() {
         assert!(matches!(request.clone().try_submit(), Err(TrySubmitError::Busy(_))));
         drop(held);
         request.submit().unwrap();
+    });
+}
+
+#[test]
+fn a_replay_shares_an_instance_if_a_spare_one_does_not_come_on_cuda() {
+    Fixture::run(Kind::Cuda, |fixture| {
+        let (rt, latch) = (fixture.with_lanes(2), Arc::new(Mutex::new(())));
+        let watched = latch.clone();
+        // SAFETY: the body enqueues nothing.
+        let slow = unsafe {
+            CustomOp::recordable("slow").on_cuda(move |_| {
+                drop(watched.lock());
+                Ok(())
+            })
+        };
+        let (recording, [held, free]) = (rt.record(), [1.0, 2.0].map(|it| constant(&rt, 1, it)));
+        let x = recording.input(DType::F32, [1], Layout::RowMajor).unwrap();
+        recording.custom(&slow).reads(&x).submit().unwrap();
+        let graph = recording.finish([&x]).submit().unwrap();
+        let (_no_capture_ends, gate) = (latch.lock().unwrap(), Gate::without_kernel(fixture));
+        gate.hold(&rt, &held);
+        rt.replay(&graph, [&held]).submit().unwrap();
+        assert_eq!(read(&rt.replay(&graph, [&free]).submit().unwrap()[0]), [2.0]);
     });
 }
 

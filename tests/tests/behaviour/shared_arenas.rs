@@ -1,8 +1,10 @@
 //! Graphs that take turns in using the same memory.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use gpulanes::{DType, Graph, Layout, Runtime, Scope, SharedArenas};
+use gpulanes::ops::ReplayInput;
+use gpulanes::{DType, Error, Graph, Layout, Runtime, Scope, SharedArenas};
 use gpulanes_tests::values::{constant, read};
 use gpulanes_tests::{Fixture, on_every_device, wait_until};
 use rand::rngs::StdRng;
@@ -15,6 +17,7 @@ on_every_device!(
     graphs_of_any_sizes_end_up_on_one_arena,
     replays_of_different_graphs_never_meet_in_an_arena,
     a_shared_arena_gives_way_to_a_tensor,
+    graphs_in_steady_use_do_not_keep_their_arena_from_a_tensor,
     a_small_graph_leaves_a_large_arena_that_is_in_the_way,
     arenas_of_another_runtime_are_refused,
 );
@@ -89,10 +92,38 @@ fn a_shared_arena_gives_way_to_a_tensor(fixture: &Fixture) {
     let graphs = [30, 10, 20].map(|size| add_one(&rt, &arenas, size * unit));
     let pinned = rt.reserve([]).for_replay(&graphs[1]).submit().unwrap();
     assert!(rt.empty(DType::F32, [50 * unit]).try_submit().is_err());
+    assert_eq!(rt.stats().graph_instances, 3, "no instance is evicted in vain");
     drop(pinned);
     drop(block(fixture, &rt, 50, 0.0));
     assert_eq!(rt.stats().graph_instances, 0);
     graphs.iter().rev().for_each(|graph| check(&rt, graph, 1.0));
+}
+
+/// These replays allocate nothing, so only their need for an arena can hold them up.
+fn graphs_in_steady_use_do_not_keep_their_arena_from_a_tensor(fixture: &Fixture) {
+    let (rt, is_done) = (&limited(fixture, 2, 64), &AtomicBool::new(false));
+    let (arenas, unit) = (rt.shared_arenas(), fixture.mebibytes(1) / 4);
+    let graphs = Vec::from_iter((0..24).map(|_| add_one(rt, &arenas, 40 * unit)));
+    let client = |graphs: &[Graph]| {
+        for graph in graphs.iter().cycle().take_while(|_| !is_done.load(Ordering::Relaxed)) {
+            let replay = rt.host_replay(graph, [ReplayInput::from_bytes(1f32.to_ne_bytes())], [0]);
+            match replay.submit() {
+                Ok(mut done) => {
+                    assert_eq!(done.readings.remove(0).wait().unwrap(), 2f32.to_ne_bytes())
+                }
+                Err(error) => assert!(matches!(error, Error::OutOfMemory { .. }), "{error}"),
+            }
+        }
+    };
+    thread::scope(|scope| {
+        graphs.chunks(12).for_each(|graphs| _ = scope.spawn(move || client(graphs)));
+        let outcome = (0..20).try_for_each(|_| {
+            wait_until(|| rt.stats().graph_instances > 12);
+            rt.empty(DType::F32, [50 * unit]).submit().map(drop)
+        });
+        is_done.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
 }
 
 fn a_small_graph_leaves_a_large_arena_that_is_in_the_way(fixture: &Fixture) {
