@@ -7,9 +7,10 @@ use futures_util::future::try_join_all;
 use gpulanes::{Runtime, Tensor, block_on, f16};
 use gpulanes_onnx::Model;
 
-use crate::load::{self, device_round, medians, run_on_device, warm_up};
+use crate::load::{self, device_round, medians, run_on_device, tokio_round, warm_up};
 
 const MANY: usize = 128;
+const THREADS: usize = 4;
 const BATCH: usize = 64;
 const FEW: [usize; 5] = [1, 2, 4, 8, 16];
 /// Batching may change a result by this share of the largest value.
@@ -17,9 +18,10 @@ const TOLERANCE: f32 = 2e-2;
 
 pub fn run(rt: &Runtime, paths: &[PathBuf], many_only: bool) -> Result<()> {
     println!(
-        "{:<32}128 clients  mean batch  batch 64  x as fast  on / off: {FEW:?}",
+        "{:<32}128 clients: 1 thread  {THREADS} threads  mean batch  batch 64  x as fast  on / off: {FEW:?}",
         "µs a request"
     );
+    let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).build()?;
     for path in paths {
         let (on, off) = (load::network(rt, path, BATCH)?, load::network(rt, path, 1)?);
         let input = |batch, seed| {
@@ -38,20 +40,22 @@ pub fn run(rt: &Runtime, paths: &[PathBuf], many_only: bool) -> Result<()> {
         let whole = &[input(BATCH, 0)?];
         let items = (whole[0].len() / inputs[0].len()) as f64;
         warm_up(rt, &off, || time(&off, whole))?;
-        warm_up(rt, &on, || time(&on, &inputs))?;
+        let threaded = || Ok(tokio_round(&tokio, &on, &inputs)?.us_each);
+        warm_up(rt, &on, || time(&on, &inputs).and(threaded()))?;
         let before = on.stats().batches;
-        let [many, batch] = medians([&|| time(&on, &inputs), &|| Ok(time(&off, whole)? / items)])?;
+        let [one, many, batch] =
+            medians([&|| time(&on, &inputs), &threaded, &|| Ok(time(&off, whole)? / items)])?;
         let (mut requests, mut replays) = (0.0, 0.0);
         for (size, count) in on.stats().batches {
             let count = (count - before.get(&size).unwrap_or(&0)) as f64;
             (requests, replays) = (requests + size as f64 * count, replays + count);
         }
         let against = match items > 1.0 {
-            true => format!("{batch:>10.2}{:>11.2}", batch / many),
+            true => format!("{batch:>10.2}{:>6.2}{:>5.2}", batch / one, batch / many),
             false => format!("{:>10}{:>11}", "-", "-"),
         };
         let (name, mean) = (load::short_name(path), requests / replays);
-        println!("{name:<32}{many:>11.2}{mean:>12.1}{against}           {ratios}");
+        println!("{name:<32}{one:>21.2}{many:>11.2}{mean:>12.1}{against}           {ratios}");
         check(&on, &off, &inputs)?;
     }
     Ok(())

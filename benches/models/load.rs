@@ -9,6 +9,7 @@ use gpulanes::{DType, Runtime, Tensor, block_on};
 use gpulanes_onnx::{Array, Dimension, ElementType, Model};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use tokio::runtime::Runtime as Executor;
 
 const ROUND_TIME: Duration = Duration::from_millis(30);
 
@@ -87,6 +88,15 @@ pub fn device_round(model: &Model, inputs: &[Tensor]) -> Result<Round> {
     let all =
         |end| inputs.iter().map(move |input| client(end, move || run_on_device(model, input)));
     round(|end| block_on(try_join_all(all(end)))?, if inputs.len() > 16 { 3 } else { 1 })
+}
+
+/// Like [`device_round`], with each client as a task of `tokio`.
+pub fn tokio_round(tokio: &Executor, model: &Model, inputs: &[Tensor]) -> Result<Round> {
+    let spawn = |end, (model, input): (Model, Tensor)| {
+        tokio.spawn(async move { client(end, || run_on_device(&model, &input)).await })
+    };
+    let all = |end| inputs.iter().map(move |input| spawn(end, (model.clone(), input.clone())));
+    round(|end| tokio.block_on(try_join_all(all(end)))?.into_iter().collect(), 3)
 }
 
 /// Repeats `round` until it makes no more graphs or instances.

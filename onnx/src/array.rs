@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 use gpulanes::{Element, Pinned};
+use smallvec::SmallVec;
 
 use crate::element::{ElementType, Scalar};
 use crate::error::{Error, Result, invalid, unsupported};
@@ -20,7 +21,8 @@ const MAX_ELEMENTS: usize = 1 << 40;
 #[derive(Clone)]
 pub struct Array {
     element: ElementType,
-    shape: Vec<usize>,
+    /// Most shapes need no allocation, which keeps a clone cheap.
+    shape: SmallVec<[usize; 4]>,
     bytes: Bytes,
 }
 

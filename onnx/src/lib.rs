@@ -30,7 +30,7 @@
 // Imports follow the same order, except that `operators` comes after the `ir` that it writes. Each
 // module imports only those before it in this list, and no two files import each other:
 //
-//   error, element, array, port, metadata, stats, run, turns, file, ir, operators, passes, batching, exec,
+//   error, element, array, port, metadata, stats, run, lock, turns, file, ir, operators, passes, batching, exec,
 //   signature, prepared, selection, dispatch, profile, model, stream, builder
 
 mod array;
@@ -42,6 +42,7 @@ mod error;
 mod exec;
 mod file;
 mod ir;
+mod lock;
 mod metadata;
 mod model;
 mod operators;

@@ -28,7 +28,10 @@ use crate::stats::ModelStats;
 /// one copy of the weights. Runs that have to wait for the device are batched; see
 /// [`ModelBuilder::max_batch`](crate::ModelBuilder::max_batch).
 #[derive(Clone)]
-pub struct Model {
+pub struct Model(Arc<Handle>);
+
+/// Every run keeps its model, and with this one reference it touches no count that other models' runs share.
+struct Handle {
     scope: Scope,
     /// Whether `scope` came from [`Model::within`].
     has_own_scope: bool,
@@ -60,50 +63,42 @@ impl Model {
         let selection = Selection::new(&signature.outputs, (0..signature.outputs.len()).collect());
         let dispatcher = Dispatcher::new(scope, graphs, limits);
         let shared = Arc::new(Shared { signature, metadata, dispatcher, nodes });
-        Ok(Self {
-            scope: scope.clone(),
-            has_own_scope: false,
-            shared,
-            selection: Arc::new(selection),
-        })
+        let (scope, selection) = (scope.clone(), Arc::new(selection));
+        Ok(Self(Arc::new(Handle { scope, has_own_scope: false, shared, selection })))
     }
 
     /// What the model's file says about it.
     pub fn metadata(&self) -> &Metadata {
-        &self.shared.metadata
+        &self.0.shared.metadata
     }
 
     /// The counts of batches, of the time in queues and of the uses of graphs.
     pub fn stats(&self) -> ModelStats {
-        self.shared.dispatcher.stats()
+        self.0.shared.dispatcher.stats()
     }
 
     /// The inputs that a run must be given. An input that has a default in the model counts as a
     /// weight.
     pub fn inputs(&self) -> &[Port] {
-        &self.shared.signature.inputs
+        &self.0.shared.signature.inputs
     }
 
     /// The outputs that a run returns, in order.
     pub fn outputs(&self) -> &[Port] {
-        &self.selection.ports
+        &self.0.selection.ports
     }
 
     /// How many sets of input shapes have a graph at present.
     pub fn graphs(&self) -> usize {
-        self.shared.dispatcher.graphs.len()
+        self.0.shared.dispatcher.graphs.len()
     }
 
     /// Returns the same model, but with runs that submit to `scope` and so have its priority, deadline
     /// and cancellation. `scope` must be on the model's device.
     #[must_use]
     pub fn within(&self, scope: &Scope) -> Self {
-        Self {
-            scope: scope.clone(),
-            has_own_scope: true,
-            shared: self.shared.clone(),
-            selection: self.selection.clone(),
-        }
+        let (shared, selection) = (self.0.shared.clone(), self.0.selection.clone());
+        Self(Arc::new(Handle { scope: scope.clone(), has_own_scope: true, shared, selection }))
     }
 
     /// Returns the same model, but with runs that return only the outputs with these `names`, in this
@@ -112,14 +107,15 @@ impl Model {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, Error> {
-        let signature = &self.shared.signature;
+        let signature = &self.0.shared.signature;
         let positions = names.into_iter().map(|name| signature.output(name.as_ref()));
         let positions = positions.collect::<Result<Vec<_>, _>>()?;
         if positions.is_empty() {
             return Err(Error::argument("no output is named, but a run must return one"));
         }
         let selection = Arc::new(Selection::new(&signature.outputs, positions));
-        Ok(Self { selection, ..self.clone() })
+        let (scope, shared) = (self.0.scope.clone(), self.0.shared.clone());
+        Ok(Self(Arc::new(Handle { scope, shared, selection, ..*self.0 })))
     }
 
     /// Runs the model on named inputs, and copies the outputs to the host.
@@ -181,7 +177,7 @@ impl Model {
             let compiled = run.compiled.clone();
             let tasks = run.profile().await?;
             let with_nodes = |(task, nodes): (_, &Vec<usize>)| {
-                let nodes = nodes.iter().map(|&node| model.shared.nodes[node].clone()).collect();
+                let nodes = nodes.iter().map(|&node| model.0.shared.nodes[node].clone()).collect();
                 ProfiledTask { task, nodes }
             };
             Ok(tasks.into_iter().zip(&compiled.task_nodes).map(with_nodes).collect())
@@ -204,7 +200,7 @@ impl Model {
         let inputs = Vec::from_iter(inputs.into_iter().map(|(it, x)| (it.as_ref().to_owned(), x)));
         let (model, reference, location) = (self.clone(), reference.clone(), Location::caller());
         Run::new(async move {
-            if model.shared.nodes != reference.shared.nodes {
+            if model.0.shared.nodes != reference.0.shared.nodes {
                 return Err(Error::argument("the reference has other nodes than the model"));
             }
             let mut first = 0;
@@ -217,7 +213,7 @@ impl Model {
                 for (&node, found) in found.range(..=last) {
                     let mut pairs = found.iter().zip(expected.get(&node).into_iter().flatten());
                     if pairs.any(|(a, b)| a.shape() == b.shape() && !agree(a, b)) {
-                        return Ok(Some(model.shared.nodes[node].clone()));
+                        return Ok(Some(model.0.shared.nodes[node].clone()));
                     }
                 }
                 first = last + 1;
@@ -233,7 +229,7 @@ impl Model {
         location: &'static Location<'static>,
     ) -> Result<BTreeMap<usize, Vec<Array>>, Error> {
         let sources = inputs.iter().map(|(name, array)| (name, Source::Host(array.clone())));
-        let bound = self.shared.signature.bind(sources)?;
+        let bound = self.0.shared.signature.bind(sources)?;
         let run = self.prepare(bound, Some(first), location).await?;
         let (compiled, mut results) = (run.compiled.clone(), BTreeMap::<_, Vec<_>>::new());
         if !compiled.probed_nodes.is_empty() {
@@ -248,15 +244,15 @@ impl Model {
     }
 
     pub(crate) fn scope(&self) -> &Scope {
-        &self.scope
+        &self.0.scope
     }
 
     pub(crate) fn signature(&self) -> &Signature {
-        &self.shared.signature
+        &self.0.shared.signature
     }
 
     pub(crate) fn selection(&self) -> &Selection {
-        &self.selection
+        &self.0.selection
     }
 
     /// Checks `inputs`, runs them alone or in a batch, and `pick`s the selected outputs.
@@ -269,8 +265,8 @@ impl Model {
     ) -> Run<T> {
         let (bound, model, location) = (self.bind(inputs), self.clone(), Location::caller());
         Run::new(async move {
-            let outputs = model.dispatch(bound?, deliveries(&model.selection), location).await?;
-            Ok(pick(&model.selection, &outputs))
+            let outputs = model.dispatch(bound?, deliveries(&model.0.selection), location).await?;
+            Ok(pick(&model.0.selection, &outputs))
         })
     }
 
@@ -280,9 +276,9 @@ impl Model {
         deliveries: &Arc<[Delivery]>,
         location: &'static Location<'static>,
     ) -> Result<Outputs, Error> {
-        let (scope, entry, sources) = self.graph(bound, None, true, location).await?;
-        let caller = Caller { scope, has_own_scope: self.has_own_scope, location };
-        self.shared.dispatcher.run(caller, entry, sources, deliveries).await
+        let (entry, sources) = self.graph(bound, None, true, location).await?;
+        let caller = Caller { scope: &self.0.scope, has_own_scope: self.0.has_own_scope, location };
+        self.0.shared.dispatcher.run(caller, entry, sources, deliveries).await
     }
 
     /// Checks `inputs`, gets their graph, uploads the inputs that the graph reads, and calls `body`.
@@ -303,7 +299,7 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Result<Bound, Error> {
-        self.shared.signature.bind(inputs.into_iter().map(|(name, input)| (name, input.into().0)))
+        self.0.shared.signature.bind(inputs.into_iter().map(|(name, input)| (name, input.into().0)))
     }
 
     async fn prepare(
@@ -312,8 +308,9 @@ impl Model {
         probes_from: Option<usize>,
         location: &'static Location<'static>,
     ) -> Result<Prepared, Error> {
-        let (scope, entry, sources) = self.graph(bound, probes_from, false, location).await?;
-        self.shared.dispatcher.prepare(&scope, &entry, &sources, HostBudget::NONE).await
+        let (entry, sources) = self.graph(bound, probes_from, false, location).await?;
+        let scope = self.0.scope.called_from(location);
+        self.0.shared.dispatcher.prepare(&scope, &entry, &sources, HostBudget::NONE).await
     }
 
     /// Gets the graph for a call, and checks what only that graph knows about the inputs.
@@ -323,15 +320,15 @@ impl Model {
         probes_from: Option<usize>,
         is_hurried: bool,
         location: &'static Location<'static>,
-    ) -> Result<(Scope, Entry, Vec<Source>), Error> {
-        let (spec, scope) = (GraphSpec { inputs, probes_from }, self.scope.called_from(location));
-        let entry = self.shared.dispatcher.graphs.get(spec, is_hurried, &scope, location).await?;
+    ) -> Result<(Entry, Vec<Source>), Error> {
+        let (spec, scope) = (GraphSpec { inputs, probes_from }, &self.0.scope);
+        let entry = self.0.shared.dispatcher.graphs.get(spec, is_hurried, scope, location).await?;
         for (lengths, node) in &entry.single().lengths_inputs {
             if let Source::Host(array) = &sources[lengths.input] {
                 lengths.check(array).map_err(|problem| problem.in_node(node))?;
             }
         }
-        Ok((scope, entry, sources))
+        Ok((entry, sources))
     }
 }
 

@@ -35,7 +35,10 @@ pub struct Streams {
 /// dropped holds up the later ones of its stream. A call that fails, is cancelled or is dropped before it
 /// resolves leaves the state as it was.
 #[derive(Clone)]
-pub struct Stream {
+pub struct Stream(Arc<Handle>);
+
+/// A call keeps this, and so touches no count of references that other streams share.
+struct Handle {
     model: Model,
     shared: Arc<Shared>,
 }
@@ -129,7 +132,7 @@ impl Streams {
             state: Mutex::new(self.wiring.initial()),
             _place: place.map_err(|_| Error::TooManyStreams { limit: self.limit })?,
         };
-        Ok(Stream { model: self.model.clone(), shared: Arc::new(shared) })
+        Ok(Stream(Arc::new(Handle { model: self.model.clone(), shared: Arc::new(shared) })))
     }
 }
 
@@ -137,7 +140,7 @@ impl Stream {
     /// Returns the same stream, but with calls that have the priority, deadline and cancellation of `scope`.
     #[must_use]
     pub fn within(&self, scope: &Scope) -> Self {
-        Self { model: self.model.within(scope), shared: self.shared.clone() }
+        Self(Arc::new(Handle { model: self.0.model.within(scope), shared: self.0.shared.clone() }))
     }
 
     /// Runs one chunk on the inputs that are not state, and returns the model's outputs that are not.
@@ -148,7 +151,8 @@ impl Stream {
     ) -> Run<Vec<Array>> {
         let owned = inputs.into_iter().map(|(name, it)| (name.as_ref().to_owned(), it.into().0));
         let (inputs, location) = (Vec::from_iter(owned), Location::caller());
-        self.in_turn(async move |Self { model, shared }| {
+        self.in_turn(async move |stream| {
+            let Handle { model, shared } = &*stream;
             let (Wiring { links, deliveries }, signature) = (&*shared.wiring, model.signature());
             let names = links.iter().map(|link| signature.inputs[link.input].name());
             let state = names.zip(shared.state.lock().clone());
@@ -156,7 +160,7 @@ impl Stream {
             let bound = signature.bind(given.chain(state))?;
             let outputs = model.dispatch(bound, deliveries, location).await?;
             let new = Vec::from_iter(links.iter().filter_map(|it| outputs[it.output].clone()));
-            for tensor in new.iter().filter_map(Source::tensor) {
+            for tensor in new.iter().filter_map(Source::tensor).filter(|it| !it.is_ready()) {
                 tensor.ready().await?;
             }
             shared.replace_state(new);
@@ -167,8 +171,9 @@ impl Stream {
     /// Copies the state to the host, in the order in which [`Model::streams`] was given it.
     #[track_caller]
     pub fn state(&self) -> Run<Vec<Array>> {
-        let scope = self.model.scope().called_from(Location::caller());
-        self.in_turn(async move |Self { model, shared }| {
+        let scope = self.0.model.scope().called_from(Location::caller());
+        self.in_turn(async move |stream| {
+            let Handle { model, shared } = &*stream;
             let (state, mut arrays) = (shared.state.lock().clone(), Vec::new());
             for (source, link) in state.into_iter().zip(&shared.wiring.links) {
                 let array = match source {
@@ -184,7 +189,8 @@ impl Stream {
     /// Replaces the state by arrays like those that [`Stream::state`] returns.
     pub fn set_state(&self, state: impl IntoIterator<Item = Array>) -> Run<()> {
         let arrays = Vec::from_iter(state);
-        self.in_turn(async move |Self { model, shared }| {
+        self.in_turn(async move |stream| {
+            let Handle { model, shared } = &*stream;
             let (links, found) = (&shared.wiring.links, arrays.len());
             if found != links.len() {
                 let needed = links.len();
@@ -202,8 +208,8 @@ impl Stream {
 
     /// Returns the stream to its initial state.
     pub fn reset(&self) -> Run<()> {
-        self.in_turn(async |Self { shared, .. }| {
-            shared.replace_state(shared.wiring.initial());
+        self.in_turn(async |stream| {
+            stream.shared.replace_state(stream.shared.wiring.initial());
             Ok(())
         })
     }
@@ -211,9 +217,9 @@ impl Stream {
     /// Calls `body` once the stream's earlier calls have ended, unless the scope refuses tasks before then.
     fn in_turn<T, F: Future<Output = Result<T, Error>> + Send>(
         &self,
-        body: impl FnOnce(Self) -> F + Send + 'static,
+        body: impl FnOnce(Arc<Handle>) -> F + Send + 'static,
     ) -> Run<T> {
-        let (stream, ticket) = (self.clone(), self.shared.turns.ticket());
+        let (stream, ticket) = (self.0.clone(), self.0.shared.turns.ticket());
         Run::new(async move {
             // Watching for a refusal takes a lock that all streams share, so a call that can go on only checks.
             let scope = stream.model.scope();

@@ -30,8 +30,6 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// Opens the GPU. Libraries are looked for in `library_folder` first.
     pub(crate) fn open(ordinal: usize, library_folder: Option<&Path>) -> Result<Self, DeviceError> {
-        super::driver::SLOW
-            .store(std::env::var_os("SLOW").is_some(), std::sync::atomic::Ordering::Relaxed);
         let context = Context::retain(ordinal)?;
         let libraries = Libraries::load(library_folder)?;
         libraries.cublas()?;

@@ -87,10 +87,11 @@ pub(super) unsafe fn enqueue(lane: &GpuLane, mut copies: &[ViewCopy]) -> Result<
         let mut table = CopyTable::new(copies.len());
         let taken = copies.iter().take_while(|copy| table.push(copy)).count();
         // SAFETY: the caller meets this function's contract.
-        match taken {
-            0 => unsafe { lane.copy(&first.from, &first.to) },
-            // SAFETY: as above.
-            _ => unsafe { lane.builtins().copy_all(lane.into(), &table) },
+        unsafe {
+            match taken {
+                0 => lane.copy(&first.from, &first.to),
+                _ => lane.builtins().copy_all(lane.into(), &table),
+            }
         }?;
         copies = &copies[taken.max(1)..];
     }

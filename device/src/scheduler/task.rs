@@ -246,11 +246,14 @@ impl Task {
         if self.reached(Phase::Complete) {
             return Poll::Ready(());
         }
+        let is_first = links.wakers.is_empty();
         if !links.wakers.iter().any(|known| known.will_wake(&waker)) {
             links.wakers.push(waker);
         }
         drop(links);
-        self.notify_lane(ready);
+        if is_first {
+            self.notify_lane(ready);
+        }
         Poll::Pending
     }
 

@@ -21,6 +21,10 @@ use crate::error::{Result, require};
 use crate::ir::Program;
 use crate::passes::MAX_AXES;
 
+/// The requests' arrays on the host travel as one if each has at most this many bytes. Joining or splitting larger
+/// ones would cost more than a transfer for each.
+pub(crate) const MAX_PACKED_BYTES: usize = 32 << 10;
+
 /// Steps without a rule multiply, so the rewrite gives up beyond this many.
 const MAX_STEPS: usize = 1 << 21;
 

@@ -31,8 +31,9 @@ pub(super) async fn submit(
             own.map(with_an_axis).try_for_each(|source| source.map(|it| sources.push(it)))?;
         }
     }
-    let tensors = |delivery| if delivery == Delivery::Device { requests.len() } else { 1 };
-    let deliveries = Vec::from_iter(form.delivered().flat_map(|it| repeat_n(it, tensors(it))));
+    let parts =
+        |(delivery, &is_packed)| repeat_n(delivery, if is_packed { 1 } else { requests.len() });
+    let deliveries = Vec::from_iter(form.delivered().zip(&graph.is_packed).flat_map(parts));
     let sizes = Vec::from_iter(sources.iter().filter_map(upload_size));
     // Within this reservation, that of `Prepared` does not wait.
     let reservation = reserve_now(scope.reserve(sizes).for_replay(&graph.graph))?;
@@ -51,17 +52,20 @@ pub(super) fn reserve_now(reserve: Reserve) -> Result<Reservation, Error> {
 /// Waits for the outputs on the host, and returns each request's outputs.
 pub(super) async fn results(
     batch: Submitted,
+    graph: &Compiled,
     form: &Form,
     size: usize,
 ) -> Result<Vec<Outputs>, Error> {
-    let mut found = batch.outputs().await?.into_iter();
-    let mut results = vec![Vec::new(); size];
-    for delivery in &*form.deliveries {
-        let all = (*delivery == Delivery::Host).then(|| found.next()).flatten().flatten();
+    let (mut found, mut is_packed) = (batch.outputs().await?.into_iter(), graph.is_packed.iter());
+    let mut results = Vec::from_iter((0..size).map(|_| Vec::with_capacity(form.deliveries.len())));
+    for &delivery in &*form.deliveries {
+        let is_delivered = delivery != Delivery::Nowhere;
+        let is_packed = is_delivered && is_packed.next() == Some(&true);
+        let all = is_packed.then(|| found.next()).flatten().flatten();
         for (index, outputs) in results.iter_mut().enumerate() {
-            outputs.push(match delivery {
-                Delivery::Device => found.next().flatten(),
-                _ => all.as_ref().and_then(Source::array).map(|it| Source::Host(it.row(index))),
+            outputs.push(match all.as_ref().and_then(Source::array) {
+                Some(all) => Some(Source::Host(all.row(index))),
+                None => is_delivered.then(|| found.next()).flatten().flatten(),
             });
         }
     }

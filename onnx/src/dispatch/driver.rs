@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either, select};
+use futures_util::future::{BoxFuture, Either, FusedFuture, select};
 use gpulanes::Completion;
 
 use super::queue::{Failure, Next, Queue, Start};
@@ -39,7 +39,12 @@ impl Dispatcher {
     pub(super) fn start_driver(self: &Arc<Self>, entry: &Entry, queue: &Arc<Queue>) {
         let (this, entry, queue) = (self.clone(), entry.clone(), queue.clone());
         let (mut timer, mut lingers_until) = (None, None);
+        let scope = self.scope.clone();
+        let mut refusal = async move { scope.refusal().await }.boxed().fuse();
         self.started_threads().spawn(Box::pin(poll_fn(move |context| {
+            if refusal.is_terminated() || refusal.poll_unpin(context).is_ready() {
+                drop(queue.remove_plain());
+            }
             loop {
                 if lingers_until.is_some_and(|until| Instant::now() < until) {
                     context.waker().wake_by_ref();
@@ -59,9 +64,12 @@ impl Dispatcher {
                     Next::Linger(until) => lingers_until = Some(until),
                     Next::Wait(Some((scope, until))) => {
                         // A scope refuses tasks at its deadline, which makes it a timer.
-                        let scope = scope.with_deadline(until);
+                        let scope = scope.as_ref().unwrap_or(&this.scope).with_deadline(until);
                         let timer = timer.insert(Box::pin(async move { scope.refusal().await }));
                         ready!(timer.poll_unpin(context));
+                        // The model's scope may be what refuses, which only the next poll would notice.
+                        context.waker().wake_by_ref();
+                        return Poll::Pending;
                     }
                     Next::Wait(None) => return Poll::Pending,
                     Next::End => return Poll::Ready(()),
@@ -99,7 +107,8 @@ impl Dispatcher {
     }
 
     async fn run_single(&self, entry: &Entry, queue: &Queue, request: Request) {
-        let Request { scope, sources, mut reply, .. } = request;
+        let Request { scope, sources, location, mut reply, .. } = request;
+        let scope = scope.as_ref().unwrap_or(&self.scope).called_from(location);
         let submit = self.submit_alone(&scope, entry, &sources, &queue.form.deliveries);
         let submitted = match select(pin!(reply.abandoned()), pin!(submit)).await {
             Either::Left(_) => return queue.end_start(1, None),
@@ -118,9 +127,9 @@ impl Dispatcher {
         graph: Arc<Compiled>,
     ) {
         let (scope, size) = (self.scope.called_from(requests[0].location), requests.len());
-        let submitted = batch::submit(scope, graph, &queue.form, &requests).await;
+        let submitted = batch::submit(scope, graph.clone(), &queue.form, &requests).await;
         let batch = end_start(queue, size, submitted).inspect(|_| self.count(size));
-        match async { batch::results(batch?, &queue.form, size).await }.await {
+        match async { batch::results(batch?, &graph, &queue.form, size).await }.await {
             // If the replay fails later, its outputs on the device carry the error.
             Ok(results) => {
                 for (request, outputs) in requests.into_iter().zip(results) {

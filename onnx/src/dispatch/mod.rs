@@ -58,8 +58,9 @@ pub(crate) struct Dispatcher {
 }
 
 /// Who starts a run.
-pub(crate) struct Caller {
-    pub(crate) scope: Scope,
+#[derive(Clone, Copy)]
+pub(crate) struct Caller<'a> {
+    pub(crate) scope: &'a Scope,
     /// Whether `scope` may be another than the one that the model was loaded with.
     pub(crate) has_own_scope: bool,
     pub(crate) location: &'static Location<'static>,
@@ -78,9 +79,18 @@ struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// Waits for the run's `answer`, or for its `scope` to refuse tasks.
-    async fn wait(mut self, scope: &Scope, mut answer: Answer) -> Result<Outputs, Error> {
-        let answer = match select(&mut answer, pin!(scope.refusal())).await {
+    /// Waits for the run's `answer`, or for its scope to refuse tasks.
+    async fn wait(mut self, caller: Caller<'_>, mut answer: Answer) -> Result<Outputs, Error> {
+        let Caller { scope, has_own_scope, .. } = caller;
+        // From now on the driver watches the model's scope, once for all runs.
+        let refusal = async {
+            match scope.check_open() {
+                Err(refusal) => refusal,
+                Ok(()) if has_own_scope => scope.refusal().await,
+                Ok(()) => std::future::pending().await,
+            }
+        };
+        let answer = match select(&mut answer, pin!(refusal)).await {
             Either::Left((answer, _)) => answer,
             // A shutdown finishes what has been submitted.
             Either::Right((gpulanes::Error::ShutDown, answer)) => {
@@ -130,7 +140,7 @@ impl Dispatcher {
     /// Allocators are several times slower from 1 KiB on, so the large parts of this future have boxes of their own.
     pub(crate) async fn run(
         self: &Arc<Self>,
-        caller: Caller,
+        caller: Caller<'_>,
         entry: Entry,
         sources: Vec<Source>,
         deliveries: &Arc<[Delivery]>,
@@ -138,21 +148,22 @@ impl Dispatcher {
         if entry.is_due_for_upgrade() && self.threads().is_some() {
             self.upgrade(&entry);
         }
-        let (scope, versions) = (&caller.scope, versions(&sources));
+        let (scope, versions) = (caller.scope, versions(&sources));
         let may_join =
             self.limits.max_batch > 1 && scope.may_merge_into(&self.scope) && are_written(&sources);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
         if let Some(queue) =
             queue.as_ref().filter(|it| it.takes_request() && self.threads().is_some())
         {
-            let (place, answer) = self.enqueue(&caller, &entry, queue, sources, versions);
-            let outputs = place.wait(scope, answer).await?;
+            let (place, answer) = self.enqueue(caller, &entry, queue, sources, versions);
+            let outputs = place.wait(caller, answer).await?;
             if caller.has_own_scope && !queue.form.reaches_the_host() {
-                Box::pin(batch::follow(scope, &outputs)).await?;
+                Box::pin(batch::follow(&scope.called_from(caller.location), &outputs)).await?;
             }
             return Ok(outputs);
         }
         let run = {
+            let scope = &scope.called_from(caller.location);
             let (run, replay) =
                 Box::pin(self.submit_alone(scope, &entry, &sources, deliveries)).await?;
             if let Some(queue) = queue {
@@ -166,17 +177,17 @@ impl Dispatcher {
 
     fn enqueue<'a>(
         self: &Arc<Self>,
-        caller: &Caller,
+        caller: Caller<'_>,
         entry: &Entry,
         queue: &'a Arc<Queue>,
         sources: Vec<Source>,
         versions: u64,
     ) -> (Place<'a>, Answer) {
-        let Caller { ref scope, has_own_scope, location } = *caller;
-        let (number, scope) = (self.arrivals.fetch_add(1, Ordering::Relaxed), scope.clone());
+        let Caller { scope, has_own_scope, location } = caller;
+        let (number, scope) =
+            (self.arrivals.fetch_add(1, Ordering::Relaxed), has_own_scope.then(|| scope.clone()));
         let ((reply, answer), since) = (Reply::new(), Instant::now());
-        let request =
-            Request { number, scope, has_own_scope, sources, versions, location, since, reply };
+        let request = Request { number, scope, sources, versions, location, since, reply };
         let Pushed { batch, needs_driver } = queue.push(Box::new(request));
         if needs_driver {
             self.start_driver(entry, queue);

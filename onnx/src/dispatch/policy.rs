@@ -4,10 +4,9 @@ use std::time::Duration;
 
 /// Up to this many requests at once run as fast on the lanes as in batches.
 pub(super) const MAX_UNBATCHED: usize = 16;
+/// A batch of this size costs the host little more for each request than any larger one.
 const SMALL_BATCH: usize = 32;
-/// The most requests at once are remembered for one to two times this many replays.
-const WINDOW_REPLAYS: usize = 16;
-/// The requests between probes, which double for as long as the probes find few callers. At the limit, under
+/// The requests between probes, which double for as long as the probes find no more callers. At the limit, under
 /// one request in a hundred takes the detour.
 const MIN_PROBE_INTERVAL: usize = 64;
 const MAX_PROBE_INTERVAL: usize = 4096;
@@ -28,16 +27,15 @@ pub(super) struct Load {
     pub(super) requests: usize,
 }
 
-/// Estimates how many callers a queue has, by the most requests that it has lately had at once.
+/// Estimates how many callers a queue has. The estimate rises to the number of requests that are seen at once, and
+/// is halved whenever the device has run out of work and few have come.
 ///
 /// If the device is faster than the thread that submits, few requests are in flight although many callers wait
 /// for that thread. So while requests overlap, a *probe* now and then holds them in the queue for as long as more
 /// keep coming.
 #[derive(Debug, Default)]
 pub(super) struct Demand {
-    /// The most requests at once in this window, and in the one before.
-    peaks: [usize; 2],
-    replays: usize,
+    callers: usize,
     /// How many requests in a row have overlapped with others since the last probe.
     overlapping: usize,
     probe_interval: usize,
@@ -48,11 +46,12 @@ impl Demand {
     /// Notes a request that arrives beside this many `others`, and returns whether it is to be queued.
     pub(super) fn add_request(&mut self, others: usize) -> bool {
         self.observe(others + 1);
-        self.overlapping = if others == 0 { 0 } else { self.overlapping + 1 };
+        self.overlapping += 1;
         let interval = self.probe_interval.max(MIN_PROBE_INTERVAL);
-        if self.is_high() {
-            (self.overlapping, self.probe_interval, self.is_probing) = (0, 0, false);
-        } else if self.overlapping > interval {
+        if others == 0 {
+            self.overlapping = 0;
+            self.callers -= self.callers.div_ceil(16);
+        } else if self.overlapping > interval && !self.is_very_high() {
             (self.overlapping, self.is_probing) = (0, true);
             self.probe_interval = MAX_PROBE_INTERVAL.min(2 * interval);
         }
@@ -61,46 +60,38 @@ impl Demand {
 
     /// Notes that there are this many `requests` at once.
     pub(super) fn observe(&mut self, requests: usize) {
-        self.peaks[0] = self.peaks[0].max(requests);
+        if requests > self.callers {
+            self.callers = requests;
+            if self.is_very_high() {
+                (self.probe_interval, self.is_probing) = (0, false);
+            }
+        }
+    }
+
+    /// Notes that no more requests have come, while there are this many in all.
+    pub(super) fn end_wait(&mut self, requests: usize) {
+        (self.callers, self.is_probing) = (requests.max(self.callers / 2), false);
     }
 
     pub(super) fn is_probing(&self) -> bool {
         self.is_probing
     }
 
-    pub(super) fn end_probe(&mut self) {
-        self.is_probing = false;
-    }
-
-    /// Whether the callers are so many that counting each of them twice would not change what is done.
-    pub(super) fn is_very_high(&self) -> bool {
-        self.callers() > 2 * MAX_UNBATCHED
-    }
-
-    /// Notes a replay that is started while there are this many `requests` in all.
-    pub(super) fn add_replay(&mut self, requests: usize) {
-        self.replays += 1;
-        if self.replays.is_multiple_of(WINDOW_REPLAYS) {
-            self.peaks = [0, self.peaks[0]];
-        }
-        self.observe(requests);
-    }
-
     /// Whether there are enough callers for batches to pay.
     pub(super) fn is_high(&self) -> bool {
-        self.callers() > MAX_UNBATCHED
+        self.callers > MAX_UNBATCHED
+    }
+
+    /// Whether there are so many that neither a probe nor an exact count would change much.
+    pub(super) fn is_very_high(&self) -> bool {
+        self.callers >= 2 * SMALL_BATCH
     }
 
     /// How many requests a batch is to wait for. Callers that await their results then form several batches, of
     /// which one is collected while the others run. With three the device stays busy, but small batches gain more
     /// from their size than from that.
     pub(super) fn target(&self) -> usize {
-        let callers = self.callers();
-        if self.is_high() { (callers / 3).max(SMALL_BATCH.min(callers / 2)) } else { 1 }
-    }
-
-    fn callers(&self) -> usize {
-        self.peaks[0].max(self.peaks[1])
+        if self.is_high() { (self.callers / 3).max(SMALL_BATCH.min(self.callers / 2)) } else { 1 }
     }
 }
 
@@ -142,7 +133,7 @@ mod tests {
     fn few_callers_are_seldom_queued_and_a_lone_one_never() {
         let queued = |others| {
             let mut demand = Demand::default();
-            let mut is_queued = || (demand.add_request(others), demand.end_probe()).0;
+            let mut is_queued = || (demand.add_request(others), demand.end_wait(others + 1)).0;
             (0..100_000).filter(|_| is_queued()).count()
         };
         assert_eq!([0, MAX_UNBATCHED].map(queued), [0, 100_000]);
@@ -155,12 +146,22 @@ mod tests {
     }
 
     #[test]
-    fn the_target_follows_the_callers_up_at_once_and_down_within_two_windows() {
+    fn a_probe_holds_requests_until_it_has_found_many_callers() {
         let mut demand = Demand::default();
-        assert!(demand.add_request(127) && !demand.add_request(0) && demand.add_request(1));
-        for expected in [42, 1] {
-            (0..WINDOW_REPLAYS).for_each(|_| demand.add_replay(2));
+        assert_eq!((1..).find(|_| demand.add_request(3)), Some(MIN_PROBE_INTERVAL + 1));
+        assert!((4..63).all(|others| demand.add_request(others) && demand.is_probing()));
+        assert!(demand.add_request(63) && !demand.is_probing() && demand.target() == SMALL_BATCH);
+    }
+
+    #[test]
+    fn the_target_follows_the_callers_up_at_once_and_down_in_a_few_steps() {
+        let mut demand = Demand::default();
+        assert!(demand.add_request(199) && !demand.add_request(0) && demand.add_request(1));
+        for expected in [62, 32, 23, 11, 1] {
             assert_eq!(demand.target(), expected);
+            demand.end_wait(2);
         }
+        demand.observe(1000);
+        assert!((0..64).all(|_| !demand.add_request(0)) && !demand.is_high());
     }
 }

@@ -12,12 +12,11 @@ use parking_lot::Mutex;
 
 use super::policy::{Demand, Limits, Load, MAX_UNBATCHED};
 use super::request::{Request, Requests};
-use crate::batching::{Delivery, Form};
+use crate::batching::{Delivery, Form, MAX_PACKED_BYTES};
 use crate::exec::Compiled;
+use crate::lock::lock_briefly;
 use crate::signature::Source;
 
-/// A larger array is uploaded from where it is, because joining it to others would cost more than a task.
-const MAX_PACKED_BYTES: usize = 32 << 10;
 /// Each form has graphs of its own. Runs in any further form go alone.
 const MAX_FORMS: usize = 16;
 /// After a batch has failed, this many requests pass before one of its size is tried again.
@@ -28,7 +27,7 @@ const MAX_WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 /// During a probe, or if the device runs out of work, the requests that wait are started once no other has come for
 /// this long, or the first has waited for the longer time.
 const LINGER: Duration = Duration::from_micros(15);
-const MAX_LINGER: Duration = Duration::from_micros(150);
+const MAX_LINGER: Duration = Duration::from_micros(400);
 
 /// The queues of one set of input shapes.
 #[derive(Default)]
@@ -90,8 +89,8 @@ pub(super) enum Next {
     Start(Start),
     /// Ask again at this time, which is too near for a timer.
     Linger(Instant),
-    /// Ask again when woken, when this scope refuses tasks, or at this time.
-    Wait(Option<(Scope, Instant)>),
+    /// Ask again when woken, when the first request's own scope refuses tasks, or at this time.
+    Wait(Option<(Option<Scope>, Instant)>),
     End,
 }
 
@@ -112,7 +111,7 @@ impl Queues {
         deliveries: &Arc<[Delivery]>,
         limits: Limits,
     ) -> Option<Arc<Queue>> {
-        let (mut queues, packing) = (self.0.lock(), || sources.iter().map(is_packed));
+        let (mut queues, packing) = (lock_briefly(&self.0), || sources.iter().map(is_packed));
         let fits = |Form { is_packed, deliveries: own }: &Form| {
             own == deliveries && is_packed.iter().copied().eq(packing())
         };
@@ -146,18 +145,15 @@ impl Queue {
         if self.takes_all.load(Ordering::Relaxed) {
             return true;
         }
-        let mut state = self.state.lock();
+        let mut state = lock_briefly(&self.state);
         state.backoff = state.backoff.saturating_sub(1);
         if state.backoff == 0 {
             state.ceiling = state.max_ceiling;
         }
         // Looking at a replay costs a miss in the cache, so the count is exact only where that matters.
-        let is_near_limit = state.running.len() >= MAX_UNBATCHED || state.demand.is_high();
-        if is_near_limit || !state.waiting.is_empty() {
+        state.forget_oldest_finished();
+        if state.requests() >= MAX_UNBATCHED || state.demand.is_high() {
             state.running.retain(|(replay, _)| !replay.is_finished());
-        }
-        while state.running.front().is_some_and(|(replay, _)| replay.is_finished()) {
-            state.running.pop_front();
         }
         let others = state.requests();
         let has_to_wait = state.demand.add_request(others) || !self.limits.max_wait.is_zero();
@@ -166,8 +162,8 @@ impl Queue {
 
     /// Notes the replay of a request that went alone.
     pub(super) fn add_single(&self, replay: Completion) {
-        let mut state = self.state.lock();
-        state.add_replay(replay, 1);
+        let mut state = lock_briefly(&self.state);
+        state.running.push_back((replay, 1));
         // The requests that wait may now be waiting for this replay, which the driver does not watch yet.
         state.wake_driver();
     }
@@ -177,13 +173,14 @@ impl Queue {
     pub(super) fn push(&self, request: Box<Request>) -> Pushed {
         // Dropping a request can run a waker, so this is dropped after the lock.
         let mut ended = Vec::new();
-        let (state, next_number) = (&mut *self.state.lock(), request.number + 1);
+        let (state, next_number) = (&mut *lock_briefly(&self.state), request.number + 1);
         state.has_own_scopes =
-            request.has_own_scope || (state.has_own_scopes && !state.waiting.is_empty());
+            request.scope.is_some() || (state.has_own_scopes && !state.waiting.is_empty());
         state.waiting.insert(request.number, request);
-        let requests = state.requests();
-        if state.demand.is_very_high() {
-            state.demand.observe(requests);
+        if state.demand.is_very_high() && state.waiting.len().is_multiple_of(4) {
+            // A replay that has finished would count its callers twice.
+            state.forget_oldest_finished();
+            state.demand.observe(state.requests());
         }
         if state.waiting.len() >= state.ceiling || self.limits.max_wait.is_zero() {
             state.due_before = state.due_before.max(next_number);
@@ -235,7 +232,7 @@ impl Queue {
 
     /// Removes the request with this number, if it is waiting.
     pub(super) fn remove(&self, number: u64) -> Option<Box<Request>> {
-        let mut state = self.state.lock();
+        let mut state = lock_briefly(&self.state);
         let request = state.waiting.remove(&number);
         if state.waiting.is_empty() {
             state.wake_driver();
@@ -243,12 +240,21 @@ impl Queue {
         request
     }
 
+    /// Removes the requests that have no scope of their own.
+    pub(super) fn remove_plain(&self) -> Requests {
+        let waiting = &mut lock_briefly(&self.state).waiting;
+        let (plain, own): (BTreeMap<_, _>, _) =
+            std::mem::take(waiting).into_iter().partition(|it| it.1.scope.is_none());
+        *waiting = own;
+        plain.into_values().collect()
+    }
+
     /// Ends a [`Start`], with the replay if that was submitted.
     pub(super) fn end_start(&self, size: usize, replay: Option<Completion>) {
-        let mut state = self.state.lock();
+        let mut state = lock_briefly(&self.state);
         state.starting.replays -= 1;
         state.starting.requests -= size;
-        replay.into_iter().for_each(|replay| state.add_replay(replay, size));
+        state.running.extend(replay.map(|replay| (replay, size)));
         state.wake_driver();
     }
 
@@ -256,7 +262,7 @@ impl Queue {
     /// its result or an error of its own. Returns whether the caller must start a driver.
     #[must_use]
     pub(super) fn retry(&self, requests: Requests) -> bool {
-        let mut state = self.state.lock();
+        let mut state = lock_briefly(&self.state);
         state.shrink(self.limits.size_within(requests.len() - 1));
         state.put_back(requests);
         state.wake_driver();
@@ -265,7 +271,7 @@ impl Queue {
 
     /// Ends what [`Next::MakeGraph`] began.
     pub(super) fn add_graph(&self, size: usize, outcome: Result<Compiled, Failure>) {
-        let (mut state, smaller) = (self.state.lock(), self.limits.size_within(size - 1));
+        let (mut state, smaller) = (lock_briefly(&self.state), self.limits.size_within(size - 1));
         match outcome {
             Ok(graph) => _ = state.graphs.insert(size, Arc::new(graph)),
             Err(Failure::Temporary) => state.shrink(smaller),
@@ -281,7 +287,7 @@ impl Queue {
     pub(super) fn next(&self, context: &mut Context<'_>) -> Next {
         // Dropping a request can run a waker, so this is dropped after the lock.
         let mut ended = Vec::new();
-        let state = &mut *self.state.lock();
+        let state = &mut *lock_briefly(&self.state);
         state.driver = Some(context.waker().clone());
         state.running.retain_mut(|(replay, _)| replay.poll_unpin(context).is_pending());
         loop {
@@ -303,13 +309,14 @@ impl Queue {
                 return Next::Wait(Some((first.scope.clone(), deadline)));
             }
             let is_probing = state.demand.is_probing();
-            if is_probing || (state.load().replays == 0 && first.number >= state.flush_before) {
+            let is_starved = state.load().replays == 0 && !self.may_start(state, false);
+            if is_probing || (is_starved && first.number >= state.flush_before) {
                 let until = (last.since + LINGER).min(first.since + MAX_LINGER);
-                if now < until && (is_probing || !self.may_start(state, false)) {
+                if now < until {
                     return Next::Linger(until);
                 }
                 state.flush_before = state.due_before;
-                state.demand.end_probe();
+                state.demand.end_wait(count + state.load().requests);
             }
             let is_flushed = first.number < state.flush_before;
             if let Some(size) = self.missing_graph(state, is_flushed) {
@@ -334,14 +341,15 @@ impl State {
         Load { replays: replays + self.running.len(), requests: requests + running }
     }
 
+    fn forget_oldest_finished(&mut self) {
+        while self.running.front().is_some_and(|(replay, _)| replay.is_finished()) {
+            self.running.pop_front();
+        }
+    }
+
     /// How many requests wait or are in flight.
     fn requests(&self) -> usize {
         self.waiting.len() + self.load().requests
-    }
-
-    fn add_replay(&mut self, replay: Completion, size: usize) {
-        self.running.push_back((replay, size));
-        self.demand.add_replay(self.requests());
     }
 
     /// The largest batch that `count` requests fill and that has its graph. No request waits for a graph to be
@@ -370,9 +378,7 @@ impl State {
         while taken.len() < count
             && let Some((_, request)) = self.waiting.pop_first()
         {
-            // A run that is dropped leaves the queue by itself, and a batch checks the model's scope.
-            let may_have_ended = taken.is_empty() || (self.has_own_scopes && request.has_own_scope);
-            if may_have_ended && request.has_ended() { &mut *ended } else { &mut taken }
+            if self.has_own_scopes && request.has_ended() { &mut *ended } else { &mut taken }
                 .push(request);
         }
         taken

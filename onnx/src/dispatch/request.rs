@@ -20,9 +20,8 @@ pub(super) type Requests = Vec<Box<Request>>;
 pub(super) struct Request {
     /// Numbers rise in the order of arrival.
     pub(super) number: u64,
-    pub(super) scope: Scope,
-    /// Whether `scope` may be another than the one that batches run in.
-    pub(super) has_own_scope: bool,
+    /// There is none if it is the scope that the model was loaded with.
+    pub(super) scope: Option<Scope>,
     pub(super) sources: Vec<Source>,
     /// What [`versions`] returned before the inputs were found to be written.
     pub(super) versions: u64,
@@ -36,10 +35,10 @@ pub(super) struct Request {
 pub(super) struct Reply(Option<oneshot::Sender<Outcome>>);
 
 impl Request {
-    /// Whether the run is dropped, cancelled or late, or its device takes no more tasks.
+    /// Whether the run is dropped, or its own scope refuses tasks.
     pub(super) fn has_ended(&self) -> bool {
         self.reply.0.as_ref().is_none_or(oneshot::Sender::is_closed)
-            || self.scope.check_open().is_err()
+            || self.scope.as_ref().is_some_and(|scope| scope.check_open().is_err())
     }
 
     /// Whether its inputs are still written.

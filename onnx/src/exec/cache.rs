@@ -20,6 +20,7 @@ use super::compiler::{Compiler, GraphSpec};
 use super::record::{Compiled, Variant};
 use crate::error::Error;
 use crate::ir::Settings;
+use crate::lock::lock_briefly;
 use crate::operators::Network;
 use crate::stats::ModelStats;
 
@@ -153,7 +154,7 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
         scope: &Scope,
         location: &'static Location<'static>,
     ) -> Result<Arc<Cached<Q>>, Error> {
-        if let Some(cached) = self.entries.lock().look_up(&key) {
+        if let Some(cached) = lock_briefly(&self.entries).look_up(&key) {
             return Ok(cached);
         }
         let made = async {
@@ -176,7 +177,10 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
 
 impl<Q> Entries<Q> {
     fn look_up(&mut self, key: &GraphSpec) -> Option<Arc<Cached<Q>>> {
-        let found = self.ready.get(key).cloned();
+        // Most runs have the shapes of the run before, and comparing those takes less than hashing them.
+        let latest =
+            self.ready.peek_mru().filter(|(latest, _)| ***latest == *key).map(|it| it.1.clone());
+        let found = latest.or_else(|| self.ready.get(key).cloned());
         self.stats.graph_hits += u64::from(found.is_some());
         self.stats.graph_misses += u64::from(found.is_none());
         found

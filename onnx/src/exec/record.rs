@@ -7,7 +7,7 @@ use gpulanes::{DType, Graph, Recording, Scope, SharedArenas, Tensor};
 use super::constants::Constants;
 use super::emit::{Emitter, StepError};
 use super::weights::Weights;
-use crate::batching::{Batch, Delivery};
+use crate::batching::{Batch, Delivery, MAX_PACKED_BYTES};
 use crate::element::ElementType;
 use crate::error::Error;
 use crate::ir::{LengthsInput, Op, Program};
@@ -19,6 +19,8 @@ pub(crate) struct Compiled {
     pub(crate) inputs: Vec<usize>,
     /// The dtype and the shape of each of the graph's outputs.
     pub(crate) outputs: Vec<(DType, Arc<[usize]>)>,
+    /// For each output that a batch delivers, whether the graph returns it in one piece for all requests.
+    pub(crate) is_packed: Vec<bool>,
     /// For each of the graph's tasks, the indices of the nodes whose work it does, in order.
     pub(crate) task_nodes: Vec<Vec<usize>>,
     /// If the graph returns probes, the node of each.
@@ -87,7 +89,7 @@ pub(super) fn record(
     let recording =
         if program.settings.single_chain { recording.single_chain() } else { recording };
     let task_nodes = record_steps(&recording, &mut emitter, batch).map_err(locate)?;
-    let outputs = outputs(&emitter, batch)?;
+    let (outputs, is_packed) = outputs(&emitter, batch)?;
     let graph = recording.finish(&outputs).submit()?;
     let (tasks, bytes) = (graph.tasks(), graph.instance_bytes());
     tracing::debug!(tasks, bytes, "recorded a graph for new input shapes");
@@ -102,6 +104,7 @@ pub(super) fn record(
         graph,
         inputs: inputs.collect(),
         outputs: outputs.iter().map(|it| (it.dtype(), it.shape().into())).collect(),
+        is_packed,
         task_nodes,
         probed_nodes,
         lengths_inputs,
@@ -167,13 +170,18 @@ fn record_steps(
     Ok(task_nodes)
 }
 
-/// The tensors that a replay returns. A batch has one for each request where they stay on the device.
-fn outputs(emitter: &Emitter<'_>, batch: Option<&Batch>) -> Result<Vec<Tensor>, gpulanes::Error> {
+/// Returns the tensors that a replay returns, and [`Compiled::is_packed`].
+fn outputs(
+    emitter: &Emitter<'_>,
+    batch: Option<&Batch>,
+) -> Result<(Vec<Tensor>, Vec<bool>), gpulanes::Error> {
     let whole = emitter.program.outputs.iter().map(|&id| emitter.tensor(id).clone());
-    let Some(Batch { size, form }) = batch else { return Ok(whole.collect()) };
-    let mut outputs = Vec::new();
+    let (mut outputs, mut is_packed) = (Vec::new(), Vec::new());
+    let Some(Batch { size, form }) = batch else { return Ok((whole.collect(), is_packed)) };
     for (all, delivery) in whole.zip(form.delivered()) {
-        if delivery == Delivery::Host {
+        let is_small = all.len() * all.dtype().size() / size <= MAX_PACKED_BYTES;
+        is_packed.push(delivery == Delivery::Host && is_small);
+        if is_packed.last() == Some(&true) {
             outputs.push(all);
             continue;
         }
@@ -181,7 +189,7 @@ fn outputs(emitter: &Emitter<'_>, batch: Option<&Batch>) -> Result<Vec<Tensor>, 
             outputs.push(all.narrow(0, request, 1)?.reshape(&all.shape()[1..])?);
         }
     }
-    Ok(outputs)
+    Ok((outputs, is_packed))
 }
 
 fn is_about_operands(error: &gpulanes::Error) -> bool {

@@ -129,7 +129,9 @@ impl Work for HostReplay {
                 format_args!("the graph has {count} output(s), so none has index {index}");
             return Err(Error::setting(OP, problem).into());
         }
-        let (mut bindings, mut operands) = (Vec::new(), 0..);
+        let copied = graph.inputs.len() + graph.outputs.len();
+        spec.reserve(copied + graph.bound.len());
+        let (mut bindings, mut operands) = (Vec::with_capacity(copied), 0..);
         let mut next_operand = || Binding::Operand(operands.next().expect("it has no end"));
         let (mut received, mut host_bytes) = (Vec::new(), 0usize);
         for (index, (input, (dtype, geometry, access))) in

@@ -118,6 +118,11 @@ impl<'a> TaskSpec<'a> {
         Self { scope, op, slots, assumed: Vec::new() }
     }
 
+    /// Makes room for this many operands.
+    pub(crate) fn reserve(&mut self, operands: usize) {
+        self.slots.reserve_exact(operands);
+    }
+
     /// Declares that the task is correct only while `tensor` has this version. If it has another,
     /// admission asks for a wait. Waiting will not help then, so the caller must try again
     /// without the assumption.
@@ -281,7 +286,8 @@ impl<'a> TaskSpec<'a> {
         body: Body,
         caller: Caller,
     ) -> NewTask<'i> {
-        let mut holds = SmallVec::new();
+        let arenas = body.arenas.as_ref().map_or(0, |arenas| arenas.len());
+        let mut holds = SmallVec::with_capacity(self.slots.len() + arenas);
         let mut owners = Vec::new();
         // A second hold on a block would pass for another task's, and keep the block from being reused early.
         let mut recent = [std::ptr::null(); 4];

@@ -23,7 +23,7 @@ const STICKY: [u32; 17] =
 macro_rules! driver_status {
     ($call:ident($($argument:expr),* $(,)?)) => {
         match $crate::cuda::driver::api().and_then(|api| api.$call.get()) {
-            Ok(function) => { let t = ($crate::cuda::driver::SLOW.load(std::sync::atomic::Ordering::Relaxed)).then(std::time::Instant::now); let r = function($($argument),*); if t.is_some_and(|t| t.elapsed().as_millis() > 900) { eprintln!("SLOW {} {:?} {:?}", stringify!($call), t.unwrap().elapsed(), std::thread::current().name()); } Ok(r) }
+            Ok(function) => Ok(function($($argument),*)),
             Err(error) => Err::<u32, $crate::error::DeviceError>(error),
         }
     };

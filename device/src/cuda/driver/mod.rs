@@ -13,4 +13,3 @@ pub(crate) use gpu::is_forked;
 pub use gpu::{GpuInfo, driver_version, gpus};
 pub(crate) use load::api;
 pub(crate) use stream::{Event, Stream};
-pub(crate) static SLOW: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);

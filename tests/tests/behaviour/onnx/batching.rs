@@ -24,6 +24,8 @@ on_every_device!(
     a_late_or_failed_input_affects_only_its_own_run,
     a_short_batch_starts_after_the_wait,
     no_index_reaches_a_neighbour,
+    arrays_of_any_size_reach_their_own_runs,
+    a_queued_run_ends_with_the_scope_of_its_model,
     batches_shrink_when_memory_is_short,
     a_model_that_cannot_be_batched_still_runs,
     runs_on_the_device_resolve_while_it_is_stuck,
@@ -171,6 +173,36 @@ fn no_index_reaches_a_neighbour(fixture: &Fixture) {
     let found = found.iter().map(|outputs| format!("{:?}", outputs[0].to_vec::<f32>().unwrap()));
     let expected = ["[0.0, NaN, 2.0, NaN]", "[NaN, 10.0, 12.0, NaN]", "[NaN, NaN, 21.0, NaN]"];
     assert_eq!(Vec::from_iter(found), expected);
+}
+
+/// The first size is packed, the next travels in the replay, and the last needs tasks of its own.
+fn arrays_of_any_size_reach_their_own_runs(fixture: &Fixture) {
+    let model =
+        batches::of(3, Model::builder()).parse(&fixture.with_lanes(2), two_outputs()).unwrap();
+    for rows in [3000, 9000, 90_000] {
+        let x = |at: usize| Array::new([at as f32, 1.0].repeat(rows), [rows, 2]).unwrap();
+        let requests = [0, 1, 2].map(|at| vec![("x", x(at))]);
+        for (x, found) in (0u8..).map(f32::from).zip(batches::from_host(&model, &requests).unwrap())
+        {
+            let found = Vec::from_iter(found.iter().map(|it| it.to_vec::<f32>().unwrap()));
+            let y = [x + 4.0, 2.0 * x + 5.0, 3.0 * x + 6.0].repeat(rows);
+            assert!(found == [y, [-x, -1.0].repeat(rows)], "{rows} rows");
+        }
+    }
+}
+
+fn a_queued_run_ends_with_the_scope_of_its_model(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let (scope, other) = (rt.scope(), rt.scope());
+    let builder = Model::builder().max_batch(4).max_wait(Duration::from_secs(3600));
+    let model = builder.parse(&scope, two_outputs()).unwrap();
+    model.warm_up(row(0)).wait().unwrap();
+    let mut first = Polled::pending(model.within(&other).run(row(0)));
+    let second = Polled::pending(model.run(row(1)));
+    scope.cancel();
+    refused(second.finish(), "cancelled");
+    refused(model.run(row(2)).wait(), "cancelled");
+    assert!(first.poll_if_woken().is_none());
 }
 
 fn batches_shrink_when_memory_is_short(fixture: &Fixture) {
