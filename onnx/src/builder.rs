@@ -106,7 +106,7 @@ impl ModelBuilder {
     }
 
     /// How long a run waits for a full batch although the device has room for it, up to an hour. The
-    /// default is zero, so that only runs which have to wait anyway are batched. An urgent run never waits.
+    /// default is zero, so that runs are batched only when there are many. An urgent run never waits.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.max_wait = wait;
         self

@@ -14,8 +14,8 @@
 //! ```
 //!
 //! For each new set of input shapes, a model works out its shapes on the host, optimises what is left
-//! and records that as one [`Graph`](gpulanes::Graph). A run is then a single replay. Runs that have
-//! to wait for the device are batched, so that several share one replay.
+//! and records that as one [`Graph`](gpulanes::Graph). A run is then a single replay. Many runs at once
+//! are batched, so that several share one replay.
 
 // A model passes through seven modules, in this order:
 //

@@ -25,7 +25,7 @@ use crate::signature::{Bound, Input, Signature, Source};
 use crate::stats::ModelStats;
 
 /// An ONNX model on a device. Any number of tasks and threads may run it at once, and its clones share
-/// one copy of the weights. Runs that have to wait for the device are batched; see
+/// one copy of the weights. Many runs at once are batched; see
 /// [`ModelBuilder::max_batch`](crate::ModelBuilder::max_batch).
 #[derive(Clone)]
 pub struct Model(Arc<Handle>);

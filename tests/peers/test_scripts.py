@@ -66,6 +66,16 @@ class Scripts(unittest.TestCase):
             self.assertEqual((row["error"], row["failures"]), (0, {}))
             self.assertGreater(min(row["ours"], row["baseline"]), 0)
 
+    def test_many_clients_are_timed(self) -> None:
+        self.export("relu", "Relu")
+        flags = ["--no-peer", "--retries=0", "--loads=128-clients", "--measure=untuned"]
+        status, _, results = self.script(
+            "networks.py", "relu", f"--folder={self.folder}", *flags, *ON_CPU
+        )
+        [row] = results["rows"]
+        self.assertEqual((status, row["load"], row["failures"]), (0, "128-clients", {}))
+        self.assertGreater(row["ours"], 0)
+
     def test_every_start_is_timed_in_both_builds(self) -> None:
         folder = self.export("relu", "Relu")
         files = [str(folder / "model.onnx"), f"--input={folder}/items.npy"]

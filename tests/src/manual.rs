@@ -18,6 +18,7 @@ pages!(
     Batching: "docs/batching.md",
     Precision: "docs/precision.md",
     Graphs: "docs/graphs.md",
+    Host: "docs/host.md",
     Memory: "docs/memory.md",
     Traces: "docs/traces.md",
 );
