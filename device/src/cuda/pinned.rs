@@ -76,7 +76,10 @@ impl PinnedPool {
                 if has_too_many {
                     self.trim();
                 }
-                let buffer = PinnedBuffer::new(&context, len)?;
+                let buffer = PinnedBuffer::new(&context, len).or_else(|_| {
+                    self.trim();
+                    PinnedBuffer::new(&context, len)
+                })?;
                 // SAFETY: the buffer is new, and has `len` bytes.
                 unsafe {
                     ptr::with_exposed_provenance_mut::<u8>(buffer.address).write_bytes(0, len)

@@ -1,6 +1,7 @@
 //! Creates a program's instances as replays need them (graph rules 2 and 6).
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
@@ -63,6 +64,8 @@ pub(super) struct Capturer {
     /// This wakes the submitters that are blocked.
     pub(super) waker: Waker,
     pub(super) pending_releases: Arc<PendingReleases>,
+    /// How many replayers have been added, and have not been dropped to the end.
+    pub(super) replayers: Arc<AtomicUsize>,
 }
 
 /// An instance that the capture thread is making.
@@ -413,6 +416,8 @@ impl Replayer {
 impl Drop for Replayer {
     fn drop(&mut self) {
         self.evict(0);
+        self.capturer.replayers.fetch_sub(1, Ordering::SeqCst);
+        self.scheduler.wake_submitters();
     }
 }
 

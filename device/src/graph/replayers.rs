@@ -1,6 +1,7 @@
 //! The replayers of one device, and the eviction of their instances when memory is short (graph rule 4).
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Instant;
@@ -43,7 +44,8 @@ fn is_own(replayer: &Replayer, own: Option<&Replayer>) -> bool {
 impl Replayers {
     pub(crate) fn new(backend: Weak<dyn Backend>, waker: Waker, page: usize) -> Self {
         let thread = CaptureThread::new();
-        let capturer = Capturer { thread, backend, waker, pending_releases: Arc::default() };
+        let (pending_releases, replayers) = Default::default();
+        let capturer = Capturer { thread, backend, waker, pending_releases, replayers };
         Self { known: Mutex::default(), capturer, page }
     }
 
@@ -66,8 +68,18 @@ impl Replayers {
         let replayer =
             Arc::new(Replayer::new(scheduler, capturer, family, name, program, policy, overlap));
         replayer.family.add_member(&replayer);
-        add_pruning(&mut self.known.lock(), &replayer);
+        let mut known = self.known.lock();
+        add_pruning(&mut known, &replayer);
+        self.capturer.replayers.fetch_add(1, Ordering::SeqCst);
         replayer
+    }
+
+    /// Whether an arena is on its way back to the pool, or will be once a replayer has been dropped to the end.
+    fn is_releasing(&self) -> bool {
+        let known = self.known.lock();
+        let added = self.capturer.replayers.load(Ordering::SeqCst);
+        added > known.iter().filter(|replayer| replayer.strong_count() > 0).count()
+            || self.capturer.pending_releases.any()
     }
 
     fn alive(&self) -> Vec<Arc<Replayer>> {
@@ -121,7 +133,7 @@ impl Replayers {
                 }
             }
             if !has_changed {
-                return should_wait || self.capturer.pending_releases.any();
+                return should_wait || self.is_releasing();
             }
         }
     }

@@ -55,6 +55,8 @@ pub(crate) struct Dispatcher {
     counts: Mutex<Counts>,
     pending_graphs: AtomicUsize,
     arrivals: AtomicU64,
+    /// How often graphs have been dropped for lack of memory.
+    evictions: AtomicU64,
 }
 
 /// Who starts a run.
@@ -113,7 +115,7 @@ impl Drop for Place<'_> {
 
 impl Dispatcher {
     pub(crate) fn new(scope: &Scope, graphs: GraphCache<Queues>, limits: Limits) -> Arc<Self> {
-        let (threads, counts, pending_graphs, arrivals) = Default::default();
+        let (threads, counts, pending_graphs, arrivals, evictions) = Default::default();
         Arc::new(Self {
             scope: scope.clone(),
             graphs,
@@ -122,6 +124,7 @@ impl Dispatcher {
             counts,
             pending_graphs,
             arrivals,
+            evictions,
         })
     }
 
@@ -205,19 +208,24 @@ impl Dispatcher {
         budget: HostBudget,
     ) -> Result<Prepared, Error> {
         loop {
+            let evictions = self.evictions.load(Ordering::Acquire);
             let used = entry.single().inputs.iter().map(|&position| sources[position].clone());
             match Prepared::new(scope.clone(), entry.single().clone(), used.collect(), budget).await
             {
-                Err(error) if self.make_room(entry, &error) => {}
+                Err(error) if self.make_room(entry, &error, evictions) => {}
                 outcome => return outcome,
             }
         }
     }
 
-    /// Drops graphs for the sake of their constants if `error` is a lack of memory, and returns whether
-    /// it did.
-    fn make_room(&self, entry: &Entry, error: &Error) -> bool {
-        (error.is_out_of_memory() && entry.queues.drop_graphs()) || self.graphs.make_room(error)
+    /// Drops graphs for the sake of their constants if `error` is a lack of memory. Returns whether this or another
+    /// run has done so since there had been this many `evictions`.
+    fn make_room(&self, entry: &Entry, error: &Error, evictions: u64) -> bool {
+        if !error.is_out_of_memory() {
+            return false;
+        }
+        let has_dropped = entry.queues.drop_graphs() || self.graphs.make_room(error);
+        self.evictions.fetch_add(has_dropped.into(), Ordering::AcqRel) != evictions || has_dropped
     }
 
     async fn submit_alone(
@@ -228,9 +236,10 @@ impl Dispatcher {
         deliveries: &[Delivery],
     ) -> Result<(Submitted, Completion), Error> {
         loop {
+            let evictions = self.evictions.load(Ordering::Acquire);
             let run = self.prepare(scope, entry, sources, HostBudget::FULL).await?;
             match run.submit(deliveries).await {
-                Err(error) if self.make_room(entry, &error) => {}
+                Err(error) if self.make_room(entry, &error, evictions) => {}
                 outcome => return outcome.inspect(|_| self.count(1)),
             }
         }

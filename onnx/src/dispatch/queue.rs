@@ -156,7 +156,9 @@ impl Queue {
             state.running.retain(|(replay, _)| !replay.is_finished());
         }
         let others = state.requests();
-        let has_to_wait = state.demand.add_request(others) || !self.limits.max_wait.is_zero();
+        // With a wait every request is queued, so there is nothing to probe for.
+        let has_to_wait = !self.limits.max_wait.is_zero() || state.demand.add_request(others);
+        state.demand.observe(others + 1);
         state.ceiling > 1 && has_to_wait
     }
 

@@ -230,8 +230,8 @@ impl<Q> Entries<Q> {
     }
 
     fn next_request(&mut self) -> Option<Arc<Request<Q>>> {
-        let in_order = self.requests.iter_mut().flat_map(|queue| from_fn(|| queue.pop_front()));
-        in_order.filter_map(|request| request.upgrade()).find(|it| !it.slot.initialized())
+        let mut in_order = self.requests.iter_mut().flat_map(|queue| from_fn(|| queue.pop_front()));
+        in_order.find_map(|request| request.upgrade())
     }
 }
 
@@ -242,7 +242,8 @@ fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>, scope: &Sco
         let evicted = cache.lock().evict_for_memory(error, 0);
         evicted.is_some()
     };
-    while let Some(request) = next() {
+    // A request may be the last owner of a graph, so it is dropped only after the lock is released.
+    for request in from_fn(next).filter(|request| !request.slot.initialized()) {
         let Request { ref key, is_hurried, ref slot, location } = *request;
         let (variant, runs_left) = match is_hurried && !cache.lock().ready.is_empty() {
             true => (Variant::Quick, RUNS_BEFORE_UPGRADE),

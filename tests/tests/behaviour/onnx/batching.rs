@@ -23,6 +23,7 @@ on_every_device!(
     runs_that_cannot_share_a_fate_go_alone,
     a_late_or_failed_input_affects_only_its_own_run,
     a_short_batch_starts_after_the_wait,
+    a_full_batch_never_waits_however_long_runs_have_overlapped,
     no_index_reaches_a_neighbour,
     arrays_of_any_size_reach_their_own_runs,
     a_queued_run_ends_with_the_scope_of_its_model,
@@ -273,6 +274,20 @@ fn in_pairs(rt: &Runtime) -> Model {
     let model = patient(rt, 2);
     batches::from_host(&model, &[row(0).into(), row(1).into()]).unwrap();
     model
+}
+
+fn a_full_batch_never_waits_however_long_runs_have_overlapped(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let model = in_pairs(&rt);
+    let mut first = Polled::pending(model.run(row(0)));
+    for _ in 0..100 {
+        let gate = Gate::without_kernel(fixture);
+        gate.occupy(&rt);
+        let [second, next] = [1, 0].map(|at| Polled::pending(model.run(row(at))));
+        drop(gate);
+        check(0, std::mem::replace(&mut first, next).finish());
+        check(1, second.finish());
+    }
 }
 
 fn a_shutdown_finishes_a_batch_that_is_submitted(fixture: &Fixture) {
