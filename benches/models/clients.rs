@@ -39,6 +39,7 @@ pub fn run(rt: &Runtime, paths: &[PathBuf], many_only: bool) -> Result<()> {
         // A file whose batch is fixed has no larger batch to compare with.
         let whole = &[input(BATCH, 0)?];
         let items = (whole[0].len() / inputs[0].len()) as f64;
+        off.warm_up([(off.inputs()[0].name(), &whole[0])]).wait()?;
         warm_up(rt, &off, || time(&off, whole))?;
         let threaded = || Ok(tokio_round(&tokio, &on, &inputs)?.us_each);
         warm_up(rt, &on, || time(&on, &inputs).and(threaded()))?;

@@ -5,6 +5,7 @@
 
 use std::f32::consts::TAU;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -31,9 +32,9 @@ struct Arguments {
 }
 
 /// Sends one caller's chunks, and returns the probability of speech in each.
-async fn call(stream: Stream, chunks: Vec<Array>) -> Result<Vec<f32>> {
+async fn call(stream: Stream, chunks: Arc<[Array]>) -> Result<Vec<f32>> {
     let (rate, mut probabilities) = (Array::new([RATE], [])?, Vec::new());
-    for chunk in &chunks {
+    for chunk in &*chunks {
         let outputs = stream.run([("input", chunk), ("sr", &rate)]).await?;
         probabilities.extend(outputs[0].to_vec::<f32>()?);
     }
@@ -50,7 +51,7 @@ fn hum(caller: usize, chunk: usize) -> Result<Array> {
 }
 
 /// Returns all probabilities, and how long the calls took.
-async fn all_calls(model: &Model, audio: &[Vec<Array>]) -> Result<(Vec<f32>, Duration)> {
+async fn all_calls(model: &Model, audio: &[Arc<[Array]>]) -> Result<(Vec<f32>, Duration)> {
     let silence = Array::new(vec![0f32; 2 * 128], [2, 1, 128])?;
     let streams = model.streams(audio.len(), [("stateN", "state", silence)])?;
     let (start, mut calls, mut probabilities) = (Instant::now(), Vec::new(), Vec::new());

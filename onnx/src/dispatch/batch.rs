@@ -49,27 +49,40 @@ pub(super) fn reserve_now(reserve: Reserve) -> Result<Reservation, Error> {
     })
 }
 
-/// Waits for the outputs on the host, and returns each request's outputs.
+/// One output of a batch.
+enum Parts {
+    /// The array has a row for each request.
+    Packed(Array),
+    Own(std::vec::IntoIter<Option<Source>>),
+}
+
+/// Waits for the outputs on the host. The function that it returns gives the next request's outputs in the
+/// memory of that request's inputs, which it drops. That saves a call to the allocator on each side.
 pub(super) async fn results(
     batch: Submitted,
     graph: &Compiled,
     form: &Form,
     size: usize,
-) -> Result<Vec<Outputs>, Error> {
+) -> Result<impl FnMut(Vec<Source>) -> Outputs + use<>, Error> {
     let (mut found, mut is_packed) = (batch.outputs().await?.into_iter(), graph.is_packed.iter());
-    let mut results = Vec::from_iter((0..size).map(|_| Vec::with_capacity(form.deliveries.len())));
-    for &delivery in &*form.deliveries {
-        let is_delivered = delivery != Delivery::Nowhere;
-        let is_packed = is_delivered && is_packed.next() == Some(&true);
-        let all = is_packed.then(|| found.next()).flatten().flatten();
-        for (index, outputs) in results.iter_mut().enumerate() {
-            outputs.push(match all.as_ref().and_then(Source::array) {
-                Some(all) => Some(Source::Host(all.row(index))),
-                None => is_delivered.then(|| found.next()).flatten().flatten(),
-            });
-        }
-    }
-    Ok(results)
+    let parts = |&delivery: &Delivery| match delivery {
+        Delivery::Nowhere => Parts::Own(Vec::new().into_iter()),
+        _ if is_packed.next() == Some(&true) => match found.next().flatten() {
+            Some(Source::Host(all)) => Parts::Packed(all),
+            _ => unreachable!("only an output for the host is packed"),
+        },
+        _ => Parts::Own(Vec::from_iter(found.by_ref().take(size)).into_iter()),
+    };
+    let (mut all, mut index) = (Vec::from_iter(form.deliveries.iter().map(parts)), 0);
+    Ok(move |sources: Vec<Source>| {
+        let mut outputs = Vec::from_iter(sources.into_iter().filter_map(|_| None));
+        outputs.extend(all.iter_mut().map(|parts| match parts {
+            Parts::Packed(all) => Some(Source::Host(all.row(index))),
+            Parts::Own(parts) => parts.next().flatten(),
+        }));
+        index += 1;
+        outputs
+    })
 }
 
 /// Gives a run's own scope a task that ends after its batch, so that a flush of the scope waits for that.

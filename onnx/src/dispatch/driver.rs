@@ -131,11 +131,9 @@ impl Dispatcher {
         let batch = end_start(queue, size, submitted).inspect(|_| self.count(size));
         match async { batch::results(batch?, &graph, &queue.form, size).await }.await {
             // If the replay fails later, its outputs on the device carry the error.
-            Ok(results) => {
-                for (request, outputs) in requests.into_iter().zip(results) {
-                    let Request { sources, reply, .. } = *request;
-                    drop(sources);
-                    reply.send(Ok(outputs));
+            Ok(mut next_outputs) => {
+                for request in requests {
+                    request.reply.send(Ok(next_outputs(request.sources)));
                 }
             }
             Err(error) => {

@@ -1,15 +1,19 @@
 //! Decides which requests wait, when they are started, and how many go together.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Up to this many requests at once run as fast on the lanes as in batches.
 pub(super) const MAX_UNBATCHED: usize = 16;
 /// A batch of this size costs the host little more for each request than any larger one.
 const SMALL_BATCH: usize = 32;
-/// The requests between probes, which double for as long as the probes find no more callers. At the limit, under
-/// one request in a hundred takes the detour.
-const MIN_PROBE_INTERVAL: usize = 64;
-const MAX_PROBE_INTERVAL: usize = 4096;
+/// A probe follows this many requests that overlap, if they have come within this time. Slower requests leave the
+/// thread that submits them idle, so no callers wait for it.
+const REQUESTS_BEFORE_PROBE: usize = 64;
+const MAX_TIME_BEFORE_PROBE: Duration = Duration::from_millis(2);
+/// While batches are small, a probe checks this often that they still have their callers.
+const REQUESTS_BETWEEN_CHECKS: usize = 1024;
+/// After a probe that finds few callers, requests go uncounted for a pause. That doubles up to this many.
+const MAX_PAUSE: usize = 4096;
 
 /// A model's settings for batching.
 #[derive(Clone, Copy, Debug)]
@@ -31,14 +35,16 @@ pub(super) struct Load {
 /// is halved whenever the device has run out of work and few have come.
 ///
 /// If the device is faster than the thread that submits, few requests are in flight although many callers wait
-/// for that thread. So while requests overlap, a *probe* now and then holds them in the queue for as long as more
+/// for that thread. So when requests overlap and come fast, a *probe* holds them in the queue for as long as more
 /// keep coming.
 #[derive(Debug, Default)]
 pub(super) struct Demand {
     callers: usize,
     /// How many requests in a row have overlapped with others since the last probe.
     overlapping: usize,
-    probe_interval: usize,
+    /// When the first of those came.
+    overlapping_since: Option<Instant>,
+    pause: usize,
     is_probing: bool,
 }
 
@@ -47,13 +53,19 @@ impl Demand {
     pub(super) fn add_request(&mut self, others: usize) -> bool {
         self.observe(others + 1);
         self.overlapping += 1;
-        let interval = self.probe_interval.max(MIN_PROBE_INTERVAL);
         if others == 0 {
             self.overlapping = 0;
             self.callers -= self.callers.div_ceil(16);
-        } else if self.overlapping > interval && !self.is_very_high() {
-            (self.overlapping, self.is_probing) = (0, true);
-            self.probe_interval = MAX_PROBE_INTERVAL.min(2 * interval);
+        } else if self.overlapping == 1 {
+            self.overlapping_since = Some(Instant::now());
+        } else if self.is_high() {
+            if self.overlapping > REQUESTS_BETWEEN_CHECKS {
+                (self.overlapping, self.is_probing) = (0, !self.is_very_high());
+            }
+        } else if self.overlapping > REQUESTS_BEFORE_PROBE {
+            let is_fast =
+                self.overlapping_since.is_some_and(|it| it.elapsed() < MAX_TIME_BEFORE_PROBE);
+            (self.overlapping, self.is_probing) = (0, is_fast);
         }
         others > 0 && (self.is_probing || self.is_high())
     }
@@ -63,14 +75,20 @@ impl Demand {
         if requests > self.callers {
             self.callers = requests;
             if self.is_very_high() {
-                (self.probe_interval, self.is_probing) = (0, false);
+                (self.pause, self.is_probing) = (0, false);
             }
         }
     }
 
-    /// Notes that no more requests have come, while there are this many in all.
-    pub(super) fn end_wait(&mut self, requests: usize) {
-        (self.callers, self.is_probing) = (requests.max(self.callers / 2), false);
+    /// Notes that no more requests have come, while there are this many in all. Returns how many of the next need
+    /// not be counted, which saves each a few percent of its time.
+    pub(super) fn end_wait(&mut self, requests: usize) -> usize {
+        self.callers = requests.max(self.callers / 2);
+        if !std::mem::take(&mut self.is_probing) || self.is_high() {
+            return 0;
+        }
+        self.pause = (2 * self.pause).clamp(REQUESTS_BEFORE_PROBE, MAX_PAUSE);
+        self.pause
     }
 
     pub(super) fn is_probing(&self) -> bool {
@@ -129,26 +147,32 @@ mod tests {
         assert!(fits(1, 15, 15) && !fits(1, 16, 16) && fits(48, 3, 144) && !fits(48, 4, 192));
     }
 
+    /// Adds requests beside this many `others`, which come `fast` or not, until one is queued.
+    fn first_queued(demand: &mut Demand, others: usize, fast: bool) -> Option<usize> {
+        let (now, long) = (Instant::now(), Duration::from_secs(60));
+        (1..5000).find(|_| {
+            demand.overlapping_since = if fast { Some(now + long) } else { None };
+            demand.add_request(others)
+        })
+    }
+
     #[test]
-    fn few_callers_are_seldom_queued_and_a_lone_one_never() {
-        let queued = |others| {
-            let mut demand = Demand::default();
-            let mut is_queued = || (demand.add_request(others), demand.end_wait(others + 1)).0;
-            (0..100_000).filter(|_| is_queued()).count()
-        };
-        assert_eq!([0, MAX_UNBATCHED].map(queued), [0, 100_000]);
-        assert!(
-            [1, MAX_UNBATCHED - 1]
-                .map(queued)
-                .iter()
-                .all(|count| (1..1000 / MAX_UNBATCHED).contains(count))
-        );
+    fn few_callers_are_probed_ever_more_seldom_and_slow_ones_never() {
+        for (others, fast) in [(0, true), (MAX_UNBATCHED - 1, false)] {
+            assert_eq!(first_queued(&mut Demand::default(), others, fast), None);
+        }
+        let mut demand = Demand::default();
+        for pause in [64, 128, 256, 512, 1024, 2048, 4096, 4096] {
+            assert_eq!(first_queued(&mut demand, 15, true), Some(REQUESTS_BEFORE_PROBE + 1));
+            assert_eq!(demand.end_wait(16), pause);
+        }
+        assert_eq!(first_queued(&mut demand, MAX_UNBATCHED, false), Some(1));
     }
 
     #[test]
     fn a_probe_holds_requests_until_it_has_found_many_callers() {
         let mut demand = Demand::default();
-        assert_eq!((1..).find(|_| demand.add_request(3)), Some(MIN_PROBE_INTERVAL + 1));
+        first_queued(&mut demand, 3, true);
         assert!((4..63).all(|others| demand.add_request(others) && demand.is_probing()));
         assert!(demand.add_request(63) && !demand.is_probing() && demand.target() == SMALL_BATCH);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,8 @@ pub(super) struct Queue {
     limits: Limits,
     /// Whether it is plain that a new request is to wait, so that many callers need not take the lock to ask.
     takes_all: AtomicBool,
+    /// How many more requests go alone without being counted.
+    pause: AtomicUsize,
     /// The box keeps what every request writes off the cache lines that they only read.
     state: Box<Mutex<State>>,
 }
@@ -121,7 +123,13 @@ impl Queues {
             let (ceiling, max_ceiling) = (limits.max_batch, limits.max_batch);
             let state = Mutex::new(State { ceiling, max_ceiling, ..State::default() });
             let (takes_all, state) = (AtomicBool::new(false), Box::new(state));
-            queues.push(Arc::new(Queue { form, limits, takes_all, state }));
+            queues.push(Arc::new(Queue {
+                form,
+                limits,
+                takes_all,
+                pause: AtomicUsize::new(0),
+                state,
+            }));
         }
         queues.get(index).cloned()
     }
@@ -140,6 +148,12 @@ impl Queues {
 }
 
 impl Queue {
+    /// Whether a new request is to go alone without being counted.
+    pub(super) fn ignores_request(&self) -> bool {
+        let one_less = |left: usize| left.checked_sub(1);
+        self.pause.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less).is_ok()
+    }
+
     /// Whether a new request is to wait here, and not go alone at once.
     pub(super) fn takes_request(&self) -> bool {
         if self.takes_all.load(Ordering::Relaxed) {
@@ -318,7 +332,8 @@ impl Queue {
                     return Next::Linger(until);
                 }
                 state.flush_before = state.due_before;
-                state.demand.end_wait(count + state.load().requests);
+                let pause = state.demand.end_wait(count + state.load().requests);
+                self.pause.store(pause, Ordering::Relaxed);
             }
             let is_flushed = first.number < state.flush_before;
             if let Some(size) = self.missing_graph(state, is_flushed) {

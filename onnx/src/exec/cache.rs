@@ -24,8 +24,10 @@ use crate::lock::lock_briefly;
 use crate::operators::Network;
 use crate::stats::ModelStats;
 
-/// A quick graph is replaced by the best at this many runs. Compiling takes about as long as they have lost.
-const RUNS_BEFORE_UPGRADE: usize = 100;
+/// A quick graph is replaced by the best at this many runs, which few shapes of a long tail reach.
+const RUNS_BEFORE_UPGRADE: usize = 32;
+/// The kernels for inputs that are more than this many times as large, or as small, are no good start.
+const MAX_SIZE_RATIO: usize = 16;
 
 type Key = Arc<GraphSpec>;
 type Slot<Q> = SetOnce<Result<Arc<Cached<Q>>, Error>>;
@@ -69,7 +71,7 @@ impl<Q> Cached<Q> {
 /// One run's wait for a graph.
 struct Request<Q> {
     key: Key,
-    /// Whether a quick graph will do, which it does only if the model has other graphs with their kernels.
+    /// Whether a quick graph will do.
     is_hurried: bool,
     slot: Arc<Slot<Q>>,
     location: &'static Location<'static>,
@@ -229,6 +231,13 @@ impl<Q> Entries<Q> {
         may_help.then(|| self.ready.pop_lru())?
     }
 
+    /// Whether there is a graph for inputs of about this size, whose kernels are then loaded.
+    fn has_similar(&self, key: &GraphSpec) -> bool {
+        let size = key.elements();
+        let is_similar = |other: usize| size.max(other) / MAX_SIZE_RATIO <= size.min(other);
+        self.ready.iter().any(|(other, _)| is_similar(other.elements()))
+    }
+
     fn next_request(&mut self) -> Option<Arc<Request<Q>>> {
         let mut in_order = self.requests.iter_mut().flat_map(|queue| from_fn(|| queue.pop_front()));
         in_order.find_map(|request| request.upgrade())
@@ -245,7 +254,7 @@ fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>, scope: &Sco
     // A request may be the last owner of a graph, so it is dropped only after the lock is released.
     for request in from_fn(next).filter(|request| !request.slot.initialized()) {
         let Request { ref key, is_hurried, ref slot, location } = *request;
-        let (variant, runs_left) = match is_hurried && !cache.lock().ready.is_empty() {
+        let (variant, runs_left) = match is_hurried && cache.lock().has_similar(key) {
             true => (Variant::Quick, RUNS_BEFORE_UPGRADE),
             false => (Variant::Best, 0),
         };

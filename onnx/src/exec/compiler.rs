@@ -22,6 +22,14 @@ pub(crate) struct GraphSpec {
     pub(crate) probes_from: Option<usize>,
 }
 
+impl GraphSpec {
+    /// The number of elements in all inputs together.
+    pub(super) fn elements(&self) -> usize {
+        let lens = self.inputs.iter().map(|input| input.shape.iter().product());
+        lens.fold(0, usize::saturating_add)
+    }
+}
+
 pub(super) struct Compiler {
     pub(super) network: Network,
     pub(super) settings: Settings,

@@ -65,9 +65,10 @@ fn a_width_that_is_used_much_gets_its_best_graph(fixture: &Fixture) {
         wait_until(|| model.stats().pending_graphs == 0);
         rt.stats().graph_instances
     };
-    let counts =
-        [(9, 120), (8, 99), (8, 1), (8, 120)].map(|(width, runs)| instances_after(width, runs));
-    assert_eq!((counts, model.graphs()), ([1, 2, 3, 3], 2));
+    let counts = [(9, 40), (8, 31), (8, 1), (8, 40), (160, 40)]
+        .map(|(width, runs)| instances_after(width, runs));
+    // The first width, and one that is far from the others, get their best graphs at once.
+    assert_eq!((counts, model.graphs()), ([1, 2, 3, 3, 4], 3));
 }
 
 fn pinned_arrays_are_inputs_like_others(fixture: &Fixture) {
