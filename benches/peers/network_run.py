@@ -152,7 +152,8 @@ class Benchmark:
             self.results.save(self.options.json)
 
     def measure_peer(self, network: Network, load_name: str) -> Row:
-        row, load, options = Row(network.name, load_name, ""), self.peer_loads[load_name], self.options
+        row = Row(network.name, load_name, "")
+        load, options = self.peer_loads[load_name], self.options
         if options.no_peer:
             return row
         with noting_failure(row, "PyTorch"):
