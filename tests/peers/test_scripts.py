@@ -39,7 +39,8 @@ class Scripts(unittest.TestCase):
         folder.mkdir()
         opsets = [helper.make_opsetid("", 20)]
         save(helper.make_model(graph, opset_imports=opsets), folder / "model.onnx")
-        items = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
+        # Errors are relative to the largest expected value, so every item has a positive one.
+        items = np.arange(-6, 6, dtype=np.float32).reshape(4, 3).T.copy()
         np.save(folder / "items.npy", items)
         np.save(folder / "expected.npy", items.clip(min=0))
         return folder
