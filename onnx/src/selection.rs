@@ -8,7 +8,6 @@ use crate::array::Array;
 use crate::batching::Delivery;
 use crate::port::Port;
 use crate::prepared::Outputs;
-use crate::signature::Source;
 
 pub(crate) struct Selection {
     pub(crate) ports: Vec<Port>,
@@ -32,9 +31,8 @@ impl Selection {
 
     /// The selected outputs that were delivered to the host, in their declared types.
     pub(crate) fn arrays(&self, outputs: &Outputs) -> Vec<Array> {
-        let array = |(&position, port): (&usize, &Port)| match &outputs[position] {
-            Some(Source::Host(array)) => Some(array.cast(port.element)),
-            _ => None,
+        let array = |(&position, port): (&usize, &Port)| {
+            Some(outputs[position].as_ref()?.array()?.cast(port.element))
         };
         self.positions.iter().zip(&self.ports).filter_map(array).collect()
     }

@@ -150,14 +150,14 @@ impl Dispatcher {
         self.in_background(entry, move |this, entry| {
             if let Some(queue) = queue.upgrade() {
                 let batch = Batch { size, form: queue.form.clone() };
-                queue.add_graph(size, this.compile(entry, Variant::Batch(&batch), size));
+                queue.add_graph(size, this.compile(entry, Variant::Batch(&batch)));
             }
         });
     }
 
     /// Has a quick graph replaced by the best. If that fails, the quick one stays.
     pub(super) fn upgrade(self: &Arc<Self>, entry: &Entry) {
-        self.in_background(entry, |this, entry| match this.compile(entry, Variant::Best, 1) {
+        self.in_background(entry, |this, entry| match this.compile(entry, Variant::Best) {
             Ok(best) => entry.upgrade(best),
             Err(Failure::Temporary) => entry.postpone_upgrade(),
             Err(Failure::Permanent) => {}
@@ -181,12 +181,8 @@ impl Dispatcher {
         });
     }
 
-    fn compile(
-        &self,
-        entry: &Entry,
-        variant: Variant<'_>,
-        size: usize,
-    ) -> Result<Compiled, Failure> {
+    fn compile(&self, entry: &Entry, variant: Variant<'_>) -> Result<Compiled, Failure> {
+        let size = variant.size();
         // Such a graph is only a way to go faster, so it never takes the memory that others are short of.
         let (pool, bytes) = (self.scope.stats(), entry.single().graph.instance_bytes());
         if bytes.saturating_mul(size) > pool.memory_limit.saturating_sub(pool.live_bytes) / 2 {

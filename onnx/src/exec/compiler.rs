@@ -47,17 +47,16 @@ impl Compiler {
         scope: &Scope,
         make_room: impl Fn(&Error) -> bool,
     ) -> Result<Compiled, Error> {
-        let batch = variant.batch();
         let compile = || {
             let settings = Settings { probes_from: spec.probes_from, ..self.settings.clone() };
             let mut program =
                 passes::analyse(operators::lower(&self.network, &spec.inputs, settings)?);
-            if let Some(batch) = batch {
+            if let Some(batch) = variant.batch() {
                 program =
                     batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
             }
             let program = passes::optimise(program);
-            let size = batch.map_or(1, |batch| batch.size);
+            let size = variant.size();
             let arenas =
                 self.arenas.lock().entry(size).or_insert_with(|| scope.shared_arenas()).clone();
             loop {

@@ -54,6 +54,11 @@ impl<'a> Variant<'a> {
         if let Self::Batch(batch) = self { Some(batch) } else { None }
     }
 
+    /// How many requests the graph serves at once.
+    pub(crate) fn size(self) -> usize {
+        self.batch().map_or(1, |batch| batch.size)
+    }
+
     fn applied_to(self, recording: Recording) -> Recording {
         if matches!(self, Self::Quick) { recording.prefer_loaded_kernels() } else { recording }
     }
