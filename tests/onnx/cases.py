@@ -37,16 +37,35 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return made
 
 
+def open_session(model: Path | bytes, threads: int = 2) -> Any:
+    """Loads a model into ONNX Runtime, which then runs each node as it is written."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def write_data(folder: Path, feeds: Iterable[Feed]) -> None:
     """Writes each set of inputs, with ONNX Runtime's outputs, beside the folder's model.onnx."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = 2
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    session = open_session(folder / "model.onnx")
     for number, feed in enumerate(feeds):
         inputs = [feed[port.name] for port in session.get_inputs()]
         write_set(folder / f"test_data_set_{number}", inputs, session.run(None, dict(feed)))
+
+
+def is_close(found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> bool:
+    """Compares outputs as `onnx-cases` does: floats relative to each output's largest magnitude."""
+    for one, other in zip(found, expected, strict=True):
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        if one.dtype.kind == "f":
+            allowed = tolerance * float(np.abs(other[np.isfinite(other)]).max(initial=0))
+            if not np.allclose(one, other, rtol=0, atol=allowed, equal_nan=True):
+                return False
+        elif not np.array_equal(one, other):
+            return False
+    return True
 
 
 def write_set(folder: Path, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -93,10 +112,10 @@ def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list
     return results
 
 
-def check(
+def all_pass(
     options: argparse.Namespace, cases: Sequence[Path], tolerances: Mapping[str, float]
-) -> None:
-    """Runs the cases in each dtype, prints the errors, and exits with 1 unless all pass."""
+) -> bool:
+    """Runs the cases in each dtype, and prints the errors."""
     has_failed = False
     for dtype, tolerance in tolerances.items():
         results = run(options, cases, "--dtype", dtype, "--tolerance", str(tolerance))
@@ -110,4 +129,11 @@ def check(
             if each.status != "passed":
                 has_failed = True
                 print(f"  {Path(each.case).name} {each.status}: {each.detail}")
-    sys.exit(has_failed)
+    return not has_failed
+
+
+def check(
+    options: argparse.Namespace, cases: Sequence[Path], tolerances: Mapping[str, float]
+) -> None:
+    """Runs the cases in each dtype, prints the errors, and exits with 1 unless all pass."""
+    sys.exit(not all_pass(options, cases, tolerances))
