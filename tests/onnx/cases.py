@@ -6,8 +6,10 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,17 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--jobs", type=int, default=1, help="processes at once")
     made.add_argument("--alone", action="store_true", help="do not run each case in batches too")
     return made
+
+
+@contextmanager
+def new_case(folder: Path) -> Iterator[Path]:
+    """Yields a folder that gets the given name once it is complete, so later runs can reuse it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        unfinished = Path(scratch, folder.name)
+        unfinished.mkdir()
+        yield unfinished
+        unfinished.rename(folder)
 
 
 def open_session(model: Path | bytes, threads: int = 2) -> Any:

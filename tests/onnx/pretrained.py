@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import Feed, all_pass, is_close, open_session, parser, write_data
+from cases import Feed, all_pass, is_close, new_case, open_session, parser, write_data
 
 Array = np.ndarray[Any, Any]
 
@@ -164,15 +164,10 @@ def full_detector(folder: Path | None) -> Case:
 
 
 def write_case(folder: Path, case: Case) -> None:
-    """The folder appears only once it is complete, so that a later run can trust it."""
     model = case.find()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        unfinished = Path(scratch, folder.name)
-        unfinished.mkdir()
+    with new_case(folder) as unfinished:
         shutil.copyfile(model, unfinished / "model.onnx")
         write_data(unfinished, case.feeds(model))
-        unfinished.rename(folder)
 
 
 def main() -> None:
