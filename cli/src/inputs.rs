@@ -43,9 +43,10 @@ impl InputFile {
 
 pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<NamedInput>> {
     let read_one = |file: &InputFile| {
+        let mut ports = model.inputs().iter().chain(model.optional_inputs());
         let (name, path) = file.split(model.inputs())?;
         let declared =
-            model.inputs().iter().find(|port| port.name() == name).map(Port::element_type);
+            ports.find(|port| port.name() == name).map(Port::element_type);
         let decode = || {
             let bytes = fs::read(&path)?;
             let is_proto = path.extension().is_some_and(|extension| extension == "pb");
@@ -66,9 +67,10 @@ fn converted(array: Array, declared: ElementType) -> Result<Array> {
         return Ok(array);
     }
     let converted = array.cast(declared);
-    let widened = |it: &Array| it.cast(ElementType::I64);
+    // The floats show a change of sign, which the bits of 64-bit integers do not.
+    let is_same = |wide| array.cast(wide).as_bytes() == converted.cast(wide).as_bytes();
     ensure!(
-        found.is_float() || widened(&array).as_bytes() == widened(&converted).as_bytes(),
+        found.is_float() || [ElementType::I64, ElementType::F64].into_iter().all(is_same),
         "it is {found}, with values that do not fit the model's {declared}"
     );
     Ok(converted)

@@ -12,7 +12,7 @@ const MAX_HEADER_BYTES: usize = 10_000;
 /// takes time that is exponential in their depth.
 const MAX_BRACKETS: usize = 6;
 
-const TYPES: [(&str, ElementType); 11] = [
+const TYPES: [(&str, ElementType); 12] = [
     ("f2", ElementType::F16),
     ("f4", ElementType::F32),
     ("f8", ElementType::F64),
@@ -23,6 +23,7 @@ const TYPES: [(&str, ElementType); 11] = [
     ("u1", ElementType::U8),
     ("u2", ElementType::U16),
     ("u4", ElementType::U32),
+    ("u8", ElementType::U64),
     ("b1", ElementType::Bool),
 ];
 

@@ -86,13 +86,14 @@ impl Array {
         Ok(self.bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
     }
 
-    /// Converts each element to another type, by way of `f64`. Floats round to the nearest value.
+    /// Converts each element to another type. Floats round to the nearest value.
     /// Integers are truncated towards zero, and wrap if they do not fit.
     #[must_use]
     pub fn cast(&self, element: ElementType) -> Self {
-        match element == self.element {
-            true => self.clone(),
-            false => Self::of_numbers(element, self.numbers(), &self.shape),
+        match self.element {
+            own if own == element => self.clone(),
+            own if own.is_float() => Self::of_numbers(element, self.numbers(), &self.shape),
+            _ => Self::of_integers(element, self.integers(), &self.shape),
         }
     }
 
@@ -115,6 +116,16 @@ impl Array {
         Self { element, shape: shape.into(), bytes: element.encode(numbers.into_iter()).into() }
     }
 
+    /// Like [`Self::of_numbers`], but exact.
+    pub(crate) fn of_integers(
+        element: ElementType,
+        integers: impl IntoIterator<Item = i128>,
+        shape: &[usize],
+    ) -> Self {
+        let bytes = element.encode_integers(integers.into_iter()).into();
+        Self { element, shape: shape.into(), bytes }
+    }
+
     /// Copies the elements at `offsets` bit for bit. There is an offset for each element of `shape`.
     pub(crate) fn picked(&self, offsets: impl Iterator<Item = usize>, shape: &[usize]) -> Self {
         let size = self.element.size();
@@ -133,10 +144,13 @@ impl Array {
         self.element.decode(&self.bytes)
     }
 
-    /// The elements in the dtype that a device holds them in.
-    pub(crate) fn device_bytes(self) -> Bytes {
-        let element = ElementType::from(self.element.dtype());
-        if element == self.element { self.bytes } else { self.cast(element).bytes }
+    /// The elements of an array that has no floats.
+    pub(crate) fn integers(&self) -> Vec<i128> {
+        self.element.decode_integers(&self.bytes)
+    }
+
+    pub(crate) fn into_bytes(self) -> Bytes {
+        self.bytes
     }
 
     pub(crate) fn shared_bytes(&self) -> Bytes {

@@ -86,7 +86,7 @@ impl ModelBuilder {
     }
 
     /// How many sets of input shapes keep their graph. The least recently used graph is evicted.
-    /// The default is 16.
+    /// The default is 16. In a model of several graphs, each has this limit, or 16 times this limit inside a loop.
     pub fn graph_limit(mut self, graphs: usize) -> Self {
         self.graph_limit = graphs;
         self
@@ -160,7 +160,8 @@ impl ModelBuilder {
     }
 }
 
-/// Whether each node has one of the `names`. ONNX lets several nodes share a name.
+/// Whether each node has one of the `names`, which ONNX lets several nodes share. A random node is pinned too,
+/// because rounding would change its distribution.
 fn pinned_nodes(network: &Network, names: &[String]) -> Result<Arc<[bool]>, Error> {
     let nodes = || network.graph.nodes.iter().map(|node| &node.name);
     let pinned: HashSet<_> = names.iter().collect();
@@ -169,6 +170,6 @@ fn pinned_nodes(network: &Network, names: &[String]) -> Result<Arc<[bool]>, Erro
         Some(name) => Err(Error::argument(format_args!(
             "{name:?} cannot be kept in f32, because the model runs no node of that name"
         ))),
-        None => Ok(nodes().map(|name| pinned.contains(name)).collect()),
+        None => Ok(nodes().zip(&network.operators).map(|(name, it)| pinned.contains(name) || it.is_random).collect()),
     }
 }

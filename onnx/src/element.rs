@@ -39,6 +39,13 @@ macro_rules! element_types {
                 }
             }
 
+            /// The dtype with the same elements, which graphs use.
+            pub(crate) const fn stored(self) -> DType {
+                match self {
+                    $(Self::$name => DType::$name,)*
+                }
+            }
+
             /// Converts from the code of a `TensorProto.DataType`.
             pub(crate) fn from_code(code: i64) -> Result<Self> {
                 match code {
@@ -69,6 +76,15 @@ macro_rules! element_types {
             }
         }
 
+        impl From<DType> for ElementType {
+            fn from(dtype: DType) -> Self {
+                match dtype {
+                    $(DType::$name => Self::$name,)*
+                    _ => unreachable!("{dtype} has no type in ONNX"),
+                }
+            }
+        }
+
         impl fmt::Display for ElementType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(match self {
@@ -92,6 +108,7 @@ element_types! {
     U16 u16 = 4, "uint16", f64::from, |x| x as i64 as u16;
     U32 u32 = 12, "uint32", f64::from, |x| x as i64 as u32;
     Bool bool = 9, "bool", f64::from, |x| x != 0.0;
+    U64 u64 = 13, "uint64", |x| x as f64, |x| if x < 0.0 { x as i64 as u64 } else { x as u64 };
 }
 
 macro_rules! impl_sealed_for_pod {
@@ -103,7 +120,7 @@ macro_rules! impl_sealed_for_pod {
         }
     )*};
 }
-impl_sealed_for_pod!(f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32);
+impl_sealed_for_pod!(f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32, u64);
 
 impl sealed::Sealed for bool {
     fn from_bytes(bytes: &[u8]) -> Self {
@@ -114,7 +131,6 @@ impl sealed::Sealed for bool {
 fn unsupported_type_name(code: i64) -> String {
     let name = match code {
         8 => "string",
-        13 => "uint64",
         14 | 15 => "complex",
         17..=20 | 24 => "float8",
         21 => "uint4",
@@ -128,24 +144,53 @@ fn unsupported_type_name(code: i64) -> String {
 }
 
 impl ElementType {
-    /// The type that stores such elements on a device. That is `I64` for every integer and for `Bool`.
+    /// The dtype in which [`Model::run_on_device`](crate::Model::run_on_device) returns such elements. That is
+    /// `I64` for `Bool` and for every integer but `U64`. An input may have it too, or the element's own dtype.
     pub const fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
             Self::F64 => DType::F64,
+            Self::U64 => DType::U64,
             _ => DType::I64,
         }
     }
 
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
-        !matches!(self.dtype(), DType::I64)
+        self.stored().is_float()
     }
 
     pub(crate) fn is_integer(self) -> bool {
         !self.is_float() && self != Self::Bool
+    }
+
+    /// Whether it is `float16` or `bfloat16`.
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
+    /// Decodes integers or booleans exactly.
+    pub(crate) fn decode_integers(self, bytes: &[u8]) -> Vec<i128> {
+        let (is_signed, spare_bits) = (self.range()[0] < 0.0, 128 - 8 * self.size());
+        let decode = |element: &[u8]| {
+            let bits = element.iter().rev().fold(0, |bits, &byte| bits << 8 | i128::from(byte));
+            match self {
+                Self::Bool => bits.min(1),
+                _ if is_signed => bits << spare_bits >> spare_bits,
+                _ => bits,
+            }
+        };
+        bytes.chunks_exact(self.size()).map(decode).collect()
+    }
+
+    /// Converts `integers` to this type's bytes. They wrap if they do not fit an integer type.
+    pub(crate) fn encode_integers(self, integers: impl Iterator<Item = i128>) -> Vec<u8> {
+        match self.is_integer() {
+            true => integers.flat_map(|it| it.to_le_bytes().into_iter().take(self.size())).collect(),
+            false => self.encode(integers.map(|it| it as f64)),
+        }
     }
 
     /// The type's minimum and maximum.
@@ -153,16 +198,9 @@ impl ElementType {
         let count = 256f64.powi(self.size() as i32);
         match self {
             Self::Bool => [0.0, 1.0],
-            Self::U8 | Self::U16 | Self::U32 => [0.0, count - 1.0],
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => [0.0, count - 1.0],
             _ if self.is_float() => [f64::NEG_INFINITY, f64::INFINITY],
             _ => [-count / 2.0, count / 2.0 - 1.0],
         }
-    }
-}
-
-impl From<DType> for ElementType {
-    fn from(dtype: DType) -> Self {
-        let floats = [Self::F32, Self::F16, Self::BF16, Self::F64];
-        floats.into_iter().find(|float| float.dtype() == dtype).unwrap_or(Self::I64)
     }
 }

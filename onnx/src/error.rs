@@ -32,7 +32,7 @@ pub enum Error {
     #[error("the model uses features that are not supported:{}", listed(.items))]
     #[non_exhaustive]
     Unsupported {
-        /// Each such node, input or output, with the reason.
+        /// Each such input or output, and each operator with its count and its first node. Each has its reason.
         items: Vec<String>,
     },
     /// An input is unknown, missing, or not what the model declares.

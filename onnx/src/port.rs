@@ -30,8 +30,8 @@ impl Port {
         self.shape.as_deref()
     }
 
-    /// Whether shapes depend on this input's elements, as on the shape given to a `Reshape`. It must then be
-    /// an [`Array`](crate::Array), and each set of its values has a graph of its own.
+    /// Whether shapes depend on this input's elements, as on the shape given to a `Reshape`. Each set of its values
+    /// then has a graph of its own. Pass an [`Array`](crate::Array), because a run first has to read a tensor.
     pub fn is_needed_on_host(&self) -> bool {
         self.needed_on_host_by.is_some()
     }

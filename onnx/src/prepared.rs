@@ -103,7 +103,7 @@ impl Prepared {
             Box::pin(self.reserve(&[])).await?;
         }
         let inputs = self.inputs.drain(..).map(|source| match source {
-            Source::Host(array) => ReplayInput::from_bytes(array.device_bytes()),
+            Source::Host(array) => ReplayInput::from_bytes(array.into_bytes()),
             Source::Device(tensor) => tensor.into(),
         });
         let replay = self.scope.host_replay(&compiled.graph, inputs, in_replay.iter().copied());
@@ -161,18 +161,20 @@ impl Submitted {
 
 /// The bytes that `source` takes on the device, if it is an array.
 pub(crate) fn upload_size(source: &Source) -> Option<usize> {
-    source.array().map(|array| array.len() * array.element_type().dtype().size())
+    source.array().map(|array| array.as_bytes().len())
 }
 
 /// Submits the read of `tensor`, and returns the future of its elements.
 pub(crate) async fn start_read(scope: &Scope, tensor: &Tensor) -> Result<ArrayReading, Error> {
-    match tensor.dtype() {
-        DType::F32 => start_read_as::<f32>(scope, tensor).await,
-        DType::F16 => start_read_as::<f16>(scope, tensor).await,
-        DType::BF16 => start_read_as::<bf16>(scope, tensor).await,
-        DType::F64 => start_read_as::<f64>(scope, tensor).await,
-        _ => start_read_as::<i64>(scope, tensor).await,
+    macro_rules! read_as {
+        ($($rust:ty),*) => {$(
+            if tensor.dtype() == <$rust>::DTYPE {
+                return start_read_as::<$rust>(scope, tensor).await;
+            }
+        )*};
     }
+    read_as!(f32, f16, bf16, f64, i32, i16, i8, u64, u32, u16, u8, bool);
+    start_read_as::<i64>(scope, tensor).await
 }
 
 async fn start_read_as<T: Element + Scalar>(

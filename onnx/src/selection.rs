@@ -1,12 +1,15 @@
 //! The outputs that a handle on a model returns.
 
+use std::panic::Location;
 use std::sync::Arc;
 
-use gpulanes::Tensor;
+use gpulanes::{Scope, Tensor};
 
 use crate::array::Array;
 use crate::batching::Delivery;
+use crate::error::Error;
 use crate::port::Port;
+use crate::signature::Source;
 use crate::prepared::Outputs;
 
 pub(crate) struct Selection {
@@ -37,9 +40,16 @@ impl Selection {
         self.positions.iter().zip(&self.ports).filter_map(array).collect()
     }
 
-    /// The selected outputs that were left on the device.
-    pub(crate) fn tensors(&self, outputs: &Outputs) -> Vec<Tensor> {
-        let tensor = |&position: &usize| outputs[position].as_ref()?.tensor().cloned();
-        self.positions.iter().filter_map(tensor).collect()
+    /// The selected outputs that were left on the device, each in the dtype that callers expect for its type.
+    pub(crate) async fn tensors(&self, scope: &Scope, location: &'static Location<'static>, outputs: &Outputs) -> Result<Vec<Tensor>, Error> {
+        let mut tensors = Vec::with_capacity(self.ports.len());
+        for (&position, port) in self.positions.iter().zip(&self.ports) {
+            let Some(tensor) = outputs[position].as_ref().and_then(Source::tensor) else { continue };
+            tensors.push(match port.element.dtype() {
+                dtype if dtype == tensor.dtype() => tensor.clone(),
+                dtype => Box::pin(scope.called_from(location).cast(tensor, dtype).submit_async()).await?,
+            });
+        }
+        Ok(tensors)
     }
 }

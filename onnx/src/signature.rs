@@ -1,15 +1,15 @@
 //! Checks the inputs of a run against what the model declares.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
-use bytes::Bytes;
 use gpulanes::Tensor;
 
 use crate::array::Array;
 use crate::element::ElementType;
 use crate::error::Error;
 use crate::ir::MAX_HOST_FLOATS;
-use crate::operators::{InputSpec, Network};
+use crate::plan::{Plan, Plans};
 use crate::port::{Dimension, Port};
 
 /// A message names this many of a model's inputs or outputs.
@@ -33,10 +33,28 @@ impl Source {
     pub(crate) fn tensor(&self) -> Option<&Tensor> {
         if let Self::Device(tensor) = self { Some(tensor) } else { None }
     }
+
+    pub(crate) fn element(&self) -> ElementType {
+        match self {
+            Self::Host(array) => array.element_type(),
+            Self::Device(tensor) => tensor.dtype().into(),
+        }
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        match self {
+            Self::Host(array) => array.shape(),
+            Self::Device(tensor) => tensor.shape(),
+        }
+    }
 }
 
-/// The inputs of a call in the model's order, and what its graph may assume about them.
-pub(crate) type Bound = (Vec<InputSpec>, Vec<Source>);
+/// The inputs of a call in the model's order, followed by any optional ones.
+pub(crate) struct Bound {
+    pub(crate) sources: Vec<Source>,
+    /// If the call feeds optional inputs, their plan and their types.
+    pub(crate) optional: Option<(Arc<Plan>, Vec<ElementType>)>,
+}
 
 macro_rules! conversions {
     ($($from:ty => $variant:ident),*) => {$(
@@ -57,7 +75,10 @@ conversions!(Array => Host, Tensor => Device);
 
 pub(crate) struct Signature {
     pub(crate) inputs: Vec<Port>,
+    pub(crate) optional_inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
+    pub(crate) plans: Plans,
+    /// The optional inputs count on from the others.
     positions: HashMap<String, usize>,
     /// Whether a symbolic dimension occurs twice among the inputs, so that extents must be compared.
     has_repeated_symbols: bool,
@@ -66,21 +87,30 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
-    pub(crate) fn new(network: &Network, float: ElementType) -> Self {
-        let names = network.graph.inputs.iter().map(|port| port.name.clone());
+    pub(crate) fn new(plans: Plans, float: ElementType) -> Self {
+        let network = plans.network.clone();
+        let optional_inputs = Vec::from_iter(network.graph.optional_inputs.iter().map(|it| it.0.clone()));
+        let names = network.graph.inputs.iter().chain(&optional_inputs).map(|port| port.name.clone());
         let mut seen = HashSet::new();
         let mut dimensions =
             network.graph.inputs.iter().flat_map(|port| port.shape.iter().flatten());
         Self {
             has_repeated_symbols: dimensions
                 .any(|it| matches!(it, Dimension::Named(name) if !seen.insert(name))),
-            inputs: (network.graph.inputs.iter().cloned().zip(network.nodes_shaped_by_inputs()))
-                .map(|(port, needed_on_host_by)| Port { needed_on_host_by, ..port })
+            inputs: (network.graph.inputs.iter().cloned().zip(plans.nodes_shaped_by_inputs()))
+                .map(|(port, node)| Port { needed_on_host_by: node.map(|it| network.label(it).into()), ..port })
                 .collect(),
-            outputs: network.graph.outputs.iter().map(|(port, _)| port.clone()).collect(),
+            outputs: network.graph.outputs.clone(),
             positions: names.zip(0..).collect(),
+            optional_inputs,
+            plans,
             float,
         }
+    }
+
+    /// The port at a position that [`Self::input`] has returned.
+    pub(crate) fn port(&self, position: usize) -> &Port {
+        self.inputs.get(position).unwrap_or_else(|| &self.optional_inputs[position - self.inputs.len()])
     }
 
     /// The position of the input with this name.
@@ -100,10 +130,7 @@ impl Signature {
 
     /// Checks the input at `position` by itself.
     pub(crate) fn check(&self, position: usize, array: &Array) -> Result<(), Error> {
-        let (port, spec) =
-            (&self.inputs[position], self.spec(position, &Source::Host(array.clone())));
-        spec.and_then(|spec| check_shape(port, &spec.shape, Some(&mut HashMap::new())))
-            .map_err(|problem| Error::input(&port.name, problem))
+        self.check_source(self.port(position), &Source::Host(array.clone()), Some(&mut HashMap::new()))
     }
 
     /// Checks a call's inputs, and puts them in the model's order.
@@ -111,65 +138,67 @@ impl Signature {
         &self,
         given: impl Iterator<Item = (impl AsRef<str>, Source)>,
     ) -> Result<Bound, Error> {
-        let mut sources = vec![None; self.inputs.len()];
+        let (mut required, mut optional) = (vec![None; self.inputs.len()], BTreeMap::new());
         for (name, source) in given {
-            let name = name.as_ref();
-            if sources[self.input(name)?].replace(source).is_some() {
+            let (name, position) = (name.as_ref(), self.input(name.as_ref())?);
+            let earlier = match position.checked_sub(required.len()) {
+                None => required[position].replace(source),
+                Some(position) => optional.insert(position, source),
+            };
+            if earlier.is_some() {
                 return Err(Error::input(name, "is given twice"));
             }
         }
         let mut extents = self.has_repeated_symbols.then(HashMap::new);
-        let check = |(position, source): (usize, Option<Source>)| {
-            let port = &self.inputs[position];
-            let refuse = |problem| Error::input(&port.name, problem);
-            let source = source.ok_or_else(|| refuse(format!("is missing; it is {port}")))?;
-            let spec = self.spec(position, &source).map_err(refuse)?;
-            check_shape(port, &spec.shape, extents.as_mut()).map_err(refuse)?;
-            Ok((spec, source))
+        let check = |(source, port): (Option<Source>, _)| {
+            let missing = |port: &Port| Error::input(&port.name, format_args!("is missing; it is {port}"));
+            let source = source.ok_or_else(|| missing(port))?;
+            self.check_source(port, &source, extents.as_mut()).map(|()| source)
         };
-        sources.into_iter().enumerate().map(check).collect()
+        let mut sources = required.into_iter().zip(&self.inputs).map(check).collect::<Result<Vec<_>, _>>()?;
+        if optional.is_empty() {
+            return Ok(Bound { sources, optional: None });
+        }
+        let (plan, mut elements) = (self.plans.with_inputs(optional.keys().copied().collect())?, Vec::new());
+        for (position, source) in optional {
+            self.check_source(&self.optional_inputs[position], &source, None)?;
+            elements.push(self.optional_inputs[position].element);
+            sources.push(source);
+        }
+        Ok(Bound { sources, optional: Some((plan, elements)) })
     }
 
-    fn spec(&self, position: usize, source: &Source) -> Result<InputSpec, String> {
-        let declared = self.inputs[position].element;
-        let (element, shape) = match source {
-            Source::Host(array) => (array.element_type(), array.shape()),
-            Source::Device(tensor) if tensor.dtype() == declared.dtype() => {
-                (declared, tensor.shape())
-            }
-            Source::Device(tensor) => (ElementType::from(tensor.dtype()), tensor.shape()),
-        };
-        if element != declared && (declared, element) != (ElementType::F32, self.float) {
-            return Err(format!("is {element}, but the model takes {declared}"));
+    fn check_source<'a>(&self, port: &'a Port, source: &Source, extents: Option<&mut Extents<'a>>) -> Result<(), Error> {
+        let (element, declared) = (source.element(), port.element);
+        let is_widened = source.tensor().is_some_and(|tensor| tensor.dtype() == declared.dtype());
+        let refuse = |problem| Error::input(&port.name, problem);
+        if element != declared && !is_widened && (declared, element) != (ElementType::F32, self.float) {
+            return Err(refuse(format!("is {element}, but the model takes {declared}")));
         }
-        let elements = match (&self.inputs[position].needed_on_host_by, source) {
-            (None, _) => None,
-            // The elements are copied, so that the cache of graphs keeps no larger buffer alive.
-            (Some(_), Source::Host(array)) if array.len() <= MAX_HOST_FLOATS => {
-                Some(Bytes::copy_from_slice(array.as_bytes()))
-            }
-            (Some(node), _) => {
-                return Err(format!(
-                    "must be an array on the host with at most {MAX_HOST_FLOATS} elements, because \
-                     {node} needs their values there"
-                ));
-            }
-        };
-        Ok(InputSpec { element, shape: shape.into(), elements })
+        if let Some(node) = &port.needed_on_host_by
+            && source.shape().iter().product::<usize>() > MAX_HOST_FLOATS
+        {
+            return Err(refuse(format!(
+                "must have at most {MAX_HOST_FLOATS} elements, because {node} needs their values on the host"
+            )));
+        }
+        check_shape(port, source.shape(), extents).map_err(refuse)
     }
 }
+
+/// Maps each symbolic dimension seen so far to its value and to the input that set it.
+type Extents<'a> = HashMap<&'a str, (usize, &'a str)>;
 
 fn names(ports: &[Port]) -> String {
     let names = Vec::from_iter(ports.iter().take(MAX_NAMES_SHOWN).map(Port::name));
     format!("{names:?}{}", if ports.len() > MAX_NAMES_SHOWN { " and more" } else { "" })
 }
 
-/// Checks `shape` against the port's. `extents` maps each symbolic dimension seen so far to its value
-/// and to the input that set it.
+/// Checks `shape` against the port's.
 fn check_shape<'a>(
     port: &'a Port,
     shape: &[usize],
-    mut extents: Option<&mut HashMap<&'a str, (usize, &'a str)>>,
+    mut extents: Option<&mut Extents<'a>>,
 ) -> Result<(), String> {
     let Some(declared) = &port.shape else { return Ok(()) };
     let mismatch = || format!("has the shape {shape:?}, but the model takes {port}");

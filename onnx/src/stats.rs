@@ -20,4 +20,6 @@ pub struct ModelStats {
     pub graph_evictions: u64,
     /// How many graphs, for batches or with faster kernels, are being made in the background or wait for that.
     pub pending_graphs: usize,
+    /// How often a run has waited for values from the device that decide a shape, a branch or a loop's end.
+    pub host_reads: u64,
 }

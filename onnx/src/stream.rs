@@ -95,7 +95,7 @@ impl Model {
         for (from, to, initial) in state {
             let (from, to) = (from.as_ref(), to.as_ref());
             let (output, input) = (signature.output(from)?, signature.input(to)?);
-            let (source, port) = (&signature.outputs[output], &signature.inputs[input]);
+            let (source, port) = (&signature.outputs[output], signature.port(input));
             if links.iter().any(|link| link.input == input) {
                 return Err(Error::input(to, "is fed twice"));
             }
@@ -154,7 +154,7 @@ impl Stream {
         self.in_turn(async move |stream| {
             let Handle { model, shared } = &*stream;
             let (Wiring { links, deliveries }, signature) = (&*shared.wiring, model.signature());
-            let names = links.iter().map(|link| signature.inputs[link.input].name());
+            let names = links.iter().map(|link| signature.port(link.input).name());
             let state = names.zip(shared.state.lock().clone());
             let given = inputs.iter().map(|(name, source)| (&**name, source.clone()));
             let bound = signature.bind(given.chain(state))?;
@@ -180,7 +180,7 @@ impl Stream {
                     Source::Host(array) => array,
                     Source::Device(tensor) => start_read(&scope, &tensor).await?.await?,
                 };
-                arrays.push(array.cast(model.inputs()[link.input].element));
+                arrays.push(array.cast(model.signature().port(link.input).element));
             }
             Ok(arrays)
         })

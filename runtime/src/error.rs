@@ -408,8 +408,19 @@ fn wrong_dtype(op: &str, operand: &dyn fmt::Display, found: DType, expected: DTy
     Error::DType { op: op.into(), operand: operand.to_string(), expected, found }
 }
 
-/// Refuses an operand of integers.
+/// Refuses an operand of integers or booleans.
 #[inline]
 pub(crate) fn check_float(op: &str, operand: impl fmt::Display, found: DType) -> Result<(), Error> {
-    check_dtype(op, operand, found, if found == DType::I64 { DType::F32 } else { found })
+    check_dtype(op, operand, found, if found.is_float() { found } else { DType::F32 })
+}
+
+/// Refuses an operand of booleans.
+pub(crate) fn check_number(op: &str, operand: impl fmt::Display, found: DType) -> Result<(), Error> {
+    check_dtype(op, operand, found, if found == DType::Bool { DType::U8 } else { found })
+}
+
+/// Refuses indices that are not `i64` or `i32`.
+pub(crate) fn check_indices(op: &str, found: DType) -> Result<(), Error> {
+    let expected = if found == DType::I32 { found } else { DType::I64 };
+    check_dtype(op, "the tensor of indices", found, expected)
 }

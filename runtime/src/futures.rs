@@ -10,6 +10,7 @@ use gpulanes_device::{Group, Scheduler, Task};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::element::Element;
 use crate::error::Error;
 use crate::nesting;
 use crate::order::Writer;
@@ -213,13 +214,26 @@ impl fmt::Debug for Completion {
 #[must_use = "the elements are lost unless it is awaited or waited for"]
 pub struct Reading<T> {
     completion: Completion,
-    received: Option<Arc<Received<T>>>,
+    received: Option<Arc<dyn Elements<T>>>,
+}
+
+/// What a read has received, as valid elements.
+trait Elements<T>: Send + Sync {
+    fn take(&self) -> Vec<T>;
+}
+
+impl<T: Element> Elements<T> for Received<T::Stored> {
+    fn take(&self) -> Vec<T> {
+        T::from_stored(Self::take(self))
+    }
 }
 
 impl<T: Send + 'static> Reading<T> {
-    pub(crate) fn new(completion: Completion, received: Arc<Received<T>>) -> Self {
-        let received = Some(received);
-        Self { completion, received }
+    pub(crate) fn new(completion: Completion, received: Arc<Received<T::Stored>>) -> Self
+    where
+        T: Element,
+    {
+        Self { completion, received: Some(received) }
     }
 
     pub(crate) fn refused(error: Error) -> Self {

@@ -57,7 +57,10 @@ impl Scope {
             },
             error => Error::of_device(error),
         })?;
-        Ok(Pinned { memory, bytes, element: PhantomData })
+        let mut pinned = Pinned { memory, bytes, element: PhantomData };
+        // A mutable view makes the elements valid, whatever the memory held.
+        let _: &mut [T] = &mut pinned;
+        Ok(pinned)
     }
 }
 
@@ -69,7 +72,7 @@ impl<T: Element> Deref for Pinned<T> {
             Memory::Pinned(block) => block.bytes(),
             Memory::Plain(words) => cast_slice(words),
         };
-        cast_slice(&all[..self.bytes])
+        T::view(&all[..self.bytes]).expect("only valid elements have been written")
     }
 }
 
@@ -79,7 +82,7 @@ impl<T: Element> DerefMut for Pinned<T> {
             Memory::Pinned(block) => block.bytes_mut(),
             Memory::Plain(words) => cast_slice_mut(words),
         };
-        cast_slice_mut(&mut all[..self.bytes])
+        T::view_mut(&mut all[..self.bytes])
     }
 }
 

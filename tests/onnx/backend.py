@@ -15,7 +15,13 @@ import onnx
 from cases import Result, nodes_of, parser, run
 
 SUITES = ["node", "pytorch-converted", "pytorch-operator"]
-UNSUPPORTED_TYPES = "string|uint64|complex|float8|float4|u?int4|u?int2"
+UNSUPPORTED_TYPES = "string|complex|float8|float4|u?int4|u?int2"
+
+
+# The expected values of these cases are samples of NumPy's generator, which no runtime draws.
+SAMPLED = "test_bernoulli"
+# These expect 2e-7 where the exact result is zero, so their tolerance follows their largest value.
+NOISY = "test_dft_inverse"
 
 
 def reason(result: Result, operators: set[str]) -> str | None:
@@ -23,9 +29,9 @@ def reason(result: Result, operators: set[str]) -> str | None:
     nodes = nodes_of(onnx.load(Path(result.case, "model.onnx")).graph)
     unsupported = {node.op_type for node in nodes if node.domain or node.op_type not in operators}
     patterns = {
-        "an operator": rf"\b({'|'.join(unsupported) or '$^'}) node .*: the operator is not supported$",
-        "a type": rf": the type ({UNSUPPORTED_TYPES}) is not supported$|: only tensors with",
-        "an old opset": r"^opset [1-5]:",
+        "an operator": rf"\b({'|'.join(unsupported) or '$^'}) node .*: the operator is not supported",
+        "a type": rf": the type ({UNSUPPORTED_TYPES}) is not supported|: only tensors with",
+        "an old opset": r"^opset [1-5]:|Scan node .*: its form in opset 8",
         "random numbers": r"Dropout node .*: training mode",
     }
     found = [
@@ -50,8 +56,13 @@ def main() -> None:
     if not cases:
         sys.exit(f"{options.data} has no cases; install onnx==1.22.0, since later ones lack them")
     counts: dict[str, Counter[str]] = {suite: Counter() for suite in SUITES}
-    for result in run(options, cases):
+    sampled, noisy = ([it for it in cases if it.name.startswith(start)] for start in (SAMPLED, NOISY))
+    results = run(options, [case for case in cases if case not in {*sampled, *noisy}])
+    results += run(options, noisy, "--tolerance", "1e-7") + run(options, sampled, "--tolerance", "1")
+    for result in results:
         outcome = "passed" if result.status == "passed" else "FAILED"
+        if outcome == "passed" and Path(result.case) in sampled:
+            outcome = "ran with other random numbers"
         if result.status == "refused" and (why := reason(result, operators)):
             outcome = f"refused for {why}"
         if outcome == "FAILED":

@@ -1,16 +1,19 @@
-//! Runs given requests as exactly one batch.
+//! Runs given requests as one batch.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use futures_util::future::try_join_all;
-use gpulanes::{Scope, Tensor, block_on};
-use gpulanes_onnx::{Array, Input, Model, ModelBuilder, Port, Run};
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use gpulanes::{DType, Scope, Tensor, block_on};
+use gpulanes_onnx::{Array, Error, Input, Model, ModelBuilder, Port, Run};
 
 use crate::wait_until;
 
 /// The inputs of one run, in the model's order.
 pub type Request<'a> = Vec<(&'a str, Array)>;
+
+/// The outputs of one run.
+pub type Outcome = Result<Vec<Array>>;
 
 /// Makes a model wait for batches of this `size`. The wait ends only if that size has been given up.
 pub fn of(size: usize, builder: ModelBuilder) -> ModelBuilder {
@@ -18,12 +21,13 @@ pub fn of(size: usize, builder: ModelBuilder) -> ModelBuilder {
 }
 
 /// Returns each request's outputs. `model` was built by [`of`] for this many requests.
-pub fn from_host(model: &Model, requests: &[Request<'_>]) -> Result<Vec<Vec<Array>>> {
-    together(model, || requests.iter().map(|request| model.run(request.clone())).collect())
+pub fn from_host(model: &Model, requests: &[Request<'_>]) -> Result<Vec<Outcome>> {
+    let runs = || requests.iter().map(|request| model.run(request.clone())).collect();
+    Ok(together(model, runs)?.into_iter().map(|outcome| Ok(outcome?)).collect())
 }
 
 /// Like [`from_host`], but the model gets tensors and returns tensors.
-pub fn on_device(rt: &Scope, model: &Model, requests: &[Request<'_>]) -> Result<Vec<Vec<Array>>> {
+pub fn on_device(rt: &Scope, model: &Model, requests: &[Request<'_>]) -> Result<Vec<Outcome>> {
     let mut inputs = Vec::new();
     for request in requests {
         let moved = model.inputs().iter().zip(request).map(|(port, (name, array))| {
@@ -32,16 +36,18 @@ pub fn on_device(rt: &Scope, model: &Model, requests: &[Request<'_>]) -> Result<
         inputs.push(moved.collect::<Result<Vec<_>>>()?);
     }
     let runs = || inputs.iter().map(|inputs| model.run_on_device(inputs.clone())).collect();
-    let read_all = |tensors: &Vec<_>| {
-        tensors.iter().zip(model.outputs()).map(|(tensor, port)| read(rt, tensor, port)).collect()
+    let read_all = |tensors: Result<Vec<_>, Error>| {
+        tensors?.iter().zip(model.outputs()).map(|(tensor, port)| read(rt, tensor, port)).collect()
     };
-    together(model, runs)?.iter().map(read_all).collect()
+    Ok(together(model, runs)?.into_iter().map(read_all).collect())
 }
 
 /// Returns a tensor that has been written, so that a run may take it into a batch.
 pub fn upload(rt: &Scope, array: &Array) -> Result<Input> {
-    let dtype = array.element_type().dtype();
-    let bytes = array.cast(dtype.into()).as_bytes().to_vec();
+    use DType::*;
+    let dtypes = [F32, F16, BF16, F64, I64, I32, I16, I8, U64, U32, U16, U8, Bool];
+    let dtype = dtypes.into_iter().find(|&dtype| array.element_type() == dtype.into());
+    let (dtype, bytes) = (dtype.context("the type has no dtype")?, array.as_bytes().to_vec());
     let tensor = rt.prepare_upload_bytes(bytes, dtype, array.shape()).submit()?;
     tensor.ready().wait()?;
     Ok(tensor.into())
@@ -53,13 +59,13 @@ pub fn read(rt: &Scope, tensor: &Tensor, port: &Port) -> Result<Array> {
     Ok(Array::from_bytes(tensor.dtype().into(), bytes, tensor.shape())?.cast(port.element_type()))
 }
 
-/// The first round has the batch's graph made, and the second must use it.
-fn together<T>(model: &Model, runs: impl Fn() -> Vec<Run<T>>) -> Result<Vec<T>> {
-    let size = block_on(try_join_all(runs()))??.len();
+/// The first round has the batch's graph made, and the second must use it. Only a model that starts with control
+/// flow has no graph that its runs wait for.
+fn together<T>(model: &Model, runs: impl Fn() -> Vec<Run<T>>) -> Result<Vec<Result<T, Error>>> {
+    let size = block_on(join_all(runs()))?.len();
     wait_until(|| model.stats().pending_graphs == 0);
-    let mut expected = model.stats().batches;
-    *expected.entry(size).or_default() += 1;
-    let results = block_on(try_join_all(runs()))??;
-    ensure!(model.stats().batches == expected, "the requests did not run as one batch");
+    let (before, results, after) = (model.stats(), block_on(join_all(runs()))?, model.stats());
+    let is_batched = after.batches.get(&size) == Some(&(before.batches.get(&size).unwrap_or(&0) + 1));
+    ensure!(is_batched || after.queue_time.is_zero(), "the requests did not run as one batch");
     Ok(results)
 }

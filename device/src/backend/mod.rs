@@ -283,8 +283,8 @@ pub(crate) fn estimate_cost(flops: f64, bytes: usize, dtype: DType) -> Duration 
     const LAUNCH: f64 = 3e-6;
     const BYTES_PER_SECOND: f64 = 1e12;
     let flops_per_second = match dtype {
-        DType::F32 | DType::F64 | DType::I64 => 15e12,
         DType::F16 | DType::BF16 => 100e12,
+        _ => 15e12,
     };
     let seconds = LAUNCH + flops / flops_per_second + bytes as f64 / BYTES_PER_SECOND;
     Duration::from_secs_f64(seconds.min(3600.0))

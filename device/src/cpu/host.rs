@@ -121,7 +121,11 @@ impl<'a> Host<'a> {
             DType::BF16 => self.read_as(index, first, values, |value: bf16| value.to_f32().into()),
             DType::F32 => self.read_as(index, first, values, |value: f32| value.into()),
             DType::F64 => self.read_as(index, first, values, |value: f64| value),
-            DType::I64 => self.read_as(index, first, values, |value: i64| value as f64),
+            dtype => {
+                let integers = self.read_integers(index, first, values.len());
+                let widen = |it: i64| if dtype == DType::U64 { it as u64 as f64 } else { it as f64 };
+                values.iter_mut().zip(integers).for_each(|(value, it)| *value = T::of(widen(it)));
+            }
         }
     }
 
@@ -137,8 +141,48 @@ impl<'a> Host<'a> {
         values.iter_mut().zip(stored).for_each(|(value, stored)| *value = T::of(widen(stored)));
     }
 
+    /// Returns `count` elements of an operand of integers or booleans. A `u64` keeps its bits.
+    pub(crate) fn read_integers(&self, index: usize, first: usize, count: usize) -> Vec<i64> {
+        macro_rules! read {
+            ($stored:ty, $widen:expr) => {{
+                let mut stored = vec![<$stored>::default(); count];
+                self.gather(index, first, cast_slice_mut(&mut stored));
+                stored.into_iter().map($widen).collect()
+            }};
+        }
+        match self.operands[index].dtype {
+            DType::I64 | DType::U64 => read!(i64, i64::from),
+            DType::I32 => read!(i32, i64::from),
+            DType::I16 => read!(i16, i64::from),
+            DType::I8 => read!(i8, i64::from),
+            DType::U32 => read!(u32, i64::from),
+            DType::U16 => read!(u16, i64::from),
+            DType::U8 => read!(u8, i64::from),
+            DType::Bool => read!(u8, |byte| i64::from(byte != 0)),
+            other => unreachable!("{other} is no integer"),
+        }
+    }
+
+    /// Writes to an operand of integers, which keeps each value's lowest bits, or to one of booleans.
+    pub(crate) fn write_integers(&mut self, index: usize, first: usize, values: &[i64]) {
+        macro_rules! write {
+            ($narrow:expr) => {
+                self.scatter(index, first, cast_slice(&Vec::from_iter(values.iter().map($narrow))))
+            };
+        }
+        match self.operands[index].dtype {
+            DType::Bool => write!(|&value| u8::from(value != 0)),
+            dtype => match dtype.size() {
+                1 => write!(|&value| value as u8),
+                2 => write!(|&value| value as u16),
+                4 => write!(|&value| value as u32),
+                _ => self.scatter(index, first, cast_slice(values)),
+            },
+        }
+    }
+
     /// Like [`Host::scatter`], but rounds the values to the operand's dtype. For integers it rounds
-    /// towards zero, and NaN becomes zero.
+    /// towards zero and saturates, and NaN becomes zero.
     pub(crate) fn write<T: Real>(&mut self, index: usize, first: usize, values: &[T]) {
         match self.operands[index].dtype {
             dtype if dtype == T::DTYPE => self.scatter(index, first, cast_slice(values)),
@@ -149,6 +193,14 @@ impl<'a> Host<'a> {
             DType::F32 => self.write_as(index, first, values, |value| value as f32),
             DType::F64 => self.write_as(index, first, values, |value| value),
             DType::I64 => self.write_as(index, first, values, |value| value as i64),
+            DType::I32 => self.write_as(index, first, values, |value| value as i32),
+            DType::I16 => self.write_as(index, first, values, |value| value as i16),
+            DType::I8 => self.write_as(index, first, values, |value| value as i8),
+            DType::U64 => self.write_as(index, first, values, |value| value as u64),
+            DType::U32 => self.write_as(index, first, values, |value| value as u32),
+            DType::U16 => self.write_as(index, first, values, |value| value as u16),
+            DType::U8 => self.write_as(index, first, values, |value| value as u8),
+            DType::Bool => self.write_as(index, first, values, |value| u8::from(value != 0.0)),
         }
     }
 
@@ -216,6 +268,7 @@ fn for_each_run(
         match (stride, size) {
             (1, _) => visit(pointer(view, start), done, run.extent * size),
             // A constant size turns each copy into one move.
+            (_, 1) => each(1),
             (_, 2) => each(2),
             (_, 4) => each(4),
             (_, 8) => each(8),

@@ -14,7 +14,7 @@ pub(crate) use real::Real;
 
 use crate::tensor::View;
 
-/// Fills `view` with one-bits, which are NaN in every dtype.
+/// Fills `view` with one-bits, which are NaN in every float dtype.
 ///
 /// # Safety
 /// The view is dense and mapped, and no other thread uses it.

@@ -26,7 +26,7 @@ type Product<T> = unsafe fn(
     isize,
 );
 
-/// The type that the CPU computes in: The type that the CPU computes in: `f64` for tensors of that dtype, and otherwise `f32`.
+/// The type that the CPU computes in: `f64` for tensors of that dtype, and otherwise `f32`.
 pub(crate) trait Real: Float + NumAssign + Sum + Pod + Into<f64> {
     const DTYPE: DType;
     const PRODUCT: Product<Self>;

@@ -49,7 +49,12 @@ impl TensorMap {
             DType::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             DType::BF16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             DType::F64 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
-            DType::I64 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT64,
+            other => match other.size() {
+                1 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                2 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                _ => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+            },
         };
         let swizzle = match swizzle {
             Swizzle::None => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,

@@ -1,12 +1,29 @@
-//! Computes expressions on the host, in `f64`, for many elements at a time.
+//! Computes expressions on the host, for many elements at a time.
 
 use super::{Binary, Expr, Node, Tuple, Unary};
+
+/// A type that expressions are computed in.
+pub(crate) trait Number: Copy + PartialOrd + Default {
+    /// No value is below the first, or above the second.
+    const RANGE: [Self; 2];
+
+    fn of(number: f64) -> Self;
+
+    /// Unless the computation `is_wide`, a GPU does it in `f32`.
+    fn unary(function: Unary, is_wide: bool) -> fn(Self) -> Self;
+
+    fn binary(function: Binary, a: Self, b: Self) -> Self;
+
+    fn binary_each(function: Binary, a: &[Self], b: &[Self]) -> Vec<Self> {
+        a.iter().zip(b).map(|(&a, &b)| Self::binary(function, a, b)).collect()
+    }
+}
 
 impl<V: PartialEq> Expr<V> {
     /// Returns the expression's value, unless it has a variable or is too large.
     pub fn to_number(&self) -> Option<f64> {
         let is_constant = !self.is_too_large() && self.variables().next().is_none();
-        is_constant.then(|| evaluate(&self.nodes, 1, true, |_| Vec::new())[self.nodes.len() - 1][0])
+        is_constant.then(|| evaluate::<_, f64>(&self.nodes, 1, true, |_| Vec::new())[self.nodes.len() - 1][0])
     }
 }
 
@@ -15,12 +32,12 @@ impl<V> Tuple<V> {
     ///
     /// Unless the computation `is_wide`, numbers are rounded to `f32` as they are on a GPU, so that a
     /// comparison with a number comes out the same on both devices.
-    pub(crate) fn evaluate(
+    pub(crate) fn evaluate<N: Number>(
         &self,
         len: usize,
         is_wide: bool,
-        load: impl FnMut(&V) -> Vec<f64>,
-    ) -> Vec<Vec<f64>> {
+        load: impl FnMut(&V) -> Vec<N>,
+    ) -> Vec<Vec<N>> {
         let mut values = evaluate(&self.nodes, len, is_wide, load);
         let result = |(index, node): (usize, &usize)| match self.results[index + 1..].contains(node)
         {
@@ -42,22 +59,24 @@ pub(crate) fn maximum(a: f64, b: f64) -> f64 {
 }
 
 /// Returns the values of every node.
-fn evaluate<V>(
+fn evaluate<V, N: Number>(
     nodes: &[Node<V>],
     len: usize,
     is_wide: bool,
-    mut load: impl FnMut(&V) -> Vec<f64>,
-) -> Vec<Vec<f64>> {
-    let mut values = Vec::<Vec<f64>>::with_capacity(nodes.len());
+    mut load: impl FnMut(&V) -> Vec<N>,
+) -> Vec<Vec<N>> {
+    let mut values = Vec::<Vec<N>>::with_capacity(nodes.len());
     for node in nodes {
         values.push(match *node {
             Node::Variable(ref variable) => load(variable),
-            Node::Number(bits) => vec![rounded(f64::from_bits(bits), is_wide); len],
-            Node::Unary(function, a) => values[a].iter().copied().map(unary(function)).collect(),
-            Node::Binary(function, a, b) => binary(function, &values[a], &values[b]),
+            Node::Number(bits) => vec![N::of(rounded(f64::from_bits(bits), is_wide)); len],
+            Node::Unary(function, a) => {
+                values[a].iter().copied().map(N::unary(function, is_wide)).collect()
+            }
+            Node::Binary(function, a, b) => N::binary_each(function, &values[a], &values[b]),
             Node::Select([test, yes, no]) => {
                 (values[test].iter().zip(&values[yes]).zip(&values[no]))
-                    .map(|((&test, &yes), &no)| if test != 0.0 { yes } else { no })
+                    .map(|((&test, &yes), &no)| if test != N::default() { yes } else { no })
                     .collect()
             }
         });
@@ -65,40 +84,67 @@ fn evaluate<V>(
     values
 }
 
-fn unary(function: Unary) -> fn(f64) -> f64 {
-    match function {
-        Unary::Negate => |a| -a,
-        Unary::Abs => f64::abs,
-        Unary::Exp => f64::exp,
-        Unary::ExpMinusOne => f64::exp_m1,
-        Unary::Log => f64::ln,
-        Unary::LogOnePlus => f64::ln_1p,
-        Unary::Sqrt => f64::sqrt,
-        Unary::Tanh => f64::tanh,
-        Unary::Sin => f64::sin,
-        Unary::Cos => f64::cos,
-        Unary::Atan => f64::atan,
-        Unary::Erf => libm::erf,
-        Unary::Floor => f64::floor,
-        Unary::RoundToEven => f64::round_ties_even,
-    }
-}
+impl Number for f64 {
+    const RANGE: [Self; 2] = [f64::NEG_INFINITY, f64::INFINITY];
 
-fn binary(function: Binary, a: &[f64], b: &[f64]) -> Vec<f64> {
-    /// Each function gets a loop of its own, so that the simple ones are vectorised.
-    fn each(a: &[f64], b: &[f64], function: impl Fn(f64, f64) -> f64) -> Vec<f64> {
-        a.iter().zip(b).map(|(&a, &b)| function(a, b)).collect()
+    fn of(number: f64) -> Self {
+        number
     }
-    match function {
-        Binary::Add => each(a, b, |a, b| a + b),
-        Binary::Subtract => each(a, b, |a, b| a - b),
-        Binary::Multiply => each(a, b, |a, b| a * b),
-        Binary::Divide => each(a, b, |a, b| a / b),
-        Binary::Remainder => each(a, b, |a, b| a % b),
-        Binary::Power => each(a, b, f64::powf),
-        Binary::Min => each(a, b, |a, b| -maximum(-a, -b)),
-        Binary::Max => each(a, b, maximum),
-        Binary::Less => each(a, b, |a, b| (a < b).into()),
-        Binary::Equal => each(a, b, |a, b| (a == b).into()),
+
+    fn unary(function: Unary, is_wide: bool) -> fn(f64) -> f64 {
+        match function {
+            Unary::Negate => |a| -a,
+            Unary::Abs => f64::abs,
+            Unary::Exp => f64::exp,
+            Unary::ExpMinusOne => f64::exp_m1,
+            Unary::Log => f64::ln,
+            Unary::LogOnePlus => f64::ln_1p,
+            Unary::Sqrt => f64::sqrt,
+            Unary::Tanh => f64::tanh,
+            Unary::Sin => f64::sin,
+            Unary::Cos => f64::cos,
+            Unary::Atan => f64::atan,
+            Unary::Erf => libm::erf,
+            Unary::Floor if is_wide => f64::floor,
+            Unary::RoundToEven if is_wide => f64::round_ties_even,
+            // The last bit can decide these, so they see the argument that `f32` would have.
+            Unary::Floor => |a| rounded(a, false).floor(),
+            Unary::RoundToEven => |a| rounded(a, false).round_ties_even(),
+        }
+    }
+
+    #[inline(always)]
+    fn binary(function: Binary, a: f64, b: f64) -> f64 {
+        match function {
+            Binary::Add => a + b,
+            Binary::Subtract => a - b,
+            Binary::Multiply => a * b,
+            Binary::Divide => a / b,
+            Binary::Remainder => a % b,
+            Binary::Power => a.powf(b),
+            Binary::Min => -maximum(-a, -b),
+            Binary::Max => maximum(a, b),
+            Binary::Less => (a < b).into(),
+            Binary::Equal => (a == b).into(),
+            Binary::BitAnd
+            | Binary::BitOr
+            | Binary::BitXor
+            | Binary::ShiftLeft
+            | Binary::ShiftRight => i64::binary(function, a as i64, b as i64) as f64,
+        }
+    }
+
+    /// Each simple function gets a loop of its own, so that it is vectorised.
+    fn binary_each(function: Binary, a: &[f64], b: &[f64]) -> Vec<f64> {
+        let pairs = a.iter().zip(b);
+        macro_rules! loops {
+            ($($name:ident)*) => {
+                match function {
+                    $(Binary::$name => pairs.map(|(&a, &b)| Self::binary(Binary::$name, a, b)).collect(),)*
+                    _ => pairs.map(|(&a, &b)| Self::binary(function, a, b)).collect(),
+                }
+            };
+        }
+        loops!(Add Subtract Multiply Divide Min Max Less Equal)
     }
 }

@@ -4,12 +4,14 @@
 //! products are all an [`Expr`]. They differ only in what a variable stands for, which is the type
 //! parameter: a tensor, or the index of an operand.
 
+mod integer;
 mod interpret;
 mod node;
 mod notation;
 mod print;
 
-pub(crate) use interpret::{maximum, rounded};
+pub(crate) use integer::is_whole;
+pub(crate) use interpret::{Number, maximum, rounded};
 pub use node::{Binary, Node, Unary};
 pub(crate) use print::Accuracy;
 
@@ -174,7 +176,7 @@ mod tests {
     use super::*;
 
     fn value(expression: Expr<char>, x: f64) -> f64 {
-        Tuple::new([expression]).evaluate(1, true, |_| vec![x])[0][0]
+        Tuple::new([expression]).evaluate::<f64>(1, true, |_| vec![x])[0][0]
     }
 
     #[test]
@@ -198,7 +200,7 @@ mod tests {
     #[test]
     fn a_tuple_may_repeat_a_result() {
         let x = Expr::variable('x');
-        let values = Tuple::new([&x + 1.0, x.clone(), x]).evaluate(2, true, |_| vec![1.0, 2.0]);
+        let values = Tuple::new([&x + 1.0, x.clone(), x]).evaluate::<f64>(2, true, |_| vec![1.0, 2.0]);
         assert_eq!(values, [[2.0, 3.0], [1.0, 2.0], [1.0, 2.0]]);
     }
 }

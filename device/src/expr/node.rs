@@ -58,6 +58,11 @@ pub enum Binary {
     Max,
     Less,
     Equal,
+    BitAnd,
+    BitOr,
+    BitXor,
+    ShiftLeft,
+    ShiftRight,
 }
 
 impl Binary {
@@ -73,6 +78,11 @@ impl Binary {
             Self::Max => "max",
             Self::Less => "less",
             Self::Equal => "equal",
+Self::BitAnd => "and",
+Self::BitOr => "or",
+Self::BitXor => "xor",
+Self::ShiftLeft => "shl",
+Self::ShiftRight => "shr",
         }
     }
 }

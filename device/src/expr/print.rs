@@ -8,6 +8,8 @@ pub(crate) enum Accuracy {
     Full,
     /// The results are rounded to 16 bits, so the `fast_` functions of `common.cuh` are enough.
     SixteenBits,
+    /// The type `real` is an integer of 64 bits, and the expressions keep integers.
+    Integers,
 }
 
 impl<V> Tuple<V> {
@@ -25,8 +27,11 @@ impl<V> Tuple<V> {
         let must_be_exact = self.feeds_a_step();
         let definitions = self.nodes.iter().enumerate().map(|(index, node)| {
             let may_be_fast = accuracy == Accuracy::SixteenBits && !must_be_exact[index];
-            let fast = may_be_fast.then(|| self.print_fast(node)).flatten();
-            format!("real n{index} = {};\n", fast.unwrap_or_else(|| print(node, &variable)))
+            let special = match accuracy {
+                Accuracy::Integers => print_for_integers(node),
+                _ => may_be_fast.then(|| self.print_fast(node)).flatten(),
+            };
+            format!("real n{index} = {};\n", special.unwrap_or_else(|| print(node, &variable)))
         });
         let stores = (self.results.iter().enumerate())
             .filter_map(|(index, node)| Some(format!("{} = n{node};\n", destination(index)?)));
@@ -53,7 +58,7 @@ impl<V> Tuple<V> {
             match operation {
                 Node::Unary(Unary::Floor | Unary::RoundToEven, _)
                 | Node::Binary(
-                    Binary::Remainder | Binary::Less | Binary::Equal | Binary::Power,
+                    Binary::Remainder | Binary::Less | Binary::Equal | Binary::Power | Binary::BitAnd | Binary::BitOr | Binary::BitXor | Binary::ShiftLeft | Binary::ShiftRight,
                     ..,
                 ) => {}
                 _ if feeds[index] => {}
@@ -109,9 +114,33 @@ fn print<V>(node: &Node<V>, variable: impl Fn(&V) -> String) -> String {
             Binary::Max => format!("maximum(n{a}, n{b})"),
             Binary::Less => format!("n{a} < n{b}"),
             Binary::Equal => format!("n{a} == n{b}"),
+            Binary::BitAnd => format!("bits_of(n{a}) & bits_of(n{b})"),
+            Binary::BitOr => format!("bits_of(n{a}) | bits_of(n{b})"),
+            Binary::BitXor => format!("bits_of(n{a}) ^ bits_of(n{b})"),
+            Binary::ShiftLeft => format!("shift_left(n{a}, n{b})"),
+            Binary::ShiftRight => format!("shift_right(n{a}, n{b})"),
         },
         Node::Select([test, yes, no]) => format!("n{test} != 0 ? n{yes} : n{no}"),
     }
+}
+
+/// Returns the form of `node` for integers, if that is another. A signed overflow is undefined in C, so what may
+/// wrap is unsigned.
+fn print_for_integers<V>(node: &Node<V>) -> Option<String> {
+    Some(match *node {
+        Node::Number(bits) => format!("{:#x}ull", f64::from_bits(bits) as i64),
+        Node::Unary(Unary::Negate, a) => format!("0 - (u64)n{a}"),
+        Node::Unary(Unary::Abs, a) => format!("n{a} > 0 ? n{a} : 0 - (u64)n{a}"),
+        Node::Unary(_, a) => format!("n{a}"),
+        Node::Binary(Binary::Add, a, b) => format!("(u64)n{a} + n{b}"),
+        Node::Binary(Binary::Subtract, a, b) => format!("(u64)n{a} - n{b}"),
+        Node::Binary(Binary::Multiply, a, b) => format!("(u64)n{a} * n{b}"),
+        Node::Binary(Binary::Divide, a, b) => format!("whole_quotient(n{a}, n{b})"),
+        Node::Binary(Binary::Remainder, a, b) => format!("whole_remainder(n{a}, n{b})"),
+        Node::Binary(Binary::Power, a, b) => format!("whole_power(n{a}, n{b})"),
+        Node::Binary(Binary::Min, a, b) => format!("min(n{a}, n{b})"),
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

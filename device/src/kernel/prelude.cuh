@@ -52,12 +52,50 @@ struct f64 {
     __device__ void set(double value) { bits = value; }
 };
 
-struct i64 {
+// A float is stored as an integer by truncating and saturating it, and NaN becomes zero. An integer of 64 bits is
+// stored by keeping its lowest bits.
+template <typename S> struct Integer {
     typedef double Wide;
-    long long bits;
-    __device__ double get() const { return bits; }
-    __device__ void set(double value) { bits = value != value ? 0 : __double2ll_rz(value); }
+    static constexpr bool IS_SIGNED = (S)-1 < 1;
+    static constexpr S HIGHEST = (S)(~0ull >> (64 - 8 * sizeof(S) + IS_SIGNED)), LOWEST = (S)~HIGHEST;
+    S bits;
+    __device__ S get() const { return bits; }
+    __device__ void set(long long value) { bits = (S)value; }
+    __device__ void set(u64 value) { bits = (S)value; }
+    template <typename R> __device__ void set(R value) {
+        bits = value != value ? 0 : value <= (R)LOWEST ? LOWEST : value >= (R)HIGHEST ? HIGHEST : (S)value;
+    }
 };
+
+typedef Integer<long long> i64;
+typedef Integer<int> i32;
+typedef Integer<short> i16;
+typedef Integer<signed char> i8;
+typedef Integer<u64> uint64;
+typedef Integer<unsigned> u32;
+typedef Integer<unsigned short> u16;
+typedef Integer<unsigned char> u8;
+
+struct boolean {
+    unsigned char bits;
+    __device__ int get() const { return bits != 0; }
+    template <typename R> __device__ void set(R value) { bits = value != 0; }
+};
+
+// `Exact<T>::Type` holds every value of the dtype T.
+template <typename T> struct Exact {
+    typedef double Type;
+    static constexpr bool IS_FLOAT = true;
+};
+template <typename S> struct Exact<Integer<S>> {
+    typedef long long Type;
+    static constexpr bool IS_FLOAT = false;
+};
+template <> struct Exact<uint64> {
+    typedef u64 Type;
+    static constexpr bool IS_FLOAT = false;
+};
+template <> struct Exact<boolean> : Exact<u8> {};
 
 // A packet is the group of elements that one thread loads or stores at once.
 template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Packet {
@@ -91,11 +129,39 @@ struct Divisor {
 template <typename T> INLINE T neg(T a) { return -a; }
 template <typename T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 
+// In an expression of floats, the operations on bits convert their arguments to `i64` first.
+template <typename R> INLINE long long bits_of(R a) {
+    i64 whole;
+    whole.set(a);
+    return whole.bits;
+}
+INLINE u64 bits_of(u64 a) { return a; }
+template <typename R> INLINE R shift_left(R a, R b) {
+    return (u64)bits_of(b) < 64 ? (decltype(bits_of(a)))((u64)bits_of(a) << bits_of(b)) : 0;
+}
+template <typename R> INLINE R shift_right(R a, R b) {
+    return (u64)bits_of(b) < 64 ? bits_of(a) >> bits_of(b) : bits_of(a) >> 63 >> 1;
+}
+
+// These are for integers of 64 bits, as in `expr/integer.rs`.
+template <typename R> INLINE R whole_remainder(R a, R b) { return b == 0 || (b < 0 && b == (R)-1) ? 0 : a % b; }
+template <typename R> INLINE R whole_quotient(R a, R b) {
+    if (b == 0) return a == 0 ? 0 : a > 0 ? Integer<R>::HIGHEST : Integer<R>::LOWEST;
+    return b < 0 && b == (R)-1 ? 0 - (u64)a : a / b;
+}
+template <typename R> INLINE R whole_power(R a, R b) {
+    if (b < 0 && a != 1 && a != (R)-1) return a == 0 ? Integer<R>::HIGHEST : 0;
+    u64 result = 1, factor = a;
+    for (u64 rest = b; rest > 0; rest /= 2, factor *= factor) result *= rest % 2 ? factor : 1;
+    return result;
+}
+
 // A number that an expression takes as a parameter. The host stores it in the type that is read.
 struct Number {
     u64 bits;
     template <typename T> INLINE T as() const {
-        return sizeof(T) == 8 ? (T)__longlong_as_double(bits) : (T)__uint_as_float((unsigned)bits);
+        if constexpr ((T)0.5 == 0) return (T)bits;
+        else return sizeof(T) == 8 ? (T)__longlong_as_double(bits) : (T)__uint_as_float((unsigned)bits);
     }
 };
 

@@ -140,7 +140,7 @@ impl Epilogue {
 
     /// Returns whether `f32` would lose digits of one of the epilogue's tensors.
     pub(super) fn reads_wide_tensors(&self) -> bool {
-        self.tensors.iter().any(|(dtype, _)| dtype.size() == 8)
+        self.tensors.iter().any(|(dtype, _)| dtype.is_wide())
     }
 
     /// Applies the epilogue to `values`, which start at the element `start` of a result of the
@@ -160,7 +160,7 @@ impl Epilogue {
         let is_wide = T::DTYPE == DType::F64 || self.reads_wide_tensors();
         for (first, len) in pieces(values.len()) {
             let piece = &mut values[first..first + len];
-            let results = self.formula.outputs.evaluate(len, is_wide, |variable| match *variable {
+            let results = self.formula.outputs.evaluate::<f64>(len, is_wide, |variable| match *variable {
                 Variable::Input(0) => piece.iter().map(|&value| value.into()).collect(),
                 Variable::Input(input) => {
                     let mut elements = vec![0.0; len];

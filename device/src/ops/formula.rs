@@ -55,6 +55,8 @@ pub struct Parts {
 pub struct Formula {
     /// The hash of the parts. It is stored because every submit looks its kernel up by its formula.
     hash: u64,
+    /// Whether integers can compute it, if its inputs and numbers are integers.
+    pub(super) keeps_integers: bool,
     parts: Arc<Parts>,
 }
 
@@ -65,7 +67,9 @@ impl Formula {
     pub(super) fn new(parts: Parts) -> Self {
         let mut hasher = DefaultHasher::new();
         parts.hash(&mut hasher);
-        Self { hash: hasher.finish(), parts: Arc::new(parts) }
+        let is_random = parts.outputs.variables().any(|it| matches!(it, Variable::Uniform(_)));
+        let keeps_integers = !is_random && parts.terms.keeps_integers() && parts.outputs.keeps_integers();
+        Self { hash: hasher.finish(), keeps_integers, parts: Arc::new(parts) }
     }
 
     /// Returns the formula whose one output is `expression`, and the numbers that it takes as

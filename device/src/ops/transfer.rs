@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{NoUninit, Pod, cast_slice, cast_slice_mut};
 use parking_lot::Mutex;
 
 use crate::backend::{GpuLane, Op, Progress};
@@ -30,7 +30,7 @@ pub struct Upload<T, D> {
     element: PhantomData<fn() -> T>,
 }
 
-impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
+impl<T: NoUninit, D: AsRef<[T]>> Upload<T, D> {
     /// Creates the op. `T` must be a byte, or have the size of the operand's dtype.
     pub fn new(data: D) -> Self {
         let element = PhantomData;
@@ -42,7 +42,7 @@ impl<T: Pod, D: AsRef<[T]>> Upload<T, D> {
     }
 }
 
-impl<T: Pod, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
+impl<T: NoUninit, D: AsRef<[T]> + Send + Sync + 'static> Op for Upload<T, D> {
     fn name(&self) -> &str {
         "upload"
     }

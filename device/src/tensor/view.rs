@@ -1,9 +1,10 @@
 //! Element types, and the layout of elements in device memory.
 
-use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use tinyvec::ArrayVec;
+
+use super::dtype::DType;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_RANK: usize = 8;
@@ -19,45 +20,6 @@ pub type Dims = ArrayVec<[usize; MAX_RANK]>;
 pub fn dims_of(values: &[usize]) -> Dims {
     let padded = std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(0));
     Dims::from_array_len(padded, values.len())
-}
-
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DType {
-    /// IEEE 754 single precision.
-    F32,
-    /// IEEE 754 half precision.
-    F16,
-    /// Brain float: the range of `F32` with 8 bits of precision.
-    BF16,
-    /// IEEE 754 double precision.
-    F64,
-    /// Signed integers, for indices and labels. They can be moved, cast and used in expressions.
-    I64,
-}
-
-impl DType {
-    /// The bytes that one element takes.
-    pub const fn size(self) -> usize {
-        match self {
-            Self::F64 | Self::I64 => 8,
-            Self::F32 => 4,
-            Self::F16 | Self::BF16 => 2,
-        }
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::BF16 => "bf16",
-            Self::F64 => "f64",
-            Self::I64 => "i64",
-        })
-    }
 }
 
 /// Logical extents, and the stride of each.

@@ -38,12 +38,16 @@ impl Batcher {
             | Op::Pad(..)
             | Op::Reduce(..)
             | Op::Softmax { .. }
+            | Op::CumSum(_)
+            | Op::TopK { .. }
             | Op::Norm(_) => self.on_a_free_axis(step),
             Op::Gather(_) | Op::Resample(_) if has_constant_weights => self.on_a_free_axis(step),
             Op::Gather(axis) => self.gather(id, step, axis),
             Op::Pool(_) | Op::Lrn(_) | Op::Conv(_) | Op::Linear { .. } if has_constant_weights => {
                 self.along(step, 0, 0)
             }
+            Op::Scatter(axis, combine) => self.scatter(Step { op: Op::Scatter(axis + 1, combine), ..step }),
+            Op::Suppress { .. } => self.suppress(step),
             Op::Product { .. } => self.product(step),
             Op::Attention(_) => self.attention(step),
             Op::Rnn { has_lengths, .. } if self.is_constant(step.inputs[1]) => {
@@ -134,6 +138,18 @@ impl Batcher {
         apply(Function::Select, &[is_below, outside, own], I64)
     }
 
+    /// The op of `step` already counts the request axis.
+    fn scatter(&mut self, mut step: Step) -> Id {
+        step.inputs.iter_mut().for_each(|input| *input = self.stacked(*input));
+        step.shape = self.with_requests(&step.shape);
+        self.program.push(step)
+    }
+
+    fn suppress(&mut self, mut step: Step) -> Id {
+        step.inputs.iter_mut().for_each(|input| *input = self.merged(*input, &self.shape(*input), 0));
+        self.push_merged(step, 0)
+    }
+
     /// A constant factor is never repeated: the requests become further rows or columns of the other.
     fn product(&mut self, mut step: Step) -> Id {
         let rank = step.shape.len();
@@ -220,7 +236,7 @@ impl Batcher {
 /// Whether the op reads along `axis`, or moves it.
 fn works_along(op: &Op, axis: usize) -> bool {
     match op {
-        Op::Concat(own) | Op::Softmax { axis: own, .. } => axis == *own,
+        Op::Concat(own) | Op::Softmax { axis: own, .. } | Op::CumSum(own) | Op::TopK { axis: own, .. } => axis == *own,
         Op::Gather(own) => axis >= *own,
         Op::Pad(widths, _) => widths[axis] != [0; 2],
         Op::Reduce(_, axes) | Op::Resample(axes) => axes.contains(&axis),
@@ -232,7 +248,7 @@ fn works_along(op: &Op, axis: usize) -> bool {
 /// Adapts the op to operands that have one more axis in front.
 fn shift_axes(op: &mut Op) {
     match op {
-        Op::Concat(axis) | Op::Gather(axis) | Op::Softmax { axis, .. } => *axis += 1,
+        Op::Concat(axis) | Op::Gather(axis) | Op::Softmax { axis, .. } | Op::CumSum(axis) | Op::TopK { axis, .. } => *axis += 1,
         Op::Pad(widths, _) => widths.insert(0, [0; 2]),
         Op::Reduce(_, axes) | Op::Resample(axes) => axes.iter_mut().for_each(|axis| *axis += 1),
         Op::Norm(norm) => norm.axes.iter_mut().for_each(|axis| *axis += 1),

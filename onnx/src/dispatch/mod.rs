@@ -14,6 +14,7 @@
 
 mod batch;
 mod driver;
+mod graphs;
 mod policy;
 mod queue;
 mod request;
@@ -65,6 +66,8 @@ pub(crate) struct Caller<'a> {
     pub(crate) scope: &'a Scope,
     /// Whether `scope` may be another than the one that the model was loaded with.
     pub(crate) has_own_scope: bool,
+    /// Whether the run may wait in a queue.
+    pub(crate) may_wait: bool,
     pub(crate) location: &'static Location<'static>,
 }
 
@@ -72,6 +75,7 @@ pub(crate) struct Caller<'a> {
 struct Counts {
     batches: BTreeMap<usize, u64>,
     queue_time: Duration,
+    host_reads: u64,
 }
 
 /// Takes a run out of its queue when the run ends without its answer, which frees its inputs.
@@ -133,6 +137,7 @@ impl Dispatcher {
         ModelStats {
             batches: counts.batches.clone(),
             queue_time: counts.queue_time,
+            host_reads: counts.host_reads,
             pending_graphs: self.pending_graphs.load(Ordering::Acquire),
             ..graphs
         }
@@ -152,7 +157,7 @@ impl Dispatcher {
             self.upgrade(&entry);
         }
         let (scope, versions) = (caller.scope, versions(&sources));
-        let may_join = self.limits.max_batch > 1 && scope.may_merge_into(&self.scope);
+        let may_join = caller.may_wait && self.limits.max_batch > 1 && scope.may_merge_into(&self.scope);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
         let queue = queue.filter(|queue| !queue.ignores_request() && are_written(&sources));
         if let Some(queue) =
@@ -186,7 +191,7 @@ impl Dispatcher {
         sources: Vec<Source>,
         versions: u64,
     ) -> (Place<'a>, Answer) {
-        let Caller { scope, has_own_scope, location } = caller;
+        let Caller { scope, has_own_scope, location, .. } = caller;
         let (number, scope) =
             (self.arrivals.fetch_add(1, Ordering::Relaxed), has_own_scope.then(|| scope.clone()));
         let ((reply, answer), since) = (Reply::new(), Instant::now());
@@ -247,6 +252,10 @@ impl Dispatcher {
 
     fn count(&self, size: usize) {
         *self.counts.lock().batches.entry(size).or_default() += 1;
+    }
+
+    pub(crate) fn count_host_reads(&self, reads: u64) {
+        self.counts.lock().host_reads += reads;
     }
 
     fn threads(&self) -> Option<&Threads> {

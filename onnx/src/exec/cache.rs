@@ -29,6 +29,9 @@ const RUNS_BEFORE_UPGRADE: usize = 32;
 /// The kernels for inputs that are more than this many times as large, or as small, are no good start.
 const MAX_SIZE_RATIO: usize = 16;
 
+/// The shapes in a loop often grow with every trip, so its pieces keep this many times as many graphs.
+const LOOP_FACTOR: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+
 type Key = Arc<GraphSpec>;
 type Slot<Q> = SetOnce<Result<Arc<Cached<Q>>, Error>>;
 
@@ -41,7 +44,7 @@ pub(crate) struct Cached<Q> {
     runs_left: AtomicUsize,
     /// The requests that wait for this graph, with the graphs for their batches.
     pub(crate) queues: Q,
-    key: Key,
+    pub(crate) key: Key,
     /// Where the run that needed the graph was started.
     location: &'static Location<'static>,
 }
@@ -78,7 +81,9 @@ struct Request<Q> {
 }
 
 struct Entries<Q> {
-    ready: LruCache<Key, Arc<Cached<Q>>>,
+    /// The graphs of each piece. A piece whose shapes keep changing thus evicts no other's graph.
+    ready: Vec<LruCache<Key, Arc<Cached<Q>>>>,
+    limit: NonZeroUsize,
     /// The slots of the graphs that runs are waiting for.
     slots: HashMap<Key, Weak<Slot<Q>>>,
     /// The urgent requests and the normal ones, each in order of arrival. Only its run holds a request,
@@ -98,14 +103,13 @@ pub(crate) struct GraphCache<Q> {
 impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
     pub(crate) fn start(
         scope: &Scope,
-        network: Network,
+        network: Arc<Network>,
         settings: Settings,
         limit: NonZeroUsize,
     ) -> Result<Self, Error> {
-        let mut ready = LruCache::unbounded();
-        ready.resize(limit);
         let cache = Arc::new(Mutex::new(Entries {
-            ready,
+            ready: Vec::new(),
+            limit,
             slots: HashMap::new(),
             requests: Default::default(),
             stats: ModelStats::default(),
@@ -122,7 +126,11 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.entries.lock().ready.len()
+        self.entries.lock().ready.iter().map(LruCache::len).sum()
+    }
+
+    pub(crate) fn network(&self) -> &Network {
+        &self.compiler.network
     }
 
     pub(crate) fn stats(&self) -> ModelStats {
@@ -178,11 +186,29 @@ impl<Q: Default + Send + Sync + 'static> GraphCache<Q> {
 }
 
 impl<Q> Entries<Q> {
+    /// The graphs of the piece that `key` is for.
+    fn ready(&mut self, key: &GraphSpec) -> &mut LruCache<Key, Arc<Cached<Q>>> {
+        if key.piece.index >= self.ready.len() {
+            self.ready.resize_with(key.piece.index + 1, LruCache::unbounded);
+        }
+        &mut self.ready[key.piece.index]
+    }
+
+    /// Returns the graph that has made room, if one had to. The caller drops it once the lock is released.
+    fn insert(&mut self, key: &Key, graph: Arc<Cached<Q>>) -> Option<(Key, Arc<Cached<Q>>)> {
+        let limit = if key.piece.is_in_a_loop { self.limit.saturating_mul(LOOP_FACTOR) } else { self.limit };
+        let ready = self.ready(key);
+        let evicted = ready.push(key.clone(), graph).or_else(|| (ready.len() > limit.get()).then(|| ready.pop_lru())?);
+        self.stats.graph_evictions += u64::from(evicted.is_some());
+        evicted
+    }
+
     fn look_up(&mut self, key: &GraphSpec) -> Option<Arc<Cached<Q>>> {
         // Most runs have the shapes of the run before, and comparing those takes less than hashing them.
+        let ready = self.ready(key);
         let latest =
-            self.ready.peek_mru().filter(|(latest, _)| ***latest == *key).map(|it| it.1.clone());
-        let found = latest.or_else(|| self.ready.get(key).cloned());
+            ready.peek_mru().filter(|(latest, _)| ***latest == *key).map(|it| it.1.clone());
+        let found = latest.or_else(|| ready.get(key).cloned());
         self.stats.graph_hits += u64::from(found.is_some());
         self.stats.graph_misses += u64::from(found.is_none());
         found
@@ -195,7 +221,7 @@ impl<Q> Entries<Q> {
         priority: Priority,
         location: &'static Location<'static>,
     ) -> Arc<Request<Q>> {
-        if let Some(compiled) = self.ready.get(&key) {
+        if let Some(compiled) = self.ready(&key).get(&key) {
             let slot = Arc::new(Slot::new_with(Some(Ok(compiled.clone()))));
             return Arc::new(Request { key, is_hurried, slot, location });
         }
@@ -225,17 +251,18 @@ impl<Q> Entries<Q> {
             return None;
         };
         let shortfall = requested.saturating_add(live).saturating_sub(limit);
-        let cached_bytes: usize = self.ready.iter().map(|(_, it)| it.first.max_bytes()).sum();
-        let may_help = self.ready.len() > keep && cached_bytes.min(live) >= shortfall;
+        let cached_bytes: usize = self.ready.iter().flatten().map(|(_, it)| it.first.max_bytes()).sum();
+        let fullest = self.ready.iter_mut().max_by_key(|ready| ready.len())?;
+        let may_help = fullest.len() > keep && cached_bytes.min(live) >= shortfall;
         self.stats.graph_evictions += u64::from(may_help);
-        may_help.then(|| self.ready.pop_lru())?
+        may_help.then(|| fullest.pop_lru())?
     }
 
     /// Whether there is a graph for inputs of about this size, whose kernels are then loaded.
-    fn has_similar(&self, key: &GraphSpec) -> bool {
+    fn has_similar(&mut self, key: &GraphSpec) -> bool {
         let size = key.elements();
         let is_similar = |other: usize| size.max(other) / MAX_SIZE_RATIO <= size.min(other);
-        self.ready.iter().any(|(other, _)| is_similar(other.elements()))
+        self.ready(key).iter().any(|(other, _)| is_similar(other.elements()))
     }
 
     fn next_request(&mut self) -> Option<Arc<Request<Q>>> {
@@ -266,9 +293,7 @@ fn serve<Q: Default>(compiler: &Compiler, cache: &Mutex<Entries<Q>>, scope: &Sco
         });
         let mut cache = cache.lock();
         cache.slots.remove(key);
-        let evicted =
-            outcome.as_ref().ok().and_then(|made| cache.ready.push(key.clone(), made.clone()));
-        cache.stats.graph_evictions += u64::from(evicted.is_some());
+        let evicted = outcome.as_ref().ok().and_then(|made| cache.insert(key, made.clone()));
         drop((cache, evicted));
         // This cannot fail, because only this thread sets a slot.
         _ = slot.set(outcome);

@@ -1,11 +1,10 @@
 //! Turns each step into a task or a view, on a scope that may run it or record it.
 
-use gpulanes::ops::{Expr, Upload};
+use gpulanes::ops::Upload;
 use gpulanes::{Error, Layout, Scope, Tensor};
 
 use super::layers::{self, expression, row_major};
 use crate::array::Array;
-use crate::element::ElementType;
 use crate::ir::{Function, Id, Op, Program, Reduction, Step, Term};
 use crate::passes::{Part, Placement, inverse, permuted, placements};
 
@@ -13,7 +12,7 @@ use crate::passes::{Part, Placement, inverse, permuted, placements};
 pub(super) type StepError = (Id, Error);
 
 pub(crate) fn upload(scope: &Scope, array: &Array) -> Upload {
-    let (bytes, dtype) = (array.clone().device_bytes(), array.element_type().dtype());
+    let (bytes, dtype) = (array.shared_bytes(), array.element_type().stored());
     scope.prepare_upload_bytes(bytes, dtype, array.shape())
 }
 
@@ -84,15 +83,15 @@ impl<'a> Emitter<'a> {
                 x().slice(axis, start..x().shape()[axis].min(start + shape[axis] * step), step)
             }
             Op::Fused(formula) => match (&formula.terms[..], &tensors[..]) {
-                // A plain copy needs no compiled kernel, and keeps integers exact.
+                // A plain copy needs no compiled kernel.
                 ([_, Term::Call(Function::Identity, _)], [x])
                     if x.shape() == shape && self.program.steps[inputs[0]].element == *element =>
                 {
                     placed!(self, scope, id, scope.copy(x))
                 }
                 _ => {
-                    let expression = wrapped(expression(formula, &tensors, None), *element);
-                    placed!(self, scope, id, scope.evaluate(expression, element.dtype(), shape))
+                    let expression = expression(formula, &tensors, None);
+                    placed!(self, scope, id, scope.evaluate(expression, element.stored(), shape))
                 }
             },
             Op::Concat(axis) => self.concat(scope, id, *axis),
@@ -144,6 +143,27 @@ impl<'a> Emitter<'a> {
                 self.tensors[id] = layers::rnn(scope, spec, has_lengths, &tensors)?;
                 return Ok(());
             }
+            Op::CumSum(axis) => placed!(self, scope, id, scope.cumsum(x(), *axis)),
+            &Op::TopK { axis, is_descending } => {
+                let task = scope.top_k(x(), axis, shape[axis]);
+                if is_descending { task } else { task.smallest() }.submit().map(|top| top.indices)
+            }
+            &Op::Scatter(axis, combine) => {
+                placed!(self, scope, id, scope.scatter(x(), axis, &tensors[1], &tensors[2], combine))
+            }
+            &Op::Suppress { max_overlap, min_score } => {
+                let task = scope.non_max_suppression(x(), &tensors[1], max_overlap, min_score, shape[2]);
+                placed!(self, scope, id, task)
+            }
+            Op::RoiAlign(pooling) => {
+                placed!(self, scope, id, scope.roi_align(x(), &tensors[1], &tensors[2], *pooling))
+            }
+            Op::Random { is_normal } => {
+                // The runtime advances a generator, and no step may write its inputs.
+                let draw = if *is_normal { Scope::normal } else { Scope::uniform };
+                let generator = scope.copy(x()).submit()?;
+                placed!(self, scope, id, draw(scope, element.stored(), shape, 0.0, 1.0, &generator))
+            }
             Op::FinalState(index) => Ok(self.tensors[inputs[0]][1 + index].clone()),
         };
         self.set(id, result?);
@@ -162,7 +182,7 @@ impl<'a> Emitter<'a> {
         if self.tensors[outermost].is_empty() {
             let (Step { element, shape, .. }, order) =
                 (&self.program.steps[outermost], self.order(outermost));
-            let stored = scope.empty(element.dtype(), permuted(shape, order)).submit()?;
+            let stored = scope.empty(element.stored(), permuted(shape, order)).submit()?;
             self.set(outermost, stored.permute(inverse(order))?);
         }
         for (writer, Part { concat, start, len, back }) in chain.into_iter().rev() {
@@ -209,14 +229,4 @@ impl<'a> Emitter<'a> {
         scope.copy(x).overwrite(&output.reshape(x.shape())?).submit()?;
         Ok(output)
     }
-}
-
-/// A device holds every integer in 64 bits, so a narrower one has to be wrapped by hand.
-fn wrapped(result: Expr, element: ElementType) -> Expr {
-    if !element.is_integer() || element == ElementType::I64 {
-        return result;
-    }
-    let ([min, max], truncated) = (element.range(), result.clone() - result % 1.0);
-    let count = max - min + 1.0;
-    truncated.clone() - ((truncated - min) / count).floor() * count
 }

@@ -11,4 +11,4 @@ mod weights;
 pub(crate) use self::cache::{Cached, GraphCache};
 pub(crate) use self::compiler::GraphSpec;
 pub(crate) use self::emit::upload;
-pub(crate) use self::record::{Compiled, Variant};
+pub(crate) use self::record::{Compiled, Variant, is_about_operands};

@@ -7,6 +7,7 @@ use gpulanes::{DType, Graph, Recording, Scope, SharedArenas, Tensor};
 use super::constants::Constants;
 use super::emit::{Emitter, StepError};
 use super::weights::Weights;
+use crate::array::Array;
 use crate::batching::{Batch, Delivery, MAX_PACKED_BYTES};
 use crate::element::ElementType;
 use crate::error::Error;
@@ -27,6 +28,10 @@ pub(crate) struct Compiled {
     pub(crate) probed_nodes: Vec<usize>,
     /// The inputs that are lengths of sequences, each with the label of its node.
     pub(crate) lengths_inputs: Vec<(LengthsInput, String)>,
+    /// For each output of a piece, its elements if they are known and so no output of the graph.
+    pub(crate) known_outputs: Vec<Option<Array>>,
+    /// Where a piece's other outputs are wanted.
+    pub(crate) deliveries: Arc<[Delivery]>,
     /// The constants that the graph reads, which stay in [`Weights`] while this holds them.
     constants: Vec<Arc<Tensor>>,
 }
@@ -113,6 +118,8 @@ pub(super) fn record(
         task_nodes,
         probed_nodes,
         lengths_inputs,
+        known_outputs: Vec::new(),
+        deliveries: Arc::default(),
         constants,
     })
 }
@@ -157,7 +164,7 @@ fn record_steps(
         let outcome = match step.op {
             Op::Input(position) => {
                 let (dtype, layout) =
-                    (step.element.dtype(), emitter.layout(id).unwrap_or_default());
+                    (step.element.stored(), emitter.layout(id).unwrap_or_default());
                 match batch.filter(|batch| !batch.form.is_packed[position]) {
                     Some(batch) => recording.joined_inputs(dtype, &step.shape, layout, batch.size),
                     None => recording.input(dtype, &step.shape, layout),
@@ -197,7 +204,7 @@ fn outputs(
     Ok((outputs, is_packed))
 }
 
-fn is_about_operands(error: &gpulanes::Error) -> bool {
+pub(crate) fn is_about_operands(error: &gpulanes::Error) -> bool {
     use gpulanes::Error::{DType, Setting, Shape, TooLarge, Unavailable};
     matches!(
         error,

@@ -1,7 +1,9 @@
 //! Reads a model, which may be damaged in any way, into a sorted [`Graph`]. This module does not
 //! know which operators are supported.
 
+mod attributes;
 mod disk;
+mod functions;
 mod graph;
 mod names;
 mod order;
@@ -15,8 +17,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::disk::read_file;
-pub(crate) use self::graph::{Attribute, Graph, Node};
-use self::proto::is_onnx_domain;
+pub(crate) use self::graph::{Attribute, Body, Graph, Node, ValueId};
 use self::tensors::ExternalData;
 use crate::array::Array;
 use crate::error::{Error, Result, invalid};
@@ -62,8 +63,7 @@ fn read_graph(bytes: Bytes, external: ExternalData, source: &str) -> Result<Grap
     if model.opsets.is_empty() {
         return Err(refuse("it names no opset, and may be truncated"));
     }
-    let onnx_opset = model.opsets.iter().find(|opset| is_onnx_domain(&opset.domain));
-    let opset = onnx_opset.map_or(LAST_OPSET, |opset| opset.version);
+    let opset = proto::onnx_version(&model.opsets).unwrap_or(LAST_OPSET);
     let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
     let metadata = Metadata {
         producer_name: text(&model.producer_name),
@@ -74,7 +74,7 @@ fn read_graph(bytes: Bytes, external: ExternalData, source: &str) -> Result<Grap
         description: text(&model.description),
         properties: model.properties.iter().map(|it| (text(&it.key), text(&it.value))).collect(),
     };
-    order::sort(Graph { opset, metadata, ..names::resolve(graph, external)? })
+    order::sort(Graph { metadata, ..names::resolve(graph, opset, model.functions, external)? })
 }
 
 fn decode<M: Message + Default>(bytes: Bytes, message: size_check::Message) -> Result<M> {

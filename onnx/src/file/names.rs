@@ -1,43 +1,69 @@
-//! Turns names into numbers, and a graph with branches into one flat list of nodes.
+//! Turns names into numbers, and inlines functions.
 
 use std::collections::{HashMap, HashSet};
 
-use super::graph::{Attribute, Graph, Node, ValueId};
+use super::functions::Functions;
+use super::graph::{Body, Graph, Node, Unsupported, ValueId};
 use super::proto::{self, is_onnx_domain};
 use super::tensors::ExternalData;
 use crate::array::Array;
 use crate::element::ElementType;
-use crate::error::{Error, Problem, Result, invalid, shortened, unsupported};
+use crate::error::{Error, Problem, Result, shortened, unsupported};
 use crate::port::{Dimension, Port};
+
+/// The limit on bodies and calls of functions inside each other, which also ends a function that calls itself.
+const MAX_NESTING: usize = 32;
 
 struct Resolver {
     resolved: Graph,
     external: ExternalData,
-    /// The names of the graph, and then those of each branch that is being read.
-    scopes: Vec<HashMap<String, ValueId>>,
+    functions: Functions,
+    frame: Frame,
+    nesting: usize,
 }
 
-pub(super) fn resolve(mut graph: proto::Graph, external: ExternalData) -> Result<Graph, Error> {
-    let mut resolver =
-        Resolver { resolved: Graph::default(), external, scopes: vec![HashMap::new()] };
-    // Before IR version 4, every weight was listed as an input too.
-    let weights: HashSet<_> = graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
-    for input in graph.inputs.drain(..).filter(|input| !weights.contains(&input.name)) {
-        resolver.define(&input.name)?;
-        let port = resolver.port("input", &input);
-        resolver.resolved.inputs.push(port);
-    }
-    let ports = Vec::from_iter(graph.outputs.iter().map(|output| resolver.port("output", output)));
-    let values = resolver.graph(graph)?;
-    if values.is_empty() {
+/// What belongs to the model's own graph, or to one call of a function.
+struct Frame {
+    /// The names of the graph, and then those of each body that is being read. An input that a call leaves out
+    /// has no value.
+    scopes: Vec<HashMap<String, Option<ValueId>>>,
+    opset: i64,
+    /// What the names of nodes start with.
+    prefix: String,
+}
+
+pub(super) fn resolve(
+    mut graph: proto::Graph,
+    opset: i64,
+    functions: Vec<proto::Function>,
+    external: ExternalData,
+) -> Result<Graph, Error> {
+    let frame = Frame { scopes: vec![HashMap::new()], opset, prefix: String::new() };
+    let (resolved, functions) = (Graph { opset, ..Graph::default() }, Functions::new(functions));
+    let mut resolver = Resolver { resolved, external, functions, frame, nesting: 0 };
+    let optional = take_optional_inputs(&mut graph);
+    let inputs = graph.inputs.iter().map(|input| resolver.port("input", input)).collect();
+    let outputs = Vec::from_iter(graph.outputs.iter().map(|output| resolver.port("output", output)));
+    let body = resolver.body(graph)?;
+    if outputs.is_empty() {
         return Err(Error::model("the model has no outputs"));
     }
-    Ok(Graph { outputs: ports.into_iter().zip(values).collect(), ..resolver.resolved })
+    let with_value = |info| Some((port(info).ok()?, resolver.find(&info.name, "").ok()??));
+    let optional_inputs = optional.iter().filter_map(with_value).collect();
+    Ok(Graph { inputs, outputs, optional_inputs, body, ..resolver.resolved })
+}
+
+/// Removes the inputs that have an initializer. Before IR version 4, that is every weight.
+fn take_optional_inputs(graph: &mut proto::Graph) -> Vec<proto::ValueInfo> {
+    let weights: HashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
+    graph.inputs.extract_if(.., |input| weights.contains(&input.name)).collect()
 }
 
 impl Resolver {
-    /// Adds the constants and nodes of `graph`, and returns its outputs.
-    fn graph(&mut self, graph: proto::Graph) -> Result<Vec<ValueId>, Error> {
+    /// Adds the constants and nodes of `graph` to the innermost scope.
+    fn body(&mut self, graph: proto::Graph) -> Result<Body, Error> {
+        let inputs = graph.inputs.iter().map(|input| self.define(&input.name));
+        let inputs = inputs.collect::<Result<_, _>>()?;
         for tensor in graph.initializers {
             let (name, array) = (tensor.name.clone(), self.external.array(tensor));
             let value = self.define(&name)?;
@@ -48,178 +74,173 @@ impl Resolver {
                 (format!("initializer {:?}", tensor.name), self.define(&tensor.name)?);
             self.constant(label, value, Err(unsupported!("sparse tensors are not supported")))?;
         }
+        let mut nodes = Vec::new();
+        self.nodes(graph.nodes, &mut nodes)?;
+        let outputs = graph.outputs.iter().map(|output| self.require(&output.name, "an output"));
+        let declared = graph.outputs.iter().map(|output| port(output).ok()).collect();
+        Ok(Body { inputs, nodes, outputs: outputs.collect::<Result<_, _>>()?, declared })
+    }
+
+    /// Adds `nodes` to the graph, and their indices to `body`.
+    fn nodes(&mut self, nodes: Vec<proto::Node>, body: &mut Vec<usize>) -> Result<(), Error> {
         // Some tools write nodes out of order.
-        for name in graph.nodes.iter().flat_map(|node| &node.outputs).filter(|it| !it.is_empty()) {
+        for name in nodes.iter().flat_map(|node| &node.outputs).filter(|it| !it.is_empty()) {
             self.define(name)?;
         }
-        graph.nodes.into_iter().try_for_each(|node| self.node(node))?;
-        graph.outputs.iter().map(|output| self.find(&output.name, "an output")).collect()
+        nodes.into_iter().try_for_each(|node| self.node(node, body))
     }
 
-    fn node(&mut self, node: proto::Node) -> Result<(), Error> {
-        let operator = match is_onnx_domain(&node.domain) {
-            true => node.operator.clone(),
-            false => format!("{}.{}", node.domain, node.operator),
+    fn node(&mut self, stored: proto::Node, body: &mut Vec<usize>) -> Result<(), Error> {
+        let mut node = self.without_attributes(&stored)?;
+        let function = self.functions.instance(&stored).map_err(|it| refusal(&node.label, it))?;
+        if let Some(function) = function {
+            return self.nested(&node.label, |this| this.inline(&node, function, body));
+        }
+        if let ("Constant", &[Some(value)]) = (&*node.operator, &node.outputs[..]) {
+            let array = self.external.constant_of(stored.attributes);
+            return self.constant(node.label, value, array);
+        }
+        let (mut graphs, others): (Vec<_>, Vec<_>) =
+            stored.attributes.into_iter().partition(|attribute| attribute.graph.is_some());
+        let names: &[&str] = match &*node.operator {
+            "If" => &["then_branch", "else_branch"],
+            "Loop" | "Scan" => &["body"],
+            _ => &[],
         };
-        let mut names = [&node.name].into_iter().chain(&node.outputs);
-        let name = names.find(|name| !name.is_empty()).cloned().unwrap_or_default();
-        let label = shortened(&label_of(&node, &operator));
+        for &name in names {
+            let graph = graphs.iter_mut().find(|it| it.name == name).and_then(|it| it.graph.take());
+            let mut graph =
+                graph.ok_or_else(|| Error::model(format_args!("{} has no {name}", node.label)))?;
+            take_optional_inputs(&mut graph);
+            self.frame.scopes.push(HashMap::new());
+            node.bodies.push(self.nested(&node.label, |this| this.body(*graph))?);
+            self.frame.scopes.pop();
+        }
+        match self.external.attributes(others) {
+            Ok(attributes) => node.attributes = attributes,
+            Err(problem) => node.problem = Some(problem),
+        }
+        self.push(node, body);
+        Ok(())
+    }
+
+    fn without_attributes(&self, stored: &proto::Node) -> Result<Node, Error> {
+        let operator = match is_onnx_domain(&stored.domain) {
+            true => stored.operator.clone(),
+            false => format!("{}.{}", stored.domain, stored.operator),
+        };
+        let mut names = [&stored.name].into_iter().chain(&stored.outputs);
+        let name = names.find(|name| !name.is_empty()).map_or("", |name| name);
+        let name = format!("{}{name}", self.frame.prefix);
+        let relation = if stored.name.is_empty() && !name.is_empty() { " that makes" } else { "" };
+        let label = shortened(&format!("the {operator} node{relation} {name:?}"));
         let values = |names: &[String]| -> Result<Vec<_>, Error> {
-            let find = |name: &String| (!name.is_empty()).then(|| self.find(name, &label));
-            names.iter().map(|name| find(name).transpose()).collect()
+            let find = |name: &String| if name.is_empty() { Ok(None) } else { self.find(name, &label) };
+            names.iter().map(find).collect()
         };
-        let (mut inputs, outputs) = (values(&node.inputs)?, values(&node.outputs)?);
-        if let ("Constant", [Some(value)]) = (&*operator, &outputs[..]) {
-            let array = self.constant_of(node.attributes);
-            return self.constant(label, *value, array);
+        let (inputs, outputs) = (values(&stored.inputs)?, values(&stored.outputs)?);
+        let (opset, named_outputs) = (self.frame.opset, outputs.iter().flatten().count());
+        Ok(Node { name, label, operator, opset, inputs, outputs, named_outputs, ..Node::default() })
+    }
+
+    /// Adds the nodes of `function` in place of `call`. Their names start with the call's.
+    fn inline(&mut self, call: &Node, function: proto::Function, body: &mut Vec<usize>) -> Result<(), Error> {
+        if call.inputs.len() > function.inputs.len() || call.outputs.len() > function.outputs.len() {
+            let label = &call.label;
+            return Err(Error::model(format_args!("{label} has more inputs or outputs than its function")));
         }
-        let (branches, others): (Vec<_>, Vec<_>) =
-            node.attributes.into_iter().partition(|attribute| attribute.graph.is_some());
-        if operator == "If" {
-            self.branches(&label, branches, outputs.len(), &mut inputs)?;
-        }
-        let (attributes, problem) = match self.attributes(others) {
-            Ok(attributes) => (attributes, None),
-            Err(problem) => (HashMap::new(), Some(problem)),
+        let given = call.inputs.iter().copied().chain(std::iter::repeat(None));
+        let frame = Frame {
+            scopes: vec![function.inputs.into_iter().zip(given).collect()],
+            opset: proto::onnx_version(&function.opsets).unwrap_or(call.opset),
+            prefix: format!("{}/", shortened(&call.name)),
         };
-        self.resolved.nodes.push(Node {
-            name,
-            label,
-            operator,
-            attributes,
-            problem,
-            inputs,
-            outputs,
-        });
+        let caller = std::mem::replace(&mut self.frame, frame);
+        self.nodes(function.nodes, body)?;
+        for (name, &output) in function.outputs.iter().zip(&call.outputs).filter(|it| it.1.is_some()) {
+            let (inputs, outputs) = (vec![Some(self.require(name, &call.label)?)], vec![output]);
+            let (name, label, operator) = (shortened(&call.name), call.label.clone(), "Identity".into());
+            let node = Node { name, label, operator, inputs, outputs, ..Node::default() };
+            self.push(Node { opset: call.opset, ..node }, body);
+        }
+        self.frame = caller;
         Ok(())
     }
 
-    /// Adds the outputs of each branch of an `If` to its `inputs`.
-    fn branches(
-        &mut self,
-        label: &str,
-        mut branches: Vec<proto::Attribute>,
-        count: usize,
-        inputs: &mut Vec<Option<ValueId>>,
-    ) -> Result<(), Error> {
-        inputs.resize(1, None);
-        for name in ["then_branch", "else_branch"] {
-            let graph =
-                branches.iter_mut().find(|it| it.name == name).and_then(|it| it.graph.take());
-            let Some(graph) = graph.filter(|graph| graph.outputs.len() == count) else {
-                return Err(Error::model(format_args!(
-                    "{label} has no {name} with {count} outputs"
-                )));
-            };
-            self.scopes.push(HashMap::new());
-            inputs.extend(self.graph(*graph)?.into_iter().map(Some));
-            self.scopes.pop();
+    fn nested<T>(&mut self, label: &str, read: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
+        if self.nesting == MAX_NESTING {
+            return Err(Error::model(format_args!(
+                "{label}: functions and their graphs are nested more than {MAX_NESTING} deep"
+            )));
         }
-        Ok(())
+        self.nesting += 1;
+        read(self).inspect(|_| self.nesting -= 1)
     }
 
-    fn attributes(&mut self, stored: Vec<proto::Attribute>) -> Result<HashMap<String, Attribute>> {
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let read = |stored: proto::Attribute| {
-            let attribute = match (stored.kind, stored.tensor) {
-                (_, Some(tensor)) => Attribute::Tensor(self.external.array(*tensor)?),
-                (proto::Attribute::FLOAT, _) => Attribute::Floats(vec![stored.float]),
-                (proto::Attribute::INT, _) => Attribute::Ints(vec![stored.int]),
-                (proto::Attribute::STRING, _) => Attribute::Strings(vec![text(&stored.string)]),
-                (proto::Attribute::FLOATS, _) => Attribute::Floats(stored.floats),
-                (proto::Attribute::INTS, _) => Attribute::Ints(stored.ints),
-                (proto::Attribute::STRINGS, _) => {
-                    Attribute::Strings(stored.strings.iter().map(|bytes| text(bytes)).collect())
-                }
-                _ => {
-                    return Err(unsupported!(
-                        "the attribute {} has an unsupported type",
-                        stored.name
-                    ));
-                }
-            };
-            Ok((stored.name, attribute))
-        };
-        stored.into_iter().map(read).collect()
-    }
-
-    fn constant_of(&mut self, stored: Vec<proto::Attribute>) -> Result<Array> {
-        let Ok([(name, value)]) = <[_; 1]>::try_from(Vec::from_iter(self.attributes(stored)?))
-        else {
-            return Err(invalid!("it needs exactly one attribute"));
-        };
-        let list = |element, bytes: &[u8], len| {
-            let shape = if name.ends_with('s') { &[len][..] } else { &[] };
-            Array::checked(element, bytes.to_vec().into(), shape)
-        };
-        match value {
-            Attribute::Tensor(array) => Ok(array),
-            Attribute::Ints(all) => list(ElementType::I64, bytemuck::cast_slice(&all), all.len()),
-            Attribute::Floats(all) => list(ElementType::F32, bytemuck::cast_slice(&all), all.len()),
-            Attribute::Strings(_) => Err(unsupported!("the type string is not supported")),
-        }
+    fn push(&mut self, node: Node, body: &mut Vec<usize>) {
+        body.push(self.resolved.nodes.len());
+        self.resolved.nodes.push(node);
     }
 
     /// An invalid constant ends the load at once, while unsupported ones are listed together later.
-    fn constant(
-        &mut self,
-        label: String,
-        value: ValueId,
-        array: Result<Array>,
-    ) -> Result<(), Error> {
+    fn constant(&mut self, label: String, value: ValueId, array: Result<Array>) -> Result<(), Error> {
         match array {
-            Ok(array) => self.resolved.constants.push((value, array)),
-            Err(Problem::Unsupported(what)) => {
-                self.resolved.unsupported.push((Some(value), format!("{label}: {what}")));
+            Ok(array) => drop(self.resolved.constants.insert(value, array)),
+            Err(Problem::Unsupported(reason)) => {
+                self.resolved.unsupported.push(Unsupported { value: Some(value), label, reason });
             }
-            Err(Problem::Invalid(problem)) => {
-                return Err(Error::model(format_args!("{label}: {problem}")));
-            }
+            Err(problem) => return Err(refusal(&label, problem)),
         }
         Ok(())
     }
 
     fn port(&mut self, role: &str, info: &proto::ValueInfo) -> Port {
-        let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
-        let element = match tensor {
-            Some(tensor) => ElementType::from_code(tensor.element.into()),
-            None => Err(unsupported!("only tensors with a declared type are supported")),
-        };
-        let element = element.unwrap_or_else(|problem| {
-            let item = format!("{role} {:?}: {}", info.name, problem.into_text());
-            self.resolved.unsupported.push((None, item));
-            ElementType::F32
-        });
-        let dimension = |stored: &proto::Dimension| match (stored.value, &*stored.name) {
-            (Some(extent @ 0..), _) => Dimension::Fixed(extent as usize),
-            (_, "" | "?" | "-1" | "None") => Dimension::Any,
-            (_, name) => Dimension::Named(name.into()),
-        };
-        let shape = tensor.and_then(|tensor| tensor.shape.as_ref());
-        let shape = shape.map(|shape| shape.dims.iter().map(dimension).collect());
-        Port { name: info.name.clone(), element, shape, needed_on_host_by: None }
+        port(info).unwrap_or_else(|problem| {
+            let (label, reason) = (format!("{role} {:?}", info.name), problem.into_text());
+            self.resolved.unsupported.push(Unsupported { value: None, label, reason });
+            Port { name: info.name.clone(), element: ElementType::F32, shape: None, needed_on_host_by: None }
+        })
     }
 
     fn define(&mut self, name: &str) -> Result<ValueId, Error> {
-        let (value, innermost) = (self.resolved.value_count, self.scopes.len() - 1);
+        let (value, innermost) = (self.resolved.value_count, self.frame.scopes.len() - 1);
         self.resolved.value_count += 1;
-        match self.scopes[innermost].insert(name.into(), value) {
+        match self.frame.scopes[innermost].insert(name.into(), Some(value)) {
             None => Ok(value),
             Some(_) => Err(Error::model(format_args!("the model defines {name:?} twice"))),
         }
     }
 
-    fn find(&self, name: &str, reader: &str) -> Result<ValueId, Error> {
-        let found = self.scopes.iter().rev().find_map(|scope| scope.get(name).copied());
-        found.ok_or_else(|| {
-            Error::model(format_args!("{reader} reads {name:?}, which nothing defines"))
-        })
+    fn find(&self, name: &str, reader: &str) -> Result<Option<ValueId>, Error> {
+        let found = self.frame.scopes.iter().rev().find_map(|scope| scope.get(name).copied());
+        found.ok_or_else(|| undefined(name, reader))
+    }
+
+    fn require(&self, name: &str, reader: &str) -> Result<ValueId, Error> {
+        self.find(name, reader)?.ok_or_else(|| undefined(name, reader))
     }
 }
 
-fn label_of(node: &proto::Node, operator: &str) -> String {
-    match (&*node.name, node.outputs.iter().find(|name| !name.is_empty())) {
-        ("", Some(output)) => format!("the {operator} node that makes {output:?}"),
-        (name, _) => format!("the {operator} node {name:?}"),
-    }
+fn undefined(name: &str, reader: &str) -> Error {
+    Error::model(format_args!("{reader} reads {name:?}, which nothing defines"))
+}
+
+fn refusal(label: &str, problem: Problem) -> Error {
+    Error::model(format_args!("{label}: {}", problem.into_text()))
+}
+
+fn port(info: &proto::ValueInfo) -> Result<Port> {
+    let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
+    let tensor = tensor.ok_or_else(|| unsupported!("only tensors with a declared type are supported"))?;
+    let dimension = |stored: &proto::Dimension| match (stored.value, &*stored.name) {
+        (Some(extent @ 0..), _) => Dimension::Fixed(extent as usize),
+        (_, "" | "?" | "-1" | "None") => Dimension::Any,
+        (_, name) => Dimension::Named(name.into()),
+    };
+    Ok(Port {
+        name: info.name.clone(),
+        element: ElementType::from_code(tensor.element.into())?,
+        shape: tensor.shape.as_ref().map(|shape| shape.dims.iter().map(dimension).collect()),
+        needed_on_host_by: None,
+    })
 }

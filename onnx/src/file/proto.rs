@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Model {
     #[prost(message, optional, tag = "7")]
     pub(super) graph: Option<Graph>,
@@ -22,9 +22,31 @@ pub(super) struct Model {
     pub(super) description: Bytes,
     #[prost(message, repeated, tag = "14")]
     pub(super) properties: Vec<Property>,
+    #[prost(message, repeated, tag = "25")]
+    pub(super) functions: Vec<Function>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub(super) struct Function {
+    #[prost(string, tag = "1")]
+    pub(super) name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub(super) inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub(super) outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub(super) nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub(super) opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub(super) domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub(super) defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub(super) overload: String,
+}
+
+#[derive(Clone, Message)]
 pub(super) struct Property {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
@@ -32,7 +54,7 @@ pub(super) struct Property {
     pub(super) value: Bytes,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Opset {
     #[prost(string, tag = "1")]
     pub(super) domain: String,
@@ -40,7 +62,7 @@ pub(super) struct Opset {
     pub(super) version: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub(super) nodes: Vec<Node>,
@@ -56,7 +78,7 @@ pub(super) struct Graph {
     pub(super) sparse_initializers: Vec<SparseTensor>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Node {
     #[prost(string, repeated, tag = "1")]
     pub(super) inputs: Vec<String>,
@@ -70,9 +92,11 @@ pub(super) struct Node {
     pub(super) attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub(super) domain: String,
+    #[prost(string, tag = "8")]
+    pub(super) overload: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Attribute {
     #[prost(string, tag = "1")]
     pub(super) name: String,
@@ -94,6 +118,9 @@ pub(super) struct Attribute {
     pub(super) strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub(super) kind: i32,
+    /// In a function, the name of the call's attribute that this one stands for.
+    #[prost(string, tag = "21")]
+    pub(super) reference: String,
 }
 
 impl Attribute {
@@ -105,7 +132,7 @@ impl Attribute {
     pub(super) const STRINGS: i32 = 8;
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub(super) dims: Vec<i64>,
@@ -131,13 +158,13 @@ pub(super) struct Tensor {
     pub(super) is_external: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct SparseTensor {
     #[prost(message, optional, tag = "1")]
     pub(super) values: Option<Tensor>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Entry {
     #[prost(string, tag = "1")]
     pub(super) key: String,
@@ -145,7 +172,7 @@ pub(super) struct Entry {
     pub(super) value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub(super) name: String,
@@ -153,13 +180,13 @@ pub(super) struct ValueInfo {
     pub(super) kind: Option<Type>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Type {
     #[prost(message, optional, tag = "1")]
     pub(super) tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TensorType {
     #[prost(int32, tag = "1")]
     pub(super) element: i32,
@@ -167,13 +194,13 @@ pub(super) struct TensorType {
     pub(super) shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub(super) dims: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub(super) value: Option<i64>,
@@ -184,4 +211,9 @@ pub(super) struct Dimension {
 /// Whether `domain` names ONNX's own operator set.
 pub(super) fn is_onnx_domain(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
+}
+
+/// The version of ONNX's own operator set among `opsets`.
+pub(super) fn onnx_version(opsets: &[Opset]) -> Option<i64> {
+    opsets.iter().find(|opset| is_onnx_domain(&opset.domain)).map(|opset| opset.version)
 }

@@ -10,6 +10,7 @@ const MAX_DEPTH: usize = 40;
 #[derive(Clone, Copy)]
 pub(super) enum Message {
     Model,
+    Function,
     Graph,
     Node,
     Attribute,
@@ -26,11 +27,12 @@ impl Message {
     fn field(self, number: usize) -> Option<Self> {
         Some(match (self, number) {
             (Self::Model, 7) | (Self::Attribute, 6) => Self::Graph,
-            (Self::Graph, 1) => Self::Node,
+            (Self::Model, 25) => Self::Function,
+(Self::Graph, 1) | (Self::Function, 7) => Self::Node,
             (Self::Graph | Self::Attribute, 5) | (Self::SparseTensor, 1) => Self::Tensor,
             (Self::Graph, 11 | 12) => Self::ValueInfo,
             (Self::Graph, 15) => Self::SparseTensor,
-            (Self::Node, 5) => Self::Attribute,
+            (Self::Node, 5) | (Self::Function, 11) => Self::Attribute,
             (Self::ValueInfo, 2) => Self::Type,
             (Self::Type, 1) => Self::TensorType,
             (Self::TensorType, 2) => Self::Shape,

@@ -100,7 +100,7 @@ fn typed_field(tensor: &proto::Tensor, element: ElementType) -> Vec<u8> {
         ElementType::F32 => low_bytes(&tensor.floats, size),
         ElementType::F64 => low_bytes(&tensor.doubles, size),
         ElementType::I64 => low_bytes(&tensor.int64s, size),
-        ElementType::U32 => low_bytes(&tensor.uint64s, size),
+        ElementType::U32 | ElementType::U64 => low_bytes(&tensor.uint64s, size),
         _ => low_bytes(&tensor.int32s, size),
     }
 }

@@ -1,7 +1,6 @@
 //! Collects a program's steps, and bounds what a model can make the host do.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::HashSet;
 
 use super::function::Function;
 use super::host::{HostEvaluator, MAX_HOST_INTEGERS};
@@ -15,6 +14,8 @@ use crate::error::{Problem, Result, require};
 const MAX_HOST_ELEMENTS: usize = 1 << 27;
 /// The limit on a program's steps and their inputs, counted together.
 const MAX_STEPS_AND_INPUTS: usize = 1 << 21;
+
+const MAX_COUNTED_ON_HOST: usize = 1 << 16;
 
 pub(crate) struct Builder {
     steps: RefCell<Vec<Step>>,
@@ -59,16 +60,8 @@ impl Builder {
     pub(crate) fn finish(&self, outputs: &[Value<'_>]) -> Program {
         let outputs = outputs.iter().map(|output| output.id).collect();
         let (steps, settings) = (self.steps.take(), self.settings.clone());
-        let (probed_nodes, lengths_inputs) = Default::default();
-        let mut program =
-            Program { steps, outputs, probed_nodes, lengths_inputs, settings }.sorted_and_pruned();
-        // A node in a branch that is not taken has no say.
-        let live = HashSet::<usize>::from_iter(
-            program.steps.iter().flat_map(|step| step.nodes.first().copied()),
-        );
-        program.lengths_inputs = self.lengths_inputs.take();
-        program.lengths_inputs.retain(|it| live.contains(&it.node));
-        program
+        let lengths_inputs = self.lengths_inputs.take();
+        Program { steps, outputs, probed_nodes: Vec::new(), lengths_inputs, settings }.sorted_and_pruned()
     }
 
     pub(crate) fn input(
@@ -112,6 +105,18 @@ impl Builder {
     /// Makes a list of `len` integers on the host.
     pub(crate) fn indices(&self, len: usize, index: impl Fn(usize) -> usize) -> Result<Value<'_>> {
         self.table(ElementType::I64, &[len], (0..len).map(|at| index(at) as f64))
+    }
+
+    /// The integers from zero up to `len`. A long list is the sum of two short ones, which the device forms.
+    pub(crate) fn counting(&self, len: usize) -> Result<Value<'_>> {
+        if len <= MAX_COUNTED_ON_HOST {
+            return self.indices(len, |index| index);
+        }
+        let width = len.isqrt();
+        let rows = self.indices(len.div_ceil(width), |row| row * width)?.trailing(1)?;
+        let all = rows + self.indices(width, |column| column)?;
+        self.check()?;
+        all.reshape(&[all.len()])?.narrow(0, 0, len)
     }
 
     pub(crate) fn full(
@@ -182,7 +187,7 @@ impl Builder {
             return Ok(None);
         };
         self.count_host_work(step.len() + arrays.iter().map(Array::len).sum::<usize>())?;
-        Ok(self.host.evaluate(step, &arrays))
+        Ok(self.host.evaluate(step, &self.steps.borrow(), &arrays))
     }
 
     fn leaf(&self, op: Op, element: ElementType, shape: &[usize]) -> Value<'_> {
@@ -239,5 +244,18 @@ impl Value<'_> {
     /// The value's elements, if the host has them.
     pub(crate) fn known(self) -> Option<Array> {
         self.builder.step(self.id).known()
+    }
+
+    /// Makes a constant known, by having `run` compute the one output of its program in full precision.
+    pub(crate) fn make_known(self, run: impl FnOnce(Program) -> Result<Array>) -> Result<Array> {
+        let steps = self.builder.steps.borrow().clone();
+        // Copying a step takes about as long as this many numbers do, so there can be only so many such programs.
+        self.builder.count_host_work(MAX_COUNTED_ON_HOST + 16 * steps.len())?;
+        let settings = Settings { float: ElementType::F32, probes_from: None, ..self.builder.settings.clone() };
+        let (outputs, (probed_nodes, lengths_inputs)) = (vec![self.id], Default::default());
+        let array = run(Program { steps, outputs, probed_nodes, lengths_inputs, settings }.sorted_and_pruned())?;
+        let step = &mut self.builder.steps.borrow_mut()[self.id];
+        (step.op, step.inputs) = (Op::Known(array.clone(), None), Vec::new());
+        Ok(array)
     }
 }

@@ -53,6 +53,11 @@ functions! {
     Max(a, b) => a.max(b);
     Less(a, b) => a.less(b);
     Equal(a, b) => a.equals(b);
+    BitAnd(a, b) => a & b;
+    BitOr(a, b) => a | b;
+    BitXor(a, b) => a ^ b;
+    ShiftLeft(a, b) => a << b;
+    ShiftRight(a, b) => a >> b;
     Select(test, yes, no) => test.select(yes, no);
 }
 
@@ -61,6 +66,43 @@ impl Function {
     pub(super) fn evaluate(self, arguments: impl IntoIterator<Item = f64>) -> f64 {
         let expression = self.apply(arguments.into_iter().map(Expr::from));
         expression.to_number().expect("all of its arguments are numbers")
+    }
+
+    /// Whether the runtime computes it exactly if its arguments and its result are integers.
+    pub(crate) fn takes_integers(self) -> bool {
+        self.evaluate_integers(&[1; 3]).is_some()
+    }
+
+    /// The function's exact value, of which the lowest 64 bits are right. The arguments have at most 64 bits.
+    pub(super) fn evaluate_integers(self, arguments: &[i128]) -> Option<i128> {
+        let [a, b, c] = [0, 1, 2].map(|index| arguments.get(index).copied().unwrap_or(0));
+        let shift = (b as u64).min(64);
+        Some(match self {
+            Self::Identity | Self::Convert | Self::Floor | Self::Round => a,
+            Self::Negate => -a,
+            Self::Abs => a.abs(),
+            Self::Relu => a.max(0),
+            Self::Add => a + b,
+            Self::Subtract => a - b,
+            Self::Multiply => a.wrapping_mul(b),
+            Self::Divide => a.checked_div(b).unwrap_or((a as f64 / 0.0) as i64 as i128),
+            Self::Remainder => a.checked_rem(b).unwrap_or(0),
+            Self::Power if b < 0 && a.abs() != 1 => (a as f64).powi(-1) as i64 as i128,
+            Self::Power => (0..64).rev().fold(1i128, |result, bit| {
+                result.wrapping_mul(result).wrapping_mul(if b >> bit & 1 == 1 { a } else { 1 })
+            }),
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+            Self::Less => (a < b).into(),
+            Self::Equal => (a == b).into(),
+            Self::BitAnd => a & b,
+            Self::BitOr => a | b,
+            Self::BitXor => a ^ b,
+            Self::ShiftLeft => a << shift,
+            Self::ShiftRight => a >> shift,
+            Self::Select => if a != 0 { b } else { c },
+            _ => return None,
+        })
     }
 }
 

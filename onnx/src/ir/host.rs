@@ -10,7 +10,7 @@ use crate::element::ElementType;
 /// Larger constants are left to the device.
 pub(crate) const MAX_HOST_FLOATS: usize = 4096;
 /// Integers may be shapes and indices, so the host takes on more of them.
-pub(super) const MAX_HOST_INTEGERS: usize = 1 << 22;
+pub(crate) const MAX_HOST_INTEGERS: usize = 1 << 22;
 /// Interpreting an expression takes far longer for each element than copying does. So the host does no
 /// arithmetic on more elements than a shape input may have, and stops at a total for the program.
 const MAX_OPERATIONS_PER_STEP: usize = 1 << 16;
@@ -35,8 +35,8 @@ impl HostEvaluator {
         is_small(step).then(|| step.inputs.iter().map(known).collect())?
     }
 
-    /// Returns `None` if the step is left to the device.
-    pub(crate) fn evaluate(&self, step: &Step, inputs: &[Array]) -> Option<Array> {
+    /// Returns `None` if the step is left to the device. `steps` has its inputs, whose elements are `inputs`.
+    pub(crate) fn evaluate(&self, step: &Step, steps: &[Step], inputs: &[Array]) -> Option<Array> {
         let operations = match step.op {
             Op::Apply(Function::Identity | Function::Convert) => 0,
             Op::Apply(_) => step.len(),
@@ -50,6 +50,13 @@ impl HostEvaluator {
             return None;
         }
         self.operations.set(total);
+        match step.op {
+            Op::Apply(Function::Identity) if inputs[0].element_type() == step.element => {}
+            Op::Apply(_) | Op::Reduce(..) if step.is_on_integers(steps) => {
+                return evaluate_integers(step, inputs);
+            }
+            _ => {}
+        }
         evaluate(step, inputs)
     }
 }
@@ -109,6 +116,40 @@ fn evaluate(step: &Step, inputs: &[Array]) -> Option<Array> {
         Op::Reduce(reduction, _) => reduce(reduction, x, step.element, shape)?,
         _ => return None,
     })
+}
+
+fn evaluate_integers(step: &Step, inputs: &[Array]) -> Option<Array> {
+    let integers = |input: &Array| match input.element_type().is_float() {
+        true => input.cast(ElementType::I64).integers(),
+        false => input.integers(),
+    };
+    let results = match step.op {
+        Op::Apply(function) => {
+            let column = |input: &Array| {
+                let all = integers(input);
+                Vec::from_iter(broadcast_offsets(input.shape(), &step.shape).map(|offset| all[offset]))
+            };
+            let columns = Vec::from_iter(inputs.iter().map(column));
+            let arguments = |index| [0, 1, 2].map(|at| columns.get(at).map_or(0, |it: &Vec<_>| it[index]));
+            (0..step.len()).map(|index| function.evaluate_integers(&arguments(index))).collect::<Option<_>>()?
+        }
+        Op::Reduce(reduction, _) => {
+            let (function, neutral) = match reduction {
+                Reduction::Sum => (Function::Add, 0),
+                Reduction::Product => (Function::Multiply, 1),
+                Reduction::Max => (Function::Max, i128::MIN),
+                _ => return None,
+            };
+            let mut totals = vec![neutral; step.len()];
+            let targets = broadcast_offsets(&step.shape, inputs[0].shape());
+            for (integer, at) in integers(&inputs[0]).into_iter().zip(targets) {
+                totals[at] = function.evaluate_integers(&[totals[at], integer])?;
+            }
+            totals
+        }
+        _ => return None,
+    };
+    Some(Array::of_integers(step.element, results, &step.shape))
 }
 
 fn reduce(reduction: Reduction, x: &Array, element: ElementType, shape: &[usize]) -> Option<Array> {

@@ -49,7 +49,7 @@ impl<'a> Value<'a> {
                 return self.narrow(axis, index.rem_euclid(extent) as usize, 1)?.reshape(&shape);
             }
         }
-        self.builder.add(Op::Gather(axis), &[self, indices], self.element(), &shape)
+        self.builder.add(Op::Gather(axis), &[self, indices.as_indices()?], self.element(), &shape)
     }
 
     /// Gathers `len` slices along `axis`, each from the index that `source` gives.
@@ -90,13 +90,15 @@ impl<'a> Value<'a> {
         match reduction {
             Reduction::ArgMax => {
                 require!(count > 0, "{:?} has no elements along {axes:?}", self.shape());
-                self.builder.add(op, &[self.as_floats()], ElementType::I64, &shape)
+                self.builder.add(op, &[self], ElementType::I64, &shape)
             }
             Reduction::Max if count == 0 => {
                 self.builder.full(self.element(), &shape, self.element().range()[0])
             }
             _ if count == 1 => Ok(self),
-            _ => self.through_floats(op, &shape),
+            Reduction::Max => self.builder.add(op, &[self], self.element(), &shape),
+            _ if self.element() == ElementType::Bool => Err(invalid!("it cannot add or multiply booleans")),
+            _ => self.builder.add(op, &[self], self.element(), &shape),
         }
     }
 
@@ -170,7 +172,13 @@ impl<'a> Value<'a> {
             (&[p, m, k], &[q, inner, n]) if k == inner => vec![if p == 1 { q } else { p }, m, n],
             _ => return Err(invalid!("{a:?} cannot be multiplied by {b:?}")),
         };
-        Self::layer(Op::Product { alpha }, &[self, other], &shape)
+        if !self.element().is_integer() {
+            return Self::layer(Op::Product { alpha }, &[self, other], &shape);
+        }
+        // No library multiplies wide integers exactly, so all terms are formed and then summed.
+        let terms = self.trailing(1)? * other.with_axis(b.len() - 2)?;
+        self.builder.check()?;
+        Ok(terms.reduce(Reduction::Sum, &[a.len() - 1])?.reshape(&shape)? * alpha)
     }
 
     /// Computes `self · weightᵀ + bias`.
@@ -220,7 +228,7 @@ impl<'a> Value<'a> {
         if self.element().is_float() { self } else { self.widened() }
     }
 
-    /// Adds `op` with conversions to and from floats, because the runtime's layers take no integers.
+    /// Adds `op` with conversions to and from floats, because the runtime's pools and softmax take no integers.
     fn through_floats(self, op: Op, shape: &[usize]) -> Result<Self> {
         let x = self.as_floats();
         Ok(self.builder.add(op, &[x], x.element(), shape)?.typed(self.element()))

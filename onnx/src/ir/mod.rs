@@ -13,6 +13,7 @@
 mod builder;
 mod function;
 mod host;
+mod indexing;
 mod layers;
 mod lengths;
 mod program;
@@ -21,7 +22,7 @@ mod value;
 
 pub(crate) use self::builder::{Builder, Value};
 pub(crate) use self::function::{Formula, Function, Term};
-pub(crate) use self::host::{HostEvaluator, MAX_HOST_FLOATS};
+pub(crate) use self::host::{HostEvaluator, MAX_HOST_FLOATS, MAX_HOST_INTEGERS};
 pub(crate) use self::layers::MAX_RESAMPLED;
 pub(crate) use self::program::{LengthsInput, Program, Settings};
 pub(crate) use self::step::{Attention, Conv, Id, Norm, Op, Reduction, Step, Window};

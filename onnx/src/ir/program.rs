@@ -23,7 +23,7 @@ impl Settings {
     /// The layout of convolutions in this type. The default for 16-bit types is channels-last, which
     /// tensor cores need.
     pub(crate) fn conv_layout(&self, element: ElementType) -> Layout {
-        let default = if element.size() == 2 { Layout::ChannelsLast } else { Layout::RowMajor };
+        let default = if element.is_half() { Layout::ChannelsLast } else { Layout::RowMajor };
         self.layout.unwrap_or(default)
     }
 }

@@ -1,6 +1,6 @@
 //! One operation of a program.
 
-use gpulanes::ops::{Lrn, Pooling, RnnSpec};
+use gpulanes::ops::{Combine, Lrn, Pooling, RnnSpec, RoiPooling};
 
 use super::function::{Formula, Function};
 use crate::array::Array;
@@ -66,6 +66,25 @@ pub(crate) enum Op {
     },
     /// The final hidden state (0) or cell state (1) of an [`Op::Rnn`].
     FinalState(usize),
+    CumSum(usize),
+    /// The indices of the greatest or the least elements along an axis, in their order.
+    TopK {
+        axis: usize,
+        is_descending: bool,
+    },
+    /// The inputs are the data, the indices along the axis, and the updates.
+    Scatter(usize, Combine),
+    /// The inputs are the boxes and the scores. The result has the indices of the kept boxes, followed by -1.
+    Suppress {
+        max_overlap: f64,
+        min_score: f64,
+    },
+    /// The inputs are the images, the regions, and the image of each region.
+    RoiAlign(RoiPooling),
+    /// Standard normal numbers, or else uniform ones below one. The input is a seed and a counter.
+    Random {
+        is_normal: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -155,6 +174,17 @@ impl Step {
             Op::Number(number) => Some(Array::of_numbers(ElementType::F64, [*number], &[])),
             _ => None,
         }
+    }
+
+    /// Whether the step is arithmetic that the runtime does exactly in integers. `steps` has its inputs.
+    pub(crate) fn is_on_integers(&self, steps: &[Self]) -> bool {
+        let is_integer = |&input: &Id| match steps[input].op {
+            Op::Number(it) => it.fract() == 0.0 && (i64::MIN as f64..i64::MAX as f64).contains(&it),
+            _ => !steps[input].element.is_float(),
+        };
+        !matches!(self.op, Op::Apply(function) if !function.takes_integers())
+            && !self.element.is_float()
+            && self.inputs.iter().all(is_integer)
     }
 
     pub(crate) fn is_view(&self) -> bool {

@@ -116,6 +116,10 @@ impl<'a> Value<'a> {
     pub(crate) fn cast(self, element: ElementType) -> Self {
         match element {
             ElementType::Bool if element != self.element() => !self.equals(0.0),
+            // The runtime saturates a float, where ONNX Runtime wraps one that is a little out of range.
+            _ if self.element().is_float() && element.is_integer() && element.range()[1] < i32::MAX.into() => {
+                self.changed_by(Function::Convert, ElementType::I64).typed(element)
+            }
             _ => self.changed_by(Function::Convert, element),
         }
     }
@@ -144,6 +148,24 @@ impl<'a> Value<'a> {
         let dims = self.shape();
         require!(element_count(shape)? == self.len(), "{dims:?} cannot be reshaped to {shape:?}");
         self.rearranged(Op::Reshape, shape)
+    }
+
+    /// Inserts an axis of extent one before `axis`.
+    pub(crate) fn with_axis(self, axis: usize) -> Result<Self> {
+        let mut shape = self.shape();
+        shape.insert(axis, 1);
+        self.reshape(&shape)
+    }
+
+    pub(crate) fn flattened(self) -> Result<Self> {
+        self.reshape(&[self.len()])
+    }
+
+    /// Moves the axis `from` so that it becomes the axis `to`.
+    pub(crate) fn moved(self, from: usize, to: usize) -> Result<Self> {
+        let mut order = Vec::from_iter((0..self.rank()).filter(|&axis| axis != from));
+        order.insert(to.min(order.len()), from);
+        self.permute(&order)
     }
 
     /// Appends this many axes of extent one.

@@ -105,7 +105,7 @@ fn dropout<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
 
 /// Applies an operator such as `Softmax` along its axis. Before opset 13, all axes from `axis` on count
 /// as one.
-fn along_axis<'a>(
+pub(super) fn along_axis<'a>(
     call: &Call<'a>,
     function: fn(Value<'a>, usize) -> Result<Value<'a>>,
 ) -> Result<Value<'a>> {
@@ -118,7 +118,8 @@ fn along_axis<'a>(
 }
 
 fn hardmax(x: Value<'_>, axis: usize) -> Result<Value<'_>> {
-    let positions = x.builder.indices(x.shape()[axis], |index| index)?;
-    let positions = positions.trailing(x.rank() - axis - 1)?;
-    Ok(x.reduce(Reduction::ArgMax, &[axis])?.equals(positions).typed(x.element()))
+    if x.len() == 0 {
+        return Ok(x);
+    }
+    Ok(x.reduce(Reduction::ArgMax, &[axis])?.equals(x.positions(axis)?).typed(x.element()))
 }

@@ -1,23 +1,38 @@
-//! One node with the values of its inputs, and checked access to those and to its attributes.
+//! One node with the values of its inputs, and checked access to those.
 
+use std::ops::Deref;
+
+use super::attributes::{Attributes, MAX_LIST_LEN};
 use crate::array::Array;
-use crate::error::{Result, invalid, require, unsupported};
-use crate::file::{Attribute, Node};
-use crate::ir::{Builder, Value};
+use crate::error::{Result, invalid, require};
+use crate::ir::{Builder, Program, Value};
 
-/// The limit on a list of axes, extents or scales. Only `Split` can come near it.
-const MAX_LIST_LEN: usize = 1 << 16;
+/// Computes the one output of a program that has no inputs.
+pub(crate) type RunConstant<'a> = &'a dyn Fn(Program) -> Result<Array>;
 
 pub(super) struct Call<'a> {
     pub(super) builder: &'a Builder,
-    pub(super) opset: i64,
-    pub(super) node: &'a Node,
+    pub(super) attributes: Attributes<'a>,
+    pub(super) run_constant: RunConstant<'a>,
     /// The indices of the inputs whose elements the operator needs on the host.
     pub(super) on_host: &'static [usize],
     pub(super) inputs: Vec<Option<Value<'a>>>,
 }
 
+impl<'a> Deref for Call<'a> {
+    type Target = Attributes<'a>;
+
+    fn deref(&self) -> &Attributes<'a> {
+        &self.attributes
+    }
+}
+
 impl<'a> Call<'a> {
+    /// The same node with other inputs, for an operator that is defined by another.
+    pub(super) fn with_inputs(&self, inputs: impl IntoIterator<Item = Option<Value<'a>>>) -> Self {
+        Self { inputs: inputs.into_iter().collect(), ..*self }
+    }
+
     pub(super) fn optional(&self, index: usize) -> Option<Value<'a>> {
         *self.inputs.get(index)?
     }
@@ -54,6 +69,11 @@ impl<'a> Call<'a> {
 
     /// The elements of an input that is among the operator's `on_host`.
     pub(super) fn numbers(&self, index: usize) -> Result<Option<Vec<f64>>> {
+        Ok(self.array(index)?.map(|array| array.numbers()))
+    }
+
+    /// The plan makes each such input a constant. What the host has not computed, the device computes now.
+    pub(super) fn array(&self, index: usize) -> Result<Option<Array>> {
         debug_assert!(self.on_host.contains(&index));
         let on_host = |value: Value<'a>| {
             require!(
@@ -62,12 +82,8 @@ impl<'a> Call<'a> {
                 value.len()
             );
             self.builder.count_host_work(value.len())?;
-            let unknown = || {
-                unsupported!(
-                    "its input {index} is needed on the host, but only the device can compute it"
-                )
-            };
-            Ok(value.known().ok_or_else(unknown)?.numbers())
+            debug_assert!(value.is_constant());
+            value.known().map_or_else(|| value.make_known(self.run_constant), Ok)
         };
         self.optional(index).map(on_host).transpose()
     }
@@ -78,6 +94,16 @@ impl<'a> Call<'a> {
             Some(&[number]) => Ok(number),
             _ => Err(invalid!("its input {index} must have one element")),
         }
+    }
+
+    /// Like [`Self::scalar`], for an input that may be missing.
+    pub(super) fn scalar_or(&self, index: usize, default: f64) -> Result<f64> {
+        self.optional(index).map_or(Ok(default), |_| self.scalar(index))
+    }
+
+    /// Like [`Self::scalar`], for a number of elements, which the message calls `name`.
+    pub(super) fn extent(&self, name: &str, index: usize) -> Result<usize> {
+        Ok(extents(name, &[self.scalar(index)? as i64])?[0])
     }
 
     /// A list that is the attribute `name` in old opsets, and an input in new ones.
@@ -92,88 +118,14 @@ impl<'a> Call<'a> {
         self.list(name, index)?.ok_or_else(|| invalid!("it has no {name}"))
     }
 
-    pub(super) fn ints(&self, name: &str) -> Result<Option<&'a [i64]>> {
-        self.attribute(name, |it| if let Attribute::Ints(all) = it { Some(all) } else { None })
-    }
-
-    pub(super) fn floats(&self, name: &str) -> Result<Option<&'a [f32]>> {
-        self.attribute(name, |it| if let Attribute::Floats(all) = it { Some(all) } else { None })
-    }
-
-    pub(super) fn strings(&self, name: &str) -> Result<Option<&'a [String]>> {
-        self.attribute(name, |it| if let Attribute::Strings(all) = it { Some(all) } else { None })
-    }
-
-    pub(super) fn tensor(&self, name: &str) -> Option<&'a Array> {
-        match self.node.attributes.get(name)? {
-            Attribute::Tensor(array) => Some(array),
-            _ => None,
-        }
-    }
-
-    pub(super) fn optional_int(&self, name: &str) -> Result<Option<i64>> {
-        Ok(single(name, self.ints(name)?)?.copied())
-    }
-
-    pub(super) fn int(&self, name: &str, default: i64) -> Result<i64> {
-        Ok(self.optional_int(name)?.unwrap_or(default))
-    }
-
-    /// An integer that must be there unless it has a default, and is at least one.
-    pub(super) fn count(&self, name: &str, default: impl Into<Option<i64>>) -> Result<usize> {
-        match self.optional_int(name)?.or(default.into()) {
-            Some(count @ 1..=0x7fff_ffff) => Ok(count as usize),
-            Some(other) => Err(invalid!("its {name} is {other}, but must be at least 1")),
-            None => Err(invalid!("it has no {name}")),
-        }
-    }
-
-    /// Whether an integer attribute is present and not zero.
-    pub(super) fn flag(&self, name: &str) -> Result<bool> {
-        Ok(self.int(name, 0)? != 0)
-    }
-
-    pub(super) fn float(&self, name: &str, default: f32) -> Result<f64> {
-        Ok(single(name, self.floats(name)?)?.map_or(default, |value| *value).into())
-    }
-
-    /// The value that a string attribute names among `choices`, of which the first is the default.
-    pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let word = single(name, self.strings(name)?)?.map_or(choices[0].0, |word| word);
-        let found = choices.iter().find(|choice| choice.0 == word);
-        found
-            .map(|choice| choice.1)
-            .ok_or_else(|| unsupported!("the {name} {word:?} is not supported"))
-    }
-
     /// The attribute `axis`, for the first input.
     pub(super) fn axis(&self, default: i64) -> Result<usize> {
         axis(self.int("axis", default)?, self.x()?.rank())
     }
-
-    fn attribute<T>(
-        &self,
-        name: &str,
-        pick: fn(&'a Attribute) -> Option<&'a Vec<T>>,
-    ) -> Result<Option<&'a [T]>> {
-        let Some(attribute) = self.node.attributes.get(name) else { return Ok(None) };
-        let list = pick(attribute).ok_or_else(|| invalid!("its {name} has the wrong type"))?;
-        require!(
-            list.len() <= MAX_LIST_LEN,
-            "its {name} has {} elements, and the limit is {MAX_LIST_LEN}",
-            list.len()
-        );
-        Ok(Some(list))
-    }
-}
-
-fn single<'a, T>(name: &str, list: Option<&'a [T]>) -> Result<Option<&'a T>> {
-    require!(list.is_none_or(|list| list.len() == 1), "its {name} must be a single value");
-    Ok(list.and_then(<[T]>::first))
 }
 
 /// Checks an axis. A negative axis counts from the end.
-pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
+pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
     require!((-rank..rank).contains(&axis), "there is no axis {axis} in a tensor of rank {rank}");
     Ok(axis.rem_euclid(rank) as usize)

@@ -8,13 +8,13 @@ use crate::ir::{Value, Window};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Conv", conv), one("ConvTranspose", transposed)];
 
-fn conv<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+pub(super) fn conv<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, w, groups) = shapes(call)?;
     require!(
         w[1].checked_mul(groups) == Some(x[1]),
         "the input {x:?} does not have the channels of the filter {w:?} in {groups} group(s)"
     );
-    let (window, output_dims) = Window::sliding(call, &x[2..], &w[2..])?;
+    let (window, output_dims) = Window::sliding(call, &x[2..], &w[2..], false)?;
     let shape = [&[x[0], w[0]], &output_dims[..]].concat();
     with_bias(call, call.x()?.conv(call.input(1)?, (window, groups, None), &shape)?)
 }
@@ -39,8 +39,11 @@ fn transposed<'a>(call: &Call<'a>) -> Result<Value<'a>> {
             _ => None,
         };
         if let Some(wanted) = wanted {
-            window.before[axis] = padding.before((full_len + extra[axis]).saturating_sub(wanted));
+            // The padding is negative if the output is longer than the taps reach.
+            let before = padding.before((full_len + extra[axis]) as i128 - wanted as i128);
+            (window.before[axis], zeros[axis + 2][0]) = (before.max(0) as usize, (-before).max(0) as usize);
         }
+        let wanted = wanted.map(|wanted| wanted - zeros[axis + 2][0]);
         let before = window.before[axis];
         let length = wanted.or((full_len + extra[axis]).checked_sub(before + window.after[axis]));
         let length = length.ok_or_else(|| {

@@ -5,7 +5,18 @@
 
 mod activations;
 mod arithmetic;
+mod attention;
+mod attributes;
 mod call;
+mod control;
+mod einsum;
+mod indexing;
+mod losses;
+mod quantization;
+mod random;
+mod sampling;
+mod selection;
+mod signal;
 mod convolution;
 mod lower;
 mod network;
@@ -21,5 +32,8 @@ mod shapes;
 mod slicing;
 mod window;
 
-pub(crate) use self::lower::{InputSpec, lower};
+pub(crate) use self::attributes::MAX_LIST_LEN;
+pub(crate) use self::call::axis;
+pub(crate) use self::control::{Control, Direction, SequenceOp};
+pub(crate) use self::lower::{InputSpec, Piece, PieceInput, lower};
 pub(crate) use self::network::Network;

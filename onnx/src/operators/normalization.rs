@@ -86,19 +86,23 @@ fn per_channel<'a>(call: &Call<'a>, index: usize, x: Value<'a>) -> Result<Value<
 /// Lowers `BatchNormalization`. For inference that is one multiplication and one addition, which can be
 /// folded into a preceding convolution.
 fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
-    let x = call.image(0)?;
+    let shape = call.x()?.shape();
+    let x = if shape.len() == 1 { call.x()?.trailing(1)? } else { call.image(0)? };
     let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|index| per_channel(call, index, x));
     let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
-    if !call.flag("training_mode")? {
+    // Before opset 14, only its outputs say that a node is training.
+    let is_training = if call.opset < 14 { call.node.named_outputs > 1 } else { call.flag("training_mode")? };
+    if !is_training {
         let factor = scale / (variance + epsilon(call)?).map(Function::Sqrt);
-        return Ok(vec![(x * factor + (bias - mean * factor)).typed(x.element())]);
+        return Ok(vec![(x * factor + (bias - mean * factor)).typed(x.element()).reshape(&shape)?]);
     }
     let moments = Moments::of(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))?;
     let momentum = call.float("momentum", 0.9)?;
     let blend =
         |old: Value<'a>, new| (old * momentum + (1.0 - momentum) * new).reshape(&[old.len()]);
     let y = (moments.normalised(epsilon(call)?) * scale + bias).typed(x.element());
-    Ok(vec![y, blend(mean, moments.mean)?, blend(variance, moments.variance)?])
+    let running = [blend(mean, moments.mean)?, blend(variance, moments.variance)?];
+Ok(vec![y.reshape(&shape)?, running[0], running[1], moments.mean.flattened()?, moments.variance.flattened()?])
 }
 
 /// PyTorch exports a group norm as this operator with a scale of ones and a bias of zeros, which a

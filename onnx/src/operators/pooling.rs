@@ -1,27 +1,31 @@
 //! Pools over windows, and over whole images.
 
-use gpulanes::ops::Pooling;
+use gpulanes::ops::{Combine, Pooling};
 
-use super::call::Call;
+use super::call::{self, Call};
 use super::operator::{Operator, many, one};
 use super::window::{per_axis, rounds_up};
+use crate::array::element_count;
 use crate::element::ElementType;
 use crate::error::{Result, require};
 use crate::ir::{Function, Reduction, Value, Window};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("AveragePool", |c| match c.flag("count_include_pad")? {
-        true => Windows::of(c)?.pool(c.x()?, Pooling::average),
-        false => Windows::of(c)?.pool(c.x()?, Pooling::average_inside),
-    }),
+    one("AveragePool", average),
     one("GlobalAveragePool", |c| over_image(c.image(0)?, Reduction::Mean)),
     one("GlobalLpPool", |c| p_norm(c, |powers| over_image(powers, Reduction::Sum))),
     one("GlobalMaxPool", |c| over_image(c.image(0)?, Reduction::Max)),
     one("LpPool", |c| p_norm(c, |powers| Windows::of(c)?.sums(powers))),
     many("MaxPool", max_pool),
+    one("MaxUnpool", max_unpool).host(&[2]),
 ];
 
-fn over_image(x: Value<'_>, reduction: Reduction) -> Result<Value<'_>> {
+pub(super) fn average<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let kind = if call.flag("count_include_pad")? { Pooling::average } else { Pooling::average_inside };
+    Windows::of(call)?.pool(call.x()?, kind)
+}
+
+pub(super) fn over_image(x: Value<'_>, reduction: Reduction) -> Result<Value<'_>> {
     x.reduce(reduction, &Vec::from_iter(2..x.rank()))
 }
 
@@ -40,6 +44,25 @@ fn max_pool<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     Ok(outputs)
 }
 
+/// The indices are offsets in the shape that the windows span. As in ONNX's own tests, a larger `output_shape` only
+/// adds zeros after that.
+fn max_unpool<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (x, indices) = (call.image(1)?, call.input(1)?);
+    let (mut shape, rank) = (x.shape(), x.rank() - 2);
+    require!(indices.shape() == shape, "its indices are {:?}, but its input is {shape:?}", indices.shape());
+    let (window, kernel) = (Window::of(call, rank)?, per_axis(call, "kernel_shape", rank, 1)?);
+    for (axis, extent) in shape[2..].iter_mut().enumerate() {
+        let spanned = extent.saturating_sub(1).saturating_mul(window.stride[axis]).saturating_add(kernel[axis]);
+        *extent = spanned.saturating_sub(window.before[axis] + window.after[axis]);
+    }
+    let wanted = call.list("output_shape", 2)?.map_or(Ok(shape.clone()), |it| call::extents("output_shape", &it))?;
+    require!(wanted.len() == shape.len(), "its output_shape {wanted:?} does not fit {shape:?}");
+    shape.iter_mut().zip(&wanted).for_each(|(own, &wanted)| *own = wanted.min(*own));
+    let zeros = call.builder.full(x.element(), &[element_count(&shape)?], 0.0)?;
+    let y = zeros.scatter(0, indices.flattened()?, x.flattened()?, Combine::Replace)?.reshape(&shape)?;
+    y.pad(&Vec::from_iter(shape.iter().zip(wanted).map(|(own, wanted)| [0, wanted - own])), 0.0)
+}
+
 struct Windows {
     kernel: Vec<usize>,
     window: Window,
@@ -53,7 +76,7 @@ impl Windows {
         let x = call.image(1)?.shape();
         require!(call.ints("kernel_shape")?.is_some(), "it has no kernel_shape");
         let kernel = per_axis(call, "kernel_shape", x.len() - 2, 1)?;
-        let (window, positions) = Window::sliding(call, &x[2..], &kernel)?;
+        let (window, positions) = Window::sliding(call, &x[2..], &kernel, true)?;
         Ok(Self {
             kernel,
             window,
@@ -63,6 +86,9 @@ impl Windows {
     }
 
     fn pool<'a>(&self, x: Value<'a>, kind: fn(Vec<usize>) -> Pooling) -> Result<Value<'a>> {
+        if self.shape.contains(&0) {
+            return x.builder.full(x.element(), &self.shape, 0.0);
+        }
         let Window { stride, dilation, before, after } = &self.window;
         let pooling = kind(self.kernel.clone()).stride(stride).dilation(dilation);
         let pooling = pooling.uneven_padding(before, after);

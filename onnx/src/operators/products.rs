@@ -18,6 +18,7 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         None => a.product(b, alpha),
         Some(c)
             if [alpha, beta] == [1.0; 2]
+&& c.element().is_float()
                 && [&shape[1..], &[1, shape[1]]].contains(&&*c.shape()) =>
         {
             let weight = if call.flag("transB")? { call.input(1)? } else { b.permute(&[1, 0])? };
@@ -28,7 +29,7 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 }
 
 /// NumPy's `matmul`: a vector counts as one row or one column, and the leading axes broadcast.
-fn matmul<'a>(a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
+pub(super) fn matmul<'a>(a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
     let (left, right) = (a.shape(), b.shape());
     require!(!left.is_empty() && !right.is_empty(), "a matrix product cannot take a scalar");
     let (a_batch, a_matrix) = left.split_at(left.len().saturating_sub(2));

@@ -1,27 +1,34 @@
 //! The list of all supported operators.
 
-use super::operator::{IF, Operator};
-use super::{
-    activations, arithmetic, convolution, normalization, pooling, products, recurrent, reductions,
-    resize, shapes, slicing,
-};
+use super::operator::Operator;
+use super::{activations, arithmetic, attention, control, convolution, einsum, indexing, losses, normalization, pooling, products, quantization, random, recurrent, reductions, resize, sampling, selection, shapes, signal, slicing};
 
-const FAMILIES: [&[Operator]; 11] = [
+const FAMILIES: &[&[Operator]] = &[
     activations::OPERATORS,
     arithmetic::OPERATORS,
+    attention::OPERATORS,
+    control::OPERATORS,
     convolution::OPERATORS,
+    einsum::OPERATORS,
+    indexing::OPERATORS,
+    losses::OPERATORS,
     normalization::OPERATORS,
     pooling::OPERATORS,
     products::OPERATORS,
+    quantization::OPERATORS,
+    random::OPERATORS,
     recurrent::OPERATORS,
     reductions::OPERATORS,
     resize::OPERATORS,
+    sampling::OPERATORS,
+    selection::OPERATORS,
     shapes::OPERATORS,
+    signal::OPERATORS,
     slicing::OPERATORS,
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Operator> {
-    FAMILIES.into_iter().flatten().chain([&IF]).find(|operator| operator.name == name)
+    FAMILIES.iter().copied().flatten().find(|operator| operator.name == name)
 }
 
 #[cfg(test)]
@@ -34,8 +41,8 @@ mod tests {
         let table = page.split("## Operators").nth(1).unwrap().split("\n#").next().unwrap();
         let rows = table.lines().filter_map(|line| line.split('|').nth(2));
         let mut listed = Vec::from_iter(rows.flat_map(|cell| cell.split('`').skip(1).step_by(2)));
-        let mut known = Vec::from_iter(super::FAMILIES.into_iter().flatten().map(|it| it.name));
-        known.extend(["Constant", "If"]);
+        let mut known = Vec::from_iter(super::FAMILIES.concat().into_iter().map(|it| it.name.trim_start_matches("com.microsoft.")));
+        known.push("Constant");
         listed.sort_unstable();
         known.sort_unstable();
         assert_eq!(listed, known);

@@ -1,5 +1,6 @@
 //! Operators that give, change or fill a shape.
 
+use super::attributes::MAX_LIST_LEN;
 use super::call::{self, Call};
 use super::operator::{Operator, one};
 use crate::array::element_count;
@@ -15,12 +16,13 @@ pub(super) const OPERATORS: &[Operator] = &[
         x.expand(&broadcast(&x.shape(), &requested)?)
     })
     .host(&[1]),
+    one("EyeLike", eye).shape_of(0),
     one("Flatten", flatten),
     one("Identity", |c| c.x()),
     one("Range", range).host(&[0, 1, 2]),
     one("Reshape", reshape).host(&[1]),
-    one("Shape", shape),
-    one("Size", |c| c.builder.table(ElementType::I64, &[], [c.x()?.len() as f64])),
+    one("Shape", shape).shape_of(0),
+    one("Size", |c| c.builder.table(ElementType::I64, &[], [c.x()?.len() as f64])).shape_of(0),
     one("SpaceToDepth", space_to_depth),
     one("Squeeze", squeeze).host(&[1]),
     one("Transpose", |c| match c.ints("perm")? {
@@ -50,12 +52,30 @@ fn constant_of_shape<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     }
 }
 
+fn eye<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let x = call.x()?;
+    require!(x.rank() == 2, "its input is {:?}, but needs two axes", x.shape());
+    let is_on_diagonal = (x.positions(1)? - x.positions(0)?).equals(call.int("k", 0)? as f64);
+    Ok(is_on_diagonal.typed(call.element("dtype")?.unwrap_or(x.element())))
+}
+
 fn range<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (start, limit, step) = (call.scalar(0)?, call.scalar(1)?, call.scalar(2)?);
-    let len = ((limit - start) / step).ceil();
+    let ([start, limit, step], element) = ([call.scalar(0)?, call.scalar(1)?, call.scalar(2)?], call.x()?.element());
+    let mut len = ((limit - start) / step).ceil();
     require!(len.is_finite(), "there is no range from {start} to {limit} in steps of {step}");
-    let numbers = (0..len as usize).map(|index| start + index as f64 * step);
-    call.builder.table(call.x()?.element(), &[len as usize], numbers)
+    let wide = if element.is_float() { ElementType::F64 } else { ElementType::I64 };
+    if !element.is_float() {
+        let exact = |index| -> Result<_> { Ok(call.array(index)?.map_or(0, |it| it.cast(wide).integers()[0])) };
+        let (distance, step) = (exact(1)? - exact(0)?, exact(2)?);
+        len = (distance + step - step.signum()).checked_div(step).unwrap_or(0) as f64;
+    }
+    let len = element_count(&[len as usize])?;
+    // The host leaves arithmetic on this many floats to the device, and a range is more useful if it is known.
+    if element.is_float() && len <= MAX_LIST_LEN {
+        return call.builder.table(element, &[len], (0..len).map(|index| start + index as f64 * step));
+    }
+    let [start, step] = [0, 2].map(|index| call.input(index)?.reshape(&[]).map(|it| it.typed(wide)));
+    Ok((call.builder.counting(len)?.typed(wide) * step? + start?).typed(element))
 }
 
 fn flatten<'a>(call: &Call<'a>) -> Result<Value<'a>> {

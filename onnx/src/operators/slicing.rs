@@ -4,16 +4,20 @@ use super::call::{self, Call};
 use super::operator::{Operator, many, one};
 use crate::element::ElementType;
 use crate::error::{Result, invalid, require};
-use crate::ir::Value;
+use crate::ir::{MAX_HOST_INTEGERS, Value};
+
+/// From here on, `f64` lacks some integers.
+const MAX_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
 pub(super) const OPERATORS: &[Operator] = &[
+    one("CenterCropPad", crop_or_pad).host(&[1]),
     one("Concat", |c| Value::concat(&c.all_inputs()?, c.axis(1)?)),
     one("Gather", |c| c.x()?.gather(c.axis(0)?, c.input(1)?)),
-    one("Pad", pad).host(&[1, 2, 3]),
+    one("Pad", pad).host(&[1, 3]),
     one("Slice", slice).host(&[1, 2, 3, 4]),
     many("Split", split).host(&[1]),
     one("Tile", tile).host(&[1]),
-    one("Trilu", triangle).host(&[1]),
+    one("Trilu", triangle),
 ];
 
 fn slice<'a>(call: &Call<'a>) -> Result<Value<'a>> {
@@ -82,18 +86,36 @@ fn triangle<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let [.., rows, columns] = x.shape()[..] else {
         return Err(invalid!("its input is {:?}, but needs two axes at least", x.shape()));
     };
-    let diagonal = if call.optional(1).is_some() { call.scalar(1)? } else { 0.0 };
-    let side = if call.int("upper", 1)? != 0 { 1.0 } else { -1.0 };
-    let is_kept = |index: usize| {
-        let offset = (index % columns) as f64 - (index / columns) as f64;
-        f64::from(side * (offset - diagonal) >= 0.0)
-    };
-    let kept = call.builder.table(
-        ElementType::Bool,
-        &[rows, columns],
-        (0..rows * columns).map(is_kept),
-    )?;
-    Ok(kept.select(x, 0.0))
+    let diagonal = call.optional(1).map_or(call.builder.full(ElementType::I64, &[], 0.0), |it| it.reshape(&[]))?;
+    Ok(one_side([rows, columns], diagonal.as_i64()?, call.int("upper", 1)? != 0)?.select(x, 0.0))
+}
+
+/// Whether each element of a matrix is on a `diagonal` or on one side of it. The host has the result where it can,
+/// so that a causal mask is recognised.
+pub(super) fn one_side(shape: [usize; 2], diagonal: Value<'_>, is_upper: bool) -> Result<Value<'_>> {
+    let (builder, [rows, columns]) = (diagonal.builder, shape);
+    if let Some(diagonal) = diagonal.known().filter(|_| rows.saturating_mul(columns) <= MAX_HOST_INTEGERS) {
+        let (diagonal, side) = (diagonal.numbers()[0], if is_upper { 1.0 } else { -1.0 });
+        let is_kept = |index: usize| {
+            let offset = (index % columns) as f64 - (index / columns) as f64;
+            f64::from(side * (offset - diagonal) >= 0.0)
+        };
+        return builder.table(ElementType::Bool, &shape, (0..rows * columns).map(is_kept));
+    }
+    let offsets = builder.counting(columns)? - builder.counting(rows)?.trailing(1)?;
+    Ok(!if is_upper { offsets.less(diagonal) } else { offsets.greater(diagonal) })
+}
+
+fn crop_or_pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
+    let (mut x, wanted) = (call.x()?, call::extents("shape", &call.required_list("shape", 1)?)?);
+    let (axes, mut widths) = (call::axes_or_all(call.ints("axes")?, x.rank())?, vec![[0; 2]; x.rank()]);
+    require!(wanted.len() == axes.len(), "its shape {wanted:?} does not fit the axes {axes:?}");
+    for (axis, wanted) in axes.into_iter().zip(wanted) {
+        let kept = x.shape()[axis].min(wanted);
+        x = x.narrow(axis, (x.shape()[axis] - kept) / 2, kept)?;
+        widths[axis] = [(wanted - kept) / 2, (wanted - kept).div_ceil(2)];
+    }
+    x.pad(&widths, 0.0)
 }
 
 /// Maps an index outside an axis to the index inside it whose element it repeats, given the axis's
@@ -121,10 +143,12 @@ fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (border, mut widths) = (call.choice("mode", &BORDERS)?, vec![[0; 2]; x.rank()]);
     for (index, &axis) in axes.iter().enumerate() {
         let both = [pads[index], pads[index + axes.len()]];
-        let [start, end] = both.map(|width| width.min(0).unsigned_abs() as usize);
-        let kept = x.shape()[axis].checked_sub(start.saturating_add(end));
-        require!(kept.is_some(), "its pads {pads:?} crop more than all of {:?}", x.shape());
-        let (kept, [before, after]) = (kept.unwrap_or(0), both.map(|width| width.max(0) as usize));
+        let (extent, [start, end]) = (x.shape()[axis], both.map(|width| width.min(0).unsigned_abs() as usize));
+        let total = usize::try_from(extent as i128 + i128::from(both[0]) + i128::from(both[1]));
+        let total = total.map_err(|_| invalid!("its pads {pads:?} crop more than all of {:?}", x.shape()))?;
+        // One side may crop what the other adds.
+        let (kept, before) = (extent.saturating_sub(start.saturating_add(end)), total.min(both[0].max(0) as usize));
+        let after = total - before - kept;
         x = x.narrow(axis, start, kept)?;
         match border.filter(|_| before + after > 0) {
             None => widths[axis] = [before, after],
@@ -136,6 +160,16 @@ fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
             }
         }
     }
-    let given = call.numbers(2)?.and_then(|value| value.first().copied());
-    x.pad(&widths, given.map_or_else(|| call.float("value", 0.0), Ok)?)
+    let Some(value) = call.optional(2).filter(|value| value.len() > 0 && border.is_none()) else {
+        return x.pad(&widths, call.float("value", 0.0)?);
+    };
+    let value = value.reshape(&[])?;
+    let number = value.known().map(|it| it.numbers()[0]);
+    match number.filter(|it| value.element().is_float() || it.abs() < MAX_EXACT) {
+        Some(number) => x.pad(&widths, number),
+        None => {
+            let is_inside = call.builder.full(ElementType::Bool, &x.shape(), 1.0)?.pad(&widths, 0.0)?;
+            Ok(is_inside.select(x.pad(&widths, 0.0)?, value))
+        }
+    }
 }

@@ -29,8 +29,9 @@ impl Padding {
     }
 
     /// How much of `total` goes before the input.
-    pub(super) fn before(self, total: usize) -> usize {
-        if self == (Self::Same { odd_one_first: false }) { total / 2 } else { total.div_ceil(2) }
+    pub(super) fn before(self, total: i128) -> i128 {
+        let half = total.div_euclid(2);
+        if self == (Self::Same { odd_one_first: false }) { half } else { total - half }
     }
 }
 
@@ -69,11 +70,13 @@ impl Window {
         Ok((taps - 1) * self.dilation[axis] + 1)
     }
 
-    /// The window that slides `kernel` over these spatial `extents`, and the output's extents.
+    /// The window that slides `kernel` over these spatial `extents`, and the output's extents. A pool's
+    /// window `may_exceed` the input, as in ONNX Runtime, and is then cut off by more padding.
     pub(super) fn sliding(
         call: &Call<'_>,
         extents: &[usize],
         kernel: &[usize],
+        may_exceed: bool,
     ) -> Result<(Self, Vec<usize>)> {
         let (mut window, padding) = (Self::of(call, kernel.len())?, Padding::of(call)?);
         let (rounds_up, mut output_dims) = (rounds_up(call)?, Vec::new());
@@ -82,11 +85,17 @@ impl Window {
             if let Padding::Same { .. } = padding {
                 let last_start = extent.div_ceil(stride).saturating_sub(1) * stride;
                 let total = (last_start + span).saturating_sub(extent);
-                window.before[axis] = padding.before(total);
+                window.before[axis] = padding.before(total as i128) as usize;
                 window.after[axis] = total - window.before[axis];
             }
             let padded = window.before[axis] + extent + window.after[axis];
             let room = (padded + if rounds_up { stride - 1 } else { 0 }).checked_sub(span);
+            // ONNX Runtime divides the negative room by the stride, and rounds towards zero.
+            if room.is_none() && may_exceed && extent > 0 && span - padded < 2 * stride {
+                window.after[axis] += span - padded;
+                output_dims.push(usize::from(span - padded < stride));
+                continue;
+            }
             let room = room.ok_or_else(|| {
                 invalid!(
                     "the kernel {kernel:?} spans {span} elements, but the input {extents:?} \

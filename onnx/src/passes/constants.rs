@@ -21,7 +21,7 @@ pub(super) fn evaluate(program: &mut Program) {
             && (is_vector || is_fill)
             && elements < MAX_ELEMENTS
             && let Some(inputs) = HostEvaluator::inputs(step, &program.steps)
-            && let Some(array) = host.evaluate(step, &inputs)
+            && let Some(array) = host.evaluate(step, &program.steps, &inputs)
         {
             elements += array.len();
             (program.steps[id].op, program.steps[id].inputs) = (Op::Known(array, None), Vec::new());

@@ -100,7 +100,7 @@ pub(crate) fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
 }
 
 pub(super) fn at_least_f32(element: ElementType) -> ElementType {
-    if element.size() < 4 { ElementType::F32 } else { element }
+    if element.is_half() { ElementType::F32 } else { element }
 }
 
 /// The answers of [`Program::readers`], for a pass that goes on to add steps.

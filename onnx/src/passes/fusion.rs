@@ -7,7 +7,7 @@ use gpulanes::ops::Expr;
 use crate::element::ElementType;
 use crate::ir::{Conv, Formula, Function, Id, Op, Program, Step, Term};
 
-/// The most terms in a formula. Its expression must also have room for wrapping an integer result.
+/// The most terms in a formula. One term can be two parts of its expression.
 pub(super) const MAX_TERMS: usize = Expr::MOST_PARTS - 20;
 /// The most steps in one group. Each adds itself and up to three numbers to the terms of its tensors.
 const MAX_MEMBERS: usize = (MAX_TERMS - Expr::MOST_TENSORS) / 4;
@@ -18,6 +18,28 @@ struct Group {
     members: Vec<Id>,
     /// The tensors that the members read.
     operands: BTreeSet<Id>,
+    /// What the members' kernel must compute in, once one of them has a need.
+    domain: Option<Domain>,
+}
+
+/// A kernel computes either in floats or in integers.
+#[derive(Clone, Copy, PartialEq)]
+enum Domain {
+    Floats,
+    Integers,
+}
+
+/// Logic on booleans has no domain, and neither has a comparison of integers that floats hold exactly.
+fn domain(program: &Program, step: &Step) -> Option<Domain> {
+    match step.is_on_integers(&program.steps) {
+        false => Some(Domain::Floats),
+        true => (step.element.is_integer() || reads_large_integers(program, step)).then_some(Domain::Integers),
+    }
+}
+
+/// Whether the step reads integers that a kernel on floats would round.
+pub(super) fn reads_large_integers(program: &Program, step: &Step) -> bool {
+    step.inputs.iter().any(|&it| matches!(program.steps[it].element, ElementType::I64 | ElementType::U64))
 }
 
 pub(super) fn fuse(program: &mut Program) {
@@ -36,16 +58,19 @@ pub(super) fn fuse(program: &mut Program) {
                 .filter(|&it| may_stay_in_registers(program, step, &program.steps[it]))
                 .and_then(|it| roots[it])
         };
+        let own_domain = domain(program, step);
         let shared = root_for(&readers[id][0]).filter(|&root| {
-            let Group { members, operands } = &groups[&root];
+            let Group { members, operands, domain } = &groups[&root];
             let new = tensors().filter(|tensor| !operands.contains(tensor)).count();
             readers[id].iter().all(|reader| root_for(reader) == Some(root))
                 && !(follows_layer[id] && step.len() < program.steps[root].len())
+                && own_domain.zip(*domain).is_none_or(|(own, other)| own == other)
                 && members.len() < MAX_MEMBERS
                 && operands.len() - 1 + new <= Expr::MOST_TENSORS
         });
         let group = groups.entry(*roots[id].insert(shared.unwrap_or(id))).or_default();
         group.members.push(id);
+        group.domain = group.domain.or(own_domain);
         group.operands.remove(&id);
         group.operands.extend(tensors());
     }
@@ -76,8 +101,8 @@ fn follows_layer(program: &Program) -> Vec<bool> {
     for step in &program.steps {
         let is_source = |&input: &Id| follows[input] && program.steps[input].len() == step.len();
         follows.push(match step.is_view() || matches!(step.op, Op::Apply(_)) {
-            true => step.element.size() == 2 && step.inputs.iter().any(is_source),
-            false => step.element.size() == 2 && takes_epilogue(step) && !step.is_constant,
+            true => step.element.is_half() && step.inputs.iter().any(is_source),
+            false => step.element.is_half() && takes_epilogue(step) && !step.is_constant,
         });
     }
     follows
@@ -96,9 +121,9 @@ fn as_number(step: &Step) -> Option<f64> {
     }
 }
 
-/// Whether a kernel that reads or writes this step computes in `f64`.
+/// Whether a kernel that reads or writes this step computes in 64 bits.
 pub(super) fn is_wide(step: &Step) -> bool {
-    step.element == ElementType::F64 || step.element.is_integer()
+    step.element == ElementType::F64 || (step.element.is_integer() && step.element.size() >= 4)
 }
 
 /// Whether `reader` computes the same result if `step` is not first stored in its own type.
@@ -108,10 +133,18 @@ fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool 
         && step.element.is_float()
         && source != ElementType::Bool
         && source.size() >= step.element.size();
-    step.is_constant == reader.is_constant
-        && !step.element.is_integer()
-        && !rounds
-        && (!is_wide(step) || is_wide(reader))
+    // The runtime computes exactly only if a quotient or a power is the last operation.
+    let is_on_integers = step.is_on_integers(&program.steps);
+    let truncates = is_on_integers && matches!(step.op, Op::Apply(Function::Divide | Function::Power));
+    // One `uint64` makes all integers of its kernel unsigned.
+    let reads_unsigned = |step: &Step| step.inputs.iter().any(|&it| program.steps[it].element == ElementType::U64);
+    let fits = match step.element {
+        _ if reads_unsigned(step) || reads_unsigned(reader) => false,
+        ElementType::I64 => is_on_integers,
+        element if element.is_integer() => false,
+        _ => !is_wide(step) || (is_wide(reader) && !reader.is_on_integers(&program.steps)),
+    };
+    step.is_constant == reader.is_constant && !rounds && !truncates && fits
 }
 
 /// The group's formula and operands in the order of their first use, so that groups which are alike

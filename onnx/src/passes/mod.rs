@@ -37,7 +37,7 @@ pub(crate) fn analyse(program: Program) -> Program {
         gathers::from_concats,
         gathers::simplify,
     ];
-    apply(program, &passes)
+    apply(program.sorted_and_pruned(), &passes)
 }
 
 /// Arranges an analysed program into as few and as fast tasks as it can.

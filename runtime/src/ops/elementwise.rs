@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use gpulanes_device::ops::elementwise::{CopyOp, Sum, SumOp};
+use gpulanes_device::ops::map_reduce::formulas;
 use gpulanes_device::{DType, LaneKind, Op, TensorDesc, elementwise_cost};
 
 use super::Term;
 use super::target::{Target, target_methods};
-use crate::error::{check_dtype, check_float};
+use crate::error::{check_dtype, check_number};
 use crate::shape::Unchecked;
 use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Layout, Scope, Tensor, shape};
@@ -76,6 +77,10 @@ impl Work for Fill {
     fn attempt(&mut self, caller: Caller) -> Result<Tensor, AttemptError> {
         const OP: &str = "fill";
         let output = self.target.resolve(OP, self.dtype, &self.shape, Layout::RowMajor)?;
+        if !Sum::takes(self.dtype) {
+            let fill = self.scope.evaluate(self.value, self.dtype, &self.shape);
+            return fill.attempt_for(&self.target, caller);
+        }
         let accumulate = self.target.accumulate;
         let sum = Sum { constant: Some(self.value), accumulate, ..Sum::PLAIN };
         let op = Arc::new(SumOp { name: OP, sum });
@@ -155,7 +160,12 @@ impl Work for Add {
         let (a, second) = (&self.terms.0, self.terms.1.0.as_ref());
         let b = second.unwrap_or(a);
         let dtype = a.dtype();
-        check_float(OP, "the first term", dtype)?;
+        if !dtype.is_float() {
+            let formula = if self.floor == 0.0 { &formulas::ADD_RELU } else { &formulas::ADD };
+            let terms = [("the first term", a.into()), ("the second term", self.terms.1.clone())];
+            let sum = self.scope.apply(OP, check_number, formula, terms);
+            return sum.attempt_for(&self.target, caller);
+        }
         check_dtype(OP, "the second term", b.dtype(), dtype)?;
         let shape = shape::broadcast(OP, a.shape(), b.shape())?;
         let model = [a, b].into_iter().find(|term| term.shape() == &shape[..]);

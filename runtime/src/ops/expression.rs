@@ -13,7 +13,8 @@ use crate::{Error, Tensor, shape};
 /// one pass over memory. It also serves as the [epilogue](super::Conv::epilogue) of another op.
 ///
 /// Make one from `&tensor` or a number, and combine them with `+ - * / %` and the methods. A
-/// comparison gives one or zero. A part that is used twice is computed once.
+/// comparison gives one or zero. A part that is used twice is computed once. `& | ^ << >>` work on
+/// integers of 64 bits, and a shift by 64 or more shifts every bit out.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Expr(expr::Expr<Variable>);
@@ -174,7 +175,8 @@ macro_rules! operators {
 }
 
 operators!(
-    Add add => Add, Sub sub => Subtract, Mul mul => Multiply, Div div => Divide, Rem rem => Remainder
+    Add add => Add, Sub sub => Subtract, Mul mul => Multiply, Div div => Divide, Rem rem => Remainder,
+    BitAnd bitand => BitAnd, BitOr bitor => BitOr, BitXor bitxor => BitXor, Shl shl => ShiftLeft, Shr shr => ShiftRight
 );
 
 impl ops::Neg for Expr {

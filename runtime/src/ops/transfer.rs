@@ -4,7 +4,6 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use gpulanes_device::ops::elementwise::CopyOp;
 use gpulanes_device::ops::transfer::{self, Download};
 use gpulanes_device::{Geometry, LaneKind, Op, elementwise_cost};
@@ -193,7 +192,7 @@ impl<T: Element> Read<T> {
     submit_methods!(Reading<T>, T);
 }
 
-impl<T: Pod + Send> Work for Read<T> {
+impl<T: Element> Work for Read<T> {
     type Output = Reading<T>;
 
     fn scope(&self) -> &Scope {
@@ -203,7 +202,7 @@ impl<T: Pod + Send> Work for Read<T> {
     fn attempt(&mut self, caller: Caller) -> Result<Reading<T>, AttemptError> {
         const OP: &str = "read";
         check_dtype(OP, "the tensor", self.tensor.dtype(), self.dtype)?;
-        let (op, received) = Download::<T>::new();
+        let (op, received) = Download::<T::Stored>::new();
         let body = Body {
             use_reserve: self.use_reserve,
             unrecordable: Some("make the tensor an output of the graph, and read that"),

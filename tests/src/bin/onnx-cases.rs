@@ -2,6 +2,7 @@
 //!
 //! A case is a folder with `model.onnx` and folders `test_data_set_N`, which hold `input_N.pb` and
 //! `output_N.pb`. Each set runs alone, and then in batches between requests with other values.
+//! Those may fail, if their values make a shape or an index invalid.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -98,8 +99,8 @@ impl Arguments {
                     inputs.clone(),
                     changed(&model, &inputs, |x| 1.0 - 2.0 * x)?,
                 ];
-                let from_host = batches::from_host(&batched, &requests)?.remove(1);
-                let on_device = batches::on_device(rt, &batched, &requests)?.remove(1);
+                let from_host = batches::from_host(&batched, &requests)?.remove(1)?;
+                let on_device = batches::on_device(rt, &batched, &requests)?.remove(1)?;
                 runs.extend([("in a batch", from_host), ("in a batch on the device", on_device)]);
             }
             for (how, outputs) in runs {

@@ -154,7 +154,7 @@ pub(crate) fn data_type(dtype: DType) -> cudnnDataType_t {
         DType::F16 => cudnnDataType_t::CUDNN_DATA_HALF,
         DType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
         DType::F64 => cudnnDataType_t::CUDNN_DATA_DOUBLE,
-        DType::I64 => cudnnDataType_t::CUDNN_DATA_INT64,
+        _ => unreachable!("a layer takes only floats, and not {dtype}"),
     }
 }
 

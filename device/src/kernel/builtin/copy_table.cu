@@ -38,6 +38,7 @@ extern "C" __global__ void KERNEL(const __grid_constant__ Table table) {
     wait_for_predecessors();
     // The first row of an empty table has words of no size.
     switch (row.word_bytes) {
+    case 1: return copy_row<unsigned char>(table, row, first, step);
     case 2: return copy_row<unsigned short>(table, row, first, step);
     case 4: return copy_row<unsigned>(table, row, first, step);
     case 8: return copy_row<u64>(table, row, first, step);

@@ -22,9 +22,9 @@ use crate::tensor::{DType, View, Walk};
 /// This many blocks fill any GPU. Beyond that, each thread loops.
 const MAX_BLOCKS: usize = 1 << 16;
 
-/// All dtypes, in the order of their discriminants.
+/// The dtypes that can be summed, in the order of their discriminants.
 const DTYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F64, DType::I64];
-const COPY_SIZES: [usize; 4] = [2, 4, 8, PACKET];
+const COPY_SIZES: [usize; 5] = [1, 2, 4, 8, PACKET];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Spec {
@@ -46,7 +46,7 @@ impl Spec {
     fn index(self) -> usize {
         match self {
             Self::Sum { dtype, in_packets } => 2 * dtype as usize + usize::from(in_packets),
-            Self::Copy { bytes } => 2 * DTYPES.len() + (bytes / COPY_SIZES[0]).ilog2() as usize,
+            Self::Copy { bytes } => 2 * DTYPES.len() + bytes.ilog2() as usize,
             Self::CopyTable { rows } => {
                 2 * DTYPES.len() + COPY_SIZES.len() + usize::from(rows > CAPACITIES[0])
             }
@@ -66,7 +66,8 @@ impl KernelSpec for Spec {
             }
             Self::Copy { bytes } => {
                 let word = match bytes {
-                    2 => "unsigned short",
+                    1 => "unsigned char",
+2 => "unsigned short",
                     4 => "unsigned",
                     8 => "u64",
                     _ => "uint4",
@@ -99,6 +100,11 @@ pub struct Sum {
 impl Sum {
     /// Writes the sum of the inputs, or zero if there are none.
     pub const PLAIN: Self = Self { constant: None, floor: f64::NEG_INFINITY, accumulate: false };
+
+    /// Whether the built-in kernels can fill a tensor of this dtype.
+    pub fn takes(dtype: DType) -> bool {
+        DTYPES.contains(&dtype)
+    }
 
     /// Returns the initial value that the inputs are added to. Adding to negative zero changes
     /// nothing, not even the sign of a zero.

@@ -39,14 +39,14 @@ pub(in crate::ops) struct InlineSpec {
 pub(in crate::ops) struct InlineParams(SmallVec<[usize; 16]>);
 
 impl Inline {
-    /// Returns `None` if no kernel can hold the expression: kernels compute in `f32`, and index with
-    /// 32 bits. `layout` maps a tensor onto the kernel's axes.
+    /// Returns `None` if no kernel can hold the expression: kernels read floats, compute in `f32` and
+    /// index with 32 bits. `layout` maps a tensor onto the kernel's axes.
     pub(in crate::ops) fn new(
         epilogue: &Epilogue,
         mut layout: impl FnMut(DType, &TensorDesc) -> Layout,
     ) -> Option<Self> {
         let fits = epilogue.formula.outputs.node_count() <= MAX_NODES
-            && !epilogue.reads_wide_tensors()
+            && epilogue.tensors.iter().all(|(dtype, _)| dtype.is_float() && !dtype.is_wide())
             && epilogue.tensors.iter().all(|(_, tensor)| tensor.geometry.span() <= MAX_SPAN);
         fits.then(|| Self {
             formula: epilogue.formula.clone(),

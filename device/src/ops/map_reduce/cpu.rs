@@ -1,12 +1,12 @@
-//! Interprets a formula on the host, in `f64`, a cache-sized piece at a time.
+//! Interprets a formula on the host, a cache-sized piece at a time.
 
 use std::ops::Range;
 
 use super::Source;
-use super::loop_nest::LoopNest;
+use super::loop_nest::{Arithmetic, LoopNest};
+use super::stored::Stored;
 use crate::cpu::Host;
-use crate::expr::{Tuple, maximum, rounded};
-use crate::ops::elementwise::add;
+use crate::expr::{Binary, Tuple, rounded};
 use crate::ops::formula::{Fold, Variable};
 use crate::tensor::{DType, Geometry, Operand, View, Walk};
 
@@ -32,17 +32,26 @@ pub(super) fn views(nest: &LoopNest, operands: &[Operand]) -> (Vec<View>, usize)
 }
 
 /// Runs the pass. `host` must have the operands that [`views`] returned.
-pub(super) fn run(nest: &LoopNest, mut host: Host<'_>) {
+pub(super) fn run(nest: &LoopNest, host: Host<'_>) {
+    match nest.arithmetic() {
+        Arithmetic::F32 | Arithmetic::F64 => run_in::<f64>(nest, host),
+        Arithmetic::I64 => run_in::<i64>(nest, host),
+        Arithmetic::U64 => run_in::<u64>(nest, host),
+    }
+}
+
+fn run_in<N: Stored>(nest: &LoopNest, mut host: Host<'_>) {
     for piece in pieces(0..nest.count(false)) {
-        let totals = fold(nest, &host, piece.clone());
+        let totals = fold::<N>(nest, &host, piece.clone());
         // Every input is read before any output is written, since one may be the other.
         let outputs = evaluate(nest, &host, &nest.formula.outputs, Some(&totals), piece.clone());
         for (index, (mut results, sink)) in outputs.into_iter().zip(&nest.outputs).enumerate() {
             let (operand, Some(sink)) = (2 * nest.inputs.len() + index, sink) else { continue };
             if sink.accumulate {
-                add(&mut results, &host.load(operand, piece.start, piece.len()));
+                let earlier = N::load(&host, operand, piece.start, piece.len());
+results = N::binary_each(Binary::Add, &results, &earlier);
             }
-            host.write(operand, piece.start, &results);
+            N::store(&mut host, operand, piece.start, &results);
         }
     }
 }
@@ -52,12 +61,12 @@ fn pieces(all: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Returns each term's total for each output in the range `kept`.
-fn fold(nest: &LoopNest, host: &Host<'_>, kept: Range<usize>) -> Vec<Vec<f64>> {
+fn fold<N: Stored>(nest: &LoopNest, host: &Host<'_>, kept: Range<usize>) -> Vec<Vec<N>> {
     let (formula, each) = (&nest.formula, nest.count(true));
-    let neutral = match formula.fold {
-        Fold::Sum => [0.0; 2],
-        Fold::Product => [1.0; 2],
-        Fold::Max | Fold::ArgMax => [f64::NEG_INFINITY, f64::INFINITY],
+    let (function, neutral) = match formula.fold {
+        Fold::Sum => (Binary::Add, [N::of(0.0); 2]),
+        Fold::Product => (Binary::Multiply, [N::of(1.0); 2]),
+        Fold::Max | Fold::ArgMax => (Binary::Max, N::RANGE),
     };
     let mut totals: Vec<_> =
         neutral[..formula.terms.len()].iter().map(|&value| vec![value; kept.len()]).collect();
@@ -67,28 +76,27 @@ fn fold(nest: &LoopNest, host: &Host<'_>, kept: Range<usize>) -> Vec<Vec<f64>> {
             let run = (output * each).max(piece.start) - piece.start
                 ..((output + 1) * each).min(piece.end) - piece.start;
             let at = output - kept.start;
-            match formula.fold {
-                Fold::Sum => totals
-                    .iter_mut()
-                    .zip(&terms)
-                    .for_each(|(total, term)| total[at] += term[run.clone()].iter().sum::<f64>()),
-                Fold::Product => totals[0][at] *= terms[0][run].iter().product::<f64>(),
-                Fold::Max => {
-                    totals[0][at] = terms[0][run].iter().copied().fold(totals[0][at], maximum)
-                }
-                Fold::ArgMax => {
-                    let rank = |(value, position): (f64, f64)| {
-                        (value.is_nan(), if value.is_nan() { 0.0 } else { value }, -position)
-                    };
-                    let pairs = run.map(|index| (terms[0][index], terms[1][index]));
-                    let better = |best, next| if rank(next) > rank(best) { next } else { best };
-                    (totals[0][at], totals[1][at]) =
-                        pairs.fold((totals[0][at], totals[1][at]), better);
-                }
+            if formula.fold == Fold::ArgMax {
+                let pairs = run.map(|index| (terms[0][index], terms[1][index]));
+                (totals[0][at], totals[1][at]) = pairs.fold((totals[0][at], totals[1][at]), better);
+                continue;
+            }
+            for (total, term) in totals.iter_mut().zip(&terms) {
+                let combine = |total, &term| N::binary(function, total, term);
+                total[at] = term[run.clone()].iter().fold(total[at], combine);
             }
         }
     }
     totals
+}
+
+/// The pair with the greater value, or with NaN. The earlier position breaks a tie.
+fn better<N: Stored>(best: (N, N), next: (N, N)) -> (N, N) {
+    let rank = |value: N| match value.partial_cmp(&value) {
+        Some(_) => (false, value),
+        None => (true, N::default()),
+    };
+    if (rank(next.0), best.1) > (rank(best.0), next.1) { next } else { best }
 }
 
 fn mix(mut bits: u64) -> u64 {
@@ -99,40 +107,40 @@ fn mix(mut bits: u64) -> u64 {
 
 /// Returns the values of the `expressions` over one piece. With `totals`, the piece counts along
 /// the kept axes alone.
-fn evaluate(
+fn evaluate<N: Stored>(
     nest: &LoopNest,
     host: &Host<'_>,
     expressions: &Tuple<Variable>,
-    totals: Option<&[Vec<f64>]>,
+    totals: Option<&[Vec<N>]>,
     piece: Range<usize>,
-) -> Vec<Vec<f64>> {
+) -> Vec<Vec<N>> {
     let operand = |input| if totals.is_some() { nest.inputs.len() + input } else { input };
-    let is_wide = nest.is_wide();
-    let constant = |value: f64| vec![rounded(value, is_wide); piece.len()];
+    let is_wide = nest.arithmetic() != Arithmetic::F32;
+    let constant = |value: f64| vec![N::of(rounded(value, is_wide)); piece.len()];
+    let positions = |input: usize| {
+        let walk = Walk::logical([&nest.geometry(input, totals.is_none())]);
+        let offsets = walk.runs(piece.start, piece.len()).flat_map(|([at], run)| {
+            (0..run.extent).map(move |step| at + step * run.strides[0])
+        });
+        Vec::from_iter(offsets)
+    };
     let load = |input: usize| match nest.inputs[input] {
-        Source::Memory(_) => host.load(operand(input), piece.start, piece.len()).into_owned(),
+        Source::Memory(_) => N::load(host, operand(input), piece.start, piece.len()),
         Source::Constant(value) => constant(value),
-        Source::Position(_) => {
-            let walk = Walk::logical([&nest.geometry(input, totals.is_none())]);
-            let runs = walk.runs(piece.start, piece.len());
-            runs.flat_map(|([at], run)| {
-                (0..run.extent).map(move |step| (at + step * run.strides[0]) as f64)
-            })
-            .collect()
-        }
+        Source::Position(_) => positions(input).into_iter().map(|at| N::of(at as f64)).collect(),
     };
     expressions.evaluate(piece.len(), is_wide, |variable| match *variable {
         Variable::Input(input) => load(input),
         Variable::Number(index) => constant(nest.numbers[index]),
         Variable::Total(term) => totals.expect("no term uses a total")[term].clone(),
-        Variable::Uniform(which) => (draw(host, load(2)).iter())
-            .map(|bits| ((bits >> (40 - 24 * which)) & 0xff_ffff) as f64 / f64::from(1 << 24))
+        Variable::Uniform(which) => (draw(host, positions(2)).iter())
+            .map(|bits| N::of(((bits >> (40 - 24 * which)) & 0xff_ffff) as f64 / f64::from(1 << 24)))
             .collect(),
     })
 }
 
 /// Returns random bits for each of `positions`.
-fn draw(host: &Host<'_>, positions: Vec<f64>) -> Vec<u64> {
+fn draw(host: &Host<'_>, positions: Vec<usize>) -> Vec<u64> {
     let [seed, counter] = [0, 1].map(|input| {
         let mut bytes = [0; 8];
         host.gather(input, 0, &mut bytes);
@@ -140,6 +148,6 @@ fn draw(host: &Host<'_>, positions: Vec<f64>) -> Vec<u64> {
     });
     let key = mix(mix(seed).wrapping_add(counter.wrapping_mul(GOLDEN_GAMMA)));
     let bits =
-        |position: f64| mix(key.wrapping_add((position as u64 + 1).wrapping_mul(GOLDEN_GAMMA)));
+        |position: usize| mix(key.wrapping_add((position as u64 + 1).wrapping_mul(GOLDEN_GAMMA)));
     positions.into_iter().map(bits).collect()
 }

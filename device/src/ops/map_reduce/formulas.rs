@@ -1,8 +1,7 @@
 //! The formulas of the built-in ops. The names in brackets are a formula's inputs, in order, and
 //! those after a fold are its totals.
 //!
-//! They are computed in `f64` if an operand has that dtype or an output is a large integer, and otherwise
-//! in `f32` at least.
+//! `LoopNest::arithmetic` says which type they are computed in.
 
 use std::array::from_fn;
 use std::f64::consts::TAU;
@@ -65,6 +64,9 @@ formulas! {
     LOG [x] => [x.ln()];
     SQRT [x] => [x.sqrt()];
     CLIP [x, low, high] => [x.max(low).min(high)];
+    WRAP_INDEX [index, extent] => [index.less(0.0).select(index + extent, index)];
+    ADD [a, b] => [a + b];
+    ADD_RELU [a, b] => [(a + b).max(0.0)];
     SUBTRACT [a, b] => [a - b];
     MULTIPLY [a, b] => [a * b];
     DIVIDE [a, b] => [a / b];
@@ -129,6 +131,7 @@ formulas! {
 
     NORMAL [_, _, _, mean, deviation]
         => [mean + deviation * (-2.0 * (1.0 - uniform(0)).ln()).sqrt() * (TAU * uniform(1)).cos()];
+    UNIFORM [_, _, _, low, width] => [low + width * uniform(0)];
     BERNOULLI [_, _, _, probability] => [uniform(0).less(probability)];
     DROPOUT [_, _, _, x, probability, scale] => {
         let mask = 1.0 - uniform(0).less(probability);

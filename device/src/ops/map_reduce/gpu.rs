@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::loop_nest::{Axis, LoopNest};
+use super::loop_nest::{Arithmetic, Axis, LoopNest};
 use super::{Place, Source, source};
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
@@ -152,7 +152,10 @@ fn encode_params(
         words.extend_from_slice(&axis.strides[..addresses.len()]);
     }
     words.resize(len, 0);
-    words.extend(nest.numbers.iter().map(|&number| number_word(number, nest.is_wide())));
+    words.extend(nest.numbers.iter().map(|&number| match nest.arithmetic() {
+        Arithmetic::I64 | Arithmetic::U64 => number as i64 as usize,
+        float => number_word(number, float == Arithmetic::F64),
+    }));
     words.push(0);
     words
 }

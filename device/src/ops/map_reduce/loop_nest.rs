@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use super::{Place, Sink, Source};
+use crate::expr::is_whole;
 use crate::ops::formula::{Fold, Formula, MAX_OPERANDS};
 use crate::tensor::{DType, Dims, Geometry};
 
@@ -14,6 +15,15 @@ pub(super) struct Axis {
     pub(super) is_reduced: bool,
     /// The strides of the inputs, and then of the outputs.
     pub(super) strides: [usize; MAX_OPERANDS],
+}
+
+/// The type that a pass computes in. The CPU computes `F32` in `f64` too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Arithmetic {
+    F32,
+    F64,
+    I64,
+    U64,
 }
 
 pub(super) struct LoopNest {
@@ -110,17 +120,33 @@ impl LoopNest {
         inputs.chain(self.outputs.iter().map(|output| output.as_ref().map(|sink| &sink.place)))
     }
 
-    /// Returns whether `f32` would lose digits of an operand. The integers that built-in ops read
-    /// are small enough for `f32`.
-    pub(super) fn is_wide(&self) -> bool {
+    /// Integers are computed as such where the formula allows that. Otherwise `f64` serves where `f32` would lose
+    /// digits of an operand. The integers that built-in ops read beside floats are small enough for `f32`.
+    pub(super) fn arithmetic(&self) -> Arithmetic {
+        let dtypes = || self.places().flatten().map(Place::dtype);
+        if !dtypes().any(DType::is_float) && self.keeps_integers() {
+            let is_unsigned = self.inputs_in_memory().any(|it| it.dtype() == DType::U64);
+            return if is_unsigned { Arithmetic::U64 } else { Arithmetic::I64 };
+        }
         let is_small_index =
             self.formula.fold == Fold::ArgMax && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
-        let writes_integers =
-            self.outputs.iter().flatten().any(|sink| sink.place.dtype() == DType::I64);
-        let has = |dtype| self.places().flatten().any(|place| place.dtype() == dtype);
-        has(DType::F64)
-            || (self.formula.reads_large_integers && has(DType::I64))
-            || (writes_integers && !is_small_index)
+        let is_wide = dtypes().any(|it| it == DType::F64)
+            || (self.formula.reads_large_integers && dtypes().any(DType::is_wide))
+            || (!is_small_index && self.outputs.iter().flatten().any(|it| it.place.dtype().is_wide()));
+        if is_wide { Arithmetic::F64 } else { Arithmetic::F32 }
+    }
+
+    /// A pass that reads no tensor only converts numbers, and those saturate.
+    fn keeps_integers(&self) -> bool {
+        let is_integer = |input: &Source| !matches!(*input, Source::Constant(it) if !is_whole(it));
+        self.formula.keeps_integers
+            && self.inputs_in_memory().next().is_some()
+            && self.inputs.iter().all(is_integer)
+            && self.numbers.iter().all(|&number| is_whole(number))
+    }
+
+    fn inputs_in_memory(&self) -> impl Iterator<Item = &Place> {
+        self.places().take(self.inputs.len()).flatten()
     }
 
     /// Returns whether the innermost axis is reduced.

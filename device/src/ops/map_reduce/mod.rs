@@ -6,7 +6,6 @@
 
 mod cpu;
 pub mod formulas;
-mod gather;
 mod gpu;
 mod loop_nest;
 mod map;
@@ -14,16 +13,18 @@ mod place;
 mod pooling;
 mod pooling_packets;
 mod resample;
+mod routines;
 mod rows;
 mod source;
+mod stored;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use gpulanes_pool::ALIGNMENT;
+use smallvec::SmallVec;
 
-use self::gather::Gather;
 use self::loop_nest::LoopNest;
 pub(crate) use self::map::Map;
 pub use self::place::{Place, Sink, Source};
@@ -32,6 +33,8 @@ pub use self::pooling::{Pooling, Statistic};
 use self::pooling_packets::PacketPool;
 use self::resample::Resample;
 pub use self::resample::Resampling;
+pub use self::routines::{Combine, RoiAlign, Suppression};
+use self::routines::{Launcher, Routine};
 use self::rows::RowsLaunch;
 pub use self::rows::{Pointwise, RowFunction, Rows};
 use self::source::Spec;
@@ -50,7 +53,7 @@ enum Pass {
     Increment(Place),
     Pool(Pool),
     PacketPool(PacketPool),
-    Gather(Gather),
+    Routine(Box<dyn Routine>),
     Resample(Resample),
     Rows(RowsLaunch),
 }
@@ -158,11 +161,6 @@ impl MapReduce {
         }
     }
 
-    /// Picks from `x` along `axis`. The output has the axes of `indices` in place of `axis`.
-    pub fn gather(&mut self, x: Place, axis: usize, indices: Place, output: Sink) {
-        self.push(Pass::Gather(Gather { x, axis, indices, output }), output.place.geometry().len());
-    }
-
     /// Resamples `x` by one or two `tables`. No place may span more than `i32::MAX` elements.
     pub fn resample(&mut self, x: Place, tables: Vec<Resampling>, output: Sink) {
         self.push(Pass::Resample(Resample { x, tables, output }), output.place.geometry().len());
@@ -189,7 +187,7 @@ impl MapReduce {
                 Pass::LoopNest(nest) => kernels.poll(&Spec::of(nest), waker),
                 Pass::Pool(pool) => kernels.poll(&pool.spec(), waker),
                 Pass::PacketPool(pool) => kernels.poll(&pool.spec(), waker),
-                Pass::Gather(gather) => kernels.poll(&Spec::Gather(gather.x.dtype()), waker),
+                Pass::Routine(routine) => kernels.poll(&routine.spec(), waker),
                 Pass::Increment(_) => kernels.poll(&Spec::Increment, waker),
                 Pass::Resample(resample) => kernels.poll(&resample.spec(), waker),
                 Pass::Rows(rows) => {
@@ -213,6 +211,10 @@ impl MapReduce {
     pub fn into_plan(self) -> Plan {
         let Self { scratch, cost, .. } = self;
         Plan::new(Arc::new(self), scratch, cost)
+    }
+
+    fn push_routine(&mut self, routine: impl Routine + 'static, work: usize) {
+        self.push(Pass::Routine(Box::new(routine)), work);
     }
 
     /// Adds `pass`. A pass with no `elements` has nothing to write and is dropped, unless it is a
@@ -293,10 +295,9 @@ impl Op for MapReduce {
                             pool.run(host)
                         })
                     }
-                    Pass::Gather(gather) => {
-                        on_host(&mut host, gather.places().iter().map(locate), 2, |host| {
-                            gather.run(host)
-                        })
+                    Pass::Routine(routine) => {
+                        let (places, inputs) = routine.places();
+                        on_host(&mut host, places.iter().map(locate), inputs, |host| routine.run(host))
                     }
                     Pass::Resample(resample) => {
                         let inputs = resample.places().count() - 1;
@@ -336,7 +337,10 @@ impl Op for MapReduce {
                     ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::PacketPool(pool) => pool.issue(kernel(), lane, operands),
-                    Pass::Gather(gather) => gather.issue(kernel(), lane, operands),
+                    Pass::Routine(routine) => {
+    let views = routine.places().0.into_iter().map(|it| it.locate(operands));
+    routine.issue(Launcher(kernel(), lane), &SmallVec::<[_; 5]>::from_iter(views))
+}
                     Pass::Resample(resample) => resample.issue(kernel(), lane, operands),
                     Pass::Rows(rows) => rows.issue(kernel(), lane, operands),
                 }

@@ -68,6 +68,19 @@ impl Place {
         self
     }
 
+    /// Returns the same elements with `axis` moved to the end.
+    pub(super) fn with_last(mut self, axis: usize) -> Self {
+        self.view.geometry.dims[axis..].rotate_left(1);
+        self.view.geometry.strides[axis..].rotate_left(1);
+        self
+    }
+
+    /// Returns the elements broadcast to `dims`, which can only be read.
+    pub(super) fn broadcast(mut self, dims: &[usize]) -> Self {
+        self.view.geometry = self.view.geometry.broadcast(dims);
+        self
+    }
+
     /// Returns sliding windows of `len` elements along `axis`. The windows form a new last axis,
     /// and `axis` shrinks by `len - 1`.
     pub fn windows(mut self, axis: usize, len: usize) -> Self {

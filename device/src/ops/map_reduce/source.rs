@@ -1,7 +1,7 @@
 //! The CUDA C of a pass's kernel.
 
 use super::Source as Input;
-use super::loop_nest::LoopNest;
+use super::loop_nest::{Arithmetic, LoopNest};
 use crate::expr::{Accuracy, Tuple};
 use crate::kernel::{KernelSpec, Source};
 use crate::ops::formula::{Fold, Formula, MAX_OPERANDS, Variable};
@@ -23,7 +23,7 @@ pub(super) enum Spec {
     LoopNest {
         formula: Formula,
         kinds: [Kind; MAX_OPERANDS],
-        is_wide: bool,
+        arithmetic: Arithmetic,
         along_rows: bool,
         width: usize,
     },
@@ -32,15 +32,15 @@ pub(super) enum Spec {
         is_small: bool,
         is_backward: bool,
     },
-    Gather(DType),
     Increment,
 }
 
 /// Returns the number of elements that a thread processes at once: 16 bytes of the narrowest
-/// operand, or 32 in a reduction, whose loads have no stores to overlap with.
+/// operand, or 32 in a reduction, whose loads have no stores to overlap with. Bytes count double, since
+/// more elements of the other operands would not fit the registers.
 pub(super) fn width(nest: &LoopNest) -> usize {
-    let narrowest = nest.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min);
-    match (nest.formula.reduces(), nest.is_wide()) {
+    let narrowest = nest.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min).max(2);
+    match (nest.formula.reduces(), nest.arithmetic() != Arithmetic::F32) {
         (false, _) => 16 / narrowest,
         (true, false) => 32 / narrowest,
         // More elements would not fit in shared memory.
@@ -62,7 +62,7 @@ impl Spec {
         Self::LoopNest {
             formula: nest.formula.clone(),
             kinds,
-            is_wide: nest.is_wide(),
+            arithmetic: nest.arithmetic(),
             along_rows: nest.is_along_rows(),
             width: width(nest),
         }
@@ -85,11 +85,13 @@ impl KernelSpec for Spec {
                 let code = r#"extern "C" __global__ void KERNEL(u64 *count) { ++*count; }"#;
                 Source::new("increment".into(), code)
             }
-            Self::Gather(dtype) => {
-                let code = format!("typedef {dtype} T;\n{}", include_str!("gather.cu"));
-                Source::new(format!("gather_{dtype}"), &code)
-            }
-            Self::LoopNest { ref formula, kinds, is_wide, along_rows, width } => {
+            Self::LoopNest { ref formula, kinds, arithmetic, along_rows, width } => {
+                let (real, accuracy) = match arithmetic {
+                    Arithmetic::F32 => ("float", Accuracy::Full),
+                    Arithmetic::F64 => ("double", Accuracy::Full),
+                    Arithmetic::I64 => ("long long", Accuracy::Integers),
+                    Arithmetic::U64 => ("u64", Accuracy::Integers),
+                };
                 let fold = match formula.fold {
                     Fold::Sum => "SUM",
                     Fold::Product => "PRODUCT",
@@ -97,14 +99,13 @@ impl KernelSpec for Spec {
                     Fold::ArgMax => "ARG_MAX",
                 };
                 let code = format!(
-                    "typedef {} real;\nconstexpr int WIDTH = {width}, OPERANDS = {}, NUMBERS = {};\n\
+                    "typedef {real} real;\nconstexpr int WIDTH = {width}, OPERANDS = {}, NUMBERS = {};\n\
                      constexpr bool ALONG_ROWS = {along_rows};\n#define TERMS {}\n#define FOLD {fold}\n{}{}",
-                    if is_wide { "double" } else { "float" },
                     formula.inputs + formula.outputs.len(),
                     formula.numbers,
                     formula.terms.len(),
                     include_str!("template.cu"),
-                    functions(formula, &kinds),
+                    functions(formula, &kinds, accuracy),
                 );
                 let action = if formula.reduces() { "reduce" } else { "map" };
                 let dtype = kinds.iter().find_map(|kind| match kind {
@@ -122,15 +123,15 @@ impl KernelSpec for Spec {
 }
 
 /// Generates the two functions that the template declares.
-fn functions(formula: &Formula, kinds: &[Kind]) -> String {
-    let terms = compute(&formula.terms, kinds, |term| Some(format!("results[i].of[{term}]")));
+fn functions(formula: &Formula, kinds: &[Kind], accuracy: Accuracy) -> String {
+    let terms = compute(&formula.terms, kinds, accuracy, |term| Some(format!("results[i].of[{term}]")));
     let wanted = (formula.inputs..formula.inputs + formula.outputs.len())
         .filter(|&operand| kinds[operand] != Kind::Absent);
     let declare = |operand| format!("real y{operand}[WIDTH];\n");
     let store = |operand| {
         format!("{}::store(params, at, {operand}, y{operand});\n", access(kinds[operand]))
     };
-    let outputs = compute(&formula.outputs, kinds, |output| {
+    let outputs = compute(&formula.outputs, kinds, accuracy, |output| {
         let operand = formula.inputs + output;
         (kinds[operand] != Kind::Absent).then(|| format!("y{operand}[i]"))
     });
@@ -147,6 +148,7 @@ fn functions(formula: &Formula, kinds: &[Kind]) -> String {
 fn compute(
     expressions: &Tuple<Variable>,
     kinds: &[Kind],
+    accuracy: Accuracy,
     destination: impl Fn(usize) -> Option<String>,
 ) -> String {
     let inputs = Vec::from_iter(expressions.variables().filter_map(|variable| match *variable {
@@ -165,13 +167,13 @@ fn compute(
         Variable::Total(index) => format!("totals[i].of[{index}]"),
         Variable::Uniform(which) => format!("uniform(params, at, i, {which})"),
     };
-    let body = expressions.to_cuda(Accuracy::Full, variable, destination);
+    let body = expressions.to_cuda(accuracy, variable, destination);
     format!("{}EACH(i, WIDTH) {{\n{body}}}\n", String::from_iter(fetches.chain(unpacks)))
 }
 
 fn access(kind: Kind) -> String {
     match kind {
-        Kind::Memory(dtype) => format!("Access<{dtype}>"),
+        Kind::Memory(dtype) => format!("Access<{}>", dtype.in_cuda()),
         other => format!("Access<{other:?}>"),
     }
 }
@@ -194,6 +196,29 @@ mod tests {
     }
 
     #[test]
+    fn kernels_on_integers_compile() {
+        use Binary::*;
+        let binary = |a, function| Expr::apply(Node::Binary(function, a, Expr::variable(0)));
+        let start = Expr::apply(Node::Unary(Unary::Abs, (Expr::variable(0) * 3.0 - 1.0).negated()));
+        let functions = [Add, Remainder, Min, Max, Less, BitAnd, BitOr, BitXor, ShiftLeft, ShiftRight, Divide, Power];
+        let all = Formula::of_expression(1, &functions.into_iter().fold(start, binary)).0;
+        let cases = [
+            (&all, DType::I8, Arithmetic::I64),
+            (&all, DType::U64, Arithmetic::U64),
+            (&all, DType::Bool, Arithmetic::F32),
+            (&all, DType::U32, Arithmetic::F64),
+            (&formulas::SUM, DType::I16, Arithmetic::I64),
+            (&formulas::PRODUCT, DType::I32, Arithmetic::I64),
+            (&formulas::MAX, DType::U64, Arithmetic::U64),
+            (&formulas::ARGMAX, DType::U8, Arithmetic::I64),
+        ];
+        assert_compiles(cases.map(|(formula, dtype, arithmetic)| {
+            let (formula, kinds) = (formula.clone(), [Kind::Memory(dtype); MAX_OPERANDS]);
+            (Spec::LoopNest { formula, kinds, arithmetic, along_rows: true, width: 8 }, (7, 5))
+        }));
+    }
+
+    #[test]
     fn every_kernel_compiles() {
         let settings = [(DType::F16, false, 8), (DType::F32, false, 4), (DType::F64, true, 2)];
         let others = other_functions();
@@ -204,7 +229,7 @@ mod tests {
             Spec::LoopNest {
                 formula: formula.clone(),
                 kinds: [Kind::Memory(dtype); MAX_OPERANDS],
-                is_wide,
+                arithmetic: if is_wide { Arithmetic::F64 } else { Arithmetic::F32 },
                 along_rows: !is_wide,
                 width: if formula.reduces() { 2 * width } else { width },
             }
@@ -212,7 +237,6 @@ mod tests {
         let specs = formulas.zip(settings.into_iter().cycle()).map(nest).chain([
             Spec::Pool { dtype: DType::BF16, is_small: true, is_backward: false },
             Spec::Pool { dtype: DType::F64, is_small: false, is_backward: true },
-            Spec::Gather(DType::I64),
             Spec::Increment,
         ]);
         assert_compiles(specs.map(|spec| (spec, (7, 5))));

@@ -12,6 +12,8 @@ constexpr int THREADS = 256;
 constexpr int LIVE = ALONG_ROWS ? 1 : WIDTH;
 constexpr int SLOTS = TERMS > 0 ? TERMS : 1;
 
+constexpr bool IS_INTEGER = (real)0.5 == 0;
+
 enum Fold { SUM, PRODUCT, MAX, ARG_MAX };
 enum Phase { WHOLE, PARTS, JOIN };
 
@@ -68,7 +70,7 @@ INLINE real uniform(const Params &params, const Cursor &at, int element, int whi
 // An operand's packet. A formula fetches all of its operands before it unpacks the first, because unpacking
 // waits for the load, and the loads would otherwise follow each other.
 template <typename T> struct Access {
-    // Elements of 16 bits that are loaded one by one each take a word, since joining them would wait too.
+    // Elements of 8 or 16 bits that are loaded one by one each take a word, since joining them would wait too.
     static constexpr int WORDS = (sizeof(T) + 3) / 4;
     alignas(16) unsigned words[WIDTH * WORDS];
 
@@ -76,8 +78,13 @@ template <typename T> struct Access {
         return params.packed >> operand & 1 && at.len == WIDTH;
     }
 
+    static INLINE void copy_packet(void *to, const void *from) {
+        if constexpr (WIDTH * sizeof(T) == 8) *(uint2 *)to = *(const uint2 *)from;
+        else EACH(i, WIDTH * sizeof(T) / 16) ((uint4 *)to)[i] = ((const uint4 *)from)[i];
+    }
+
     INLINE void fetch_element(int i, const T *from) {
-        if constexpr (sizeof(T) == 2) words[i] = from->bits;
+        if constexpr (sizeof(T) <= 2) words[i] = from->bits;
         else ((T *)words)[i] = *from;
     }
 
@@ -88,7 +95,7 @@ template <typename T> struct Access {
         const u64 step = params.axes[0].strides[operand];
         EACH(word, WIDTH * WORDS) words[word] = 0;
         if (is_packed(params, at, operand)) {
-            EACH(i, WIDTH * sizeof(T) / 16) ((uint4 *)words)[i] = ((const uint4 *)start)[i];
+            copy_packet(words, start);
         } else if (step == 0) {
             fetch_element(0, start);
         } else {
@@ -114,7 +121,7 @@ template <typename T> struct Access {
         if (is_packed(params, at, operand)) {
             Packet<T, WIDTH> packet;
             EACH(i, WIDTH) packet.elements[i].set(values[i]);
-            for (int i = 0; i < sizeof(packet) / 16; i++) ((uint4 *)start)[i] = ((const uint4 *)&packet)[i];
+            copy_packet(start, &packet);
         } else {
             EACH(i, WIDTH) {
                 if (i < at.len) start[i * params.axes[0].strides[operand]].set(values[i]);
@@ -127,7 +134,8 @@ template <> struct Access<Constant> {
     INLINE void fetch(const Params &, const Cursor &, int) {}
 
     INLINE void unpack(const Params &params, const Cursor &, int operand, real (&values)[WIDTH]) const {
-        EACH(i, WIDTH) values[i] = __longlong_as_double(params.operands[operand]);
+        const double number = __longlong_as_double(params.operands[operand]);
+        EACH(i, WIDTH) values[i] = IS_INTEGER ? (real)(long long)number : (real)number;
     }
 };
 
@@ -159,12 +167,27 @@ INLINE Cursor moved(const Params &params, Cursor at, bool inner, u64 index) {
 }
 
 #if TERMS > 0
+template <typename R> struct Limits {
+    typedef R Wrapping;
+    static INLINE R highest() { return __int_as_float(0x7f800000); }
+    static INLINE R lowest() { return -highest(); }
+};
+template <typename S> struct IntegerLimits {
+    typedef u64 Wrapping;
+    static INLINE S highest() { return Integer<S>::HIGHEST; }
+    static INLINE S lowest() { return Integer<S>::LOWEST; }
+};
+template <> struct Limits<long long> : IntegerLimits<long long> {};
+template <> struct Limits<u64> : IntegerLimits<u64> {};
+// A signed overflow is undefined, so integers are added and multiplied as unsigned ones.
+typedef Limits<real>::Wrapping Wrapping;
+
 // Merges `next` into `into`. `is_later` says that `next` is known to come later, as it does within a packet.
 INLINE void merge(Totals &into, const Totals &next, bool is_later = false) {
     if (FOLD == SUM) {
-        for (int term = 0; term < TERMS; term++) into.of[term] += next.of[term];
+        for (int term = 0; term < TERMS; term++) into.of[term] = (Wrapping)into.of[term] + next.of[term];
     } else if (FOLD == PRODUCT) {
-        into.of[0] *= next.of[0];
+        into.of[0] = (Wrapping)into.of[0] * next.of[0];
     } else if (FOLD == MAX) {
         into.of[0] = maximum(into.of[0], next.of[0]);
     } else {
@@ -200,11 +223,11 @@ INLINE void reduce(const Params &params) {
     for (u64 tile = blockIdx.x / parts; tile * teams < kept_count; tile += gridDim.x / parts) {
         const u64 kept = tile * teams + (ALONG_ROWS ? y : x);
         const Cursor base = moved(params, Cursor{{}, 1}, !ALONG_ROWS, kept < kept_count ? kept : 0);
-        const real infinity = __int_as_float(0x7f800000);
+        const real lowest = Limits<real>::lowest(), highest = Limits<real>::highest();
         Totals totals[WIDTH];
         EACH(i, WIDTH) {
             for (int term = 0; term < SLOTS; term++) {
-                totals[i].of[term] = FOLD == SUM ? 0 : FOLD == PRODUCT ? 1 : term ? infinity : -infinity;
+                totals[i].of[term] = FOLD == SUM ? 0 : FOLD == PRODUCT ? 1 : term ? highest : lowest;
             }
         }
 

@@ -60,6 +60,8 @@ pub(super) struct Layer<'a> {
     pub(super) clip: f64,
     pub(super) couples_gates: bool,
     pub(super) linear_before_reset: bool,
+    /// Whether the hidden state is rounded to 8 bits before each product.
+    pub(super) quantizes_state: bool,
 }
 
 /// The output is `[steps, directions, batch, hidden]`, and the final states are like the initial ones.
@@ -115,6 +117,7 @@ impl<'a> Layer<'a> {
             clip: call.float("clip", f32::INFINITY)?,
             couples_gates: call.flag("input_forget")?,
             linear_before_reset: call.flag("linear_before_reset")?,
+            quantizes_state: false,
         })
     }
 }

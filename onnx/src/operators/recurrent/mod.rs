@@ -9,17 +9,41 @@ mod unrolled;
 use self::layer::{Kind, Layer};
 use super::call::Call;
 use super::operator::{Operator, many};
+use super::quantization::Scales;
 use crate::error::Result;
-use crate::ir::Value;
+use crate::ir::{Reduction, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("GRU", |c| run(c, Kind::Gru)),
-    many("LSTM", |c| run(c, Kind::Lstm)),
-    many("RNN", |c| run(c, Kind::Plain)),
+    many("GRU", |c| run(c, Layer::of(c, Kind::Gru)?)),
+    many("LSTM", |c| run(c, Layer::of(c, Kind::Lstm)?)),
+    many("RNN", |c| run(c, Layer::of(c, Kind::Plain)?)),
+    many("com.microsoft.DynamicQuantizeLSTM", quantized_lstm),
 ];
 
-fn run<'a>(call: &Call<'a>, kind: Kind) -> Result<Vec<Value<'a>>> {
-    let (batch_first, layer) = (call.flag("layout")?, Layer::of(call, kind)?);
+/// Rounding the state takes about ten tasks a step. With more steps than this, over all directions, the state keeps
+/// its precision and the layer is one task.
+const MAX_QUANTIZED_STEPS: usize = 1024;
+
+/// The weights are integers, and transposed. The input and each hidden state are quantised by their own range.
+fn quantized_lstm<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
+    let mut inputs = Vec::from_iter((0..8).map(|index| call.optional(index)));
+    for (index, scales) in [(1, 8), (2, 10)] {
+        let scales = Scales::at(call, scales)?.arranged(|it| it.with_axis(it.rank().min(1))?.trailing(usize::from(it.rank() == 1)))?;
+        inputs[index] = Some(scales.dequantize(call.input(index)?).permute(&[0, 2, 1])?);
+    }
+    let mut layer = Layer::of(&call.with_inputs(inputs), Kind::Lstm)?;
+    // The steps after the longest sequence do not count towards the input's range.
+    let mut counted = layer.x;
+    if let Some(lengths) = layer.lengths {
+        counted = counted.positions(0)?.less(lengths.reduce(Reduction::Max, &[0])?).select(counted, 0.0);
+    }
+    layer.x = Scales::fitted(counted)?.rounded(layer.x)?;
+    layer.quantizes_state = layer.steps * layer.backwards.len() <= MAX_QUANTIZED_STEPS;
+    run(call, layer)
+}
+
+fn run<'a>(call: &Call<'a>, layer: Layer<'a>) -> Result<Vec<Value<'a>>> {
+    let batch_first = call.flag("layout")?;
     let (output, mut states) = match native::cell(&layer) {
         Some(cell) => native::run(&layer, cell)?,
         None => unrolled::run(&layer)?,

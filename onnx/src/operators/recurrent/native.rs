@@ -13,6 +13,7 @@ pub(super) fn cell(layer: &Layer<'_>) -> Option<Cell> {
         |each: &[Activation]| layer.activations.chunks(each.len()).all(|actual| actual == each);
     let has_defaults = all_are(layer.kind.default_activations());
     match layer.kind {
+        _ if layer.quantizes_state => None,
         _ if layer.clip < f64::INFINITY || layer.peepholes.is_some() || layer.couples_gates => None,
         Kind::Lstm if has_defaults => Some(Cell::Lstm),
         Kind::Gru if has_defaults && layer.linear_before_reset => Some(Cell::Gru),

@@ -5,6 +5,7 @@ use super::activation::Activation;
 use super::layer::{Kind, Layer, Results};
 use crate::error::{Result, require};
 use crate::ir::Value;
+use crate::operators::quantization::Scales;
 
 /// The limit on the steps of all directions together. A step takes up to four tasks, and a graph has
 /// room for 16,384.
@@ -120,8 +121,9 @@ impl<'l, 'a> Direction<'l, 'a> {
         let from_input = self.from_input.narrow(0, step * layer.batch, layer.batch)?;
         let is_reset_first = layer.kind == Kind::Gru && !layer.linear_before_reset;
         let direct_gates = if is_reset_first { 2 } else { layer.kind.gates() };
+        let factor = if layer.quantizes_state { Scales::fitted(hidden)?.rounded(hidden)? } else { hidden };
         let from_state =
-            hidden.product(self.recurrent.narrow(1, 0, direct_gates * layer.hidden)?, 1.0)?;
+            factor.product(self.recurrent.narrow(1, 0, direct_gates * layer.hidden)?, 1.0)?;
         let recurrent = |gate| -> Result<_> {
             Ok(self.gate(from_state, gate)? + self.gate(self.recurrent_bias, gate)?)
         };

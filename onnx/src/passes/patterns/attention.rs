@@ -36,7 +36,7 @@ pub(super) fn of_product(
     // probes is compared step by step with one in 16 bits, so it needs the same steps.
     let Settings { float, probes_from, .. } = program.settings;
     let is_narrowed = element == ElementType::F32 && (float != element || probes_from.is_some());
-    if !(element.size() == 2 || is_narrowed) || is_constant {
+    if !(element.is_half() || is_narrowed) || is_constant {
         return None;
     }
     let (softmax, is_guarded) = softmax_before(program, inputs[0], readers)?;

@@ -83,7 +83,7 @@ fn can_write(
             placement.copies
                 && reshaped(shape, strides, &program.steps[step.inputs[0]].shape).is_some()
         }
-        Op::Input(_) | Op::Rnn { .. } | Op::FinalState(_) => false,
+        Op::Input(_) | Op::Rnn { .. } | Op::FinalState(_) | Op::TopK { .. } => false,
         Op::Product { .. } | Op::Linear { .. } => {
             strides[shape.len() - 1] == 1 && follows(shape, strides, &placement.order)
         }

@@ -91,7 +91,7 @@ fn for_input(
                 Preference::optional(order)
             })
         }
-        Op::Linear { .. } if position <= 1 && step.element.size() == 2 => {
+        Op::Linear { .. } if position <= 1 && step.element.is_half() => {
             Some(Preference::required(row_major))
         }
         Op::Attention(_) if position <= 2 => {

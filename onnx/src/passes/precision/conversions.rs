@@ -98,7 +98,10 @@ impl Converter<'_> {
             _ => operands.len(),
         };
         for input in &mut inputs[..converted] {
-            *input = self.converted(*input, element, id);
+            // A scatter has its indices among its data.
+            if self.program.steps[*input].element.is_float() {
+                *input = self.converted(*input, element, id);
+            }
         }
         self.stays_wide[id] = is_wide;
         (self.program.steps[id].element, self.program.steps[id].inputs) = (element, inputs);

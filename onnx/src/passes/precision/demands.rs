@@ -1,5 +1,7 @@
 //! Finds the steps that must be in `f32`, because of their own estimates or of what reads them.
 
+use gpulanes::ops::Combine;
+
 use super::estimate::{ACTIVATION_SIZE, Estimate, Form, Role, Stage};
 use super::ranges::{data_inputs, is_layer};
 use crate::element::ElementType;
@@ -147,7 +149,9 @@ fn raised(step: &Step, index: usize, steps: &[Step], estimates: &[Estimate]) -> 
     let function = match step.op {
         Op::Apply(function) => function,
         // Probabilities that round to zero or to one can no longer be ranked.
-        Op::Reduce(Reduction::ArgMax, _) if operand.has_probabilities() => {
+        Op::Suppress { .. } => return Demand::AllDigits,
+        Op::RoiAlign(_) if index == 1 => return Demand::AllDigits,
+        Op::Reduce(Reduction::ArgMax, _) | Op::TopK { .. } if operand.has_probabilities() => {
             return Demand::SmallValues;
         }
         _ => return Demand::None,
@@ -238,7 +242,9 @@ fn is_fragile(step: &Step, estimate: &Estimate, estimates: &[Estimate]) -> bool 
     match step.op {
         _ if matches!(estimate.role, Role::InverseStatistic(_)) => true,
         // A long sum overflows if its terms are only a little larger than expected.
-        Op::Reduce(Reduction::Sum, _) => estimate.size > COARSE_SIZE,
+        Op::Reduce(Reduction::Sum, _) | Op::Scatter(_, Combine::Add) => estimate.size > COARSE_SIZE,
+        // Running sums are mostly positions or phases, whose differences matter.
+        Op::CumSum(_) => true,
         Op::Product { .. } if step.inputs.iter().all(|&it| !estimates[it].is_constant()) => {
             estimate.size > COARSE_SIZE
         }

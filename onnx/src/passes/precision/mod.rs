@@ -49,5 +49,5 @@ fn narrow(program: &mut Program) {
 
 /// The author of such a model has chosen its types, including what stays in `float32`.
 fn has_16_bit_layers(program: &Program) -> bool {
-    program.steps.iter().any(|step| is_layer(&step.op) && step.element.size() == 2)
+    program.steps.iter().any(|step| is_layer(&step.op) && step.element.is_half())
 }

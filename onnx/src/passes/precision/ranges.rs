@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use gpulanes::ops::{Cell, RnnSpec};
+use gpulanes::ops::{Cell, Combine, RnnSpec};
 
 use super::arithmetic::{self, either, times};
 use super::estimate::{ACTIVATION_SIZE, Estimate, Form, Role, Stage, UNBOUNDED};
@@ -26,7 +26,8 @@ pub(super) fn is_layer(op: &Op) -> bool {
 /// masks that may have any type.
 pub(super) fn data_inputs(step: &Step) -> &[Id] {
     match step.op {
-        Op::Gather(_) | Op::Resample(_) => &step.inputs[..1],
+        Op::Gather(_) | Op::Resample(_) | Op::RoiAlign(_) => &step.inputs[..1],
+        Op::Random { .. } => &[],
         Op::Attention(_) => &step.inputs[..3],
         Op::Rnn { has_lengths: true, .. } => &step.inputs[..step.inputs.len() - 1],
         Op::Apply(Function::Select) => &step.inputs[1..],
@@ -135,6 +136,26 @@ impl Ranges<'_> {
                 }
             }
             Op::FinalState(_) => x,
+            Op::CumSum(axis) => x.or(reduced(x, Reduction::Sum, step.shape[axis] as f64)),
+            Op::TopK { axis, .. } => reduced(x, Reduction::ArgMax, self.steps[step.inputs[0]].shape[axis] as f64),
+            Op::Suppress { .. } => x.with([-1.0, self.steps[step.inputs[1]].len() as f64], f64::INFINITY, 0.0),
+            Op::Scatter(axis, combine) => {
+                let both = Estimate { stage, ..either(x, operands[2]) };
+                match combine {
+                    Combine::Add => {
+                        let count = self.steps[step.inputs[2]].shape[axis] + 1;
+                        both.or(reduced(both, Reduction::Sum, count as f64))
+                    }
+                    Combine::Multiply => both.unlimited(UNBOUNDED),
+                    _ => both,
+                }
+            }
+            // Samples outside the image are zero.
+            Op::RoiAlign(_) => Estimate { source: id, ..x.or(x.with([0.0; 2], 0.0, 0.0)).whole(false) },
+            Op::Random { is_normal } => {
+                let bounds = if is_normal { [-6.0, 6.0] } else { [0.0, 1.0] };
+                Estimate::activation(id, Stage::BeforeLayers).with(bounds, bounds[1], 0.0)
+            }
         }
     }
 

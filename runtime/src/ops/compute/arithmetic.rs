@@ -3,19 +3,21 @@
 use gpulanes_device::ops::map_reduce::Formula;
 use gpulanes_device::ops::map_reduce::formulas as f;
 
-use super::assembly::dims;
+use super::assembly::{DTypeCheck, dims};
 use super::{Compute, Term};
+use crate::error::{check_float, check_number};
 use crate::{DType, Layout, Scope, Tensor};
 
 impl Scope {
-    pub(super) fn apply<const N: usize>(
+    pub(in crate::ops) fn apply<const N: usize>(
         &self,
         op: &'static str,
+        check: DTypeCheck,
         formula: &'static Formula,
         terms: [(&'static str, Term); N],
     ) -> Compute {
         Compute::new(self, op, move |task, target| {
-            let (sources, y) = task.broadcast(&terms, target)?;
+            let (sources, y) = task.broadcast(check, &terms, target)?;
             task.passes.map(formula, dims(&y.place), &sources, &[Some(y)]);
             Ok(())
         })
@@ -25,7 +27,7 @@ impl Scope {
     /// `high`.
     pub fn clip(&self, x: &Tensor, low: impl Into<Term>, high: impl Into<Term>) -> Compute {
         self.apply(
-            "clip",
+            "clip", check_number,
             &f::CLIP,
             [
                 ("the input", x.into()),
@@ -36,7 +38,8 @@ impl Scope {
     }
 
     /// Converts to `dtype`. Conversion to a float rounds to the nearest value, perhaps by way of
-    /// `f32`. Conversion to an integer truncates towards zero and saturates, and NaN becomes zero.
+    /// `f32`. A float becomes an integer by truncating towards zero and saturating, and NaN becomes zero. An
+    /// integer that does not fit another integer type wraps. Whatever is not zero becomes true.
     pub fn cast(&self, x: &Tensor, dtype: DType) -> Compute {
         let x = x.clone();
         Compute::new(self, "cast", move |task, target| {
@@ -52,11 +55,11 @@ impl Scope {
 }
 
 macro_rules! unary {
-    ($($(#[$doc:meta])* $name:ident => $formula:ident;)*) => {
+    ($($(#[$doc:meta])* $name:ident => $formula:ident, $check:ident;)*) => {
         impl Scope {$(
             $(#[$doc])*
             pub fn $name(&self, x: &Tensor) -> Compute {
-                self.apply(stringify!($name), &f::$formula, [("the input", x.into())])
+                self.apply(stringify!($name), $check, &f::$formula, [("the input", x.into())])
             }
         )*}
     };
@@ -64,19 +67,19 @@ macro_rules! unary {
 
 unary! {
     /// `-x`.
-    neg => NEGATE;
+    neg => NEGATE, check_number;
     /// `eˣ`.
-    exp => EXP;
+    exp => EXP, check_float;
     /// The natural logarithm.
-    log => LOG;
+    log => LOG, check_float;
     /// The square root.
-    sqrt => SQRT;
+    sqrt => SQRT, check_float;
     /// Turns negative elements into zero. NaN stays.
-    relu => RELU;
+    relu => RELU, check_number;
     /// `1 / (1 + e⁻ˣ)`.
-    sigmoid => SIGMOID;
+    sigmoid => SIGMOID, check_float;
     /// The hyperbolic tangent.
-    tanh => TANH;
+    tanh => TANH, check_float;
 }
 
 macro_rules! binary {
@@ -85,7 +88,7 @@ macro_rules! binary {
             $(#[$doc])*
             pub fn $name(&self, a: impl Into<Term>, b: impl Into<Term>) -> Compute {
                 let terms = [("the first operand", a.into()), ("the second operand", b.into())];
-                self.apply(stringify!($name), &f::$formula, terms)
+                self.apply(stringify!($name), check_number, &f::$formula, terms)
             }
         )*}
     };
@@ -96,7 +99,7 @@ binary! {
     sub => SUBTRACT;
     /// `a · b`, element by element.
     mul => MULTIPLY;
-    /// `a / b`.
+    /// `a / b`. A quotient of integers is truncated towards zero.
     div => DIVIDE;
     /// `a` to the power of `b`.
     pow => POWER;

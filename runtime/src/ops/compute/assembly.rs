@@ -35,6 +35,8 @@ impl From<f32> for Term {
     }
 }
 
+pub(in crate::ops) type DTypeCheck = fn(&str, &'static str, DType) -> Result<(), Error>;
+
 enum Operand {
     /// An input that may be exactly the same view as an output.
     InPlace(Name, Tensor),
@@ -129,9 +131,10 @@ impl<'a> Assembly<'a> {
     }
 
     /// Declares terms of one dtype, of which at least one is a tensor, and the output that they
-    /// broadcast to.
+    /// broadcast to. `check` refuses the dtypes that the op does not take.
     pub(super) fn broadcast<const N: usize>(
         &mut self,
+        check: DTypeCheck,
         terms: &[(&'static str, Term); N],
         target: &Target,
     ) -> Result<([Source; N], Sink), Error> {
@@ -146,7 +149,8 @@ impl<'a> Assembly<'a> {
         for (source, (name, term)) in sources.iter_mut().zip(terms) {
             *source = match &term.0 {
                 Ok(tensor) => check_dtype(self.op, name, tensor.dtype(), first.dtype())
-                    .and_then(|()| self.input(*name, tensor))?
+                    .and_then(|()| check(self.op, name, tensor.dtype()))
+.map(|()| self.any_input(*name, tensor))?
                     .into(),
                 Err(number) => Source::Constant(*number),
             };
@@ -172,6 +176,20 @@ impl<'a> Assembly<'a> {
             None => Operand::New(dtype, geometry),
         };
         Ok(Sink { place: self.declare(operand), accumulate: target.accumulate })
+    }
+
+    /// Like [`Self::output`], for an op that cannot accumulate.
+    pub(super) fn plain_output(
+        &mut self,
+        target: &Target,
+        dtype: DType,
+        shape: &[usize],
+        default_layout: Layout,
+    ) -> Result<Place, Error> {
+        match target.accumulate {
+            true => Err(Error::setting(self.op, "it cannot accumulate")),
+            false => Ok(self.output(target, dtype, shape, default_layout)?.place),
+        }
     }
 
     /// Declares the next output, with the dtype, shape and layout of `model`.

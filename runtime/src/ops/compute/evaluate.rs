@@ -23,8 +23,14 @@ impl Scope {
     /// # Ok(()) }
     /// ```
     ///
-    /// The tensors may differ in dtype. If one of them or the output is `f64` or `i64`, it computes in
-    /// `f64`, and otherwise in `f32` at least. The result is converted as by [`cast`](Self::cast).
+    /// The tensors may differ in dtype, and the result is converted as by [`cast`](Self::cast).
+    ///
+    /// It computes exactly, in integers of 64 bits that wrap, if no tensor and not the output is a float,
+    /// all numbers are whole, and no operation can give a fraction. Only the last operation may then be `/` or `pow`,
+    /// which truncate. Those integers are unsigned if a tensor is `u64`.
+    ///
+    /// Otherwise it computes in `f64` if a tensor or the output is `f64` or an integer of 32 bits or more, and
+    /// else in `f32` at least.
     ///
     /// A GPU compiles a kernel for each new expression. Expressions that differ only in their numbers
     /// share one, unless such a number is an exponent, 0, 1 or -1.

@@ -4,6 +4,8 @@
 mod activations;
 mod arithmetic;
 mod assembly;
+mod boxes;
+mod sorting;
 mod batch_norm;
 mod cross_entropy;
 mod evaluate;
@@ -21,6 +23,9 @@ use std::sync::Arc;
 
 pub use assembly::Term;
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormGradients, BatchNormOutput};
+pub use boxes::RoiPooling;
+pub use gpulanes_device::ops::map_reduce::Combine;
+pub use sorting::{TopK, TopKOutput};
 pub use norms::Norm;
 pub use optimizers::{Adam, Sgd};
 pub use pooling::Pooling;
@@ -55,6 +60,12 @@ impl Compute {
         assemble: impl Fn(&mut Assembly<'_>, &Target) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Self {
         Self { scope: scope.clone(), op, assemble: Arc::new(assemble), target: Target::default() }
+    }
+
+    /// Does the work of another builder, whose output goes to `target`.
+    pub(super) fn attempt_for(mut self, target: &Target, caller: Caller) -> Result<Tensor, AttemptError> {
+        self.target = target.clone();
+        self.attempt(caller)
     }
 
     target_methods!(layout, overwrite, accumulate);

@@ -46,6 +46,25 @@ impl Scope {
         })
     }
 
+    /// Draws each element evenly from `low` up to `high`, which rounding can reach. See
+    /// [`normal`](Self::normal) for the generator.
+    pub fn uniform(
+        &self,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        low: f64,
+        high: f64,
+        generator: &Tensor,
+    ) -> Compute {
+        let (shape, generator) = (Unchecked::from(shape.as_ref()), generator.clone());
+        Compute::new(self, "uniform", move |task, target| {
+            check_float(task.op, "the output", dtype)?;
+            task.check_within("the upper bound", high, low..)?;
+            let y = task.output(target, dtype, &shape, Layout::RowMajor)?;
+            draw(task, &generator, &f::UNIFORM, &shape, &[low.into(), (high - low).into()], &[Some(y)])
+        })
+    }
+
     /// Makes each element one with this `probability`, and otherwise zero. See [`normal`](Self::normal)
     /// for the generator.
     pub fn bernoulli(

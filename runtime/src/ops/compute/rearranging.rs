@@ -1,14 +1,15 @@
-//! Ops that move elements of any dtype. None may write over an input.
+//! Ops that move elements of any dtype. Only a scatter may write over an input.
 
 use gpulanes_device::ops::map_reduce::formulas as f;
 use gpulanes_device::{Access, dims_of};
 
-use super::Compute;
+use super::{Combine, Compute};
 use super::assembly::dims;
-use crate::error::check_dtype;
+use crate::error::{check_dtype, check_indices};
+use crate::ops::expression::check_broadcast;
 use crate::shape::Unchecked;
 use crate::submit::Name;
-use crate::{DType, Error, Layout, Scope, Tensor};
+use crate::{Error, Layout, Scope, Tensor};
 
 impl Scope {
     /// Joins tensors that differ only along `axis`. A new output has the first one's layout.
@@ -81,14 +82,14 @@ impl Scope {
         })
     }
 
-    /// Picks slices of `x` along `axis`, by the `i64` tensor `indices`. In the result, the axes of
+    /// Picks slices of `x` along `axis`, by `indices` in `i64` or `i32`. In the result, the axes of
     /// `indices` take the place of `axis`.
     ///
-    /// A negative index counts from the end. One that is out of range yields NaN, or zero in `i64`.
+    /// A negative index counts from the end. One that is out of range yields NaN, or zero if `x` has no floats.
     pub fn gather(&self, x: &Tensor, axis: usize, indices: &Tensor) -> Compute {
         let (x, indices) = (x.clone(), indices.clone());
         Compute::new(self, "gather", move |task, target| {
-            check_dtype(task.op, "the tensor of indices", indices.dtype(), DType::I64)?;
+            check_indices(task.op, indices.dtype())?;
             let (before, rest) = x.shape().split_at(x.checked_axis(task.op, axis)?);
             let shape = [before, indices.shape(), &rest[1..]].concat();
             let (from, picks) = (
@@ -97,6 +98,56 @@ impl Scope {
             );
             let to = task.output(target, x.dtype(), &shape, Layout::RowMajor)?;
             task.passes.gather(from, axis, picks, to);
+            Ok(())
+        })
+    }
+
+    /// Copies `x`, and combines each of the `updates` with one element of the copy: the one at the update's index
+    /// along `axis`, and at the update's own position along the other axes.
+    ///
+    /// ```
+    /// use gpulanes::{Runtime, ops::Combine};
+    ///
+    /// # fn main() -> Result<(), gpulanes::Error> {
+    /// let rt = Runtime::builder().build()?;
+    /// let (counts, ones) = (rt.upload([0i32; 4], [4])?, rt.upload([1i32; 5], [5])?);
+    /// let bins = rt.upload([3i64, 0, 3, 1, -1], [5])?;
+    /// let counts = rt.scatter(&counts, 0, &bins, &ones, Combine::Add).submit()?;
+    /// assert_eq!(counts.read::<i32>().wait()?, [1, 1, 0, 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// `indices` are `i64` or `i32`, and broadcast to the updates, so indices of `[n, 1]` write whole rows. A negative
+    /// index counts from the end, and the update of one that is out of range is dropped. Several updates of one element
+    /// are applied in their order. If the output is `x`, nothing is copied. It cannot accumulate.
+    pub fn scatter(
+        &self,
+        x: &Tensor,
+        axis: usize,
+        indices: &Tensor,
+        updates: &Tensor,
+        combine: Combine,
+    ) -> Compute {
+        let (x, indices, updates) = (x.clone(), indices.clone(), updates.clone());
+        Compute::new(self, "scatter", move |task, target| {
+            let (op, shape, own) = (task.op, x.shape(), updates.shape());
+            let axis = x.checked_axis(op, axis)?;
+            check_indices(op, indices.dtype())?;
+            check_dtype(op, "the tensor of updates", updates.dtype(), x.dtype())?;
+            let fits = |other: usize| other == axis || own[other] <= shape[other];
+            if own.len() != shape.len() || !(0..own.len()).all(fits) {
+                let problem = format_args!("the updates {own:?} do not fit {shape:?} beside axis {axis}");
+                return Err(Error::shape(op, problem));
+            }
+            check_broadcast(op, &indices, own)?;
+            let from = task.any_input("the input", &x);
+            let operands = [("the tensor of indices", &indices), ("the tensor of updates", &updates)]
+                .map(|(name, tensor)| task.disjoint(name, tensor, Access::Read));
+            let to = task.plain_output(target, x.dtype(), shape, Layout::following(x.geometry()))?;
+            if !target.given.as_ref().is_some_and(|output| output.is_same_view(&x)) {
+                task.passes.copy(from, to.sink());
+            }
+            task.passes.scatter(to, axis, operands, combine);
             Ok(())
         })
     }

@@ -6,7 +6,7 @@ use gpulanes_device::{Access, Dims};
 
 use super::Compute;
 use super::assembly::{dims, position};
-use crate::error::check_float;
+use crate::error::{check_float, check_number};
 use crate::shape::Unchecked;
 use crate::{DType, Error, Layout, Scope, Tensor};
 
@@ -33,7 +33,8 @@ impl Scope {
         self.reduce("sum_of_squares", Reduction::SumOfSquares, x, axes.as_ref())
     }
 
-    /// The mean over `axes`, which stay with an extent of one. The mean of no elements is NaN.
+    /// The mean over `axes`, which stay with an extent of one. The mean of no floats is NaN, and that of integers
+    /// is truncated.
     pub fn mean(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("mean", Reduction::Mean, x, axes.as_ref())
     }
@@ -53,6 +54,20 @@ impl Scope {
     /// row-major order.
     pub fn argmax(&self, x: &Tensor, axes: impl AsRef<[usize]>) -> Compute {
         self.reduce("argmax", Reduction::ArgMax, x, axes.as_ref())
+    }
+
+    /// The running sums along `axis`: each element plus all before it. Floats are added in `f64`, and integers
+    /// wrap. The output may be `x`, and cannot accumulate.
+    pub fn cumsum(&self, x: &Tensor, axis: usize) -> Compute {
+        let x = x.clone();
+        Compute::new(self, "cumsum", move |task, target| {
+            check_number(task.op, "the input", x.dtype())?;
+            let (axis, from) = (x.checked_axis(task.op, axis)?, task.any_input("the input", &x));
+            let layout = Layout::following(x.geometry());
+            let to = task.plain_output(target, x.dtype(), x.shape(), layout)?;
+            task.passes.cumsum(from, axis, to);
+            Ok(())
+        })
     }
 
     /// The gradient of a convolution's or a linear layer's bias: `gradient`, which is `[N, K, …]`,
@@ -88,7 +103,11 @@ impl Scope {
     ) -> Compute {
         let (x, axes) = (x.clone(), Unchecked::from(axes));
         Compute::new(self, op, move |task, target| {
-            check_float(op, "the input", x.dtype())?;
+            match reduction {
+                Reduction::SumOfSquares => check_float(op, "the input", x.dtype())?,
+                Reduction::Max | Reduction::ArgMax => {}
+                _ => check_number(op, "the input", x.dtype())?,
+            }
             let from = task.disjoint("the input", &x, Access::Read);
             let shape = task.reduced(&from, &axes)?;
             let count: usize = axes.iter().map(|&axis| x.shape()[axis]).product();

@@ -41,7 +41,7 @@ impl<'a> CpuTask<'a> {
     pub fn read<T: Element>(&self, index: usize) -> Result<&'a [T], Error> {
         self.check::<T>(index)?;
         match self.slices[index] {
-            Some(HostSlice::Shared(bytes)) => Ok(bytemuck::cast_slice(bytes)),
+            Some(HostSlice::Shared(bytes)) => T::view(bytes).ok_or_else(|| self.misuse(index, "holds a byte that is no bool")),
             _ => Err(self.misuse(index, "is declared written, so `write` gives its elements")),
         }
     }
@@ -51,7 +51,7 @@ impl<'a> CpuTask<'a> {
     pub fn write<T: Element>(&mut self, index: usize) -> Result<&'a mut [T], Error> {
         self.check::<T>(index)?;
         let problem = "is not declared written, or has been taken already";
-        self.take(index).map(bytemuck::cast_slice_mut).ok_or_else(|| self.misuse(index, problem))
+        self.take(index).map(T::view_mut).ok_or_else(|| self.misuse(index, problem))
     }
 
     /// The scratch memory, which is at least as long as declared. Later calls get an empty slice.

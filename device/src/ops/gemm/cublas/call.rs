@@ -48,7 +48,7 @@ impl Call {
                 DType::F16 => cudaDataType::CUDA_R_16F,
                 DType::BF16 => cudaDataType::CUDA_R_16BF,
                 DType::F64 => cudaDataType::CUDA_R_64F,
-                DType::I64 => cudaDataType::CUDA_R_64I,
+                other => unreachable!("a product takes only floats, and not {other}"),
             },
             compute: match product.dtype {
                 DType::F64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,

@@ -104,7 +104,8 @@ impl RowsLaunch {
     pub(in super::super) fn new(rows: &Rows, has_clusters: bool) -> Option<Self> {
         let (Rows { function, x, output, .. }, dtype) = (rows, rows.x.dtype());
         let spans = [x, &output.place].map(|place| place.geometry().span());
-        if dtype.size() == 8
+        if dtype.is_wide()
+            || !dtype.is_float()
             || output.accumulate
             || spans.iter().any(|it| !(1..=MAX_SPAN).contains(it))
         {

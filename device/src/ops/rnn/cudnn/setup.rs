@@ -241,8 +241,8 @@ fn describe_network(
     };
     let math = match (rnn.dtype, rnn.numerics.tf32) {
         (DType::F32, false) => cudnnMathType_t::CUDNN_FMA_MATH,
-        (DType::F32, true) | (DType::F64 | DType::I64, _) => cudnnMathType_t::CUDNN_DEFAULT_MATH,
         (DType::F16 | DType::BF16, _) => cudnnMathType_t::CUDNN_TENSOR_OP_MATH,
+        _ => cudnnMathType_t::CUDNN_DEFAULT_MATH,
     };
     let precision = data_type(if rnn.dtype == DType::F64 { DType::F64 } else { DType::F32 });
     let [input, hidden, state_size, layers] =

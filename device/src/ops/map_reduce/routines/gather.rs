@@ -1,21 +1,18 @@
-//! Picks slices by index. A negative index counts from the end, and one out of range yields NaN.
+//! Picks slices by index. A negative index counts from the end, and one out of range yields NaN or zero.
 
-use bytemuck::cast_slice_mut;
-
-use super::gpu::{MAX_BLOCKS, THREADS};
-use super::{Place, Sink};
-use crate::backend::GpuLane;
+use super::super::gpu::THREADS;
+use super::super::{MapReduce, Place, Sink};
+use super::{Kind, Launcher, Places, Routine, Spec};
 use crate::cpu::Host;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, LaunchConfig, argument};
 use crate::ops::elementwise::add;
-use crate::tensor::{Geometry, MAX_RANK, Operand, Walk};
+use crate::tensor::{Geometry, MAX_RANK, View, Walk};
 
-pub(super) struct Gather {
-    pub(super) x: Place,
-    pub(super) axis: usize,
-    pub(super) indices: Place,
-    pub(super) output: Sink,
+struct Gather {
+    x: Place,
+    axis: usize,
+    indices: Place,
+    output: Sink,
 }
 
 /// `Params` in `gather.cu` has the same layout.
@@ -32,17 +29,27 @@ struct Params {
     axes: [[usize; 4]; MAX_RANK],
 }
 
-impl Gather {
-    pub(super) fn places(&self) -> [Place; 3] {
-        [self.x, self.indices, self.output.place]
+impl MapReduce {
+    /// Picks from `x` along `axis`. The output has the axes of `indices` in place of `axis`.
+    pub fn gather(&mut self, x: Place, axis: usize, indices: Place, output: Sink) {
+        self.push_routine(Gather { x, axis, indices, output }, output.place.geometry().len());
+    }
+}
+
+impl Routine for Gather {
+    fn places(&self) -> (Places, usize) {
+        ([self.x, self.indices, self.output.place][..].into(), 2)
     }
 
-    /// Runs the pass on the CPU. `host` must have [`Gather::places`] as its operands.
-    pub(super) fn run(&self, mut host: Host<'_>) {
+    fn spec(&self) -> Spec {
+        Spec(Kind::Gather, self.x.dtype(), self.indices.dtype())
+    }
+
+    fn run(&self, mut host: Host<'_>) {
         let (dims, len) = (&self.x.geometry().dims, self.output.place.geometry().len());
         let (extent, inner) = (dims[self.axis], dims[self.axis + 1..].iter().product::<usize>());
-        let mut indices = vec![0i64; self.indices.geometry().len()];
-        host.gather(1, 0, cast_slice_mut(&mut indices));
+        let indices = host.read_integers(1, 0, self.indices.geometry().len());
+        let missing = if self.x.dtype().is_float() { f64::NAN } else { 0.0 };
         let mut bytes = vec![0; inner * self.x.dtype().size()];
         for (slice, &index) in indices.iter().cycle().enumerate().take(len / inner) {
             let wrapped =
@@ -56,7 +63,7 @@ impl Gather {
                 continue;
             }
             let mut values = first.map_or_else(
-                || vec![f64::NAN; inner],
+                || vec![missing; inner],
                 |first| host.load(0, first, inner).into_owned(),
             );
             if self.output.accumulate {
@@ -66,15 +73,8 @@ impl Gather {
         }
     }
 
-    /// # Safety
-    /// As for [`Op::issue_on_gpu`](crate::Op::issue_on_gpu), and `kernel` is for its dtype.
-    pub(super) unsafe fn issue(
-        &self,
-        kernel: &Kernel,
-        lane: &GpuLane,
-        operands: &[Operand],
-    ) -> Result<(), DeviceError> {
-        let views @ [x, indices, output] = self.places().map(|place| place.locate(operands));
+    unsafe fn issue(&self, launcher: Launcher<'_>, views: &[View]) -> Result<(), DeviceError> {
+        let views @ [x, indices, output] = [&views[0], &views[1], &views[2]];
         let (before, after) =
             (&x.geometry.strides[..self.axis], &x.geometry.strides[self.axis + 1..]);
         let zeros = |strides: &[usize]| std::iter::repeat_n(&0, strides.len());
@@ -97,9 +97,8 @@ impl Gather {
         for (words, axis) in params.axes.iter_mut().zip(walk.axes.iter().rev()) {
             *words = [axis.extent, axis.strides[0], axis.strides[1], axis.strides[2]];
         }
-        let config = LaunchConfig::linear(params.count.div_ceil(THREADS).min(MAX_BLOCKS), THREADS);
         // SAFETY: the caller meets this function's contract. The kernel checks each index against
         // the extent.
-        unsafe { kernel.launch(lane, config.dependent(), &[argument(&params)]) }
+        unsafe { launcher.launch(params.count.div_ceil(THREADS), THREADS, &params) }
     }
 }

@@ -3,7 +3,7 @@
 // `Params` in gather.rs has the same layout.
 struct Params {
     const T *source;
-    const long long *indices;
+    const U *indices;
     T *output;
     u64 extent, stride, accumulate, count, rank;
     struct {
@@ -21,15 +21,15 @@ extern "C" __global__ void KERNEL(const __grid_constant__ Params params) {
             source += position * params.axes[axis].source;
             indices += position * params.axes[axis].indices;
         }
-        long long given = params.indices[indices];
+        long long given = params.indices[indices].get();
         u64 picked = given < 0 ? given + params.extent : given;
         T value;
         if (picked < params.extent) {
             value = params.source[source + picked * params.stride];
         } else {
-            value.set(__int_as_float(0x7fc00000));
+            value.set(Exact<T>::IS_FLOAT ? __int_as_float(0x7fc00000) : 0.0f);
         }
-        if (params.accumulate) value.set(value.get() + params.output[output].get());
+        if (Exact<T>::IS_FLOAT && params.accumulate) value.set(value.get() + params.output[output].get());
         params.output[output] = value;
     }
 }
