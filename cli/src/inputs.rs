@@ -45,8 +45,7 @@ pub fn read(model: &Model, files: &[InputFile]) -> Result<Vec<NamedInput>> {
     let read_one = |file: &InputFile| {
         let mut ports = model.inputs().iter().chain(model.optional_inputs());
         let (name, path) = file.split(model.inputs())?;
-        let declared =
-            ports.find(|port| port.name() == name).map(Port::element_type);
+        let declared = ports.find(|port| port.name() == name).map(Port::element_type);
         let decode = || {
             let bytes = fs::read(&path)?;
             let is_proto = path.extension().is_some_and(|extension| extension == "pb");

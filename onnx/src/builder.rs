@@ -170,6 +170,9 @@ fn pinned_nodes(network: &Network, names: &[String]) -> Result<Arc<[bool]>, Erro
         Some(name) => Err(Error::argument(format_args!(
             "{name:?} cannot be kept in f32, because the model runs no node of that name"
         ))),
-        None => Ok(nodes().zip(&network.operators).map(|(name, it)| pinned.contains(name) || it.is_random).collect()),
+        None => Ok(nodes()
+            .zip(&network.operators)
+            .map(|(name, it)| pinned.contains(name) || it.is_random)
+            .collect()),
     }
 }

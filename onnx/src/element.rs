@@ -188,7 +188,9 @@ impl ElementType {
     /// Converts `integers` to this type's bytes. They wrap if they do not fit an integer type.
     pub(crate) fn encode_integers(self, integers: impl Iterator<Item = i128>) -> Vec<u8> {
         match self.is_integer() {
-            true => integers.flat_map(|it| it.to_le_bytes().into_iter().take(self.size())).collect(),
+            true => {
+                integers.flat_map(|it| it.to_le_bytes().into_iter().take(self.size())).collect()
+            }
             false => self.encode(integers.map(|it| it as f64)),
         }
     }

@@ -15,10 +15,10 @@ use crate::dispatch::{Caller, Dispatcher, Limits};
 use crate::error::Error;
 use crate::exec::GraphCache;
 use crate::flow::{Flow, Launch};
-use crate::plan::{Plan, Plans};
 use crate::ir::Settings;
 use crate::metadata::Metadata;
 use crate::operators::Network;
+use crate::plan::{Plan, Plans};
 use crate::port::Port;
 use crate::prepared::{HostBudget, Outputs, Prepared};
 use crate::profile::{NodeName, ProfiledTask};
@@ -71,7 +71,8 @@ impl Model {
         let graphs = GraphCache::start(scope, network, settings, graph_limit)?;
         let selection = Selection::new(&signature.outputs, (0..signature.outputs.len()).collect());
         let dispatcher = Dispatcher::new(scope, graphs, limits);
-        let shared = Arc::new(Shared { signature, metadata, dispatcher, nodes, draws: AtomicU64::new(0) });
+        let shared =
+            Arc::new(Shared { signature, metadata, dispatcher, nodes, draws: AtomicU64::new(0) });
         let (scope, selection) = (scope.clone(), Arc::new(selection));
         Ok(Self(Arc::new(Handle { scope, has_own_scope: false, shared, selection })))
     }
@@ -188,8 +189,14 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
     ) -> Run<Graph> {
         self.start(inputs, async |model, bound, location| {
-            let graphs = model.launches(bound, location).await?.into_iter().map(|it| it.0.single().graph.clone());
-            graphs.max_by_key(Graph::tasks).ok_or_else(|| Error::argument("the model runs no graph for these inputs"))
+            let graphs = model
+                .launches(bound, location)
+                .await?
+                .into_iter()
+                .map(|it| it.0.single().graph.clone());
+            graphs
+                .max_by_key(Graph::tasks)
+                .ok_or_else(|| Error::argument("the model runs no graph for these inputs"))
         })
     }
 
@@ -207,7 +214,8 @@ impl Model {
                 let run = model.prepare(&launch, location).await?;
                 let compiled = run.compiled.clone();
                 for (task, nodes) in run.profile().await?.into_iter().zip(&compiled.task_nodes) {
-                    let nodes = nodes.iter().map(|&node| model.0.shared.nodes[node].clone()).collect();
+                    let nodes =
+                        nodes.iter().map(|&node| model.0.shared.nodes[node].clone()).collect();
                     profile.push(ProfiledTask { task, nodes });
                 }
             }
@@ -230,18 +238,23 @@ impl Model {
         mut agree: impl FnMut(&Array, &Array) -> bool + Send + 'static,
     ) -> Run<Option<NodeName>> {
         let inputs = Vec::from_iter(inputs);
-        let (expected, reference) = (reference.bind(inputs.iter().map(|(name, it)| (name, it))), reference.clone());
+        let (expected, reference) =
+            (reference.bind(inputs.iter().map(|(name, it)| (name, it))), reference.clone());
         self.start(inputs, async move |model, bound, location| {
             if model.0.shared.nodes != reference.0.shared.nodes {
                 return Err(Error::argument("the reference has other nodes than the model"));
             }
             let launches = model.launches(bound, location).await?;
-            for (own, other) in launches.into_iter().zip(reference.launches(expected?, location).await?) {
+            for (own, other) in
+                launches.into_iter().zip(reference.launches(expected?, location).await?)
+            {
                 let mut first = 0;
                 loop {
                     let found = model.probe(&own, first, location).await?;
                     let expected = reference.probe(&other, first, location).await?;
-                    let Some(&last) = found.keys().last().min(expected.keys().last()) else { break };
+                    let Some(&last) = found.keys().last().min(expected.keys().last()) else {
+                        break;
+                    };
                     for (&node, found) in found.range(..=last) {
                         let mut pairs = found.iter().zip(expected.get(&node).into_iter().flatten());
                         if pairs.any(|(a, b)| a.shape() == b.shape() && !agree(a, b)) {
@@ -256,9 +269,16 @@ impl Model {
     }
 
     /// The results of as many nodes from the node `first` on as one run returns.
-    async fn probe(&self, (entry, sources): &Launch, first: usize, location: CallSite) -> Result<BTreeMap<usize, Vec<Array>>, Error> {
+    async fn probe(
+        &self,
+        (entry, sources): &Launch,
+        first: usize,
+        location: CallSite,
+    ) -> Result<BTreeMap<usize, Vec<Array>>, Error> {
         let (dispatcher, piece) = (&self.0.shared.dispatcher, &entry.key.piece);
-        let launch = dispatcher.graph(self.caller(location), piece, sources.clone(), Some(first), false).await?;
+        let launch = dispatcher
+            .graph(self.caller(location), piece, sources.clone(), Some(first), false)
+            .await?;
         let run = self.prepare(&launch, location).await?;
         let (compiled, mut results) = (run.compiled.clone(), BTreeMap::<_, Vec<_>>::new());
         if !compiled.probed_nodes.is_empty() {
@@ -295,18 +315,33 @@ impl Model {
         Run::new(async move { body(model, bound?, location).await })
     }
 
-    fn bind(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>) -> Result<Bound, Error> {
+    fn bind(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input>)>,
+    ) -> Result<Bound, Error> {
         self.0.shared.signature.bind(inputs.into_iter().map(|(name, input)| (name, input.into().0)))
     }
 
     fn caller(&self, location: CallSite) -> Caller<'_> {
-        Caller { scope: &self.0.scope, has_own_scope: self.0.has_own_scope, may_wait: true, location }
+        Caller {
+            scope: &self.0.scope,
+            has_own_scope: self.0.has_own_scope,
+            may_wait: true,
+            location,
+        }
     }
 
     /// Runs the model, alone or in a batch.
-    pub(crate) async fn dispatch(&self, bound: Bound, deliveries: &Arc<[Delivery]>, location: CallSite) -> Result<Outputs, Error> {
-        let (Shared { signature, dispatcher, .. }, caller) = (&*self.0.shared, self.caller(location));
-        let Plan::Whole(piece) = bound.optional.as_ref().map_or(&signature.plans.usual, |it| &it.0) else {
+    pub(crate) async fn dispatch(
+        &self,
+        bound: Bound,
+        deliveries: &Arc<[Delivery]>,
+        location: CallSite,
+    ) -> Result<Outputs, Error> {
+        let (Shared { signature, dispatcher, .. }, caller) =
+            (&*self.0.shared, self.caller(location));
+        let Plan::Whole(piece) = bound.optional.as_ref().map_or(&signature.plans.usual, |it| &it.0)
+        else {
             return Ok(Box::pin(self.follow_plan(bound, deliveries, caller, None)).await?.0);
         };
         let (entry, sources) = dispatcher.graph(caller, piece, bound.sources, None, true).await?;
@@ -317,7 +352,8 @@ impl Model {
     async fn launches(&self, bound: Bound, location: CallSite) -> Result<Vec<Launch>, Error> {
         let Shared { signature, dispatcher, .. } = &*self.0.shared;
         let caller = Caller { may_wait: false, ..self.caller(location) };
-        let Plan::Whole(piece) = bound.optional.as_ref().map_or(&signature.plans.usual, |it| &it.0) else {
+        let Plan::Whole(piece) = bound.optional.as_ref().map_or(&signature.plans.usual, |it| &it.0)
+        else {
             let nowhere = vec![Delivery::Nowhere; signature.outputs.len()];
             return Ok(self.follow_plan(bound, &nowhere, caller, Some(Vec::new())).await?.1);
         };
@@ -333,17 +369,26 @@ impl Model {
         launches: Option<Vec<Launch>>,
     ) -> Result<(Outputs, Vec<Launch>), Error> {
         let Shared { signature, dispatcher, draws, .. } = &*self.0.shared;
-        let (plan, further) = optional.as_ref().map_or((&signature.plans.usual, &[][..]), |it| (&it.0, &it.1));
+        let (plan, further) =
+            optional.as_ref().map_or((&signature.plans.usual, &[][..]), |it| (&it.0, &it.1));
         let Plan::Cut(body, constants) = plan else { unreachable!("a whole model needs no flow") };
-        let elements = signature.inputs.iter().map(Port::element_type).chain(further.iter().copied());
+        let elements =
+            signature.inputs.iter().map(Port::element_type).chain(further.iter().copied());
         let inputs = Vec::from_iter(sources.into_iter().zip(elements));
         let mut flow = Flow::new(dispatcher, &signature.plans.network, draws, caller);
         flow.launches = launches;
-        Ok((flow.run((body, constants), inputs, deliveries).await?, flow.launches.unwrap_or_default()))
+        Ok((
+            flow.run((body, constants), inputs, deliveries).await?,
+            flow.launches.unwrap_or_default(),
+        ))
     }
 
     /// Uploads the inputs that a graph reads.
-    async fn prepare(&self, (entry, sources): &Launch, location: CallSite) -> Result<Prepared, Error> {
+    async fn prepare(
+        &self,
+        (entry, sources): &Launch,
+        location: CallSite,
+    ) -> Result<Prepared, Error> {
         let scope = self.0.scope.called_from(location);
         self.0.shared.dispatcher.prepare(&scope, entry, sources, HostBudget::NONE).await
     }

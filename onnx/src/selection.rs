@@ -9,8 +9,8 @@ use crate::array::Array;
 use crate::batching::Delivery;
 use crate::error::Error;
 use crate::port::Port;
-use crate::signature::Source;
 use crate::prepared::Outputs;
+use crate::signature::Source;
 
 pub(crate) struct Selection {
     pub(crate) ports: Vec<Port>,
@@ -41,13 +41,22 @@ impl Selection {
     }
 
     /// The selected outputs that were left on the device, each in the dtype that callers expect for its type.
-    pub(crate) async fn tensors(&self, scope: &Scope, location: &'static Location<'static>, outputs: &Outputs) -> Result<Vec<Tensor>, Error> {
+    pub(crate) async fn tensors(
+        &self,
+        scope: &Scope,
+        location: &'static Location<'static>,
+        outputs: &Outputs,
+    ) -> Result<Vec<Tensor>, Error> {
         let mut tensors = Vec::with_capacity(self.ports.len());
         for (&position, port) in self.positions.iter().zip(&self.ports) {
-            let Some(tensor) = outputs[position].as_ref().and_then(Source::tensor) else { continue };
+            let Some(tensor) = outputs[position].as_ref().and_then(Source::tensor) else {
+                continue;
+            };
             tensors.push(match port.element.dtype() {
                 dtype if dtype == tensor.dtype() => tensor.clone(),
-                dtype => Box::pin(scope.called_from(location).cast(tensor, dtype).submit_async()).await?,
+                dtype => {
+                    Box::pin(scope.called_from(location).cast(tensor, dtype).submit_async()).await?
+                }
             });
         }
         Ok(tensors)

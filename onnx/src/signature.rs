@@ -89,8 +89,10 @@ pub(crate) struct Signature {
 impl Signature {
     pub(crate) fn new(plans: Plans, float: ElementType) -> Self {
         let network = plans.network.clone();
-        let optional_inputs = Vec::from_iter(network.graph.optional_inputs.iter().map(|it| it.0.clone()));
-        let names = network.graph.inputs.iter().chain(&optional_inputs).map(|port| port.name.clone());
+        let optional_inputs =
+            Vec::from_iter(network.graph.optional_inputs.iter().map(|it| it.0.clone()));
+        let names =
+            network.graph.inputs.iter().chain(&optional_inputs).map(|port| port.name.clone());
         let mut seen = HashSet::new();
         let mut dimensions =
             network.graph.inputs.iter().flat_map(|port| port.shape.iter().flatten());
@@ -98,7 +100,10 @@ impl Signature {
             has_repeated_symbols: dimensions
                 .any(|it| matches!(it, Dimension::Named(name) if !seen.insert(name))),
             inputs: (network.graph.inputs.iter().cloned().zip(plans.nodes_shaped_by_inputs()))
-                .map(|(port, node)| Port { needed_on_host_by: node.map(|it| network.label(it).into()), ..port })
+                .map(|(port, node)| Port {
+                    needed_on_host_by: node.map(|it| network.label(it).into()),
+                    ..port
+                })
                 .collect(),
             outputs: network.graph.outputs.clone(),
             positions: names.zip(0..).collect(),
@@ -110,7 +115,9 @@ impl Signature {
 
     /// The port at a position that [`Self::input`] has returned.
     pub(crate) fn port(&self, position: usize) -> &Port {
-        self.inputs.get(position).unwrap_or_else(|| &self.optional_inputs[position - self.inputs.len()])
+        self.inputs
+            .get(position)
+            .unwrap_or_else(|| &self.optional_inputs[position - self.inputs.len()])
     }
 
     /// The position of the input with this name.
@@ -130,7 +137,11 @@ impl Signature {
 
     /// Checks the input at `position` by itself.
     pub(crate) fn check(&self, position: usize, array: &Array) -> Result<(), Error> {
-        self.check_source(self.port(position), &Source::Host(array.clone()), Some(&mut HashMap::new()))
+        self.check_source(
+            self.port(position),
+            &Source::Host(array.clone()),
+            Some(&mut HashMap::new()),
+        )
     }
 
     /// Checks a call's inputs, and puts them in the model's order.
@@ -151,15 +162,18 @@ impl Signature {
         }
         let mut extents = self.has_repeated_symbols.then(HashMap::new);
         let check = |(source, port): (Option<Source>, _)| {
-            let missing = |port: &Port| Error::input(&port.name, format_args!("is missing; it is {port}"));
+            let missing =
+                |port: &Port| Error::input(&port.name, format_args!("is missing; it is {port}"));
             let source = source.ok_or_else(|| missing(port))?;
             self.check_source(port, &source, extents.as_mut()).map(|()| source)
         };
-        let mut sources = required.into_iter().zip(&self.inputs).map(check).collect::<Result<Vec<_>, _>>()?;
+        let mut sources =
+            required.into_iter().zip(&self.inputs).map(check).collect::<Result<Vec<_>, _>>()?;
         if optional.is_empty() {
             return Ok(Bound { sources, optional: None });
         }
-        let (plan, mut elements) = (self.plans.with_inputs(optional.keys().copied().collect())?, Vec::new());
+        let (plan, mut elements) =
+            (self.plans.with_inputs(optional.keys().copied().collect())?, Vec::new());
         for (position, source) in optional {
             self.check_source(&self.optional_inputs[position], &source, None)?;
             elements.push(self.optional_inputs[position].element);
@@ -168,11 +182,19 @@ impl Signature {
         Ok(Bound { sources, optional: Some((plan, elements)) })
     }
 
-    fn check_source<'a>(&self, port: &'a Port, source: &Source, extents: Option<&mut Extents<'a>>) -> Result<(), Error> {
+    fn check_source<'a>(
+        &self,
+        port: &'a Port,
+        source: &Source,
+        extents: Option<&mut Extents<'a>>,
+    ) -> Result<(), Error> {
         let (element, declared) = (source.element(), port.element);
         let is_widened = source.tensor().is_some_and(|tensor| tensor.dtype() == declared.dtype());
         let refuse = |problem| Error::input(&port.name, problem);
-        if element != declared && !is_widened && (declared, element) != (ElementType::F32, self.float) {
+        if element != declared
+            && !is_widened
+            && (declared, element) != (ElementType::F32, self.float)
+        {
             return Err(refuse(format!("is {element}, but the model takes {declared}")));
         }
         if let Some(node) = &port.needed_on_host_by

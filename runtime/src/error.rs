@@ -415,7 +415,11 @@ pub(crate) fn check_float(op: &str, operand: impl fmt::Display, found: DType) ->
 }
 
 /// Refuses an operand of booleans.
-pub(crate) fn check_number(op: &str, operand: impl fmt::Display, found: DType) -> Result<(), Error> {
+pub(crate) fn check_number(
+    op: &str,
+    operand: impl fmt::Display,
+    found: DType,
+) -> Result<(), Error> {
     check_dtype(op, operand, found, if found == DType::Bool { DType::U8 } else { found })
 }
 

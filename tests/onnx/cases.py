@@ -59,9 +59,9 @@ def open_session(model: Path | bytes, threads: int = 2) -> Any:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def write_data(folder: Path, feeds: Iterable[Feed]) -> None:
+def write_data(folder: Path, feeds: Iterable[Feed], threads: int = 2) -> None:
     """Writes each set of inputs, with ONNX Runtime's outputs, beside the folder's model.onnx."""
-    session = open_session(folder / "model.onnx")
+    session = open_session(folder / "model.onnx", threads)
     for number, feed in enumerate(feeds):
         inputs = [feed[port.name] for port in session.get_inputs()]
         write_set(folder / f"test_data_set_{number}", inputs, session.run(None, dict(feed)))
@@ -94,6 +94,11 @@ def nodes_of(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [*graph.node, *(node for branch in branches for node in nodes_of(branch))]
 
 
+def command(options: argparse.Namespace) -> list[str]:
+    cargo = "cargo run --quiet --locked --package gpulanes-tests --bin onnx-cases --".split()
+    return [*([options.runner] if options.runner else cargo), "--device", options.device]
+
+
 def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list[Result]:
     """Runs the cases. Recurrent ones share a process, so no two persistent kernels overlap."""
     shards: list[list[Path]] = [[] for _ in range(options.jobs)]
@@ -101,22 +106,10 @@ def run(options: argparse.Namespace, cases: Sequence[Path], *flags: str) -> list
         graph = onnx.load(case / "model.onnx", load_external_data=False).graph
         is_recurrent = any(node.op_type in RECURRENT for node in nodes_of(graph))
         shards[0 if is_recurrent else index % options.jobs].append(case)
-    cargo = [
-        "cargo",
-        "run",
-        "--quiet",
-        "--locked",
-        "--package",
-        "gpulanes-tests",
-        "--bin",
-        "onnx-cases",
-        "--",
-    ]
-    command = [*([options.runner] if options.runner else cargo), "--device", options.device, *flags]
-    command += ["--alone"] if options.alone else []
+    start = [*command(options), *flags, *["--alone"] * options.alone]
 
     def run_shard(shard: list[Path]) -> str:
-        return subprocess.check_output([*command, *shard], text=True)
+        return subprocess.check_output([*start, *shard], text=True)
 
     with ThreadPoolExecutor(options.jobs) as pool:
         lines = "".join(pool.map(run_shard, filter(None, shards))).splitlines()

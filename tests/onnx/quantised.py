@@ -167,7 +167,8 @@ def write_cases(folder: Path, scratch: Path) -> Iterator[tuple[str, Path]]:
                     save_float(net, outputs, source)
                     with new_case(case) as unfinished:
                         quantise(source, unfinished / "model.onnx", net, form, types, channels)
-                        write_data(unfinished, net.feeds)
+                        # Each of ONNX Runtime's threads would quantise its part of an LSTM's state.
+                        write_data(unfinished, net.feeds, threads=1)
                 yield form, case
 
 

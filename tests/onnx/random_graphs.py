@@ -115,6 +115,16 @@ def generate_safely(folder: Path, seed: int) -> None:
     sys.exit(f"seed {seed} gives no graph")
 
 
+def write_cases(folder: Path, seeds: range) -> list[Path]:
+    """Returns the case of each seed, and writes those that the folder lacks."""
+    # The evaluator imports its operators on first use, which each child would otherwise repeat.
+    ReferenceEvaluator(helper.make_node("Abs", ["x"], ["y"]))
+    for seed in seeds:
+        if not (folder / str(seed)).exists():
+            generate_safely(folder / str(seed), seed)
+    return [folder / str(seed) for seed in seeds]
+
+
 def all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     bodies = [onnx.GraphProto(node=function.node) for function in model.functions]
     return [node for graph in [model.graph, *bodies] for node in nodes_of(graph)]
@@ -146,15 +156,10 @@ def main() -> None:
     options = arguments.parse_args()
     if missing := missing_recipes(options.manual):
         sys.exit(f"the manual lists operators that have no recipe: {', '.join(missing)}")
-    # The evaluator imports its operators on first use, which each child would otherwise repeat.
-    ReferenceEvaluator(helper.make_node("Abs", ["x"], ["y"]))
 
     with tempfile.TemporaryDirectory() as scratch:
         seeds = range(options.seed, options.seed + options.count)
-        cases = [Path(options.folder or scratch, str(seed)) for seed in seeds]
-        for seed, case in zip(seeds, cases, strict=True):
-            if not case.exists():
-                generate_safely(case, seed)
+        cases = write_cases(Path(options.folder or scratch), seeds)
         failed = failures(options, cases)
         for each in sorted(failed, key=lambda it: int(Path(it.case).name)):
             model = onnx.load(Path(each.case, "model.onnx"))

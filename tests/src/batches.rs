@@ -15,6 +15,11 @@ pub type Request<'a> = Vec<(&'a str, Array)>;
 /// The outputs of one run.
 pub type Outcome = Result<Vec<Array>>;
 
+/// The outputs of runs that must all succeed.
+pub fn all(outcomes: Result<Vec<Outcome>>) -> Vec<Vec<Array>> {
+    outcomes.and_then(Result::from_iter).expect("every run succeeds")
+}
+
 /// Makes a model wait for batches of this `size`. The wait ends only if that size has been given up.
 pub fn of(size: usize, builder: ModelBuilder) -> ModelBuilder {
     builder.max_batch(size).max_wait(Duration::from_secs(10))
@@ -65,7 +70,8 @@ fn together<T>(model: &Model, runs: impl Fn() -> Vec<Run<T>>) -> Result<Vec<Resu
     let size = block_on(join_all(runs()))?.len();
     wait_until(|| model.stats().pending_graphs == 0);
     let (before, results, after) = (model.stats(), block_on(join_all(runs()))?, model.stats());
-    let is_batched = after.batches.get(&size) == Some(&(before.batches.get(&size).unwrap_or(&0) + 1));
+    let is_batched =
+        after.batches.get(&size) == Some(&(before.batches.get(&size).unwrap_or(&0) + 1));
     ensure!(is_batched || after.queue_time.is_zero(), "the requests did not run as one batch");
     Ok(results)
 }

@@ -123,7 +123,8 @@ impl<'a> Host<'a> {
             DType::F64 => self.read_as(index, first, values, |value: f64| value),
             dtype => {
                 let integers = self.read_integers(index, first, values.len());
-                let widen = |it: i64| if dtype == DType::U64 { it as u64 as f64 } else { it as f64 };
+                let widen =
+                    |it: i64| if dtype == DType::U64 { it as u64 as f64 } else { it as f64 };
                 values.iter_mut().zip(integers).for_each(|(value, it)| *value = T::of(widen(it)));
             }
         }

@@ -23,7 +23,9 @@ impl<V: PartialEq> Expr<V> {
     /// Returns the expression's value, unless it has a variable or is too large.
     pub fn to_number(&self) -> Option<f64> {
         let is_constant = !self.is_too_large() && self.variables().next().is_none();
-        is_constant.then(|| evaluate::<_, f64>(&self.nodes, 1, true, |_| Vec::new())[self.nodes.len() - 1][0])
+        is_constant.then(|| {
+            evaluate::<_, f64>(&self.nodes, 1, true, |_| Vec::new())[self.nodes.len() - 1][0]
+        })
     }
 }
 

@@ -200,7 +200,8 @@ mod tests {
     #[test]
     fn a_tuple_may_repeat_a_result() {
         let x = Expr::variable('x');
-        let values = Tuple::new([&x + 1.0, x.clone(), x]).evaluate::<f64>(2, true, |_| vec![1.0, 2.0]);
+        let values =
+            Tuple::new([&x + 1.0, x.clone(), x]).evaluate::<f64>(2, true, |_| vec![1.0, 2.0]);
         assert_eq!(values, [[2.0, 3.0], [1.0, 2.0], [1.0, 2.0]]);
     }
 }

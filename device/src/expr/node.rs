@@ -78,11 +78,11 @@ impl Binary {
             Self::Max => "max",
             Self::Less => "less",
             Self::Equal => "equal",
-Self::BitAnd => "and",
-Self::BitOr => "or",
-Self::BitXor => "xor",
-Self::ShiftLeft => "shl",
-Self::ShiftRight => "shr",
+            Self::BitAnd => "and",
+            Self::BitOr => "or",
+            Self::BitXor => "xor",
+            Self::ShiftLeft => "shl",
+            Self::ShiftRight => "shr",
         }
     }
 }

@@ -58,7 +58,15 @@ impl<V> Tuple<V> {
             match operation {
                 Node::Unary(Unary::Floor | Unary::RoundToEven, _)
                 | Node::Binary(
-                    Binary::Remainder | Binary::Less | Binary::Equal | Binary::Power | Binary::BitAnd | Binary::BitOr | Binary::BitXor | Binary::ShiftLeft | Binary::ShiftRight,
+                    Binary::Remainder
+                    | Binary::Less
+                    | Binary::Equal
+                    | Binary::Power
+                    | Binary::BitAnd
+                    | Binary::BitOr
+                    | Binary::BitXor
+                    | Binary::ShiftLeft
+                    | Binary::ShiftRight,
                     ..,
                 ) => {}
                 _ if feeds[index] => {}

@@ -160,23 +160,24 @@ impl Epilogue {
         let is_wide = T::DTYPE == DType::F64 || self.reads_wide_tensors();
         for (first, len) in pieces(values.len()) {
             let piece = &mut values[first..first + len];
-            let results = self.formula.outputs.evaluate::<f64>(len, is_wide, |variable| match *variable {
-                Variable::Input(0) => piece.iter().map(|&value| value.into()).collect(),
-                Variable::Input(input) => {
-                    let mut elements = vec![0.0; len];
-                    host.read_broadcast(
-                        first_tensor + input - 1,
-                        dims,
-                        start + first,
-                        &mut elements,
-                    );
-                    elements
-                }
-                Variable::Number(index) => vec![rounded(self.numbers[index], is_wide); len],
-                Variable::Total(_) | Variable::Uniform(_) => {
-                    unreachable!("an epilogue has no totals or random numbers")
-                }
-            });
+            let results =
+                self.formula.outputs.evaluate::<f64>(len, is_wide, |variable| match *variable {
+                    Variable::Input(0) => piece.iter().map(|&value| value.into()).collect(),
+                    Variable::Input(input) => {
+                        let mut elements = vec![0.0; len];
+                        host.read_broadcast(
+                            first_tensor + input - 1,
+                            dims,
+                            start + first,
+                            &mut elements,
+                        );
+                        elements
+                    }
+                    Variable::Number(index) => vec![rounded(self.numbers[index], is_wide); len],
+                    Variable::Total(_) | Variable::Uniform(_) => {
+                        unreachable!("an epilogue has no totals or random numbers")
+                    }
+                });
             piece.iter_mut().zip(&results[0]).for_each(|(value, &result)| *value = T::of(result));
         }
     }

@@ -68,7 +68,8 @@ impl Formula {
         let mut hasher = DefaultHasher::new();
         parts.hash(&mut hasher);
         let is_random = parts.outputs.variables().any(|it| matches!(it, Variable::Uniform(_)));
-        let keeps_integers = !is_random && parts.terms.keeps_integers() && parts.outputs.keeps_integers();
+        let keeps_integers =
+            !is_random && parts.terms.keeps_integers() && parts.outputs.keeps_integers();
         Self { hash: hasher.finish(), keeps_integers, parts: Arc::new(parts) }
     }
 

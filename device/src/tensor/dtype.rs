@@ -72,6 +72,10 @@ impl DType {
 
     /// The name of its struct in `prelude.cuh`.
     pub(crate) fn in_cuda(self) -> String {
-        if self == Self::Bool { "boolean".into() } else { self.to_string().replace("u64", "uint64") }
+        if self == Self::Bool {
+            "boolean".into()
+        } else {
+            self.to_string().replace("u64", "uint64")
+        }
     }
 }

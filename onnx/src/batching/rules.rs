@@ -46,7 +46,9 @@ impl Batcher {
             Op::Pool(_) | Op::Lrn(_) | Op::Conv(_) | Op::Linear { .. } if has_constant_weights => {
                 self.along(step, 0, 0)
             }
-            Op::Scatter(axis, combine) => self.scatter(Step { op: Op::Scatter(axis + 1, combine), ..step }),
+            Op::Scatter(axis, combine) => {
+                self.scatter(Step { op: Op::Scatter(axis + 1, combine), ..step })
+            }
             Op::Suppress { .. } => self.suppress(step),
             Op::Product { .. } => self.product(step),
             Op::Attention(_) => self.attention(step),
@@ -146,7 +148,9 @@ impl Batcher {
     }
 
     fn suppress(&mut self, mut step: Step) -> Id {
-        step.inputs.iter_mut().for_each(|input| *input = self.merged(*input, &self.shape(*input), 0));
+        step.inputs
+            .iter_mut()
+            .for_each(|input| *input = self.merged(*input, &self.shape(*input), 0));
         self.push_merged(step, 0)
     }
 
@@ -236,7 +240,10 @@ impl Batcher {
 /// Whether the op reads along `axis`, or moves it.
 fn works_along(op: &Op, axis: usize) -> bool {
     match op {
-        Op::Concat(own) | Op::Softmax { axis: own, .. } | Op::CumSum(own) | Op::TopK { axis: own, .. } => axis == *own,
+        Op::Concat(own)
+        | Op::Softmax { axis: own, .. }
+        | Op::CumSum(own)
+        | Op::TopK { axis: own, .. } => axis == *own,
         Op::Gather(own) => axis >= *own,
         Op::Pad(widths, _) => widths[axis] != [0; 2],
         Op::Reduce(_, axes) | Op::Resample(axes) => axes.contains(&axis),
@@ -248,7 +255,11 @@ fn works_along(op: &Op, axis: usize) -> bool {
 /// Adapts the op to operands that have one more axis in front.
 fn shift_axes(op: &mut Op) {
     match op {
-        Op::Concat(axis) | Op::Gather(axis) | Op::Softmax { axis, .. } | Op::CumSum(axis) | Op::TopK { axis, .. } => *axis += 1,
+        Op::Concat(axis)
+        | Op::Gather(axis)
+        | Op::Softmax { axis, .. }
+        | Op::CumSum(axis)
+        | Op::TopK { axis, .. } => *axis += 1,
         Op::Pad(widths, _) => widths.insert(0, [0; 2]),
         Op::Reduce(_, axes) | Op::Resample(axes) => axes.iter_mut().for_each(|axis| *axis += 1),
         Op::Norm(norm) => norm.axes.iter_mut().for_each(|axis| *axis += 1),

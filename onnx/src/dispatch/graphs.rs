@@ -29,11 +29,17 @@ impl Dispatcher {
             let mut elements = None;
             if let Some(node) = input.needed_on_host_by {
                 let scope = scope.called_from(location);
-                let array = Box::pin(async { self.read(&scope, source.clone(), node).await }).await?;
+                let array =
+                    Box::pin(async { self.read(&scope, source.clone(), node).await }).await?;
                 // The elements are copied, so that the cache of graphs keeps no larger buffer alive.
-                (elements, *source) = (Some(Bytes::copy_from_slice(array.as_bytes())), Source::Host(array));
+                (elements, *source) =
+                    (Some(Bytes::copy_from_slice(array.as_bytes())), Source::Host(array));
             }
-            inputs.push(InputSpec { element: source.element(), shape: source.shape().into(), elements });
+            inputs.push(InputSpec {
+                element: source.element(),
+                shape: source.shape().into(),
+                elements,
+            });
         }
         let spec = GraphSpec { piece: piece.clone(), inputs, probes_from };
         let entry = self.graphs.get(spec, is_hurried, scope, location).await?;
@@ -46,10 +52,16 @@ impl Dispatcher {
     }
 
     /// The elements of `source`, which this `node` needs on the host.
-    pub(crate) async fn read(&self, scope: &Scope, source: Source, node: usize) -> Result<Array, Error> {
+    pub(crate) async fn read(
+        &self,
+        scope: &Scope,
+        source: Source,
+        node: usize,
+    ) -> Result<Array, Error> {
         let len: usize = source.shape().iter().product();
         if len > MAX_LIST_LEN {
-            let problem = invalid!("it needs {len} elements on the host, and the limit is {MAX_LIST_LEN}");
+            let problem =
+                invalid!("it needs {len} elements on the host, and the limit is {MAX_LIST_LEN}");
             return Err(problem.in_node(self.graphs.network().label(node)));
         }
         match source {

@@ -157,7 +157,8 @@ impl Dispatcher {
             self.upgrade(&entry);
         }
         let (scope, versions) = (caller.scope, versions(&sources));
-        let may_join = caller.may_wait && self.limits.max_batch > 1 && scope.may_merge_into(&self.scope);
+        let may_join =
+            caller.may_wait && self.limits.max_batch > 1 && scope.may_merge_into(&self.scope);
         let queue = may_join.then(|| entry.queues.get(&sources, deliveries, self.limits)).flatten();
         let queue = queue.filter(|queue| !queue.ignores_request() && are_written(&sources));
         if let Some(queue) =

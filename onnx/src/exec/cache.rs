@@ -196,9 +196,15 @@ impl<Q> Entries<Q> {
 
     /// Returns the graph that has made room, if one had to. The caller drops it once the lock is released.
     fn insert(&mut self, key: &Key, graph: Arc<Cached<Q>>) -> Option<(Key, Arc<Cached<Q>>)> {
-        let limit = if key.piece.is_in_a_loop { self.limit.saturating_mul(LOOP_FACTOR) } else { self.limit };
+        let limit = if key.piece.is_in_a_loop {
+            self.limit.saturating_mul(LOOP_FACTOR)
+        } else {
+            self.limit
+        };
         let ready = self.ready(key);
-        let evicted = ready.push(key.clone(), graph).or_else(|| (ready.len() > limit.get()).then(|| ready.pop_lru())?);
+        let evicted = ready
+            .push(key.clone(), graph)
+            .or_else(|| (ready.len() > limit.get()).then(|| ready.pop_lru())?);
         self.stats.graph_evictions += u64::from(evicted.is_some());
         evicted
     }
@@ -251,7 +257,8 @@ impl<Q> Entries<Q> {
             return None;
         };
         let shortfall = requested.saturating_add(live).saturating_sub(limit);
-        let cached_bytes: usize = self.ready.iter().flatten().map(|(_, it)| it.first.max_bytes()).sum();
+        let cached_bytes: usize =
+            self.ready.iter().flatten().map(|(_, it)| it.first.max_bytes()).sum();
         let fullest = self.ready.iter_mut().max_by_key(|ready| ready.len())?;
         let may_help = fullest.len() > keep && cached_bytes.min(live) >= shortfall;
         self.stats.graph_evictions += u64::from(may_help);

@@ -72,19 +72,24 @@ impl Compiler {
         make_room: impl Fn(&Error) -> bool,
     ) -> Result<Compiled, Error> {
         let compile = || {
-            let (piece, settings) = (&*spec.piece, Settings { probes_from: spec.probes_from, ..self.settings.clone() });
-            let run_constant = |program| self.run_constant(program, scope).map_err(|error| invalid!("{error}"));
-            let mut program = operators::lower(&self.network, piece, &spec.inputs, settings, &run_constant)?;
+            let (piece, settings) =
+                (&*spec.piece, Settings { probes_from: spec.probes_from, ..self.settings.clone() });
+            let run_constant =
+                |program| self.run_constant(program, scope).map_err(|error| invalid!("{error}"));
+            let mut program =
+                operators::lower(&self.network, piece, &spec.inputs, settings, &run_constant)?;
             if !piece.is_whole || spec.inputs.iter().any(|input| input.elements.is_some()) {
                 self.check_sizes(&program, scope)?;
             }
             let (known_outputs, deliveries) = take_known_outputs(&mut program, spec);
             let mut program = passes::analyse(program);
             if let Some(batch) = variant.batch() {
-                program = batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
+                program =
+                    batching::rewrite(program, batch).map_err(|it| it.in_node("the batch"))?;
             }
             let (program, key) = (passes::optimise(program), [piece.index, variant.size()]);
-            let arenas = self.arenas.lock().entry(key).or_insert_with(|| scope.shared_arenas()).clone();
+            let arenas =
+                self.arenas.lock().entry(key).or_insert_with(|| scope.shared_arenas()).clone();
             let mut compiled = loop {
                 match record(&program, variant, scope, &self.network, &self.weights, &arenas) {
                     Err(error) if make_room(&error) => {}
@@ -104,7 +109,11 @@ impl Compiler {
             // A `float32` may yet be narrowed to half its size.
             let bytes = step.len() * step.element.size().min(self.settings.float.size());
             if let Some(&node) = step.nodes.first().filter(|_| bytes > limit) {
-                let problem = invalid!("its result is {} {:?}, but the device has {limit} bytes", step.element, step.shape);
+                let problem = invalid!(
+                    "its result is {} {:?}, but the device has {limit} bytes",
+                    step.element,
+                    step.shape
+                );
                 return Err(problem.in_node(self.network.label(node)));
             }
         }
@@ -115,19 +124,25 @@ impl Compiler {
     fn run_constant(&self, program: Program, scope: &Scope) -> Result<Array, Error> {
         self.check_sizes(&program, scope)?;
         let (program, arenas) = (passes::optimise(passes::analyse(program)), scope.shared_arenas());
-        let compiled = record(&program, Variant::Best, scope, &self.network, &self.weights, &arenas)?;
+        let compiled =
+            record(&program, Variant::Best, scope, &self.network, &self.weights, &arenas)?;
         let result = scope.replay(&compiled.graph, []).submit()?.remove(0);
         Array::from_bytes(result.dtype().into(), scope.read_bytes(&result).wait()?, result.shape())
     }
 }
 
 /// Returns [`Compiled::known_outputs`] and [`Compiled::deliveries`], and leaves `program` with the outputs of its graph.
-fn take_known_outputs(program: &mut Program, spec: &GraphSpec) -> (Vec<Option<Array>>, Vec<Delivery>) {
+fn take_known_outputs(
+    program: &mut Program,
+    spec: &GraphSpec,
+) -> (Vec<Option<Array>>, Vec<Delivery>) {
     let (mut known_outputs, mut deliveries) = (Vec::new(), Vec::new());
     if spec.piece.is_whole || spec.probes_from.is_some() {
         return (known_outputs, deliveries);
     }
-    for (id, &(_, is_needed)) in std::mem::take(&mut program.outputs).into_iter().zip(&spec.piece.outputs) {
+    for (id, &(_, is_needed)) in
+        std::mem::take(&mut program.outputs).into_iter().zip(&spec.piece.outputs)
+    {
         let step = &program.steps[id];
         let is_needed = is_needed && step.len() <= MAX_LIST_LEN;
         let known = step.known().filter(|_| is_needed || step.len() <= MAX_KNOWN_LEN);

@@ -149,10 +149,16 @@ impl<'a> Emitter<'a> {
                 if is_descending { task } else { task.smallest() }.submit().map(|top| top.indices)
             }
             &Op::Scatter(axis, combine) => {
-                placed!(self, scope, id, scope.scatter(x(), axis, &tensors[1], &tensors[2], combine))
+                placed!(
+                    self,
+                    scope,
+                    id,
+                    scope.scatter(x(), axis, &tensors[1], &tensors[2], combine)
+                )
             }
             &Op::Suppress { max_overlap, min_score } => {
-                let task = scope.non_max_suppression(x(), &tensors[1], max_overlap, min_score, shape[2]);
+                let task =
+                    scope.non_max_suppression(x(), &tensors[1], max_overlap, min_score, shape[2]);
                 placed!(self, scope, id, task)
             }
             Op::RoiAlign(pooling) => {

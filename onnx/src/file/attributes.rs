@@ -10,7 +10,10 @@ use crate::element::ElementType;
 use crate::error::{Result, invalid, unsupported};
 
 impl ExternalData {
-    pub(super) fn attributes(&mut self, stored: Vec<proto::Attribute>) -> Result<HashMap<String, Attribute>> {
+    pub(super) fn attributes(
+        &mut self,
+        stored: Vec<proto::Attribute>,
+    ) -> Result<HashMap<String, Attribute>> {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let read = |stored: proto::Attribute| {
             let attribute = match (stored.kind, stored.tensor) {

@@ -33,7 +33,8 @@ impl Functions {
 
     /// If `call` calls a function, returns a copy of that with the call's attributes filled in.
     pub(super) fn instance(&mut self, call: &proto::Node) -> Result<Option<proto::Function>> {
-        let Some(function) = self.by_key.get(&key(&call.domain, &call.operator, &call.overload)) else {
+        let Some(function) = self.by_key.get(&key(&call.domain, &call.operator, &call.overload))
+        else {
             return Ok(None);
         };
         let parts = function.inputs.len() + function.outputs.len() + function.opsets.len();
@@ -49,12 +50,17 @@ impl Functions {
 
 fn spend(total: &mut usize, parts: usize, encoded_len: usize) -> Result<()> {
     *total += (parts + 1) * BYTES_PER_PART + encoded_len;
-    require!(*total <= MAX_BYTES, "the model's functions take over {MAX_BYTES} bytes once they are inlined");
+    require!(
+        *total <= MAX_BYTES,
+        "the model's functions take over {MAX_BYTES} bytes once they are inlined"
+    );
     Ok(())
 }
 
 fn node_parts(node: &proto::Node) -> usize {
-    1 + node.inputs.len() + node.outputs.len() + node.attributes.iter().map(attribute_parts).sum::<usize>()
+    1 + node.inputs.len()
+        + node.outputs.len()
+        + node.attributes.iter().map(attribute_parts).sum::<usize>()
 }
 
 fn attribute_parts(attribute: &proto::Attribute) -> usize {
@@ -66,7 +72,12 @@ fn attribute_parts(attribute: &proto::Attribute) -> usize {
     let of_graph = |it: &proto::Graph| {
         let ports = it.inputs.iter().chain(&it.outputs).map(Message::encoded_len).sum::<usize>();
         let lists = it.inputs.len() + it.outputs.len() + it.sparse_initializers.len() + ports / 8;
-        lists + it.nodes.iter().map(node_parts).chain(it.initializers.iter().map(of_tensor)).sum::<usize>()
+        lists
+            + it.nodes
+                .iter()
+                .map(node_parts)
+                .chain(it.initializers.iter().map(of_tensor))
+                .sum::<usize>()
     };
     1 + attribute.strings.len()
         + attribute.ints.len() * 8 / BYTES_PER_PART

@@ -43,7 +43,8 @@ pub(super) fn resolve(
     let mut resolver = Resolver { resolved, external, functions, frame, nesting: 0 };
     let optional = take_optional_inputs(&mut graph);
     let inputs = graph.inputs.iter().map(|input| resolver.port("input", input)).collect();
-    let outputs = Vec::from_iter(graph.outputs.iter().map(|output| resolver.port("output", output)));
+    let outputs =
+        Vec::from_iter(graph.outputs.iter().map(|output| resolver.port("output", output)));
     let body = resolver.body(graph)?;
     if outputs.is_empty() {
         return Err(Error::model("the model has no outputs"));
@@ -135,7 +136,8 @@ impl Resolver {
         let relation = if stored.name.is_empty() && !name.is_empty() { " that makes" } else { "" };
         let label = shortened(&format!("the {operator} node{relation} {name:?}"));
         let values = |names: &[String]| -> Result<Vec<_>, Error> {
-            let find = |name: &String| if name.is_empty() { Ok(None) } else { self.find(name, &label) };
+            let find =
+                |name: &String| if name.is_empty() { Ok(None) } else { self.find(name, &label) };
             names.iter().map(find).collect()
         };
         let (inputs, outputs) = (values(&stored.inputs)?, values(&stored.outputs)?);
@@ -144,10 +146,18 @@ impl Resolver {
     }
 
     /// Adds the nodes of `function` in place of `call`. Their names start with the call's.
-    fn inline(&mut self, call: &Node, function: proto::Function, body: &mut Vec<usize>) -> Result<(), Error> {
-        if call.inputs.len() > function.inputs.len() || call.outputs.len() > function.outputs.len() {
+    fn inline(
+        &mut self,
+        call: &Node,
+        function: proto::Function,
+        body: &mut Vec<usize>,
+    ) -> Result<(), Error> {
+        if call.inputs.len() > function.inputs.len() || call.outputs.len() > function.outputs.len()
+        {
             let label = &call.label;
-            return Err(Error::model(format_args!("{label} has more inputs or outputs than its function")));
+            return Err(Error::model(format_args!(
+                "{label} has more inputs or outputs than its function"
+            )));
         }
         let given = call.inputs.iter().copied().chain(std::iter::repeat(None));
         let frame = Frame {
@@ -157,9 +167,12 @@ impl Resolver {
         };
         let caller = std::mem::replace(&mut self.frame, frame);
         self.nodes(function.nodes, body)?;
-        for (name, &output) in function.outputs.iter().zip(&call.outputs).filter(|it| it.1.is_some()) {
+        for (name, &output) in
+            function.outputs.iter().zip(&call.outputs).filter(|it| it.1.is_some())
+        {
             let (inputs, outputs) = (vec![Some(self.require(name, &call.label)?)], vec![output]);
-            let (name, label, operator) = (shortened(&call.name), call.label.clone(), "Identity".into());
+            let (name, label, operator) =
+                (shortened(&call.name), call.label.clone(), "Identity".into());
             let node = Node { name, label, operator, inputs, outputs, ..Node::default() };
             self.push(Node { opset: call.opset, ..node }, body);
         }
@@ -167,7 +180,11 @@ impl Resolver {
         Ok(())
     }
 
-    fn nested<T>(&mut self, label: &str, read: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
+    fn nested<T>(
+        &mut self,
+        label: &str,
+        read: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         if self.nesting == MAX_NESTING {
             return Err(Error::model(format_args!(
                 "{label}: functions and their graphs are nested more than {MAX_NESTING} deep"
@@ -183,7 +200,12 @@ impl Resolver {
     }
 
     /// An invalid constant ends the load at once, while unsupported ones are listed together later.
-    fn constant(&mut self, label: String, value: ValueId, array: Result<Array>) -> Result<(), Error> {
+    fn constant(
+        &mut self,
+        label: String,
+        value: ValueId,
+        array: Result<Array>,
+    ) -> Result<(), Error> {
         match array {
             Ok(array) => drop(self.resolved.constants.insert(value, array)),
             Err(Problem::Unsupported(reason)) => {
@@ -198,7 +220,12 @@ impl Resolver {
         port(info).unwrap_or_else(|problem| {
             let (label, reason) = (format!("{role} {:?}", info.name), problem.into_text());
             self.resolved.unsupported.push(Unsupported { value: None, label, reason });
-            Port { name: info.name.clone(), element: ElementType::F32, shape: None, needed_on_host_by: None }
+            Port {
+                name: info.name.clone(),
+                element: ElementType::F32,
+                shape: None,
+                needed_on_host_by: None,
+            }
         })
     }
 
@@ -231,7 +258,8 @@ fn refusal(label: &str, problem: Problem) -> Error {
 
 fn port(info: &proto::ValueInfo) -> Result<Port> {
     let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
-    let tensor = tensor.ok_or_else(|| unsupported!("only tensors with a declared type are supported"))?;
+    let tensor =
+        tensor.ok_or_else(|| unsupported!("only tensors with a declared type are supported"))?;
     let dimension = |stored: &proto::Dimension| match (stored.value, &*stored.name) {
         (Some(extent @ 0..), _) => Dimension::Fixed(extent as usize),
         (_, "" | "?" | "-1" | "None") => Dimension::Any,

@@ -19,7 +19,8 @@ struct Sorter {
 }
 
 pub(super) fn sort(mut graph: Graph) -> Result<Graph, Error> {
-    let (visits, is_read) = (vec![Visit::NotStarted; graph.nodes.len()], vec![false; graph.value_count]);
+    let (visits, is_read) =
+        (vec![Visit::NotStarted; graph.nodes.len()], vec![false; graph.value_count]);
     let mut sorter = Sorter { nodes: std::mem::take(&mut graph.nodes), visits, is_read };
     sorter.sort(&mut graph.body)?;
     sorter.renumber(&mut graph.body, &mut graph.nodes);
@@ -33,7 +34,8 @@ impl Sorter {
     fn sort(&mut self, body: &mut Body) -> Result<BTreeSet<ValueId>, Error> {
         let mut producers = HashMap::new();
         for index in body.nodes.drain(..) {
-            producers.extend(self.nodes[index].outputs.iter().flatten().map(|&output| (output, index)));
+            producers
+                .extend(self.nodes[index].outputs.iter().flatten().map(|&output| (output, index)));
         }
         // A model can be deeper than the call stack, so the search keeps its own. A value is popped a
         // second time once the inputs of its producer are done.
@@ -63,7 +65,9 @@ impl Sorter {
                 }
                 (Visit::InProgress, _) => {
                     let label = &self.nodes[producer].label;
-                    return Err(Error::model(format_args!("the model has a cycle through {label}")));
+                    return Err(Error::model(format_args!(
+                        "the model has a cycle through {label}"
+                    )));
                 }
                 (Visit::Done, _) => {}
             }

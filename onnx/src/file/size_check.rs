@@ -28,7 +28,7 @@ impl Message {
         Some(match (self, number) {
             (Self::Model, 7) | (Self::Attribute, 6) => Self::Graph,
             (Self::Model, 25) => Self::Function,
-(Self::Graph, 1) | (Self::Function, 7) => Self::Node,
+            (Self::Graph, 1) | (Self::Function, 7) => Self::Node,
             (Self::Graph | Self::Attribute, 5) | (Self::SparseTensor, 1) => Self::Tensor,
             (Self::Graph, 11 | 12) => Self::ValueInfo,
             (Self::Graph, 15) => Self::SparseTensor,

@@ -20,9 +20,15 @@ const TRIPS_BETWEEN_YIELDS: usize = 16;
 type Scanned = Vec<Vec<Source>>;
 
 impl Flow<'_> {
-    pub(super) async fn repeat(&mut self, node: usize, body: &Block, inputs: Vec<Option<Item>>) -> Result<Vec<Item>, Error> {
+    pub(super) async fn repeat(
+        &mut self,
+        node: usize,
+        body: &Block,
+        inputs: Vec<Option<Item>>,
+    ) -> Result<Vec<Item>, Error> {
         let mut inputs = inputs.into_iter();
-        let (count, mut condition) = (self.number(node, inputs.next().flatten()).await?, inputs.next().flatten());
+        let (count, mut condition) =
+            (self.number(node, inputs.next().flatten()).await?, inputs.next().flatten());
         let mut carried = Vec::from_iter(inputs.flatten());
         let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried.len()];
         if condition.is_none() {
@@ -33,8 +39,11 @@ impl Flow<'_> {
             if self.number(node, condition.take()).await? == Some(0) {
                 break;
             }
-            let first = [Array::new([trip], [])?, Array::new([true], [])?].map(|it| Item::Tensor(Source::Host(it)));
-            carried = self.trip(node, body, first.into_iter().chain(carried).collect(), &mut scanned).await?;
+            let first = [Array::new([trip], [])?, Array::new([true], [])?]
+                .map(|it| Item::Tensor(Source::Host(it)));
+            carried = self
+                .trip(node, body, first.into_iter().chain(carried).collect(), &mut scanned)
+                .await?;
             condition = Some(carried.remove(0)).filter(|_| has_condition);
         }
         let directions = vec![Direction::default(); scanned.len()];
@@ -51,9 +60,15 @@ impl Flow<'_> {
         let network = self.network;
         let locate = |problem: Problem| problem.in_node(network.label(node));
         let (mut carried, mut sources) = (Vec::from_iter(inputs.into_iter().flatten()), Vec::new());
-        for (item, direction) in carried.split_off(carried.len() - of_inputs.len()).into_iter().zip(of_inputs) {
+        for (item, direction) in
+            carried.split_off(carried.len() - of_inputs.len()).into_iter().zip(of_inputs)
+        {
             let tensor = self.on_device(item.into_tensor().map_err(locate)?).await?;
-            sources.push((axis(direction.axis, tensor.shape().len()).map_err(locate)?, direction.is_reversed, tensor));
+            sources.push((
+                axis(direction.axis, tensor.shape().len()).map_err(locate)?,
+                direction.is_reversed,
+                tensor,
+            ));
         }
         let lengths = Vec::from_iter(sources.iter().map(|(axis, _, tensor)| tensor.shape()[*axis]));
         let (count, mut scanned) = (lengths[0], vec![Vec::new(); of_outputs.len()]);
@@ -75,13 +90,21 @@ impl Flow<'_> {
     fn check_trips(&self, node: usize, more: usize) -> Result<(), Error> {
         match more <= MAX_TRIPS - self.trips {
             true => Ok(()),
-            false => Err(invalid!("the run's loops take more than {MAX_TRIPS} trips, which is the limit")
-                .in_node(self.network.label(node))),
+            false => Err(invalid!(
+                "the run's loops take more than {MAX_TRIPS} trips, which is the limit"
+            )
+            .in_node(self.network.label(node))),
         }
     }
 
     /// Runs `body` once. Its last outputs go to `scanned`, and the others are returned.
-    async fn trip(&mut self, node: usize, body: &Block, inputs: Vec<Item>, scanned: &mut Scanned) -> Result<Vec<Item>, Error> {
+    async fn trip(
+        &mut self,
+        node: usize,
+        body: &Block,
+        inputs: Vec<Item>,
+        scanned: &mut Scanned,
+    ) -> Result<Vec<Item>, Error> {
         self.check_trips(node, 1)?;
         self.trips += 1;
         let mut is_due = self.trips.is_multiple_of(TRIPS_BETWEEN_YIELDS);
@@ -95,8 +118,11 @@ impl Flow<'_> {
         .await;
         self.scope.check_open()?;
         let mut outputs = self.block(body, inputs).await?;
-        for (item, all) in outputs.split_off(outputs.len() - scanned.len()).into_iter().zip(scanned) {
-            all.push(item.into_tensor().map_err(|problem| problem.in_node(self.network.label(node)))?);
+        for (item, all) in outputs.split_off(outputs.len() - scanned.len()).into_iter().zip(scanned)
+        {
+            all.push(
+                item.into_tensor().map_err(|problem| problem.in_node(self.network.label(node)))?,
+            );
         }
         Ok(outputs)
     }
@@ -120,11 +146,19 @@ impl Flow<'_> {
                 continue;
             }
             // Without a trip, only the body's declaration says what the output is like. An open extent is zero.
-            let extent = |it: &Dimension| if let Dimension::Fixed(extent) = *it { extent } else { 0 };
-            let mut shape = Vec::from_iter(port.iter().flat_map(|it| it.shape.iter().flatten()).map(extent));
+            let extent =
+                |it: &Dimension| if let Dimension::Fixed(extent) = *it { extent } else { 0 };
+            let mut shape =
+                Vec::from_iter(port.iter().flat_map(|it| it.shape.iter().flatten()).map(extent));
             shape.insert(axis(direction.axis, shape.len() + 1).unwrap_or(0), 0);
-            let empty = Array::checked(port.as_ref().map_or(ElementType::F32, |it| it.element), Default::default(), &shape);
-            outputs.push(Item::Tensor(Source::Host(empty.map_err(|it| it.in_node(self.network.label(node)))?)));
+            let empty = Array::checked(
+                port.as_ref().map_or(ElementType::F32, |it| it.element),
+                Default::default(),
+                &shape,
+            );
+            outputs.push(Item::Tensor(Source::Host(
+                empty.map_err(|it| it.in_node(self.network.label(node)))?,
+            )));
         }
         Ok(outputs)
     }

@@ -79,37 +79,50 @@ impl<'a> Flow<'a> {
         inputs: Vec<(Source, ElementType)>,
         deliveries: &[Delivery],
     ) -> Result<Outputs, Error> {
-        let constant = |it: &ValueId| (*it, Item::Tensor(Source::Host(self.network.graph.constants[it].clone())));
+        let constant = |it: &ValueId| {
+            (*it, Item::Tensor(Source::Host(self.network.graph.constants[it].clone())))
+        };
         self.values = constants.iter().map(constant).collect();
         let mut typed = Vec::new();
         for (source, element) in inputs {
             typed.push(Item::Tensor(match source {
                 Source::Host(array) => Source::Host(array.cast(element)),
-                Source::Device(tensor) if tensor.dtype() == element.stored() => Source::Device(tensor),
-                Source::Device(tensor) => Source::Device(self.scope.cast(&tensor, element.stored()).submit_async().await?),
+                Source::Device(tensor) if tensor.dtype() == element.stored() => {
+                    Source::Device(tensor)
+                }
+                Source::Device(tensor) => {
+                    Source::Device(self.scope.cast(&tensor, element.stored()).submit_async().await?)
+                }
             }));
         }
         let results = self.block(body, typed).await?.into_iter().zip(&self.network.graph.outputs);
         let this = &*self;
         let delivered = results.zip(deliveries).map(async |((item, port), delivery)| {
-            let source = item.into_tensor().map_err(|it| it.in_node(&format!("output {:?}", port.name)))?;
+            let source =
+                item.into_tensor().map_err(|it| it.in_node(&format!("output {:?}", port.name)))?;
             Ok(match (delivery, source) {
                 (Delivery::Nowhere, _) => None,
-                (Delivery::Host, Source::Device(tensor)) => Some(Source::Host(start_read(&this.scope, &tensor).await?.await?)),
+                (Delivery::Host, Source::Device(tensor)) => {
+                    Some(Source::Host(start_read(&this.scope, &tensor).await?.await?))
+                }
                 (Delivery::Host, source) => Some(source),
                 // The tensor may be one that the caller has passed in, or another output too.
-                (Delivery::Device, Source::Device(tensor)) => {
-                    Some(Source::Device(this.scope.cast(&tensor, port.element.stored()).submit_async().await?))
-                }
-                (Delivery::Device, Source::Host(array)) => {
-                    Some(Source::Device(this.on_device(Source::Host(array.cast(port.element))).await?))
-                }
+                (Delivery::Device, Source::Device(tensor)) => Some(Source::Device(
+                    this.scope.cast(&tensor, port.element.stored()).submit_async().await?,
+                )),
+                (Delivery::Device, Source::Host(array)) => Some(Source::Device(
+                    this.on_device(Source::Host(array.cast(port.element))).await?,
+                )),
             })
         });
         try_join_all(Vec::from_iter(delivered)).await
     }
 
-    fn block<'b>(&'b mut self, block: &'b Block, inputs: Vec<Item>) -> BoxFuture<'b, Result<Vec<Item>, Error>> {
+    fn block<'b>(
+        &'b mut self,
+        block: &'b Block,
+        inputs: Vec<Item>,
+    ) -> BoxFuture<'b, Result<Vec<Item>, Error>> {
         Box::pin(async move {
             self.values.extend(block.inputs.iter().copied().zip(inputs));
             for instruction in &block.instructions {
@@ -117,7 +130,9 @@ impl<'a> Flow<'a> {
                 let last_reads = &instruction.last_reads;
                 match &instruction.action {
                     Action::Piece(piece) => self.piece(piece).await?,
-                    Action::Control(node, control, bodies) => self.control(*node, control, bodies, last_reads).await?,
+                    Action::Control(node, control, bodies) => {
+                        self.control(*node, control, bodies, last_reads).await?
+                    }
                 }
                 self.forget(last_reads);
                 // Later pieces have shapes of their own, for which they should not wait in a queue.
@@ -137,17 +152,28 @@ impl<'a> Flow<'a> {
         let mut sources = Vec::with_capacity(piece.inputs.len());
         for input in &piece.inputs {
             let mut source = match input.value == self.network.counter {
-                true => Source::Host(Array::new([self.draws.fetch_add(1, Ordering::Relaxed) as i64], [1])?),
-                false => self.values[&input.value].clone().into_tensor().map_err(|it| self.in_reader(it, piece, input.value))?,
+                true => Source::Host(Array::new(
+                    [self.draws.fetch_add(1, Ordering::Relaxed) as i64],
+                    [1],
+                )?),
+                false => self.values[&input.value]
+                    .clone()
+                    .into_tensor()
+                    .map_err(|it| self.in_reader(it, piece, input.value))?,
             };
             // A large array is uploaded once, and not in every trip.
-            if piece.is_in_a_loop && source.array().is_some_and(|it| it.as_bytes().len() > MAX_PACKED_BYTES) {
+            if piece.is_in_a_loop
+                && source.array().is_some_and(|it| it.as_bytes().len() > MAX_PACKED_BYTES)
+            {
                 source = Source::Device(self.on_device(source).await?);
                 self.values.insert(input.value, Item::Tensor(source.clone()));
             }
             sources.push(source);
         }
-        let (entry, sources) = self.dispatcher.graph(self.caller, piece, sources, None, self.launches.is_none()).await?;
+        let (entry, sources) = self
+            .dispatcher
+            .graph(self.caller, piece, sources, None, self.launches.is_none())
+            .await?;
         let compiled = entry.single().clone();
         let mut computed = Vec::new().into_iter();
         if !compiled.deliveries.is_empty() {
@@ -157,11 +183,16 @@ impl<'a> Flow<'a> {
                 launches.push((entry.clone(), sources.clone()));
             }
             self.dispatcher.count_host_reads(compiled.deliveries.contains(&Delivery::Host).into());
-            computed = self.dispatcher.run(self.caller, entry, sources, &compiled.deliveries).await?.into_iter();
+            computed = self
+                .dispatcher
+                .run(self.caller, entry, sources, &compiled.deliveries)
+                .await?
+                .into_iter();
         }
         for (&(value, _), known) in piece.outputs.iter().zip(&compiled.known_outputs) {
             let source = known.clone().map(Source::Host).or_else(|| computed.next().flatten());
-            self.values.insert(value, Item::Tensor(source.expect("each output is known or delivered")));
+            self.values
+                .insert(value, Item::Tensor(source.expect("each output is known or delivered")));
         }
         Ok(())
     }
@@ -169,7 +200,8 @@ impl<'a> Flow<'a> {
     /// Locates `problem` at a node of `piece` that reads `value`.
     fn in_reader(&self, problem: Problem, piece: &Piece, value: ValueId) -> Error {
         let reads = |&&node: &&usize| self.network.graph.nodes[node].inputs.contains(&Some(value));
-        problem.in_node(self.network.label(*piece.nodes.iter().find(reads).unwrap_or(&piece.nodes[0])))
+        problem
+            .in_node(self.network.label(*piece.nodes.iter().find(reads).unwrap_or(&piece.nodes[0])))
     }
 
     async fn control(
@@ -180,11 +212,14 @@ impl<'a> Flow<'a> {
         last_reads: &[ValueId],
     ) -> Result<(), Error> {
         let node = &self.network.graph.nodes[index];
-        let inputs = Vec::from_iter(node.inputs.iter().map(|input| input.map(|it| self.values[&it].clone())));
+        let inputs = Vec::from_iter(
+            node.inputs.iter().map(|input| input.map(|it| self.values[&it].clone())),
+        );
         self.caller.may_wait = false;
         let outputs = match control {
             Control::If => {
-                let holds = self.number(index, inputs.into_iter().flatten().next()).await? != Some(0);
+                let holds =
+                    self.number(index, inputs.into_iter().flatten().next()).await? != Some(0);
                 self.block(&bodies[usize::from(!holds)], Vec::new()).await?
             }
             Control::Loop => self.repeat(index, &bodies[0], inputs).await?,
@@ -197,7 +232,9 @@ impl<'a> Flow<'a> {
         };
         let mut outputs = outputs.into_iter();
         for output in &node.outputs {
-            let item = outputs.next().ok_or_else(|| invalid!("it has too many outputs").in_node(&node.label))?;
+            let item = outputs
+                .next()
+                .ok_or_else(|| invalid!("it has too many outputs").in_node(&node.label))?;
             self.values.extend(output.map(|value| (value, item)));
         }
         Ok(())
@@ -212,7 +249,8 @@ impl<'a> Flow<'a> {
 
     /// Reads an argument of a node, as integers.
     async fn integers(&self, node: usize, item: Item) -> Result<Array, Error> {
-        let source = item.into_tensor().map_err(|problem| problem.in_node(self.network.label(node)))?;
+        let source =
+            item.into_tensor().map_err(|problem| problem.in_node(self.network.label(node)))?;
         Ok(self.dispatcher.read(&self.scope, source, node).await?.cast(ElementType::I64))
     }
 
@@ -222,7 +260,8 @@ impl<'a> Flow<'a> {
         let array = self.integers(node, item).await?;
         match array.to_vec()?[..] {
             [number] => Ok(Some(number)),
-            _ => Err(invalid!("it needs one element, but is given {:?}", array.shape()).in_node(self.network.label(node))),
+            _ => Err(invalid!("it needs one element, but is given {:?}", array.shape())
+                .in_node(self.network.label(node))),
         }
     }
 }

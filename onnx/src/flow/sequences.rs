@@ -24,7 +24,10 @@ pub(super) fn slice_at(tensor: &Tensor, axis: usize, index: usize) -> Result<Ten
 /// Checks a position among `len`, where a negative one counts from the end. `room` is one if the end itself is allowed.
 fn position(given: i64, len: usize, room: usize) -> Result<usize> {
     let index = if given < 0 { given + len as i64 } else { given };
-    require!((0..(len + room) as i64).contains(&index), "a sequence of {len} has no position {given}");
+    require!(
+        (0..(len + room) as i64).contains(&index),
+        "a sequence of {len} has no position {given}"
+    );
     Ok(index as usize)
 }
 
@@ -34,7 +37,10 @@ fn lengths(given: Option<Array>, extent: usize) -> Result<Vec<usize>> {
     if given.is_none_or(|it| it.shape().is_empty()) {
         let each = numbers[0].max(0) as usize;
         require!(each > 0, "its split is {}, but must be positive", numbers[0]);
-        require!(extent.div_ceil(each) <= MAX_TRIPS, "it makes more than {MAX_TRIPS} parts, which is the limit");
+        require!(
+            extent.div_ceil(each) <= MAX_TRIPS,
+            "it makes more than {MAX_TRIPS} parts, which is the limit"
+        );
         return Ok((0..extent).step_by(each).map(|start| each.min(extent - start)).collect());
     }
     let fits = numbers.iter().all(|&it| it >= 0) && numbers.iter().sum::<i128>() == extent as i128;
@@ -43,28 +49,41 @@ fn lengths(given: Option<Array>, extent: usize) -> Result<Vec<usize>> {
 }
 
 impl Flow<'_> {
-    pub(super) async fn sequence(&self, node: usize, op: SequenceOp, inputs: Vec<Option<Item>>) -> Result<Item, Error> {
+    pub(super) async fn sequence(
+        &self,
+        node: usize,
+        op: SequenceOp,
+        inputs: Vec<Option<Item>>,
+    ) -> Result<Item, Error> {
         let locate = |problem: Problem| problem.in_node(self.network.label(node));
-        let tensor = |item: Option<Item>| item.ok_or_else(|| invalid!("an input is missing"))?.into_tensor();
+        let tensor =
+            |item: Option<Item>| item.ok_or_else(|| invalid!("an input is missing"))?.into_tensor();
         let mut inputs = inputs.into_iter();
         if op == SequenceOp::Construct {
-            return Ok(Item::Sequence(Arc::new(inputs.map(tensor).collect::<Result<_>>().map_err(locate)?)));
+            return Ok(Item::Sequence(Arc::new(
+                inputs.map(tensor).collect::<Result<_>>().map_err(locate)?,
+            )));
         }
         let [first, second, third] = [(); 3].map(|()| inputs.next().flatten());
         if let SequenceOp::Split { axis, keeps_axis } = op {
-            return self.split(node, tensor(first).map_err(locate)?, second, axis, keeps_axis).await;
+            return self
+                .split(node, tensor(first).map_err(locate)?, second, axis, keeps_axis)
+                .await;
         }
         let Some(Item::Sequence(mut list)) = first else {
             return Err(locate(invalid!("its first input is no sequence")));
         };
         let len = list.len();
         match op {
-            SequenceOp::Length => return Ok(Item::Tensor(Source::Host(Array::new([len as i64], [])?))),
+            SequenceOp::Length => {
+                return Ok(Item::Tensor(Source::Host(Array::new([len as i64], [])?)));
+            }
             SequenceOp::Concat { axis, is_new_axis } => {
                 return self.concat(node, Arc::unwrap_or_clone(list), axis, is_new_axis).await;
             }
             SequenceOp::At | SequenceOp::Erase => {
-                let at = position(self.number(node, second).await?.unwrap_or(-1), len, 0).map_err(locate)?;
+                let at = position(self.number(node, second).await?.unwrap_or(-1), len, 0)
+                    .map_err(locate)?;
                 if op == SequenceOp::At {
                     return Ok(Item::Tensor(list[at].clone()));
                 }
@@ -74,7 +93,8 @@ impl Flow<'_> {
                 return Err(locate(invalid!("its sequence has {len} tensors, which is the limit")));
             }
             SequenceOp::Insert => {
-                let at = position(self.number(node, third).await?.unwrap_or(len as i64), len, 1).map_err(locate)?;
+                let at = position(self.number(node, third).await?.unwrap_or(len as i64), len, 1)
+                    .map_err(locate)?;
                 Arc::make_mut(&mut list).insert(at, tensor(second).map_err(locate)?);
             }
             SequenceOp::Identity | SequenceOp::Construct | SequenceOp::Split { .. } => {}
@@ -82,7 +102,14 @@ impl Flow<'_> {
         Ok(Item::Sequence(list))
     }
 
-    async fn split(&self, node: usize, x: Source, split: Option<Item>, along: i64, keeps_axis: bool) -> Result<Item, Error> {
+    async fn split(
+        &self,
+        node: usize,
+        x: Source,
+        split: Option<Item>,
+        along: i64,
+        keeps_axis: bool,
+    ) -> Result<Item, Error> {
         let locate = |problem: Problem| problem.in_node(self.network.label(node));
         let (x, keeps_axis) = (self.on_device(x).await?, keeps_axis || split.is_some());
         let axis = axis(along, x.shape().len()).map_err(locate)?;
@@ -92,20 +119,32 @@ impl Flow<'_> {
         };
         let (mut parts, mut start) = (Vec::new(), 0);
         for len in lengths(given, x.shape()[axis]).map_err(locate)? {
-            parts.push(Source::Device(if keeps_axis { x.narrow(axis, start, len)? } else { slice_at(&x, axis, start)? }));
+            parts.push(Source::Device(if keeps_axis {
+                x.narrow(axis, start, len)?
+            } else {
+                slice_at(&x, axis, start)?
+            }));
             start += len;
         }
         Ok(Item::Sequence(Arc::new(parts)))
     }
 
-    pub(super) async fn concat(&self, node: usize, parts: Vec<Source>, along: i64, is_new_axis: bool) -> Result<Item, Error> {
+    pub(super) async fn concat(
+        &self,
+        node: usize,
+        parts: Vec<Source>,
+        along: i64,
+        is_new_axis: bool,
+    ) -> Result<Item, Error> {
         let locate = |problem: Problem| problem.in_node(self.network.label(node));
         let blame = |error: gpulanes::Error| match is_about_operands(&error) {
             true => locate(invalid!("its tensors cannot be joined: {error}")),
             false => error.into(),
         };
-        let rank = parts.first().ok_or_else(|| locate(invalid!("its sequence is empty")))?.shape().len();
-        let (axis, mut tensors) = (axis(along, rank + usize::from(is_new_axis)).map_err(locate)?, Vec::new());
+        let rank =
+            parts.first().ok_or_else(|| locate(invalid!("its sequence is empty")))?.shape().len();
+        let (axis, mut tensors) =
+            (axis(along, rank + usize::from(is_new_axis)).map_err(locate)?, Vec::new());
         for part in parts {
             let (mut shape, tensor) = (part.shape().to_vec(), self.on_device(part).await?);
             shape.splice(axis.min(shape.len())..axis.min(shape.len()), is_new_axis.then_some(1));

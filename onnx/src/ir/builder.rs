@@ -61,7 +61,8 @@ impl Builder {
         let outputs = outputs.iter().map(|output| output.id).collect();
         let (steps, settings) = (self.steps.take(), self.settings.clone());
         let lengths_inputs = self.lengths_inputs.take();
-        Program { steps, outputs, probed_nodes: Vec::new(), lengths_inputs, settings }.sorted_and_pruned()
+        Program { steps, outputs, probed_nodes: Vec::new(), lengths_inputs, settings }
+            .sorted_and_pruned()
     }
 
     pub(crate) fn input(
@@ -251,9 +252,15 @@ impl Value<'_> {
         let steps = self.builder.steps.borrow().clone();
         // Copying a step takes about as long as this many numbers do, so there can be only so many such programs.
         self.builder.count_host_work(MAX_COUNTED_ON_HOST + 16 * steps.len())?;
-        let settings = Settings { float: ElementType::F32, probes_from: None, ..self.builder.settings.clone() };
+        let settings = Settings {
+            float: ElementType::F32,
+            probes_from: None,
+            ..self.builder.settings.clone()
+        };
         let (outputs, (probed_nodes, lengths_inputs)) = (vec![self.id], Default::default());
-        let array = run(Program { steps, outputs, probed_nodes, lengths_inputs, settings }.sorted_and_pruned())?;
+        let array =
+            run(Program { steps, outputs, probed_nodes, lengths_inputs, settings }
+                .sorted_and_pruned())?;
         let step = &mut self.builder.steps.borrow_mut()[self.id];
         (step.op, step.inputs) = (Op::Known(array.clone(), None), Vec::new());
         Ok(array)

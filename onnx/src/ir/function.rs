@@ -100,7 +100,13 @@ impl Function {
             Self::BitXor => a ^ b,
             Self::ShiftLeft => a << shift,
             Self::ShiftRight => a >> shift,
-            Self::Select => if a != 0 { b } else { c },
+            Self::Select => {
+                if a != 0 {
+                    b
+                } else {
+                    c
+                }
+            }
             _ => return None,
         })
     }

@@ -127,11 +127,16 @@ fn evaluate_integers(step: &Step, inputs: &[Array]) -> Option<Array> {
         Op::Apply(function) => {
             let column = |input: &Array| {
                 let all = integers(input);
-                Vec::from_iter(broadcast_offsets(input.shape(), &step.shape).map(|offset| all[offset]))
+                Vec::from_iter(
+                    broadcast_offsets(input.shape(), &step.shape).map(|offset| all[offset]),
+                )
             };
             let columns = Vec::from_iter(inputs.iter().map(column));
-            let arguments = |index| [0, 1, 2].map(|at| columns.get(at).map_or(0, |it: &Vec<_>| it[index]));
-            (0..step.len()).map(|index| function.evaluate_integers(&arguments(index))).collect::<Option<_>>()?
+            let arguments =
+                |index| [0, 1, 2].map(|at| columns.get(at).map_or(0, |it: &Vec<_>| it[index]));
+            (0..step.len())
+                .map(|index| function.evaluate_integers(&arguments(index)))
+                .collect::<Option<_>>()?
         }
         Op::Reduce(reduction, _) => {
             let (function, neutral) = match reduction {

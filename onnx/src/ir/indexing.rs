@@ -76,8 +76,15 @@ impl<'a> Value<'a> {
     }
 
     /// See [`gpulanes::Scope::scatter`].
-    pub(crate) fn scatter(self, axis: usize, indices: Self, updates: Self, combine: Combine) -> Result<Self> {
-        let (dims, shape, element) = (self.shape(), updates.shape(), common_type(&[self, updates])?);
+    pub(crate) fn scatter(
+        self,
+        axis: usize,
+        indices: Self,
+        updates: Self,
+        combine: Combine,
+    ) -> Result<Self> {
+        let (dims, shape, element) =
+            (self.shape(), updates.shape(), common_type(&[self, updates])?);
         let fits = |other: usize| other == axis || shape[other] <= dims[other];
         require!(
             shape.len() == dims.len() && (0..dims.len()).all(fits) && indices.rank() == dims.len(),
@@ -96,26 +103,45 @@ impl<'a> Value<'a> {
     }
 
     /// The indices of the first `count` elements along `axis` after a stable sort.
-    pub(crate) fn sorting_indices(self, axis: usize, count: usize, is_descending: bool) -> Result<Self> {
+    pub(crate) fn sorting_indices(
+        self,
+        axis: usize,
+        count: usize,
+        is_descending: bool,
+    ) -> Result<Self> {
         let mut shape = self.shape();
-        require!(count <= shape[axis], "{shape:?} has fewer than {count} elements along axis {axis}");
+        require!(
+            count <= shape[axis],
+            "{shape:?} has fewer than {count} elements along axis {axis}"
+        );
         shape[axis] = count;
         self.builder.add(Op::TopK { axis, is_descending }, &[self], ElementType::I64, &shape)
     }
 
     /// See [`gpulanes::Scope::non_max_suppression`].
-    pub(crate) fn suppress(self, scores: Self, [max_overlap, min_score]: [f64; 2], limit: usize) -> Result<Self> {
+    pub(crate) fn suppress(
+        self,
+        scores: Self,
+        [max_overlap, min_score]: [f64; 2],
+        limit: usize,
+    ) -> Result<Self> {
         let (boxes, shape) = (self.shape(), scores.shape());
         require!(
             shape.len() == 3 && boxes == [shape[0], shape[2], 4],
             "its boxes {boxes:?} and its scores {shape:?} do not fit together"
         );
-        let (op, inputs) = (Op::Suppress { max_overlap, min_score }, [self, scores].map(Self::as_floats));
+        let (op, inputs) =
+            (Op::Suppress { max_overlap, min_score }, [self, scores].map(Self::as_floats));
         self.builder.add(op, &inputs, ElementType::I64, &[shape[0], shape[1], limit.min(shape[2])])
     }
 
     /// See [`gpulanes::Scope::roi_align`]. The result has this `shape`.
-    pub(crate) fn roi_align(self, [regions, images]: [Self; 2], pooling: RoiPooling, shape: &[usize]) -> Result<Self> {
+    pub(crate) fn roi_align(
+        self,
+        [regions, images]: [Self; 2],
+        pooling: RoiPooling,
+        shape: &[usize],
+    ) -> Result<Self> {
         let inputs = [self.as_floats(), regions.as_floats(), images.as_i64()?];
         self.builder.add(Op::RoiAlign(pooling), &inputs, inputs[0].element(), shape)
     }

@@ -97,7 +97,9 @@ impl<'a> Value<'a> {
             }
             _ if count == 1 => Ok(self),
             Reduction::Max => self.builder.add(op, &[self], self.element(), &shape),
-            _ if self.element() == ElementType::Bool => Err(invalid!("it cannot add or multiply booleans")),
+            _ if self.element() == ElementType::Bool => {
+                Err(invalid!("it cannot add or multiply booleans"))
+            }
             _ => self.builder.add(op, &[self], self.element(), &shape),
         }
     }

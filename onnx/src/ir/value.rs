@@ -117,7 +117,10 @@ impl<'a> Value<'a> {
         match element {
             ElementType::Bool if element != self.element() => !self.equals(0.0),
             // The runtime saturates a float, where ONNX Runtime wraps one that is a little out of range.
-            _ if self.element().is_float() && element.is_integer() && element.range()[1] < i32::MAX.into() => {
+            _ if self.element().is_float()
+                && element.is_integer()
+                && element.range()[1] < i32::MAX.into() =>
+            {
                 self.changed_by(Function::Convert, ElementType::I64).typed(element)
             }
             _ => self.changed_by(Function::Convert, element),

@@ -10,7 +10,9 @@ use crate::ir::Value;
 pub(super) const OPERATORS: &[Operator] = &[
     one("Abs", |c| Ok(c.x()?.map(Abs))),
     one("Acos", |c| c.x().map(|x| 2.0 * ((1.0 - x) / (1.0 + x)).map(Sqrt).map(Atan))),
-    one("Acosh", |c| c.x().map(|x| x - 1.0).map(|t| (t + t.map(Sqrt) * (t + 2.0).map(Sqrt)).map(LogOnePlus))),
+    one("Acosh", |c| {
+        c.x().map(|x| x - 1.0).map(|t| (t + t.map(Sqrt) * (t + 2.0).map(Sqrt)).map(LogOnePlus))
+    }),
     one("Asin", |c| c.x().map(|x| (x / ((1.0 - x) * (1.0 + x)).map(Sqrt)).map(Atan))),
     one("Asinh", |c| Ok(inverse_sinh(c.x()?))),
     one("Atanh", |c| c.x().map(|x| 0.5 * (x.map(LogOnePlus) - (-x).map(LogOnePlus)))),
@@ -52,7 +54,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Or", |c| binary(c, Value::max)),
     one("Where", |c| Ok(c.x()?.select(c.input(1)?, c.input(2)?))),
     one("Xor", |c| binary(c, |a, b| !a.equals(b))),
-    one("BitShift", |c| bitwise(c, c.choice("direction", &[("LEFT", ShiftLeft), ("RIGHT", ShiftRight)])?)),
+    one("BitShift", |c| {
+        bitwise(c, c.choice("direction", &[("LEFT", ShiftLeft), ("RIGHT", ShiftRight)])?)
+    }),
     one("BitwiseAnd", |c| bitwise(c, BitAnd)),
     one("BitwiseNot", |c| Ok(integers(c.x()?)?.zip(BitXor, -1.0))),
     one("BitwiseOr", |c| bitwise(c, BitOr)),
@@ -95,7 +99,8 @@ fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
     }
     // A GPU's `pow` can return slightly less than an exact root, so the result is raised a little before it
     // is truncated.
-    let real = base.as_floats().zip(Power, exponent.typed(ElementType::F64)) * (1.0 + 2.0 * f64::EPSILON);
+    let real =
+        base.as_floats().zip(Power, exponent.typed(ElementType::F64)) * (1.0 + 2.0 * f64::EPSILON);
     exponent.map(Floor).equals(exponent).select(exact, real.typed(base.element()))
 }
 

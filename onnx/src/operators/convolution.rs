@@ -41,7 +41,8 @@ fn transposed<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         if let Some(wanted) = wanted {
             // The padding is negative if the output is longer than the taps reach.
             let before = padding.before((full_len + extra[axis]) as i128 - wanted as i128);
-            (window.before[axis], zeros[axis + 2][0]) = (before.max(0) as usize, (-before).max(0) as usize);
+            (window.before[axis], zeros[axis + 2][0]) =
+                (before.max(0) as usize, (-before).max(0) as usize);
         }
         let wanted = wanted.map(|wanted| wanted - zeros[axis + 2][0]);
         let before = window.before[axis];

@@ -27,8 +27,13 @@ fn einsum<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         return Err(invalid!("it has no equation"));
     };
     let (equation, operands) = (equation.replace(' ', ""), call.all_inputs()?);
-    require!(operands.len() <= MAX_OPERANDS, "it has {} operands, and the limit is {MAX_OPERANDS}", operands.len());
-    let (left, right) = equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
+    require!(
+        operands.len() <= MAX_OPERANDS,
+        "it has {} operands, and the limit is {MAX_OPERANDS}",
+        operands.len()
+    );
+    let (left, right) =
+        equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
     let mismatch = || {
         let shapes = Vec::from_iter(operands.iter().map(|it| it.shape()));
         invalid!("its equation {equation:?} does not fit {shapes:?}")
@@ -42,8 +47,14 @@ fn einsum<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let mut uses = BTreeMap::<u8, usize>::new();
     terms.iter().flat_map(|it| &it.labels).for_each(|&label| *uses.entry(label).or_default() += 1);
     let output = match right {
-        Some(text) => labels(text, uses.range(..=LAST_BROADCAST_LABEL).count()).ok_or_else(mismatch)?,
-        None => uses.iter().filter(|it| *it.0 <= LAST_BROADCAST_LABEL || *it.1 == 1).map(|it| *it.0).collect(),
+        Some(text) => {
+            labels(text, uses.range(..=LAST_BROADCAST_LABEL).count()).ok_or_else(mismatch)?
+        }
+        None => uses
+            .iter()
+            .filter(|it| *it.0 <= LAST_BROADCAST_LABEL || *it.1 == 1)
+            .map(|it| *it.0)
+            .collect(),
     };
     if !output.iter().all(|label| uses.contains_key(label)) {
         return Err(mismatch());
@@ -58,7 +69,8 @@ fn einsum<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 
 /// The labels in `text`, with this many for an ellipsis.
 fn labels(text: &str, broadcast: usize) -> Option<Vec<u8>> {
-    let (before, after, broadcast) = text.split_once("...").map_or((text, "", 0), |it| (it.0, it.1, broadcast));
+    let (before, after, broadcast) =
+        text.split_once("...").map_or((text, "", 0), |it| (it.0, it.1, broadcast));
     let unnamed = (0..broadcast as u8).rev().map(|from_end| LAST_BROADCAST_LABEL - from_end);
     let are_letters = before.bytes().chain(after.bytes()).all(|it| it.is_ascii_alphabetic());
     are_letters.then(|| before.bytes().chain(unnamed).chain(after.bytes()).collect())
@@ -70,7 +82,11 @@ impl<'a> Term<'a> {
     }
 
     fn extents(&self, labels: &[u8]) -> Vec<usize> {
-        labels.iter().flat_map(|&label| self.axis(label)).map(|axis| self.value.shape()[axis]).collect()
+        labels
+            .iter()
+            .flat_map(|&label| self.axis(label))
+            .map(|axis| self.value.shape()[axis])
+            .collect()
     }
 
     /// The value with its axes in the order of `labels`.
@@ -80,21 +96,37 @@ impl<'a> Term<'a> {
 
     /// Takes the diagonal of any two axes that have one label.
     fn diagonals(self) -> Result<Self> {
-        let repeats = |second: usize| Some((self.axis(self.labels[second]).filter(|&it| it < second)?, second));
-        let Some((first, second)) = (0..self.labels.len()).find_map(repeats) else { return Ok(self) };
+        let repeats = |second: usize| {
+            Some((self.axis(self.labels[second]).filter(|&it| it < second)?, second))
+        };
+        let Some((first, second)) = (0..self.labels.len()).find_map(repeats) else {
+            return Ok(self);
+        };
         let (mut shape, mut labels) = (self.value.shape(), self.labels);
         let extent = shape.remove(second);
-        require!(shape[first] == extent, "{:?} has no diagonal along {first} and {second}", self.value.shape());
+        require!(
+            shape[first] == extent,
+            "{:?} has no diagonal along {first} and {second}",
+            self.value.shape()
+        );
         shape[first] *= extent;
         labels.remove(second);
-        let value = self.value.moved(second, first)?.reshape(&shape)?.slice(first, 0, extent, extent + 1)?;
+        let value = self.value.moved(second, first)?.reshape(&shape)?.slice(
+            first,
+            0,
+            extent,
+            extent + 1,
+        )?;
         Self { value, labels }.diagonals()
     }
 
     /// Sums over the axes whose labels are not `kept`.
     fn summed(self, kept: &[u8]) -> Result<Self> {
-        let axes = Vec::from_iter((0..self.labels.len()).filter(|&axis| !kept.contains(&self.labels[axis])));
-        let labels = Vec::from_iter(self.labels.iter().copied().filter(|label| kept.contains(label)));
+        let axes = Vec::from_iter(
+            (0..self.labels.len()).filter(|&axis| !kept.contains(&self.labels[axis])),
+        );
+        let labels =
+            Vec::from_iter(self.labels.iter().copied().filter(|label| kept.contains(label)));
         let value = self.value.reduce(Reduction::Sum, &axes)?.reshape(&self.extents(&labels))?;
         Ok(Self { value, labels })
     }
@@ -102,16 +134,23 @@ impl<'a> Term<'a> {
     /// Multiplies two terms, and sums over the labels that are not needed `later`.
     fn contract(self, other: Self, later: &[u8]) -> Result<Self> {
         // An axis that one side broadcasts is summed on the other side alone.
-        let shared = self.labels.iter().copied().filter(|&it| self.extents(&[it]) == other.extents(&[it]));
+        let shared =
+            self.labels.iter().copied().filter(|&it| self.extents(&[it]) == other.extents(&[it]));
         let kept = Vec::from_iter(shared.chain(later.iter().copied()));
         for &label in self.labels.iter().filter(|label| !kept.contains(label)) {
             let extents = [self.extents(&[label]), other.extents(&[label])].concat();
-            require!(extents.len() == 1 || extents.contains(&1), "its axes of extents {extents:?} do not broadcast");
+            require!(
+                extents.len() == 1 || extents.contains(&1),
+                "its axes of extents {extents:?} do not broadcast"
+            );
         }
         let (a, b) = (self.summed(&kept)?, other.summed(&kept)?);
-        let (both, rows): (Vec<_>, Vec<_>) = a.labels.iter().partition(|&&label| b.axis(label).is_some());
-        let (batch, inner): (Vec<_>, Vec<_>) = both.into_iter().partition(|label| later.contains(label));
-        let columns = Vec::from_iter(b.labels.iter().copied().filter(|&label| a.axis(label).is_none()));
+        let (both, rows): (Vec<_>, Vec<_>) =
+            a.labels.iter().partition(|&&label| b.axis(label).is_some());
+        let (batch, inner): (Vec<_>, Vec<_>) =
+            both.into_iter().partition(|label| later.contains(label));
+        let columns =
+            Vec::from_iter(b.labels.iter().copied().filter(|&label| a.axis(label).is_none()));
         let matrices = |term: &Self, sides: [&[u8]; 2]| {
             let merged = sides.map(|labels| term.extents(labels).iter().product());
             let arranged = term.arranged(&[&batch, sides[0], sides[1]].concat())?;
@@ -120,7 +159,8 @@ impl<'a> Term<'a> {
         let (left, right) = (matrices(&a, [&rows, &inner])?, matrices(&b, [&inner, &columns])?);
         let product = if inner.is_empty() { left * right } else { matmul(left, right)? };
         product.builder.check()?;
-        let shape = [&product.shape()[..batch.len()], &a.extents(&rows), &b.extents(&columns)].concat();
+        let shape =
+            [&product.shape()[..batch.len()], &a.extents(&rows), &b.extents(&columns)].concat();
         Ok(Self { value: product.reshape(&shape)?, labels: [batch, rows, columns].concat() })
     }
 }

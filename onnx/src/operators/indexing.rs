@@ -24,7 +24,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn combine(call: &Call<'_>) -> Result<Combine> {
     use Combine::{Add, Max, Min, Multiply, Replace};
-    call.choice("reduction", &[("none", Replace), ("add", Add), ("mul", Multiply), ("min", Min), ("max", Max)])
+    call.choice(
+        "reduction",
+        &[("none", Replace), ("add", Add), ("mul", Multiply), ("min", Min), ("max", Max)],
+    )
 }
 
 fn scatter_elements<'a>(call: &Call<'a>) -> Result<Value<'a>> {
@@ -36,28 +39,39 @@ fn scatter_elements<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 fn slices<'a>(call: &Call<'a>, shared: usize) -> Result<(Value<'a>, Value<'a>, Vec<usize>)> {
     let (x, indices) = (call.x()?, call.input(1)?);
     let (dims, shape) = (x.shape(), indices.shape());
-    let mismatch = || invalid!("its indices {shape:?} do not fit {dims:?} with {shared} batch axes");
+    let mismatch =
+        || invalid!("its indices {shape:?} do not fit {dims:?} with {shared} batch axes");
     let (&depth, outer) = shape.split_last().ok_or_else(mismatch)?;
-    let fits = shared <= outer.len() && shared + depth <= dims.len() && dims[..shared] == shape[..shared];
+    let fits =
+        shared <= outer.len() && shared + depth <= dims.len() && dims[..shared] == shape[..shared];
     let (indexed, inner) = fits.then(|| dims.split_at(shared + depth)).ok_or_else(mismatch)?;
     let along = |axis: usize| match axis.checked_sub(shared) {
         None => indices.positions(axis),
         Some(at) => indices.narrow(outer.len(), at, 1),
     };
     let along = (0..indexed.len()).map(along).collect::<Result<Vec<_>>>()?;
-    let offsets = if along.is_empty() { x.builder.indices(1, |_| 0)? } else { Value::offsets(&along, indexed)? };
+    let offsets = if along.is_empty() {
+        x.builder.indices(1, |_| 0)?
+    } else {
+        Value::offsets(&along, indexed)?
+    };
     let list = x.reshape(&[indexed, inner].map(|part| part.iter().product()))?;
     Ok((list, offsets.expand(&[outer, &[1]].concat())?.flattened()?, [outer, inner].concat()))
 }
 
 fn gather_slices<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (list, offsets, shape) = slices(call, call::extents("batch_dims", &[call.int("batch_dims", 0)?])?[0])?;
+    let (list, offsets, shape) =
+        slices(call, call::extents("batch_dims", &[call.int("batch_dims", 0)?])?[0])?;
     list.gather(0, offsets)?.reshape(&shape)
 }
 
 fn scatter_slices<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let ((list, offsets, shape), updates) = (slices(call, 0)?, call.input(2)?);
-    require!(updates.shape() == shape, "its updates are {:?}, but {shape:?} is needed", updates.shape());
+    require!(
+        updates.shape() == shape,
+        "its updates are {:?}, but {shape:?} is needed",
+        updates.shape()
+    );
     let updates = updates.reshape(&[offsets.len(), list.shape()[1]])?;
     list.scatter(0, offsets.trailing(1)?, updates, combine(call)?)?.reshape(&call.x()?.shape())
 }
@@ -65,7 +79,12 @@ fn scatter_slices<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 /// Lowers `TensorScatter`, which writes each sequence's update from that sequence's own position on.
 fn update_cache<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (cache, update, axis) = (call.x()?, call.input(1)?, call.axis(-2)?);
-    require!(update.rank() == cache.rank(), "its update {:?} does not fit {:?}", update.shape(), cache.shape());
+    require!(
+        update.rank() == cache.rank(),
+        "its update {:?} does not fit {:?}",
+        update.shape(),
+        cache.shape()
+    );
     let starts = call.optional(2).map_or(call.builder.indices(1, |_| 0), Value::as_i64)?;
     let mut indices = starts.flattened()?.trailing(cache.rank() - 1)? + update.positions(axis)?;
     if call.choice("mode", &[("linear", false), ("circular", true)])? {
@@ -84,10 +103,12 @@ fn top_k<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
 }
 
 fn one_hot<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (indices, depth, values) = (call.x()?, call.extent("depth", 1)?, call.input(2)?.reshape(&[2])?);
+    let (indices, depth, values) =
+        (call.x()?, call.extent("depth", 1)?, call.input(2)?.reshape(&[2])?);
     let axis = call::axis(call.int("axis", -1)?, indices.rank() + 1)?;
     let indices = indices.cast(ElementType::I64).with_axis(axis)?;
-    let classes = call.builder.counting(element_count(&[depth])?)?.trailing(indices.rank() - axis - 1)?;
+    let classes =
+        call.builder.counting(element_count(&[depth])?)?.trailing(indices.rank() - axis - 1)?;
     let is_on = indices.less(0.0).select(indices + depth as f64, indices).equals(classes);
     Ok(is_on.select(values.narrow(0, 1, 1)?, values.narrow(0, 0, 1)?))
 }
@@ -96,13 +117,18 @@ fn reverse_sequences<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, lengths) = (call.image(0)?, call.input(1)?.as_i64()?);
     let axes = call::axes(&[call.int("time_axis", 0)?, call.int("batch_axis", 1)?], 2)?;
     let (shape, time, batch) = (x.shape(), axes[0], axes[1]);
-    require!(lengths.shape() == [shape[batch]], "its lengths {:?} do not fit {shape:?}", lengths.shape());
+    require!(
+        lengths.shape() == [shape[batch]],
+        "its lengths {:?} do not fit {shape:?}",
+        lengths.shape()
+    );
     lengths.check_lengths(shape[time])?;
     let along = |axis: usize| call.builder.counting(shape[axis])?.trailing(1 - axis);
     let (lengths, step) = (lengths.trailing(1 - batch)?, along(time)?);
     let mut sources = [along(batch)?; 2];
     sources[time] = step.less(lengths).select(lengths - 1.0 - step, step);
-    x.reshape(&[&[shape[0] * shape[1]], &shape[2..]].concat())?.gather(0, Value::offsets(&sources, &shape[..2])?)
+    x.reshape(&[&[shape[0] * shape[1]], &shape[2..]].concat())?
+        .gather(0, Value::offsets(&sources, &shape[..2])?)
 }
 
 /// Lowers `Col2Im`, which adds up overlapping blocks. They are added into the padded image, which is then cropped.
@@ -110,7 +136,10 @@ fn columns_to_image<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let [image, block] = [("image_shape", 1), ("block_shape", 2)]
         .map(|(name, index)| call::extents(name, &call.required_list(name, index)?));
     let (x, image, block) = (call.x()?, image?, block?);
-    require!(image.len() == block.len() && image.len() <= 4, "its blocks {block:?} do not fit the image {image:?}");
+    require!(
+        image.len() == block.len() && image.len() <= 4,
+        "its blocks {block:?} do not fit the image {image:?}"
+    );
     element_count(&image)?;
     let ((window, places), rank) = (Window::sliding(call, &image, &block, false)?, image.len());
     let (mut offsets, mut padded) = (call.builder.indices(1, |_| 0)?, Vec::new());
@@ -118,9 +147,12 @@ fn columns_to_image<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         let taps = call.builder.counting(block[axis])?.trailing(2 * rank - axis - 1)?;
         let starts = call.builder.counting(places[axis])?.trailing(rank - axis - 1)?;
         padded.push(window.before[axis] + image[axis] + window.after[axis]);
-        offsets = offsets * padded[axis] as f64 + taps * window.dilation[axis] as f64 + starts * window.stride[axis] as f64;
+        offsets = offsets * padded[axis] as f64
+            + taps * window.dilation[axis] as f64
+            + starts * window.stride[axis] as f64;
     }
-    let (taps, count, area) = (element_count(&block)?, element_count(&places)?, element_count(&padded)?);
+    let (taps, count, area) =
+        (element_count(&block)?, element_count(&places)?, element_count(&padded)?);
     let dims = x.shape();
     require!(
         dims.len() == 3 && dims[1].is_multiple_of(taps) && dims[2] == count,
@@ -128,7 +160,8 @@ fn columns_to_image<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     );
     let (planes, flat) = ([dims[0], dims[1] / taps], offsets.reshape(&[1, 1, offsets.len()])?);
     let zeros = call.builder.full(x.element(), &[planes[0], planes[1], area], 0.0)?;
-    let sums = zeros.scatter(2, flat, x.reshape(&[planes[0], planes[1], flat.len()])?, Combine::Add)?;
+    let sums =
+        zeros.scatter(2, flat, x.reshape(&[planes[0], planes[1], flat.len()])?, Combine::Add)?;
     let whole = sums.reshape(&[&planes[..], &padded].concat())?;
     (0..rank).try_fold(whole, |y, axis| y.narrow(axis + 2, window.before[axis], image[axis]))
 }

@@ -61,7 +61,9 @@ pub(crate) fn lower(
 ) -> Result<Program, Error> {
     let builder = &Builder::new(settings);
     let mut lowerer = Lowerer { builder, network, run_constant, values: HashMap::new() };
-    for (position, (input, InputSpec { element, shape, elements })) in piece.inputs.iter().zip(inputs).enumerate() {
+    for (position, (input, InputSpec { element, shape, elements })) in
+        piece.inputs.iter().zip(inputs).enumerate()
+    {
         let value = builder.for_node(None, || {
             let given = match elements {
                 Some(bytes) => builder.known(Array::checked(*element, bytes.clone(), shape)?),
@@ -74,7 +76,8 @@ pub(crate) fn lower(
     }
     lowerer.nodes(&piece.nodes)?;
     let mut outputs = Vec::from_iter(piece.outputs.iter().map(|&(value, _)| lowerer.value(value)));
-    for (output, port) in outputs.iter_mut().zip(&network.graph.outputs).filter(|_| piece.is_whole) {
+    for (output, port) in outputs.iter_mut().zip(&network.graph.outputs).filter(|_| piece.is_whole)
+    {
         let typed = builder.for_node(None, || Ok(converted(*output, port.element)));
         *output = typed.map_err(|problem| problem.in_node(&format!("output {:?}", port.name)))?;
     }
@@ -96,7 +99,8 @@ impl<'a> Lowerer<'a> {
             let (node, results) = (&self.network.graph.nodes[index], self.outputs_of(index)?);
             for (position, output) in node.outputs.iter().enumerate() {
                 let Some(output) = *output else { continue };
-                let missing = || unsupported!("its output {position} is not supported").in_node(&node.label);
+                let missing =
+                    || unsupported!("its output {position} is not supported").in_node(&node.label);
                 self.values.insert(output, *results.get(position).ok_or_else(missing)?);
             }
         }

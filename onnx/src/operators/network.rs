@@ -40,10 +40,8 @@ impl Refusals {
     }
 
     fn into_items(self) -> Vec<String> {
-        let item = |(line, noun, count)| match (noun, count) {
-            ("node", 1) => format!("{line} (1 node)"),
-            (_, 1) => line,
-            _ => format!("{line} ({count} {noun}s)"),
+        let item = |(line, noun, count)| {
+            if count == 1 { line } else { format!("{line} ({count} {noun}s)") }
         };
         self.lines.into_iter().map(item).collect()
     }
@@ -61,7 +59,9 @@ impl Network {
         for node in &graph.nodes {
             match operator_of(node) {
                 Ok(operator) => found.push(operator),
-                Err(Problem::Unsupported(what)) => refusals.add(&node.operator, "node", &node.label, &what),
+                Err(Problem::Unsupported(what)) => {
+                    refusals.add(&node.operator, "node", &node.label, &what)
+                }
                 Err(Problem::Invalid(problem)) => {
                     return Err(Error::model(format_args!("{}: {problem}", node.label)));
                 }

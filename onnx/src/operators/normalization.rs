@@ -91,7 +91,8 @@ fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|index| per_channel(call, index, x));
     let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
     // Before opset 14, only its outputs say that a node is training.
-    let is_training = if call.opset < 14 { call.node.named_outputs > 1 } else { call.flag("training_mode")? };
+    let is_training =
+        if call.opset < 14 { call.node.named_outputs > 1 } else { call.flag("training_mode")? };
     if !is_training {
         let factor = scale / (variance + epsilon(call)?).map(Function::Sqrt);
         return Ok(vec![(x * factor + (bias - mean * factor)).typed(x.element()).reshape(&shape)?]);
@@ -102,7 +103,13 @@ fn batch<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
         |old: Value<'a>, new| (old * momentum + (1.0 - momentum) * new).reshape(&[old.len()]);
     let y = (moments.normalised(epsilon(call)?) * scale + bias).typed(x.element());
     let running = [blend(mean, moments.mean)?, blend(variance, moments.variance)?];
-Ok(vec![y.reshape(&shape)?, running[0], running[1], moments.mean.flattened()?, moments.variance.flattened()?])
+    Ok(vec![
+        y.reshape(&shape)?,
+        running[0],
+        running[1],
+        moments.mean.flattened()?,
+        moments.variance.flattened()?,
+    ])
 }
 
 /// PyTorch exports a group norm as this operator with a scale of ones and a bias of zeros, which a

@@ -52,7 +52,10 @@ pub(super) const fn many(name: &'static str, lowering: Many) -> Operator {
     new(name, Lowering::Many(lowering))
 }
 
-pub(super) const fn control(name: &'static str, read: fn(Attributes<'_>) -> Result<Control>) -> Operator {
+pub(super) const fn control(
+    name: &'static str,
+    read: fn(Attributes<'_>) -> Result<Control>,
+) -> Operator {
     new(name, Lowering::Control(read))
 }
 

@@ -1,11 +1,10 @@
 //! Pools over windows, and over whole images.
 
-use gpulanes::ops::{Combine, Pooling};
+use gpulanes::ops::Pooling;
 
-use super::call::{self, Call};
+use super::call::Call;
 use super::operator::{Operator, many, one};
-use super::window::{per_axis, rounds_up};
-use crate::array::element_count;
+use super::window::{Padding, per_axis, rounds_up};
 use crate::element::ElementType;
 use crate::error::{Result, require};
 use crate::ir::{Function, Reduction, Value, Window};
@@ -17,12 +16,25 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GlobalMaxPool", |c| over_image(c.image(0)?, Reduction::Max)),
     one("LpPool", |c| p_norm(c, |powers| Windows::of(c)?.sums(powers))),
     many("MaxPool", max_pool),
-    one("MaxUnpool", max_unpool).host(&[2]),
 ];
 
 pub(super) fn average<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let kind = if call.flag("count_include_pad")? { Pooling::average } else { Pooling::average_inside };
-    Windows::of(call)?.pool(call.x()?, kind)
+    let (windows, x) = (Windows::of(call)?, call.x()?);
+    if !call.flag("count_include_pad")? {
+        return windows.pool(x, Pooling::average_inside);
+    }
+    let y = windows.pool(x, Pooling::average)?;
+    if call.opset < 19 || windows.rounds_up || matches!(Padding::of(call)?, Padding::Same { .. }) {
+        return Ok(y);
+    }
+    // From opset 19 on, ONNX Runtime does not count the part of a window that exceeds the padded input.
+    let Window { before, after, dilation, .. } = Window::of(call, windows.kernel.len())?;
+    let share = |(axis, &taps): (usize, &usize)| {
+        let counted = (before[axis] + x.shape()[axis + 2] + after[axis]).div_ceil(dilation[axis]);
+        counted.min(taps) as f64 / taps as f64
+    };
+    let share: f64 = windows.kernel.iter().enumerate().map(share).product();
+    Ok(if share == 1.0 { y } else { y / share })
 }
 
 pub(super) fn over_image(x: Value<'_>, reduction: Reduction) -> Result<Value<'_>> {
@@ -42,25 +54,6 @@ fn max_pool<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
         outputs.push(windows.max_indices(call.x()?, call.flag("storage_order")?)?);
     }
     Ok(outputs)
-}
-
-/// The indices are offsets in the shape that the windows span. As in ONNX's own tests, a larger `output_shape` only
-/// adds zeros after that.
-fn max_unpool<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (x, indices) = (call.image(1)?, call.input(1)?);
-    let (mut shape, rank) = (x.shape(), x.rank() - 2);
-    require!(indices.shape() == shape, "its indices are {:?}, but its input is {shape:?}", indices.shape());
-    let (window, kernel) = (Window::of(call, rank)?, per_axis(call, "kernel_shape", rank, 1)?);
-    for (axis, extent) in shape[2..].iter_mut().enumerate() {
-        let spanned = extent.saturating_sub(1).saturating_mul(window.stride[axis]).saturating_add(kernel[axis]);
-        *extent = spanned.saturating_sub(window.before[axis] + window.after[axis]);
-    }
-    let wanted = call.list("output_shape", 2)?.map_or(Ok(shape.clone()), |it| call::extents("output_shape", &it))?;
-    require!(wanted.len() == shape.len(), "its output_shape {wanted:?} does not fit {shape:?}");
-    shape.iter_mut().zip(&wanted).for_each(|(own, &wanted)| *own = wanted.min(*own));
-    let zeros = call.builder.full(x.element(), &[element_count(&shape)?], 0.0)?;
-    let y = zeros.scatter(0, indices.flattened()?, x.flattened()?, Combine::Replace)?.reshape(&shape)?;
-    y.pad(&Vec::from_iter(shape.iter().zip(wanted).map(|(own, wanted)| [0, wanted - own])), 0.0)
 }
 
 struct Windows {

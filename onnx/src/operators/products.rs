@@ -18,7 +18,7 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         None => a.product(b, alpha),
         Some(c)
             if [alpha, beta] == [1.0; 2]
-&& c.element().is_float()
+                && c.element().is_float()
                 && [&shape[1..], &[1, shape[1]]].contains(&&*c.shape()) =>
         {
             let weight = if call.flag("transB")? { call.input(1)? } else { b.permute(&[1, 0])? };

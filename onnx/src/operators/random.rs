@@ -17,13 +17,16 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn draw<'a>(call: &Call<'a>, is_normal: bool, shape: &[usize]) -> Result<Value<'a>> {
     let seed = call.floats("seed")?.and_then(<[f32]>::first).map_or(0, |seed| seed.to_bits());
-    Value::concat(&[call.builder.indices(1, |_| seed as usize)?, call.input(1)?], 0)?.random(is_normal, shape)
+    Value::concat(&[call.builder.indices(1, |_| seed as usize)?, call.input(1)?], 0)?
+        .random(is_normal, shape)
 }
 
 fn shape(call: &Call<'_>) -> Result<Vec<usize>> {
     match call.optional(0) {
         Some(like) => Ok(like.shape()),
-        None => call::extents("shape", call.ints("shape")?.ok_or_else(|| invalid!("it has no shape"))?),
+        None => {
+            call::extents("shape", call.ints("shape")?.ok_or_else(|| invalid!("it has no shape"))?)
+        }
     }
 }
 
@@ -33,7 +36,10 @@ fn typed<'a>(call: &Call<'a>, y: Value<'a>) -> Result<Value<'a>> {
 }
 
 fn normal<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    typed(call, draw(call, true, &shape(call)?)? * call.float("scale", 1.0)? + call.float("mean", 0.0)?)
+    typed(
+        call,
+        draw(call, true, &shape(call)?)? * call.float("scale", 1.0)? + call.float("mean", 0.0)?,
+    )
 }
 
 fn uniform<'a>(call: &Call<'a>) -> Result<Value<'a>> {
@@ -48,7 +54,9 @@ fn multinomial<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         return Err(invalid!("its input is {:?}, but [batch, classes] is needed", logits.shape()));
     };
     let sums = logits.typed(ElementType::F64).softmax(1, false)?.cumsum(1)?.with_axis(1)?;
-    let levels = sums.narrow(2, classes - 1, 1)? * draw(call, false, &[batch, samples, 1])?.typed(sums.element());
-    let picked = sums.greater(levels).reduce(Reduction::ArgMax, &[2])?.reshape(&[batch, samples])?;
+    let levels = sums.narrow(2, classes - 1, 1)?
+        * draw(call, false, &[batch, samples, 1])?.typed(sums.element());
+    let picked =
+        sums.greater(levels).reduce(Reduction::ArgMax, &[2])?.reshape(&[batch, samples])?;
     Ok(picked.typed(call.element("dtype")?.unwrap_or(ElementType::I32)))
 }

@@ -26,7 +26,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ReduceSumSquare", |c| match c.x()?.element().is_float() {
         true => reduce(c, sum_of_squares),
         false => reduce(c, |x, axes| (x * x).reduce(Sum, axes)),
-    }).host(&[1]),
+    })
+    .host(&[1]),
 ];
 
 fn reduce<'a>(
@@ -69,9 +70,13 @@ fn cumulative<'a>(
     neutral: f64,
     function: fn(Value<'a>, usize) -> Result<Value<'a>>,
 ) -> Result<Value<'a>> {
-    let (axis, is_reversed) = (call::axis(call.scalar(1)? as i64, call.x()?.rank())?, call.flag("reverse")?);
+    let (axis, is_reversed) =
+        (call::axis(call.scalar(1)? as i64, call.x()?.rank())?, call.flag("reverse")?);
     let turned = |x: Value<'a>| if is_reversed { x.reversed(axis) } else { Ok(x) };
-    turned(function(delayed(turned(call.x()?)?, axis, call.flag("exclusive")?.into(), neutral)?, axis)?)
+    turned(function(
+        delayed(turned(call.x()?)?, axis, call.flag("exclusive")?.into(), neutral)?,
+        axis,
+    )?)
 }
 
 /// Moves the elements along `axis` on by `gap`, and fills the start with `neutral`.
@@ -83,7 +88,8 @@ fn delayed(x: Value<'_>, axis: usize, gap: usize, neutral: f64) -> Result<Value<
 
 /// Each round doubles the number of factors that every element has.
 fn running_products(x: Value<'_>, axis: usize) -> Result<Value<'_>> {
-    let mut gaps = (0..usize::BITS).map(|round| 1 << round).take_while(|&gap| gap < x.shape()[axis]);
+    let mut gaps =
+        (0..usize::BITS).map(|round| 1 << round).take_while(|&gap| gap < x.shape()[axis]);
     gaps.try_fold(x, |x, gap| Ok(x * delayed(x, axis, gap, 1.0)?))
 }
 

@@ -1,13 +1,17 @@
 //! The list of all supported operators.
 
 use super::operator::Operator;
-use super::{activations, arithmetic, attention, control, convolution, einsum, indexing, losses, normalization, pooling, products, quantization, random, recurrent, reductions, resize, sampling, selection, shapes, signal, slicing};
+use super::{
+    activations, arithmetic, attention, control_flow, convolution, einsum, indexing, losses,
+    normalization, pooling, products, quantization, random, recurrent, reductions, resize,
+    sampling, selection, shapes, signal, slicing, unpooling,
+};
 
 const FAMILIES: &[&[Operator]] = &[
     activations::OPERATORS,
     arithmetic::OPERATORS,
     attention::OPERATORS,
-    control::OPERATORS,
+    control_flow::OPERATORS,
     convolution::OPERATORS,
     einsum::OPERATORS,
     indexing::OPERATORS,
@@ -25,6 +29,7 @@ const FAMILIES: &[&[Operator]] = &[
     shapes::OPERATORS,
     signal::OPERATORS,
     slicing::OPERATORS,
+    unpooling::OPERATORS,
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Operator> {
@@ -41,7 +46,12 @@ mod tests {
         let table = page.split("## Operators").nth(1).unwrap().split("\n#").next().unwrap();
         let rows = table.lines().filter_map(|line| line.split('|').nth(2));
         let mut listed = Vec::from_iter(rows.flat_map(|cell| cell.split('`').skip(1).step_by(2)));
-        let mut known = Vec::from_iter(super::FAMILIES.concat().into_iter().map(|it| it.name.trim_start_matches("com.microsoft.")));
+        let mut known = Vec::from_iter(
+            super::FAMILIES
+                .concat()
+                .into_iter()
+                .map(|it| it.name.trim_start_matches("com.microsoft.")),
+        );
         known.push("Constant");
         listed.sort_unstable();
         known.sort_unstable();

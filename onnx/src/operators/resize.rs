@@ -135,7 +135,10 @@ fn axis_resizes(call: &Call<'_>, crops: bool) -> Result<Vec<(usize, AxisResize)>
     let numbers =
         sizes.as_ref().or(scales.as_ref()).ok_or_else(|| invalid!("it has no scales or sizes"))?;
     require!(
-        numbers.len() == axes.len() && numbers.iter().all(|&it| (it > 0.0 || (it == 0.0 && sizes.is_some())) && it.is_finite()),
+        numbers.len() == axes.len()
+            && numbers
+                .iter()
+                .all(|&it| (it > 0.0 || (it == 0.0 && sizes.is_some())) && it.is_finite()),
         "it cannot resize the axes {axes:?} by or to {numbers:?}"
     );
     let region = if crops { given(1)? } else { None };

@@ -9,8 +9,11 @@ use crate::error::{Result, invalid, require};
 use crate::ir::Function::{Floor, Round};
 use crate::ir::Value;
 
-pub(super) const OPERATORS: &[Operator] =
-    &[one("AffineGrid", affine_grid).host(&[1]), one("GridSample", grid_sample), one("RoiAlign", roi_align)];
+pub(super) const OPERATORS: &[Operator] = &[
+    one("AffineGrid", affine_grid).host(&[1]),
+    one("GridSample", grid_sample),
+    one("RoiAlign", roi_align),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outside {
@@ -40,7 +43,8 @@ fn affine_grid<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let margin = f64::from(call.flag("align_corners")?);
     (0..rank).try_fold(column(rank)?, |grid, axis| {
         let extent = size[axis + 2];
-        let at = |index| (2.0 * index as f64 + 1.0 - margin) / (extent as f64 - margin).max(1.0) - 1.0;
+        let at =
+            |index| (2.0 * index as f64 + 1.0 - margin) / (extent as f64 - margin).max(1.0) - 1.0;
         let positions = call.builder.table(matrices.element(), &[extent], (0..extent).map(at))?;
         Ok(grid + positions.trailing(rank - axis)? * column(rank - 1 - axis)?)
     })
@@ -51,7 +55,11 @@ fn grid_sample<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, grid) = (call.image(1)?, call.input(1)?.widened());
     let (dims, shape, rank) = (x.shape(), grid.shape(), x.rank() - 2);
     require!(
-        rank <= 3 && shape.len() == dims.len() && shape[0] == dims[0] && shape[rank + 1] == rank && !dims[2..].contains(&0),
+        rank <= 3
+            && shape.len() == dims.len()
+            && shape[0] == dims[0]
+            && shape[rank + 1] == rank
+            && !dims[2..].contains(&0),
         "its grid {shape:?} does not fit {dims:?}"
     );
     let mut taps = vec![Tap {
@@ -67,22 +75,32 @@ fn grid_sample<'a>(call: &Call<'a>) -> Result<Value<'a>> {
             weight: outer.weight * inner.weight,
             is_inside: outer.is_inside.min(inner.is_inside),
         };
-        taps = taps.into_iter().flat_map(|outer| own.iter().map(move |inner| joined(outer, inner))).collect();
+        taps = taps
+            .into_iter()
+            .flat_map(|outer| own.iter().map(move |inner| joined(outer, inner)))
+            .collect();
     }
-    let pixels = x.moved(1, rank + 1)?.reshape(&[dims[0] * dims[2..].iter().product::<usize>(), dims[1]])?;
+    let pixels =
+        x.moved(1, rank + 1)?.reshape(&[dims[0] * dims[2..].iter().product::<usize>(), dims[1]])?;
     let term = |tap: &Tap<'a>| -> Result<_> {
         let values = pixels.gather(0, tap.offset.reshape(&shape[..=rank])?)?;
         Ok(tap.is_inside.select(values.widened() * tap.weight, 0.0))
     };
-    let sum = taps[1..].iter().try_fold(term(&taps[0])?, |sum, tap| term(tap).map(|term| sum + term))?;
+    let sum =
+        taps[1..].iter().try_fold(term(&taps[0])?, |sum, tap| term(tap).map(|term| sum + term))?;
     sum.typed(x.element()).moved(rank + 1, 1)
 }
 
 /// The taps along an axis of this `extent`, for `positions` that run from -1 to 1.
 fn taps_along<'a>(call: &Call<'a>, positions: Value<'a>, extent: f64) -> Result<Vec<Tap<'a>>> {
     let modes = [("linear", 2), ("bilinear", 2), ("nearest", 1), ("cubic", 4), ("bicubic", 4)];
-    let paddings = [("zeros", Outside::Zeros), ("border", Outside::Border), ("reflection", Outside::Reflection)];
-    let (outside, aligns_corners) = (call.choice("padding_mode", &paddings)?, call.flag("align_corners")?);
+    let paddings = [
+        ("zeros", Outside::Zeros),
+        ("border", Outside::Border),
+        ("reflection", Outside::Reflection),
+    ];
+    let (outside, aligns_corners) =
+        (call.choice("padding_mode", &paddings)?, call.flag("align_corners")?);
     let positions = match aligns_corners {
         true => (positions + 1.0) / 2.0 * (extent - 1.0),
         false => ((positions + 1.0) * extent - 1.0) / 2.0,
@@ -118,18 +136,27 @@ fn taps_along<'a>(call: &Call<'a>, positions: Value<'a>, extent: f64) -> Result<
 fn roi_align<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (x, corners) = (call.x()?, call.input(1)?.widened());
     let (&[_, channels, _, _], &[count, 4]) = (&x.shape()[..], &corners.shape()[..]) else {
-        return Err(invalid!("its input {:?} and its rois {:?} do not fit", x.shape(), corners.shape()));
+        return Err(invalid!(
+            "its input {:?} and its rois {:?} do not fit",
+            x.shape(),
+            corners.shape()
+        ));
     };
     let mut modes = [("half_pixel", true), ("output_half_pixel", false)];
     modes.rotate_left(usize::from(call.opset < 16));
     let has_half_pixels = call.choice("coordinate_transformation_mode", &modes)?;
     // The corners are rounded before they are subtracted, because a size's last bit can decide the number of samples.
-    let corners = corners * call.float("spatial_scale", 1.0)? - if has_half_pixels { 0.5 } else { 0.0 };
+    let corners =
+        corners * call.float("spatial_scale", 1.0)? - if has_half_pixels { 0.5 } else { 0.0 };
     let (starts, ends) = (corners.narrow(1, 0, 2)?, corners.narrow(1, 2, 2)?);
     let sizes = if has_half_pixels { ends - starts } else { (ends - starts).max(1.0) };
     let bins = [call.count("output_height", 1)?, call.count("output_width", 1)?];
     let pooling = RoiPooling::new(bins).samples(call.int("sampling_ratio", 0)?.max(0) as usize);
-    let pooling = if call.choice("mode", &[("avg", false), ("max", true)])? { pooling.max() } else { pooling };
+    let pooling = if call.choice("mode", &[("avg", false), ("max", true)])? {
+        pooling.max()
+    } else {
+        pooling
+    };
     let regions = [Value::concat(&[starts, sizes], 1)?, call.input(2)?.reshape(&[count])?];
     x.roi_align(regions, pooling, &[count, channels, bins[0], bins[1]])
 }

@@ -60,21 +60,29 @@ fn eye<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 }
 
 fn range<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let ([start, limit, step], element) = ([call.scalar(0)?, call.scalar(1)?, call.scalar(2)?], call.x()?.element());
+    let ([start, limit, step], element) =
+        ([call.scalar(0)?, call.scalar(1)?, call.scalar(2)?], call.x()?.element());
     let mut len = ((limit - start) / step).ceil();
     require!(len.is_finite(), "there is no range from {start} to {limit} in steps of {step}");
     let wide = if element.is_float() { ElementType::F64 } else { ElementType::I64 };
     if !element.is_float() {
-        let exact = |index| -> Result<_> { Ok(call.array(index)?.map_or(0, |it| it.cast(wide).integers()[0])) };
+        let exact = |index| -> Result<_> {
+            Ok(call.array(index)?.map_or(0, |it| it.cast(wide).integers()[0]))
+        };
         let (distance, step) = (exact(1)? - exact(0)?, exact(2)?);
         len = (distance + step - step.signum()).checked_div(step).unwrap_or(0) as f64;
     }
     let len = element_count(&[len as usize])?;
     // The host leaves arithmetic on this many floats to the device, and a range is more useful if it is known.
     if element.is_float() && len <= MAX_LIST_LEN {
-        return call.builder.table(element, &[len], (0..len).map(|index| start + index as f64 * step));
+        return call.builder.table(
+            element,
+            &[len],
+            (0..len).map(|index| start + index as f64 * step),
+        );
     }
-    let [start, step] = [0, 2].map(|index| call.input(index)?.reshape(&[]).map(|it| it.typed(wide)));
+    let [start, step] =
+        [0, 2].map(|index| call.input(index)?.reshape(&[]).map(|it| it.typed(wide)));
     Ok((call.builder.counting(len)?.typed(wide) * step? + start?).typed(element))
 }
 

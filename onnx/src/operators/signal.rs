@@ -35,14 +35,16 @@ fn window<'a>(call: &Call<'a>, [a, b, c]: [f64; 3]) -> Result<Value<'a>> {
 
 /// Each band is a triangle between bins, which are evenly spaced in mels.
 fn mel_weights<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (bands, len, rate) = (call.extent("num_mel_bins", 0)?, call.extent("dft_length", 1)?, call.scalar(2)?);
+    let (bands, len, rate) =
+        (call.extent("num_mel_bins", 0)?, call.extent("dft_length", 1)?, call.scalar(2)?);
     let [low, high] = [call.scalar(3)?, call.scalar(4)?].map(|hertz| (hertz / 700.0).ln_1p());
     let bin = |edge: usize| {
         let hertz = 700.0 * (low + (high - low) * edge as f64 / (bands as f64 + 2.0)).exp_m1();
         ((len as f64 + 1.0) * hertz / rate).floor()
     };
     let weight = |index: usize| {
-        let (at, [left, centre, right]) = ((index / bands) as f64, [0, 1, 2].map(|it| bin(index % bands + it)));
+        let (at, [left, centre, right]) =
+            ((index / bands) as f64, [0, 1, 2].map(|it| bin(index % bands + it)));
         let end = if at < centre { left } else { right };
         if at > left && at < right { (at - end) / (centre - end) } else { f64::from(at == centre) }
     };
@@ -58,15 +60,24 @@ impl<'a> Complex<'a> {
     /// Splits the last axis of `x`.
     fn of(x: Value<'a>) -> Result<Self> {
         let shape = x.shape();
-        require!(matches!(shape[..], [_, .., 1 | 2]), "its input is {shape:?}, but needs a last axis of 1 or 2");
+        require!(
+            matches!(shape[..], [_, .., 1 | 2]),
+            "its input is {shape:?}, but needs a last axis of 1 or 2"
+        );
         let last = shape.len() - 1;
         let part = |index| x.typed(F64).narrow(last, index, 1)?.reshape(&shape[..last]);
         Ok(Self(part(0)?, (shape[last] == 2).then(|| part(1)).transpose()?))
     }
 
     /// `exp(sign · 2πi · row · column / period)`.
-    fn roots(builder: &'a Builder, [rows, columns]: [usize; 2], period: usize, sign: f64) -> Result<Self> {
-        let turns = (builder.counting(rows)?.trailing(1)? * builder.counting(columns)?).zip(Function::Remainder, period as f64);
+    fn roots(
+        builder: &'a Builder,
+        [rows, columns]: [usize; 2],
+        period: usize,
+        sign: f64,
+    ) -> Result<Self> {
+        let turns = (builder.counting(rows)?.trailing(1)? * builder.counting(columns)?)
+            .zip(Function::Remainder, period as f64);
         builder.check()?;
         let angles = turns.typed(F64) * (sign * TAU / period as f64);
         Ok(Self(angles.map(Function::Cos), Some(angles.map(Function::Sin))))
@@ -77,7 +88,11 @@ impl<'a> Complex<'a> {
     }
 
     /// The complex product that `times` gives with `roots`, which have both parts.
-    fn product(self, roots: Self, times: fn(Value<'a>, Value<'a>) -> Result<Value<'a>>) -> Result<Self> {
+    fn product(
+        self,
+        roots: Self,
+        times: fn(Value<'a>, Value<'a>) -> Result<Value<'a>>,
+    ) -> Result<Self> {
         let (cos, sin) = (roots.0, roots.1.unwrap_or(roots.0));
         let (real, imaginary) = (times(self.0, cos)?, times(self.0, sin)?);
         Ok(match self.1 {
@@ -99,14 +114,19 @@ impl<'a> Complex<'a> {
         let (mut shape, builder) = (self.0.shape(), self.0.builder);
         let len = shape.pop().unwrap_or(1);
         require!(len > 0, "its transform has a length of zero");
-        let factor = (2..=len.isqrt()).rev().find(|&it| len.is_multiple_of(it)).filter(|_| len > MAX_DIRECT_LEN);
+        let factor = (2..=len.isqrt())
+            .rev()
+            .find(|&it| len.is_multiple_of(it))
+            .filter(|_| len > MAX_DIRECT_LEN);
         let Some(outer) = factor else {
             return self.product(Self::roots(builder, [len, bins], len, sign)?, matmul);
         };
         let (rows, inner) = (self.0.len() / len, len / outer);
         let swapped = |x: Value<'a>| x.permute(&[0, 2, 1]);
-        let first = self.map(|x| swapped(x.reshape(&[rows, outer, inner])?))?.transform(outer, sign)?;
-        let turned = first.product(Self::roots(builder, [inner, outer], len, sign)?, |a, b| Ok(a * b))?;
+        let first =
+            self.map(|x| swapped(x.reshape(&[rows, outer, inner])?))?.transform(outer, sign)?;
+        let turned =
+            first.product(Self::roots(builder, [inner, outer], len, sign)?, |a, b| Ok(a * b))?;
         let second = turned.map(swapped)?.transform(inner, sign)?;
         shape.push(len);
         second.map(|x| swapped(x)?.reshape(&shape))?.resized(bins)
@@ -121,7 +141,8 @@ impl<'a> Complex<'a> {
 }
 
 fn dft<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let (x, is_inverse, is_one_sided) = (Complex::of(call.x()?)?, call.flag("inverse")?, call.flag("onesided")?);
+    let (x, is_inverse, is_one_sided) =
+        (Complex::of(call.x()?)?, call.flag("inverse")?, call.flag("onesided")?);
     let axis = if call.opset < 20 { call.int("axis", 1)? } else { call.scalar_or(2, -2.0)? as i64 };
     let (axis, last) = (call::axis(axis, x.0.rank() + 1)?, x.0.rank() - 1);
     require!(axis <= last, "its axis {axis} holds the parts of its numbers");
@@ -136,8 +157,10 @@ fn dft<'a>(call: &Call<'a>) -> Result<Value<'a>> {
         (true, false) => x.transform(len, 1.0)?.map(|part| Ok(part / len as f64))?,
         (true, true) => {
             // Each bin between the first and the middle one also stands for its mirror image.
-            let count = |bin: usize| f64::from(2 * bin <= len) + f64::from(bin > 0 && 2 * bin < len);
-            let weights = call.builder.table(F64, &[len], (0..len).map(|bin| count(bin) / len as f64))?;
+            let count =
+                |bin: usize| f64::from(2 * bin <= len) + f64::from(bin > 0 && 2 * bin < len);
+            let weights =
+                call.builder.table(F64, &[len], (0..len).map(|bin| count(bin) / len as f64))?;
             Complex(x.map(|part| Ok(part * weights))?.transform(len, 1.0)?.0, None)
         }
     };
@@ -147,11 +170,20 @@ fn dft<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 fn stft<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let signal = if call.x()?.rank() == 2 { call.x()?.trailing(1)? } else { call.x()? };
     require!(signal.rank() == 3, "its signal is {:?}, but needs three axes", signal.shape());
-    let (samples, step, window) = (signal.shape()[1], call.extent("frame_step", 1)?, call.optional(2));
-    let len = call.optional(3).map_or(Ok(window.map_or(samples, Value::len)), |_| call.extent("frame_length", 3))?;
-    require!(step > 0 && len <= samples, "frames of {len} in steps of {step} do not fit {samples} samples");
+    let (samples, step, window) =
+        (signal.shape()[1], call.extent("frame_step", 1)?, call.optional(2));
+    let len = call
+        .optional(3)
+        .map_or(Ok(window.map_or(samples, Value::len)), |_| call.extent("frame_length", 3))?;
+    require!(
+        step > 0 && len <= samples,
+        "frames of {len} in steps of {step} do not fit {samples} samples"
+    );
     let starts = call.builder.counting((samples - len) / step + 1)? * step as f64;
     let frames = Complex::of(signal.gather(1, starts.trailing(1)? + call.builder.counting(len)?)?)?;
-    let windowed = frames.map(|part| window.map_or(Ok(part), |it| Ok(part * it.reshape(&[len])?.typed(F64))))?;
-    windowed.transform(if call.int("onesided", 1)? != 0 { len / 2 + 1 } else { len }, -1.0)?.joined(call)
+    let windowed = frames
+        .map(|part| window.map_or(Ok(part), |it| Ok(part * it.reshape(&[len])?.typed(F64))))?;
+    windowed
+        .transform(if call.int("onesided", 1)? != 0 { len / 2 + 1 } else { len }, -1.0)?
+        .joined(call)
 }

@@ -86,15 +86,23 @@ fn triangle<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let [.., rows, columns] = x.shape()[..] else {
         return Err(invalid!("its input is {:?}, but needs two axes at least", x.shape()));
     };
-    let diagonal = call.optional(1).map_or(call.builder.full(ElementType::I64, &[], 0.0), |it| it.reshape(&[]))?;
+    let diagonal = call
+        .optional(1)
+        .map_or(call.builder.full(ElementType::I64, &[], 0.0), |it| it.reshape(&[]))?;
     Ok(one_side([rows, columns], diagonal.as_i64()?, call.int("upper", 1)? != 0)?.select(x, 0.0))
 }
 
 /// Whether each element of a matrix is on a `diagonal` or on one side of it. The host has the result where it can,
 /// so that a causal mask is recognised.
-pub(super) fn one_side(shape: [usize; 2], diagonal: Value<'_>, is_upper: bool) -> Result<Value<'_>> {
+pub(super) fn one_side(
+    shape: [usize; 2],
+    diagonal: Value<'_>,
+    is_upper: bool,
+) -> Result<Value<'_>> {
     let (builder, [rows, columns]) = (diagonal.builder, shape);
-    if let Some(diagonal) = diagonal.known().filter(|_| rows.saturating_mul(columns) <= MAX_HOST_INTEGERS) {
+    if let Some(diagonal) =
+        diagonal.known().filter(|_| rows.saturating_mul(columns) <= MAX_HOST_INTEGERS)
+    {
         let (diagonal, side) = (diagonal.numbers()[0], if is_upper { 1.0 } else { -1.0 });
         let is_kept = |index: usize| {
             let offset = (index % columns) as f64 - (index / columns) as f64;
@@ -108,7 +116,8 @@ pub(super) fn one_side(shape: [usize; 2], diagonal: Value<'_>, is_upper: bool) -
 
 fn crop_or_pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (mut x, wanted) = (call.x()?, call::extents("shape", &call.required_list("shape", 1)?)?);
-    let (axes, mut widths) = (call::axes_or_all(call.ints("axes")?, x.rank())?, vec![[0; 2]; x.rank()]);
+    let (axes, mut widths) =
+        (call::axes_or_all(call.ints("axes")?, x.rank())?, vec![[0; 2]; x.rank()]);
     require!(wanted.len() == axes.len(), "its shape {wanted:?} does not fit the axes {axes:?}");
     for (axis, wanted) in axes.into_iter().zip(wanted) {
         let kept = x.shape()[axis].min(wanted);
@@ -143,11 +152,14 @@ fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let (border, mut widths) = (call.choice("mode", &BORDERS)?, vec![[0; 2]; x.rank()]);
     for (index, &axis) in axes.iter().enumerate() {
         let both = [pads[index], pads[index + axes.len()]];
-        let (extent, [start, end]) = (x.shape()[axis], both.map(|width| width.min(0).unsigned_abs() as usize));
-        let total = usize::try_from(extent as i128 + i128::from(both[0]) + i128::from(both[1]));
-        let total = total.map_err(|_| invalid!("its pads {pads:?} crop more than all of {:?}", x.shape()))?;
+        let (extent, [start, end]) =
+            (x.shape()[axis], both.map(|width| width.min(0).unsigned_abs() as usize));
+        let total = extent as i128 + i128::from(both[0]) + i128::from(both[1]);
+        require!(total >= 0, "its pads {pads:?} crop more than all of {:?}", x.shape());
+        let total = usize::try_from(total).unwrap_or(usize::MAX);
         // One side may crop what the other adds.
-        let (kept, before) = (extent.saturating_sub(start.saturating_add(end)), total.min(both[0].max(0) as usize));
+        let (kept, before) =
+            (extent.saturating_sub(start.saturating_add(end)), total.min(both[0].max(0) as usize));
         let after = total - before - kept;
         x = x.narrow(axis, start, kept)?;
         match border.filter(|_| before + after > 0) {
@@ -168,7 +180,8 @@ fn pad<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     match number.filter(|it| value.element().is_float() || it.abs() < MAX_EXACT) {
         Some(number) => x.pad(&widths, number),
         None => {
-            let is_inside = call.builder.full(ElementType::Bool, &x.shape(), 1.0)?.pad(&widths, 0.0)?;
+            let is_inside =
+                call.builder.full(ElementType::Bool, &x.shape(), 1.0)?.pad(&widths, 0.0)?;
             Ok(is_inside.select(x.pad(&widths, 0.0)?, value))
         }
     }

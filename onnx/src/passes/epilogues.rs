@@ -49,7 +49,9 @@ impl Analysis {
         let view = View::of(program, input);
         let (layer, back) = (&program.steps[view.base], view.regrouping()?.inverse());
         let is_fused = matches!(layer.op, Op::Fused(_))
- && !is_wide(layer) && !layer.element.is_integer() && !reads_large_integers(program, layer);
+            && !is_wide(layer)
+            && !layer.element.is_integer()
+            && !reads_large_integers(program, layer);
         // A layer that had to wait for another branch would no longer overlap with that branch.
         let may_read = |&other: &Id| {
             let step = &program.steps[other];
@@ -61,7 +63,8 @@ impl Analysis {
             && fused.len() > 0
             && !layer.is_constant
             && program.steps[input].shape == fused.shape
-            && (layer.element == fused.element || (is_fused && !is_wide(fused) && !fused.element.is_integer()))
+            && (layer.element == fused.element
+                || (is_fused && !is_wide(fused) && !fused.element.is_integer()))
             && has_room(layer, formula, fused.inputs.len() - 1)
             && self.readers.is_private(program, input, view.base)
             && fused.inputs.iter().filter(|&&other| other != input).all(may_read)

@@ -33,13 +33,16 @@ enum Domain {
 fn domain(program: &Program, step: &Step) -> Option<Domain> {
     match step.is_on_integers(&program.steps) {
         false => Some(Domain::Floats),
-        true => (step.element.is_integer() || reads_large_integers(program, step)).then_some(Domain::Integers),
+        true => (step.element.is_integer() || reads_large_integers(program, step))
+            .then_some(Domain::Integers),
     }
 }
 
 /// Whether the step reads integers that a kernel on floats would round.
 pub(super) fn reads_large_integers(program: &Program, step: &Step) -> bool {
-    step.inputs.iter().any(|&it| matches!(program.steps[it].element, ElementType::I64 | ElementType::U64))
+    step.inputs
+        .iter()
+        .any(|&it| matches!(program.steps[it].element, ElementType::I64 | ElementType::U64))
 }
 
 pub(super) fn fuse(program: &mut Program) {
@@ -135,9 +138,11 @@ fn may_stay_in_registers(program: &Program, step: &Step, reader: &Step) -> bool 
         && source.size() >= step.element.size();
     // The runtime computes exactly only if a quotient or a power is the last operation.
     let is_on_integers = step.is_on_integers(&program.steps);
-    let truncates = is_on_integers && matches!(step.op, Op::Apply(Function::Divide | Function::Power));
+    let truncates =
+        is_on_integers && matches!(step.op, Op::Apply(Function::Divide | Function::Power));
     // One `uint64` makes all integers of its kernel unsigned.
-    let reads_unsigned = |step: &Step| step.inputs.iter().any(|&it| program.steps[it].element == ElementType::U64);
+    let reads_unsigned =
+        |step: &Step| step.inputs.iter().any(|&it| program.steps[it].element == ElementType::U64);
     let fits = match step.element {
         _ if reads_unsigned(step) || reads_unsigned(reader) => false,
         ElementType::I64 => is_on_integers,

@@ -38,7 +38,9 @@ impl Block {
         for instruction in &self.instructions {
             match &instruction.action {
                 Action::Piece(piece) => visit(piece),
-                Action::Control(.., bodies) => bodies.iter().for_each(|it| it.for_each_piece(visit)),
+                Action::Control(.., bodies) => {
+                    bodies.iter().for_each(|it| it.for_each_piece(visit))
+                }
             }
         }
     }

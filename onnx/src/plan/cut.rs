@@ -43,17 +43,28 @@ struct Stage {
 /// The plan for the model's inputs, followed by the optional ones at these positions.
 pub(super) fn plan(network: &Network, optional: &[usize]) -> Result<Plan, Error> {
     let graph = &network.graph;
-    let optional = optional.iter().map(|&it| (&graph.optional_inputs[it].0, graph.optional_inputs[it].1));
-    let inputs = Vec::from_iter(graph.inputs.iter().zip(graph.body.inputs.iter().copied()).chain(optional));
+    let optional =
+        optional.iter().map(|&it| (&graph.optional_inputs[it].0, graph.optional_inputs[it].1));
+    let inputs =
+        Vec::from_iter(graph.inputs.iter().zip(graph.body.inputs.iter().copied()).chain(optional));
     let origins = Origins::new(network, &inputs);
-    let outputs = graph.nodes.iter().enumerate().flat_map(|(at, it)| it.outputs.iter().flatten().map(move |&it| (it, at)));
-    let constant_nodes = outputs.filter(|&(value, _)| origins.of_values[value] == Origin::Constant).collect();
-    let mut cutter = Cutter { network, origins, constant_nodes, on_host: HashSet::new(), pieces: 0, size: 0 };
+    let outputs = graph
+        .nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(at, it)| it.outputs.iter().flatten().map(move |&it| (it, at)));
+    let constant_nodes =
+        outputs.filter(|&(value, _)| origins.of_values[value] == Origin::Constant).collect();
+    let mut cutter =
+        Cutter { network, origins, constant_nodes, on_host: HashSet::new(), pieces: 0, size: 0 };
     let stages = cutter.stages(&graph.body, false)?;
     if stages.keys().any(|&stage| stage != 1) || network.operators.iter().any(|it| it.is_random) {
         let given = inputs.iter().map(|&(_, value)| value).collect();
         let (block, constants) = cutter.block(&graph.body, given, stages, false)?;
-        return Ok(Plan::Cut(block, constants.into_iter().filter(|&it| it != network.counter).collect()));
+        return Ok(Plan::Cut(
+            block,
+            constants.into_iter().filter(|&it| it != network.counter).collect(),
+        ));
     }
     let mut needed_by = HashMap::new();
     cutter.find_host_values(&graph.body.nodes, &mut needed_by);
@@ -62,8 +73,15 @@ pub(super) fn plan(network: &Network, optional: &[usize]) -> Result<Plan, Error>
         needed_on_host_by: needed_by.get(&value).copied(),
         declared: Some(port.element),
     });
-    let (nodes, outputs) = (graph.body.nodes.clone(), graph.body.outputs.iter().map(|&it| (it, false)).collect());
-    Ok(Plan::Whole(Arc::new(Piece { is_whole: true, nodes, inputs: inputs.collect(), outputs, ..Piece::default() })))
+    let (nodes, outputs) =
+        (graph.body.nodes.clone(), graph.body.outputs.iter().map(|&it| (it, false)).collect());
+    Ok(Plan::Whole(Arc::new(Piece {
+        is_whole: true,
+        nodes,
+        inputs: inputs.collect(),
+        outputs,
+        ..Piece::default()
+    })))
 }
 
 impl<'a> Cutter<'a> {
@@ -72,7 +90,8 @@ impl<'a> Cutter<'a> {
     }
 
     fn stages(&mut self, body: &Body, is_in_a_loop: bool) -> Result<BTreeMap<usize, Stage>, Error> {
-        let (mut stages, mut of_values) = (BTreeMap::<usize, Stage>::new(), HashMap::<ValueId, usize>::new());
+        let (mut stages, mut of_values) =
+            (BTreeMap::<usize, Stage>::new(), HashMap::<ValueId, usize>::new());
         let mut own_constants = HashMap::new();
         // What the host passes on must be a tensor, so the first piece computes such constants.
         let compute = |stages: &mut BTreeMap<usize, Stage>, node: Option<&usize>| {
@@ -82,7 +101,12 @@ impl<'a> Cutter<'a> {
             let stage;
             if self.origins.controls[index].is_some() {
                 let node = self.control(index, is_in_a_loop)?;
-                let of_read = |it| of_values.get(it).copied().unwrap_or_else(|| compute(&mut stages, own_constants.get(it)));
+                let of_read = |it| {
+                    of_values
+                        .get(it)
+                        .copied()
+                        .unwrap_or_else(|| compute(&mut stages, own_constants.get(it)))
+                };
                 stage = node.reads.iter().map(of_read).fold(0, usize::max).next_multiple_of(2);
                 stages.entry(stage).or_default().controls.push(node);
             } else if self.outputs(index).all(|it| self.constant_nodes.contains_key(&it)) {
@@ -91,7 +115,8 @@ impl<'a> Cutter<'a> {
             } else {
                 let of_read = |(value, on_host): (ValueId, bool)| {
                     let own = of_values.get(&value).copied().unwrap_or(0);
-                    own + own % 2 * usize::from(on_host && self.origins.of_values[value] == Origin::Data)
+                    own + own % 2
+                        * usize::from(on_host && self.origins.of_values[value] == Origin::Data)
                 };
                 stage = self.origins.reads(index).map(of_read).fold(0, usize::max) | 1;
                 stages.entry(stage).or_default().nodes.push(index);
@@ -104,12 +129,15 @@ impl<'a> Cutter<'a> {
 
     fn control(&mut self, index: usize, is_in_a_loop: bool) -> Result<ControlNode, Error> {
         let node = &self.network.graph.nodes[index];
-        let is_in_a_loop = is_in_a_loop || !matches!(self.origins.controls[index], Some(Control::If));
+        let is_in_a_loop =
+            is_in_a_loop || !matches!(self.origins.controls[index], Some(Control::If));
         self.on_host.extend(self.origins.reads(index).filter(|read| read.1).map(|read| read.0));
         if let Some(Control::Loop) = self.origins.controls[index] {
-            self.on_host.extend(node.inputs.get(1).copied().flatten().map(|_| node.bodies[0].outputs[0]));
+            self.on_host
+                .extend(node.inputs.get(1).copied().flatten().map(|_| node.bodies[0].outputs[0]));
         }
-        let (mut bodies, mut reads) = (Vec::new(), BTreeSet::from_iter(node.inputs.iter().flatten().copied()));
+        let (mut bodies, mut reads) =
+            (Vec::new(), BTreeSet::from_iter(node.inputs.iter().flatten().copied()));
         for body in &node.bodies {
             let stages = self.stages(body, is_in_a_loop)?;
             let (block, mut outer) = self.block(body, body.inputs.clone(), stages, is_in_a_loop)?;
@@ -129,15 +157,19 @@ impl<'a> Cutter<'a> {
     ) -> Result<(Block, BTreeSet<ValueId>), Error> {
         let computed = body.nodes.iter().flat_map(|&node| self.outputs(node));
         let own = HashSet::<ValueId>::from_iter(computed.chain(inputs.iter().copied()));
-        let (mut live, mut instructions) = (BTreeSet::from_iter(body.outputs.iter().copied()), Vec::new());
-        let mut add = |action, reads: Vec<ValueId>, writes: Vec<ValueId>, live: &mut BTreeSet<ValueId>| {
-            writes.iter().for_each(|value| _ = live.remove(value));
-            let last_reads = reads.into_iter().filter(|&it| live.insert(it) && own.contains(&it)).collect();
-            instructions.push(Instruction { action, last_reads });
-        };
+        let (mut live, mut instructions) =
+            (BTreeSet::from_iter(body.outputs.iter().copied()), Vec::new());
+        let mut add =
+            |action, reads: Vec<ValueId>, writes: Vec<ValueId>, live: &mut BTreeSet<ValueId>| {
+                writes.iter().for_each(|value| _ = live.remove(value));
+                let last_reads =
+                    reads.into_iter().filter(|&it| live.insert(it) && own.contains(&it)).collect();
+                instructions.push(Instruction { action, last_reads });
+            };
         for (number, Stage { nodes, controls }) in stages.into_iter().rev() {
             for ControlNode { index, bodies, reads } in controls.into_iter().rev() {
-                let control = self.origins.controls[index].clone().expect("only such nodes are listed");
+                let control =
+                    self.origins.controls[index].clone().expect("only such nodes are listed");
                 let action = Action::Control(index, control, bodies);
                 add(action, reads.into_iter().collect(), self.outputs(index).collect(), &mut live);
             }
@@ -150,7 +182,8 @@ impl<'a> Cutter<'a> {
         }
         instructions.reverse();
         live.retain(|value| !own.contains(value));
-        let left_over = inputs.iter().chain(&body.outputs).copied().filter(|it| own.contains(it)).collect();
+        let left_over =
+            inputs.iter().chain(&body.outputs).copied().filter(|it| own.contains(it)).collect();
         Ok((Block { inputs, instructions, outputs: body.outputs.clone(), left_over }, live))
     }
 
@@ -159,7 +192,8 @@ impl<'a> Cutter<'a> {
         nodes.sort_unstable();
         nodes.dedup();
         let results = BTreeSet::from_iter(nodes.iter().flat_map(|&node| self.outputs(node)));
-        let (mut members, mut inputs) = (BTreeSet::from_iter(nodes.iter().copied()), BTreeSet::new());
+        let (mut members, mut inputs) =
+            (BTreeSet::from_iter(nodes.iter().copied()), BTreeSet::new());
         while let Some(node) = nodes.pop() {
             for (value, _) in self.origins.reads(node) {
                 self.size += 1;
@@ -179,20 +213,26 @@ impl<'a> Cutter<'a> {
         let (nodes, mut needed_by) = (Vec::from_iter(members), HashMap::new());
         self.find_host_values(&nodes, &mut needed_by);
         let input = |value| {
-            let needed_on_host_by = needed_by.get(&value).copied().or(self.origins.conditions[value]);
+            let needed_on_host_by =
+                needed_by.get(&value).copied().or(self.origins.conditions[value]);
             PieceInput { value, needed_on_host_by, declared: None }
         };
         let inputs = Vec::from_iter(inputs.into_iter().map(input));
-        let outputs = results.into_iter().filter(|it| live.contains(it)).map(|it| (it, self.on_host.contains(&it)));
+        let outputs = results
+            .into_iter()
+            .filter(|it| live.contains(it))
+            .map(|it| (it, self.on_host.contains(&it)));
         let outputs = outputs.collect();
-        self.on_host.extend(inputs.iter().filter(|it| it.needed_on_host_by.is_some()).map(|it| it.value));
+        self.on_host
+            .extend(inputs.iter().filter(|it| it.needed_on_host_by.is_some()).map(|it| it.value));
         Ok(Piece { index: self.pieces - 1, nodes, inputs, outputs, ..Piece::default() })
     }
 
     /// Notes each value on whose elements the shapes of one of `nodes` depend, with that node.
     fn find_host_values(&self, nodes: &[usize], needed_by: &mut HashMap<ValueId, usize>) {
         for &index in nodes.iter().rev() {
-            let (node, operator) = (&self.network.graph.nodes[index], self.network.operators[index]);
+            let (node, operator) =
+                (&self.network.graph.nodes[index], self.network.operators[index]);
             for branch in &node.bodies {
                 for (output, &value) in node.outputs.iter().zip(&branch.outputs) {
                     let reader = output.and_then(|it| needed_by.get(&it).copied());

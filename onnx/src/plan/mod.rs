@@ -36,7 +36,11 @@ pub(crate) struct Plans {
 
 impl Plans {
     pub(crate) fn new(network: Arc<Network>) -> Result<Self, Error> {
-        Ok(Self { usual: cut::plan(&network, &[])?, network, others: Mutex::new(LruCache::new(MAX_PLANS)) })
+        Ok(Self {
+            usual: cut::plan(&network, &[])?,
+            network,
+            others: Mutex::new(LruCache::new(MAX_PLANS)),
+        })
     }
 
     /// The plan whose inputs are the model's, followed by the optional ones at these positions.
@@ -49,7 +53,9 @@ impl Plans {
     pub(crate) fn nodes_shaped_by_inputs(&self) -> Vec<Option<usize>> {
         let mut needed_by = HashMap::new();
         let mut note = |piece: &Piece| {
-            needed_by.extend(piece.inputs.iter().filter_map(|it| Some((it.value, it.needed_on_host_by?))));
+            needed_by.extend(
+                piece.inputs.iter().filter_map(|it| Some((it.value, it.needed_on_host_by?))),
+            );
         };
         match &self.usual {
             Plan::Whole(piece) => note(piece),

@@ -9,11 +9,35 @@ use crate::port::{Dimension, Port};
 /// An input of at most this many integers is taken to be a shape, an axis or a switch.
 const MAX_SMALL_LEN: usize = 16;
 /// These keep all of their input, so a graph for each result is one for each input anyway.
-const ARRANGING: &[&str] = &["Cast", "Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
+const ARRANGING: &[&str] =
+    &["Cast", "Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
 /// These are what shapes are computed with.
 const SHAPE_ARITHMETIC: &[&str] = &[
-    "Abs", "Add", "And", "Ceil", "Div", "Equal", "Expand", "Floor", "Gather", "Greater", "GreaterOrEqual", "Less",
-    "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "ReduceProd", "Slice", "Split", "Sub", "Where",
+    "Abs",
+    "Add",
+    "And",
+    "Ceil",
+    "Div",
+    "Equal",
+    "Expand",
+    "Floor",
+    "Gather",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+    "Max",
+    "Min",
+    "Mod",
+    "Mul",
+    "Neg",
+    "Not",
+    "Or",
+    "ReduceProd",
+    "Slice",
+    "Split",
+    "Sub",
+    "Where",
 ];
 
 /// What the elements of a value depend on. All but `Data` can be known when a graph is made.
@@ -67,20 +91,25 @@ impl<'a> Origins<'a> {
     pub(super) fn reads(&self, node: usize) -> impl Iterator<Item = (ValueId, bool)> {
         let on_host = self.network.operators[node].on_host;
         let inputs = self.network.graph.nodes[node].inputs.iter().enumerate();
-        let inputs = inputs.filter_map(move |(index, &input)| Some((input?, on_host.contains(&index))));
+        let inputs =
+            inputs.filter_map(move |(index, &input)| Some((input?, on_host.contains(&index))));
         inputs.chain(self.captures[node].iter().map(|&value| (value, false)))
     }
 
     /// Returns whether the whole body fits into one piece, and the outer values that it reads.
     fn body(&mut self, body: &Body) -> (bool, BTreeSet<ValueId>) {
-        let (mut is_one_piece, mut outer) = (true, BTreeSet::from_iter(body.outputs.iter().copied()));
+        let (mut is_one_piece, mut outer) =
+            (true, BTreeSet::from_iter(body.outputs.iter().copied()));
         for &index in &body.nodes {
             self.node(index);
-            let needs_a_read = self.reads(index).any(|(it, on_host)| on_host && self.of_values[it] == Origin::Data);
+            let needs_a_read = self
+                .reads(index)
+                .any(|(it, on_host)| on_host && self.of_values[it] == Origin::Data);
             is_one_piece &= !needs_a_read && self.controls[index].is_none();
             outer.extend(self.reads(index).map(|(value, _)| value));
         }
-        let computed = body.nodes.iter().flat_map(|&it| self.network.graph.nodes[it].outputs.iter().flatten());
+        let computed =
+            body.nodes.iter().flat_map(|&it| self.network.graph.nodes[it].outputs.iter().flatten());
         computed.chain(&body.inputs).for_each(|own| _ = outer.remove(own));
         (is_one_piece, outer)
     }
@@ -98,7 +127,8 @@ impl<'a> Origins<'a> {
                 self.is_sequence[input] = given.is_some_and(|it| self.is_sequence[it]);
             }
             if let Some(Control::Loop) = self.controls[index] {
-                (self.of_values[body.inputs[1]], self.conditions[body.inputs[1]]) = (Origin::Shapes, Some(index));
+                (self.of_values[body.inputs[1]], self.conditions[body.inputs[1]]) =
+                    (Origin::Shapes, Some(index));
             }
             let (is_one_piece, mut outer) = self.body(body);
             are_one_piece &= is_one_piece && !body.outputs.iter().any(|&it| self.is_sequence[it]);
@@ -122,10 +152,15 @@ impl<'a> Origins<'a> {
     /// The origin of a node's results, apart from what the branches of an `If` give.
     fn of_results(&self, index: usize) -> Origin {
         let (node, operator) = (&self.network.graph.nodes[index], self.network.operators[index]);
-        let is_data = |&(at, _): &(usize, _)| operator.reads_elements_of(at) && !operator.on_host.contains(&at);
+        let is_data = |&(at, _): &(usize, _)| {
+            operator.reads_elements_of(at) && !operator.on_host.contains(&at)
+        };
         let data = node.inputs.iter().enumerate().filter(is_data).filter_map(|(_, &input)| input);
         let shapes = self.reads(index).map(|(value, _)| self.of_values[value].min(Origin::Shapes));
-        let origin = data.map(|value| self.of_values[value]).chain(shapes).fold(Origin::Constant, Origin::max);
+        let origin = data
+            .map(|value| self.of_values[value])
+            .chain(shapes)
+            .fold(Origin::Constant, Origin::max);
         let is_among = |names: &[&str]| names.contains(&&*node.operator);
         match origin {
             _ if self.controls[index].is_some() => Origin::Data,
@@ -138,9 +173,13 @@ impl<'a> Origins<'a> {
     fn gives_a_sequence(&self, index: usize, node: &Node, output: usize) -> bool {
         let is_sequence = |value: Option<&Option<ValueId>>| matches!(value, Some(&Some(it)) if self.is_sequence[it]);
         match self.controls[index] {
-            Some(Control::If) => node.bodies.iter().any(|body| self.is_sequence[body.outputs[output]]),
+            Some(Control::If) => {
+                node.bodies.iter().any(|body| self.is_sequence[body.outputs[output]])
+            }
             Some(Control::Loop) => is_sequence(node.inputs.get(2 + output)),
-            Some(Control::Sequence(op)) => !matches!(op, SequenceOp::At | SequenceOp::Concat { .. } | SequenceOp::Length),
+            Some(Control::Sequence(op)) => {
+                !matches!(op, SequenceOp::At | SequenceOp::Concat { .. } | SequenceOp::Length)
+            }
             Some(Control::Scan(_)) | None => false,
         }
     }

@@ -169,8 +169,8 @@ def softmax(g: Graph, op: str) -> None:
     g.add(op, x, axis=g.axis(x.rank))
 
 
-@recipe("CumSum")
-def cumulative_sum(g: Graph, op: str) -> None:
+@recipe("CumProd CumSum")
+def cumulative(g: Graph, op: str) -> None:
     x = g.pick(g.types(op), range(1, 5))
     axis = np.array(g.axis(x.rank), g.choice([I32, I64]))
     g.add(op, x, axis, exclusive=g.flag(), reverse=g.flag())

@@ -22,7 +22,7 @@ from .oracles import Array, Rejected, Value, evaluate, largest
 Operand = Value | Array | str | None
 Recipe = Callable[["Graph", str], object]
 RECIPES: dict[str, Recipe] = {}
-OPSETS = range(9, 26)
+OPSETS = range(9, 27)
 LOCAL_DOMAIN = "local"
 # The name under which the recipe for local functions is registered.
 FUNCTION = "function"

@@ -7,6 +7,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -29,6 +30,12 @@ struct Arguments {
     /// Run no batches
     #[arg(long)]
     alone: bool,
+    /// The device's memory limit in MiB
+    #[arg(long)]
+    mebibytes: Option<usize>,
+    /// The deadline of each run that is alone
+    #[arg(long, default_value_t = 3600.0)]
+    seconds: f64,
     cases: Vec<PathBuf>,
 }
 
@@ -39,7 +46,8 @@ fn main() -> Result<()> {
         "simulated" => builder.backend(Arc::new(simulator.clone())),
         other => builder.device(other.parse::<DeviceKind>()?),
     };
-    let rt = rt.build()?;
+    let rt =
+        arguments.mebibytes.iter().fold(rt, |rt, limit| rt.memory_limit(limit << 20)).build()?;
     for case in &arguments.cases {
         let (status, detail) = match arguments.run(&rt, case) {
             Ok(error) => ("passed", json!(error)),
@@ -92,7 +100,8 @@ impl Arguments {
             let inputs = model.inputs().iter().enumerate();
             let inputs = inputs.map(|(index, port)| Ok((port.name(), read("input", index)?)));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
-            let mut runs = vec![("alone", model.run(inputs.clone()).wait()?)];
+            let scope = rt.with_deadline(Instant::now() + Duration::from_secs_f64(self.seconds));
+            let mut runs = vec![("alone", model.within(&scope).run(inputs.clone()).wait()?)];
             if !self.alone {
                 let requests = [
                     changed(&model, &inputs, |_| f64::NAN)?,

@@ -381,7 +381,10 @@ fn invalid_layer_calls_are_explained(fixture: &Fixture) {
     );
     refused(rt.sgd(&row, &row, 0.1).submit(), "the weight overlaps the gradient");
     refused(rt.adam(&row, &row, 0.1, &row, &row, &labels).betas(0.9, 1.0).submit(), "a beta is 1");
-    refused(rt.add(&labels, 1.0).submit(), "the first term is i64");
+    refused(
+        rt.add(&labels, &row.narrow(0, 0, 2).unwrap()).submit(),
+        "the second term is f32, but i64 is needed",
+    );
     refused(x.slice(2, 0..5, 1), "has no indices 0..5");
     refused(x.slice(2, 0..4, 0), "in steps of 0");
     refused(x.split(1, [HUGE, 4]), "do not make up axis 1");

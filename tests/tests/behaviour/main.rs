@@ -18,6 +18,8 @@ mod generated;
 mod graph_memory;
 mod graphs;
 mod host_replays;
+mod indexing;
+mod integers;
 mod interop;
 mod kernel_layer;
 mod kernels;

@@ -45,8 +45,11 @@ impl Report {
                 ("on device", run.on_device, first.on_device),
                 ("from host", run.from_host, first.from_host),
             ];
-            for (data, Timing { latency_us, us_per_run, median_us, p99_us, mean_batch }, first) in
-                rows
+            for (
+                data,
+                Timing { latency_us, us_per_run, median_us, p99_us, mean_batch, .. },
+                first,
+            ) in rows
             {
                 let (rate, speedup) = (1e6 / us_per_run, first.us_per_run / us_per_run);
                 write!(
@@ -63,6 +66,13 @@ impl Report {
                 first_mismatch.iter().try_for_each(|node| write!(out, ", first at {node}"))?;
                 writeln!(out)?;
             }
+        }
+        if let Some(run) = self.runs.first().filter(|run| run.from_host.host_reads > 0.0) {
+            writeln!(
+                out,
+                "each request waits for {:.0} read(s) from the device",
+                run.from_host.host_reads
+            )?;
         }
         let trials: usize = self.runs.iter().map(|run| run.tuning_trials).sum();
         self.tune.map_or(Ok(()), |_| writeln!(out, "the tuner ran {trials} trial(s)"))?;

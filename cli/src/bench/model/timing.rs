@@ -27,6 +27,8 @@ pub struct Timing {
     pub p99_us: f64,
     /// How many requests then share a replay, on average over the replays.
     pub mean_batch: f64,
+    /// How often a request waits for values that decide a shape or a branch.
+    pub host_reads: f64,
 }
 
 /// The results of one round.
@@ -97,13 +99,14 @@ impl<'a> Requests<'a> {
     /// Leaves the latency of a lone request at zero.
     fn timing(&self, location: DataLocation, clients: usize, rounds: usize) -> Result<Timing> {
         let repeats = self.warm_up(location, clients)?;
-        let replays = || self.model.stats().batches.values().sum::<u64>();
-        let (before, mut latencies) = (replays(), Vec::new());
+        let (before, mut latencies) = (self.counts(), Vec::new());
         let seconds = median((0..rounds).map(|_| {
             let round = self.round(location, clients, repeats)?;
             latencies.extend(round.latencies);
             anyhow::Ok(round.seconds_per_run)
         }))?;
+        let after = self.counts();
+        let [replays, served, reads] = [0, 1, 2].map(|it| (after[it] - before[it]) as f64);
         latencies.sort_unstable();
         let percentile = |rank: usize| latencies[latencies.len() * rank / 100].as_secs_f64() * 1e6;
         Ok(Timing {
@@ -111,8 +114,16 @@ impl<'a> Requests<'a> {
             us_per_run: 1e6 * seconds,
             median_us: percentile(50),
             p99_us: percentile(99),
-            mean_batch: latencies.len() as f64 / (replays() - before) as f64,
+            mean_batch: served / replays.max(1.0),
+            host_reads: reads / latencies.len() as f64,
         })
+    }
+
+    /// The model's replays so far, the requests that each has served in all, and its host reads.
+    fn counts(&self) -> [u64; 3] {
+        let stats = self.model.stats();
+        let served = stats.batches.iter().map(|(&size, count)| size as u64 * count).sum();
+        [stats.batches.values().sum(), served, stats.host_reads]
     }
 
     /// Runs rounds until they make no more graphs or instances. Returns how many requests of each client

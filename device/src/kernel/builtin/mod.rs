@@ -67,7 +67,7 @@ impl KernelSpec for Spec {
             Self::Copy { bytes } => {
                 let word = match bytes {
                     1 => "unsigned char",
-2 => "unsigned short",
+                    2 => "unsigned short",
                     4 => "unsigned",
                     8 => "u64",
                     _ => "uint4",

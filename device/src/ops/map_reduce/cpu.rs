@@ -49,7 +49,7 @@ fn run_in<N: Stored>(nest: &LoopNest, mut host: Host<'_>) {
             let (operand, Some(sink)) = (2 * nest.inputs.len() + index, sink) else { continue };
             if sink.accumulate {
                 let earlier = N::load(&host, operand, piece.start, piece.len());
-results = N::binary_each(Binary::Add, &results, &earlier);
+                results = N::binary_each(Binary::Add, &results, &earlier);
             }
             N::store(&mut host, operand, piece.start, &results);
         }
@@ -119,9 +119,9 @@ fn evaluate<N: Stored>(
     let constant = |value: f64| vec![N::of(rounded(value, is_wide)); piece.len()];
     let positions = |input: usize| {
         let walk = Walk::logical([&nest.geometry(input, totals.is_none())]);
-        let offsets = walk.runs(piece.start, piece.len()).flat_map(|([at], run)| {
-            (0..run.extent).map(move |step| at + step * run.strides[0])
-        });
+        let offsets = walk
+            .runs(piece.start, piece.len())
+            .flat_map(|([at], run)| (0..run.extent).map(move |step| at + step * run.strides[0]));
         Vec::from_iter(offsets)
     };
     let load = |input: usize| match nest.inputs[input] {
@@ -134,7 +134,9 @@ fn evaluate<N: Stored>(
         Variable::Number(index) => constant(nest.numbers[index]),
         Variable::Total(term) => totals.expect("no term uses a total")[term].clone(),
         Variable::Uniform(which) => (draw(host, positions(2)).iter())
-            .map(|bits| N::of(((bits >> (40 - 24 * which)) & 0xff_ffff) as f64 / f64::from(1 << 24)))
+            .map(|bits| {
+                N::of(((bits >> (40 - 24 * which)) & 0xff_ffff) as f64 / f64::from(1 << 24))
+            })
             .collect(),
     })
 }

@@ -132,7 +132,8 @@ impl LoopNest {
             self.formula.fold == Fold::ArgMax && self.count(true) <= 1 << f32::MANTISSA_DIGITS;
         let is_wide = dtypes().any(|it| it == DType::F64)
             || (self.formula.reads_large_integers && dtypes().any(DType::is_wide))
-            || (!is_small_index && self.outputs.iter().flatten().any(|it| it.place.dtype().is_wide()));
+            || (!is_small_index
+                && self.outputs.iter().flatten().any(|it| it.place.dtype().is_wide()));
         if is_wide { Arithmetic::F64 } else { Arithmetic::F32 }
     }
 

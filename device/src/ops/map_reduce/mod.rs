@@ -297,7 +297,9 @@ impl Op for MapReduce {
                     }
                     Pass::Routine(routine) => {
                         let (places, inputs) = routine.places();
-                        on_host(&mut host, places.iter().map(locate), inputs, |host| routine.run(host))
+                        on_host(&mut host, places.iter().map(locate), inputs, |host| {
+                            routine.run(host)
+                        })
                     }
                     Pass::Resample(resample) => {
                         let inputs = resample.places().count() - 1;
@@ -338,9 +340,10 @@ impl Op for MapReduce {
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::PacketPool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Routine(routine) => {
-    let views = routine.places().0.into_iter().map(|it| it.locate(operands));
-    routine.issue(Launcher(kernel(), lane), &SmallVec::<[_; 5]>::from_iter(views))
-}
+                        let views = routine.places().0.into_iter().map(|it| it.locate(operands));
+                        routine
+                            .issue(Launcher(kernel(), lane), &SmallVec::<[_; 5]>::from_iter(views))
+                    }
                     Pass::Resample(resample) => resample.issue(kernel(), lane, operands),
                     Pass::Rows(rows) => rows.issue(kernel(), lane, operands),
                 }

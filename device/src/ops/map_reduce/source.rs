@@ -39,7 +39,8 @@ pub(super) enum Spec {
 /// operand, or 32 in a reduction, whose loads have no stores to overlap with. Bytes count double, since
 /// more elements of the other operands would not fit the registers.
 pub(super) fn width(nest: &LoopNest) -> usize {
-    let narrowest = nest.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min).max(2);
+    let narrowest =
+        nest.places().flatten().map(|place| place.dtype().size()).fold(8, usize::min).max(2);
     match (nest.formula.reduces(), nest.arithmetic() != Arithmetic::F32) {
         (false, _) => 16 / narrowest,
         (true, false) => 32 / narrowest,
@@ -124,7 +125,8 @@ impl KernelSpec for Spec {
 
 /// Generates the two functions that the template declares.
 fn functions(formula: &Formula, kinds: &[Kind], accuracy: Accuracy) -> String {
-    let terms = compute(&formula.terms, kinds, accuracy, |term| Some(format!("results[i].of[{term}]")));
+    let terms =
+        compute(&formula.terms, kinds, accuracy, |term| Some(format!("results[i].of[{term}]")));
     let wanted = (formula.inputs..formula.inputs + formula.outputs.len())
         .filter(|&operand| kinds[operand] != Kind::Absent);
     let declare = |operand| format!("real y{operand}[WIDTH];\n");
@@ -200,7 +202,10 @@ mod tests {
         use Binary::*;
         let binary = |a, function| Expr::apply(Node::Binary(function, a, Expr::variable(0)));
         let start = Expr::apply(Node::Unary(Unary::Abs, (Expr::variable(0) * 3.0 - 1.0).negated()));
-        let functions = [Add, Remainder, Min, Max, Less, BitAnd, BitOr, BitXor, ShiftLeft, ShiftRight, Divide, Power];
+        let functions = [
+            Add, Remainder, Min, Max, Less, BitAnd, BitOr, BitXor, ShiftLeft, ShiftRight, Divide,
+            Power,
+        ];
         let all = Formula::of_expression(1, &functions.into_iter().fold(start, binary)).0;
         let cases = [
             (&all, DType::I8, Arithmetic::I64),

@@ -17,16 +17,21 @@ use crate::error::{Result, require};
 use crate::ir::{Function, Reduction, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ConvInteger", |c| Ok(conv(c, [(c.x()?, c.optional(2)), (c.input(1)?, c.optional(3))], None)?.typed(I32))),
+    one("ConvInteger", |c| {
+        Ok(conv(c, [(c.x()?, c.optional(2)), (c.input(1)?, c.optional(3))], None)?.typed(I32))
+    }),
     one("DequantizeLinear", dequantize),
     many("DynamicQuantizeLinear", |c| {
         let scales = Scales::fitted(c.x()?)?;
         Ok([scales.quantize(c.x()?, U8)?, scales.scale].into_iter().chain(scales.zero).collect())
     }),
-    one("MatMulInteger", |c| Ok(product([(c.x()?, c.optional(2)), (c.input(1)?, c.optional(3))])?.typed(I32))),
+    one("MatMulInteger", |c| {
+        Ok(product([(c.x()?, c.optional(2)), (c.input(1)?, c.optional(3))])?.typed(I32))
+    }),
     one("QLinearConv", quantized_conv),
     one("QLinearMatMul", |c| {
-        let (a, b, y) = (Scales::at(c, 1)?, Scales::at(c, 4)?, Scales::at(c, 6)?.arranged(per_row)?);
+        let (a, b, y) =
+            (Scales::at(c, 1)?, Scales::at(c, 4)?, Scales::at(c, 6)?.arranged(per_row)?);
         let sums = product([(c.x()?, a.zero), (c.input(3)?, b.zero)])?;
         requantize(c, sums, [a.arranged(per_row)?.scale, b.scale], y)
     }),
@@ -37,19 +42,30 @@ pub(super) const OPERATORS: &[Operator] = &[
         real_product([(a.quantize(c.x()?, U8)?, a), (c.input(1)?, b)], c.optional(4))
     }),
     one("com.microsoft.MatMulIntegerToFloat", |c| {
-        let operand = |at| -> Result<_> { Ok((c.input(at)?, Scales { scale: c.input(at + 2)?, zero: c.optional(at + 4) })) };
+        let operand = |at| -> Result<_> {
+            Ok((c.input(at)?, Scales { scale: c.input(at + 2)?, zero: c.optional(at + 4) }))
+        };
         real_product([operand(0)?, operand(1)?], c.optional(6))
     }),
     one("com.microsoft.QGemm", gemm),
     one("com.microsoft.QLinearAdd", |c| result(c, 6, real(c, 0)? + real(c, 3)?)),
-    one("com.microsoft.QLinearAveragePool", |c| pooled(c, |x| pooling::average(&c.with_inputs([Some(x)])))),
+    one("com.microsoft.QLinearAveragePool", |c| {
+        pooled(c, |x| pooling::average(&c.with_inputs([Some(x)])))
+    }),
     one("com.microsoft.QLinearConcat", |c| {
-        let parts = (2..c.inputs.len().max(3)).step_by(3).map(|at| real(c, at)).collect::<Result<Vec<_>>>()?;
+        let parts = (2..c.inputs.len().max(3))
+            .step_by(3)
+            .map(|at| real(c, at))
+            .collect::<Result<Vec<_>>>()?;
         let joined = Value::concat(&parts, call::axis(c.int("axis", 0)?, parts[0].rank())?)?;
         Scales::at(c, 0)?.quantize(joined, c.input(2)?.element())
     }),
-    one("com.microsoft.QLinearGlobalAveragePool", |c| pooled(c, |x| pooling::over_image(x, Reduction::Mean))),
-    one("com.microsoft.QLinearLeakyRelu", |c| result(c, 3, leaky_relu(real(c, 0)?, c.float("alpha", 0.01)?))),
+    one("com.microsoft.QLinearGlobalAveragePool", |c| {
+        pooled(c, |x| pooling::over_image(x, Reduction::Mean))
+    }),
+    one("com.microsoft.QLinearLeakyRelu", |c| {
+        result(c, 3, leaky_relu(real(c, 0)?, c.float("alpha", 0.01)?))
+    }),
     one("com.microsoft.QLinearMul", |c| result(c, 6, real(c, 0)? * real(c, 3)?)),
     one("com.microsoft.QLinearSigmoid", |c| result(c, 3, sigmoid(real(c, 0)?))),
     one("com.microsoft.QLinearSoftmax", |c| {
@@ -85,7 +101,11 @@ fn along_the_axis<'a>(call: &Call<'a>) -> Result<Scales<'a>> {
             0 => given.reshape(&[shape[axis]])?.trailing(shape.len() - axis - 1)?,
             _ => {
                 let block = call.count("block_size", None)?;
-                require!(given.rank() == shape.len(), "its scales {:?} do not fit {shape:?}", given.shape());
+                require!(
+                    given.rank() == shape.len(),
+                    "its scales {:?} do not fit {shape:?}",
+                    given.shape()
+                );
                 given.pick(axis, shape[axis], |index| index / block)?
             }
         };
@@ -99,7 +119,9 @@ fn quantize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 
 fn dequantize<'a>(call: &Call<'a>) -> Result<Value<'a>> {
     let scales = along_the_axis(call)?;
-    Ok(scales.dequantize(call.x()?).typed(call.element("output_dtype")?.unwrap_or(scales.scale.element())))
+    Ok(scales
+        .dequantize(call.x()?)
+        .typed(call.element("output_dtype")?.unwrap_or(scales.scale.element())))
 }
 
 /// A list for the first factor of a product has an entry for each row.
@@ -108,27 +130,45 @@ fn per_row(given: Value<'_>) -> Result<Value<'_>> {
 }
 
 fn product<'a>([a, b]: [Operand<'a>; 2]) -> Result<Value<'a>> {
-    let (of_rows, of_columns) = (a.1.map(|it| arranged(it, per_row)), b.1.map(|it| arranged(it, Ok)));
+    let (of_rows, of_columns) =
+        (a.1.map(|it| arranged(it, per_row)), b.1.map(|it| arranged(it, Ok)));
     matmul(centred(a.0, of_rows.transpose()?), centred(b.0, of_columns.transpose()?))
 }
 
-fn real_product<'a>([a, b]: [(Value<'a>, Scales<'a>); 2], bias: Option<Value<'a>>) -> Result<Value<'a>> {
+fn real_product<'a>(
+    [a, b]: [(Value<'a>, Scales<'a>); 2],
+    bias: Option<Value<'a>>,
+) -> Result<Value<'a>> {
     let scale = a.1.arranged(per_row)?.scale.typed(F32) * b.1.arranged(Ok)?.scale.typed(F32);
     let y = product([(a.0, a.1.zero), (b.0, b.1.zero)])?.typed(F32) * scale;
     Ok(bias.map_or(y, |bias| y + bias).typed(b.1.scale.element()))
 }
 
 /// Turns `sums` of products of factors with these `scales` into integers of the scales `y`.
-fn requantize<'a>(call: &Call<'a>, sums: Value<'a>, scales: [Value<'a>; 2], y: Scales<'a>) -> Result<Value<'a>> {
+fn requantize<'a>(
+    call: &Call<'a>,
+    sums: Value<'a>,
+    scales: [Value<'a>; 2],
+    y: Scales<'a>,
+) -> Result<Value<'a>> {
     let factor = scales[0].typed(F32) * scales[1].typed(F32) / y.scale.typed(F32);
     y.requantize(sums.cast(F32) * factor, call.x()?.element())
 }
 
 /// The sums of a convolution. A library may compute them by a transform, so they are rounded.
-fn conv<'a>(call: &Call<'a>, [x, w]: [Operand<'a>; 2], bias: Option<Value<'a>>) -> Result<Value<'a>> {
+fn conv<'a>(
+    call: &Call<'a>,
+    [x, w]: [Operand<'a>; 2],
+    bias: Option<Value<'a>>,
+) -> Result<Value<'a>> {
     let of_image = x.1.map(|it| it.reshape(&[])).transpose()?;
-    let of_filters = w.1.map(|it| arranged(it, |it| it.trailing(w.0.rank().saturating_sub(1)))).transpose()?;
-    let inputs = [Some(centred(x.0, of_image)), Some(centred(w.0, of_filters)), bias.map(|it| it.typed(F64))];
+    let of_filters =
+        w.1.map(|it| arranged(it, |it| it.trailing(w.0.rank().saturating_sub(1)))).transpose()?;
+    let inputs = [
+        Some(centred(x.0, of_image)),
+        Some(centred(w.0, of_filters)),
+        bias.map(|it| it.typed(F64)),
+    ];
     Ok(convolution::conv(&call.with_inputs(inputs))?.map(Function::Round))
 }
 
@@ -141,7 +181,8 @@ fn quantized_conv<'a>(call: &Call<'a>) -> Result<Value<'a>> {
 
 /// Without scales for its result, `QGemm` gives floats.
 fn gemm<'a>(call: &Call<'a>) -> Result<Value<'a>> {
-    let factor = |index, flag| call.input(index)?.permute(if call.flag(flag)? { &[1, 0] } else { &[0, 1] });
+    let factor =
+        |index, flag| call.input(index)?.permute(if call.flag(flag)? { &[1, 0] } else { &[0, 1] });
     let (a, b) = (Scales::at(call, 1)?, Scales::at(call, 4)?);
     let sums = product([(factor(0, "transA")?, a.zero), (factor(3, "transB")?, b.zero)])?;
     let sums = call.optional(6).map_or(sums, |bias| sums + bias.typed(F64));

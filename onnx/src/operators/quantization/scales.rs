@@ -22,13 +22,20 @@ impl<'a> Scales<'a> {
     /// Fits the range of `x`, and zero, into `uint8`.
     pub(in crate::operators) fn fitted(x: Value<'a>) -> Result<Self> {
         let all = x.widened().flattened()?;
-        let (low, high) = (minimum(all, &[0])?.min(0.0), all.reduce(Reduction::Max, &[0])?.max(0.0));
+        let (low, high) =
+            (minimum(all, &[0])?.min(0.0), all.reduce(Reduction::Max, &[0])?.max(0.0));
         let scale = high.equals(low).select(1.0, (high - low) / 255.0).reshape(&[])?;
-        Ok(Self { scale, zero: Some(saturated((-low.reshape(&[])? / scale).map(Function::Round), U8)) })
+        Ok(Self {
+            scale,
+            zero: Some(saturated((-low.reshape(&[])? / scale).map(Function::Round), U8)),
+        })
     }
 
     /// Applies `arrange` to what has several elements. What has one becomes a scalar.
-    pub(in crate::operators) fn arranged(self, arrange: impl Fn(Value<'a>) -> Result<Value<'a>>) -> Result<Self> {
+    pub(in crate::operators) fn arranged(
+        self,
+        arrange: impl Fn(Value<'a>) -> Result<Value<'a>>,
+    ) -> Result<Self> {
         let each = |x| arranged(x, &arrange);
         Ok(Self { scale: each(self.scale)?, zero: self.zero.map(each).transpose()? })
     }
@@ -36,18 +43,27 @@ impl<'a> Scales<'a> {
     /// The result has the type of the zero point, or else `default`.
     pub(super) fn quantize(self, x: Value<'a>, default: ElementType) -> Result<Value<'a>> {
         let ratio = x.typed(F32) / self.scale.typed(F32);
-        self.requantize(if self.scale.element().is_half() { ratio.cast(self.scale.element()).typed(F32) } else { ratio }, default)
+        self.requantize(
+            if self.scale.element().is_half() {
+                ratio.cast(self.scale.element()).typed(F32)
+            } else {
+                ratio
+            },
+            default,
+        )
     }
 
     /// Like [`Self::quantize`], for a number that is already divided by the scale.
     pub(super) fn requantize(self, ratio: Value<'a>, default: ElementType) -> Result<Value<'a>> {
-        let (element, steps) = (self.zero.map_or(default, Value::element), ratio.map(Function::Round));
+        let (element, steps) =
+            (self.zero.map_or(default, Value::element), ratio.map(Function::Round));
         require!(element.is_integer(), "its result is {element}, but must be an integer");
         Ok(saturated(self.zero.map_or(steps, |zero| steps + zero.typed(F32)), element))
     }
 
     pub(in crate::operators) fn dequantize(self, x: Value<'a>) -> Value<'a> {
-        self.zero.map_or(x.typed(F32), |zero| x.typed(F32) - zero.typed(F32)) * self.scale.typed(F32)
+        self.zero.map_or(x.typed(F32), |zero| x.typed(F32) - zero.typed(F32))
+            * self.scale.typed(F32)
     }
 
     /// The nearest numbers to `x` that the integers stand for.
@@ -56,7 +72,10 @@ impl<'a> Scales<'a> {
     }
 }
 
-pub(super) fn arranged<'a>(x: Value<'a>, arrange: impl Fn(Value<'a>) -> Result<Value<'a>>) -> Result<Value<'a>> {
+pub(super) fn arranged<'a>(
+    x: Value<'a>,
+    arrange: impl Fn(Value<'a>) -> Result<Value<'a>>,
+) -> Result<Value<'a>> {
     if x.len() == 1 { x.reshape(&[]) } else { arrange(x) }
 }
 

@@ -28,14 +28,16 @@ const MAX_QUANTIZED_STEPS: usize = 1024;
 fn quantized_lstm<'a>(call: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let mut inputs = Vec::from_iter((0..8).map(|index| call.optional(index)));
     for (index, scales) in [(1, 8), (2, 10)] {
-        let scales = Scales::at(call, scales)?.arranged(|it| it.with_axis(it.rank().min(1))?.trailing(usize::from(it.rank() == 1)))?;
+        let scales = Scales::at(call, scales)?
+            .arranged(|it| it.with_axis(it.rank().min(1))?.trailing(usize::from(it.rank() == 1)))?;
         inputs[index] = Some(scales.dequantize(call.input(index)?).permute(&[0, 2, 1])?);
     }
     let mut layer = Layer::of(&call.with_inputs(inputs), Kind::Lstm)?;
     // The steps after the longest sequence do not count towards the input's range.
     let mut counted = layer.x;
     if let Some(lengths) = layer.lengths {
-        counted = counted.positions(0)?.less(lengths.reduce(Reduction::Max, &[0])?).select(counted, 0.0);
+        counted =
+            counted.positions(0)?.less(lengths.reduce(Reduction::Max, &[0])?).select(counted, 0.0);
     }
     layer.x = Scales::fitted(counted)?.rounded(layer.x)?;
     layer.quantizes_state = layer.steps * layer.backwards.len() <= MAX_QUANTIZED_STEPS;

@@ -121,7 +121,8 @@ impl<'l, 'a> Direction<'l, 'a> {
         let from_input = self.from_input.narrow(0, step * layer.batch, layer.batch)?;
         let is_reset_first = layer.kind == Kind::Gru && !layer.linear_before_reset;
         let direct_gates = if is_reset_first { 2 } else { layer.kind.gates() };
-        let factor = if layer.quantizes_state { Scales::fitted(hidden)?.rounded(hidden)? } else { hidden };
+        let factor =
+            if layer.quantizes_state { Scales::fitted(hidden)?.rounded(hidden)? } else { hidden };
         let from_state =
             factor.product(self.recurrent.narrow(1, 0, direct_gates * layer.hidden)?, 1.0)?;
         let recurrent = |gate| -> Result<_> {

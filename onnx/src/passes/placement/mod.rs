@@ -101,9 +101,11 @@ fn view_strides(program: &Program, step: &Step, earlier: &[Placement]) -> Option
 pub(super) fn fixed_order(program: &Program, step: &Step) -> Option<Vec<usize>> {
     let layout = match step.op {
         Op::Conv(_) => program.settings.conv_layout(step.element),
-        Op::Product { .. } | Op::Linear { .. } | Op::Rnn { .. } | Op::FinalState(_) | Op::TopK { .. } => {
-            Layout::RowMajor
-        }
+        Op::Product { .. }
+        | Op::Linear { .. }
+        | Op::Rnn { .. }
+        | Op::FinalState(_)
+        | Op::TopK { .. } => Layout::RowMajor,
         _ => return None,
     };
     Some(layout_order(layout, step.shape.len()))

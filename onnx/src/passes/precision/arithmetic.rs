@@ -47,7 +47,11 @@ pub(super) fn apply(function: Function, arguments: &[Estimate], id: Id) -> Estim
         Function::Min => negated(maximum(negated(x), negated(y))),
         Function::Max => maximum(x, y),
         Function::Less | Function::Equal => saturating([0.0, 1.0], 1.0).whole(true),
-        Function::BitAnd | Function::BitOr | Function::BitXor | Function::ShiftLeft | Function::ShiftRight => x.unlimited(UNBOUNDED),
+        Function::BitAnd
+        | Function::BitOr
+        | Function::BitXor
+        | Function::ShiftLeft
+        | Function::ShiftRight => x.unlimited(UNBOUNDED),
         Function::Select => either(arguments[1], y),
     };
     Estimate { stage: stage(function, arguments), ..result }

@@ -137,8 +137,12 @@ impl Ranges<'_> {
             }
             Op::FinalState(_) => x,
             Op::CumSum(axis) => x.or(reduced(x, Reduction::Sum, step.shape[axis] as f64)),
-            Op::TopK { axis, .. } => reduced(x, Reduction::ArgMax, self.steps[step.inputs[0]].shape[axis] as f64),
-            Op::Suppress { .. } => x.with([-1.0, self.steps[step.inputs[1]].len() as f64], f64::INFINITY, 0.0),
+            Op::TopK { axis, .. } => {
+                reduced(x, Reduction::ArgMax, self.steps[step.inputs[0]].shape[axis] as f64)
+            }
+            Op::Suppress { .. } => {
+                x.with([-1.0, self.steps[step.inputs[1]].len() as f64], f64::INFINITY, 0.0)
+            }
             Op::Scatter(axis, combine) => {
                 let both = Estimate { stage, ..either(x, operands[2]) };
                 match combine {
@@ -151,7 +155,9 @@ impl Ranges<'_> {
                 }
             }
             // Samples outside the image are zero.
-            Op::RoiAlign(_) => Estimate { source: id, ..x.or(x.with([0.0; 2], 0.0, 0.0)).whole(false) },
+            Op::RoiAlign(_) => {
+                Estimate { source: id, ..x.or(x.with([0.0; 2], 0.0, 0.0)).whole(false) }
+            }
             Op::Random { is_normal } => {
                 let bounds = if is_normal { [-6.0, 6.0] } else { [0.0, 1.0] };
                 Estimate::activation(id, Stage::BeforeLayers).with(bounds, bounds[1], 0.0)

@@ -27,7 +27,8 @@ impl Scope {
     /// `high`.
     pub fn clip(&self, x: &Tensor, low: impl Into<Term>, high: impl Into<Term>) -> Compute {
         self.apply(
-            "clip", check_number,
+            "clip",
+            check_number,
             &f::CLIP,
             [
                 ("the input", x.into()),

@@ -150,7 +150,7 @@ impl<'a> Assembly<'a> {
             *source = match &term.0 {
                 Ok(tensor) => check_dtype(self.op, name, tensor.dtype(), first.dtype())
                     .and_then(|()| check(self.op, name, tensor.dtype()))
-.map(|()| self.any_input(*name, tensor))?
+                    .map(|()| self.any_input(*name, tensor))?
                     .into(),
                 Err(number) => Source::Constant(*number),
             };

@@ -57,14 +57,19 @@ impl Scope {
         let (boxes, scores) = (boxes.clone(), scores.clone());
         Compute::new(self, "non_max_suppression", move |task, target| {
             let &[images, classes, count] = scores.shape() else {
-                let problem =
-                    format_args!("the scores are {:?}, but [images, classes, count] is needed", scores.shape());
+                let problem = format_args!(
+                    "the scores are {:?}, but [images, classes, count] is needed",
+                    scores.shape()
+                );
                 return Err(Error::shape(task.op, problem));
             };
             task.check_within("the overlap", max_overlap, 0.0..=1.0)?;
-            let boxes = task.floats("the tensor of boxes", &boxes, &[images, count, 4], Access::Read)?;
-            let scores = task.floats("the tensor of scores", &scores, scores.shape(), Access::Read)?;
-            let to = task.plain_output(target, DType::I64, &[images, classes, limit], Layout::RowMajor)?;
+            let boxes =
+                task.floats("the tensor of boxes", &boxes, &[images, count, 4], Access::Read)?;
+            let scores =
+                task.floats("the tensor of scores", &scores, scores.shape(), Access::Read)?;
+            let to =
+                task.plain_output(target, DType::I64, &[images, classes, limit], Layout::RowMajor)?;
             task.passes.suppress(boxes, scores, Suppression { max_overlap, min_score }, to);
             Ok(())
         })
@@ -75,7 +80,13 @@ impl Scope {
     /// `regions` is `[R, 4]` in any float dtype, each as its left, top, width and height, where the centres of pixels
     /// are at whole numbers. `images` is `[R]` in `i64`, and says which image each region is in. A sample that is more
     /// than a pixel outside the image is zero. A region that is not finite or in no image yields NaN.
-    pub fn roi_align(&self, x: &Tensor, regions: &Tensor, images: &Tensor, pooling: RoiPooling) -> Compute {
+    pub fn roi_align(
+        &self,
+        x: &Tensor,
+        regions: &Tensor,
+        images: &Tensor,
+        pooling: RoiPooling,
+    ) -> Compute {
         let (x, regions, images) = (x.clone(), regions.clone(), images.clone());
         Compute::new(self, "roi_align", move |task, target| {
             let (op, RoiPooling { bins: [rows, columns], settings }) = (task.op, pooling);
@@ -95,7 +106,8 @@ impl Scope {
                 task.floats("the tensor of regions", &regions, &[count, 4], Access::Read)?,
                 task.disjoint("the tensor of images", &images, Access::Read),
             ];
-            let (shape, layout) = ([count, channels, rows, columns], Layout::following(x.geometry()));
+            let (shape, layout) =
+                ([count, channels, rows, columns], Layout::following(x.geometry()));
             let to = task.plain_output(target, x.dtype(), &shape, layout)?;
             task.passes.roi_align(inputs, settings, to);
             Ok(())

@@ -4,9 +4,8 @@
 mod activations;
 mod arithmetic;
 mod assembly;
-mod boxes;
-mod sorting;
 mod batch_norm;
+mod boxes;
 mod cross_entropy;
 mod evaluate;
 mod norms;
@@ -17,6 +16,7 @@ mod rearranging;
 mod reductions;
 mod resample;
 mod response_norm;
+mod sorting;
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,12 +25,12 @@ pub use assembly::Term;
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormGradients, BatchNormOutput};
 pub use boxes::RoiPooling;
 pub use gpulanes_device::ops::map_reduce::Combine;
-pub use sorting::{TopK, TopKOutput};
 pub use norms::Norm;
 pub use optimizers::{Adam, Sgd};
 pub use pooling::Pooling;
 pub use random::{Dropout, DropoutOutput};
 pub use response_norm::Lrn;
+pub use sorting::{TopK, TopKOutput};
 
 use self::assembly::Assembly;
 use super::target::{Target, target_methods};
@@ -63,7 +63,11 @@ impl Compute {
     }
 
     /// Does the work of another builder, whose output goes to `target`.
-    pub(super) fn attempt_for(mut self, target: &Target, caller: Caller) -> Result<Tensor, AttemptError> {
+    pub(super) fn attempt_for(
+        mut self,
+        target: &Target,
+        caller: Caller,
+    ) -> Result<Tensor, AttemptError> {
         self.target = target.clone();
         self.attempt(caller)
     }

@@ -61,7 +61,14 @@ impl Scope {
             check_float(task.op, "the output", dtype)?;
             task.check_within("the upper bound", high, low..)?;
             let y = task.output(target, dtype, &shape, Layout::RowMajor)?;
-            draw(task, &generator, &f::UNIFORM, &shape, &[low.into(), (high - low).into()], &[Some(y)])
+            draw(
+                task,
+                &generator,
+                &f::UNIFORM,
+                &shape,
+                &[low.into(), (high - low).into()],
+                &[Some(y)],
+            )
         })
     }
 

@@ -3,8 +3,8 @@
 use gpulanes_device::ops::map_reduce::formulas as f;
 use gpulanes_device::{Access, dims_of};
 
-use super::{Combine, Compute};
 use super::assembly::dims;
+use super::{Combine, Compute};
 use crate::error::{check_dtype, check_indices};
 use crate::ops::expression::check_broadcast;
 use crate::shape::Unchecked;
@@ -136,14 +136,17 @@ impl Scope {
             check_dtype(op, "the tensor of updates", updates.dtype(), x.dtype())?;
             let fits = |other: usize| other == axis || own[other] <= shape[other];
             if own.len() != shape.len() || !(0..own.len()).all(fits) {
-                let problem = format_args!("the updates {own:?} do not fit {shape:?} beside axis {axis}");
+                let problem =
+                    format_args!("the updates {own:?} do not fit {shape:?} beside axis {axis}");
                 return Err(Error::shape(op, problem));
             }
             check_broadcast(op, &indices, own)?;
             let from = task.any_input("the input", &x);
-            let operands = [("the tensor of indices", &indices), ("the tensor of updates", &updates)]
-                .map(|(name, tensor)| task.disjoint(name, tensor, Access::Read));
-            let to = task.plain_output(target, x.dtype(), shape, Layout::following(x.geometry()))?;
+            let operands =
+                [("the tensor of indices", &indices), ("the tensor of updates", &updates)]
+                    .map(|(name, tensor)| task.disjoint(name, tensor, Access::Read));
+            let to =
+                task.plain_output(target, x.dtype(), shape, Layout::following(x.geometry()))?;
             if !target.given.as_ref().is_some_and(|output| output.is_same_view(&x)) {
                 task.passes.copy(from, to.sink());
             }

@@ -66,7 +66,8 @@ impl Work for TopK {
         let (mut task, Self { x, k, .. }) = (Assembly::new(&self.scope, "top_k"), &*self);
         let (axis, mut shape) = (x.checked_axis(task.op, self.axis)?, dims_of(x.shape()));
         if std::mem::replace(&mut shape[axis], *k) < *k {
-            let problem = format_args!("{:?} has fewer than {k} elements along axis {axis}", x.shape());
+            let problem =
+                format_args!("{:?} has fewer than {k} elements along axis {axis}", x.shape());
             return Err(Error::shape(task.op, problem).into());
         }
         let from = task.disjoint("the input", x, Access::Read);

@@ -41,7 +41,9 @@ impl<'a> CpuTask<'a> {
     pub fn read<T: Element>(&self, index: usize) -> Result<&'a [T], Error> {
         self.check::<T>(index)?;
         match self.slices[index] {
-            Some(HostSlice::Shared(bytes)) => T::view(bytes).ok_or_else(|| self.misuse(index, "holds a byte that is no bool")),
+            Some(HostSlice::Shared(bytes)) => {
+                T::view(bytes).ok_or_else(|| self.misuse(index, "holds a byte that is no bool"))
+            }
             _ => Err(self.misuse(index, "is declared written, so `write` gives its elements")),
         }
     }

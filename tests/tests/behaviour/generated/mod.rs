@@ -3,6 +3,7 @@
 //! A case is a function of a seed. `GPULANES_CASES` sets how many seeds each test runs.
 
 mod attention;
+mod boxes;
 mod layers;
 mod rnns;
 mod rows;

@@ -170,7 +170,7 @@ fn no_index_reaches_a_neighbour(fixture: &Fixture) {
         let x = Array::new([0, 1, 2].map(|at| (10 * request + at) as f32), [3]).unwrap();
         vec![("x", x), ("at", Array::new(indices[request], [4]).unwrap())]
     });
-    let found = batches::from_host(&model, &requests).unwrap();
+    let found = batches::all(batches::from_host(&model, &requests));
     let found = found.iter().map(|outputs| format!("{:?}", outputs[0].to_vec::<f32>().unwrap()));
     let expected = ["[0.0, NaN, 2.0, NaN]", "[NaN, 10.0, 12.0, NaN]", "[NaN, NaN, 21.0, NaN]"];
     assert_eq!(Vec::from_iter(found), expected);
@@ -183,7 +183,8 @@ fn arrays_of_any_size_reach_their_own_runs(fixture: &Fixture) {
     for rows in [3000, 9000, 90_000] {
         let x = |at: usize| Array::new([at as f32, 1.0].repeat(rows), [rows, 2]).unwrap();
         let requests = [0, 1, 2].map(|at| vec![("x", x(at))]);
-        for (x, found) in (0u8..).map(f32::from).zip(batches::from_host(&model, &requests).unwrap())
+        for (x, found) in
+            (0u8..).map(f32::from).zip(batches::all(batches::from_host(&model, &requests)))
         {
             let found = Vec::from_iter(found.iter().map(|it| it.to_vec::<f32>().unwrap()));
             let y = [x + 4.0, 2.0 * x + 5.0, 3.0 * x + 6.0].repeat(rows);
@@ -272,7 +273,7 @@ fn a_run_that_ends_behind_another_frees_its_input(fixture: &Fixture) {
 /// A model that has the graph for batches of two.
 fn in_pairs(rt: &Runtime) -> Model {
     let model = patient(rt, 2);
-    batches::from_host(&model, &[row(0).into(), row(1).into()]).unwrap();
+    batches::all(batches::from_host(&model, &[row(0).into(), row(1).into()]));
     model
 }
 

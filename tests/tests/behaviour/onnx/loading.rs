@@ -148,7 +148,7 @@ fn a_long_model_needs_no_deep_stack_and_no_order() {
 #[test]
 fn one_error_lists_all_unsupported_features() {
     let graph = from_x().input("words", 8, "1").node("a = Det x").node("b = Cast a to=17");
-    let graph = graph.node("y = Einsum b").node("dead = NonZero x");
+    let graph = graph.node("y = BitCast b").node("dead = NonZero x");
     let Err(Error::Unsupported { items, .. }) = Model::builder().parse(&cpu(), graph.model(99))
     else {
         panic!("it is unsupported");
@@ -157,7 +157,7 @@ fn one_error_lists_all_unsupported_features() {
         "opset 99: only 6 to 27 are supported",
         "the Det node that makes \"a\": the operator is not supported",
         "the Cast node that makes \"b\": the type float8 is not supported",
-        "the Einsum node that makes \"y\": the operator is not supported",
+        "the BitCast node that makes \"y\": the operator is not supported",
         "input \"words\": the type string is not supported",
     ];
     assert_eq!(items, expected);

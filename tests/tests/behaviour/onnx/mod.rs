@@ -2,7 +2,10 @@
 
 mod attention;
 mod batching;
+mod control_flow;
+mod dynamic_shapes;
 mod epilogues;
+mod integers;
 mod layouts;
 mod linears;
 mod loading;
@@ -12,19 +15,35 @@ mod precision;
 mod pressure;
 mod profiles;
 mod random_batches;
+mod random_numbers;
 mod recurrent;
 mod rewriting;
 mod running;
 mod service;
+mod specification;
 mod streams;
 mod widths;
 
 use std::fmt::Debug;
 
-use gpulanes_onnx::{Array, Error};
+use gpulanes_onnx::{Array, Error, Run, Scalar};
 
 fn ones(shape: &[usize]) -> Array {
     Array::new(vec![1f32; shape.iter().product()], shape).unwrap()
+}
+
+fn list<T: Scalar>(elements: &[T]) -> Array {
+    Array::new(elements, [elements.len()]).unwrap()
+}
+
+fn scalar<T: Scalar>(element: T) -> Array {
+    Array::new([element], []).unwrap()
+}
+
+/// The elements of the first output of a run.
+#[track_caller]
+fn first<T: Scalar>(run: Run<Vec<Array>>) -> Vec<T> {
+    run.wait().unwrap()[0].to_vec().unwrap()
 }
 
 #[track_caller]

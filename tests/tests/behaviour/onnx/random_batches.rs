@@ -178,7 +178,7 @@ fn every_answer_is_that_of_its_request_alone(fixture: &Fixture) {
             Vec::from_iter(requests.iter().map(|it| alone.run(it.clone()).wait().unwrap()));
 
         // Arrivals may or may not meet, so one batch is certain.
-        let found = batches::on_device(&rt, &exact, &requests[..5]).unwrap();
+        let found = batches::all(batches::on_device(&rt, &exact, &requests[..5]));
         found
             .iter()
             .zip(&expected)

@@ -96,12 +96,10 @@ fn wrong_inputs_are_refused_with_the_cause(fixture: &Fixture) {
         run(ones(&[3, 2]), to(5)),
         r#"the Reshape node that makes "y": [3, 2] cannot be reshaped to [5]"#,
     );
-    refused(
-        run(ones(&[3, 2]), rt.upload([6i64], [1]).unwrap().into()),
-        "must be an array on the host",
-    );
     assert_eq!(model.graphs(), 0);
     assert_eq!(run(ones(&[3, 2]), to(-1)).unwrap()[0].to_vec::<f32>().unwrap(), [2.0; 6]);
+    let on_device = run(ones(&[3, 2]), rt.upload([6i64], [1]).unwrap().into());
+    assert_eq!((on_device.unwrap()[0].shape(), model.stats().host_reads), (&[6][..], 1));
     refused(Model::builder().dtype(DType::I64).parse(&rt, two_outputs()), "not i64");
     refused(Model::builder().graph_limit(0).parse(&rt, two_outputs()), "the graph limit is 0");
 }
@@ -133,7 +131,9 @@ fn only_the_named_outputs_are_returned(fixture: &Fixture) {
     assert_eq!((found, transfers() - before, model.graphs()), (1, 2, 2));
     let outputs = only_z.run(x()).wait().unwrap();
     let batched = batches::of(2, Model::builder()).parse(&rt, two_outputs()).unwrap();
-    for found in batches::from_host(&batched.with_outputs(["z"]).unwrap(), &[x(), x()]).unwrap() {
+    for found in
+        batches::all(batches::from_host(&batched.with_outputs(["z"]).unwrap(), &[x(), x()]))
+    {
         assert_eq!((found.len(), found[0].as_bytes()), (1, outputs[0].as_bytes()));
     }
     refused(model.with_outputs(["x"]), r#"output "x" is unknown; the model has ["y", "z"]"#);

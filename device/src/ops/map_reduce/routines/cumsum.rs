@@ -63,7 +63,8 @@ impl Cumsum {
     fn run_in<N: Stored>(&self, mut host: Host<'_>) {
         let mut values = N::load_all(&host, 0);
         for line in values.chunks_mut(line_len(self.x.geometry())) {
-            (1..line.len()).for_each(|at| line[at] = N::binary(Binary::Add, line[at - 1], line[at]));
+            (1..line.len())
+                .for_each(|at| line[at] = N::binary(Binary::Add, line[at - 1], line[at]));
         }
         N::store(&mut host, 1, 0, &values);
     }

@@ -62,7 +62,8 @@ impl KernelSpec for Spec {
             Kind::Sort => ("sort", include_str!("sort.cu")),
             Kind::Suppression => ("suppression", include_str!("suppression.cu")),
         };
-        let (first, second, lines) = (self.1.in_cuda(), self.2.in_cuda(), include_str!("lines.cuh"));
+        let (first, second, lines) =
+            (self.1.in_cuda(), self.2.in_cuda(), include_str!("lines.cuh"));
         let code = format!("typedef {first} T;\ntypedef {second} U;\n{lines}{code}");
         Source::new(format!("{name}_{}", self.1), &code)
     }
@@ -76,7 +77,12 @@ impl Launcher<'_> {
     ///
     /// # Safety
     /// As for [`Kernel::launch`].
-    unsafe fn launch<P>(self, blocks: usize, threads: usize, params: &P) -> Result<(), DeviceError> {
+    unsafe fn launch<P>(
+        self,
+        blocks: usize,
+        threads: usize,
+        params: &P,
+    ) -> Result<(), DeviceError> {
         let config = LaunchConfig::linear(blocks.min(MAX_BLOCKS), threads).dependent();
         // SAFETY: the caller meets this function's contract.
         unsafe { self.0.launch(self.1, config, &[argument(params)]) }

@@ -39,7 +39,12 @@ struct Params {
 impl MapReduce {
     /// `x` is `[N, C, H, W]` with between 1 and 2²⁰ rows and columns. `regions` is `[R, 4]`, each as left, top, width
     /// and height, and `images` is `[R]` in `i64`. The output is `[R, C, h, w]`.
-    pub fn roi_align(&mut self, [x, regions, images]: [Place; 3], settings: RoiAlign, output: Place) {
+    pub fn roi_align(
+        &mut self,
+        [x, regions, images]: [Place; 3],
+        settings: RoiAlign,
+        output: Place,
+    ) {
         let work = output.geometry().len().saturating_mul(settings.samples.max(2).pow(2));
         self.push_routine(Align([x, regions, images, output], settings), work);
     }
@@ -70,7 +75,10 @@ impl Samples {
             let (low, weight) = (position.floor(), position.fract());
             [(low as usize, 1.0 - weight), ((low + 1.0).min(extent - 1.0) as usize, weight)]
         };
-        Self { count, inside: positions.filter(|it| (-1.0..=extent).contains(it)).map(neighbours).collect() }
+        Self {
+            count,
+            inside: positions.filter(|it| (-1.0..=extent).contains(it)).map(neighbours).collect(),
+        }
     }
 }
 
@@ -86,7 +94,9 @@ impl Align {
         let all = (rows.count * columns.count).max(1.0);
         match self.1.takes_max {
             false => sum / f64::from(all),
-            true if ((rows.inside.len() * columns.inside.len()) as f32) < all => maximum(largest, 0.0),
+            true if ((rows.inside.len() * columns.inside.len()) as f32) < all => {
+                maximum(largest, 0.0)
+            }
             true => largest,
         }
     }
@@ -104,18 +114,24 @@ impl Routine for Align {
     fn run(&self, mut host: Host<'_>) {
         let [[count, channels, height, width], [_, _, high, wide]] =
             [0, 3].map(|place| from_fn(|axis| self.0[place].geometry().dims[axis]));
-        let (x, regions) = (host.load_all::<f64>(0).into_owned(), host.load_all::<f32>(1).into_owned());
+        let (x, regions) =
+            (host.load_all::<f64>(0).into_owned(), host.load_all::<f32>(1).into_owned());
         let images = host.read_integers(2, 0, regions.len() / 4);
-        for (index, (&[left, top, across, down], image)) in regions.as_chunks().0.iter().zip(images).enumerate() {
+        for (index, (&[left, top, across, down], image)) in
+            regions.as_chunks().0.iter().zip(images).enumerate()
+        {
             let mut pooled = vec![f64::NAN; channels * high * wide];
             if (0..count as i64).contains(&image) && (left + top + across + down).is_finite() {
                 let along = |origin, length, bins, extent| {
-                    let of_bin = |bin| Samples::of(origin, length, [bin, bins, self.1.samples, extent]);
+                    let of_bin =
+                        |bin| Samples::of(origin, length, [bin, bins, self.1.samples, extent]);
                     Vec::from_iter((0..bins).map(of_bin))
                 };
-                let (rows, columns) = (along(top, down, high, height), along(left, across, wide, width));
+                let (rows, columns) =
+                    (along(top, down, high, height), along(left, across, wide, width));
                 for (at, result) in pooled.iter_mut().enumerate() {
-                    let plane = &x[(image as usize * channels + at / wide / high) * height * width..];
+                    let plane =
+                        &x[(image as usize * channels + at / wide / high) * height * width..];
                     *result = self.pool(plane, &rows[at / wide % high], &columns[at % wide]);
                 }
             }

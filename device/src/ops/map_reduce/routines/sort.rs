@@ -44,7 +44,8 @@ impl MapReduce {
             return;
         }
         let merges = self.capability.is_some() && x.geometry().dims[axis] > MAX_TILE;
-        let entries = Geometry::contiguous(&[usize::from(merges) * x.geometry().len(), ENTRY_WORDS]);
+        let entries =
+            Geometry::contiguous(&[usize::from(merges) * x.geometry().len(), ENTRY_WORDS]);
         let buffers = [(); 2].map(|()| self.temporary(DType::U64, entries));
         let [x, values, positions] = [x, outputs[0], outputs[1]].map(|it| it.with_last(axis));
         let work = x.geometry().len().saturating_mul(line_len(x.geometry()).ilog2() as usize + 1);
@@ -69,7 +70,8 @@ impl Sort {
     fn run_in<N: Stored>(&self, mut host: Host<'_>) {
         let [len, wanted] = [self.x, self.values].map(|place| line_len(place.geometry()));
         for line in 0..self.x.geometry().len() / len {
-            let mut entries = Vec::from_iter(N::load(&host, 0, line * len, len).into_iter().zip(0i64..));
+            let mut entries =
+                Vec::from_iter(N::load(&host, 0, line * len, len).into_iter().zip(0i64..));
             let order = |a: &(N, i64), b: &(N, i64)| {
                 let by_value = compare(&a.0, &b.0);
                 if self.is_descending { by_value.reverse() } else { by_value }.then(a.1.cmp(&b.1))

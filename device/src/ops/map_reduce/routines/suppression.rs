@@ -41,7 +41,10 @@ impl MapReduce {
         let slots = output.geometry().len();
         if slots > 0 {
             let [scores, order] = self.sorted(scores, 2, true);
-            let kept = self.temporary(DType::F32, Geometry::contiguous(&[slots.min(scores.geometry().len()), 4]));
+            let kept = self.temporary(
+                DType::F32,
+                Geometry::contiguous(&[slots.min(scores.geometry().len()), 4]),
+            );
             let work = slots.saturating_mul(line_len(scores.geometry()).max(1));
             self.push_routine(Suppress([boxes, scores, order, output, kept], settings), work);
         }
@@ -76,13 +79,18 @@ impl Routine for Suppress {
         };
         let corners = host.load_all::<f32>(0).into_owned();
         let boxes = corners.as_chunks().0.iter();
-        let boxes = Vec::from_iter(boxes.map(|&[a, b, c, d]| [a.min(c), b.min(d), a.max(c), b.max(d)]));
+        let boxes =
+            Vec::from_iter(boxes.map(|&[a, b, c, d]| [a.min(c), b.min(d), a.max(c), b.max(d)]));
         for line in 0..images * classes {
             let (boxes, mut kept) = (&boxes[line / classes * len..], Vec::<i64>::new());
             let scores = host.load::<f64>(1, line * len, len).into_owned();
             for (score, index) in scores.into_iter().zip(host.read_integers(2, line * len, len)) {
                 let suppresses = |&other: &i64| {
-                    overlaps(boxes[other as usize], boxes[index as usize], self.1.max_overlap as f32)
+                    overlaps(
+                        boxes[other as usize],
+                        boxes[index as usize],
+                        self.1.max_overlap as f32,
+                    )
                 };
                 if kept.len() < limit && score >= self.1.min_score && !kept.iter().any(suppresses) {
                     kept.push(index);
@@ -95,7 +103,8 @@ impl Routine for Suppress {
 
     unsafe fn issue(&self, launcher: Launcher<'_>, views: &[View]) -> Result<(), DeviceError> {
         let (strides, dims) = (views[0].geometry.strides, views[1].geometry.dims);
-        let of_classes = Geometry { dims, strides: [strides[0], 0, strides[1]].into_iter().collect() };
+        let of_classes =
+            Geometry { dims, strides: [strides[0], 0, strides[1]].into_iter().collect() };
         let params = Params {
             lines: Lines::of([&views[0].with(0, of_classes), &views[1], &views[2], &views[3]]),
             kept: views[4].address,
