@@ -39,7 +39,7 @@ macro_rules! integers {
                 number as i64 as Self
             }
 
-            fn unary(function: Unary, _: bool) -> fn(Self) -> Self {
+            fn unary(function: Unary) -> fn(Self) -> Self {
                 match function {
                     Unary::Negate => Self::wrapping_neg,
                     Unary::Abs => |a| i128::from(a).abs() as Self,

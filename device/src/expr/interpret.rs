@@ -1,5 +1,6 @@
 //! Computes expressions on the host, for many elements at a time.
 
+use super::node::feeds_a_step;
 use super::{Binary, Expr, Node, Tuple, Unary};
 
 /// A type that expressions are computed in.
@@ -9,8 +10,12 @@ pub(crate) trait Number: Copy + PartialOrd + Default {
 
     fn of(number: f64) -> Self;
 
-    /// Unless the computation `is_wide`, a GPU does it in `f32`.
-    fn unary(function: Unary, is_wide: bool) -> fn(Self) -> Self;
+    /// Rounds a float to `f32`.
+    fn narrowed(self) -> Self {
+        self
+    }
+
+    fn unary(function: Unary) -> fn(Self) -> Self;
 
     fn binary(function: Binary, a: Self, b: Self) -> Self;
 
@@ -32,8 +37,8 @@ impl<V: PartialEq> Expr<V> {
 impl<V> Tuple<V> {
     /// Returns the `len` values of each expression. `load` returns the `len` values of a variable.
     ///
-    /// Unless the computation `is_wide`, numbers are rounded to `f32` as they are on a GPU, so that a
-    /// comparison with a number comes out the same on both devices.
+    /// Unless the computation `is_wide`, numbers are rounded to `f32` as they are on a GPU, and so is whatever a
+    /// comparison or a floor depends on. Those then come out the same on both devices.
     pub(crate) fn evaluate<N: Number>(
         &self,
         len: usize,
@@ -68,13 +73,11 @@ fn evaluate<V, N: Number>(
     mut load: impl FnMut(&V) -> Vec<N>,
 ) -> Vec<Vec<N>> {
     let mut values = Vec::<Vec<N>>::with_capacity(nodes.len());
-    for node in nodes {
+    for (node, is_decisive) in nodes.iter().zip(feeds_a_step(nodes)) {
         values.push(match *node {
             Node::Variable(ref variable) => load(variable),
             Node::Number(bits) => vec![N::of(rounded(f64::from_bits(bits), is_wide)); len],
-            Node::Unary(function, a) => {
-                values[a].iter().copied().map(N::unary(function, is_wide)).collect()
-            }
+            Node::Unary(function, a) => values[a].iter().copied().map(N::unary(function)).collect(),
             Node::Binary(function, a, b) => N::binary_each(function, &values[a], &values[b]),
             Node::Select([test, yes, no]) => {
                 (values[test].iter().zip(&values[yes]).zip(&values[no]))
@@ -82,6 +85,9 @@ fn evaluate<V, N: Number>(
                     .collect()
             }
         });
+        if is_decisive && !is_wide {
+            values.last_mut().into_iter().flatten().for_each(|value| *value = value.narrowed());
+        }
     }
     values
 }
@@ -93,7 +99,11 @@ impl Number for f64 {
         number
     }
 
-    fn unary(function: Unary, is_wide: bool) -> fn(f64) -> f64 {
+    fn narrowed(self) -> Self {
+        rounded(self, false)
+    }
+
+    fn unary(function: Unary) -> fn(f64) -> f64 {
         match function {
             Unary::Negate => |a| -a,
             Unary::Abs => f64::abs,
@@ -107,11 +117,8 @@ impl Number for f64 {
             Unary::Cos => f64::cos,
             Unary::Atan => f64::atan,
             Unary::Erf => libm::erf,
-            Unary::Floor if is_wide => f64::floor,
-            Unary::RoundToEven if is_wide => f64::round_ties_even,
-            // The last bit can decide these, so they see the argument that `f32` would have.
-            Unary::Floor => |a| rounded(a, false).floor(),
-            Unary::RoundToEven => |a| rounded(a, false).round_ties_even(),
+            Unary::Floor => f64::floor,
+            Unary::RoundToEven => f64::round_ties_even,
         }
     }
 

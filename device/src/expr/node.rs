@@ -138,3 +138,35 @@ impl<V> Node<V> {
         }
     }
 }
+
+/// Returns for each node whether a discontinuous function depends on it. There the last bit
+/// can decide the result, as in the floor of 6 / 3.
+pub(super) fn feeds_a_step<V>(nodes: &[Node<V>]) -> Vec<bool> {
+    let mut feeds = vec![false; nodes.len()];
+    for (index, node) in nodes.iter().enumerate().rev() {
+        let Ok(operation) = node.as_operation::<()>() else { continue };
+        match operation {
+            Node::Unary(Unary::Floor | Unary::RoundToEven, _)
+            | Node::Binary(
+                Binary::Remainder
+                | Binary::Less
+                | Binary::Equal
+                | Binary::Power
+                | Binary::BitAnd
+                | Binary::BitOr
+                | Binary::BitXor
+                | Binary::ShiftLeft
+                | Binary::ShiftRight,
+                ..,
+            ) => {}
+            _ if feeds[index] => {}
+            Node::Select([test, ..]) => {
+                feeds[test] = true;
+                continue;
+            }
+            _ => continue,
+        }
+        operation.map_arguments(|argument| feeds[argument] = true);
+    }
+    feeds
+}

@@ -1,5 +1,6 @@
 //! Writes expressions as CUDA C.
 
+use super::node::feeds_a_step;
 use super::{Binary, Node, Tuple, Unary};
 
 /// How exact the printed functions have to be.
@@ -24,7 +25,7 @@ impl<V> Tuple<V> {
         variable: impl Fn(&V) -> String,
         destination: impl Fn(usize) -> Option<String>,
     ) -> String {
-        let must_be_exact = self.feeds_a_step();
+        let must_be_exact = feeds_a_step(&self.nodes);
         let definitions = self.nodes.iter().enumerate().map(|(index, node)| {
             let may_be_fast = accuracy == Accuracy::SixteenBits && !must_be_exact[index];
             let special = match accuracy {
@@ -47,38 +48,6 @@ impl<V> Tuple<V> {
             Node::Binary(..) | Node::Select(_) => 1,
         };
         self.nodes.iter().map(instructions).sum()
-    }
-
-    /// Returns for each node whether a discontinuous function depends on it. There the last bit
-    /// can decide the result, as in the floor of 6 / 3.
-    fn feeds_a_step(&self) -> Vec<bool> {
-        let mut feeds = vec![false; self.nodes.len()];
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            let Ok(operation) = node.as_operation::<()>() else { continue };
-            match operation {
-                Node::Unary(Unary::Floor | Unary::RoundToEven, _)
-                | Node::Binary(
-                    Binary::Remainder
-                    | Binary::Less
-                    | Binary::Equal
-                    | Binary::Power
-                    | Binary::BitAnd
-                    | Binary::BitOr
-                    | Binary::BitXor
-                    | Binary::ShiftLeft
-                    | Binary::ShiftRight,
-                    ..,
-                ) => {}
-                _ if feeds[index] => {}
-                Node::Select([test, ..]) => {
-                    feeds[test] = true;
-                    continue;
-                }
-                _ => continue,
-            }
-            operation.map_arguments(|argument| feeds[argument] = true);
-        }
-        feeds
     }
 
     /// Returns the approximate form of `node`, if it has one.

@@ -45,6 +45,8 @@ pub(crate) struct Body {
     /// The indices of its nodes. Once the graph is sorted, each comes after those whose outputs it reads.
     pub(crate) nodes: Vec<usize>,
     pub(crate) outputs: Vec<ValueId>,
+    /// The declared rank of each input, or zero if it has none.
+    pub(crate) input_ranks: Vec<usize>,
     /// What an inner body declares of each output, if it declares a type that is supported.
     pub(crate) declared: Vec<Option<Port>>,
 }

@@ -79,7 +79,15 @@ impl Resolver {
         self.nodes(graph.nodes, &mut nodes)?;
         let outputs = graph.outputs.iter().map(|output| self.require(&output.name, "an output"));
         let declared = graph.outputs.iter().map(|output| port(output).ok()).collect();
-        Ok(Body { inputs, nodes, outputs: outputs.collect::<Result<_, _>>()?, declared })
+        let rank = |input| port(input).ok().and_then(|it| it.shape).map_or(0, |it| it.len());
+        let input_ranks = graph.inputs.iter().map(rank).collect();
+        Ok(Body {
+            inputs,
+            input_ranks,
+            nodes,
+            outputs: outputs.collect::<Result<_, _>>()?,
+            declared,
+        })
     }
 
     /// Adds `nodes` to the graph, and their indices to `body`.

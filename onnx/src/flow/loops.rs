@@ -31,20 +31,20 @@ impl Flow<'_> {
             (self.number(node, inputs.next().flatten()).await?, inputs.next().flatten());
         let mut carried = Vec::from_iter(inputs.flatten());
         let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried.len()];
-        if condition.is_none() {
-            self.check_trips(node, count.map_or(usize::MAX, |count| count.max(0) as usize))?;
-        }
-        let has_condition = condition.is_some();
+        // As in ONNX Runtime, the body's counter and condition are lists of one if it declares so, and its condition
+        // counts even if the node has none.
+        let ranks = &self.network.graph.nodes[node].bodies[0].input_ranks;
+        let [counter, flag] = [0, 1].map(|input| &[1][..ranks[input].min(1)]);
         for trip in 0..count.unwrap_or(i64::MAX) {
             if self.number(node, condition.take()).await? == Some(0) {
                 break;
             }
-            let first = [Array::new([trip], [])?, Array::new([true], [])?]
+            let first = [Array::new([trip], counter)?, Array::new([true], flag)?]
                 .map(|it| Item::Tensor(Source::Host(it)));
             carried = self
                 .trip(node, body, first.into_iter().chain(carried).collect(), &mut scanned)
                 .await?;
-            condition = Some(carried.remove(0)).filter(|_| has_condition);
+            condition = Some(carried.remove(0));
         }
         let directions = vec![Direction::default(); scanned.len()];
         self.with_scanned(node, carried, scanned, &directions).await

@@ -111,12 +111,15 @@ impl Flow<'_> {
         keeps_axis: bool,
     ) -> Result<Item, Error> {
         let locate = |problem: Problem| problem.in_node(self.network.label(node));
-        let (x, keeps_axis) = (self.on_device(x).await?, keeps_axis || split.is_some());
+        let x = self.on_device(x).await?;
         let axis = axis(along, x.shape().len()).map_err(locate)?;
         let given = match split {
             Some(item) => Some(self.integers(node, item).await?),
             None => None,
         };
+        // The specification ignores `keepdims` beside any split, but PyTorch's `unbind` relies on it beside a split of one.
+        let keeps_axis = keeps_axis
+            || given.as_ref().is_some_and(|it| !it.shape().is_empty() || it.integers() != [1]);
         let (mut parts, mut start) = (Vec::new(), 0);
         for len in lengths(given, x.shape()[axis]).map_err(locate)? {
             parts.push(Source::Device(if keeps_axis {

@@ -6,7 +6,7 @@
 //! runs that had a view or a concatenation between them.
 
 use super::editing::Readers;
-use super::fusion::{MAX_TERMS, is_wide, reads_large_integers, takes_epilogue};
+use super::fusion::{MAX_TERMS, is_wide, reads_wide_tensors, takes_epilogue};
 use super::placement::{Placement, fixed_order, placements};
 use super::strides::{dense, follows};
 use super::views::{Regrouping, View};
@@ -51,7 +51,7 @@ impl Analysis {
         let is_fused = matches!(layer.op, Op::Fused(_))
             && !is_wide(layer)
             && !layer.element.is_integer()
-            && !reads_large_integers(program, layer);
+            && !reads_wide_tensors(program, layer);
         // A layer that had to wait for another branch would no longer overlap with that branch.
         let may_read = |&other: &Id| {
             let step = &program.steps[other];

@@ -22,27 +22,27 @@ struct Group {
     domain: Option<Domain>,
 }
 
-/// A kernel computes either in floats or in integers.
+/// What a kernel computes in. Even more digits than a step asks for can change a result, as in the floor of
+/// `10 · 0.7`, so no kernel mixes these.
 #[derive(Clone, Copy, PartialEq)]
 enum Domain {
-    Floats,
+    F32,
+    F64,
     Integers,
 }
 
-/// Logic on booleans has no domain, and neither has a comparison of integers that floats hold exactly.
+/// Logic on booleans has no domain, and neither has a comparison of integers that `f32` holds exactly.
 fn domain(program: &Program, step: &Step) -> Option<Domain> {
+    let is_wide = is_wide(step) || reads_wide_tensors(program, step);
     match step.is_on_integers(&program.steps) {
-        false => Some(Domain::Floats),
-        true => (step.element.is_integer() || reads_large_integers(program, step))
-            .then_some(Domain::Integers),
+        false => Some(if is_wide { Domain::F64 } else { Domain::F32 }),
+        true => (is_wide || step.element.is_integer()).then_some(Domain::Integers),
     }
 }
 
-/// Whether the step reads integers that a kernel on floats would round.
-pub(super) fn reads_large_integers(program: &Program, step: &Step) -> bool {
-    step.inputs
-        .iter()
-        .any(|&it| matches!(program.steps[it].element, ElementType::I64 | ElementType::U64))
+pub(super) fn reads_wide_tensors(program: &Program, step: &Step) -> bool {
+    let mut inputs = step.inputs.iter().map(|&input| &program.steps[input]);
+    inputs.any(|input| is_wide(input) && !matches!(input.op, Op::Number(_)))
 }
 
 pub(super) fn fuse(program: &mut Program) {

@@ -133,8 +133,7 @@ impl<'a> Cutter<'a> {
             is_in_a_loop || !matches!(self.origins.controls[index], Some(Control::If));
         self.on_host.extend(self.origins.reads(index).filter(|read| read.1).map(|read| read.0));
         if let Some(Control::Loop) = self.origins.controls[index] {
-            self.on_host
-                .extend(node.inputs.get(1).copied().flatten().map(|_| node.bodies[0].outputs[0]));
+            self.on_host.insert(node.bodies[0].outputs[0]);
         }
         let (mut bodies, mut reads) =
             (Vec::new(), BTreeSet::from_iter(node.inputs.iter().flatten().copied()));

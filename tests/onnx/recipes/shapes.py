@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from .draws import ALL, BOOL, F32, FLOATS, I32, I64, element, require
+from .draws import ALL, BOOL, F32, FLOATS, I32, I64, INTEGERS, element, require
 from .graph import Graph, recipe
 
 RANKED = range(1, 5)
@@ -181,7 +181,9 @@ def blocks(g: Graph, op: str) -> None:
 @recipe("Resize Upsample")
 def resize(g: Graph, op: str) -> None:
     mode = g.choice(["nearest", "linear"] + ["cubic"] * (g.opset >= 11))
-    types = [it for it in ALL if it != BOOL] if mode == "nearest" else FLOATS
+    # The reference evaluator resizes in float64, which rounds large 64-bit integers.
+    integers = [it for it in INTEGERS if it.itemsize < 8 and mode == "nearest"]
+    types = [*FLOATS, *integers]
     x = g.pick(types, [2, 4], empty=False)
     kept = [1.0] * (x.rank - 2)
     # With these scales, a coordinate that lies between two elements is computed exactly.

@@ -51,6 +51,13 @@ fn run_in<N: Stored>(nest: &LoopNest, mut host: Host<'_>) {
                 let earlier = N::load(&host, operand, piece.start, piece.len());
                 results = N::binary_each(Binary::Add, &results, &earlier);
             }
+            // A GPU truncates the result that it has in `f32`.
+            if nest.arithmetic() == Arithmetic::F32
+                && nest.formula.fold != Fold::ArgMax
+                && !sink.place.dtype().is_float()
+            {
+                results.iter_mut().for_each(|result| *result = result.narrowed());
+            }
             N::store(&mut host, operand, piece.start, &results);
         }
     }

@@ -16,6 +16,7 @@ on_every_device!(
     a_loop_ends_on_a_condition_and_fills_a_sequence,
     an_endless_loop_is_cancelled_or_refused,
     a_scan_goes_along_any_axis_in_either_direction,
+    loops_and_splits_follow_onnx_runtime,
     a_misused_sequence_is_refused_by_name,
     functions_are_inlined_with_their_attributes,
     functions_that_never_end_are_refused,
@@ -158,6 +159,26 @@ fn a_scan_goes_along_any_axis_in_either_direction(fixture: &Fixture) {
     assert_eq!(first::<f32>(model.run([("x", x)])), [3.0, 5.0, 6.0, 106.0, 111.0, 115.0]);
     assert_eq!((model.graphs(), model.stats().host_reads), (1, 0));
     refused(model.run([("x", ones(&[2, 300_000]))]).wait(), "more than 262144 trips");
+}
+
+fn loops_and_splits_follow_onnx_runtime(fixture: &Fixture) {
+    let body =
+        Graph::default().input("i", INT64, "1").input("go", BOOL, "").typed_output("again", BOOL);
+    let body = body
+        .node("again = Less i one")
+        .node("row = SequenceAt rows i")
+        .output("row")
+        .typed_output("i", INT64);
+    let graph = Graph::default()
+        .input("x", FLOAT, "3 2")
+        .int("one", 1)
+        .int("three", 3)
+        .output("y")
+        .output("trips");
+    let graph = graph.node("rows = SplitToSequence x one keepdims=0");
+    let model = load(fixture, graph.node_with("y trips = Loop three _", [("body", body)]));
+    let outputs = model.run([("x", ones(&[3, 2]))]).wait().unwrap();
+    assert_eq!([outputs[0].shape(), outputs[1].shape()], [[2, 2], [2, 1]]);
 }
 
 fn a_misused_sequence_is_refused_by_name(fixture: &Fixture) {

@@ -10,6 +10,7 @@ use super::{first, list};
 on_every_device!(
     arithmetic_is_exact_on_the_device_and_on_the_host,
     a_comparison_of_large_integers_stays_exact_among_floats,
+    floats_are_rounded_before_they_become_integers,
     tensors_may_have_either_dtype,
 );
 
@@ -56,6 +57,41 @@ fn a_comparison_of_large_integers_stays_exact_among_floats(fixture: &Fixture) {
         ("x", list(&[1f32; 2])),
     ];
     assert_eq!(first::<f32>(model.run(inputs)), [1.0, -1.0]);
+}
+
+fn floats_are_rounded_before_they_become_integers(fixture: &Fixture) {
+    let rt = fixture.with_lanes(1);
+    let cases: [(&[&str], _); 5] = [
+        (&["p = Mul x seven_tenths", "w = Floor p", "y = Cast w to=7"], [7, 14]),
+        (&["p = Mul x tenth", "w = Ceil p", "y = Cast w to=7"], [1, 2]),
+        (&["q = Div x tenth", "y = Cast q to=7"], [100, 200]),
+        (
+            &["p = Mul x seven_tenths", "w = Round p", "same = Equal p w", "y = Cast same to=7"],
+            [1, 1],
+        ),
+        (
+            &[
+                "p = Mul x seven_tenths",
+                "f = Floor p",
+                "no = Less i i",
+                "w = Where no x f",
+                "y = Cast w to=7",
+            ],
+            [7, 14],
+        ),
+    ];
+    for (nodes, expected) in cases {
+        let graph =
+            Graph::default().input("x", FLOAT, "2").input("i", INT32, "2").typed_output("y", INT64);
+        let graph = graph.floats("tenth", &[], [0.1]).floats("seven_tenths", &[], [0.7]);
+        let model = nodes.iter().fold(graph, |graph, node| graph.node(node)).model(17);
+        let model = Model::builder().parse(&rt, model).unwrap();
+        assert_eq!(
+            first::<i64>(model.run([("x", list(&[10f32, 20.0])), ("i", list(&[0i32; 2]))])),
+            expected,
+            "{nodes:?}"
+        );
+    }
 }
 
 fn tensors_may_have_either_dtype(fixture: &Fixture) {
