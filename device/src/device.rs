@@ -5,6 +5,7 @@ use std::task::{Poll, Wake, Waker};
 
 use crate::backend::{Backend, GpuDevice};
 use crate::background::{CacheStats, Deferred, ThreadPool};
+use crate::cuda::foreign::Handover;
 use crate::cuda::{HostCopier, PinnedPool};
 use crate::error::DeviceError;
 use crate::graph::Replayers;
@@ -79,6 +80,15 @@ impl Device {
     /// The pinned memory for callers, or `None` on the CPU.
     pub fn pinned(&self) -> Option<&Arc<PinnedPool>> {
         self.services.pinned.as_ref()
+    }
+
+    /// A new stream and event for other code to hand memory over with, or `None` on the CPU.
+    pub fn handover(&self) -> Result<Option<Handover>, DeviceError> {
+        if !self.is_gpu() {
+            return Ok(None);
+        }
+        let backend = self.services.backend.upgrade().ok_or(DeviceError::Closed)?;
+        backend.as_gpu().map(GpuDevice::handover).transpose()
     }
 
     /// Says that a task which takes `bytes` from the host has just been submitted, so that they are staged sooner.

@@ -43,6 +43,7 @@ pub struct ModelBuilder {
     single_chain: bool,
     max_batch: usize,
     max_wait: Duration,
+    match_named_dimensions: bool,
 }
 
 impl Default for ModelBuilder {
@@ -55,6 +56,7 @@ impl Default for ModelBuilder {
             single_chain: false,
             max_batch: 64,
             max_wait: Duration::ZERO,
+            match_named_dimensions: true,
         }
     }
 }
@@ -112,6 +114,13 @@ impl ModelBuilder {
         self
     }
 
+    /// Whether a run is refused if two dimensions of its inputs have one name but different extents. It is on by
+    /// default. ONNX Runtime makes no such check, so some models give one name to dimensions that may differ.
+    pub fn match_named_dimensions(mut self, must_match: bool) -> Self {
+        self.match_named_dimensions = must_match;
+        self
+    }
+
     /// Reads and checks the model at `path`, with any weights that it keeps in its folder.
     ///
     /// The model runs on `scope`'s device. The first run uploads the weights through `scope`, and batches
@@ -134,7 +143,8 @@ impl ModelBuilder {
         scope: &Scope,
         read: impl FnOnce() -> Result<file::Graph, Error>,
     ) -> Result<Model, Error> {
-        let Self { dtype, pinned, layout, graph_limit, single_chain, max_batch, max_wait } = self;
+        let Self { dtype, pinned, layout, graph_limit, single_chain, max_batch, max_wait, .. } =
+            self;
         if !(1..=MAX_BATCH).contains(&max_batch) {
             return Err(Error::argument(format_args!(
                 "the largest batch is {max_batch}, but must be from 1 to {MAX_BATCH}"
@@ -156,7 +166,7 @@ impl ModelBuilder {
         let (float, is_pinned) = (ElementType::from(dtype), pinned_nodes(&network, &pinned)?);
         let settings = Settings { float, is_pinned, probes_from: None, layout, single_chain };
         let limits = Limits { max_batch, max_wait, lanes: scope.lanes() };
-        Model::new(scope, network, settings, graph_limit, limits)
+        Model::new(scope, network, settings, graph_limit, limits, self.match_named_dimensions)
     }
 }
 

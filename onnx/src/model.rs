@@ -61,13 +61,15 @@ impl Model {
         settings: Settings,
         graph_limit: NonZeroUsize,
         limits: Limits,
+        match_named_dimensions: bool,
     ) -> Result<Self, Error> {
         let nodes = (network.graph.nodes.iter())
             .map(|node| NodeName { name: node.name.clone(), operator: node.operator.clone() })
             .collect();
         let metadata = std::mem::take(&mut network.graph.metadata);
         let network = Arc::new(network);
-        let signature = Signature::new(Plans::new(network.clone())?, settings.float);
+        let signature =
+            Signature::new(Plans::new(network.clone())?, settings.float, match_named_dimensions);
         let graphs = GraphCache::start(scope, network, settings, graph_limit)?;
         let selection = Selection::new(&signature.outputs, (0..signature.outputs.len()).collect());
         let dispatcher = Dispatcher::new(scope, graphs, limits);

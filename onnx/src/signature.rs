@@ -80,14 +80,14 @@ pub(crate) struct Signature {
     pub(crate) plans: Plans,
     /// The optional inputs count on from the others.
     positions: HashMap<String, usize>,
-    /// Whether a symbolic dimension occurs twice among the inputs, so that extents must be compared.
+    /// Whether a symbolic dimension occurs twice among the inputs, and its extents must be compared.
     has_repeated_symbols: bool,
     /// What `float32` is computed in.
     float: ElementType,
 }
 
 impl Signature {
-    pub(crate) fn new(plans: Plans, float: ElementType) -> Self {
+    pub(crate) fn new(plans: Plans, float: ElementType, match_named_dimensions: bool) -> Self {
         let network = plans.network.clone();
         let optional_inputs =
             Vec::from_iter(network.graph.optional_inputs.iter().map(|it| it.0.clone()));
@@ -97,8 +97,8 @@ impl Signature {
         let mut dimensions =
             network.graph.inputs.iter().flat_map(|port| port.shape.iter().flatten());
         Self {
-            has_repeated_symbols: dimensions
-                .any(|it| matches!(it, Dimension::Named(name) if !seen.insert(name))),
+            has_repeated_symbols: match_named_dimensions
+                && dimensions.any(|it| matches!(it, Dimension::Named(name) if !seen.insert(name))),
             inputs: (network.graph.inputs.iter().cloned().zip(plans.nodes_shaped_by_inputs()))
                 .map(|(port, node)| Port {
                     needed_on_host_by: node.map(|it| network.label(it).into()),

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::gpu_lane::GpuLane;
 use super::{Backend, Lanes, Role, Stream};
+use crate::cuda::foreign::Handover;
 use crate::cuda::{
     self, EVENTS_PER_LANE, Gpu, GpuInfo, HostCopier, Libraries, PinnedPool, PlanningHandles,
     Purpose, driver,
@@ -86,6 +87,10 @@ impl GpuDevice {
 
     pub(crate) fn copier(&self) -> &Arc<HostCopier> {
         &self.gpu.copier
+    }
+
+    pub(crate) fn handover(&self) -> Result<Handover, DeviceError> {
+        Handover::new(self.gpu.context())
     }
 
     pub(crate) fn pinned(&self) -> &Arc<PinnedPool> {

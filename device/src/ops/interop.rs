@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use crate::backend::{GpuLane, Op, Progress, Timing};
 use crate::cpu::Host;
 use crate::cuda::foreign;
-pub use crate::cuda::foreign::ExportedEvent;
+pub use crate::cuda::foreign::{ExportedEvent, Handover};
 use crate::cuda::graph::between_captures;
 use crate::error::DeviceError;
 use crate::scheduler::Scheduler;
@@ -148,6 +148,26 @@ impl Op for Export {
         self.send_event(Some(ExportedEvent::record(lane)?));
         Ok(Progress::Issued)
     }
+}
+
+/// Drops `export` once all the work that is on `event`'s GPU now has finished, on any code's streams.
+pub fn drop_when_idle(scheduler: &Scheduler, event: ExportedEvent, export: Box<dyn Send>) {
+    /// One wait releases all that are listed before it, so the list stays short however busy the GPU is.
+    static WAITING: Mutex<Vec<(ExportedEvent, Box<dyn Send>)>> = Mutex::new(Vec::new());
+    if scheduler.check_process().is_err() {
+        return;
+    }
+    WAITING.lock().push((event, export));
+    scheduler.dispose(|| {
+        let mut waiting = std::mem::take(&mut *WAITING.lock());
+        while let Some(last) = waiting.pop() {
+            let others = Vec::from_iter(waiting.extract_if(.., |it| it.0.shares_gpu_with(&last.0)));
+            if let Err(error) = last.0.wait_for_all_streams() {
+                tracing::warn!(%error, "exported memory is leaked");
+                std::mem::forget((last, others));
+            }
+        }
+    });
 }
 
 /// Another op, with the owners of its operands that lie outside the pool.

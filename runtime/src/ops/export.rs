@@ -1,4 +1,5 @@
 //! Gives other CUDA code access to a tensor's memory.
+#![allow(unsafe_code, reason = "takes a raw stream from other code")]
 
 use std::fmt;
 use std::pin::Pin;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use gpulanes_device::ops::interop::{self, EventReceiver, ExportedEvent};
 use gpulanes_device::{Access, LaneKind, PoolMemory, block_on};
 
-use super::{CudaEvent, DevicePointer};
+use super::{CudaEvent, CudaStream, DevicePointer};
 use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::{Completion, Error, Scope, Tensor};
 
@@ -135,6 +136,28 @@ impl Exported {
     /// there is none, because the elements are ready.
     pub fn event(&self) -> Option<CudaEvent> {
         self.event.as_ref().map(|event| CudaEvent::from_ptr(event.raw()))
+    }
+
+    /// Makes later work on `stream` wait for the [`event`](Self::event), if there is one.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the tensor's GPU, or stands for one of its default streams.
+    pub unsafe fn order_stream(&self, stream: CudaStream) -> Result<(), Error> {
+        // SAFETY: the caller meets this function's contract.
+        let order = |event: &ExportedEvent| unsafe { event.order(stream.as_ptr()) };
+        self.event.as_ref().map_or(Ok(()), order).map_err(Error::of_device)
+    }
+
+    /// Drops the export once all the work that is on the GPU now has finished, on any code's streams.
+    /// This suits other code that frees a tensor while its kernels still use it, as PyTorch does.
+    ///
+    /// The call does not block. A background thread synchronises the device, which invalidates a stream
+    /// capture that other code has in progress then.
+    pub fn drop_when_idle(self) {
+        if let Some(event) = self.event {
+            let core = self.borrow.tensor.0.buffer.core.clone();
+            interop::drop_when_idle(&core.device, event, Box::new(self.borrow));
+        }
     }
 }
 

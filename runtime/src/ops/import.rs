@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpulanes_device::ops::interop::{self, Owner};
 use gpulanes_device::{Access, LaneKind};
 
-use super::{CudaEvent, DevicePointer};
+use super::{CudaEvent, CudaStream, DevicePointer};
 use crate::shape::Unchecked;
 use crate::submit::{AttemptError, Body, Caller, TaskSpec, Work, submit_methods};
 use crate::tensor::Memory;
@@ -67,6 +67,39 @@ impl Scope {
             ready,
             owner: Arc::new(owner),
         }
+    }
+}
+
+/// A stream for code that hands its memory over by making the receiver's stream wait, as DLPack does.
+/// See [`Scope::handover`].
+pub struct Handover(interop::Handover);
+
+impl Scope {
+    /// Makes a new stream on this scope's GPU, or returns `None` on the CPU device. Let the other code make
+    /// it wait, and then pass [`Handover::record`]'s event to [`import`](Self::import), with the
+    /// `Handover` as a part of the owner.
+    pub fn handover(&self) -> Result<Option<Handover>, Error> {
+        self.device_health()?;
+        Ok(self.device().handover().map_err(Error::of_device)?.map(Handover))
+    }
+}
+
+impl Handover {
+    /// The stream, which lives as long as `self`.
+    pub fn stream(&self) -> CudaStream {
+        CudaStream::from_ptr(self.0.stream())
+    }
+
+    /// Records an event after all that the stream waits for now. It lives as long as `self`, and each call
+    /// records the same event again.
+    pub fn record(&self) -> Result<CudaEvent, Error> {
+        self.0.record().map(CudaEvent::from_ptr).map_err(Error::of_device)
+    }
+}
+
+impl fmt::Debug for Handover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Handover").field(&self.stream()).finish()
     }
 }
 

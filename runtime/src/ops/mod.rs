@@ -33,7 +33,7 @@ pub use export::{Export, Exported, Exporting};
 pub use expression::Expr;
 pub use gemm::*;
 pub use handles::{CublasHandle, CudaEvent, CudaStream, CudnnHandle, DevicePointer};
-pub use import::Import;
+pub use import::{Handover, Import};
 pub use kernel::{Compile, Kernel, KernelNumber, Launch};
 pub use rnn::*;
 pub use target::Output;

@@ -189,6 +189,38 @@ fn events_order_work_across_streams_on_cuda() {
 }
 
 #[test]
+fn a_handover_orders_work_and_an_idle_drop_waits_for_every_stream_on_cuda() {
+    Fixture::run(Kind::Cuda, |fixture| {
+        let (consumer, producer) = (fixture.with_lanes(2), fixture.with_lanes(1));
+        read(&consumer.copy(&constant(&consumer, 4, 0.0)).submit().unwrap());
+        let other = constant(&consumer, 1 << 20, 0.0);
+        let dropped = consumer.export(&other).submit().unwrap().wait().unwrap();
+        consumer.flush().wait().unwrap();
+        drop(other);
+        let (x, gate) = (constant(&producer, 4, 1.0), Gate::new(fixture));
+        gate.hold(&producer, &x);
+        producer.fill(&x, 2.0).submit().unwrap();
+        let exported = producer.export(&x).submit().unwrap().wait().unwrap();
+        let handover = consumer.handover().unwrap().unwrap();
+        // SAFETY: the handover keeps its stream.
+        unsafe { exported.order_stream(handover.stream()) }.unwrap();
+        let (pointer, ready) = (exported.pointer(), handover.record().unwrap());
+        // SAFETY: the owner keeps the memory and the event, and nothing writes `x` after that.
+        let import =
+            unsafe { consumer.import(pointer, DType::F32, [4], Some(ready), (exported, handover)) };
+        let copy = consumer.copy(&import.submit().unwrap()).submit().unwrap();
+        assert_eq!(read(&constant(&consumer, 1, 0.0)), [0.0]);
+        dropped.drop_when_idle();
+        // The sleep gives a premature drop time to show. It cannot make a correct runtime fail.
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        assert!(!copy.ready().is_finished() && consumer.stats().live_bytes >= 4 << 20);
+        drop(gate);
+        assert_eq!(read(&copy), [2.0; 4]);
+        wait_until(|| consumer.stats().live_bytes < 4 << 20);
+    });
+}
+
+#[test]
 fn a_refused_import_keeps_its_owner_until_its_event_on_cuda() {
     Fixture::run(Kind::Cuda, |fixture| {
         let (consumer, producer, tracker) =

@@ -100,6 +100,7 @@ driver_api! {
         fn cuCtxSetCurrent(CUcontext);
         fn cuCtxPushCurrent_v2(CUcontext);
         fn cuCtxPopCurrent_v2(*mut CUcontext);
+        fn cuCtxSynchronize();
         fn cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
 
         fn cuStreamCreate(*mut CUstream, c_uint);
