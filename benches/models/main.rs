@@ -1,5 +1,6 @@
 //! Times ONNX models as a service uses them: with many clients, from the host, and at many widths.
 
+mod calls;
 mod clients;
 mod curve;
 mod host;
@@ -37,6 +38,12 @@ enum Section {
     },
     /// What a run from the host takes beyond one on the device, and the rate of a large upload
     Host { models: Vec<PathBuf> },
+    /// The µs of a request from the host to the host, which benches/peers/python_package.py compares with
+    Calls {
+        model: PathBuf,
+        #[arg(long, default_value_t = 1)]
+        clients: usize,
+    },
     /// The memory, the time and the kernels of 200 widths of PP-OCR's recogniser
     Widths { recogniser: PathBuf },
     /// Throughput and latency at rising loads, with and without batching, as JSON lines
@@ -61,6 +68,7 @@ fn main() -> Result<()> {
     match section {
         Section::Clients { models, many_only } => clients::run(rt, &models, many_only),
         Section::Host { models } => host::run(rt, &models),
+        Section::Calls { model, clients } => calls::run(rt, &model, clients),
         Section::Widths { recogniser } => widths::run(rt, &recogniser),
         Section::Curve { network, silero } => curve::run(rt, &network, &silero),
         Section::Plot { .. } => Ok(()),

@@ -6,7 +6,7 @@ use std::task::{Poll, Wake, Waker};
 use crate::backend::{Backend, GpuDevice};
 use crate::background::{CacheStats, Deferred, ThreadPool};
 use crate::cuda::foreign::Handover;
-use crate::cuda::{HostCopier, PinnedPool};
+use crate::cuda::{HostCopier, PinnedBlock, PinnedPool};
 use crate::error::DeviceError;
 use crate::graph::Replayers;
 use crate::kernel::{Kernel, KernelCache, KernelSlot, Source};
@@ -80,6 +80,14 @@ impl Device {
     /// The pinned memory for callers, or `None` on the CPU.
     pub fn pinned(&self) -> Option<&Arc<PinnedPool>> {
         self.services.pinned.as_ref()
+    }
+
+    /// Copies `bytes` to the start of `block`, with the threads that stage uploads.
+    pub fn fill_pinned(&self, block: &mut PinnedBlock, bytes: &[u8]) {
+        match self.services.copier.upgrade() {
+            Some(copier) => copier.fill(block, bytes),
+            None => block.bytes_mut()[..bytes.len()].copy_from_slice(bytes),
+        }
     }
 
     /// A new stream and event for other code to hand memory over with, or `None` on the CPU.

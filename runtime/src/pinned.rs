@@ -62,6 +62,17 @@ impl Scope {
         let _: &mut [T] = &mut pinned;
         Ok(pinned)
     }
+
+    /// Returns a copy of `bytes` in memory from [`pinned`](Self::pinned), for a caller that cannot give its own
+    /// memory to the runtime. Several threads share a large copy, which is the only one that the host makes.
+    pub fn pinned_copy(&self, bytes: &[u8]) -> Result<Pinned<u8>, Error> {
+        let mut pinned = self.pinned(bytes.len())?;
+        match &mut pinned.memory {
+            Memory::Pinned(block) => self.device().fill_pinned(block, bytes),
+            Memory::Plain(_) => pinned.copy_from_slice(bytes),
+        }
+        Ok(pinned)
+    }
 }
 
 impl<T: Element> Deref for Pinned<T> {

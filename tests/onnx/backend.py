@@ -56,9 +56,13 @@ def main() -> None:
     if not cases:
         sys.exit(f"{options.data} has no cases; install onnx==1.22.0, since later ones lack them")
     counts: dict[str, Counter[str]] = {suite: Counter() for suite in SUITES}
-    sampled, noisy = ([it for it in cases if it.name.startswith(start)] for start in (SAMPLED, NOISY))
+    sampled, noisy = (
+        [it for it in cases if it.name.startswith(start)] for start in (SAMPLED, NOISY)
+    )
     results = run(options, [case for case in cases if case not in {*sampled, *noisy}])
-    results += run(options, noisy, "--tolerance", "1e-7") + run(options, sampled, "--tolerance", "1")
+    results += run(options, noisy, "--tolerance", "1e-7") + run(
+        options, sampled, "--tolerance", "1"
+    )
     for result in results:
         outcome = "passed" if result.status == "passed" else "FAILED"
         if outcome == "passed" and Path(result.case) in sampled:

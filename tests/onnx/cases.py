@@ -95,7 +95,17 @@ def nodes_of(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def command(options: argparse.Namespace) -> list[str]:
-    cargo = "cargo run --quiet --locked --package gpulanes-tests --bin onnx-cases --".split()
+    cargo = [
+        "cargo",
+        "run",
+        "--quiet",
+        "--locked",
+        "--package",
+        "gpulanes-tests",
+        "--bin",
+        "onnx-cases",
+        "--",
+    ]
     return [*([options.runner] if options.runner else cargo), "--device", options.device]
 
 

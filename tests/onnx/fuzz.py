@@ -31,7 +31,7 @@ SECONDS_FOR_A_GROUP = 120
 GROUP = 50
 INTEGERS = [0, 1, 2, 3, 4, 7, 9, 64, 1000, 65_537, 2**20, 2**31 - 1, 2**31, 2**40, 2**62, 2**63 - 1]
 FLOATS = [0.0, 1e-30, 0.5, 1.0, 1e6, 1e30, float("inf"), float("nan")]
-INTEGER_BYTES = {onnx.TensorProto.INT32: 4, onnx.TensorProto.INT64: 8}
+INTEGER_BYTES: dict[int, int] = {onnx.TensorProto.INT32: 4, onnx.TensorProto.INT64: 8}
 
 
 def parts_of(message: Message) -> Iterator[Any]:
@@ -120,6 +120,7 @@ def outcomes(options: argparse.Namespace, cases: list[Path]) -> list[str]:
         done = subprocess.run(
             [*command(options), *limits, "--dtype", dtype, *cases],
             capture_output=True,
+            check=False,
             text=True,
             timeout=SECONDS_FOR_A_GROUP,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT, DATA_LIMIT)),

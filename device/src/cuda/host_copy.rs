@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::pinned::PinnedBlock;
 use crate::threads;
 
 /// A smaller copy is done before a sleeping helper has woken.
@@ -78,6 +79,13 @@ impl HostCopier {
         while job.copied.load(Ordering::Acquire) < len {
             threads::relax(Instant::now() < until);
         }
+    }
+
+    /// Copies `bytes` to the start of `block`, which must have room for them.
+    pub(crate) fn fill(&self, block: &mut PinnedBlock, bytes: &[u8]) {
+        let start = block.bytes_mut()[..bytes.len()].as_mut_ptr().expose_provenance();
+        // SAFETY: a block is aligned to a page, and the slice above shows that it is long enough.
+        unsafe { self.copy(bytes, start) };
     }
 
     /// Whether the helpers take part in a copy of `len` bytes.

@@ -42,7 +42,7 @@ macro_rules! integers {
             fn unary(function: Unary) -> fn(Self) -> Self {
                 match function {
                     Unary::Negate => Self::wrapping_neg,
-                    Unary::Abs => |a| i128::from(a).abs() as Self,
+                    Unary::Abs => |a| i128::from(a).unsigned_abs() as Self,
                     Unary::Floor | Unary::RoundToEven => |a| a,
                     _ => unreachable!("{function:?} does not keep integers"),
                 }

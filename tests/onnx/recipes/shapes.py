@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from .draws import ALL, BOOL, F32, FLOATS, I32, I64, INTEGERS, element, require
+from .draws import ALL, F32, FLOATS, I32, I64, INTEGERS, element, require
 from .graph import Graph, recipe
 
 RANKED = range(1, 5)

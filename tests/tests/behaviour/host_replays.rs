@@ -191,6 +191,10 @@ fn pinned_data_is_read_from_any_offset(fixture: &Fixture) {
 
     let mut kept = rt.pinned::<i64>(3).unwrap();
     assert!(rt.pinned::<f32>(0).unwrap().is_empty());
+    for len in [0, 33, (1 << 20) + 7] {
+        let bytes = Vec::from_iter((0..len).map(|index| (index % 251) as u8));
+        assert!(*rt.pinned_copy(&bytes).unwrap() == bytes);
+    }
     rt.trim().unwrap();
     rt.shutdown(None).unwrap();
     kept.copy_from_slice(&[1, 2, 3]);
