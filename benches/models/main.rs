@@ -5,6 +5,7 @@ mod clients;
 mod curve;
 mod host;
 mod load;
+mod served;
 mod widths;
 
 use std::path::PathBuf;
@@ -44,6 +45,12 @@ enum Section {
         #[arg(long, default_value_t = 1)]
         clients: usize,
     },
+    /// Clients of the server with binary tensors over loopback, against the same clients in the process
+    Served {
+        model: PathBuf,
+        #[arg(long, default_value_t = 1)]
+        clients: usize,
+    },
     /// The memory, the time and the kernels of 200 widths of PP-OCR's recogniser
     Widths { recogniser: PathBuf },
     /// Throughput and latency at rising loads, with and without batching, as JSON lines
@@ -69,6 +76,7 @@ fn main() -> Result<()> {
         Section::Clients { models, many_only } => clients::run(rt, &models, many_only),
         Section::Host { models } => host::run(rt, &models),
         Section::Calls { model, clients } => calls::run(rt, &model, clients),
+        Section::Served { model, clients } => served::run(rt, &model, clients),
         Section::Widths { recogniser } => widths::run(rt, &recogniser),
         Section::Curve { network, silero } => curve::run(rt, &network, &silero),
         Section::Plot { .. } => Ok(()),

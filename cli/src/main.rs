@@ -8,6 +8,7 @@ mod npy;
 mod progress;
 mod queues;
 mod run;
+mod serve;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -89,6 +90,8 @@ enum Command {
     Bench(bench::Options),
     /// Run an ONNX model on .npy files
     Run(run::Options),
+    /// Serve ONNX models to clients of KServe and Triton, over HTTP and gRPC
+    Serve(Box<serve::Options>),
 }
 
 fn main() -> ExitCode {
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
     let misuse = match &command {
         Command::Bench(options) => options.misuse(),
         Command::Run(_) if common.lanes.len() > 1 => Some("run takes one lane count"),
+        Command::Serve(_) if common.lanes.len() > 1 => Some("serve takes one lane count"),
         _ => None,
     };
     if let Some(misuse) = misuse {
@@ -119,6 +123,7 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::run(&common),
         Command::Bench(options) => bench::run(&common, &options),
         Command::Run(options) => run::run(&common, &options),
+        Command::Serve(options) => serve::run(&common, &options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

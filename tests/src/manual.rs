@@ -21,4 +21,5 @@ pages!(
     Host: "docs/host.md",
     Memory: "docs/memory.md",
     Traces: "docs/traces.md",
+    Recipes: "docs/recipes.md",
 );

@@ -1,23 +1,23 @@
-//! The `serve` example, through a socket on the loopback interface.
-
-#[path = "../../../../onnx/examples/serve/service.rs"]
-mod example;
+//! The server's plain routes, and what needs a gate or a fault, through a socket on the loopback interface.
+//! `tests/serve` has the tests of its protocol.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes::Token;
+use gpulanes::{Runtime, Scope, Token};
+use gpulanes_device::DeviceError;
 use gpulanes_onnx::Model;
+use gpulanes_serve::{Limits, Server};
 use gpulanes_tests::onnx::two_outputs;
+use gpulanes_tests::sim::{Call, Simulator};
 use gpulanes_tests::{Fixture, Gate, on_every_device, wait_until};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use self::example::{Limits, serve};
-
-on_every_device!(it_answers_refuses_and_stops);
+on_every_device!(it_answers_refuses_and_stops, a_client_that_leaves_cancels_its_work);
 
 const ROW: &str = r#"{"x": {"shape": [1, 2], "data": [1, 2]}}"#;
 
@@ -46,9 +46,11 @@ fn it_answers_refuses_and_stops(fixture: &Fixture) {
     let executor = tokio::runtime::Runtime::new().unwrap();
     let listener = executor.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
     let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
-    let limits = Limits { deadline: Duration::from_secs(200), body_bytes: 1000, requests: 1 };
+    let mut limits = Limits::default();
+    (limits.run_time, limits.body_bytes, limits.requests) = (Duration::from_secs(200), 1000, 1);
     let stopped = async { stopped.await.unwrap_or(()) };
-    let server = executor.spawn(serve(listener, (rt.reading(&token), model), limits, stopped));
+    let server = Server::new(&rt.reading(&token)).limits(limits).plain_routes(model);
+    let server = executor.spawn(server.serve(listener, None, stopped));
     let run = |headers: &str, body: &str| answer(send(address, "POST /run", headers, body));
     let expect = |(status, body): (u16, Value), expected, words: &str| {
         assert!(status == expected && body["error"].to_string().contains(words), "{status} {body}");
@@ -59,6 +61,11 @@ fn it_answers_refuses_and_stops(fixture: &Fixture) {
     expect(run("", &ROW.replace('x', "q")), 400, "is unknown");
     expect(run("", &ROW.replace("[1, 2],", "[2],")), 400, "has the shape [2]");
     expect(run("", &ROW.replace("[1, 2],", "[9999999999, 2],")), 400, "but there are 16");
+    let mut text = String::new();
+    send(address, "POST /run", "", &ROW.replace("2]}", "1e39]}"))
+        .read_to_string(&mut text)
+        .unwrap();
+    assert!(text.ends_with("[-1.0,-Infinity]}}"), "{text}");
     expect(run("", "{"), 400, "EOF");
     expect(run("deadline-ms: soon\r\n", ROW), 400, "no count");
     expect(run("", &format!("{ROW:1001}")), 413, "limit");
@@ -79,4 +86,66 @@ fn it_answers_refuses_and_stops(fixture: &Fixture) {
     drop(gate);
     assert_eq!(answer(held).1["y"], y);
     executor.block_on(server).unwrap().unwrap();
+}
+
+/// Serves the model as `m` until the executor is dropped, and waits until that is ready.
+fn start(scope: &Scope) -> (tokio::runtime::Runtime, SocketAddr) {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(two_outputs().as_ref()).unwrap();
+    let executor = tokio::runtime::Runtime::new().unwrap();
+    let listener = executor.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+    let address = listener.local_addr().unwrap();
+    executor.spawn(Server::new(scope).model("m", file.path()).serve(
+        listener,
+        None,
+        std::future::pending(),
+    ));
+    wait_until(|| status(address, "/v2/health/ready") == "200");
+    (executor, address)
+}
+
+fn status(address: SocketAddr, path: &str) -> String {
+    let mut text = String::new();
+    send(address, &format!("GET {path}"), "", "").read_to_string(&mut text).unwrap();
+    text[9..12].into()
+}
+
+const INFER: &str = "POST /v2/models/m/infer";
+const INPUTS: &str =
+    r#"{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}"#;
+
+fn a_client_that_leaves_cancels_its_work(fixture: &Fixture) {
+    let (rt, token) = (fixture.with_lanes(2), Token::new());
+    let (_executor, address) = start(&rt.reading(&token));
+    assert_eq!(answer(send(address, INFER, "", INPUTS)).0, 200);
+    rt.flush().wait().unwrap();
+    // A task that waits for one on the host cannot have been issued.
+    let (open, opened) = std::sync::mpsc::channel::<()>();
+    rt.writing(&token).host_task("gate", move |_| Ok(opened.recv()?)).unwrap().submit().unwrap();
+    let leaving = send(address, INFER, "", INPUTS);
+    wait_until(|| rt.stats().pending_tasks > 0);
+    drop(leaving);
+    wait_until(|| {
+        answer(send(address, "GET /v2/models/m/stats", "", "")).1["model_stats"][0]["inference_stats"]
+            ["fail"]["count"]
+            == 1
+    });
+    open.send(()).unwrap();
+    wait_until(|| rt.stats().cancelled_tasks > 0);
+}
+
+#[test]
+fn a_lost_device_fails_the_health_routes() {
+    let simulator = Simulator::new(0);
+    let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
+    let (_executor, address) = start(&rt);
+    simulator.fail(
+        Call::IsFinished,
+        0,
+        DeviceError::Call { call: "a query", status: "odd".into() },
+    );
+    assert_eq!(answer(send(address, INFER, "", INPUTS)).0, 503);
+    for path in ["/v2/health/live", "/v2/health/ready", "/v2/models/m/ready"] {
+        assert_eq!(status(address, path), "503");
+    }
 }

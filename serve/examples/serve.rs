@@ -1,11 +1,9 @@
-//! Serves an ONNX model over HTTP, until an interrupt or a termination signal.
+//! Serves an ONNX model in plain JSON over HTTP, until an interrupt or a termination signal.
 //!
 //! ```sh
 //! cargo run --release --example serve -- MODEL.onnx
 //! curl localhost:8080/run --json '{"x": {"shape": [1, 2], "data": [0.5, 1]}}'
 //! ```
-
-mod service;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -16,10 +14,9 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use gpulanes::{DType, DeviceKind, Runtime};
 use gpulanes_onnx::{Array, Dimension, Model};
+use gpulanes_serve::{Limits, Server};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-
-use self::service::Limits;
 
 #[derive(Parser)]
 struct Arguments {
@@ -51,7 +48,10 @@ fn main() -> Result<()> {
         model.warm_up(inputs).wait()?;
     }
     let deadline = Duration::from_millis(deadline_ms.into());
-    let limits = Limits { deadline, body_bytes, requests: requests.get() };
+    let mut limits = Limits::default();
+    (limits.run_time, limits.body_bytes, limits.requests) = (deadline, body_bytes, requests.get());
+    // The largest body must still fit, with the room to decode it and with its answer.
+    limits.held_bytes = limits.held_bytes.max(body_bytes.saturating_mul(16));
 
     tokio::runtime::Runtime::new()?.block_on(async {
         let (mut interrupt, mut terminate) =
@@ -63,7 +63,9 @@ fn main() -> Result<()> {
             .await
             .with_context(|| format!("cannot listen on {listen}"))?;
         println!("serving on http://{} with {}", listener.local_addr()?, rt.device_name());
-        anyhow::Ok(service::serve(listener, (rt.scope(), model), limits, stop).await?)
+        anyhow::Ok(
+            Server::new(&rt).limits(limits).plain_routes(model).serve(listener, None, stop).await?,
+        )
     })?;
     Ok(rt.shutdown(Instant::now() + deadline)?)
 }

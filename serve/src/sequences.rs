@@ -1,0 +1,109 @@
+//! The open sequences of a model that has state. Each is one of the engine's streams.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpulanes_onnx::{Stream, Streams};
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use crate::refusal::{Refusal, Result};
+
+const MAX_ID_BYTES: usize = 256;
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[serde(untagged, expecting = "sequence_id must be a string or an integer from zero")]
+pub(crate) enum SequenceId {
+    Number(u64),
+    Text(String),
+}
+
+/// Where a request stands in its sequence.
+#[derive(Default)]
+pub(crate) struct Position {
+    pub(crate) id: Option<SequenceId>,
+    pub(crate) is_start: bool,
+    pub(crate) is_end: bool,
+}
+
+/// One sequence. A request has a handle until it ends.
+pub(crate) struct Sequence {
+    pub(crate) stream: Stream,
+    last_use: Mutex<Instant>,
+}
+
+impl Sequence {
+    /// Says that a request has just started or ended.
+    pub(crate) fn touch(&self) {
+        *self.last_use.lock() = Instant::now();
+    }
+}
+
+pub(crate) struct Sequences {
+    streams: Streams,
+    open: Mutex<HashMap<SequenceId, Arc<Sequence>>>,
+    pub(crate) idle_time: Duration,
+}
+
+impl Sequences {
+    pub(crate) fn new(streams: Streams, idle_time: Duration) -> Self {
+        Self { streams, open: Mutex::default(), idle_time }
+    }
+
+    /// The sequence of a request, which is opened or closed as the request says.
+    pub(crate) fn find(
+        &self,
+        Position { id, is_start, is_end }: Position,
+    ) -> Result<Arc<Sequence>> {
+        let id = match id {
+            Some(SequenceId::Text(text)) if text.len() > MAX_ID_BYTES => {
+                let problem = format_args!(
+                    "sequence_id has {} bytes, and the limit is {MAX_ID_BYTES}",
+                    text.len()
+                );
+                return Err(Refusal::invalid(problem));
+            }
+            Some(id) if id != SequenceId::Number(0) && id != SequenceId::Text(String::new()) => id,
+            _ => {
+                return Err(Refusal::invalid(
+                    "the model has state, so a request needs the parameter sequence_id",
+                ));
+            }
+        };
+        let mut open = self.open.lock();
+        let sequence = match (
+            open.remove(&id).filter(|it| !is_start && !self.is_expired(it)),
+            is_start,
+        ) {
+            (Some(sequence), _) => sequence,
+            (None, true) => {
+                Arc::new(Sequence { stream: self.streams.open()?, last_use: Instant::now().into() })
+            }
+            (None, false) => {
+                return Err(Refusal::invalid(format_args!(
+                    "the sequence {id:?} was never started, has ended or was idle for {:?}; send sequence_start",
+                    self.idle_time
+                )));
+            }
+        };
+        sequence.touch();
+        if !is_end {
+            open.insert(id, sequence.clone());
+        }
+        Ok(sequence)
+    }
+
+    fn is_expired(&self, sequence: &Arc<Sequence>) -> bool {
+        Arc::strong_count(sequence) == 1 && sequence.last_use.lock().elapsed() >= self.idle_time
+    }
+
+    /// Closes the sequences that have been idle for too long.
+    pub(crate) fn expire(&self) {
+        self.open.lock().retain(|_, sequence| !self.is_expired(sequence));
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.open.lock().len()
+    }
+}
