@@ -21,9 +21,8 @@ const DISCARD_TIME: Duration = Duration::from_millis(250);
 /// Work on more bytes than this takes long enough to delay the other requests of its thread.
 const MAX_INLINE_BYTES: usize = 256 << 10;
 
-/// A buffer for a body of the `declared` length.
-pub(crate) fn buffer_for(shared: &Shared, declared: Option<u64>) -> Result<Buffer> {
-    let limit = shared.limits.body_bytes;
+/// A buffer for a body of the `declared` length, which may be up to `limit`.
+pub(crate) fn buffer_for(shared: &Shared, declared: Option<u64>, limit: usize) -> Result<Buffer> {
     let Some(declared) = declared else { return Ok(shared.budget.buffer(limit)) };
     if declared > limit as u64 {
         return Err(Refusal::too_large(format_args!(
@@ -72,7 +71,7 @@ pub(crate) async fn discard(mut body: Body, refusal: Refusal) -> Refusal {
 /// Reads a whole body.
 pub(crate) async fn read(shared: &Shared, mut body: Body) -> Result<Bytes> {
     let reading = async {
-        let mut buffer = buffer_for(shared, body.size_hint().exact())?;
+        let mut buffer = buffer_for(shared, body.size_hint().exact(), shared.limits.body_bytes)?;
         while let Some(chunk) = next_chunk(&mut body).await? {
             buffer.extend(&chunk)?;
         }
@@ -84,11 +83,12 @@ pub(crate) async fn read(shared: &Shared, mut body: Body) -> Result<Bytes> {
     }
 }
 
-/// Undoes the `encoding` that a header names.
+/// Undoes the `encoding` that a header names, for a body of up to `limit` bytes.
 pub(crate) async fn inflate(
     shared: &Shared,
     body: Bytes,
     encoding: Option<&HeaderValue>,
+    limit: usize,
 ) -> Result<Bytes> {
     let name = encoding.map(|it| it.as_bytes().to_ascii_lowercase());
     let mut decoder: Box<dyn Read + Send> = match name.as_deref() {
@@ -101,7 +101,7 @@ pub(crate) async fn inflate(
             return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, problem));
         }
     };
-    let mut buffer = shared.budget.buffer(shared.limits.body_bytes);
+    let mut buffer = shared.budget.buffer(limit);
     offload(usize::MAX, move || {
         let broken = |error| io::Error::other(format!("the body cannot be inflated: {error}"));
         buffer.write_with(|out| io::copy(&mut decoder, out).map(drop).map_err(broken))?;

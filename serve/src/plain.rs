@@ -49,8 +49,10 @@ async fn health(State((shared, _)): Service) -> Result<Response> {
 }
 
 async fn run(State((shared, model)): Service, request: Request) -> Result<Response> {
-    shared.authenticate(request.headers())?;
-    let _permit = shared.admit()?;
+    let _permit = match shared.authenticate(request.headers()).and_then(|()| shared.admit()) {
+        Ok(permit) => permit,
+        Err(refusal) => return Err(bodies::discard(request.into_body(), refusal).await),
+    };
     let deadline = Instant::now() + asked_deadline(request.headers())?.min(shared.limits.run_time);
     let scope = shared.repository.scope().with_deadline(deadline);
     let _work = CancelOnDrop(Some(scope.clone()));

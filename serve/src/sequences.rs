@@ -1,22 +1,45 @@
 //! The open sequences of a model that has state. Each is one of the engine's streams.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpulanes_onnx::{Stream, Streams};
 use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::de::{self, Deserialize, Deserializer, Visitor};
 
 use crate::refusal::{Refusal, Result};
 
 const MAX_ID_BYTES: usize = 256;
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Hash)]
-#[serde(untagged, expecting = "sequence_id must be a string or an integer from zero")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SequenceId {
     Number(u64),
     Text(String),
+}
+
+/// An untagged enum would first copy any value into a tree, which takes many times the size of its JSON.
+impl<'de> Deserialize<'de> for SequenceId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Id;
+        impl Visitor<'_> for Id {
+            type Value = SequenceId;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a sequence_id, which is a string or an integer from zero")
+            }
+
+            fn visit_u64<E: de::Error>(self, number: u64) -> Result<SequenceId, E> {
+                Ok(SequenceId::Number(number))
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<SequenceId, E> {
+                Ok(SequenceId::Text(text.into()))
+            }
+        }
+        deserializer.deserialize_any(Id)
+    }
 }
 
 /// Where a request stands in its sequence.

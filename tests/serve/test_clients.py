@@ -11,7 +11,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 from numpy.testing import assert_array_equal
-from servers import DOUBLE, ROOT, TOTAL, model_flags, serving, wait_until, write_model
+from servers import DOUBLE, ROOT, TOTAL, WIDEN, model_flags, serving, wait_until, write_model
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -198,6 +198,21 @@ def test_a_stream_keeps_its_order_and_outlives_a_failure(server):
     assert found == list(range(-1, -300, -1))
 
 
+def test_an_idle_stream_keeps_none_of_its_answers(tmp_path):
+    with serving(*model_flags(tmp_path, widen=WIDEN)) as server:
+        clients, answers, memory = [Client("grpc", server) for _ in range(8)], queue.Queue(), []
+        for client in clients:
+            client.raw.start_stream(lambda result, error: answers.put(error))
+            feed = {"x": np.float32([1]), "n": np.int64([10 << 20])}
+            client.raw.async_stream_infer("widen", client.inputs(feed))
+            assert answers.get(timeout=60) is None
+            memory.append(server.resident_mib())
+        # Each answer has 40 MiB.
+        wait_until(lambda: server.resident_mib() < memory[1] + 100)
+        for client in clients:
+            client.raw.stop_stream()
+
+
 def test_statistics_and_metrics_count_requests(server, client):
     def counts():
         (stats,) = client.get("get_inference_statistics", ODD_NAME)["model_stats"]
@@ -220,6 +235,7 @@ def test_a_token_is_needed_for_all_but_health(tmp_path, transport):
     with serving(*model_flags(tmp_path, double=DOUBLE), f"--token-file={tmp_path}/token") as server:
         client = Client(transport, server)
         assert client.raw.is_server_ready() and server.call("GET /metrics")[0] == 401
+        assert server.call("POST /v2/models/double/infer", bytes(8 << 20))[0] == 401
         for headers, words in [({}, "is needed"), ({"authorization": "Bearer secre"}, "wrong")]:
             with refused(words):
                 client.run("double", ROW, headers=headers)

@@ -45,9 +45,9 @@ def read_to_end(connection):
     return length
 
 
-def raw_call(server, message, **options):
+def raw_call(server, message, method="ModelInfer", **options):
     with grpc.insecure_channel(server.grpc) as channel, pytest.raises(grpc.RpcError) as raised:
-        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(message, **options)
+        channel.unary_unary(f"/inference.GRPCInferenceService/{method}")(message, **options)
     return raised.value.code().name
 
 
@@ -70,12 +70,16 @@ def test_no_declaration_or_compression_gets_past_the_limits(models):
             (server.call(INFER, tensor(), content_encoding="br"), 415, "br"),
             (server.call(INFER, bytes(4 << 20)), 413, "1048576"),
             (answer(server.connect(widen_request(3 << 20))), 413, "8388608"),
+            (server.call(INFER, tensor(shape=[1] * 99)), 400, "over 64 items"),
+            (server.call(INFER, b'{"parameters": {"sequence_id": [[0], '), 400, "a sequence_id"),
             (server.call("GET /v3"), 404, "no route"),
         ]
         for (status, body), expected, words in cases:
             assert status == expected and words in json.loads(body)["error"], body
         assert raw_call(server, bytes(2 << 20)) == "RESOURCE_EXHAUSTED"
         assert raw_call(server, b"\x2a\0" * 100_000) == "RESOURCE_EXHAUSTED"
+        assert raw_call(server, bytes(100), "ServerLive") == "RESOURCE_EXHAUSTED"
+        assert raw_call(server, b"\x1a\x80\x10" + b"i" * 2048) == "RESOURCE_EXHAUSTED"
         zipped = {"compression": grpc.Compression.Gzip}
         assert raw_call(server, bytes(50 << 20), **zipped) == "RESOURCE_EXHAUSTED"
         assert raw_call(server, b"\xff\xff") == "INVALID_ARGUMENT"

@@ -26,6 +26,8 @@ use crate::{bodies, datatypes};
 
 /// The inputs, outputs and parameters of a request together.
 const MAX_FIELDS: usize = 4096;
+/// The answer to a request that fails keeps its id outside the budget.
+const MAX_ID_BYTES: usize = 1024;
 /// One byte of a typed list may stand for an element of eight.
 const DECODING_FACTOR: usize = 8;
 /// A stream reads no further while this many of its requests are unanswered.
@@ -53,12 +55,24 @@ async fn decode_in_budget(shared: &Shared, message: Bytes) -> Result<Decoded> {
         }
     }
     let room = shared.budget.take(DECODING_FACTOR * typed_bytes + fields * size_of::<Input>())?;
-    bodies::offload(typed_bytes, move || Ok((decode(message)?, room))).await
+    let decoded: Decoded =
+        bodies::offload(typed_bytes, move || Ok((decode(message)?, room))).await?;
+    match decoded.0.id.len() {
+        ..=MAX_ID_BYTES => Ok(decoded),
+        len => Err(Refusal::too_large(format_args!(
+            "the id has {len} bytes, and the limit is {MAX_ID_BYTES}"
+        ))),
+    }
 }
 
 pub(super) async fn unary(shared: &Arc<Shared>, mut reader: Reader) -> Result<InferResponse> {
     let permit = shared.admit()?;
-    start(shared, decode_in_budget(shared, reader.next().await?).await?, permit)?.await
+    start(
+        shared,
+        decode_in_budget(shared, reader.next(shared.limits.body_bytes).await?).await?,
+        permit,
+    )?
+    .await
 }
 
 /// Answers in the order of the requests. One that fails gets a message of its own, but one that cannot be read ends the stream.
@@ -78,7 +92,13 @@ pub(super) fn streaming(
             };
             let decoded = match has_more {
                 Ok(false) => return None,
-                Ok(true) => async { decode_in_budget(&shared, reader.next().await?).await }.await,
+                Ok(true) => {
+                    async {
+                        decode_in_budget(&shared, reader.next(shared.limits.body_bytes).await?)
+                            .await
+                    }
+                    .await
+                }
                 Err(refusal) => Err(refusal),
             };
             let started = decoded.map(|it| {

@@ -1,7 +1,7 @@
 //! The protocol's calls over gRPC.
 //!
-//! Tonic encodes the answers and their statuses. Requests are read here, because its decoder allocates whatever a
-//! message declares, outside the server's budget and without a deadline.
+//! Tonic gives the statuses, but messages are framed here. Its decoder allocates whatever a message declares, and its
+//! encoder keeps a stream's largest buffer, both outside the server's budget.
 
 mod inference;
 mod messages;
@@ -12,17 +12,18 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use prost::Message;
 use tonic::Status;
-use tonic::codec::{BufferSettings, EncodeBody};
-use tonic_prost::ProstEncoder;
 
 use self::messages::{ConfigResponse, Flag, IndexRequest, LoadRequest, Named};
-use self::reading::Reader;
+use self::reading::{PREFIX_BYTES, Reader};
 use crate::access::Shared;
 use crate::descriptions::{ModelConfig, ModelMetadata, ServerMetadata, Statistics};
 use crate::refusal::{Refusal, Result};
@@ -49,9 +50,9 @@ async fn dispatch(shared: Arc<Shared>, request: Request) -> Result<Response> {
     Ok(match method {
         "ModelInfer" => one(inference::unary(&shared, reader).await?),
         "ModelStreamInfer" => many(inference::streaming(shared, reader)),
-        "ServerLive" => reader.only::<()>().await.map(|()| flag(repository.check_live()))?,
-        "ServerReady" => reader.only::<()>().await.map(|()| flag(repository.check_ready()))?,
-        "ServerMetadata" => reader.only::<()>().await.map(|()| one(ServerMetadata::new()))?,
+        "ServerLive" => reader.empty().await.map(|()| flag(repository.check_live()))?,
+        "ServerReady" => reader.empty().await.map(|()| flag(repository.check_ready()))?,
+        "ServerMetadata" => reader.empty().await.map(|()| one(ServerMetadata::new()))?,
         "ModelReady" | "ModelMetadata" | "ModelConfig" | "ModelStatistics" => {
             let Named { name, version } = reader.only().await?;
             let served = repository.get(&name, &version);
@@ -88,11 +89,30 @@ fn one(message: impl Message + 'static) -> Response {
     many(stream::iter([Ok(message)]))
 }
 
-fn many<M: Message + 'static>(
-    messages: impl Stream<Item = Result<M>> + Send + 'static,
-) -> Response {
-    let (encoder, messages) =
-        (ProstEncoder::new(BufferSettings::default()), messages.map(|it| it.map_err(Status::from)));
-    let body = EncodeBody::new_server(encoder, messages, None, Default::default(), None);
-    ([(header::CONTENT_TYPE, "application/grpc")], Body::new(body)).into_response()
+/// The messages up to the first refusal, and then the call's status.
+fn many<M: Message>(messages: impl Stream<Item = Result<M>> + Send + 'static) -> Response {
+    let frames = stream::unfold(Some(Box::pin(messages)), async |messages| {
+        let mut messages = messages?;
+        let status = match messages.next().await.map(|it| framed(&it?)) {
+            Some(Ok(bytes)) => return Some((Ok(Frame::data(bytes)), Some(messages))),
+            Some(Err(refusal)) => refusal.into(),
+            None => Status::ok(""),
+        };
+        let mut trailers = HeaderMap::new();
+        Some((status.add_header(&mut trailers).map(|()| Frame::trailers(trailers)), None))
+    });
+    ([(header::CONTENT_TYPE, "application/grpc")], Body::new(StreamBody::new(frames)))
+        .into_response()
+}
+
+fn framed(message: &impl Message) -> Result<Bytes> {
+    let len = message.encoded_len();
+    let declared = u32::try_from(len).map_err(|_| {
+        Refusal::too_large(format_args!("the answer has {len} bytes, which gRPC cannot send"))
+    })?;
+    let mut bytes = Vec::with_capacity(PREFIX_BYTES + len);
+    bytes.push(0);
+    bytes.extend(declared.to_be_bytes());
+    message.encode(&mut bytes).map_err(Refusal::internal)?;
+    Ok(bytes.into())
 }

@@ -10,20 +10,23 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::json;
+use super::json::{self, Short};
 use crate::budget::Buffer;
 use crate::datatypes;
 use crate::refusal::{Refusal, Result};
 use crate::sequences::{Position, SequenceId};
 use crate::served::Request;
 
+const MAX_TENSORS: usize = 4096;
+const MAX_AXES: usize = 64;
+
 #[derive(Deserialize)]
 struct Header<'a> {
     id: Option<String>,
     parameters: Option<Parameters>,
     #[serde(borrow)]
-    inputs: Vec<Input<'a>>,
-    outputs: Option<Vec<Output>>,
+    inputs: Short<Input<'a>, MAX_TENSORS>,
+    outputs: Option<Short<Output, MAX_TENSORS>>,
 }
 
 /// Other parameters are ignored, as the protocol asks.
@@ -41,7 +44,7 @@ struct Parameters {
 #[derive(Deserialize)]
 struct Input<'a> {
     name: String,
-    shape: Vec<i64>,
+    shape: Short<i64, MAX_AXES>,
     datatype: String,
     parameters: Option<InputParameters>,
     #[serde(borrow)]
@@ -100,7 +103,7 @@ pub(super) fn decode(body: &Bytes, json_len: usize) -> Result<(Request, Reply)> 
         position,
         ..Request::default()
     };
-    for input in inputs {
+    for input in inputs.0 {
         let array = array_of(&input, &mut rest).map_err(|it| it.of_input(&input.name))?;
         request.inputs.push((input.name, array));
     }
@@ -111,7 +114,7 @@ pub(super) fn decode(body: &Bytes, json_len: usize) -> Result<(Request, Reply)> 
         )));
     }
     let mut reply = Reply { id, choices: Vec::new(), is_binary: parameters.binary_data_output };
-    for Output { name, parameters } in outputs.into_iter().flatten() {
+    for Output { name, parameters } in outputs.into_iter().flat_map(|it| it.0) {
         let parameters = parameters.unwrap_or_default();
         if parameters.classification.is_some() || parameters.shared_memory_region.is_some() {
             return Err(Refusal::invalid(format_args!(
@@ -128,9 +131,9 @@ pub(super) fn decode(body: &Bytes, json_len: usize) -> Result<(Request, Reply)> 
 fn array_of(input: &Input<'_>, rest: &mut Bytes) -> Result<Array> {
     let element = datatypes::parse(&input.datatype)?;
     match (input.data, input.parameters.as_ref().and_then(|it| it.binary_data_size)) {
-        (Some(data), None) => json::read_elements(data, element, &input.shape),
+        (Some(data), None) => json::read_elements(data, element, &input.shape.0),
         (None, Some(size)) if size <= rest.len() => {
-            datatypes::array(element, &input.shape, rest.split_to(size))
+            datatypes::array(element, &input.shape.0, rest.split_to(size))
         }
         (None, Some(size)) => Err(Refusal::invalid(format_args!(
             "binary_data_size is {size}, but {} bytes are left",

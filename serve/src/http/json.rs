@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::io::{self, Write};
+use std::marker::PhantomData;
 
 use gpulanes::{bf16, f16};
 use gpulanes_onnx::{Array, ElementType};
@@ -23,6 +24,34 @@ const CHUNK: usize = 4096;
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Result<T> {
     serde_json::from_slice(text)
         .map_err(|error| Refusal::invalid(format_args!("the JSON is wrong: {error}")))
+}
+
+/// A list of up to `MAX` items. A longer one could take many times the size of its JSON.
+pub(crate) struct Short<T, const MAX: usize>(pub(crate) Vec<T>);
+
+impl<'de, T: Deserialize<'de>, const MAX: usize> Deserialize<'de> for Short<T, MAX> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Items<T, const MAX: usize>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>, const MAX: usize> Visitor<'de> for Items<T, MAX> {
+            type Value = Short<T, MAX>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+                let mut list = Vec::new();
+                while let Some(item) = items.next_element()? {
+                    if list.len() == MAX {
+                        return Err(de::Error::custom(format_args!("a list has over {MAX} items")));
+                    }
+                    list.push(item);
+                }
+                Ok(Short(list))
+            }
+        }
+        deserializer.deserialize_seq(Items(PhantomData))
+    }
 }
 
 /// Puts the bare words in quotes, which makes the text standard JSON.

@@ -156,20 +156,25 @@ async fn unload(
 }
 
 async fn infer(
-    Allowed(shared): Allowed,
+    State(shared): State<Arc<Shared>>,
     Named { name, version }: Named,
     request: Request,
 ) -> Result<Response> {
     let (parts, body) = request.into_parts();
-    let admitted = shared.admit();
-    let served = shared.repository.get(&name, &version);
-    let (_permit, served) = match (admitted, served) {
-        (Ok(permit), Ok(served)) => (permit, served),
-        (_, Err(refusal)) | (Err(refusal), _) => return Err(bodies::discard(body, refusal).await),
+    let find = |()| Ok((shared.repository.get(&name, &version)?, shared.admit()?));
+    let (served, _permit) = match shared.authenticate(&parts.headers).and_then(find) {
+        Ok(admitted) => admitted,
+        Err(refusal) => return Err(bodies::discard(body, refusal).await),
     };
     let body = bodies::read(&shared, body).await?;
     let counting = Counting::new(served);
-    let body = bodies::inflate(&shared, body, parts.headers.get(header::CONTENT_ENCODING)).await?;
+    let body = bodies::inflate(
+        &shared,
+        body,
+        parts.headers.get(header::CONTENT_ENCODING),
+        shared.limits.body_bytes,
+    )
+    .await?;
     let json_len = framing::json_length(parts.headers.get(JSON_LENGTH), body.len())?;
     // Binary tensors stay in the body, and this room is for those that are decoded.
     let room = shared.budget.take(json::DECODING_FACTOR * json_len)?;
