@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpulanes::{Runtime, Scope, Token};
+use gpulanes::{Runtime, Token};
 use gpulanes_device::DeviceError;
 use gpulanes_onnx::Model;
 use gpulanes_serve::{Limits, Server};
@@ -89,17 +89,13 @@ fn it_answers_refuses_and_stops(fixture: &Fixture) {
 }
 
 /// Serves the model as `m` until the executor is dropped, and waits until that is ready.
-fn start(scope: &Scope) -> (tokio::runtime::Runtime, SocketAddr) {
+fn start(server: Server) -> (tokio::runtime::Runtime, SocketAddr) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(two_outputs().as_ref()).unwrap();
     let executor = tokio::runtime::Runtime::new().unwrap();
     let listener = executor.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = listener.local_addr().unwrap();
-    executor.spawn(Server::new(scope).model("m", file.path()).serve(
-        listener,
-        None,
-        std::future::pending(),
-    ));
+    executor.spawn(server.model("m", file.path()).serve(listener, None, std::future::pending()));
     wait_until(|| status(address, "/v2/health/ready") == "200");
     (executor, address)
 }
@@ -115,30 +111,29 @@ const INPUTS: &str =
     r#"{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}"#;
 
 fn a_client_that_leaves_cancels_its_work(fixture: &Fixture) {
-    let (rt, token) = (fixture.with_lanes(2), Token::new());
-    let (_executor, address) = start(&rt.reading(&token));
-    assert_eq!(answer(send(address, INFER, "", INPUTS)).0, 200);
-    rt.flush().wait().unwrap();
-    // A task that waits for one on the host cannot have been issued.
-    let (open, opened) = std::sync::mpsc::channel::<()>();
-    rt.writing(&token).host_task("gate", move |_| Ok(opened.recv()?)).unwrap().submit().unwrap();
+    // A request stays in the queue until a second one fills its batch.
+    let (rt, gated) = (fixture.with_lanes(2), Model::builder().max_wait(Duration::from_secs(3600)));
+    let (_executor, address) = start(Server::new(&rt).loading(gated, 2));
+    let has_pending = |count: usize| {
+        let mut text = String::new();
+        send(address, "GET /metrics", "", "").read_to_string(&mut text).unwrap();
+        text.contains(&format!("pending_request_count{{model=\"m\",version=\"1\"}} {count}\n"))
+    };
     let leaving = send(address, INFER, "", INPUTS);
-    wait_until(|| rt.stats().pending_tasks > 0);
+    wait_until(|| has_pending(1));
     drop(leaving);
-    wait_until(|| {
-        answer(send(address, "GET /v2/models/m/stats", "", "")).1["model_stats"][0]["inference_stats"]
-            ["fail"]["count"]
-            == 1
-    });
-    open.send(()).unwrap();
-    wait_until(|| rt.stats().cancelled_tasks > 0);
+    wait_until(|| has_pending(0));
+    // If the first request were still there, one of these two would never get its batch.
+    for staying in [(); 2].map(|()| send(address, INFER, "", INPUTS)) {
+        assert_eq!(answer(staying).0, 200);
+    }
 }
 
 #[test]
 fn a_lost_device_fails_the_health_routes() {
     let simulator = Simulator::new(0);
     let rt = Runtime::builder().backend(Arc::new(simulator.clone())).build().unwrap();
-    let (_executor, address) = start(&rt);
+    let (_executor, address) = start(Server::new(&rt));
     simulator.fail(
         Call::IsFinished,
         0,
