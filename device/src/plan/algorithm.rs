@@ -4,6 +4,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::tune::Objective;
 use crate::backend::{GpuDevice, Op};
 use crate::error::DeviceError;
 use crate::tensor::{Access, DType, TensorDesc};
@@ -115,8 +116,9 @@ pub struct Candidate<'a> {
     /// The candidate makes so many launches that its time in a graph says nothing of its time
     /// outside one.
     pub(crate) needs_graph: bool,
-    /// The tuner times the candidate. It adopts any other only if the tuning cache names it.
-    pub(crate) is_worth_timing: bool,
+    /// The objectives for which the tuner times the candidate. For any other, it adopts the candidate only if the
+    /// tuning cache names it.
+    pub(crate) timed_for: &'static [Objective],
     /// This starts slow work that `build` would wait for, so that all candidates compile at once.
     pub(crate) prefetch: Box<dyn Fn() + 'a>,
     build: Box<dyn Fn() -> Result<Plan, DeviceError> + 'a>,
@@ -128,7 +130,8 @@ impl<'a> Candidate<'a> {
         build: impl Fn() -> Result<Plan, DeviceError> + 'a,
     ) -> Self {
         let (name, build) = (name.into(), Box::new(build));
-        Self { name, needs_graph: false, is_worth_timing: true, prefetch: Box::new(|| ()), build }
+        let timed_for = &[Objective::Latency, Objective::Throughput];
+        Self { name, needs_graph: false, timed_for, prefetch: Box::new(|| ()), build }
     }
 
     /// Sets the function that starts the candidate's slow work, such as compiling, before it is
@@ -137,8 +140,14 @@ impl<'a> Candidate<'a> {
         Self { prefetch: Box::new(prefetch), ..self }
     }
 
-    pub(crate) fn worth_timing(self, is_worth_timing: bool) -> Self {
-        Self { is_worth_timing, ..self }
+    /// Says whether the candidate is promising with the GPU to itself, and among many other tasks. The tuner
+    /// times the first kind for both objectives, since a large task fills the GPU alone.
+    pub(crate) fn promising(self, alone: bool, among_many: bool) -> Self {
+        match (alone, among_many) {
+            (true, _) => self,
+            (false, true) => Self { timed_for: &[Objective::Throughput], ..self },
+            (false, false) => Self { timed_for: &[], ..self },
+        }
     }
 
     /// Builds the candidate's plan.

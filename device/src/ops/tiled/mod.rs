@@ -37,7 +37,7 @@ pub(super) const DIRECT: Tiled<direct::Tiling> = Tiled(PhantomData);
 pub(super) const MMA: Tiled<mma::Tiling> = Tiled(PhantomData);
 pub(super) const WGMMA: Tiled<wgmma::Tiling> = Tiled(PhantomData);
 
-/// The tuner times this many of a kernel's tilings. Each further one would have to be compiled.
+/// This many of a kernel's tilings are promising by each estimate. The tuner has to compile each one that it times.
 const TIMED_TILINGS: usize = 3;
 
 /// A problem that the built-in kernels may be able to run.
@@ -99,7 +99,7 @@ fn ranked<T: Tiling>(layer: &Layer, gpu: &GpuDevice) -> Vec<(Duration, T)> {
     ranked
 }
 
-/// Estimates a tiling's time on the part of the GPU that is left to a task while launches are shared.
+/// Estimates a tiling's time on the part of the GPU that is left to a task while many run at once.
 fn time_when_shared(tiling: impl Tiling, layer: &Layer, gpu: &GpuDevice) -> Duration {
     tiling.bounds(layer, gpu.info().multiprocessors.div_ceil(2 * MAX_SHARED_TASKS)).time()
 }
@@ -167,6 +167,11 @@ impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
         problem: &'a P,
         Target { gpu, .. }: Target<'a>,
     ) -> Result<Vec<Candidate<'a>>, DeviceError> {
+        let layer = supported_layer(problem);
+        let ranked = ranked::<T>(&layer, gpu);
+        let mut shared = Vec::from_iter(0..ranked.len());
+        shared.sort_by_cached_key(|&rank| time_when_shared(ranked[rank].1, &layer, gpu));
+        shared.truncate(TIMED_TILINGS);
         let candidate = |(rank, (_, tiling)): (usize, (Duration, T))| {
             let build = move || {
                 Ok(problem.tiled_plan(TiledLaunch::new(&supported_layer(problem), tiling, gpu)?))
@@ -175,9 +180,9 @@ impl<P: AsLayer, T: Tiling> Algorithm<P> for Tiled<T> {
                 .with_prefetch(move || {
                     gpu.kernels().prefetch(&Spec::new(&supported_layer(problem), tiling))
                 })
-                .worth_timing(rank < TIMED_TILINGS)
+                .promising(rank < TIMED_TILINGS, shared.contains(&rank))
         };
-        Ok(ranked(&supported_layer(problem), gpu).into_iter().enumerate().map(candidate).collect())
+        Ok(ranked.into_iter().enumerate().map(candidate).collect())
     }
 }
 

@@ -88,13 +88,12 @@ impl Tuner {
         }
 
         let shorter_listed = shorter.as_ref().map(|it| candidates(it, target)).transpose()?;
-        let start = Instant::now();
-        let plans = build_all(shorter_listed.as_ref().unwrap_or(&listed), scheduler)?;
+        let (start, objective) = (Instant::now(), self.settings.objective);
+        let plans = build_all(shorter_listed.as_ref().unwrap_or(&listed), objective, scheduler)?;
         if plans.len() < 2 {
             return by_estimate(problem, target);
         }
-        let (building, objective, trials) =
-            (start.elapsed(), self.settings.objective, &self.trials);
+        let (building, trials) = (start.elapsed(), &self.trials);
         let benchmark = Benchmark { operands: for_trials.operands(), objective, scheduler, trials };
         let TuningResult { winner, is_final, time } =
             target.gpu.with_trial_lane(|lane| benchmark.run(&plans, lane))?;
@@ -124,9 +123,10 @@ impl Tuner {
 /// Returns the name and the plan of each candidate that is worth timing and can be built.
 fn build_all<'a>(
     candidates: &'a [Candidate<'_>],
+    objective: Objective,
     scheduler: &SchedulerHandle,
 ) -> Result<Vec<(&'a str, Plan)>, DeviceError> {
-    let candidates = candidates.iter().filter(|candidate| candidate.is_worth_timing);
+    let candidates = candidates.iter().filter(|candidate| candidate.timed_for.contains(&objective));
     candidates.clone().for_each(|candidate| (candidate.prefetch)());
     let mut plans = Vec::new();
     for candidate in candidates {

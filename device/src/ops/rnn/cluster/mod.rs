@@ -91,7 +91,7 @@ impl Algorithm<Rnn> for Cluster {
             };
             Candidate::new(tiling.to_string(), build)
                 .with_prefetch(move || launch::prefetch(rnn, tiling, target.gpu))
-                .worth_timing(timed.contains(&tiling))
+                .promising(timed.contains(&tiling), false)
         };
         Ok(ranked.into_iter().map(candidate).collect())
     }
