@@ -13,10 +13,11 @@ static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which something was made. Unlike a process id, checking it needs no system call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Process(usize);
+pub struct Process(usize);
 
 impl Process {
-    pub(crate) fn current() -> Self {
+    /// Returns the calling process.
+    pub fn current() -> Self {
         extern "C" fn count_fork() {
             GENERATION.fetch_add(1, Ordering::Relaxed);
         }
@@ -32,7 +33,7 @@ impl Process {
 
     /// Returns false in a child that was forked from this process.
     #[inline]
-    pub(crate) fn is_current(self) -> bool {
+    pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Ordering::Relaxed)
     }
 }

@@ -41,6 +41,7 @@ pub use background::CacheStats;
 pub use crossbeam::utils::CachePadded;
 pub use device::{Device, Stats};
 pub use error::{CudaVersion, DeviceError, LoadError};
+pub use fork::Process;
 pub use gpulanes_pool::Hold;
 pub use scheduler::{
     Admission, Admit, Cause, Committed, Config, DeviceLoss, Edges, Failure, Garbage, Group,
@@ -50,4 +51,4 @@ pub use scheduler::{
     Ticket, TraceLog, Tracer, WaitReason, WaitTimes,
 };
 pub use tensor::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};
-pub use threads::{WouldDeadlock, block_on, may_block};
+pub use threads::{WouldDeadlock, block_on, may_block, poll_until};

@@ -2,8 +2,9 @@
 //! on any other thread.
 
 use std::cell::Cell;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicUsize;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
@@ -20,6 +21,9 @@ pub(crate) const CONTENDED_SPIN: Duration = Duration::from_micros(20);
 /// The cores that this process may use.
 pub(crate) static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+
+/// How many blocked callers are spinning.
+static SPINNING: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static IS_RUNTIME_THREAD: Cell<bool> = const { Cell::new(false) };
@@ -94,13 +98,27 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, WouldDeadlock> 
 /// on the calling thread.
 pub(crate) fn block_on_unchecked<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(value) = poll_until(future.as_mut(), None) {
+            return value;
+        }
+    }
+}
+
+/// Polls `future` on this thread whenever it is woken, until it is ready or `deadline` has passed. No task
+/// may depend on the calling thread.
+pub fn poll_until<F: Future>(
+    mut future: Pin<&mut F>,
+    deadline: Option<Instant>,
+) -> Poll<F::Output> {
     let signal = Arc::new(ThreadWaker { woken: AtomicBool::new(false), thread: thread::current() });
     let waker = Waker::from(signal.clone());
     loop {
-        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return value;
+        let poll = future.as_mut().poll(&mut Context::from_waker(&waker));
+        if poll.is_ready() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return poll;
         }
-        signal.wait();
+        signal.wait(deadline);
     }
 }
 
@@ -110,14 +128,21 @@ struct ThreadWaker {
 }
 
 impl ThreadWaker {
-    fn wait(&self) {
-        let has_own_core = has_cores_for(2);
+    /// Returns once the thread has been woken, or `deadline` has passed.
+    fn wait(&self, deadline: Option<Instant>) {
+        // Callers may spin on half of the cores, which leaves the others to the lanes.
+        let has_own_core =
+            SPINNING.fetch_add(1, Ordering::Relaxed) < *CORES / 2 && has_cores_for(2);
         let until = Instant::now() + if has_own_core { SPIN } else { CONTENDED_SPIN };
-        while !(self.woken.load(Ordering::Relaxed) && self.woken.swap(false, Ordering::Acquire)) {
-            if Instant::now() < until {
-                relax(has_own_core);
-            } else {
-                thread::park();
+        while !self.woken.load(Ordering::Relaxed) && Instant::now() < until {
+            relax(has_own_core);
+        }
+        SPINNING.fetch_sub(1, Ordering::Relaxed);
+        while !self.woken.swap(false, Ordering::Acquire) {
+            match deadline.map(|deadline| deadline.checked_duration_since(Instant::now())) {
+                None => thread::park(),
+                Some(Some(left)) => thread::park_timeout(left),
+                Some(None) => return,
             }
         }
     }

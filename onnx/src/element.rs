@@ -39,8 +39,8 @@ macro_rules! element_types {
                 }
             }
 
-            /// The dtype with the same elements, which graphs use.
-            pub(crate) const fn stored(self) -> DType {
+            /// The dtype with the same elements, in which a tensor holds an array's bytes as they are.
+            pub const fn stored(self) -> DType {
                 match self {
                     $(Self::$name => DType::$name,)*
                 }

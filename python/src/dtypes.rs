@@ -32,12 +32,6 @@ pub(crate) fn name(dtype: DType) -> String {
     ElementType::from(dtype).to_string()
 }
 
-/// The dtype with the same elements.
-pub(crate) fn of_element(element: ElementType) -> PyResult<DType> {
-    let found = DTYPES.iter().find(|it| ElementType::from(it.0) == element);
-    found.map(|it| it.0).ok_or_else(|| invalid(format_args!("no tensor has the type {element}")))
-}
-
 pub(crate) fn of_numpy(descriptor: &Bound<'_, PyArrayDescr>) -> PyResult<DType> {
     let (kind, size) = (descriptor.kind(), descriptor.itemsize());
     match DTYPES.iter().find(|it| it.1 == kind && it.0.size() == size) {
@@ -52,10 +46,9 @@ pub(crate) fn to_numpy(py: Python<'_>, element: ElementType) -> PyResult<Bound<'
     static MADE: [PyOnceLock<Py<PyArrayDescr>>; DTYPES.len()] =
         [const { PyOnceLock::new() }; DTYPES.len()];
     let make = || PyArrayDescr::new(py, element.to_string()).map(Bound::unbind);
-    match DTYPES.iter().position(|it| ElementType::from(it.0) == element) {
-        Some(index) => Ok(MADE[index].get_or_try_init(py, make)?.bind(py).clone()),
-        None => Ok(make()?.into_bound(py)),
-    }
+    let index = DTYPES.iter().position(|it| it.0 == element.stored());
+    let made = &MADE[index.expect("the table has every dtype")];
+    Ok(made.get_or_try_init(py, make)?.bind(py).clone())
 }
 
 pub(crate) fn of_dlpack(code: u8, bits: u8) -> Option<DType> {

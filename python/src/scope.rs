@@ -7,7 +7,7 @@ use gpulanes::Priority;
 use gpulanes_onnx::Array;
 use pyo3::prelude::*;
 
-use crate::dtypes::{self, DTypeArgument};
+use crate::dtypes::DTypeArgument;
 use crate::errors::{OrRaise, check_process, invalid};
 use crate::future::{Future, Value};
 use crate::tensor::Tensor;
@@ -83,7 +83,7 @@ impl Scope {
                 self.0.as_bytes()
             }
         }
-        let (dtype, bytes) = (dtypes::of_element(array.element_type())?, Bytes(array.clone()));
+        let (dtype, bytes) = (array.element_type().stored(), Bytes(array.clone()));
         self.task(py, |it| it.prepare_upload_bytes(bytes, dtype, array.shape()).submit_async())
     }
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Parser;
 use gpulanes::{DType, DeviceKind, Runtime};
-use gpulanes_onnx::{Array, Dimension, Model};
+use gpulanes_onnx::Model;
 use gpulanes_serve::{Limits, Server};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -44,9 +44,6 @@ fn main() -> Result<()> {
     let rt = Runtime::builder().device(device).build()?;
     let model =
         Model::builder().dtype(if half { DType::F16 } else { DType::F32 }).load(&rt, model)?;
-    if let Some(inputs) = zeros_of_fixed_shapes(&model) {
-        model.warm_up(inputs).wait()?;
-    }
     let deadline = Duration::from_millis(deadline_ms.into());
     let mut limits = Limits::default();
     (limits.run_time, limits.body_bytes, limits.requests) = (deadline, body_bytes, requests.get());
@@ -68,19 +65,4 @@ fn main() -> Result<()> {
         )
     })?;
     Ok(rt.shutdown(Instant::now() + deadline)?)
-}
-
-/// Inputs to warm up on, unless the model leaves something about them open.
-fn zeros_of_fixed_shapes(model: &Model) -> Option<Vec<(&str, Array)>> {
-    let extent =
-        |it: &Dimension| if let Dimension::Fixed(extent) = it { Some(*extent) } else { None };
-    let zeros = model.inputs().iter().map(|port| {
-        let shape = port.shape().filter(|_| !port.is_needed_on_host())?;
-        let shape: Vec<_> = shape.iter().map(extent).collect::<Option<_>>()?;
-        let len =
-            shape.iter().try_fold(1u32, |len, &extent| len.checked_mul(extent.try_into().ok()?))?;
-        let bytes = vec![0; len as usize * port.element_type().size()];
-        Some((port.name(), Array::from_bytes(port.element_type(), bytes, shape).ok()?))
-    });
-    zeros.collect()
 }

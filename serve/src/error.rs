@@ -23,7 +23,7 @@ pub enum Error {
         /// The operating system's error.
         cause: io::Error,
     },
-    /// A model that was given by its file cannot be served.
+    /// A model that is not from the repository's folder cannot be served.
     #[error("cannot serve the model {name:?}: {reason}")]
     #[non_exhaustive]
     Model {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpulanes::Scope;
 use gpulanes_onnx::{Model, ModelBuilder};
 use tokio::net::TcpListener;
+use tokio::task::spawn_blocking;
 use tokio::time::{interval, sleep};
 
 use crate::access::Shared;
@@ -14,7 +15,7 @@ use crate::connections::{Transport, accept};
 use crate::error::Error;
 use crate::limits::Limits;
 use crate::repository::{Repository, Sources};
-use crate::served::{Link, Settings};
+use crate::served::{Link, Settings, warm_up};
 use crate::{grpc, http, plain};
 
 /// How often idle sequences are looked for.
@@ -92,7 +93,7 @@ impl Server {
         self
     }
 
-    /// Also serves `model` in plain JSON, at `POST /run` and `GET /health`.
+    /// Also serves `model` in plain JSON, at `POST /run` and `GET /health`. It is warmed up before any connection is accepted.
     pub fn plain_routes(mut self, model: Model) -> Self {
         self.plain = Some(model);
         self
@@ -114,6 +115,11 @@ impl Server {
         {
             let problem = "the token must be one word of visible ASCII characters".into();
             return Err(Error::Setting { problem });
+        }
+        if let Some(model) = plain.clone() {
+            let warming = spawn_blocking(move || warm_up(&model).map_err(|it| it.to_string()));
+            let outcome = warming.await.unwrap_or_else(|it| Err(it.to_string()));
+            outcome.map_err(|reason| Error::Model { name: "/run".into(), reason })?;
         }
         let limits = settings.limits.clone();
         let patience = 2 * limits.transfer_time + limits.run_time;

@@ -88,7 +88,7 @@ def one_hot(g: Graph, op: str) -> None:
     depth = np.array(g.between(1, 6), g.choice([I64, I64, I32, F32]))
     values = g.array(g.dtype(ALL), [2], is_small=True)
     # The reference evaluator wraps an index that is out of range, and ONNX Runtime has few types.
-    if not (indices.dtype == depth.dtype == I64 and values.dtype in (F32, I32, I64)):
+    if not (indices.dtype == depth.dtype == I64 and values.dtype in (F32, I64)):
         depth += int(np.abs(indices.array).max(initial=0))
     g.add(op, indices, depth, values, axis=g.maybe(g.axis(indices.rank + 1)))
 
