@@ -349,6 +349,17 @@ impl Tensor {
         Ok(())
     }
 
+    /// Like [`Self::expect`], for `i64`. It accepts `i32` too, which is what Rust infers for a plain literal.
+    pub(crate) fn expect_integers(
+        &self,
+        op: &str,
+        operand: &str,
+        shape: &[usize],
+    ) -> Result<(), Error> {
+        let dtype = if self.dtype() == DType::I32 { DType::I32 } else { DType::I64 };
+        self.expect(op, operand, dtype, shape)
+    }
+
     /// Refuses an axis that the tensor does not have.
     pub(crate) fn checked_axis(&self, op: &str, axis: usize) -> Result<usize, Error> {
         let refusal = || Error::shape(op, format_args!("{:?} has no axis {axis}", self.shape()));

@@ -15,6 +15,7 @@ on_every_device!(
     reductions_are_exact,
     an_image_of_bytes_is_converted_in_a_graph,
     any_byte_is_a_boolean,
+    plain_literals_serve_as_labels_generators_and_steps,
 );
 
 fn list<T: Element>(rt: &Scope, elements: &[T]) -> Tensor {
@@ -219,4 +220,24 @@ fn any_byte_is_a_boolean(fixture: &Fixture) {
     reused.fill(7);
     drop(reused);
     assert!(rt.pinned::<bool>(100).unwrap().iter().all(|&flag| u8::from(flag) <= 1));
+}
+
+/// Rust infers `i32` for such a literal, and programs that were written when only `i64` existed have them.
+fn plain_literals_serve_as_labels_generators_and_steps(fixture: &Fixture) {
+    let rt = fixture.with_lanes(2);
+    let results = [DType::I32, DType::I64].map(|dtype| {
+        let [generator, labels, steps] =
+            [rt.upload([-42, 7], [2]), rt.upload([2, 0], [2]), rt.upload([0], [])]
+                .map(|it| rt.cast(&it.unwrap(), dtype).submit().unwrap());
+        let logits = rt.normal(DType::F32, [2, 3], 0.0, 1.0, &generator).submit().unwrap();
+        let [mean, square] = [(); 2].map(|()| rt.full(DType::F32, [2, 3], 0).submit().unwrap());
+        for _ in 0..3 {
+            let gradient = rt.uniform(DType::F32, [2, 3], -1.0, 1.0, &generator).submit().unwrap();
+            rt.adam(&logits, &gradient, 0.1, &mean, &square, &steps).submit().unwrap();
+        }
+        let counts = [generator, steps].map(|it| read::<i64>(rt.cast(&it, DType::I64).submit()));
+        assert_eq!(counts, [vec![-42, 11], vec![3]]);
+        (read::<f32>(rt.cross_entropy(&logits, &labels).submit()), read::<f32>(Ok(logits)))
+    });
+    assert_eq!(results[0], results[1]);
 }

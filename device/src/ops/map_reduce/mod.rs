@@ -42,7 +42,7 @@ pub use super::formula::Formula;
 use crate::backend::{GpuLane, Op, Progress, estimate_cost, share_key_of};
 use crate::cpu::Host;
 use crate::error::DeviceError;
-use crate::kernel::{Kernel, KernelCache, LaunchConfig, argument};
+use crate::kernel::{Kernel, KernelCache};
 use crate::plan::{KernelChoice, Plan};
 use crate::tensor::{Access, DType, Geometry, Operand, View};
 
@@ -50,7 +50,6 @@ use crate::tensor::{Access, DType, Geometry, Operand, View};
 enum Pass {
     LoopNest(LoopNest),
     Copy(Place, Place),
-    Increment(Place),
     Pool(Pool),
     PacketPool(PacketPool),
     Routine(Box<dyn Routine>),
@@ -142,9 +141,10 @@ impl MapReduce {
         }
     }
 
-    /// Adds one to a single `i64`, and wraps.
+    /// Adds one to a single integer, and wraps.
     pub fn increment(&mut self, counter: Place) {
-        self.push(Pass::Increment(counter), 1);
+        let inputs = [counter.into(), Source::Constant(1.0)];
+        self.map(&formulas::ADD, counter.view.dims(), &inputs, &[Some(counter.sink())]);
     }
 
     /// Pools `x` into `output`. Given the gradient of the pooled result, it writes the gradient of
@@ -188,7 +188,6 @@ impl MapReduce {
                 Pass::Pool(pool) => kernels.poll(&pool.spec(), waker),
                 Pass::PacketPool(pool) => kernels.poll(&pool.spec(), waker),
                 Pass::Routine(routine) => kernels.poll(&routine.spec(), waker),
-                Pass::Increment(_) => kernels.poll(&Spec::Increment, waker),
                 Pass::Resample(resample) => kernels.poll(&resample.spec(), waker),
                 Pass::Rows(rows) => {
                     if choice == KernelChoice::Loaded {
@@ -279,17 +278,6 @@ impl Op for MapReduce {
                     Pass::Copy(from, to) => {
                         on_host(&mut host, [from, to].map(locate), 1, |mut host| host.copy(0, 1))
                     }
-                    Pass::Increment(counter) => {
-                        on_host(&mut host, [locate(counter)], 0, |mut host| {
-                            let mut bytes = [0; 8];
-                            host.gather(0, 0, &mut bytes);
-                            host.scatter(
-                                0,
-                                0,
-                                &u64::from_ne_bytes(bytes).wrapping_add(1).to_ne_bytes(),
-                            );
-                        })
-                    }
                     Pass::Pool(pool) => {
                         on_host(&mut host, pool.places().iter().map(locate), 2, |host| {
                             pool.run(host)
@@ -332,11 +320,6 @@ impl Op for MapReduce {
                         gpu::issue(nest, kernel(), lane, |place| place.locate(operands).address)
                     }
                     Pass::Copy(from, to) => lane.copy(&from.locate(operands), &to.locate(operands)),
-                    Pass::Increment(counter) => kernel().launch(
-                        &*lane,
-                        LaunchConfig::linear(1, 1),
-                        &[argument(&counter.locate(operands).address)],
-                    ),
                     Pass::Pool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::PacketPool(pool) => pool.issue(kernel(), lane, operands),
                     Pass::Routine(routine) => {

@@ -32,7 +32,6 @@ pub(super) enum Spec {
         is_small: bool,
         is_backward: bool,
     },
-    Increment,
 }
 
 /// Returns the number of elements that a thread processes at once: 16 bytes of the narrowest
@@ -81,10 +80,6 @@ impl KernelSpec for Spec {
                     include_str!("pooling.cu")
                 );
                 Source::new(format!("pool{direction}_{dtype}"), &code)
-            }
-            Self::Increment => {
-                let code = r#"extern "C" __global__ void KERNEL(u64 *count) { ++*count; }"#;
-                Source::new("increment".into(), code)
             }
             Self::LoopNest { ref formula, kinds, arithmetic, along_rows, width } => {
                 let (real, accuracy) = match arithmetic {
@@ -242,7 +237,6 @@ mod tests {
         let specs = formulas.zip(settings.into_iter().cycle()).map(nest).chain([
             Spec::Pool { dtype: DType::BF16, is_small: true, is_backward: false },
             Spec::Pool { dtype: DType::F64, is_small: false, is_backward: true },
-            Spec::Increment,
         ]);
         assert_compiles(specs.map(|spec| (spec, (7, 5))));
     }

@@ -7,14 +7,14 @@ use gpulanes_device::ops::map_reduce::{Place, Source};
 use super::assembly::{Assembly, dims, position};
 use super::{Compute, Term};
 use crate::error::check_at_most;
-use crate::{DType, Error, Layout, Scope, Tensor};
+use crate::{Error, Layout, Scope, Tensor};
 
 /// Labels are compared in `f32`, which holds integers exactly only up to this.
 const MAX_CLASSES: usize = 1 << 24;
 
 impl Scope {
     /// The cross-entropy loss: the mean over the rows of `logits` of the negative log-softmax at
-    /// each row's label. `logits` is `[N, classes]`, `labels` is `[N]` in `i64`, and the result has
+    /// each row's label. `logits` is `[N, classes]`, `labels` is `[N]` in `i64` or `i32`, and the result has
     /// no axes.
     ///
     /// A label that is out of range makes the loss NaN. There may be up to 2²⁴ classes.
@@ -123,7 +123,7 @@ impl Rows {
         check_at_most(task.op, "the number of classes", classes as u128, MAX_CLASSES)?;
         let magnitude = ignore_index.map_or(0, i64::unsigned_abs).into();
         check_at_most(task.op, "the magnitude of the ignored label", magnitude, MAX_CLASSES - 1)?;
-        labels.expect(task.op, "the tensor of labels", DType::I64, &[rows])?;
+        labels.expect_integers(task.op, "the tensor of labels", &[rows])?;
         let x = task.input("the tensor of logits", logits)?;
         let label = task.disjoint("the tensor of labels", labels, Access::Read);
 

@@ -58,7 +58,7 @@ impl Scope {
     /// One step of Adam on `weight`, in place. `rate` is a number or a tensor of one element.
     ///
     /// The state starts as zeros, and is updated too: `mean` and `square` are shaped like the weight,
-    /// and `steps` is one `i64` that has no axes. Each weight needs all three of its own.
+    /// and `steps` is one `i64` or `i32` that has no axes. Each weight needs all three of its own.
     pub fn adam(
         &self,
         weight: &Tensor,
@@ -233,7 +233,7 @@ impl Work for Adam {
         task.check_within("the decoupled weight decay", self.decoupled_decay, 0.0..)?;
         let mean = task.floats("the mean", mean, dims(&weight), Access::Update)?;
         let square = task.floats("the square", square, dims(&weight), Access::Update)?;
-        steps.expect(task.op, "the count of steps", DType::I64, &[])?;
+        steps.expect_integers(task.op, "the count of steps", &[])?;
         let steps = task.disjoint("the count of steps", steps, Access::Update);
         let [first, second] = self.betas;
         inputs.extend([mean, square, steps].map(Source::from));

@@ -1,8 +1,8 @@
 //! Random fills and dropout.
 
-use gpulanes_device::Access;
 use gpulanes_device::ops::map_reduce::formulas as f;
 use gpulanes_device::ops::map_reduce::{Formula, Sink, Source};
+use gpulanes_device::{Access, Geometry};
 
 use super::Compute;
 use super::assembly::{Assembly, dims, position};
@@ -16,7 +16,7 @@ use crate::{DType, Error, Layout, Scope, Tensor};
 impl Scope {
     /// Draws each element from a normal distribution. The tails end at 5.7 standard deviations.
     ///
-    /// `generator` is a tensor of two `i64`: a seed, and a counter that each op on it increments.
+    /// `generator` is a tensor of two `i64` or `i32`: a seed, and a counter that each op on it increments.
     /// The numbers depend only on those two and on each element's index, so they are the same on
     /// every device and for any number of lanes, and a graph draws new ones at each replay. To seed
     /// the generator again, overwrite the tensor.
@@ -128,9 +128,15 @@ fn draw(
     inputs: &[Source],
     outputs: &[Option<Sink>],
 ) -> Result<(), Error> {
-    generator.expect(task.op, "the generator", DType::I64, &[2])?;
+    generator.expect_integers(task.op, "the generator", &[2])?;
     let state = task.disjoint("the generator", generator, Access::Update);
-    let [seed, counter] = [0, 1].map(|index| state.narrow(0, index, 1));
+    let mut wide = state;
+    // The formulas read the seed and the counter as 64 bits each.
+    if state.dtype() != DType::I64 {
+        wide = task.passes.temporary(DType::I64, Geometry::contiguous(&[2]));
+        task.passes.map(&f::CONVERT, &[2], &[state.into()], &[Some(wide.sink())]);
+    }
+    let [seed, counter] = [0, 1].map(|index| wide.narrow(0, index, 1));
     let every_axis = Vec::from_iter(0..shape.len());
     task.passes.map(
         formula,
@@ -138,7 +144,7 @@ fn draw(
         &[&[seed.into(), counter.into(), position(shape, &every_axis)], inputs].concat(),
         outputs,
     );
-    task.passes.increment(counter);
+    task.passes.increment(state.narrow(0, 1, 1));
     Ok(())
 }
 
