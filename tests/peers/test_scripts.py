@@ -67,6 +67,16 @@ class Scripts(unittest.TestCase):
             self.assertEqual((row["error"], row["failures"]), (0, {}))
             self.assertGreater(min(row["ours"], row["baseline"]), 0)
 
+    def test_the_chart_shows_no_gain_for_wrong_values(self) -> None:
+        row = {"network": "net", "mode": "untuned", "ours": 10, "peer": 73}
+        rows = [row | {"load": "latency", "error": 0}, row | {"load": "batch-64", "error": 1}]
+        saved, chart = self.folder / "saved.json", self.folder / "chart.svg"
+        saved.write_text(json.dumps({"setup": {}, "rows": rows, "tuning": []}), encoding="utf-8")
+        script = ROOT / "benches/peers/chart.py"
+        subprocess.run([sys.executable, script, saved, f"--output={chart}"], check=True)
+        text = chart.read_text(encoding="utf-8")
+        self.assertEqual([text.count(f">{it}<") for it in ("net", "7.3", "failed")], [1, 1, 1])
+
     def test_many_clients_are_timed(self) -> None:
         self.export("relu", "Relu")
         flags = ["--no-peer", "--retries=0", "--loads=128-clients", "--measure=untuned"]
