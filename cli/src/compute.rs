@@ -68,9 +68,12 @@ pub enum TuningObjective {
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
+    #[value(alias = "float32", alias = "fp32")]
     F32,
     Tf32,
+    #[value(alias = "float16", alias = "fp16")]
     F16,
+    #[value(alias = "bfloat16")]
     Bf16,
 }
 

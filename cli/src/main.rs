@@ -33,11 +33,13 @@ struct Arguments {
 
 /// The flags that every command takes.
 #[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
 struct Common {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, global = true, default_value = "auto")]
     device: DeviceKind,
-    /// Lane counts, separated by commas [default for a workload: 1 and 8, or the CPU's cores]
+    /// How many lanes; bench takes several counts, separated by commas [default for a workload: 1 and 8,
+    /// or the CPU's cores]
     #[arg(long, global = true, value_delimiter = ',', value_name = "N,...")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=62))]
     lanes: Vec<usize>,
@@ -113,9 +115,11 @@ fn main() -> ExitCode {
             queues::request_for(lanes);
         }
     }
+    // A server also says when each model is ready.
+    let levels = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or("warn,gpulanes_serve=info".into());
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
+        .with_env_filter(filter.parse_lossy(levels))
         .with_ansi(io::stderr().is_terminal())
         .with_writer(io::stderr)
         .init();

@@ -129,9 +129,9 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address:?}"))?;
+    let listener = TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address:?} (HOST:PORT, as in 127.0.0.1:8000)")
+    })?;
     let address = listener.local_addr()?;
     Ok((listener, address))
 }
@@ -171,7 +171,7 @@ pub fn run(common: &Common, options: &Options) -> Result<()> {
             println!("{}", json!({"http": http_address, "grpc": grpc_address, "device": rt.device_name()}));
         } else {
             let grpc = grpc_address.map(|it| format!(" and gRPC on {it}")).unwrap_or_default();
-            println!("serving on http://{http_address}{grpc} with {}", rt.device_name());
+            println!("listening on http://{http_address}{grpc}, and loading the models on {}", rt.device_name());
         }
         if let Some(reason) = rt.fallback_reason() {
             eprintln!("note: the models run on the CPU, because {reason}");

@@ -128,9 +128,20 @@ impl Tensor {
         awaiting(Bound::new(py, future)?.as_any(), this.as_any())
     }
 
-    /// A view with another shape. It never copies, and so refuses some views; `Scope.copy` those first.
-    fn reshape(&self, shape: Vec<usize>) -> PyResult<Self> {
-        self.view(self.inner.reshape(shape))
+    /// A view with another shape, in which one extent may be -1 for what is left. It never copies, and so
+    /// refuses some views; `Scope.copy` those first.
+    fn reshape(&self, shape: Vec<isize>) -> PyResult<Self> {
+        let known = shape.iter().filter_map(|&it| usize::try_from(it).ok());
+        let is_valid = matches!(Vec::from_iter(shape.iter().filter(|it| **it < 0))[..], [] | [-1]);
+        let rest = self.inner.len().checked_div(known.fold(1, usize::saturating_mul));
+        let extents =
+            shape.iter().map(|&it| usize::try_from(it).ok().or(rest.filter(|_| is_valid)));
+        let extents = extents.collect::<Option<Vec<_>>>().ok_or_else(|| {
+            invalid(format_args!(
+                "in the shape {shape:?}, only one extent may be -1, and then none may be 0"
+            ))
+        })?;
+        self.view(self.inner.reshape(extents))
     }
 
     /// A view whose axis `i` is this tensor's axis `order[i]`.

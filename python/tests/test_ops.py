@@ -82,6 +82,14 @@ def test_views_share_memory(rt):
     assert tensor.reshape([6]).numpy().tolist() == [0, 1, 0, 0, 2, 0]
 
 
+def test_reshape_infers_one_extent(rt):
+    tensor = rt.full([2, 6], 0)
+    assert tensor.reshape([-1, 4]).shape == (3, 4)
+    for shape in [-1, 5], [-1, -1], [-2, 6], [-1, 0]:
+        with pytest.raises(gpulanes.InvalidArgument, match="extent|number of elements"):
+            tensor.reshape(shape)
+
+
 def test_products_and_convolutions_agree_with_numpy(rt):
     a, b, bias = random(2, 5, 8), random(6, 8), random(6)
     assert_allclose(rt.gemm(a, b, transpose_b=True, alpha=2), 2 * a @ b.T, atol=1e-5)

@@ -64,10 +64,11 @@ def test_the_example_scores_a_parquet_data_set(device, tmp_path):
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_manuals_code_runs(page, tmp_path):
     (tmp_path / "model.onnx").write_bytes(DOUBLE)
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
     blocks = re.findall(
         r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
     )
-    # Some blocks need a library or a GPU that may be missing.
-    blocks = [it for it in blocks if not re.search("torch|rapidocr", it)]
+    # Some blocks need a server, or a library or a GPU that may be missing.
+    blocks = [it for it in blocks if not re.search("torch|rapidocr|tritonclient", it)]
     assert blocks
     in_new_interpreter("\n".join(["import os; os.chdir(sys.argv[1])", *blocks]), tmp_path)

@@ -19,6 +19,8 @@ use crate::served::{Link, Served, Settings};
 
 /// The version of a model that was given by its file.
 const ONLY_VERSION: &str = "1";
+const LAYOUT: &str = "a repository holds NAME/VERSION/model.onnx, as in resnet/1/model.onnx";
+pub(crate) const NO_PARAMETERS: &str = "a load takes no configuration or files from its client";
 
 /// Where a server's models come from.
 #[derive(Debug, Default)]
@@ -92,7 +94,7 @@ impl Repository {
         &self.settings.scope
     }
 
-    /// Loads all models. One of the folder's that fails is only marked so.
+    /// Loads all models. One of the folder's that fails is only marked so, unless nothing can ever be served then.
     pub(crate) async fn load_all(self: &Arc<Self>) -> Result<(), Error> {
         let names = Vec::from_iter(self.models.read().keys().cloned());
         for name in names {
@@ -105,7 +107,14 @@ impl Repository {
                 }
             }
         }
-        Ok(())
+        match &self.sources.folder {
+            Some(folder) if !self.sources.allows_control && self.ready_models().is_empty() => {
+                let problem =
+                    format!("{} has no model that can be served; {LAYOUT}", folder.display());
+                Err(Error::Setting { problem })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Loads a model, or loads it again, for a client.
@@ -127,7 +136,7 @@ impl Repository {
         let off = || {
             Refusal::new(
                 StatusCode::FORBIDDEN,
-                "this server was not started to load or unload models",
+                "this server was not started to load or unload models, which --allow-loading permits",
             )
         };
         self.sources.allows_control.then_some(()).ok_or_else(off)
@@ -172,8 +181,12 @@ impl Repository {
                 .map_err(|it| format!("its folder cannot be read: {it}"))?;
             let numbered =
                 versions.into_iter().filter_map(|it| Some((it.parse::<u64>().ok()?, it)));
-            let (_, version) =
-                numbered.max().ok_or("its folder has none for a version, such as 1")?;
+            let (_, version) = numbered
+                .max()
+                .ok_or_else(|| format!("it has no folder for a version; {LAYOUT}"))?;
+            if folder.join(name).join("config.pbtxt").exists() {
+                tracing::warn!(model = ?name, "config.pbtxt is not read: the highest version's model.onnx is served, with the server's own settings");
+            }
             match folder.join(name).join(&version).join("model.onnx").canonicalize() {
                 Ok(file) if file.starts_with(folder) => Ok((version, file)),
                 Ok(_) => Err(format!("{version}/model.onnx is a link that leaves the repository")),

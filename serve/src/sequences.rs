@@ -19,6 +19,15 @@ pub(crate) enum SequenceId {
     Text(String),
 }
 
+impl fmt::Display for SequenceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Text(text) => write!(f, "{text:?}"),
+        }
+    }
+}
+
 /// An untagged enum would first copy any value into a tree, which takes many times the size of its JSON.
 impl<'de> Deserialize<'de> for SequenceId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -52,6 +61,7 @@ pub(crate) struct Position {
 
 /// One sequence. A request has a handle until it ends.
 pub(crate) struct Sequence {
+    id: SequenceId,
     pub(crate) stream: Stream,
     last_use: Mutex<Instant>,
 }
@@ -101,11 +111,12 @@ impl Sequences {
         ) {
             (Some(sequence), _) => sequence,
             (None, true) => {
-                Arc::new(Sequence { stream: self.streams.open()?, last_use: Instant::now().into() })
+                let (stream, last_use) = (self.streams.open()?, Instant::now().into());
+                Arc::new(Sequence { id: id.clone(), stream, last_use })
             }
             (None, false) => {
                 return Err(Refusal::invalid(format_args!(
-                    "the sequence {id:?} was never started, has ended or was idle for {:?}; send sequence_start",
+                    "the sequence {id} was never started, has ended or was idle for {:?}; send sequence_start",
                     self.idle_time
                 )));
             }
@@ -115,6 +126,11 @@ impl Sequences {
             open.insert(id, sequence.clone());
         }
         Ok(sequence)
+    }
+
+    /// Undoes the end of `sequence`, whose last request has failed, unless its id has been started anew.
+    pub(crate) fn reopen(&self, sequence: &Arc<Sequence>) {
+        self.open.lock().entry(sequence.id.clone()).or_insert_with(|| sequence.clone());
     }
 
     fn is_expired(&self, sequence: &Arc<Sequence>) -> bool {

@@ -143,6 +143,7 @@ impl Served {
         let deadline = Instant::now() + asked.min(limits.run_time);
         let scope = scope.with_deadline(deadline);
         let scope = if priority == 1 { scope.with_priority(Priority::Urgent) } else { scope };
+        let ends_earlier_work = position.is_end && !position.is_start;
         let sequence = self.sequences.as_ref().map(|it| it.find(position)).transpose()?;
         // A stream returns all its outputs, where a model can leave the others on the device.
         let (run, is_picked) = match &sequence {
@@ -156,6 +157,13 @@ impl Served {
         Ok(async move {
             let outcome = timeout_at(deadline.into(), run).await;
             sequence.iter().for_each(|it| it.touch());
+            if ends_earlier_work
+                && !matches!(outcome, Ok(Ok(_)))
+                && let Some((sequences, sequence)) =
+                    served.sequences.as_ref().zip(sequence.as_ref())
+            {
+                sequences.reopen(sequence);
+            }
             let arrays = outcome.map_err(|_| Refusal::late())??;
             work.0.take();
             drop(work);

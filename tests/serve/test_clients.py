@@ -186,6 +186,15 @@ def test_sequences_start_from_zeros_and_keep_apart(client):
         client.run("total", ROW, sequence_id=7)
 
 
+def test_a_last_request_that_fails_can_be_sent_again(client):
+    client.run("total", ROW, sequence_id=8, sequence_start=True)
+    with refused("has the shape"):
+        client.run("total", ROW[0], sequence_id=8, sequence_end=True)
+    assert_array_equal(client.run("total", ROW, sequence_id=8, sequence_end=True), -2 * ROW)
+    with refused("has ended"):
+        client.run("total", ROW, sequence_id=8)
+
+
 def test_a_stream_keeps_its_order_and_outlives_a_failure(server):
     client, answers = Client("grpc", server), queue.Queue()
     client.raw.start_stream(lambda result, error: answers.put(error or result.as_numpy("y")[0, 0]))
@@ -268,7 +277,7 @@ def test_loading_stays_inside_the_repository_and_drops_no_request(tmp_path, tran
         for name, words in cases.items():
             with refused(words):
                 client.raw.load_model(name)
-        with refused("config"):
+        with refused("takes no configuration"):
             client.raw.load_model("m", config="{}")
 
         def keep_asking():
@@ -295,8 +304,9 @@ def test_loading_stays_inside_the_repository_and_drops_no_request(tmp_path, tran
             client.run("m", ROW)
 
 
-def test_the_manuals_client_runs(server):
-    code = (ROOT / "docs/serving.md").read_text().split("```python\n")[1].split("```")[0]
+@pytest.mark.parametrize("page", ["README.md", "docs/serving.md"])
+def test_the_manuals_client_runs(server, page):
+    code = (ROOT / page).read_text().split("```python\n")[-1].split("```")[0]
     names = {}
     exec(code.replace("127.0.0.1:8000", server.http), names)  # noqa: S102
     assert names["y"].tolist() == [[2] * 16]

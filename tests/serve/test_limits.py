@@ -19,6 +19,7 @@ from servers import (
     serving,
     wait_until,
     widen_request,
+    write_model,
 )
 
 ROW = np.float32([[1, 2]])
@@ -59,7 +60,7 @@ def test_no_declaration_or_compression_gets_past_the_limits(models):
     with serving(*models, "--max-body=1MiB", "--max-held=8MiB") as server:
         bomb = gzip.compress(bytes(100 << 20))
         cases = [
-            (server.call(INFER, tensor(shape=[1 << 19, 1 << 20])), 400, "but there are 8"),
+            (server.call(INFER, tensor(shape=[1 << 19, 1 << 20])), 400, "but there are 2"),
             (server.call(INFER, tensor(shape=[-1, 2])), 400, "-1 is negative"),
             (server.call(INFER, tensor(data=[1, None])), 400, "null"),
             (server.call(INFER, tensor(datatype="INT8", data=[1, 1.5])), 400, "1.5 is no int8"),
@@ -161,3 +162,13 @@ def test_a_server_that_cannot_start_says_why(models, tmp_path):
         )
         assert done.returncode == 1 and words in done.stderr, done.stderr
         assert ("any user of this machine" in done.stderr) == ("token" not in words)
+
+
+def test_a_repository_says_what_it_does_not_serve_or_read(tmp_path):
+    write_model(tmp_path / "m/1/net.onnx", DOUBLE)
+    (tmp_path / "m/config.pbtxt").write_text('default_model_filename: "net.onnx"')
+    for folder, words in [(tmp_path, "config.pbtxt is not read"), (tmp_path / "m", "a version")]:
+        flags = command(f"--model-repository={folder}")
+        done = subprocess.run(flags, capture_output=True, text=True, timeout=60, check=False)
+        assert done.returncode == 1 and "no model that can be served" in done.stderr, done.stderr
+        assert words in done.stderr and "NAME/VERSION/model.onnx" in done.stderr

@@ -27,6 +27,7 @@ use self::reading::{PREFIX_BYTES, Reader};
 use crate::access::Shared;
 use crate::descriptions::{ModelConfig, ModelMetadata, ServerMetadata, Statistics};
 use crate::refusal::{Refusal, Result};
+use crate::repository::NO_PARAMETERS;
 
 const SERVICE: &str = "/inference.GRPCInferenceService/";
 
@@ -67,9 +68,7 @@ async fn dispatch(shared: Arc<Shared>, request: Request) -> Result<Response> {
         "RepositoryModelLoad" => {
             let LoadRequest { model_name, parameters } = reader.only().await?;
             if !parameters.is_empty() {
-                return Err(Refusal::invalid(
-                    "a load takes no configuration or files from its client",
-                ));
+                return Err(Refusal::invalid(NO_PARAMETERS));
             }
             repository.load(&model_name).await.map(one)?
         }

@@ -90,6 +90,12 @@ pub(crate) fn read_elements(data: &RawValue, element: ElementType, shape: &[i64]
     elements
         .deserialize(data)
         .map_err(|error| Refusal::invalid(format_args!("its data is wrong: {error}")))?;
+    let found = bytes.len() / element.size();
+    let needed = shape.iter().try_fold(1usize, |len, &it| len.checked_mul(it.try_into().ok()?));
+    if let Some(needed) = needed.filter(|&it| it != found) {
+        let problem = format_args!("{shape:?} takes {needed} numbers, but there are {found}");
+        return Err(Refusal::invalid(problem));
+    }
     bytes.shrink_to_fit();
     datatypes::array(element, shape, bytes.into())
 }

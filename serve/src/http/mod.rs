@@ -19,6 +19,7 @@ use crate::bodies;
 use crate::descriptions::{Index, ModelConfig, ModelMetadata, ServerMetadata, Statistics};
 use crate::metrics::{self, Counting};
 use crate::refusal::{Refusal, Result};
+use crate::repository::NO_PARAMETERS;
 
 /// The header with the length of the JSON that binary tensors follow.
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
@@ -142,7 +143,12 @@ async fn load(Allowed(shared): Allowed, Named { name, .. }: Named, request: Requ
         #[allow(dead_code, reason = "it is only checked")]
         parameters: NoParameters,
     }
-    options::<Options>(&shared, request).await?;
+    options::<Options>(&shared, request).await.map_err(|it| match it.status {
+        StatusCode::BAD_REQUEST => {
+            Refusal::invalid(format_args!("{NO_PARAMETERS}: {}", it.message))
+        }
+        _ => it,
+    })?;
     shared.repository.load(&name).await
 }
 
