@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use crate::sim::Simulator;
 
-/// A scenario that takes longer than this is taken to have hung.
-const TIMEOUT: Duration = Duration::from_secs(300);
+/// A scenario that takes longer than this is taken to have hung. Under a sanitizer, `GPULANES_TEST_SECONDS` allows more.
+const TIMEOUT_SECONDS: u64 = 300;
 
 /// The devices that every scenario runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,12 +129,14 @@ impl Fixture {
     }
 }
 
-/// Aborts the process unless the returned sender is dropped within [`TIMEOUT`].
+/// Aborts the process unless the returned sender is dropped in time.
 fn watchdog() -> mpsc::Sender<()> {
     let (alive, ended) = mpsc::channel();
     let test = thread::current().name().unwrap_or("a test").to_owned();
+    let seconds =
+        std::env::var("GPULANES_TEST_SECONDS").map_or(TIMEOUT_SECONDS, |it| it.parse().unwrap());
     thread::spawn(move || {
-        if ended.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(Duration::from_secs(seconds)) == Err(RecvTimeoutError::Timeout) {
             drop(writeln!(io::stderr(), "{test} has hung"));
             process::abort();
         }
