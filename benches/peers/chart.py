@@ -21,10 +21,11 @@ def draw(results: Results, mode: str, path: Path) -> None:
         bars = panel.barh([row.network for row in rows], speedups, color="#3572a5")
         panel.bar_label(bars, [f"{it:.1f}" if it else "failed" for it in speedups], padding=3)
         panel.axvline(1, color="#d9480f", linestyle="--")
-        panel.set(title=title, xlabel="times as fast as PyTorch, which is the dashed line")
+        panel.set_title(title)
         panel.margins(x=0.1, y=0.02)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
+    figure.supxlabel("times as fast as PyTorch, which is the dashed line", size="medium")
     figure.savefig(path, metadata={"Date": None})
 
 
