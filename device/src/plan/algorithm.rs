@@ -4,7 +4,6 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::tune::Objective;
 use crate::backend::{GpuDevice, Op};
 use crate::error::DeviceError;
 use crate::tensor::{Access, DType, TensorDesc};
@@ -39,6 +38,16 @@ pub trait Problem: Clone + Eq + Hash + Send + Sync + 'static {
     fn for_trials(&self) -> Option<Self> {
         None
     }
+}
+
+/// What the tuner chooses algorithms for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Objective {
+    /// The shortest time for a task that has the GPU to itself.
+    Latency,
+    /// The most tasks a second, with 16 running at once.
+    Throughput,
 }
 
 /// Which kernels a plan may have.

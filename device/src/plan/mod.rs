@@ -13,12 +13,14 @@ mod choice;
 mod planner;
 mod tune;
 
-pub use algorithm::{Algorithm, Candidate, KernelChoice, Plan, Problem, Target, TrialOperand};
+pub use algorithm::{
+    Algorithm, Candidate, KernelChoice, Objective, Plan, Problem, Target, TrialOperand,
+};
 pub use choice::candidates;
 pub(crate) use choice::{best_estimate, by_estimate};
 pub(crate) use planner::Planner;
 pub use planner::{PlanConfig, PlanSlot};
+pub use tune::Tuning;
 pub(crate) use tune::comma_separated;
 #[cfg(test)]
 pub(crate) use tune::describe;
-pub use tune::{Objective, Tuning};

@@ -6,9 +6,8 @@ use std::hash::Hasher;
 use fnv::FnvHasher;
 use serde::{Deserialize, Serialize};
 
-use super::trial::Objective;
 use crate::backend::GpuDevice;
-use crate::plan::algorithm::{Candidate, Problem, Target, TrialOperand};
+use crate::plan::algorithm::{Candidate, Objective, Problem, Target, TrialOperand};
 
 /// Everything that a choice depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,9 +16,8 @@ pub(crate) use self::key::comma_separated;
 #[cfg(test)]
 pub(crate) use self::key::describe;
 use self::key::{TuningKey, library_version};
-pub use self::trial::Objective;
 use self::trial::{Benchmark, TuningResult};
-use super::algorithm::{Candidate, Plan, Problem, Target};
+use super::algorithm::{Candidate, Objective, Plan, Problem, Target};
 use super::choice::{by_estimate, candidates, unless_fatal};
 use crate::backend::GpuDevice;
 use crate::error::DeviceError;

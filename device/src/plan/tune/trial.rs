@@ -14,20 +14,10 @@ use gpulanes_pool::ALIGNMENT;
 use crate::backend::GpuLane;
 use crate::error::DeviceError;
 use crate::graph::{BoundTask, CapturedGraph, SingleRun, time_graph};
-use crate::plan::algorithm::{Plan, TrialOperand};
+use crate::plan::algorithm::{Objective, Plan, TrialOperand};
 use crate::plan::choice::unless_fatal;
 use crate::scheduler::SchedulerHandle;
 use crate::tensor::{Access, Operand, View};
-
-/// What the tuner chooses algorithms for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Objective {
-    /// The shortest time for a task that has the GPU to itself.
-    Latency,
-    /// The most tasks a second, with 16 running at once.
-    Throughput,
-}
 
 /// The number of copies of a task that run at once in a trial for throughput.
 const MAX_BRANCHES: usize = 16;
