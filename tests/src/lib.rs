@@ -3,6 +3,7 @@
 
 pub mod batches;
 mod child_process;
+mod cudnn_leak;
 mod fixture;
 mod fork;
 mod gate;
@@ -14,6 +15,7 @@ pub mod sim;
 pub mod values;
 
 pub use child_process::{REACHED_THE_END, in_child_process, in_child_process_with};
+pub use cudnn_leak::cudnn_leak_per_handle;
 pub use fixture::{Fixture, Kind, skip, wait_until};
 pub use fork::check_forked_child;
 pub use gate::Gate;

@@ -143,7 +143,7 @@ impl GpuDevice {
         };
         let opened = streams.into_iter().enumerate().map(open).collect::<Result<Vec<_>, _>>()?;
         // With two handles, one slow plan holds up no other. More are made only for the tuner's many
-        // plans, because cuDNN 9.14 leaks 39 KiB of host memory for each handle that is destroyed.
+        // plans, because cuDNN 9.14 leaks 38 KiB of host memory for each handle that is destroyed.
         let handles = PlanningHandles::new(&self.gpu, if self.is_tuned { 4 } else { 2 })?;
         let builtins = Arc::new(Builtins::load(&self.kernels)?);
 

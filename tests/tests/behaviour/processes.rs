@@ -10,8 +10,8 @@ use std::{fs, thread};
 use gpulanes::{DType, Layout, Priority, Runtime};
 use gpulanes_tests::values::{constant, read};
 use gpulanes_tests::{
-    Fixture, Gate, Kind, REACHED_THE_END, check_forked_child, in_child_process, on_every_device,
-    skip, wait_until,
+    Fixture, Gate, Kind, REACHED_THE_END, check_forked_child, cudnn_leak_per_handle,
+    in_child_process, on_every_device, skip, wait_until,
 };
 
 on_every_device!(
@@ -111,17 +111,26 @@ fn creating_and_dropping_runtimes_does_not_grow_memory(fixture: &Fixture) {
         };
         let _context =
             (fixture.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
+        let await_threads = || {
+            while !runtime_threads().is_empty() {
+                thread::yield_now();
+            }
+        };
+        drop(fixture.unowned_runtime(Runtime::builder().lanes(1)));
+        await_threads();
+        // Each of the 150 runtimes that count has five cuDNN handles: two for its lanes, one to capture
+        // graphs and two to make plans.
+        let cudnn_loses =
+            if fixture.kind == Kind::Cuda { 150 * 5 * cudnn_leak_per_handle() } else { 0 };
         let mut free_early = None;
-        assert_no_growth(200, fixture.scale(8, 32), |round| {
+        assert_no_growth(200, 8 + (cudnn_loses >> 20), |round| {
             let rt = fixture.unowned_runtime(Runtime::builder().lanes(2));
             let x = rt.full(DType::F32, [1, 1, 1 << 18], 2.0).submit().unwrap();
             let y =
                 rt.conv(&x.narrow(2, 0, 1).unwrap(), &x.narrow(2, 0, 1).unwrap()).submit().unwrap();
             assert_eq!(read(&y), [4.0]);
             drop((rt, x, y));
-            while !runtime_threads().is_empty() {
-                thread::yield_now();
-            }
+            await_threads();
             if round == 10 {
                 free_early = free_on_gpu();
             }
