@@ -35,6 +35,11 @@ impl Temporary {
         &self.0.geometry
     }
 
+    /// See [`View::narrow`].
+    pub(super) fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        Self(self.0.narrow(axis, start, len))
+    }
+
     /// Returns the temporary's view in the scratch block that starts at `scratch`.
     pub(super) fn at(&self, scratch: usize) -> View {
         View { address: scratch + self.0.address, ..self.0 }

@@ -52,7 +52,7 @@ impl Hash for Product {
 
 impl Problem for Product {
     const ALGORITHMS: &'static [&'static dyn Algorithm<Self>] =
-        &[&tiled::MMA, &tiled::WGMMA, &SeparatePrologue, &cublas::Cublas];
+        &[&tiled::MMA, &tiled::WGMMA, &SeparatePrologue, &cublas::PADDED, &cublas::DIRECT];
     const LIBRARY: &'static str = "cuBLAS";
 
     fn on_cpu(&self) -> Plan {
@@ -98,21 +98,6 @@ impl Product {
                 *geometry =
                     Geometry::contiguous(&[geometry.dims[0] * geometry.dims[1], geometry.dims[2]]);
             }
-        }
-    }
-
-    /// Returns only the multiplication, without bias or epilogue. If the epilogue reads `c`, the
-    /// product goes to a dense temporary instead.
-    fn without_epilogue(&self) -> Self {
-        let [a, b, c] = self.operands;
-        let dense = TensorDesc { geometry: Geometry::contiguous(&c.geometry.dims), aligned: true };
-        Self {
-            operands: [a, b, if self.in_place { dense } else { c }],
-            bias: None,
-            prologue: Epilogue::identity(),
-            epilogue: Epilogue::identity(),
-            in_place: false,
-            ..*self
         }
     }
 

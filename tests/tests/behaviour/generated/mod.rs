@@ -5,6 +5,7 @@
 mod attention;
 mod boxes;
 mod layers;
+mod padded_products;
 mod rnns;
 mod rows;
 mod tilings;

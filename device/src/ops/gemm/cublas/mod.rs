@@ -1,52 +1,104 @@
 //! Matrix products by cuBLAS, which supports every product without a prologue and so is the fallback.
+//!
+//! cuBLAS's fastest kernels need rows that start and end at multiples of 16 bytes. Otherwise it uses kernels for
+//! older GPUs, so a large product is faster on copies whose rows are padded.
 
 mod call;
+mod launch;
+mod staging;
 
 use std::time::Duration;
 
 use self::call::Call;
-use super::planned::Launch;
-use super::{Factors, Product};
-use crate::backend::{GpuDevice, GpuLane, MIN_BLAS_WORKSPACE};
+use self::launch::CublasLaunch;
+use self::staging::{Staging, has_aligned_rows};
+use super::Product;
+use crate::backend::GpuDevice;
 use crate::error::DeviceError;
-use crate::kernel::builtin::Sum;
 use crate::ops::MAX_CANDIDATES;
-use crate::ops::epilogue_pass::{EpiloguePass, pass_time};
-use crate::ops::scratch::{Scratch, Temporary};
+use crate::ops::epilogue_pass::pass_time;
 use crate::plan::{Algorithm, Candidate, Plan, Target};
-use crate::tensor::{Geometry, Operand, TensorDesc};
+use crate::tensor::TensorDesc;
 
-pub(super) struct Cublas;
+pub(super) const DIRECT: Cublas = Cublas { pads: false };
+pub(super) const PADDED: Cublas = Cublas { pads: true };
+
+/// The most scratch memory that padded copies may take.
+const MAX_PADDED_BYTES: usize = 256 << 20;
+
+pub(super) struct Cublas {
+    /// Operands whose rows are not aligned go through padded copies.
+    pads: bool,
+}
+
+impl Cublas {
+    /// Returns the operands' staging, and a call for each of up to `count` algorithms, best first.
+    fn suggested(
+        &self,
+        product: &Product,
+        Target { gpu, memory_limit }: Target<'_>,
+        count: usize,
+    ) -> Result<(Staging, Vec<Call>), DeviceError> {
+        let staging = Staging::new(product, self.pads);
+        let limit = product.numerics.workspace_limit(MAX_PADDED_BYTES, memory_limit);
+        if self.pads && staging.bytes > limit {
+            return Err(DeviceError::Unsupported(format!(
+                "padded copies take {} bytes, and the limit is {limit}",
+                staging.bytes
+            )));
+        }
+        let workspace = product.workspace_limit(memory_limit);
+        let calls = Call::suggested(&staging.multiplication, gpu, workspace, count)?;
+        Ok((staging, calls))
+    }
+}
 
 impl Algorithm<Product> for Cublas {
     fn name(&self) -> &'static str {
-        "cuBLAS"
+        if self.pads { "padded cuBLAS" } else { "cuBLAS" }
     }
 
+    /// Whether copies fit depends on the memory limit, on which a deterministic result must not.
     fn supports(&self, product: &Product, _: &GpuDevice) -> bool {
-        product.prologue.is_identity()
+        let is_worth_padding = || {
+            product.dtype.size() == 2
+                && !product.numerics.deterministic
+                && product
+                    .operands
+                    .iter()
+                    .all(|it| it.geometry.dims.len() > 1 && !it.geometry.is_empty())
+                && !product.operands.iter().all(has_aligned_rows)
+                && Staging::new(product, true).bytes <= MAX_PADDED_BYTES
+        };
+        product.prologue.is_identity() && (!self.pads || is_worth_padding())
     }
 
-    /// The bias and the epilogue are each one more kernel. Without whole packets, cuBLAS uses kernels
-    /// for older GPUs.
+    /// The bias, the epilogue, each copy and its zeros are one more kernel. The figures for unaligned rows
+    /// are a fit to 170 such products on an H200, which favours the right order of the algorithms.
     fn estimate(&self, product: &Product, _: &GpuDevice) -> Duration {
-        let bytes = product.operands.map(|operand| operand.geometry.len() * product.dtype.size());
-        let passes = u32::from(product.bias.is_some()) + u32::from(!product.epilogue.is_identity());
-        let is_whole = |it: &TensorDesc| {
-            it.aligned && it.geometry.strides.iter().all(|&stride| stride == 1 || stride % 8 == 0)
+        let staging = Staging::new(product, self.pads);
+        let bytes = |operand: &TensorDesc| operand.geometry.len() * product.dtype.size();
+        let [a, b, c] = product.operands.each_ref().map(bytes);
+        let extra = [
+            (staging.copies[0].is_some(), a),
+            (staging.copies[1].is_some(), b),
+            (product.bias.is_some(), c),
+            (!product.epilogue.is_identity() || staging.copies[2].is_some(), c),
+        ];
+        let sizes = extra.iter().filter(|it| it.0).map(|it| it.1);
+        let passes: Duration = sizes.chain(staging.zeros.iter().map(|_| 0)).map(pass_time).sum();
+        let (flops, moved) = (product.flops(), (a + b + c) as f64);
+        let seconds = match staging.multiplication.operands.iter().all(has_aligned_rows) {
+            true => 3.4e-6 + (flops / 8.4e14).max(moved / 4.5e12),
+            false => 4.5e-6 + flops / 1.7e14 + moved / 1.6e12,
         };
-        let [flops_per_second, bytes_per_second] =
-            if product.operands.iter().all(is_whole) { [8.4e14, 4.5e12] } else { [1.2e14, 8e11] };
-        let moving = bytes.iter().sum::<usize>() as f64 / bytes_per_second;
-        let work = (product.flops() / flops_per_second).max(moving);
-        passes * pass_time(bytes[2]) + Duration::from_secs_f64(3.4e-6 + work)
+        passes + Duration::from_secs_f64(seconds)
     }
 
     fn build(&self, product: &Product, target: Target<'_>) -> Result<Plan, DeviceError> {
-        let call = suggested(product, target, 1)?
-            .pop()
-            .unwrap_or_else(|| Call::plain(&product.without_epilogue()));
-        Ok(product.gpu_plan(CublasLaunch::new(product, call, target.gpu)?))
+        let (staging, mut calls) = self.suggested(product, target, 1)?;
+        let call = calls.pop().unwrap_or_else(|| Call::plain(&staging.multiplication));
+        Ok(product.gpu_plan(CublasLaunch::new(product, staging, call, target.gpu)?))
     }
 
     fn candidates<'a>(
@@ -54,117 +106,14 @@ impl Algorithm<Product> for Cublas {
         product: &'a Product,
         target: Target<'a>,
     ) -> Result<Vec<Candidate<'a>>, DeviceError> {
+        let (staging, calls) = self.suggested(product, target, MAX_CANDIDATES)?;
         let candidate = |call: Call| {
-            Ok(Candidate::new(call.name()?, move || {
-                Ok(product.gpu_plan(CublasLaunch::new(product, call.clone(), target.gpu)?))
+            let staging = staging.clone();
+            Ok(Candidate::new(staging.name(&call)?, move || {
+                let launch = CublasLaunch::new(product, staging.clone(), call.clone(), target.gpu)?;
+                Ok(product.gpu_plan(launch))
             }))
         };
-        suggested(product, target, MAX_CANDIDATES)?.into_iter().map(candidate).collect()
-    }
-}
-
-fn suggested(
-    product: &Product,
-    target: Target<'_>,
-    count: usize,
-) -> Result<Vec<Call>, DeviceError> {
-    Call::suggested(
-        &product.without_epilogue(),
-        target.gpu,
-        product.workspace_limit(target.memory_limit),
-        count,
-    )
-}
-
-/// A cuBLAS call with its epilogue. A task's scratch block holds the temporary, and then the
-/// workspace.
-struct CublasLaunch {
-    call: Call,
-    /// The sums start from the bias. Otherwise the epilogue's kernel adds any bias.
-    starts_from_bias: bool,
-    /// The kernel that applies the epilogue, or `None` for the identity.
-    epilogue: Option<EpiloguePass>,
-    /// The temporary that receives the product if the epilogue reads `c`.
-    temporary: Option<Temporary>,
-    workspace_offset: usize,
-}
-
-impl CublasLaunch {
-    fn new(product: &Product, call: Call, gpu: &GpuDevice) -> Result<Self, DeviceError> {
-        let (mut scratch, result) = (Scratch::default(), product.operands[2].geometry);
-        let dense = Geometry::contiguous(&result.dims);
-        let temporary = product.in_place.then(|| scratch.temporary(product.dtype, dense));
-        let sums = if product.in_place { dense } else { result };
-        // In 16 bits it matters where the sum is rounded, and an epilogue must not change that.
-        let starts_from_bias =
-            product.bias.is_some() && (product.epilogue.is_identity() || product.dtype.size() == 2);
-        let bias = product.bias.filter(|_| !starts_from_bias).map(|bias| bias.geometry);
-        let terms = Vec::from_iter([sums].into_iter().chain(bias));
-        let epilogue = (!product.epilogue.is_identity()).then(|| {
-            EpiloguePass::new(gpu, &product.epilogue, product.dtype, &terms, result, false)
-        });
-        Ok(Self {
-            call,
-            starts_from_bias,
-            epilogue: epilogue.transpose()?,
-            temporary,
-            workspace_offset: scratch.bytes,
-        })
-    }
-}
-
-impl Launch for CublasLaunch {
-    fn algorithm(&self) -> String {
-        format!("cuBLAS {}", self.call.name().unwrap_or_default())
-    }
-
-    fn scratch(&self) -> usize {
-        self.workspace_offset + self.call.workspace()
-    }
-
-    fn recorded_blas_workspace(&self) -> usize {
-        if self.call.is_plain() { MIN_BLAS_WORKSPACE } else { 0 }
-    }
-
-    unsafe fn issue(
-        &self,
-        product: &Product,
-        mut factors: Factors,
-        lane: &GpuLane,
-        operands: &[Operand],
-    ) -> Result<(), DeviceError> {
-        let (output, bias) = (product.output(), product.bias.as_ref().map(|_| &operands[2].view));
-        if operands[output].geometry.is_empty() {
-            return Ok(());
-        }
-        let scratch = operands.get(output + 1).map_or(0, |scratch| scratch.address);
-        let sums = self.temporary.as_ref().map_or(operands[output].view, |it| it.at(scratch));
-        if self.starts_from_bias {
-            let start = Sum { accumulate: factors.beta != 0.0, ..Sum::PLAIN };
-            // SAFETY: the caller meets this function's contract, and the bias broadcasts along the
-            // rows.
-            unsafe { lane.sum(start, bias, &sums) }?;
-            factors.beta = 1.0;
-        }
-        let [a, b] = [0, 1].map(|index| operands[index].address);
-        // SAFETY: the caller meets this function's contract. The temporary and the workspace lie in
-        // the task's scratch block.
-        unsafe {
-            if operands[0].geometry.is_empty() && factors.beta == 0.0 {
-                lane.sum(Sum::PLAIN, [], &sums)?;
-            } else {
-                self.call.issue(
-                    factors,
-                    lane,
-                    [a, b, sums.address, scratch + self.workspace_offset],
-                )?;
-            }
-        }
-        let Some(epilogue) = &self.epilogue else { return Ok(()) };
-        let bias = bias.filter(|_| !self.starts_from_bias).map(|bias| bias.address);
-        let terms = [sums.address].into_iter().chain(bias);
-        // SAFETY: the caller meets this function's contract. Each input is the result itself or
-        // disjoint from it.
-        unsafe { epilogue.issue(lane, terms, operands, output) }
+        calls.into_iter().map(candidate).collect()
     }
 }
