@@ -58,7 +58,7 @@ impl Algorithm<Product> for Cublas {
         if self.pads { "padded cuBLAS" } else { "cuBLAS" }
     }
 
-    /// Whether copies fit depends on the memory limit, on which a deterministic result must not.
+    /// Deterministic mode never pads, because its results must not depend on whether the copies fit the pool.
     fn supports(&self, product: &Product, _: &GpuDevice) -> bool {
         let is_worth_padding = || {
             product.dtype.size() == 2
