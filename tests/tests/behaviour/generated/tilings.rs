@@ -55,12 +55,13 @@ fn assert_all_agree(case: Case, dtypes: [DType; 2], names: &[(DType, String)]) {
         let (folder, cpu) = (tempfile::tempdir().unwrap(), cpu());
         let tuned = |name: &str| {
             let builder = Runtime::builder().lanes(1).tune(Objective::Latency);
-            fixture.runtime(builder.tuning_cache(folder.path().join(name)))
+            fixture.unowned_runtime(builder.tuning_cache(folder.path().join(name)))
         };
         let first = tuned("first");
         for dtype in dtypes {
             assert_eq!(disagreement(case, [&first, &cpu], dtype, 0), None);
         }
+        first.shutdown(None).unwrap();
         let stored: Value =
             serde_json::from_slice(&fs::read(folder.path().join("first")).unwrap()).unwrap();
         let is_hopper = ["H100", "H200"]
@@ -78,6 +79,8 @@ fn assert_all_agree(case: Case, dtypes: [DType; 2], names: &[(DType, String)]) {
             // Other GPUs are not offered every tiling.
             let skipped =
                 (is_hopper && rt.stats().tuning_trials > 0).then(|| "it did not run".into());
+            // compute-sanitizer needs many minutes to close a runtime while twenty others are open.
+            rt.shutdown(None).unwrap();
             Vec::from_iter(
                 wrong.into_iter().chain(skipped).map(|problem| format!("{name}: {problem}")),
             )
