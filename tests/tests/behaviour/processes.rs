@@ -111,11 +111,7 @@ fn creating_and_dropping_runtimes_does_not_grow_memory(fixture: &Fixture) {
         };
         let _context =
             (fixture.kind == Kind::Cuda).then(|| cudarc::driver::CudaContext::new(0).unwrap());
-        let await_threads = || {
-            while !runtime_threads().is_empty() {
-                thread::yield_now();
-            }
-        };
+        let await_threads = || wait_until(|| runtime_threads().is_empty());
         drop(fixture.unowned_runtime(Runtime::builder().lanes(1)));
         await_threads();
         // Each of the 150 runtimes that count has five cuDNN handles: two for its lanes, one to capture
