@@ -172,3 +172,18 @@ def test_a_repository_says_what_it_does_not_serve_or_read(tmp_path):
         done = subprocess.run(flags, capture_output=True, text=True, timeout=60, check=False)
         assert done.returncode == 1 and "no model that can be served" in done.stderr, done.stderr
         assert words in done.stderr and "NAME/VERSION/model.onnx" in done.stderr
+
+
+def test_a_refused_load_names_its_own_cause(models):
+    causes = {
+        b"{": "the JSON is wrong: EOF",
+        b'{"parameters": {"config": }}': "the JSON is wrong: expected value",
+        b'{"parameters": {"config": "{}"}}': "a load takes no configuration",
+    }
+    with serving(*models, "--allow-loading") as server:
+        load = "POST /v2/repository/models/double/load"
+        for body, cause in causes.items():
+            status, text = server.call(load, body)
+            assert status == 400 and json.loads(text)["error"].startswith(cause), text
+        for body in [b"", b"{}", b'{"parameters": {}}', b'{"parameters": null}']:
+            assert server.call(load, body)[0] == 200

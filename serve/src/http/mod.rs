@@ -5,6 +5,7 @@ pub(crate) mod json;
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, Method, StatusCode, Uri, header};
@@ -12,7 +13,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
 use crate::access::Shared;
 use crate::bodies;
@@ -115,49 +117,40 @@ async fn scrape(Allowed(shared): Allowed) -> Result<Response> {
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
 
-/// Reads a body of settings, which may be empty.
-async fn options<T: DeserializeOwned + Default>(shared: &Shared, request: Request) -> Result<T> {
-    match &*bodies::read(shared, request.into_body()).await? {
-        [] => Ok(T::default()),
-        body => json::parse(body),
-    }
+/// Parses a body of settings, which may be empty.
+fn options<'a, T: Deserialize<'a> + Default>(body: &'a [u8]) -> Result<T> {
+    if body.is_empty() { Ok(T::default()) } else { json::parse(body) }
 }
 
-async fn index(Allowed(shared): Allowed, request: Request) -> Result<Json<Index>> {
+async fn index(Allowed(shared): Allowed, body: Body) -> Result<Json<Index>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Options {
         ready: bool,
     }
-    Ok(Json(shared.repository.index(options::<Options>(&shared, request).await?.ready)))
+    let Options { ready } = options(&bodies::read(&shared, body).await?)?;
+    Ok(Json(shared.repository.index(ready)))
 }
 
-async fn load(Allowed(shared): Allowed, Named { name, .. }: Named, request: Request) -> Result<()> {
-    /// A client could give a model's configuration or its files here.
+async fn load(Allowed(shared): Allowed, Named { name, .. }: Named, body: Body) -> Result<()> {
     #[derive(Default, Deserialize)]
+    struct Options<'a> {
+        /// A client could give a model's configuration or its files here.
+        #[serde(borrow)]
+        parameters: Option<&'a RawValue>,
+    }
+    #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct NoParameters {}
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Options {
-        #[allow(dead_code, reason = "it is only checked")]
-        parameters: NoParameters,
+    if let Options { parameters: Some(given) } = options(&bodies::read(&shared, body).await?)? {
+        let NoParameters {} =
+            json::parse(given.get().as_bytes()).map_err(|_| Refusal::invalid(NO_PARAMETERS))?;
     }
-    options::<Options>(&shared, request).await.map_err(|it| match it.status {
-        StatusCode::BAD_REQUEST => {
-            Refusal::invalid(format_args!("{NO_PARAMETERS}: {}", it.message))
-        }
-        _ => it,
-    })?;
     shared.repository.load(&name).await
 }
 
-async fn unload(
-    Allowed(shared): Allowed,
-    Named { name, .. }: Named,
-    request: Request,
-) -> Result<()> {
-    options::<IgnoredAny>(&shared, request).await?;
+async fn unload(Allowed(shared): Allowed, Named { name, .. }: Named, body: Body) -> Result<()> {
+    options::<IgnoredAny>(&bodies::read(&shared, body).await?)?;
     shared.repository.unload(&name).await
 }
 
