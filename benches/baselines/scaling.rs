@@ -27,7 +27,13 @@ pub fn eager() -> Result<()> {
         ],
     )?;
     let builder = Runtime::builder().queue_capacity(1 << 15);
-    run(builder, &[("shuffled tiles, written and read while pending", 1_000, pending_tiles)])
+    run(
+        builder,
+        &[
+            ("shuffled tiles, written and read while pending", 1_000, pending_tiles),
+            ("listeners of one pending task", 10_000, listeners),
+        ],
+    )
 }
 
 pub fn graphs() -> Result<()> {
@@ -109,8 +115,8 @@ fn fill_all(scope: &Scope, parts: &[Tensor]) -> Result<()> {
     Ok(parts.iter().try_for_each(|part| scope.fill(part, 1.0).submit().map(drop))?)
 }
 
-/// A host task holds all the other tasks back until they are submitted.
-fn pending_tiles(rt: &Runtime, count: usize) -> Result<()> {
+/// Calls `submit` with a scope whose tasks a host task holds back until all are submitted.
+fn held_back(rt: &Runtime, submit: impl FnOnce(&Scope) -> Result<()>) -> Result<()> {
     let (token, (open, gate)) = (Token::new(), mpsc::channel::<()>());
     let gate = Mutex::new(gate);
     let wait = rt.writing(&token).host_task("gate", move |_| {
@@ -118,12 +124,30 @@ fn pending_tiles(rt: &Runtime, count: usize) -> Result<()> {
         Ok(())
     });
     wait?.submit()?;
-    let (scope, tiles) = (rt.reading(&token), shuffled_tiles(rt, count)?);
-    fill_all(&scope, &tiles)?;
-    tiles.iter().try_for_each(|tile| scope.copy(tile).submit().map(drop))?;
-    fill_all(&scope, &tiles)?;
+    submit(&rt.reading(&token))?;
     drop(open);
     Ok(())
+}
+
+fn pending_tiles(rt: &Runtime, count: usize) -> Result<()> {
+    let tiles = shuffled_tiles(rt, count)?;
+    held_back(rt, |scope| {
+        fill_all(scope, &tiles)?;
+        tiles.iter().try_for_each(|tile| scope.copy(tile).submit().map(drop))?;
+        fill_all(scope, &tiles)
+    })
+}
+
+fn listeners(rt: &Runtime, count: usize) -> Result<()> {
+    let (report, outcomes) = mpsc::channel();
+    held_back(rt, |scope| {
+        let tensor = small(scope)?;
+        for report in std::iter::repeat_n(report, count) {
+            tensor.ready().on_finish(move |outcome| _ = report.send(outcome));
+        }
+        Ok(())
+    })?;
+    Ok(outcomes.iter().collect::<Result<(), _>>()?)
 }
 
 fn columns(rt: &Runtime, count: usize) -> Result<()> {

@@ -7,8 +7,8 @@
 //! could foresee. One [`Scheduler`] drives any [`Backend`]: a [`GpuDevice`], the [`CpuDevice`], or the
 //! simulated device of the tests.
 //!
-//! Each module uses only those before it in this order: `error`, `fork`, `sync`, `folders`,
-//! `threads`, `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`,
+//! Each module uses only those before it in this order: `error`, `fork`, `sync`, `wakers`,
+//! `folders`, `threads`, `background`, `memory`, `tensor`, `expr`, `cuda`, `cpu`, `kernel`, `backend`,
 //! `scheduler`, `graph`, `plan`, `ops`, `device`. `docs/architecture.md` explains them.
 
 #[cfg(not(target_os = "linux"))]
@@ -32,6 +32,7 @@ mod scheduler;
 mod sync;
 mod tensor;
 mod threads;
+mod wakers;
 
 pub use backend::{
     Backend, CpuDevice, EVENTS_PER_LANE, GpuDevice, GpuLane, GpuSettings, Lanes, Launch,
@@ -52,3 +53,4 @@ pub use scheduler::{
 };
 pub use tensor::{Access, DType, Dims, Geometry, MAX_RANK, Operand, TensorDesc, View, dims_of};
 pub use threads::{WouldDeadlock, block_on, may_block, poll_until};
+pub use wakers::Wakers;

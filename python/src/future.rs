@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 
 use gpulanes::Scope;
+use gpulanes_device::Wakers;
 use gpulanes_onnx::Array;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyStopIteration;
@@ -43,7 +44,7 @@ struct State {
     outcome: Option<Result<Value, Failure>>,
     /// Whether the background task has ended. It has no outcome then only if it panicked.
     has_ended: bool,
-    wakers: Vec<Waker>,
+    wakers: Wakers,
 }
 
 /// Wakes the waiters when the background task ends, however it ends.
@@ -92,9 +93,7 @@ impl Future {
         if state.has_ended {
             return Poll::Ready(());
         }
-        if !state.wakers.iter().any(|it| it.will_wake(waker)) {
-            state.wakers.push(waker.clone());
-        }
+        state.wakers.insert(waker.clone());
         Poll::Pending
     }
 }

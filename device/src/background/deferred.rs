@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::thread_pool::ThreadPool;
 use crate::error::{DeviceError, catch_panic};
+use crate::wakers::Wakers;
 
 type Compute<T> = Box<dyn FnOnce() -> Result<T, DeviceError> + Send>;
 
@@ -24,7 +25,7 @@ struct State<T> {
     compute: Option<Compute<T>>,
     /// The pools in whose queues it has been put, so that none gets it twice.
     pools: Vec<usize>,
-    wakers: Vec<Waker>,
+    wakers: Wakers,
 }
 
 impl<T> Clone for Deferred<T> {
@@ -45,7 +46,7 @@ impl<T: Clone + Send + Sync + 'static> Deferred<T> {
     }
 
     fn with(outcome: OnceLock<Result<T, DeviceError>>, compute: Option<Compute<T>>) -> Self {
-        let state = Mutex::new(State { compute, pools: Vec::new(), wakers: Vec::new() });
+        let state = Mutex::new(State { compute, pools: Vec::new(), wakers: Wakers::default() });
         Self(Arc::new(Inner { outcome, state }))
     }
 
@@ -76,10 +77,7 @@ impl<T: Clone + Send + Sync + 'static> Deferred<T> {
     /// The value, if it is ready. If not, `waker` is woken when it is.
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<Result<T, DeviceError>> {
         if self.peek().is_none() {
-            let mut state = self.0.state.lock();
-            if !state.wakers.iter().any(|known| known.will_wake(waker)) {
-                state.wakers.push(waker.clone());
-            }
+            self.0.state.lock().wakers.insert(waker.clone());
         }
         // The outcome is set before the wakers are taken, so either this sees it or `waker` is woken.
         self.peek().cloned().map_or(Poll::Pending, Poll::Ready)
@@ -104,7 +102,7 @@ impl<T> Drop for Inner<T> {
     /// Whoever polled holds no handle, so a cache may evict a value that is still awaited. The waker then
     /// makes that caller ask again.
     fn drop(&mut self) {
-        self.state.get_mut().wakers.drain(..).for_each(Waker::wake);
+        std::mem::take(&mut self.state.get_mut().wakers).into_iter().for_each(Waker::wake);
     }
 }
 

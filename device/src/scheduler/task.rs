@@ -21,6 +21,7 @@ use crate::backend::Op;
 use crate::sync::handshake::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Arc, OnceLock, Ordering};
 use crate::tensor::Operand;
+use crate::wakers::Wakers;
 
 /// The blocks that a task holds until it completes.
 pub type Holds = SmallVec<[Hold; 5]>;
@@ -89,7 +90,7 @@ struct Links {
     /// Whether this task is issued and its lane has started nothing else since.
     is_tail: bool,
     cross_lane: Tasks,
-    wakers: SmallVec<[Waker; 1]>,
+    wakers: Wakers,
 }
 
 pub(super) struct Node {
@@ -247,10 +248,9 @@ impl Task {
             return Poll::Ready(());
         }
         let is_first = links.wakers.is_empty();
-        if !links.wakers.iter().any(|known| known.will_wake(&waker)) {
-            links.wakers.push(waker);
-        }
+        let duplicate = links.wakers.insert(waker);
         drop(links);
+        drop(duplicate);
         if is_first {
             self.notify_lane(ready);
         }
@@ -401,7 +401,7 @@ impl Task {
 
     /// Enters the complete phase, and returns the wakers for the caller to wake. The task must be
     /// visible and must not be a lane's tail.
-    pub(super) fn set_complete(&self) -> SmallVec<[Waker; 1]> {
+    pub(super) fn set_complete(&self) -> Wakers {
         let mut links = self.0.links.lock();
         self.enter(Phase::Complete);
         std::mem::take(&mut links.wakers)

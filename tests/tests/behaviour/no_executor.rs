@@ -12,6 +12,7 @@ use gpulanes_tests::{Fixture, Gate, IssueLog, on_every_device, wait_until};
 on_every_device!(
     a_listener_is_called_once_with_the_status,
     a_listener_may_submit_and_panic_but_not_wait,
+    many_listeners_and_host_tasks_may_wait_for_one_task,
     polling_alone_sees_a_task_finish,
     host_tasks_are_ordered_by_their_operands,
     a_blocked_host_task_holds_no_lane,
@@ -60,6 +61,26 @@ fn a_listener_may_submit_and_panic_but_not_wait(fixture: &Fixture) {
     drop(gate);
     let (waited, sum) = received.recv().unwrap();
     assert!(matches!(waited, Err(Error::WouldDeadlock)) && read(&sum) == [2.0]);
+}
+
+fn many_listeners_and_host_tasks_may_wait_for_one_task(fixture: &Fixture) {
+    const COUNT: usize = 200;
+    let (rt, gate) = (fixture.with_lanes(1), Gate::new(fixture));
+    let (x, (sender, received)) = (constant(&rt, 1, 1.0), mpsc::channel());
+    let token = Token::new();
+    gate.hold(&rt.writing(&token), &x);
+    for number in 0..COUNT {
+        let (listener, body) = (sender.clone(), sender.clone());
+        x.ready().on_finish(move |status| status.map(|()| listener.send(number)).unwrap().unwrap());
+        let task = rt.reading(&token).host_task("waiter", move |_| Ok(body.send(COUNT + number)?));
+        task.unwrap().submit().unwrap();
+    }
+    assert!(received.try_recv().is_err());
+
+    drop((gate, sender));
+    let mut numbers = Vec::from_iter(received);
+    numbers.sort_unstable();
+    assert_eq!(numbers, Vec::from_iter(0..2 * COUNT));
 }
 
 fn polling_alone_sees_a_task_finish(fixture: &Fixture) {
