@@ -19,15 +19,11 @@ from typing import Any
 
 import gpulanes
 import numpy as np
-import onnx
 from numpy.typing import NDArray
+from tiny import write_tiny
 
 CLIENTS = 128
 ROUND_SECONDS = 0.3
-TINY = """
-<ir_version: 8, opset_import: ["" : 17]>
-tiny (float[n, 16] x) => (float[n, 16] y) { t = Tanh(x) y = Mul(t, x) }
-"""
 
 
 def feed_for(model: gpulanes.Model, seed: int) -> dict[str, NDArray[Any]]:
@@ -112,8 +108,7 @@ def main() -> None:
     options = parser.parse_args()
     gpulanes.onnxruntime.install(options.device, "float16")
     with tempfile.TemporaryDirectory() as scratch:
-        tiny = Path(scratch, "tiny.onnx")
-        onnx.save(onnx.parser.parse_model(TINY), tiny)
+        tiny = write_tiny(Path(scratch, "tiny.onnx"))
         session = gpulanes.InferenceSession(tiny)
         compare(options, tiny, 1, session.gpulanes_model, lambda: session_round(session))
     model = gpulanes.InferenceSession(options.network).gpulanes_model
