@@ -64,8 +64,9 @@ pub fn read(rt: &Scope, tensor: &Tensor, port: &Port) -> Result<Array> {
     Ok(Array::from_bytes(tensor.dtype().into(), bytes, tensor.shape())?.cast(port.element_type()))
 }
 
-/// The first round has the batch's graph made, and the second must use it. Only a model that starts with control
-/// flow has no graph that its runs wait for.
+/// The first round has the batch's graph made, and the second must use it. So may the first, if the graph is made
+/// quickly, so callers cannot know how many batches have run. Only a model that starts with control flow has no
+/// graph that its runs wait for.
 fn together<T>(model: &Model, runs: impl Fn() -> Vec<Run<T>>) -> Result<Vec<Result<T, Error>>> {
     let size = block_on(join_all(runs()))?.len();
     wait_until(|| model.stats().pending_graphs == 0);

@@ -295,8 +295,9 @@ fn a_shutdown_finishes_a_batch_that_is_submitted(fixture: &Fixture) {
     let rt = fixture.with_lanes(2);
     let (model, gate) = (in_pairs(&rt), Gate::without_kernel(fixture));
     gate.occupy(&rt);
+    let before = model.stats().batches[&2];
     let mut runs = [1, 2].map(|at| (at, Polled::pending(model.run(row(at)))));
-    wait_until(|| model.stats().batches[&2] == 2);
+    wait_until(|| model.stats().batches[&2] > before);
     thread::scope(|threads| {
         threads.spawn(|| rt.shutdown(None).unwrap());
         block_on(rt.refusal()).unwrap();
