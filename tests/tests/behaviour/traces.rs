@@ -53,6 +53,8 @@ fn a_trace_has_tracks_arrows_and_memory(fixture: &Fixture) {
     let x = rt.upload(vec![1f32; 1024], [1024]).unwrap();
     x.ready().wait().unwrap();
     read(&rt.add(&x, &x).submit().unwrap());
+    // The read can resolve before the other lane has seen the sum finish.
+    rt.flush().wait().unwrap();
     rt.custom(&host_op("say \"no\"", || Err("no".into()))).submit().unwrap().wait().unwrap_err();
     let trace = tracing.finish();
     assert!(trace.tasks() == 4 && (1.0..1.5).contains(&trace.overlap()));

@@ -134,6 +134,8 @@ fn a_late_or_failed_input_affects_only_its_own_run(fixture: &Fixture) {
     let [held, failed, good] = [1f32, 2.0, 3.0].map(|it| rt.upload([it, it], [1, 2]).unwrap());
     let (cancelled, gate) = (rt.scope(), Gate::without_kernel(fixture));
     rt.flush().wait().unwrap();
+    // A lane issues the task behind its running one, so with one gate the copy might escape the cancellation.
+    gate.hold(&rt, &held);
     gate.hold(&rt, &held);
     cancelled.copy(&held).overwrite(&failed).submit().unwrap();
     cancelled.cancel();
