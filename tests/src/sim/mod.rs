@@ -13,10 +13,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
-use gpulanes_device::CpuDevice;
 use gpulanes_device::{
     Backend, DeviceError, Lanes, Launch, Memory, Op, Operand, Progress, Stream, View,
 };
+use gpulanes_device::{CpuDevice, GpuDevice};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -87,7 +87,8 @@ struct State {
     /// one.
     fault: Option<(Call, usize, DeviceError)>,
     ignored_wait: Option<usize>,
-    stall: Option<Receiver<()>>,
+    launch_stall: Option<Receiver<()>>,
+    plan_stall: Option<Receiver<()>>,
 }
 
 impl State {
@@ -119,7 +120,8 @@ impl Simulator {
             counts: Counts::default(),
             fault: None,
             ignored_wait: None,
-            stall: None,
+            launch_stall: None,
+            plan_stall: None,
         })))
     }
 
@@ -146,9 +148,16 @@ impl Simulator {
     /// Calls `submit`, and returns once a launch has begun. That call blocks until the result is dropped.
     pub fn stall_launch(&self, submit: impl FnOnce()) -> Sender<()> {
         let (release, stall) = channel();
-        self.0.lock().stall = Some(stall);
+        self.0.lock().launch_stall = Some(stall);
         submit();
-        crate::wait_until(|| self.0.lock().stall.is_none());
+        crate::wait_until(|| self.0.lock().launch_stall.is_none());
+        release
+    }
+
+    /// Blocks the thread that makes the next plan, until the result is dropped.
+    pub fn stall_plan(&self) -> Sender<()> {
+        let (release, stall) = channel();
+        self.0.lock().plan_stall = Some(stall);
         release
     }
 
@@ -213,6 +222,13 @@ impl Backend for Simulator {
     fn set_clock(&self) -> Result<(), DeviceError> {
         self.0.lock().call(Call::SetClock)
     }
+
+    /// Making a plan begins with this call.
+    fn as_gpu(&self) -> Option<&GpuDevice> {
+        let stall = self.0.lock().plan_stall.take();
+        stall.into_iter().for_each(|stall| _ = stall.recv());
+        None
+    }
 }
 
 struct Resource(Arc<Mutex<State>>);
@@ -273,7 +289,7 @@ impl Stream for SimulatedStream {
         operands: &[Operand],
         resume: usize,
     ) -> Result<Progress, DeviceError> {
-        let stall = self.state.0.lock().stall.take();
+        let stall = self.state.0.lock().launch_stall.take();
         stall.into_iter().for_each(|stall| _ = stall.recv());
         self.state.0.lock().call(Call::Launch)?;
         self.enqueue(op.name(), operands.iter().map(MemoryAccess::of).collect());

@@ -54,25 +54,26 @@ fn a_single_threaded_executor_keeps_running_while_futures_wait(fixture: &Fixture
 }
 
 fn planning_and_growth_happen_off_the_submitting_thread(fixture: &Fixture) {
-    const MAX_WIDTH: usize = 32;
     let rt = fixture.with_lanes(1);
-    let Err(TrySubmitError::Busy(growing)) =
-        rt.full(DType::F32, [1, 1, MAX_WIDTH], 2.0).try_submit()
+    let Err(TrySubmitError::Busy(growing)) = rt.full(DType::F32, [1, 1, 4], 2.0).try_submit()
     else {
         panic!("the pool has no page yet");
     };
     let image = growing.submit().unwrap();
-    // Another thread can finish a plan before the submitter looks, so new shapes are tried until one is handed back.
-    let handed_back = (1..=MAX_WIDTH).find_map(|width| {
-        let part = image.narrow(2, 0, width).unwrap();
-        match rt.conv(&part, &part).try_submit() {
-            Err(TrySubmitError::Busy(planning)) => Some((planning, part, [4.0 * width as f32])),
-            outcome => outcome.map(|_| None).unwrap(),
+    // Only the simulator can hold a plan back. Elsewhere it may be ready before the submitter looks.
+    let stall = fixture.simulator().map(|simulator| simulator.stall_plan());
+    let square = match rt.conv(&image, &image).try_submit() {
+        Err(TrySubmitError::Busy(planning)) => {
+            drop(stall);
+            planning.submit().unwrap()
         }
-    });
-    let (planning, part, sum) = handed_back.expect("a new shape has no plan yet");
-    assert_eq!(read(&planning.submit().unwrap()), sum);
-    assert_eq!(read(&rt.conv(&part, &part).try_submit().unwrap()), sum);
+        outcome => {
+            assert!(stall.is_none(), "the shape has no plan yet");
+            outcome.unwrap()
+        }
+    };
+    assert_eq!(read(&square), [16.0]);
+    assert_eq!(read(&rt.conv(&image, &image).try_submit().unwrap()), [16.0]);
 }
 
 fn an_unfinished_submit_async_submits_nothing(fixture: &Fixture) {
