@@ -52,7 +52,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut trace = None;
     for _ in 0..10 {
         let tracing = rt.trace()?;
-        network(&rt, &image)?.ready().wait()?;
+        network(&rt, &image)?;
+        rt.flush().wait()?;
         trace = Some(tracing.finish());
     }
     let trace = trace.ok_or("nothing ran")?;

@@ -93,6 +93,7 @@ impl<'a> Requests<'a> {
     pub fn trace(&self, in_flight: usize) -> Result<Trace> {
         let tracing = self.runtime.trace()?;
         self.round(DataLocation::FromHost, in_flight, 4)?;
+        self.runtime.flush().wait()?;
         Ok(tracing.finish())
     }
 
